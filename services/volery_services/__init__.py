@@ -1,0 +1,1 @@
+"""The services of a Volery cluster, and the command line that runs them."""

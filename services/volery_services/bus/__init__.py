@@ -1,0 +1,1 @@
+"""The bus: configures and runs nats-server."""

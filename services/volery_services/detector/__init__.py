@@ -1,0 +1,1 @@
+"""The failure detector: answers heartbeats and tells the scheduler who has fallen silent."""

@@ -1,0 +1,1 @@
+"""The topology service: turns RTT samples into distances and clusters."""

@@ -1,0 +1,1 @@
+"""Volery: a cluster job scheduler that measures its network and survives its faults."""

@@ -1,0 +1,1 @@
+"""What every service needs around its core: streams, leadership, logs and a clock."""
