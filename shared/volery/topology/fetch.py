@@ -1,0 +1,76 @@
+"""Brings snapshots from the topology service: once for a user, or without end for a service."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from nats.aio.msg import Msg
+
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.topology.estimation import complete
+from volery.topology.measurements import Measurements
+from volery.topology.messages import PAGES, VERSIONS, NewVersion, Page, PageRequest
+from volery.topology.snapshot import Topology
+from volery.topology.table import Table
+from volery.wire import Message, decode
+
+Ask = Callable[[Message, type[Page]], Awaitable[Page]]
+
+_RESTARTS = 3
+_PAGE_TIMEOUT_S = 2.0
+
+
+async def fetch(ask: Ask) -> Topology:
+    """Get the newest snapshot. `ask` sends one request to the verb `topology`."""
+    return await _completed(await _fetch_measurements(ask))
+
+
+async def follow(bus: Bus, on_snapshot: Callable[[Topology], None]) -> None:
+    """Pass on each new snapshot until cancelled. While the service is away, none comes."""
+
+    async def on_measurements(measurements: Measurements) -> None:
+        on_snapshot(await _completed(measurements))
+
+    await follow_measurements(bus, on_measurements)
+
+
+async def follow_measurements(bus: Bus, take: Callable[[Measurements], Awaitable[None]]) -> None:
+    # The leader repeats its announcement, so a missed one or a failed fetch needs no retry here.
+    behind, held = asyncio.Event(), None
+
+    async def on_announcement(raw: Msg) -> None:
+        if decode(NewVersion, raw.data).version != held:
+            behind.set()
+
+    def ask(request: Message, reply: type[Page]) -> Awaitable[Page]:
+        return bus.request(PAGES, request, reply, _PAGE_TIMEOUT_S)
+
+    async with bus.subscribed(VERSIONS, on_announcement):
+        while True:
+            behind.clear()
+            measurements = None
+            with contextlib.suppress(VoleryError):
+                measurements = await _fetch_measurements(ask)
+            if measurements and measurements.version != held:
+                held = measurements.version
+                await take(measurements)
+            await behind.wait()
+
+
+async def _fetch_measurements(ask: Ask) -> Measurements:
+    for _ in range(_RESTARTS):
+        pages = [first := await ask(PageRequest(), Page)]
+        try:
+            for number in range(1, first.pages):
+                pages.append(await ask(PageRequest(version=first.version, page=number), Page))
+        except VoleryError as error:
+            if error.code != "conflict":
+                raise
+        else:
+            return await asyncio.to_thread(Measurements.from_pages, pages)
+    raise VoleryError("unavailable", "the topology changes faster than it can be fetched")
+
+
+async def _completed(measurements: Measurements) -> Topology:
+    return Topology(Table(measurements, await asyncio.to_thread(complete, measurements)))

@@ -1,0 +1,185 @@
+"""What agents, the topology service and its users say to each other."""
+
+import ipaddress
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from volery import limits, subjects
+from volery.units import Rtt
+from volery.wire import Blob, Message, Request
+
+REPORT = "rtt"
+"""The kind of an agent's `Report`."""
+PROBE_PLAN = "probes"
+"""The kind of the `ProbePlan` that an agent is sent."""
+VERSIONS = subjects.internal("topology.version")
+PAGES = subjects.internal("topology.page")
+
+Source = Literal["measured", "estimated", "unreachable", "unknown"]
+Linkage = Literal["min", "max", "avg"]
+
+Name = Annotated[str, Field(min_length=1, max_length=255)]
+Address = Annotated[
+    str, Field(max_length=64), AfterValidator(lambda text: str(ipaddress.ip_address(text)))
+]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Period = Annotated[float, Field(gt=0, le=600)]
+Reading = Annotated[float, Field(allow_inf_nan=True)]
+"""Taken as it comes and judged later, so that one bad number does not void a whole report."""
+
+
+class Sample(Message):
+    """What an agent knows of its path to one host."""
+
+    host: Name
+    rtt_us: Reading | None = None
+    """The least of the latest answers. None if there has never been one."""
+    age_s: Reading = 0
+    loss: Reading = 0
+    silent: bool = False
+    """Whether probes have gone unanswered for long enough to give the path up."""
+
+
+class Report(Message):
+    """An agent's whole view. Each replaces the one before, so any may be lost."""
+
+    host: Name
+    address: Address
+    port: Port
+    zone: Name | None = None
+    rack: Name | None = None
+    bus_rtt_us: Reading | None = None
+    plan: Annotated[str, Field(max_length=64)] = ""
+    """The digest of the plan that the agent follows."""
+    every_s: Period = 2
+    samples: Annotated[tuple[Sample, ...], Field(max_length=limits.PROBE_TARGETS)] = ()
+
+
+class Target(Message):
+    host: Name
+    address: Address
+    port: Port
+    every_s: Period
+
+
+class ProbePlan(Message):
+    digest: str
+    key: Blob = Field(repr=False)
+    report_every_s: Period
+    targets: Annotated[tuple[Target, ...], Field(max_length=limits.PROBE_TARGETS)]
+
+
+class Host(Message):
+    name: str
+    nodes: tuple[str, ...] = ()
+    addresses: tuple[str, ...] = ()
+    cluster: str | None = None
+    zone: str | None = None
+    rack: str | None = None
+    bus_rtt_us: float | None = None
+    udp_blocked: bool = False
+    """No probe gets through, so its distances come from bus round trips and labels."""
+
+
+class LinkColumns(Message):
+    """Probed pairs, one per position. `a` and `b` count through the hosts of all pages."""
+
+    a: list[int] = Field(default_factory=list)
+    b: list[int] = Field(default_factory=list)
+    rtt_us: list[float | None] = Field(default_factory=list)
+    """None for an unreachable pair."""
+    age_s: list[float] = Field(default_factory=list)
+    loss: list[float] = Field(default_factory=list)
+
+
+class PageRequest(Request):
+    version: int | None = None
+    """The newest, if left out."""
+    page: Annotated[int, Field(ge=0)] = 0
+
+
+class Page(Message):
+    version: int
+    taken_at: float
+    pages: int
+    hosts: tuple[Host, ...] = ()
+    links: LinkColumns = Field(default_factory=LinkColumns)
+
+
+class NewVersion(Message):
+    version: int
+
+
+class Distance(Message):
+    """How far apart two hosts are, and how that is known."""
+
+    rtt_us: float | None
+    """None when the pair is unreachable or unknown."""
+    source: Source
+    age_s: float | None = None
+    """How old the measurement was when the snapshot was taken."""
+    loss: float | None = None
+    """The share of recent probes that got no answer."""
+    basis: Literal["detour", "bus"] | None = None
+    """What an estimate rests on: measured paths through a third host, or the bus and labels."""
+
+
+class DistanceRequest(Request):
+    a: Name
+    b: Name
+
+
+class DistancesRequest(Request):
+    host: Name
+    after: Name | None = None
+
+
+class Distances(Message):
+    distances: dict[str, Distance]
+    next: str | None = None
+    """What to pass as `after` for the rest."""
+
+
+class ClustersRequest(Request):
+    k: Annotated[int, Field(ge=1)] | None = None
+    linkage: Linkage = "avg"
+
+
+class Clusters(Message):
+    clusters: list[list[str]]
+    names: list[str] | None = None
+    """The lasting name of each natural cluster."""
+
+
+class ClosestRequest(Request):
+    k: Annotated[int, Field(ge=1)]
+    within: Rtt | None = None
+
+
+class Closest(Message):
+    """The hosts with the least diameter that was found."""
+
+    hosts: list[str]
+    diameter_us: float | None
+    """None if the distance between two of them is unknown."""
+    estimated: bool = False
+
+
+class ClusterChanged(Message):
+    """Published on `volery.event.topology.cluster`."""
+
+    version: int
+    cluster: str
+    size: int
+    joined: list[str]
+    left: list[str]
+
+
+class ReachChanged(Message):
+    """Published on `volery.event.topology.reach`: pairs of hosts that lost or regained touch."""
+
+    version: int
+    unreachable_pairs: int
+    broken: list[tuple[str, str]]
+    healed: list[tuple[str, str]]
