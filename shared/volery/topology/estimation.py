@@ -73,7 +73,7 @@ def _spread_partitions(matrix: Floats, links: Links) -> None:
     cut = np.zeros((island.max() + 1,) * 2, bool)
     cut[island[broken.a], island[broken.b]] = cut[island[broken.b], island[broken.a]] = True
     np.fill_diagonal(cut, False)
-    for host in np.flatnonzero(cut.any(axis=1)[island]):
+    for host in np.flatnonzero(np.isin(island, cut.nonzero()[0])):
         matrix[host, cut[island[host]][island]] = UNREACHABLE
 
 

@@ -79,6 +79,13 @@ class Measurements:
     taken_at: float | None = None
     """Wall time. None for a matrix, whose age nobody knows."""
 
+    def clusters(self) -> dict[str, list[str]]:
+        members: dict[str, list[str]] = {}
+        for host in self.hosts:
+            if host.cluster:
+                members.setdefault(host.cluster, []).append(host.name)
+        return members
+
     def to_pages(self) -> list[Page]:
         """Split into messages that fit the bus, each quick enough to decode on an event loop."""
         hosts = list(_by_size(self.hosts))

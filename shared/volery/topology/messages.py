@@ -16,6 +16,11 @@ PROBE_PLAN = "probes"
 VERSIONS = subjects.internal("topology.version")
 PAGES = subjects.internal("topology.page")
 
+PROBE_EVERY_S = 2.0
+"""How often a target is probed, unless it is a landmark of a large cluster."""
+REPORT_EVERY_S = 2.0
+"""How often an agent reports, until its plan says otherwise."""
+
 Source = Literal["measured", "estimated", "unreachable", "unknown"]
 Linkage = Literal["min", "max", "avg"]
 
@@ -36,6 +41,7 @@ class Sample(Message):
     rtt_us: Reading | None = None
     """The least of the latest answers. None if there has never been one."""
     age_s: Reading = 0
+    """The time since the last answer, or since the first probe."""
     loss: Reading = 0
     silent: bool = False
     """Whether probes have gone unanswered for long enough to give the path up."""
@@ -52,7 +58,7 @@ class Report(Message):
     bus_rtt_us: Reading | None = None
     plan: Annotated[str, Field(max_length=64)] = ""
     """The digest of the plan that the agent follows."""
-    every_s: Period = 2
+    every_s: Period = REPORT_EVERY_S
     samples: Annotated[tuple[Sample, ...], Field(max_length=limits.PROBE_TARGETS)] = ()
 
 

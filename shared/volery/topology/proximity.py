@@ -110,7 +110,8 @@ def _radii(field: Field, hosts: Indices, wanted: int) -> Floats:
     distances, each = field.distances(hosts), np.arange(len(hosts))
     order = distances.argsort(axis=1)
     last = (field.slots[order].cumsum(axis=1) >= wanted).argmax(axis=1)
-    return distances[each, order[each, last]]
+    radii: Floats = distances[each, order[each, last]]
+    return radii
 
 
 def _best_grown(field: Field, centres: Indices, wanted: int) -> tuple[Indices, np.float32]:

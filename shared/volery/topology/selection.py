@@ -148,9 +148,7 @@ def _lack_of_room(offers: Sequence[Offer], demand: Demand) -> Shortfall | None:
         reason = f"the roomiest {kind} host fits {room} of the {demand.ranks} ranks"
     elif demand.one_per_host:
         room = len(offers)
-        reason = (
-            f"only {room} of the {demand.ranks} hosts needed {'are' if room > 1 else 'is'} {kind}"
-        )
+        reason = f"{demand.ranks} hosts are needed, and {room} {'are' if room > 1 else 'is'} {kind}"
     else:
         room = sum(offer.slots for offer in offers)
         reason = f"the {kind} hosts fit {room} of the {demand.ranks} ranks"

@@ -91,13 +91,9 @@ class Topology:
         }
 
     def clusters(self) -> dict[str, list[str]]:
-        """The natural clusters by name. In a live cluster, names last from snapshot to snapshot."""
-        named = defaultdict(list)
-        for host in self._table.measurements.hosts:
-            if host.cluster:
-                named[host.cluster].append(host.name)
-        if named:
-            return dict(named)
+        """The natural clusters by name. Live names last, and a host gets one once measured."""
+        if self._table.measurements.taken_at is not None:
+            return self._table.measurements.clusters()
         groups = self._named(clustering.natural(self._table.matrix))
         return {f"c{number}": hosts for number, hosts in enumerate(groups, start=1)}
 
@@ -109,7 +105,8 @@ class Topology:
         if linkage not in clustering.LINKAGES:
             raise VoleryError("invalid", "linkage: expected min, max or avg")
         if k is None:
-            return list(self.clusters().values())
+            named = self.clusters().values()
+            return [*named, *([host] for host in sorted(set(self.hosts).difference(*named)))]
         _check_count(k)
         return self._named(clustering.into(k, self._table.matrix, linkage))
 

@@ -1,0 +1,80 @@
+"""From the agents' reports to a snapshot, its events and the next probe plans. Pure."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from volery.topology.estimation import complete
+from volery.topology.measurements import Measurements
+from volery.topology.messages import (
+    REPORT_EVERY_S,
+    ClusterChanged,
+    ProbePlan,
+    ReachChanged,
+    Target,
+)
+from volery.topology.table import Table
+from volery_services.topology import changes, planning
+from volery_services.topology.roster import LONGEST_PERIOD_S, Member
+from volery_services.topology.survey import survey
+
+_REPORTS_PER_S = 250
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    table: Table
+    plans: dict[str, ProbePlan]
+    """By node."""
+    events: list[ClusterChanged | ReachChanged]
+
+
+def period_s(nodes: int) -> float:
+    """How often agents report and snapshots are taken, so that the service's load stays level."""
+    return min(LONGEST_PERIOD_S, max(REPORT_EVERY_S, nodes // _REPORTS_PER_S))
+
+
+def is_due(nodes: int, has_news: bool, since_last_s: float) -> bool:
+    """News goes out at once in a small cluster. A large one always has some, so it must wait."""
+    return since_last_s >= period_s(nodes) or (has_news and since_last_s >= nodes / _REPORTS_PER_S)
+
+
+def recompute(
+    members: Sequence[Member],
+    previous: Measurements,
+    sent: Mapping[str, ProbePlan],
+    *,
+    key: bytes,
+    now: float,
+    wall_time: float,
+) -> Outcome:
+    """Take a snapshot. `sent` has the plans of the last one, if this instance took it."""
+    found = survey(members, now)
+    # From the clock, so that versions still rise when every instance has been restarted.
+    version = max(previous.version + 1, int(wall_time * 1000))
+    unnamed = Measurements(found.hosts, found.links, version, wall_time)
+    table = Table(unnamed, complete(unnamed))
+
+    names = changes.cluster_names(table, previous)
+    hosts = (h.model_copy(update={"cluster": n}) for h, n in zip(found.hosts, names, strict=True))
+    current = replace(unnamed, hosts=tuple(hosts))
+    events: list[ClusterChanged | ReachChanged] = [*changes.cluster_events(previous, current)]
+    if reach := changes.reach_event(previous, current):
+        events.append(reach)
+
+    unconfirmed = {
+        member.node: plan.targets
+        for member in members
+        if (plan := sent.get(member.node)) and plan.digest != member.report.plan
+    }
+    targets = planning.plan(found, table, unconfirmed, seed=version)
+    by_node = {prober.node: its for prober, its in zip(found.probers, targets, strict=True)}
+    every_s = period_s(len(members))
+    plans = {m.node: _probe_plan(by_node.get(m.node, ()), key, every_s) for m in members}
+    return Outcome(Table(current, table.padded), plans, events)
+
+
+def _probe_plan(targets: Sequence[Target], key: bytes, every_s: float) -> ProbePlan:
+    content = repr([every_s, *((t.host, t.address, t.port, t.every_s) for t in targets)])
+    digest = hashlib.blake2s(content.encode(), key=key, digest_size=8).hexdigest()
+    return ProbePlan(digest=digest, key=key, report_every_s=every_s, targets=tuple(targets))

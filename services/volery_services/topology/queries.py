@@ -1,0 +1,52 @@
+"""The answers to the bus's topology verbs, each from one snapshot. Pure."""
+
+import bisect
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from volery import limits
+from volery.topology.messages import (
+    Closest,
+    ClosestRequest,
+    Clusters,
+    ClustersRequest,
+    Distance,
+    DistanceRequest,
+    Distances,
+    DistancesRequest,
+)
+from volery.topology.snapshot import Topology
+from volery.wire import Message, Request
+
+
+def distance(topology: Topology, request: DistanceRequest) -> Distance:
+    return topology.distance(request.a, request.b)
+
+
+def distances(topology: Topology, request: DistancesRequest) -> Distances:
+    origin = topology.host_of(request.host)
+    start = bisect.bisect(topology.hosts, request.after or "")
+    page = topology.hosts[start : (stop := start + limits.PAGE_ITEMS)]
+    return Distances(
+        distances={host: topology.distance(origin, host) for host in page if host != origin},
+        next=page[-1] if stop < len(topology.hosts) else None,
+    )
+
+
+def clusters(topology: Topology, request: ClustersRequest) -> Clusters:
+    names = list(topology.clusters()) if request.k is None else None
+    return Clusters(clusters=topology.clusterize(request.k, request.linkage), names=names)
+
+
+def closest(topology: Topology, request: ClosestRequest) -> Closest:
+    within_us = None if request.within is None else request.within / timedelta(microseconds=1)
+    return topology.closest(request.k, within_us)
+
+
+VERBS: dict[str, tuple[type[Request], Callable[[Topology, Any], Message]]] = {
+    "distance": (DistanceRequest, distance),
+    "distances": (DistancesRequest, distances),
+    "clusters": (ClustersRequest, clusters),
+    "closest": (ClosestRequest, closest),
+}

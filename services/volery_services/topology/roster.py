@@ -1,0 +1,120 @@
+"""The nodes that report, and the last that each one said. Pure: time is an argument."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from volery import limits
+from volery.topology.measurements import Floats
+from volery.topology.messages import REPORT_EVERY_S, Report, Sample
+
+FORGET_AFTER_S = 60.0
+LONGEST_PERIOD_S = 20.0
+_MISSED_REPORTS = 3
+_LEAST_RTT_US = 0.1
+_OLDEST_S = 10 * 365 * 86400
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Member:
+    """A node's last report, with only its believable samples, in a compact form."""
+
+    node: str
+    report: Report
+    heard_at: float
+    peers: tuple[str, ...]
+    """The hosts that it has a verdict on."""
+    readings: Floats
+    """A row for each peer: round trip (NaN if it never answered), age, loss, and 1 if silent."""
+    pending: tuple[str, ...]
+    """The hosts that it has begun to probe, with no verdict yet."""
+
+    @property
+    def period_s(self) -> float:
+        return min(self.report.every_s, LONGEST_PERIOD_S)
+
+    def is_present(self, now: float) -> bool:
+        return now - self.heard_at < _MISSED_REPORTS * self.period_s
+
+    def outline(self) -> object:
+        """What must not wait for the next routine snapshot when it changes."""
+        report, silent = self.report, self.readings[:, 3].tolist()
+        return report.host, report.address, report.port, set(zip(self.peers, silent, strict=True))
+
+
+class Roster:
+    def __init__(self, now: float) -> None:
+        self.members: dict[str, Member] = {}
+        self.has_news = True
+        self._nodes_on = Counter[str]()
+        self._listening_since = now
+
+    def hear(self, node: str, report: Report, now: float) -> Member | None:
+        """Take in a report. None if the roster has no room for its node."""
+        former = self.members.get(node)
+        if former is None and len(self.members) >= limits.TOPOLOGY_NODES:
+            return None
+        moved = former is None or former.report.host != report.host
+        if moved and self._nodes_on[report.host] >= limits.NODES_PER_HOST:
+            return None
+        self._remove(node)
+        member = self.members[node] = _member(node, report, now)
+        self._nodes_on[report.host] += 1
+        self.has_news |= former is None or former.outline() != member.outline()
+        return member
+
+    def doubt(self, now: float) -> None:
+        """We were deaf until now, so the silence so far says nothing about any node."""
+        self._listening_since = now
+
+    def is_settled(self, now: float) -> bool:
+        """Whether every running agent has had time to report, so that a snapshot would be whole.
+
+        Agents that have no plan yet belong to a new cluster, where there is nothing to lose.
+        """
+        listened_s = now - self._listening_since
+        if listened_s > LONGEST_PERIOD_S + 1:
+            return True
+        periods = [m.period_s for m in self.members.values() if m.report.plan]
+        if self.members and not periods:
+            self._listening_since = -math.inf
+            return True
+        return listened_s > max(periods, default=REPORT_EVERY_S) + 1
+
+    def forget_the_silent(self, now: float) -> None:
+        for member in list(self.members.values()):
+            if now - max(member.heard_at, self._listening_since) >= FORGET_AFTER_S:
+                self._remove(member.node)
+
+    def _remove(self, node: str) -> None:
+        if member := self.members.pop(node, None):
+            self._nodes_on[host := member.report.host] -= 1
+            if not self._nodes_on[host]:
+                del self._nodes_on[host]
+
+
+def _member(node: str, report: Report, now: float) -> Member:
+    samples = {s.host: s for s in report.samples if s.host != report.host and _believable(s)}
+    decided = [s for s in samples.values() if s.silent or s.rtt_us is not None]
+    rows = [(s.rtt_us or math.nan, s.age_s, s.loss, s.silent) for s in decided]
+    bus_rtt_us = report.bus_rtt_us if _is_round_trip(report.bus_rtt_us) else None
+    return Member(
+        node,
+        report.model_copy(update={"samples": (), "bus_rtt_us": bus_rtt_us}),
+        now,
+        peers=tuple(sample.host for sample in decided),
+        readings=np.array(rows, np.float32).reshape(-1, 4),
+        pending=tuple(s.host for s in samples.values() if not s.silent and s.rtt_us is None),
+    )
+
+
+def _believable(sample: Sample) -> bool:
+    # NaN fails every comparison.
+    in_range = 0 <= sample.age_s <= _OLDEST_S and 0 <= sample.loss <= 1
+    return in_range and (sample.rtt_us is None or _is_round_trip(sample.rtt_us))
+
+
+def _is_round_trip(rtt_us: float | None) -> bool:
+    return rtt_us is not None and _LEAST_RTT_US <= rtt_us <= limits.RTT_US

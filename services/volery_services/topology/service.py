@@ -1,0 +1,158 @@
+"""The topology service on the bus. Every instance hears the agents; only the leader speaks."""
+
+import asyncio
+import contextlib
+import hmac
+import time
+
+import structlog
+
+from volery import subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.runtime import clock
+from volery.runtime.leadership import Leadership
+from volery.runtime.requests import answering, listening
+from volery.topology import messages
+from volery.topology.fetch import follow_measurements
+from volery.topology.measurements import Measurements
+from volery.topology.messages import ClusterChanged, NewVersion, Page, PageRequest, Report
+from volery.topology.snapshot import Topology
+from volery.wire import Message, Request
+from volery_services.topology import core, queries
+from volery_services.topology.roster import Roster
+
+log = structlog.get_logger()
+
+_TICK_S = 0.1
+_ANNOUNCE_S = 1.0
+_STALL_S = 2.0
+_VERSIONS_KEPT = 3
+_WAITING_SEARCHES = 16
+_SENDS_PER_TURN = 50
+
+
+async def run(bus: Bus) -> None:
+    """Serve until cancelled."""
+    async with contextlib.AsyncExitStack() as stack:
+        service = _Service(
+            bus, await stack.enter_async_context(Leadership.campaign(bus, "topology"))
+        )
+        reports = subjects.from_any_node(messages.REPORT)
+        await stack.enter_async_context(listening(bus, reports, Report, service.hear))
+        for subject in messages.PAGES, subjects.api("*", "topology"):
+            await stack.enter_async_context(answering(bus, subject, PageRequest, service.page))
+        for verb, (request, _) in queries.VERBS.items():
+            subject = subjects.api("*", verb)
+            await stack.enter_async_context(answering(bus, subject, request, service.query))
+        while True:
+            await service.stand_by()
+            await service.lead()
+
+
+class _Service:
+    def __init__(self, bus: Bus, leadership: Leadership) -> None:
+        self._bus = bus
+        self._leadership = leadership
+        # Derived, so that every instance has the same key without storing it.
+        self._key = hmac.digest(bus.credential.password.encode(), b"volery probe key", "sha256")
+        self._roster = Roster(clock.now())
+        self._connections = bus.connections
+        self._latest = Measurements()
+        """Ours or the leader's, so that a successor carries on with its names and versions."""
+        self._topology: Topology | None = None
+        self._plans: dict[str, messages.ProbePlan] = {}
+        self._pages: dict[int, list[Page]] = {}
+        self._search_turn = asyncio.Lock()
+        self._searches = 0
+
+    async def stand_by(self) -> None:
+        async def keep(measurements: Measurements) -> None:
+            self._latest = measurements
+
+        self._topology, self._plans, self._pages = None, {}, {}
+        following = asyncio.create_task(follow_measurements(self._bus, keep))
+        try:
+            while not self._leadership.holds:
+                await self._tick()
+        finally:
+            following.cancel()
+
+    async def lead(self) -> None:
+        # `holds` rather than `leads`: distances should outlast JetStream, and a moment with two
+        # leaders only gives two true snapshots.
+        taken_at = announced_at = -float("inf")
+        while self._leadership.holds:
+            now, roster = clock.now(), self._roster
+            due = core.is_due(len(roster.members), roster.has_news, now - taken_at)
+            if fresh := due and roster.is_settled(now):
+                await self._take_snapshot(taken_at := now)
+            if self._topology and (fresh or now - announced_at >= _ANNOUNCE_S):
+                await self._bus.publish(messages.VERSIONS, NewVersion(version=self._latest.version))
+                announced_at = now
+            await self._tick()
+
+    async def hear(self, subject: str, report: Report) -> None:
+        node = subjects.node_of(subject)
+        if self._roster.hear(node, report, clock.now()) is None:
+            log.warning("ignored a node beyond the limits", node=node, host=report.host)
+        elif (plan := self._plans.get(node)) and plan.digest != report.plan:
+            await self._bus.publish(subjects.to_agent(node, messages.PROBE_PLAN), plan)
+
+    async def page(self, _: str, request: PageRequest) -> Page | None:
+        if self._topology is None:
+            return None
+        version = self._latest.version if request.version is None else request.version
+        if (pages := self._pages.get(version)) is None:
+            raise VoleryError("conflict", f"version {version} is not kept; start again without one")
+        if request.page >= len(pages):
+            raise VoleryError("invalid", f"page: the last of this version is {len(pages) - 1}")
+        return pages[request.page]
+
+    async def query(self, subject: str, request: Request) -> Message | None:
+        if (topology := self._topology) is None:
+            return None
+        _, answer = queries.VERBS[verb := subjects.kind_of(subject)]
+        if verb in ("distance", "distances"):
+            return answer(topology, request)
+        # One search at a time: clustering 5,000 hosts takes hundreds of megabytes.
+        if self._searches >= _WAITING_SEARCHES:
+            raise VoleryError("unavailable", "too many topology queries are waiting")
+        self._searches += 1
+        try:
+            async with self._search_turn:
+                return await asyncio.to_thread(answer, self._topology or topology, request)
+        finally:
+            self._searches -= 1
+
+    async def _tick(self) -> None:
+        started = clock.now()
+        await asyncio.sleep(_TICK_S)
+        now, bus = clock.now(), self._bus
+        if not bus.is_connected or bus.connections != self._connections or now - started > _STALL_S:
+            self._connections = bus.connections
+            self._roster.doubt(now)
+        self._roster.forget_the_silent(now)
+
+    async def _take_snapshot(self, now: float) -> None:
+        members, self._roster.has_news = list(self._roster.members.values()), False
+        outcome = await asyncio.to_thread(
+            core.recompute,
+            *(members, self._latest, self._plans),
+            key=self._key,
+            now=now,
+            wall_time=time.time(),
+        )
+        latest = outcome.table.measurements
+        self._pages[latest.version] = await asyncio.to_thread(latest.to_pages)
+        self._pages = dict(list(self._pages.items())[-_VERSIONS_KEPT:])
+        self._latest, self._topology, self._plans = latest, Topology(outcome.table), outcome.plans
+        for event in outcome.events:
+            kind = "cluster" if isinstance(event, ClusterChanged) else "reach"
+            log.info(f"{kind} changed", **event.model_dump(exclude={"version"}))
+            await self._bus.publish(subjects.event("topology", kind), event)
+        for number, member in enumerate(members, start=1):
+            if (plan := outcome.plans[member.node]).digest != member.report.plan:
+                await self._bus.publish(subjects.to_agent(member.node, messages.PROBE_PLAN), plan)
+            if number % _SENDS_PER_TURN == 0:
+                await asyncio.sleep(0)

@@ -1,0 +1,92 @@
+"""A snapshot's clusters as a tree, with the round trips at each level."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from volery.topology.clustering import Group, hierarchy
+from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, plain
+from volery.topology.messages import Host
+from volery.topology.snapshot import Topology
+from volery.wire import Message
+
+_PAIRS_LISTED = 100
+
+
+class Branch(Message):
+    """A cluster, with the round trips inside it; or several, with the round trips between them."""
+
+    name: str | None
+    hosts: list[str]
+    median_us: float | None
+    max_us: float | None
+    unreachable_pairs: int
+    unknown_pairs: int
+    parts: list["Branch"]
+
+
+class Outline(Message):
+    version: int
+    taken_at: float | None
+    hosts: list[Host]
+    clusters: dict[str, list[str]]
+    tree: Branch
+    pairs: dict[str, int]
+    """How many pairs of hosts there are of each source."""
+    unreachable: list[tuple[str, str]]
+    """The first of the unreachable pairs."""
+
+
+def outline(topology: Topology) -> Outline:
+    table, clusters = topology._table, topology.clusters()
+    cluster_of = {host: name for name, hosts in clusters.items() for host in hosts}
+    names = [cluster_of.get(host) for host in topology.hosts]
+
+    def branch(group: Group) -> Branch:
+        rtts = _pairs_across(table.matrix, group)
+        known = rtts[rtts < UNKNOWN]
+        return Branch(
+            name=names[group.members[0]] if group.members and not group.parts else None,
+            hosts=[topology.hosts[host] for host in group.members],
+            median_us=plain(np.median(known)) if len(known) else None,
+            max_us=plain(known.max()) if len(known) else None,
+            unreachable_pairs=int((rtts == UNREACHABLE).sum()),
+            unknown_pairs=int((rtts == UNKNOWN).sum()),
+            parts=[branch(part) for part in group.parts],
+        )
+
+    cut = np.argwhere(np.triu(table.matrix == UNREACHABLE))[:_PAIRS_LISTED].tolist()
+    return Outline(
+        version=topology.version,
+        taken_at=table.measurements.taken_at,
+        hosts=[
+            host.model_copy(update={"cluster": name})
+            for host, name in zip(table.measurements.hosts, names, strict=True)
+        ],
+        clusters=clusters,
+        tree=branch(hierarchy(table.matrix, names)),
+        pairs=_count_sources(topology),
+        unreachable=[(topology.hosts[a], topology.hosts[b]) for a, b in cut],
+    )
+
+
+def _pairs_across(matrix: Floats, group: Group) -> Floats:
+    """The distances between a group's parts, or between its hosts if it has no parts."""
+    part_of = np.arange(len(matrix))
+    for part in group.parts:
+        part_of[part.members] = part.members[0]
+    members = np.array(group.members, np.intp)
+    across: NDArray[np.bool_] = part_of[members, None] < part_of[members]
+    return matrix[np.ix_(members, members)][across]
+
+
+def _count_sources(topology: Topology) -> dict[str, int]:
+    matrix, measurements = topology._table.matrix, topology._table.measurements
+    unreachable, unknown = (int((matrix == case).sum()) // 2 for case in (UNREACHABLE, UNKNOWN))
+    known = len(matrix) * (len(matrix) - 1) // 2 - unreachable - unknown
+    measured = known if measurements.taken_at is None else len(measurements.links.working)
+    return {
+        "measured": measured,
+        "estimated": known - measured,
+        "unreachable": unreachable,
+        "unknown": unknown,
+    }
