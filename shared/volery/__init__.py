@@ -1,1 +1,53 @@
 """Volery: a cluster job scheduler that measures its network and survives its faults."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from volery.blocking import Client
+    from volery.client import AsyncClient
+    from volery.errors import VoleryError
+    from volery.spec import JobSpec
+    from volery.status import (
+        AttemptStatus,
+        Endpoint,
+        JobState,
+        JobStatus,
+        LogChunk,
+        NodeState,
+        NodeStatus,
+    )
+    from volery.topology.snapshot import Distance, Topology
+
+__all__ = [
+    "AsyncClient",
+    "AttemptStatus",
+    "Client",
+    "Distance",
+    "Endpoint",
+    "JobSpec",
+    "JobState",
+    "JobStatus",
+    "LogChunk",
+    "NodeState",
+    "NodeStatus",
+    "Topology",
+    "VoleryError",
+]
+
+# Names load on first use, so that a command or a task pays only for what it needs.
+_MODULES = {
+    "AsyncClient": "client",
+    "Client": "blocking",
+    "Distance": "topology.snapshot",
+    "JobSpec": "spec",
+    "Topology": "topology.snapshot",
+    "VoleryError": "errors",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'volery' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"volery.{_MODULES.get(name, 'status')}"), name)

@@ -1,0 +1,102 @@
+"""The requests and replies of `volery.api.<user>.<verb>`. `submit` takes a `JobSpec`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from volery import limits
+from volery.spec import JobId, Name, Replicas
+from volery.status import Endpoint, JobState, JobStatus, LogChunk, NodeStatus
+from volery.units import Duration
+from volery.wire import Message, Request
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Patience = Annotated[float, Field(ge=0, le=limits.LONG_POLL_S)]
+
+
+class Done(Message):
+    """The reply that has nothing to add."""
+
+
+class Submitted(Message):
+    id: int
+
+
+class AboutJob(Request):
+    """For `status`, `cancel` and `endpoints`."""
+
+    id: JobId
+
+
+class Wait(AboutJob):
+    """Answered with the job's status once it has ended, or after `wait_s`."""
+
+    wait_s: Patience = 10
+
+
+class Scale(AboutJob):
+    replicas: Replicas
+
+
+class Endpoints(Message):
+    endpoints: list[Endpoint]
+
+
+class ListJobs(Request):
+    user: Name | None = None
+    states: frozenset[JobState] = frozenset()
+    cursor: JobId | None = None
+
+
+class JobPage(Message):
+    """Newest first. Send `cursor` back for the next page; it is null on the last."""
+
+    jobs: list[JobStatus]
+    cursor: int | None
+
+
+class ListNodes(Request):
+    cursor: Name | None = None
+
+
+class NodePage(Message):
+    nodes: list[NodeStatus]
+    cursor: str | None
+
+
+class AboutNode(Request):
+    """For `resume` and `remove`."""
+
+    node: Name
+
+
+class Drain(AboutNode):
+    deadline: Duration | None = None
+    """Evict what still runs after this long. Without it, the work is waited for."""
+    reason: Name | None = None
+
+
+class LogCursor(Message):
+    """Where a reader has got to. Send it back as it came."""
+
+    task: Count
+    attempt: Count | None = None
+    sequence: Count = 1
+    offsets: dict[str, Count] = Field(default_factory=dict)
+
+
+class ReadLogs(AboutJob):
+    task: Count | None = None
+    rank: Count | None = None
+    attempt: Annotated[Count, Field(ge=1)] | None = None
+    """The attempt to read, by default the latest. Following goes on to those after it."""
+    follow: bool = False
+    wait_s: Patience = 10
+    cursor: LogCursor | None = None
+
+
+class LogPage(Message):
+    """`cursor` is null once everything has been read."""
+
+    chunks: list[LogChunk]
+    cursor: LogCursor | None

@@ -1,0 +1,92 @@
+"""The blocking client: `AsyncClient`, on an event loop in a thread of its own."""
+
+import asyncio
+import functools
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+from volery.client import AsyncClient
+from volery.errors import VoleryError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
+) -> Callable[Concatenate["Client", P], T]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait_for(lambda: method(self._client, *args, **kwargs))
+
+    return functools.update_wrapper(call, method)
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncClient, P], AsyncIterator[T]],
+) -> Callable[Concatenate["Client", P], Iterator[T]]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._client, *args, **kwargs)
+        while (item := self._wait_for(lambda: anext(items, None))) is not None:
+            yield item
+
+    return functools.update_wrapper(call, method)
+
+
+class Client:
+    """The verbs of `AsyncClient`, blocking. It is safe in threads, and inside an event loop."""
+
+    def __init__(
+        self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
+    ) -> None:
+        self._client = AsyncClient(credential, timeout_s=timeout_s)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=_serve, args=(self._loop, self._client), name="volery", daemon=True
+        )
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join()
+
+    submit = _blocking(AsyncClient.submit)
+    status = _blocking(AsyncClient.status)
+    wait = _blocking(AsyncClient.wait)
+    logs = _iterating(AsyncClient.logs)
+    cancel = _blocking(AsyncClient.cancel)
+    jobs = _blocking(AsyncClient.jobs)
+    scale = _blocking(AsyncClient.scale)
+    endpoints = _blocking(AsyncClient.endpoints)
+    nodes = _blocking(AsyncClient.nodes)
+    drain = _blocking(AsyncClient.drain)
+    resume = _blocking(AsyncClient.resume)
+    remove = _blocking(AsyncClient.remove)
+    topology = _blocking(AsyncClient.topology)
+
+    def _wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
+        async def work() -> T:
+            return await start()
+
+        if not self._stop.alive:
+            raise VoleryError("invalid", "the client is closed")
+        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, the request must not go on being resent.
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+        runner.run(client.close())

@@ -1,0 +1,50 @@
+"""What is published on `volery.event.>`. Events hold no command, environment or output."""
+
+from volery import subjects
+from volery.status import JobState, NodeState
+from volery.wire import Message, Problem
+
+
+class Event(Message):
+    at: float
+
+    @property
+    def subject(self) -> str:
+        raise NotImplementedError
+
+
+class JobEvent(Event):
+    """A job has entered a state. Its reason may name a program, so ask `status` for that."""
+
+    id: int
+    user: str
+    state: JobState
+    exit_code: int | None = None
+
+    @property
+    def subject(self) -> str:
+        return subjects.event("job", self.id, self.state)
+
+
+class NodeEvent(Event):
+    """A node has entered a state. A change between `available` and `busy` is not announced."""
+
+    name: str
+    host: str
+    state: NodeState
+    reason: str
+
+    @property
+    def subject(self) -> str:
+        return subjects.event("node", self.name, self.state)
+
+
+class RefusalEvent(Event):
+    """A submit that had no reply subject was refused."""
+
+    user: str
+    error: Problem
+
+    @property
+    def subject(self) -> str:
+        return f"{subjects.event('refused')}.{self.user}"

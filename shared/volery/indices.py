@@ -1,0 +1,82 @@
+"""The task indices of an array, in Slurm's range syntax, without ever listing them."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from volery import limits
+
+_RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", re.ASCII)
+_MOST_TO_SORT = 100_000
+
+
+class Indices:
+    """An ascending set of indices, each with a position counted from 0."""
+
+    __slots__ = ("_firsts", "_positions", "ranges")
+
+    def __init__(self, ranges: Iterable[range]) -> None:
+        self.ranges = tuple(ranges)
+        self._firsts = [span.start for span in self.ranges]
+        self._positions = [0, *itertools.accumulate(map(len, self.ranges))]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read `0-15`, `0,6,16-32` or `0-15:4`. An index that is named twice counts once."""
+        ranges = sorted((_parse_range(part) for part in text.split(",")), key=lambda r: r.start)
+        count = sum(map(len, ranges))
+        if count > limits.TASKS_PER_JOB:
+            raise ValueError(f"{count:,} tasks are over the limit of {limits.TASKS_PER_JOB:,}")
+        if any(left[-1] >= right.start for left, right in itertools.pairwise(ranges)):
+            if count > _MOST_TO_SORT:
+                raise ValueError(f"ranges may not overlap in an array over {_MOST_TO_SORT:,} tasks")
+            return cls.of(set().union(*ranges))
+        return cls(ranges)
+
+    @classmethod
+    def of(cls, indices: Iterable[int]) -> Self:
+        ranges: list[range] = []
+        for index in sorted(indices):
+            if ranges and ranges[-1].stop == index:
+                ranges[-1] = range(ranges[-1].start, index + 1)
+            else:
+                ranges.append(range(index, index + 1))
+        return cls(ranges)
+
+    def __len__(self) -> int:
+        return self._positions[-1]
+
+    def __getitem__(self, position: int) -> int:
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        at = bisect.bisect_right(self._positions, position) - 1
+        return self.ranges[at][position - self._positions[at]]
+
+    def __contains__(self, index: int) -> bool:
+        position = self.position(index)
+        return position < len(self) and self[position] == index
+
+    def position(self, index: int) -> int:
+        """How many of the indices are smaller than `index`."""
+        at = bisect.bisect_right(self._firsts, index) - 1
+        return self._positions[at] + bisect.bisect_left(self.ranges[at], index) if at >= 0 else 0
+
+    def __str__(self) -> str:
+        return ",".join(map(_format_range, self.ranges))
+
+
+def _parse_range(text: str) -> range:
+    if not (match := _RANGE.fullmatch(text.strip())):
+        raise ValueError("expected indices such as 0-15, 0,6,16-32 or 0-15:4")
+    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if last < first or step == 0:
+        raise ValueError(f"the range {match[0]} is empty")
+    return range(first, last + 1, step)
+
+
+def _format_range(span: range) -> str:
+    if len(span) == 1:
+        return str(span.start)
+    return f"{span.start}-{span[-1]}" + (f":{span.step}" if span.step > 1 else "")

@@ -1,0 +1,272 @@
+"""What agents and services say to each other.
+
+Any of these may be dropped, delayed, repeated or reordered. So each states what is so, rather
+than what to do, and names the epoch that it belongs to. `sent_at` is the agent's own clock, which
+others only echo.
+"""
+
+from enum import StrEnum
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from volery import limits
+from volery.spec import JobSpec, Labels, Name
+from volery.status import StreamName
+from volery.timing import Grace, Timing
+from volery.wire import Blob, Message
+
+DETAIL_CHARACTERS = 500
+
+Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+def rank_key(token: str, rank: int) -> str:
+    """Names one rank of one attempt, in the whole cluster and for good."""
+    return f"{token}.{rank}"
+
+
+class Signal(Message):
+    """A one-way message. `kind` is the last token of its subject."""
+
+    kind: ClassVar[str]
+
+
+# From an agent.
+
+
+class Profile(Message):
+    """What a node offers."""
+
+    host: Name
+    address: Name
+    millicpus: Annotated[int, Field(gt=0, le=limits.CPUS * 1000)]
+    memory_bytes: Annotated[int, Field(gt=0)]
+    labels: Labels = Field(default_factory=dict)
+
+
+class Join(Signal):
+    """Asks for a new epoch: at the start, and whenever a lease has lapsed."""
+
+    kind = "join"
+    identity: Token
+    """Kept in the agent's folder, so it survives a restart and tells two agents apart."""
+    run: Token
+    """New for each process, so that none takes an answer meant for another."""
+    last_epoch: Count
+    sent_at: float
+    profile: Profile
+
+
+class Heartbeat(Signal):
+    kind = "heartbeat"
+    epoch: Count
+    sent_at: float
+
+
+class Cause(StrEnum):
+    EXIT = "exit"
+    """The program ended by itself."""
+    UNSTARTABLE = "unstartable"
+    """The job's own fault, such as a missing program."""
+    TIME_LIMIT = "time_limit"
+    UNHEALTHY = "unhealthy"
+    STOPPED = "stopped"
+    """On the scheduler's word, or because the agent is leaving."""
+    RETURNED = "returned"
+    """The node gave it back without starting it."""
+    LOST = "lost"
+
+
+class RankEnd(Message):
+    """Every process of the rank is gone and its output is stored."""
+
+    cause: Cause
+    detail: Detail = ""
+    exit_code: int | None = None
+    """As a shell gives it: 128 plus the signal's number after a signal."""
+    signal: int | None = None
+    was_paused: bool = False
+    output_bytes: Count = 0
+    cpu_s: float = 0
+    peak_memory_bytes: Count = 0
+
+
+class RankStart(Message):
+    in_scratch: bool = False
+    port: int | None = None
+
+
+class RankReport(Message):
+    key: str
+    start: RankStart | None = None
+    healthy: bool = False
+    end: RankEnd | None = None
+
+
+class Condition(Message):
+    """How the node is, as its agent sees it."""
+
+    problem: Detail | None = None
+    overloaded: bool = False
+    leaving: bool = False
+    clearing: bool = False
+    """Ranks that the scheduler no longer wants have yet to die."""
+
+
+class Report(Signal):
+    """All the news that the scheduler has not yet confirmed. It acknowledges `version`."""
+
+    kind = "report"
+    epoch: Count
+    number: Count
+    version: Count
+    ranks: list[RankReport] = Field(default_factory=list)
+    condition: Condition | None = None
+    needs_all: bool = False
+    """A change or a brief was missed: send the whole set again."""
+
+
+class OutputChunk(Message):
+    """Sent to the store as a request, and kept there as it is."""
+
+    format: int = 1
+    token: Token
+    rank: Count
+    stream: StreamName
+    offset: Count
+    data: Blob
+
+
+# To an agent.
+
+
+class Assignment(Message):
+    job_token: str
+    task: int
+    attempt: int
+    token: str
+    rank: int
+    grace: Grace
+    started: bool = False
+    """The log has seen it start, so an agent that does not know it has lost it."""
+    stop: bool = False
+
+    @property
+    def key(self) -> str:
+        return rank_key(self.token, self.rank)
+
+
+class Brief(Signal):
+    """A job's spec, sent to a node once for all the job's tasks."""
+
+    kind = "brief"
+    id: int
+    token: str
+    spec: JobSpec
+
+
+class Wanted(Signal):
+    """What should run on a node: changes since version `base`, or all of it if that is None."""
+
+    kind = "wanted"
+    epoch: int
+    version: int
+    base: int | None
+    assignments: list[Assignment] = Field(default_factory=list)
+    removed: list[str] = Field(default_factory=list)
+    heard: int = 0
+    """The number of the last report whose news is in the log."""
+
+
+class Welcome(Signal):
+    """A new epoch is in the log. Its leases count from the `sent_at` of the join."""
+
+    kind = "welcome"
+    run: str
+    sent_at: float
+    timing: Timing
+    wanted: Wanted
+
+
+class Refusal(Signal):
+    kind = "refusal"
+    run: str
+    reason: str
+    name_in_use: bool
+    """Another agent is alive under the name. Otherwise the refusal will pass in time."""
+
+
+class Pulse(Signal):
+    """The answer to a heartbeat."""
+
+    kind = "pulse"
+    epoch: int
+    sent_at: float
+
+
+class Rejoin(Signal):
+    """The epoch that the agent named is not the node's present one."""
+
+    kind = "rejoin"
+    epoch: int
+
+
+ToAgent = Brief | Wanted | Welcome | Refusal | Pulse | Rejoin
+
+
+# Between services.
+
+
+class Roster(Signal):
+    """The nodes that the detector must watch, with their epochs: all of them, or additions."""
+
+    kind = "roster"
+    timing: Timing
+    epochs: dict[str, int]
+    whole: bool
+
+
+class Silence(Message):
+    """No heartbeat of this node was answered for `silent_s`, all of it within the epoch."""
+
+    node: str
+    epoch: int
+    silent_s: float
+
+
+class Verdicts(Signal):
+    """Every node that is late. One that is not listed is being heard."""
+
+    kind = "verdicts"
+    late: list[Silence]
+
+
+class Locate(Message):
+    """The store asks where a job's output is, from task `task` and attempt `attempt` on."""
+
+    user: str
+    job: int
+    task: int
+    only_this_task: bool
+    attempt: int | None
+    follow: bool
+
+
+class Source(Message):
+    """One attempt's output. `token` is None for an attempt that has yet to be placed."""
+
+    task: int
+    attempt: int
+    token: str | None
+    ranks: int
+    over: bool
+    last: bool
+    """No attempt of the task will follow."""
+    output_bytes: int = 0
+
+
+class Located(Message):
+    source: Source | None
