@@ -1,0 +1,131 @@
+"""Runs nats-server as a child process, with its log folded into ours."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import structlog
+
+from volery.errors import VoleryError
+from volery.home import Credential
+from volery.runtime.processes import die_with_parent
+from volery_services.bus.config import addresses, initialise, write_server_config
+
+log = structlog.get_logger()
+
+_START_S = 120
+_STOP_S = 10
+_LOG_LINE = re.compile(r"\[\d+\] \S+ \S+ \[(\w+)\] (.*)")
+
+
+def find_program() -> str:
+    """`$VOLERY_NATS_SERVER`, or nats-server on PATH or where Debian puts it."""
+    path = os.pathsep.join((os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"))
+    name = os.environ.get("VOLERY_NATS_SERVER", "nats-server")
+    if program := shutil.which(name, path=path):
+        return program
+    raise VoleryError(
+        "not_found", f"{name} is not installed; on Debian or Ubuntu, `apt install nats-server`"
+    )
+
+
+def version_of(program: str) -> tuple[int, ...]:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", banner)[:3]))
+
+
+def configure(
+    home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
+) -> Credential:
+    """Write the credentials and each server's configuration, and return the user's credential."""
+    credential = initialise(home, port, servers, listen)
+    try:
+        version = version_of(find_program())
+    except VoleryError:
+        version = ()  # It may be installed later. Each start writes the configuration again.
+    for number in range(1, len(credential.servers) + 1):
+        write_server_config(home, number, version)
+    return credential
+
+
+class Server:
+    """One nats-server of the cluster in `home`."""
+
+    def __init__(self, process: subprocess.Popen[bytes], output: asyncio.StreamReader) -> None:
+        self._process = process
+        self._output = output
+        self._complaint = ""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
+        """Enter once the server takes clients, and stop it on leaving."""
+        program = find_program()
+        config = write_server_config(home, number, version_of(program))
+        host, port = addresses(home)[number - 1]
+        with config.with_suffix(".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise VoleryError("conflict", f"the bus of {home} is running already") from None
+            server = await cls._spawn(program, config)
+            try:
+                async with asyncio.timeout(_START_S):
+                    await server._relay_log(until="Server is ready")
+                log.info("bus is listening", address=f"{host}:{port}", pid=server._process.pid)
+                yield server
+            finally:
+                await server._stop()
+
+    async def watch(self) -> None:
+        """Relay the server's log for as long as it runs, and raise if it exits."""
+        await self._relay_log()
+
+    @classmethod
+    async def _spawn(cls, program: str, config: Path) -> "Server":
+        process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's own spawn has no process_group)
+            [program, "--config", config],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,  # Ctrl-C reaches us alone, and we stop the bus last.
+            preexec_fn=die_with_parent(signal.SIGKILL),
+        )
+        output = asyncio.StreamReader()
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), process.stdout
+        )
+        return cls(process, output)
+
+    async def _relay_log(self, until: str | None = None) -> None:
+        async for raw in self._output:
+            line = raw.decode(errors="replace").strip()
+            level, text = match.groups() if (match := _LOG_LINE.match(line)) else ("FTL", line)
+            if text == until:
+                return
+            if level == "FTL":
+                self._complaint = self._complaint or text
+            elif level == "INF" or text.startswith("Plaintext passwords"):
+                log.debug(text)
+            else:
+                log.warning(text)
+        if taken := re.search(r"listen tcp (\S+): bind: address already in use", self._complaint):
+            raise VoleryError("conflict", f"{taken[1]} is taken; choose another port with --port")
+        raise VoleryError(
+            "unavailable", f"nats-server exited: {self._complaint or 'no cause given'}"
+        )
+
+    async def _stop(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+        try:
+            await asyncio.to_thread(self._process.wait, _STOP_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            await asyncio.to_thread(self._process.wait)
