@@ -1,0 +1,57 @@
+"""The detector's shell: it hears and speaks only while it is sure that it leads."""
+
+import asyncio
+
+from volery import subjects
+from volery.bus import Bus
+from volery.protocol import Heartbeat, Roster, Verdicts
+from volery.runtime import clock
+from volery.runtime.leadership import Leadership
+from volery.runtime.requests import listening
+from volery_services.detector.core import TICK_S, Detector
+
+
+async def run(bus: Bus) -> None:
+    async with Leadership.campaign(bus, "detector") as leadership:
+        await _Shell(bus, leadership).run()
+
+
+class _Shell:
+    def __init__(self, bus: Bus, leadership: Leadership) -> None:
+        self._bus = bus
+        self._leadership = leadership
+        self._detector = Detector(clock.now())
+        self._standing = (0, 0)
+
+    async def run(self) -> None:
+        bus = self._bus
+        async with listening(bus, subjects.internal(Roster.kind), Roster, self._on_roster):
+            while True:
+                while not self._leadership.holds:  # noqa: ASYNC110
+                    await asyncio.sleep(TICK_S / 2)
+                heartbeats = subjects.from_any_node(Heartbeat.kind)
+                async with listening(bus, heartbeats, Heartbeat, self._on_heartbeat):
+                    await self._judge()
+
+    async def _judge(self) -> None:
+        while self._leadership.holds:
+            if self._may_act(now := clock.now()) and (verdicts := self._detector.tick(now)):
+                await self._bus.publish(subjects.internal(Verdicts.kind), verdicts)
+            await asyncio.sleep(TICK_S)
+
+    async def _on_roster(self, _subject: str, roster: Roster) -> None:
+        self._detector.on_roster(roster, clock.now())
+
+    async def _on_heartbeat(self, subject: str, heartbeat: Heartbeat) -> None:
+        if self._may_act(now := clock.now()):
+            node = subjects.node_of(subject)
+            answer = self._detector.on_heartbeat(node, heartbeat, now)
+            await self._bus.publish(subjects.to_agent(node, answer.kind), answer)
+
+    def _may_act(self, now: float) -> bool:
+        if not (self._leadership.leads(now) and self._bus.is_connected):
+            return False
+        if (standing := (self._leadership.term, self._bus.connections)) != self._standing:
+            self._standing = standing
+            self._detector.doubt_self(now)
+        return True
