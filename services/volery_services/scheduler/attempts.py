@@ -1,0 +1,72 @@
+"""An attempt's life, from what its ranks report to what follows when it is over."""
+
+from volery.protocol import RankEnd, RankReport
+from volery.status import JobState
+from volery_services.scheduler import dependencies, facts, outcomes
+from volery_services.scheduler.jobs import Attempt, Blame, Fault, Job
+from volery_services.scheduler.ledger import Ledger
+from volery_services.scheduler.nodes import Hold, Liveness
+
+STRIKES_TO_QUARANTINE = 5
+
+
+def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankReport) -> None:
+    rank, job, task = attempt.ranks[number], attempt.job, attempt.task
+    if report.start and not rank.start:
+        ledger.record(facts.RankStarted(job=job, task=task, rank=number, start=report.start))
+    if report.end:
+        end_rank(ledger, attempt, number, report.end)
+    elif report.healthy != rank.healthy:
+        ledger.record(facts.HealthChanged(job=job, task=task, rank=number, healthy=report.healthy))
+
+
+def stop(ledger: Ledger, attempt: Attempt, blame: Blame) -> None:
+    """Have every rank stopped. The first cause given is the one that counts."""
+    if attempt.stopping is None:
+        ledger.record(facts.Stopping(job=attempt.job, task=attempt.task, blame=blame))
+
+
+def end_rank(ledger: Ledger, attempt: Attempt, number: int, end: RankEnd) -> None:
+    job = ledger.state.jobs[attempt.job]
+    ledger.record(facts.RankEnded(job=job.id, task=attempt.task, rank=number, end=end))
+    if len(attempt.ranks) > 1 and (blame := _blame_in_gang(ledger, job, attempt, number, end)):
+        stop(ledger, attempt, blame)
+    if attempt.is_over:
+        _close(ledger, job, attempt)
+
+
+def _blame_in_gang(
+    ledger: Ledger, job: Job, attempt: Attempt, number: int, end: RankEnd
+) -> Blame | None:
+    blame = outcomes.blame_for(job.spec, attempt.ranks[number].node, end)
+    if attempt.stopping or blame is None or blame.fault is not Fault.TASK:
+        return blame
+    reason = f"rank {number}: {blame.reason}"
+    for fellow in attempt.ranks:
+        if not fellow.end and ledger.state.nodes[fellow.node].liveness is not Liveness.HEARD:
+            return Blame(Fault.NODE, f"{reason} while node {fellow.node} was silent", end.exit_code)
+    return blame._replace(reason=reason)
+
+
+def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
+    earlier = job.setbacks.get(attempt.task)
+    outcome, setback = outcomes.conclude(job, attempt, ledger.now)
+    ledger.record(
+        facts.AttemptOver(job=job.id, task=attempt.task, outcome=outcome, setback=setback)
+    )
+    if earlier and outcome.state is JobState.COMPLETED:
+        for name, failed_at in dict(earlier.failed_on).items():
+            _strike(ledger, name, failed_at)
+    if job.ended_at is not None:
+        dependencies.on_job_ended(ledger, job)
+
+
+def _strike(ledger: Ledger, name: str, failed_at: float) -> None:
+    """A task that failed on this node has completed, so the node may be what was wrong."""
+    node = ledger.state.nodes.get(name)
+    if node is None or node.hold or node.succeeded_at >= failed_at:
+        return
+    ledger.record(facts.NodeStruck(node=name))
+    if node.strikes >= STRIKES_TO_QUARANTINE:
+        reason = f"quarantined: {node.strikes} tasks in a row failed here and completed elsewhere"
+        ledger.record(facts.NodeHeld(node=name, hold=Hold(reason)))

@@ -1,0 +1,147 @@
+"""The scheduler's core: inputs and the time go in; a batch and what follows from it come out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from volery.events import Event, JobEvent, NodeEvent
+from volery.protocol import Join, Report, Roster, ToAgent, Verdicts
+from volery.status import JobState, JobStatus
+from volery_services.scheduler import admission, attempts, facts, membership, replicas, views
+from volery_services.scheduler.dispatch import Dispatch
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.ledger import Changes, Ledger
+from volery_services.scheduler.nodes import Liveness
+from volery_services.scheduler.placement import Placement
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.searches import Search
+from volery_services.scheduler.state import State
+
+TICK_S = 0.1
+
+
+@dataclass(frozen=True)
+class Outbox:
+    """Store `batch` first. Only then may the rest be acted on."""
+
+    batch: facts.Batch | None
+    to_agents: list[tuple[str, ToAgent]]
+    roster: Roster | None
+    events: list[Event]
+    searches: list[Search]
+    has_more: bool
+    """Flush again without waiting for input."""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """How far the log is known to have come, from a record that is kept outside it."""
+
+    lineage: str = ""
+    position: int = 0
+    last_job: int = 0
+
+
+class Scheduler:
+    """One term of leadership. If its batch cannot be stored, drop it together with its state."""
+
+    def __init__(
+        self, state: State, rules: Rules, new_token: Callable[[], str], seen: Sighting, now: float
+    ) -> None:
+        self.state = state
+        self.ledger = Ledger(state, rules, new_token)
+        self.placement = Placement(self.ledger)
+        self._dispatch = Dispatch(state)
+        self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
+        self._tend_at = 0.0
+        self.advance(now)
+        head = state.head
+        lost_its_tail = seen.lineage == head.lineage and seen.position > head.position
+        self.was_set_back = lost_its_tail or (head.position > 0 and not head.lineage)
+        if self.was_set_back:
+            membership.after_setting_back(self.ledger, seen.last_job)
+        self.ledger.record(facts.Elected(lineage=head.lineage or new_token()))
+
+    def advance(self, now: float) -> None:
+        """Set the time for the inputs up to the next flush. It never runs backwards."""
+        self.ledger.now = max(self.ledger.now, now)
+
+    def on_join(self, node: str, join: Join) -> None:
+        if refusal := membership.join(self.ledger, node, join):
+            self._dispatch.tell(node, refusal)
+        else:
+            self._dispatch.welcome(node, join)
+
+    def on_report(self, node: str, report: Report) -> None:
+        if not self._dispatch.admit(node, report):
+            return
+        if condition := report.condition:
+            if condition != self.state.nodes[node].condition:
+                self.ledger.record(facts.NodeReported(node=node, condition=condition))
+            if node in self.state.head.unaccounted and not condition.clearing:
+                self.ledger.record(facts.NodeAccounted(node=node))
+        for news in report.ranks:
+            if placed := self.state.loads[node].ranks.get(news.key):
+                attempts.on_rank_report(self.ledger, *placed, news)
+
+    def on_verdicts(self, verdicts: Verdicts) -> None:
+        self._late = membership.on_verdicts(self.ledger, verdicts, self._late)
+
+    def summary(self, job: Job) -> JobStatus:
+        return views.job_summary(self.state, job, self.placement.explain, self.ledger.now)
+
+    def status(self, job: Job) -> JobStatus:
+        return views.job_detail(self.state, job, self.placement.explain, self.ledger.now)
+
+    def flush(self) -> Outbox:
+        """Place what fits and close the batch. Call after inputs, and at least every `TICK_S`."""
+        now = self.ledger.now
+        if is_tending := now >= self._tend_at:
+            self._tend(now)
+        has_more = self.placement.run()
+        batch, changes = self.ledger.seal()
+        for name in changes.nodes.keys() - self.state.nodes.keys():
+            self._dispatch.forget(name)
+        return Outbox(
+            batch=batch,
+            to_agents=self._dispatch.drain(changes.ranks, now),
+            roster=self._roster(changes, whole=is_tending),
+            events=list(self._events(changes)),
+            searches=self.placement.searches.take_due(),
+            has_more=has_more,
+        )
+
+    def _tend(self, now: float) -> None:
+        self._tend_at = now + self.ledger.rules.timing.heartbeat_s / 2
+        admission.forget_old_jobs(self.ledger)
+        membership.tend(self.ledger)
+        replicas.relieve_overloaded_nodes(self.ledger, self.placement)
+        self.placement.searches.expire(now)
+        self._dispatch.resend_overdue(now)
+
+    def _roster(self, changes: Changes, *, whole: bool) -> Roster | None:
+        if whole:
+            watched = [
+                n for n in self.state.nodes.values() if membership.is_watched(self.ledger, n)
+            ]
+            epochs = {node.name: node.epoch for node in watched}
+        else:
+            epochs = {f.node: f.epoch for f in changes.facts if isinstance(f, facts.NodeJoined)}
+        if not (whole or epochs):
+            return None
+        return Roster(timing=self.ledger.rules.timing, epochs=epochs, whole=whole)
+
+    def _events(self, changes: Changes) -> Iterator[Event]:
+        at = self.ledger.now
+        for job_id, job_was in changes.jobs.items():
+            if job := self.state.jobs.get(job_id):
+                passed = [JobState.QUEUED] if job_was is None else []
+                for state in dict.fromkeys([*passed, job.state]):
+                    if state is not job_was:
+                        code = views.exit_code(job) if state.ended else None
+                        yield JobEvent(at=at, id=job_id, user=job.user, state=state, exit_code=code)
+        for name, node_was in changes.nodes.items():
+            if node := self.state.nodes.get(name):
+                node_state, reason = views.service_state(self.state, node)
+                if node_state is not node_was:
+                    host = node.profile.host
+                    yield NodeEvent(at=at, name=name, host=host, state=node_state, reason=reason)

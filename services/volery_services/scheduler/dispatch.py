@@ -1,0 +1,119 @@
+"""Keeps each agent's idea of what should run in step with the log.
+
+A node gets changes while it keeps up, and the whole set when it has missed one or has not
+acknowledged in time. None of this is logged: a new leader starts by sending every whole set.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from volery.protocol import Assignment, Brief, Join, Rejoin, Report, ToAgent, Wanted, Welcome
+from volery_services.scheduler.jobs import Attempt
+from volery_services.scheduler.nodes import Liveness, Node
+from volery_services.scheduler.state import State
+
+_RESEND_HEARTBEATS = 1.0
+
+
+@dataclass(slots=True)
+class _Channel:
+    version: int
+    heard: int = 0
+    briefed: set[int] = field(default_factory=set)
+    """The jobs that the node had ranks of at `version`, and so has the brief of."""
+
+
+class Dispatch:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._channels = {name: _Channel(state.head.position) for name in state.nodes}
+        self._joins: dict[str, Join] = {}
+        self._owed_all = dict.fromkeys(state.nodes)
+        self._owed_receipt: dict[str, None] = {}
+        self._unacknowledged: dict[str, float] = {}
+        self._queued: list[tuple[str, ToAgent]] = []
+
+    def tell(self, node: str, message: ToAgent) -> None:
+        self._queued.append((node, message))
+
+    def welcome(self, node: str, join: Join) -> None:
+        self._channels[node] = _Channel(0)
+        self._joins[node] = join
+        self._owed_all[node] = None
+
+    def admit(self, name: str, report: Report) -> bool:
+        """Take a report as an acknowledgement, and say whether its news may be believed."""
+        node = self._state.nodes.get(name)
+        if not node or node.epoch != report.epoch or report.version > self._state.head.position:
+            self.tell(name, Rejoin(epoch=report.epoch))
+            return False
+        channel = self._channels[name]
+        if report.number <= channel.heard:
+            return False
+        channel.heard = report.number
+        if report.version >= channel.version:
+            self._unacknowledged.pop(name, None)
+        if report.needs_all:
+            self._owed_all[name] = None
+        if report.ranks or report.condition:
+            self._owed_receipt[name] = None
+        return True
+
+    def resend_overdue(self, now: float) -> None:
+        for name, sent_at in list(self._unacknowledged.items()):
+            node = self._state.nodes.get(name)
+            if node is None or node.liveness is Liveness.FAILED:
+                del self._unacknowledged[name]
+            elif now - sent_at >= _RESEND_HEARTBEATS * node.timing.heartbeat_s:
+                self._owed_all[name] = None
+
+    def forget(self, name: str) -> None:
+        del self._channels[name]
+
+    def drain(self, changed: dict[str, set[str]], now: float) -> list[tuple[str, ToAgent]]:
+        """The messages that are due, given the ranks that the sealed batch has changed."""
+        messages, self._queued = self._queued, []
+        for name in {**changed, **self._owed_all, **self._owed_receipt}:
+            node = self._state.nodes.get(name)
+            if node and node.liveness is not Liveness.FAILED:
+                messages += [(name, m) for m in self._update(node, changed.get(name), now)]
+        self._joins, self._owed_all, self._owed_receipt = {}, {}, {}
+        return messages
+
+    def _update(self, node: Node, changed: set[str] | None, now: float) -> Iterator[ToAgent]:
+        channel, placed = self._channels[node.name], self._state.loads[node.name].ranks
+        whole = node.name in self._owed_all
+        base = None if whole else channel.version
+        if whole or changed:
+            channel.version = self._state.head.position
+            self._unacknowledged[node.name] = now
+        keys = list(placed) if whole else sorted(changed or ())
+        wanted = Wanted(
+            epoch=node.epoch,
+            version=channel.version,
+            base=base,
+            assignments=[self._assignment(*placed[key]) for key in keys if key in placed],
+            removed=[key for key in keys if key not in placed],
+            heard=channel.heard,
+        )
+        jobs = {attempt.job for attempt, _ in placed.values()}
+        for job_id in sorted(jobs if whole else jobs - channel.briefed):
+            job = self._state.jobs[job_id]
+            yield Brief(id=job.id, token=job.token, spec=job.spec)
+        channel.briefed = jobs
+        if join := self._joins.get(node.name):
+            yield Welcome(run=join.run, sent_at=join.sent_at, timing=node.timing, wanted=wanted)
+        else:
+            yield wanted
+
+    def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
+        return Assignment(
+            job_token=self._state.jobs[attempt.job].token,
+            task=attempt.task,
+            attempt=attempt.number,
+            token=attempt.token,
+            rank=rank,
+            grace=attempt.grace,
+            started=attempt.ranks[rank].start is not None,
+            stop=attempt.stopping is not None,
+        )

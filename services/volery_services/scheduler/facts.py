@@ -1,0 +1,190 @@
+"""What the log is made of. A fact records a decision, so that replaying it needs no policy.
+
+Stored logs outlive releases: never rename a fact or a field, and give a new field a default.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from volery.protocol import Condition, Profile, RankEnd, RankStart
+from volery.spec import JobSpec
+from volery.timing import Grace, Timing
+from volery.wire import Message
+from volery_services.scheduler.jobs import Blame, Setback
+from volery_services.scheduler.nodes import Hold, Liveness
+from volery_services.scheduler.tasks import Ending
+
+
+class Elected(Message):
+    """A leader's first fact. Storing it fences off every earlier leader."""
+
+    type: Literal["elected"] = "elected"
+    lineage: str
+
+
+class Restored(Message):
+    """The log has been set back, by a restore or by damage, and the world has not."""
+
+    type: Literal["restored"] = "restored"
+    lineage: str
+    last_job: int
+    last_epoch: int
+    unaccounted: dict[str, float]
+
+
+class JobFact(Message):
+    job: int
+
+
+class Submitted(JobFact):
+    type: Literal["submitted"] = "submitted"
+    token: str
+    user: str
+    spec: JobSpec
+
+
+class ParentEnded(JobFact):
+    """One of the job's dependencies is met."""
+
+    type: Literal["parent_ended"] = "parent_ended"
+    parent: int
+
+
+class Abandoned(JobFact):
+    """None of the job's tasks will be placed again."""
+
+    type: Literal["abandoned"] = "abandoned"
+    ending: Ending
+
+
+class Scaled(JobFact):
+    type: Literal["scaled"] = "scaled"
+    replicas: int
+
+
+class JobForgotten(JobFact):
+    type: Literal["job_forgotten"] = "job_forgotten"
+
+
+class TaskFact(JobFact):
+    """About the task's present attempt."""
+
+    task: int
+
+
+class Placed(TaskFact):
+    type: Literal["placed"] = "placed"
+    token: str
+    nodes: list[str]
+    """One for each rank."""
+    grace: Grace
+    diameter_us: float | None = None
+    measured_at: float | None = None
+
+
+class RankStarted(TaskFact):
+    type: Literal["rank_started"] = "rank_started"
+    rank: int
+    start: RankStart
+
+
+class HealthChanged(TaskFact):
+    type: Literal["health_changed"] = "health_changed"
+    rank: int
+    healthy: bool
+
+
+class Stopping(TaskFact):
+    type: Literal["stopping"] = "stopping"
+    blame: Blame
+
+
+class RankEnded(TaskFact):
+    type: Literal["rank_ended"] = "rank_ended"
+    rank: int
+    end: RankEnd
+
+
+class AttemptOver(TaskFact):
+    """With a setback the task waits again. Otherwise the outcome is the task's ending."""
+
+    type: Literal["attempt_over"] = "attempt_over"
+    outcome: Ending
+    setback: Setback | None = None
+
+
+class NodeFact(Message):
+    node: str
+
+
+class NodeJoined(NodeFact):
+    type: Literal["node_joined"] = "node_joined"
+    identity: str
+    epoch: int
+    profile: Profile
+    timing: Timing
+
+
+class NodeJudged(NodeFact):
+    type: Literal["node_judged"] = "node_judged"
+    liveness: Liveness
+
+
+class NodeReported(NodeFact):
+    type: Literal["node_reported"] = "node_reported"
+    condition: Condition
+
+
+class NodeHeld(NodeFact):
+    """A hold of None resumes the node."""
+
+    type: Literal["node_held"] = "node_held"
+    hold: Hold | None
+
+
+class NodeStruck(NodeFact):
+    type: Literal["node_struck"] = "node_struck"
+
+
+class NodeAccounted(NodeFact):
+    """After a restore, the node is known to run nothing that the log has not seen."""
+
+    type: Literal["node_accounted"] = "node_accounted"
+
+
+class NodeForgotten(NodeFact):
+    type: Literal["node_forgotten"] = "node_forgotten"
+
+
+Fact = Annotated[
+    Elected
+    | Restored
+    | Submitted
+    | ParentEnded
+    | Abandoned
+    | Scaled
+    | JobForgotten
+    | Placed
+    | RankStarted
+    | HealthChanged
+    | Stopping
+    | RankEnded
+    | AttemptOver
+    | NodeJoined
+    | NodeJudged
+    | NodeReported
+    | NodeHeld
+    | NodeStruck
+    | NodeAccounted
+    | NodeForgotten,
+    Field(discriminator="type"),
+]
+
+
+class Batch(Message):
+    """Facts that are stored together or not at all."""
+
+    position: int
+    at: float
+    facts: list[Fact]

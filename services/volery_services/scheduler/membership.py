@@ -1,0 +1,129 @@
+"""Nodes joining, falling silent, being drained and being forgotten."""
+
+from volery.errors import VoleryError
+from volery.protocol import Cause, Join, RankEnd, Refusal, Silence, Verdicts
+from volery.units import format_seconds
+from volery_services.scheduler import attempts, facts
+from volery_services.scheduler.jobs import Blame, Fault
+from volery_services.scheduler.ledger import Ledger
+from volery_services.scheduler.nodes import Hold, Liveness, Node
+
+_IDS_SKIPPED = 1_000_000
+
+
+def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
+    """Give the node a new epoch, unless the name belongs to another agent."""
+    state = ledger.state
+    known = state.nodes.get(name)
+    if known and known.identity != request.identity:
+        if known.liveness is not Liveness.FAILED:
+            reason = f"another agent, on host {known.profile.host}, is already node {name}"
+            return Refusal(run=request.run, reason=reason, name_in_use=True)
+        if state.loads[name].ranks or name in state.head.unaccounted:
+            reason = f"work on the earlier node {name} is still within its grace"
+            return Refusal(run=request.run, reason=reason, name_in_use=False)
+    ledger.record(
+        facts.NodeJoined(
+            node=name,
+            identity=request.identity,
+            epoch=max(state.head.last_epoch, request.last_epoch) + 1,
+            profile=request.profile,
+            timing=ledger.rules.timing,
+        )
+    )
+    return None
+
+
+def on_verdicts(ledger: Ledger, verdicts: Verdicts, were_late: set[str]) -> set[str]:
+    """Act on the detector's list of late nodes, and return those that are late but not failed."""
+    nodes = ledger.state.nodes
+    current = [s for s in verdicts.late if s.node in nodes and nodes[s.node].epoch == s.epoch]
+    for silence in current:
+        _on_silence(ledger, nodes[silence.node], silence)
+    late = {silence.node for silence in current if nodes[silence.node].liveness is Liveness.LATE}
+    for name in sorted(were_late - late):
+        if name in nodes and nodes[name].liveness is Liveness.LATE:
+            ledger.record(facts.NodeJudged(node=name, liveness=Liveness.HEARD))
+    return late
+
+
+def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
+    if silence.silent_s < node.timing.failed_after_s:
+        if node.liveness is Liveness.HEARD:
+            ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.LATE))
+        return
+    if node.liveness is not Liveness.FAILED:
+        ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.FAILED))
+    # A verdict that was delayed makes an attempt look older, which only lengthens its grace.
+    last_heard_at = ledger.now - silence.silent_s
+    for attempt, number in list(ledger.state.loads[node.name].ranks.values()):
+        grace_s = attempt.grace.at(last_heard_at - attempt.placed_at)
+        if silence.silent_s >= grace_s:
+            end = RankEnd(cause=Cause.LOST, detail=f"silent for {format_seconds(grace_s)}")
+            attempts.end_rank(ledger, attempt, number, end)
+    if silence.silent_s >= ledger.state.head.unaccounted.get(node.name, float("inf")):
+        ledger.record(facts.NodeAccounted(node=node.name))
+
+
+def drain(ledger: Ledger, node: Node, reason: str, deadline_s: float | None) -> None:
+    evict_at = None if deadline_s is None else ledger.now + deadline_s
+    ledger.record(facts.NodeHeld(node=node.name, hold=Hold(reason, evict_at)))
+    _evict_due(ledger, node)
+
+
+def resume(ledger: Ledger, node: Node) -> None:
+    if node.hold:
+        ledger.record(facts.NodeHeld(node=node.name, hold=None))
+
+
+def remove(ledger: Ledger, node: Node) -> None:
+    if node.liveness is not Liveness.FAILED:
+        raise VoleryError("conflict", f"node {node.name} is alive: drain it and stop its agent")
+    if ledger.state.loads[node.name].ranks:
+        raise VoleryError("conflict", f"work on node {node.name} is still within its grace")
+    ledger.record(facts.NodeForgotten(node=node.name))
+
+
+def tend(ledger: Ledger) -> None:
+    """Act on the deadlines of nodes. Call it about once a second."""
+    for node in list(ledger.state.nodes.values()):
+        _evict_due(ledger, node)
+        gone_s = 0 if node.failed_at is None else ledger.now - node.failed_at
+        if gone_s > ledger.rules.forget_nodes_s and not is_watched(ledger, node):
+            ledger.record(facts.NodeForgotten(node=node.name))
+
+
+def is_watched(ledger: Ledger, node: Node) -> bool:
+    """Whether a verdict on the node could still change anything."""
+    state = ledger.state
+    has_work = bool(state.loads[node.name].ranks) or node.name in state.head.unaccounted
+    return has_work or node.liveness is not Liveness.FAILED
+
+
+def after_setting_back(ledger: Ledger, last_job_seen: int) -> None:
+    """The log is older than the world: skip the numbers, and await the work, that it missed."""
+    head = ledger.state.head
+    fixed = [job.spec.grace for job in ledger.state.jobs.values() if job.ended_at is None]
+    grace_s = max(
+        [ledger.rules.timing.grace().at(ledger.now - head.at)]
+        + [grace.total_seconds() for grace in fixed if grace]
+    )
+    ledger.record(
+        facts.Restored(
+            lineage=ledger.new_token(),
+            last_job=max(head.last_job, last_job_seen) + _IDS_SKIPPED,
+            last_epoch=head.last_epoch + _IDS_SKIPPED,
+            unaccounted=dict.fromkeys(ledger.state.nodes, grace_s),
+        )
+    )
+
+
+def _evict_due(ledger: Ledger, node: Node) -> None:
+    """A service would never leave by itself, so a drain does not wait for it."""
+    if node.hold is None:
+        return
+    is_due = node.hold.evict_at is not None and ledger.now >= node.hold.evict_at
+    for attempt in ledger.state.attempts_on(node.name):
+        if is_due or ledger.state.jobs[attempt.job].spec.service:
+            reason = f"evicted from node {node.name}: {node.hold.reason}"
+            attempts.stop(ledger, attempt, Blame(Fault.EVICTION, reason))

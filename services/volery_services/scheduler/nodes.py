@@ -1,0 +1,42 @@
+"""A node as the scheduler holds it. These classes are also the snapshot's format."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from volery.protocol import Condition, Profile
+from volery.timing import Timing
+
+
+class Liveness(StrEnum):
+    HEARD = "heard"
+    LATE = "late"
+    FAILED = "failed"
+
+
+class Hold(NamedTuple):
+    """An admin's drain, or a quarantine. It lasts until the node is resumed."""
+
+    reason: str
+    evict_at: float | None = None
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    identity: str
+    epoch: int
+    profile: Profile
+    timing: Timing
+    liveness: Liveness = Liveness.HEARD
+    failed_at: float | None = None
+    condition: Condition = field(default_factory=Condition)
+    hold: Hold | None = None
+    succeeded_at: float = 0
+    strikes: int = 0
+    """Tasks that failed here since the last success here, and then completed elsewhere."""
+
+    @property
+    def takes_work(self) -> bool:
+        troubled = self.hold or self.condition.problem or self.condition.leaving
+        return self.liveness is Liveness.HEARD and not troubled

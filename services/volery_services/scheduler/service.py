@@ -1,0 +1,86 @@
+"""The scheduler's shell: follow the log as a standby, and lead when elected."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import structlog
+
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.runtime.leadership import Leadership
+from volery.topology.fetch import follow
+from volery.topology.snapshot import Topology
+from volery_services.scheduler.core import Sighting
+from volery_services.scheduler.log import Deposed, Log
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.term import Term
+from volery_services.scheduler.witness import Witness
+
+log = structlog.get_logger()
+
+_FOLLOW_S = 0.1
+
+
+async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
+    journal = Log(bus, snapshot_bytes)
+    await journal.open()
+    with contextlib.closing(Witness(home)) as witness:
+        instance = _Instance(bus, journal, witness, rules)
+        await instance.catch_up()  # Before standing, so that a slow load delays no takeover.
+        async with (
+            Leadership.campaign(bus, "scheduler") as leadership,
+            asyncio.TaskGroup() as group,
+        ):
+            group.create_task(follow(bus, instance.use_topology))
+            await instance.serve(leadership)
+
+
+class _Instance:
+    def __init__(self, bus: Bus, journal: Log, witness: Witness, rules: Rules) -> None:
+        self._bus = bus
+        self._journal = journal
+        self._witness = witness
+        self._rules = rules
+        self._topology = Topology.empty()
+        self._term: Term | None = None
+
+    def use_topology(self, topology: Topology) -> None:
+        self._topology = topology
+        if self._term:
+            self._term.use_topology(topology)
+
+    async def serve(self, leadership: Leadership) -> None:
+        while True:
+            elected = leadership.leads()
+            seen = await self.catch_up()
+            if elected:
+                await self._lead(leadership, seen)
+            else:
+                await asyncio.sleep(_FOLLOW_S)
+
+    async def catch_up(self) -> Sighting:
+        """Read the log to its end, and return how far it was known to have come before."""
+        while True:
+            seen = self._witness.read()
+            try:
+                await self._journal.catch_up()
+            except VoleryError as error:
+                if error.code != "unavailable":
+                    raise
+                await asyncio.sleep(_FOLLOW_S)
+            else:
+                self._witness.check(seen, head := self._journal.state.head)
+                if head.lineage and (head.lineage != seen.lineage or head.position > seen.position):
+                    self._witness.note(head)
+                return seen
+
+    async def _lead(self, leadership: Leadership, seen: Sighting) -> None:
+        self._term = Term(self._bus, leadership, self._journal, self._rules, seen)
+        self._term.use_topology(self._topology)
+        try:
+            await self._term.run(self._witness.note)
+        except Deposed:
+            log.warning("the log has another writer; reading it again")
+        self._term = None
+        self._journal.forget()  # The term may have decided more than it stored.

@@ -1,0 +1,134 @@
+"""One term as leader: decode, step, store, and only then publish."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+
+import structlog
+from nats.aio.msg import Msg
+
+from volery import limits, subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.events import NodeEvent
+from volery.runtime import clock
+from volery.runtime.leadership import Leadership
+from volery.topology.selection import Selection, Shortfall
+from volery.topology.snapshot import Topology
+from volery.wire import encode_error
+from volery_services.scheduler import desk
+from volery_services.scheduler.core import TICK_S, Outbox, Scheduler, Sighting
+from volery_services.scheduler.log import Log
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.searches import Search
+from volery_services.scheduler.state import Head
+
+log = structlog.get_logger()
+
+_INBOX_BYTES = 64 * limits.MIB
+_INBOX_MESSAGES = 50_000
+_MESSAGES_PER_BATCH = 2_000
+
+
+class Term:
+    def __init__(
+        self, bus: Bus, leadership: Leadership, journal: Log, rules: Rules, seen: Sighting
+    ) -> None:
+        self._bus = bus
+        self._leadership = leadership
+        self._journal = journal
+        # Time starts from the wall clock but does not step with it: ages decide graces.
+        self._clock_offset = max(time.time(), journal.state.head.at) - clock.now()
+        self._scheduler = Scheduler(journal.state, rules, _new_token, seen, self._now())
+        self._desk = desk.Desk(self._scheduler)
+        self._inbox: deque[Msg] = deque()
+        self._inbox_bytes = 0
+        self._wake = asyncio.Event()
+        if self._scheduler.was_set_back:
+            log.error(
+                "the log is older than the cluster: it was restored, or has lost its end",
+                batches_lost=max(0, seen.position - journal.state.head.position),
+                next_job=journal.state.head.last_job + 1,
+            )
+
+    def use_topology(self, topology: Topology) -> None:
+        self._scheduler.placement.searches.topology = topology
+
+    async def run(self, on_stored: Callable[[Head], None]) -> None:
+        """Lead until the claim is lost, or a write raises `Deposed`."""
+        async with contextlib.AsyncExitStack() as stack:
+            for subject in desk.SUBJECTS:
+                await stack.enter_async_context(self._bus.subscribed(subject, self._receive))
+            while self._leadership.holds:
+                outbox = self._step()
+                if outbox.batch:
+                    await self._journal.append(outbox.batch)
+                    on_stored(self._journal.state.head)
+                await self._publish(outbox)
+                if self._journal.wants_snapshot:
+                    await self._journal.compact()
+                if not (self._inbox or outbox.has_more):
+                    await self._rest()
+
+    async def _receive(self, message: Msg) -> None:
+        is_full = len(self._inbox) >= _INBOX_MESSAGES or self._inbox_bytes >= _INBOX_BYTES
+        if is_full or (self._journal.trouble and message.reply):
+            cause = self._journal.trouble or "it is overloaded"
+            error = VoleryError("unavailable", f"the scheduler cannot take requests: {cause}")
+            if self._leadership.holds:
+                await self._bus.reply(message, encode_error(error))
+            return
+        self._inbox.append(message)
+        self._inbox_bytes += len(message.data)
+        self._wake.set()
+
+    def _step(self) -> Outbox:
+        self._wake.clear()
+        self._scheduler.advance(self._now())
+        for _ in range(min(len(self._inbox), _MESSAGES_PER_BATCH)):
+            message = self._inbox.popleft()
+            self._inbox_bytes -= len(message.data)
+            self._desk.take(message)
+        return self._scheduler.flush()
+
+    async def _publish(self, outbox: Outbox) -> None:
+        bus = self._bus
+        replies = self._desk.replies(outbox.events)
+        for search in outbox.searches:
+            self._search_aside(search)
+        # A stored batch proves that the state was current. Without one, the lease must prove it.
+        if not (outbox.batch or self._leadership.leads()):
+            return
+        for node, message in outbox.to_agents:
+            await bus.publish(subjects.to_agent(node, message.kind), message)
+        for subject, payload in replies:
+            await bus.publish(subject, payload)
+        if outbox.roster:
+            await bus.publish(subjects.internal(outbox.roster.kind), outbox.roster)
+        for event in outbox.events:
+            await bus.publish(event.subject, event)
+            if isinstance(event, NodeEvent):
+                log.info(f"node is {event.state}", node=event.name, reason=event.reason)
+
+    def _search_aside(self, search: Search) -> None:
+        def finish(done: "asyncio.Future[Selection | Shortfall]") -> None:
+            if not done.cancelled():
+                self._scheduler.placement.searches.finish(search, done.result(), self._now())
+                self._wake.set()
+
+        asyncio.get_running_loop().run_in_executor(None, search.run).add_done_callback(finish)
+
+    async def _rest(self) -> None:
+        alarm = asyncio.get_running_loop().call_later(TICK_S, self._wake.set)
+        await self._wake.wait()
+        alarm.cancel()
+
+    def _now(self) -> float:
+        return clock.now() + self._clock_offset
+
+
+def _new_token() -> str:
+    return secrets.token_hex(8)

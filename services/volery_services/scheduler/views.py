@@ -1,0 +1,193 @@
+"""The state as users see it."""
+
+import os
+from collections.abc import Callable
+
+from volery.status import AttemptStatus, Endpoint, JobState, JobStatus, NodeState, NodeStatus
+from volery.units import format_seconds
+from volery_services.scheduler.jobs import Attempt, Job
+from volery_services.scheduler.nodes import Liveness, Node
+from volery_services.scheduler.state import State
+
+Explain = Callable[[Job], str]
+
+_ATTEMPTS_SHOWN = 20
+_NODES_SHOWN = 64
+_PARENTS_SHOWN = 5
+
+
+def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
+    spec, job_state = job.spec, job.state
+    return JobStatus(
+        id=job.id,
+        name=spec.name or ("script" if spec.script else os.path.basename(spec.command[0])[:64]),
+        user=job.user,
+        state=job_state,
+        reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),
+        exit_code=exit_code(job),
+        tasks=_task_counts(job),
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+    )
+
+
+def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
+    summary = job_summary(state, job, explain, now)
+    if not (attempts := [*job.history, *job.running.values()][-_ATTEMPTS_SHOWN:]):
+        return summary
+    latest = attempts[-1]
+    starts = [rank.start for rank in latest.ranks if rank.start]
+    return summary.model_copy(
+        update={
+            "hosts": list(dict.fromkeys(rank.host for rank in latest.ranks)),
+            "diameter_us": latest.diameter_us,
+            "measured_at": latest.measured_at,
+            "in_scratch": any(start.in_scratch for start in starts),
+            "attempts": [_attempt_status(attempt) for attempt in attempts],
+        }
+    )
+
+
+def exit_code(job: Job) -> int | None:
+    """Of an ended job: the code of its commonest ending in the job's own state."""
+    if not (state := job.state).ended:
+        return None
+    return next((e.exit_code for e, _ in job.endings().most_common() if e.state is state), None)
+
+
+def endpoints(state: State, job: Job) -> list[Endpoint]:
+    found = []
+    for task, attempt in sorted(job.running.items()):
+        rank = attempt.ranks[0]
+        node = state.nodes[rank.node]
+        serving = rank.healthy and not attempt.stopping and node.liveness is Liveness.HEARD
+        if serving and rank.start and rank.start.port:
+            address = node.profile.address
+            found.append(Endpoint(task=task, node=node.name, address=address, port=rank.start.port))
+    return found
+
+
+def node_status(state: State, node: Node) -> NodeStatus:
+    load, profile = state.loads[node.name], node.profile
+    node_state, reason = service_state(state, node)
+    if node_state is NodeState.AVAILABLE and profile.host in state.exclusive:
+        node_state, reason = NodeState.BUSY, "its host is reserved whole"
+    elif node_state is NodeState.AVAILABLE and node.name not in state.open:
+        node_state, reason = NodeState.BUSY, "all its CPUs are in use"
+    return NodeStatus(
+        name=node.name,
+        host=profile.host,
+        address=profile.address,
+        state=node_state,
+        reason=reason,
+        cpus=profile.millicpus / 1000,
+        cpus_used=load.millicpus / 1000,
+        memory_bytes=profile.memory_bytes,
+        memory_bytes_used=load.memory,
+        ranks=len(load.ranks),
+        labels=profile.labels,
+    )
+
+
+def service_state(state: State, node: Node) -> tuple[NodeState, str]:
+    """The node's state and reason, with `busy` counted as `available`."""
+    if node.liveness is Liveness.FAILED:
+        silent = f"silent for over {format_seconds(node.timing.failed_after_s)}"
+        return NodeState.FAILED, "its agent was stopped" if node.condition.leaving else silent
+    if node.condition.leaving:
+        return NodeState.UNREACHABLE, "its agent is stopping"
+    if node.liveness is Liveness.LATE:
+        return NodeState.UNREACHABLE, "its heartbeats are late"
+    if reason := node.hold.reason if node.hold else node.condition.problem:
+        is_empty = not state.loads[node.name].ranks
+        return NodeState.MAINTENANCE if is_empty else NodeState.DRAINING, reason
+    return NodeState.AVAILABLE, "overloaded" if node.condition.overloaded else "ready"
+
+
+def _task_counts(job: Job) -> dict[JobState, int]:
+    counts = dict.fromkeys(JobState, 0)
+    for ending, count in job.endings().items():
+        counts[ending.state] += count
+    for attempt in job.running.values():
+        counts[_attempt_state(attempt)] += 1
+    counts[JobState.QUEUED] = 0 if job.abandoned else job.idle_tasks
+    return counts
+
+
+def _end_reason(job: Job) -> str:
+    state = job.state
+    alike = [(e, count) for e, count in job.endings().most_common() if e.state is state]
+    reason, count = alike[0][0].reason, sum(count for _, count in alike)
+    if job.size <= 1 or job.spec.service:
+        return reason
+    if state is JobState.COMPLETED:
+        return f"all {job.size:,} tasks completed"
+    return f"{count:,} of {job.size:,} tasks {state}: {reason}"
+
+
+def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
+    if job.abandoned:
+        return f"stopping: {job.abandoned.reason}"
+    if job.awaited:
+        return "waiting for job " + ", ".join(map(str, sorted(job.awaited)[:_PARENTS_SHOWN]))
+    waiting = _wait_reason(job, explain, now) if job.idle_tasks else ""
+    if job.spec.service:
+        standing = f"{len(endpoints(state, job))} of {job.size} replicas healthy"
+    elif job.size > 1:
+        standing = f"{job.table.ended:,} of {job.size:,} tasks ended"
+    else:
+        return waiting or _running_reason(state, next(iter(job.running.values())))
+    return f"{standing}; {waiting}" if waiting else standing
+
+
+def _wait_reason(job: Job, explain: Explain, now: float) -> str:
+    setback = next((s for task, s in job.setbacks.items() if task not in job.running), None)
+    if setback is None:
+        return explain(job)
+    if setback.not_before > now:
+        return f"{setback.reason}; trying again in {format_seconds(setback.not_before - now)}"
+    return f"{setback.reason}; {explain(job)}"
+
+
+def _running_reason(state: State, attempt: Attempt) -> str:
+    for rank in attempt.ranks:
+        if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
+            return f"node {rank.node} is silent, and is waited for through the attempt's grace"
+    return _attempt_reason(attempt) + (
+        "; in its scratch folder, as the node lacks the submitter's"
+        if any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
+        else ""
+    )
+
+
+def _attempt_state(attempt: Attempt) -> JobState:
+    if attempt.outcome:
+        return attempt.outcome.state
+    return JobState.RUNNING if attempt.has_started else JobState.SCHEDULED
+
+
+def _attempt_reason(attempt: Attempt) -> str:
+    if attempt.outcome:
+        return attempt.outcome.reason
+    if attempt.stopping:
+        return f"stopping: {attempt.stopping.reason}"
+    nodes = {rank.node for rank in attempt.ranks}
+    place = f"node {attempt.ranks[0].node}" if len(nodes) == 1 else f"{len(nodes)} nodes"
+    return f"{'running' if attempt.has_started else 'starting'} on {place}"
+
+
+def _attempt_status(attempt: Attempt) -> AttemptStatus:
+    ends = [rank.end for rank in attempt.ranks if rank.end]
+    return AttemptStatus(
+        task=attempt.task,
+        attempt=attempt.number,
+        state=_attempt_state(attempt),
+        reason=_attempt_reason(attempt),
+        exit_code=attempt.outcome.exit_code if attempt.outcome else None,
+        nodes=list(dict.fromkeys(rank.node for rank in attempt.ranks))[:_NODES_SHOWN],
+        placed_at=attempt.placed_at,
+        ended_at=attempt.ended_at,
+        cpu_s=sum(end.cpu_s for end in ends) if ends else None,
+        peak_memory_bytes=max((end.peak_memory_bytes for end in ends), default=None),
+    )
