@@ -1,0 +1,47 @@
+"""Turns stored chunks, which may repeat or have expired, into each byte once and in order. Pure."""
+
+from volery.api import LogCursor
+from volery.protocol import OutputChunk, Source
+from volery.status import LogChunk, StreamName
+
+
+class Reading:
+    """A reader's way through one attempt's output."""
+
+    def __init__(self, source: Source, cursor: LogCursor) -> None:
+        resumes = (cursor.task, cursor.attempt) == (source.task, source.attempt)
+        self.source = source
+        self.sequence = cursor.sequence if resumes else 1
+        self._offsets = dict(cursor.offsets) if resumes else {}
+
+    @property
+    def cursor(self) -> LogCursor:
+        source = self.source
+        return LogCursor(
+            task=source.task, attempt=source.attempt, sequence=self.sequence, offsets=self._offsets
+        )
+
+    def take(self, sequence: int, chunk: OutputChunk) -> list[LogChunk]:
+        self.sequence = sequence + 1
+        key = f"{chunk.rank}.{chunk.stream}"
+        offset = self._offsets.get(key, 0)
+        self._offsets[key] = max(offset, chunk.offset + len(chunk.data))
+        fresh = chunk.data[max(0, offset - chunk.offset) :]
+        taken = [self._chunk(chunk.rank, chunk.stream, fresh)] if fresh else []
+        return self._gap(chunk.rank, chunk.offset - offset) + taken
+
+    def finish(self) -> list[LogChunk]:
+        """When all ranks of an attempt that is over have been read: a mark for what never came."""
+        return self._gap(0, self.source.output_bytes - sum(self._offsets.values()))
+
+    def _gap(self, rank: int, missing: int) -> list[LogChunk]:
+        if missing <= 0:
+            return []
+        mark = f"[volery: {missing:,} bytes of output have expired or could not be stored]\n"
+        return [self._chunk(rank, "stderr", mark.encode())]
+
+    def _chunk(self, rank: int, stream: StreamName, data: bytes) -> LogChunk:
+        source = self.source
+        return LogChunk(
+            task=source.task, attempt=source.attempt, rank=rank, stream=stream, data=data
+        )
