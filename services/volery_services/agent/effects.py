@@ -1,0 +1,57 @@
+"""What the agent's core asks its shell to do. Ranks are named by their key."""
+
+from dataclasses import dataclass
+
+from volery.protocol import Assignment, Brief, Heartbeat, Join, Report
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    assignment: Assignment
+    brief: Brief
+    lease_until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    """Extend the rank's lease, unless it has lapsed."""
+
+    key: str
+    until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """Give the rank a lease from a new epoch, and continue it if it is paused."""
+
+    key: str
+    until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """TERM, a wait, KILL."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    """KILL whatever is left without continuing it, forget the rank, and say when it is gone."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class TryAnotherServer:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp:
+    reason: str
+
+
+Effect = (
+    Join | Heartbeat | Report | Launch | Renew | Resume | Stop | Discard | TryAnotherServer | GiveUp
+)

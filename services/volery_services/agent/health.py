@@ -1,0 +1,88 @@
+"""Checks on the node and on replicas of services. Health commands run under keepers too."""
+
+import asyncio
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+
+from volery.protocol import DETAIL_CHARACTERS, Cause
+from volery.runtime import clock
+from volery.units import Size
+from volery_services.agent import orders
+from volery_services.agent.keeper import files
+from volery_services.agent.pool import Pool
+from volery_services.agent.settings import AgentSettings
+
+_FAILED_CHECKS_TO_RESTART = 3
+_SHORTEST_TIMEOUT_S = 10.0
+_WHILE_STARTING_S = 0.5
+
+
+class Checks:
+    def __init__(self, pool: Pool, settings: AgentSettings) -> None:
+        self._pool = pool
+        self._settings = settings
+
+    async def node_problem(self) -> str | None:
+        settings = self._settings
+        try:
+            if shutil.disk_usage(settings.folder).free < settings.min_free_disk:
+                return f"its disk is full: under {Size(settings.min_free_disk)} is free"
+            if settings.health_command:
+                command, interval_s = settings.health_command, settings.health_interval_s
+                if complaint := await self._run(command, None, interval_s):
+                    return f"its health command {complaint}"[:DETAIL_CHARACTERS]
+        except OSError as error:
+            return f"its checks cannot run: {error.strerror}"
+        return None
+
+    def is_overloaded(self) -> bool:
+        return os.getloadavg()[0] / (os.cpu_count() or 1) >= self._settings.overload_at
+
+    async def watch_replica(
+        self, check: orders.HealthCheck, beside: orders.Order, tell: Callable[[bool], None]
+    ) -> str:
+        """Tell each result, and return with the complaint once the replica should be restarted."""
+        failures, starting_until = 0, clock.now() + check.start_s
+        while True:
+            is_starting = clock.now() < starting_until
+            await asyncio.sleep(
+                min(check.interval_s, _WHILE_STARTING_S if is_starting else math.inf)
+            )
+            try:
+                complaint = await self._run(check.command, beside, check.interval_s)
+            except OSError:
+                continue  # The node's trouble says nothing about the replica.
+            tell(complaint is None)
+            if complaint is None:
+                failures, starting_until = 0, 0
+            elif not is_starting and (failures := failures + 1) >= _FAILED_CHECKS_TO_RESTART:
+                return f"its health command {complaint}"[:DETAIL_CHARACTERS]
+
+    async def _run(
+        self, command: str, beside: orders.Order | None, interval_s: float
+    ) -> str | None:
+        """None if the command succeeds, else what it did."""
+        timeout_s = max(interval_s, _SHORTEST_TIMEOUT_S)
+        order = orders.for_check(command, beside, timeout_s, secrets.token_hex(8), self._settings)
+        slot = self._pool.take()
+        try:
+            slot.run(order, math.inf)
+            while (status := await slot.next_status()) and not status["end"]:
+                pass
+            end = await self._pool.end_of(slot, status)
+            spools = (slot.folder / name for name in (files.STDOUT, files.STDERR))
+            said = " ".join(p.read_text(errors="replace") for p in spools if p.exists()).split()
+        except BaseException:
+            slot.send(files.KILL, Cause.STOPPED.value)
+            slot.is_reusable = False
+            raise
+        finally:
+            await self._pool.release(slot)
+        if end.cause is Cause.TIME_LIMIT:
+            return f"took over {timeout_s:g} s"
+        if end.exit_code == 0:
+            return None
+        return f"exited with code {end.exit_code}" + (f": {' '.join(said)}" if said else "")

@@ -1,0 +1,133 @@
+"""The keeper's loop: obey the agent if there is one, and keep the deadlines either way."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` and `socket` would triple the start.
+import _socket
+import ctypes
+import marshal
+import os
+import select
+import sys
+import time
+
+from volery_services.agent.keeper import files, tree
+from volery_services.agent.keeper.rank import Rank
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_SLEEP_S = 0.25  # poll() does not count a machine's suspend, and leases do.
+
+
+def main() -> None:
+    folder, listener = sys.argv[1], int(sys.argv[2])
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    os.set_inheritable(listener, False)
+    Keeper(folder, _socket.socket(fileno=listener)).run()
+
+
+class Keeper:
+    def __init__(self, folder: str, listener: _socket.socket) -> None:
+        self._folder = folder
+        self._listener = listener
+        self._agent: _socket.socket | None = None
+        self._agent_left_at = 0.0
+        self._rank: Rank | None = None
+        self._told: dict[str, object] | None = None
+        self._child_died, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        _signal.signal(tree.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        self._accept()
+        while self._agent or self._running:
+            self._wait()
+            if rank := self._running:
+                now = _now()
+                self._kill_if_abandoned(rank, now)
+                rank.tick(now)
+            self._tell()
+        if self._rank:
+            self._leave_word()
+
+    @property
+    def _running(self) -> Rank | None:
+        return self._rank if self._rank and self._rank.end is None else None
+
+    def _wait(self) -> None:
+        rank = self._running
+        handlers = {self._child_died: self._drain_wakeups, self._listener.fileno(): self._accept}
+        handlers |= {spool.pipe: spool.pump for spool in (rank.spools if rank else ())}
+        if self._agent:
+            handlers[self._agent.fileno()] = self._obey
+        poll = select.poll()
+        for descriptor in handlers:
+            poll.register(descriptor, select.POLLIN)
+        timeout_s = min(max(rank.next_deadline - _now(), 0), _LONGEST_SLEEP_S) if rank else None
+        for descriptor, _ in poll.poll(None if timeout_s is None else timeout_s * 1000):
+            handlers[descriptor]()
+
+    def _drain_wakeups(self) -> object:
+        return os.read(self._child_died, 4096)
+
+    def _accept(self) -> None:
+        if self._agent:
+            self._agent.close()
+        descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
+        self._agent, self._told = _socket.socket(fileno=descriptor), None
+        self._agent.setblocking(False)
+
+    def _obey(self) -> None:
+        assert self._agent
+        try:
+            message = self._agent.recv(files.MESSAGE_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        now = _now()
+        if not message:
+            self._agent.close()
+            self._agent, self._agent_left_at = None, now
+            return
+        verb, argument = marshal.loads(message)
+        if verb == files.RUN:
+            with open(f"{self._folder}/{files.ORDER}", "rb") as file:
+                self._rank = Rank(marshal.loads(file.read()), self._folder, argument, now)
+        elif rank := self._running:
+            if verb == files.RENEW:
+                rank.watch.renew(argument, now)
+            elif verb == files.RESUME:
+                rank.perform(rank.watch.resume(argument, now), now)
+            elif verb == files.STOP:
+                rank.perform(rank.watch.stop(argument, now), now)
+            elif verb == files.KILL:
+                rank.perform(rank.watch.kill(argument), now)
+
+    def _kill_if_abandoned(self, rank: Rank, now: float) -> None:
+        """Without an agent a paused rank can never resume, and would hold its memory for good."""
+        if self._agent or rank.watch.paused_at is None:
+            return
+        if now - max(rank.watch.paused_at, self._agent_left_at) >= rank.abandon_after_s:
+            rank.perform(rank.watch.kill("lost"), now)
+
+    def _status(self) -> dict[str, object]:
+        if not (rank := self._rank):
+            return {}
+        paused = rank.watch.paused_at is not None
+        return {"started_at": rank.started_at, "pid": rank.pid, "paused": paused, "end": rank.end}
+
+    def _tell(self) -> None:
+        if self._agent and (status := self._status()) != self._told:
+            try:
+                self._agent.send(marshal.dumps(status, files.MARSHAL_VERSION))
+            except OSError:
+                return  # The agent is gone or behind, and is told on a later round.
+            self._told = status
+
+    def _leave_word(self) -> None:
+        draft = f"{self._folder}/{files.END}.draft"
+        with open(draft, "wb") as file:
+            file.write(marshal.dumps(self._status(), files.MARSHAL_VERSION))
+        os.replace(draft, f"{self._folder}/{files.END}")
+
+
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -1,0 +1,77 @@
+"""Signals every descendant of this process, `setsid` or not, without cgroups.
+
+A process may fork between being listed and being signalled. So each is signalled before its
+children are read, and passes are repeated until one finds nothing new.
+"""
+
+import os
+import time
+
+SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
+
+_AT_REST = b"TtZXD"  # The parent of a vfork stays in D for as long as its child is stopped.
+_FREEZE_S = 0.5
+
+
+def send(number: int) -> list[int]:
+    """Make one pass, parents first, and return the processes that it found."""
+    found = _children(os.getpid())
+    for pid in found:
+        _kill(pid, number)
+        found += _children(pid)
+    return found
+
+
+def freeze() -> list[int]:
+    """Stop the whole tree, and return its processes."""
+    give_up_at = time.monotonic() + _FREEZE_S  # A setuid descendant may be beyond our rights.
+    known = send(SIGSTOP)
+    while True:
+        were_at_rest = all(map(_is_at_rest, known))
+        earlier, known = known, send(SIGSTOP)
+        if (were_at_rest and set(known) <= set(earlier)) or time.monotonic() > give_up_at:
+            return known
+        time.sleep(0.001)
+
+
+def thaw(frozen: list[int]) -> None:
+    for pid in reversed(frozen):  # Children first, so that no shell sees its child stopped.
+        _kill(pid, SIGCONT)
+
+
+def send_once(number: int) -> None:
+    """Signal each process exactly once. What they start in response is left alone."""
+    frozen = freeze()
+    for pid in frozen:
+        _kill(pid, number)
+    thaw(frozen)
+
+
+def _kill(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return
+
+
+def _children(pid: int) -> list[int]:
+    return [int(child) for text in _read_threads(pid, "children") for child in text.split()]
+
+
+def _is_at_rest(pid: int) -> bool:
+    return all(text.rpartition(b") ")[2][:1] in _AT_REST for text in _read_threads(pid, "stat"))
+
+
+def _read_threads(pid: int, name: str) -> list[bytes]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    texts = []
+    for thread in threads:
+        try:
+            with open(f"/proc/{pid}/task/{thread}/{name}", "rb") as file:
+                texts.append(file.read())
+        except OSError:
+            continue  # The thread has just exited.
+    return texts

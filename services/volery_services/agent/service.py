@@ -1,0 +1,159 @@
+"""The agent's shell: one loop that feeds the core and carries out its effects."""
+
+import asyncio
+import contextlib
+import fcntl
+import resource
+import secrets
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+
+import structlog
+from nats.aio.msg import Msg
+
+from volery import subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.protocol import Heartbeat, Join, Report, ToAgent
+from volery.runtime import clock
+from volery.runtime.processes import become_subreaper
+from volery.wire import decode
+from volery_services.agent import probe
+from volery_services.agent.core import Agent
+from volery_services.agent.effects import GiveUp, TryAnotherServer
+from volery_services.agent.health import Checks
+from volery_services.agent.pool import Pool
+from volery_services.agent.ranks import Ranks
+from volery_services.agent.settings import AgentSettings
+
+log = structlog.get_logger()
+
+_KINDS: dict[str, type[ToAgent]] = {model.kind: model for model in typing.get_args(ToAgent)}
+_DETACH_S = 1.0
+_EVICT_S = 25.0
+
+
+async def run(bus: Bus, settings: AgentSettings) -> None:
+    """Run until cancelled. Then hand the ranks back, or leave them for the next agent."""
+    become_subreaper()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with _identity(settings.name, settings.folder) as identity:
+        shell = _Shell(bus, settings, Agent(identity, secrets.token_hex(8), settings.profile))
+        serving = asyncio.create_task(shell.serve())
+        try:
+            await asyncio.shield(serving)
+        except asyncio.CancelledError:
+            await shell.leave()
+            raise
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+@contextlib.contextmanager
+def _identity(name: str, folder: Path) -> Iterator[str]:
+    """Lock the node's folder, and give the token that says which agent this is."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (folder / "identity").open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"another agent on this machine is already node {name}; choose a --name"
+            raise VoleryError("conflict", message) from None
+        file.seek(0)
+        if not (identity := file.read().strip()):
+            file.write(identity := secrets.token_hex(8))
+            file.flush()
+        yield identity
+
+
+class _Shell:
+    def __init__(self, bus: Bus, settings: AgentSettings, core: Agent) -> None:
+        self._bus = bus
+        self._settings = settings
+        self._core = core
+        self._pool = Pool(settings.folder / "keepers")
+        self._wake = asyncio.Event()
+        self._group = asyncio.TaskGroup()
+        self._ranks = Ranks(bus, core, self._pool, settings, self._group, self._wake.set)
+
+    async def serve(self) -> None:
+        settings, profile = self._settings, self._settings.profile
+        probing = probe.run(
+            self._bus,
+            node=settings.name,
+            host=profile.host,
+            address=profile.address,
+            port=settings.probe_port,
+            labels=profile.labels,
+        )
+        with contextlib.closing(self._pool):
+            async with self._group, self._bus.subscribed(self._inbound, self._receive):
+                self._ranks.adopt_all()
+                self._group.create_task(probing)
+                self._group.create_task(self._check_up())
+                await self._loop()
+
+    async def leave(self) -> None:
+        evict = self._settings.evict_on_exit
+        self._core.leave(evict, clock.now())
+        self._wake.set()
+        began_at = clock.now()
+        while not self._core.has_left and clock.now() - began_at < _EVICT_S:
+            is_worth_waiting = evict and (
+                self._ranks.are_running or self._core.session.is_live(clock.now())
+            )
+            if clock.now() - began_at > _DETACH_S and not is_worth_waiting:
+                break
+            await asyncio.sleep(0.01)
+        if evict:
+            self._ranks.kill_all()
+
+    @property
+    def _inbound(self) -> str:
+        return subjects.to_agent(self._settings.name, "*")
+
+    async def _receive(self, message: Msg) -> None:
+        if model := _KINDS.get(subjects.kind_of(message.subject)):
+            epoch = self._core.session.epoch
+            try:
+                self._core.receive(decode(model, message.data), clock.now())
+            except VoleryError as error:
+                log.warning("dropped a malformed message", cause=error.message)
+            if self._core.session.epoch != epoch:
+                log.info("rejoined" if epoch else "joined", epoch=self._core.session.epoch)
+            self._wake.set()
+
+    async def _loop(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._wake.clear()
+            for effect in self._core.flush(clock.now()):
+                match effect:
+                    case Join() | Heartbeat() | Report():
+                        subject = subjects.from_node(self._settings.name, effect.kind)
+                        await self._bus.publish(subject, effect)
+                    case TryAnotherServer():
+                        self._bus.try_another_server()
+                    case GiveUp():
+                        raise VoleryError("conflict", f"{effect.reason}; choose another --name")
+                    case _:
+                        self._ranks.perform(effect)
+            alarm = loop.call_later(
+                max(self._core.next_deadline - clock.now(), 0.001), self._wake.set
+            )
+            await self._wake.wait()
+            alarm.cancel()
+
+    async def _check_up(self) -> None:
+        checks, interval_s = Checks(self._pool, self._settings), self._settings.health_interval_s
+        while True:
+            self._pool.tend()
+            problem = await checks.node_problem()
+            if (trouble := self._ranks.trouble) and clock.now() - trouble[1] < interval_s:
+                problem = problem or trouble[0]
+            self._core.on_checkup(problem, checks.is_overloaded(), clock.now())
+            self._wake.set()
+            await asyncio.sleep(interval_s)

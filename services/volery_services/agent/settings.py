@@ -1,0 +1,24 @@
+"""How an agent is set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from volery import limits
+from volery.protocol import Profile
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    name: str
+    folder: Path
+    profile: Profile
+    probe_port: int = 0
+    evict_on_exit: bool = False
+    output_cap: int = limits.OUTPUT_BYTES
+    abandon_after_s: float = 60
+    """How long a keeper with no agent holds a paused rank before it kills it."""
+    health_command: str | None = None
+    health_interval_s: float = 5
+    min_free_disk: int = 256 * limits.MIB
+    overload_at: float = 2.0
+    """The one-minute load average, for each CPU, from which the node counts as overloaded."""

@@ -1,0 +1,70 @@
+"""Sends a rank's spooled output to the store."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import structlog
+
+from volery import api, limits, subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.protocol import Assignment, OutputChunk
+from volery.status import StreamName
+
+log = structlog.get_logger()
+
+_CHUNK_BYTES = 256 * limits.KIB
+_FOLLOW_S = 0.2
+_ANSWER_S = 2.0
+_RETRY_S = 0.25
+_GIVE_UP_S = 600
+
+
+class Shipper:
+    def __init__(
+        self, bus: Bus, node: str, assignment: Assignment, folder: Path, turn: asyncio.Semaphore
+    ) -> None:
+        """`turn` bounds the node's chunks in flight, so that heartbeats never queue for long."""
+        self._bus = bus
+        self._subject = subjects.from_node(node, "output")
+        self._assignment = assignment
+        self._folder = folder
+        self._turn = turn
+        self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_S)
+            await self._catch_up()
+
+    async def finish(self) -> None:
+        """Ship the rest. If the store stays away, give up: readers are shown what is missing."""
+        try:
+            await asyncio.wait_for(self._catch_up(), _GIVE_UP_S)
+        except TimeoutError:
+            log.error("gave up storing a task's output", rank=self._assignment.key)
+
+    async def _catch_up(self) -> None:
+        while True:
+            try:
+                if not any([await self._ship_chunk(stream) for stream in self._shipped]):
+                    return
+            except (VoleryError, OSError):
+                await asyncio.sleep(_RETRY_S)
+
+    async def _ship_chunk(self, stream: StreamName) -> bool:
+        offset, path, size = self._shipped[stream], self._folder / stream, 0
+        with contextlib.suppress(FileNotFoundError):
+            size = path.stat().st_size
+        if size <= offset:
+            return False
+        async with self._turn:
+            with path.open("rb") as file:
+                file.seek(offset)
+                data = file.read(_CHUNK_BYTES)
+            token, rank = self._assignment.token, self._assignment.rank
+            chunk = OutputChunk(token=token, rank=rank, stream=stream, offset=offset, data=data)
+            await self._bus.request(self._subject, chunk, api.Done, _ANSWER_S)
+        self._shipped[stream] += len(data)
+        return True

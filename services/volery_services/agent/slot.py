@@ -1,0 +1,110 @@
+"""The agent's end of one keeper: its folder, and the socket to it."""
+
+import asyncio
+import contextlib
+import marshal
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from volery_services.agent.keeper import files
+from volery_services.agent.orders import Order
+
+Status = dict[str, Any]
+
+
+class Slot:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.order: Order | None = None
+        self.is_reusable = False
+        """False for an inherited keeper, which may be of an older release, and for a dead one."""
+        self._socket: socket.socket | None = None
+
+    def is_alive(self) -> bool:
+        """For an idle keeper. Drops any status that is left over from its last rank."""
+        try:
+            while self._socket and self._socket.recv(files.MESSAGE_BYTES):
+                pass
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def listen(self) -> socket.socket:
+        """Make the socket for a new keeper to inherit, and connect to it."""
+        listener = _new_socket()
+        try:
+            with self._socket_path() as path:
+                listener.bind(path)
+            listener.listen()
+            self.connect()
+        except OSError:
+            listener.close()
+            raise
+        return listener
+
+    def connect(self) -> None:
+        connection = _new_socket()
+        try:
+            with self._socket_path() as path:
+                connection.connect(path)
+        except OSError:
+            connection.close()
+            raise
+        connection.setblocking(False)
+        self._socket = connection
+
+    def disconnect(self) -> None:
+        """The keeper exits once it has nothing running."""
+        if self._socket:
+            asyncio.get_running_loop().remove_reader(self._socket)
+            self._socket.close()
+            self._socket, self.is_reusable = None, False
+
+    def read_order(self) -> None:
+        with contextlib.suppress(OSError, EOFError, ValueError):
+            self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
+
+    def run(self, order: Order, lease_until: float) -> None:
+        (self.folder / files.ORDER).write_bytes(marshal.dumps(order, files.MARSHAL_VERSION))
+        self.order = order
+        self.send(files.RUN, lease_until)
+
+    def send(self, verb: str, argument: float | str) -> None:
+        """A dead keeper shows in `next_status`, so a failure here needs no handling."""
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.send(marshal.dumps((verb, argument), files.MARSHAL_VERSION))
+
+    async def next_status(self) -> Status | None:
+        """None when the keeper is gone and has left no word."""
+        while self._socket:
+            try:
+                message = await asyncio.get_running_loop().sock_recv(
+                    self._socket, files.MESSAGE_BYTES
+                )
+            except OSError:
+                message = b""
+            if not message:
+                self.disconnect()
+            elif status := marshal.loads(message):
+                return dict(status)
+        try:
+            return dict(marshal.loads((self.folder / files.END).read_bytes()))
+        except (OSError, EOFError, ValueError):
+            return None
+
+    @contextlib.contextmanager
+    def _socket_path(self) -> Iterator[str]:
+        """A short way to the socket, since its address may have no more than 107 bytes."""
+        folder = os.open(self.folder, os.O_PATH | os.O_CLOEXEC)
+        try:
+            yield f"/proc/self/fd/{folder}/{files.SOCKET}"
+        finally:
+            os.close(folder)
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
