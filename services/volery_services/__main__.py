@@ -1,0 +1,3 @@
+from volery_services.cli.main import main
+
+main()

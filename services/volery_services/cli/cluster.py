@@ -1,0 +1,107 @@
+"""The commands that set up a cluster and run its services."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from volery.blocking import Client
+from volery.errors import VoleryError
+from volery.home import CLIENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, find_home
+from volery.wire import build
+from volery_services.cli.flags import named_as_flags, pairs
+from volery_services.cli.terminal import say
+
+app = typer.Typer()
+
+Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
+Cpus = Annotated[float | None, typer.Option(help="The CPUs that a node offers.")]
+
+
+class Service(StrEnum):
+    BUS = "bus"
+    SCHEDULER = "scheduler"
+    DETECTOR = "detector"
+    TOPOLOGY = "topology"
+    STORE = "store"
+    AGENT = "agent"
+
+
+@app.command()
+def init(
+    port: Port = None,
+    servers: Annotated[
+        int | None, typer.Option(metavar="1|3", help="Bus servers, on consecutive ports.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Not 127.0.0.1. The bus has no TLS.")
+    ] = None,
+) -> None:
+    """Write the bus's configuration and credentials. It is safe to repeat."""
+    from volery_services.bus.server import configure
+
+    if servers not in (None, 1, 3):
+        raise typer.BadParameter("must be 1 or 3", param_hint="--servers")
+    home = find_home()
+    credential = configure(home, port, servers, listen)
+    say(f"{home} is set up for user {credential.user} at {credential.url}")
+
+
+@app.command()
+def connect(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+    """Use the cluster that this credential file names."""
+    home, credential = find_home(), Credential.read(file)
+    if (home / SERVICE_CREDENTIAL).exists():
+        raise VoleryError("conflict", f"{home} has a cluster of its own; set another VOLERY_HOME")
+    with Client(file) as client:
+        count = len(client.nodes())
+    credential.write(home / CLIENT_CREDENTIAL)
+    say(f"connected to {credential.url} as {credential.user}; it has {count} node(s)")
+
+
+@app.command()
+def serve(
+    services: Annotated[list[Service], typer.Argument(metavar="SERVICE...", show_choices=True)],
+    name: Annotated[str | None, typer.Option(help="The node's name. Default: the host.")] = None,
+    host: Annotated[str | None, typer.Option(help="Its machine. Default: the host name.")] = None,
+    cpus: Cpus = None,
+    memory: Annotated[str | None, typer.Option(help="The memory that it offers.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="K=V", help="Repeatable.")] = None,
+    address: Annotated[str | None, typer.Option(help="Where other nodes reach it.")] = None,
+    probe_port: Annotated[int, typer.Option(min=0, max=65535, help="UDP. 0 is any.")] = 0,
+    evict_on_exit: Annotated[
+        bool, typer.Option("--evict-on-exit", help="Hand back its work when stopped.")
+    ] = False,
+    server: Annotated[int, typer.Option(help="Which of three bus servers to be.")] = 1,
+) -> None:
+    """Run services in this process: bus, scheduler, detector, topology, store, agent."""
+    from volery_services.cli import serving
+
+    with named_as_flags(serving.NodeOptions.model_fields):
+        node = build(
+            serving.NodeOptions,
+            name=name,
+            host=host,
+            cpus=cpus,
+            memory=memory,
+            label=pairs("--label", label),
+            address=address,
+            probe_port=probe_port,
+            evict_on_exit=evict_on_exit,
+        )
+    serving.until_stopped(serving.serve(find_home(), set(services), node, server))
+
+
+@app.command()
+def up(
+    port: Port = None,
+    nodes: Annotated[int, typer.Option(min=0, max=100, help="How many nodes to start.")] = 1,
+    cpus: Cpus = None,
+) -> None:
+    """Run a whole cluster on this machine, in the foreground."""
+    from volery_services.cli import local, serving
+
+    with named_as_flags(["cpus"]):
+        build(serving.NodeOptions, cpus=cpus)
+    serving.until_stopped(local.up(find_home(), port, nodes, cpus))

@@ -1,0 +1,56 @@
+"""Gathers the commands, and turns each failure into one line and an exit code."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from volery.errors import VoleryError
+from volery_services.cli import backup, cluster, jobs, nodes, submit, topology
+from volery_services.cli.terminal import say
+
+app = typer.Typer(
+    help="Run jobs on a set of machines.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (submit, jobs, nodes, cluster, backup):
+    app.add_typer(commands.app)
+app.add_typer(topology.app, name="topology")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("volery"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="volery")
+    except* (VoleryError, OSError) as failures:
+        error: BaseException = failures
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, BrokenPipeError):  # The reader, such as `head`, has had enough.
+            os._exit(141)
+        say(str(error))
+        code = 2 if isinstance(error, VoleryError) and error.code in ("invalid", "too_large") else 1
+    sys.exit(code)

@@ -1,0 +1,76 @@
+"""The commands that list nodes, and take them out of service and back."""
+
+from typing import Annotated
+
+import typer
+
+from volery.blocking import Client
+from volery.status import NodeStatus
+from volery.units import Size
+from volery_services.cli.flags import named_as_flags
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
+
+app = typer.Typer()
+
+Node = Annotated[str, typer.Argument(metavar="NODE")]
+Reason = Annotated[str | None, typer.Option(help="Shown beside the node's state.")]
+
+
+@app.command()
+def nodes(json: JsonFlag = False) -> None:
+    """List the nodes, with their state and what is in use."""
+    with Client() as client:
+        found = client.nodes()
+    if json:
+        print_json(found)
+    else:
+        print_table(("NAME", "HOST", "STATE", "CPUS", "MEMORY", "REASON"), map(_row, found))
+
+
+@app.command()
+def drain(
+    node: Node,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Evict what still runs after this long.")
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Give a node no new work. Once its work has ended, it is in maintenance."""
+    with Client() as client, named_as_flags(("deadline", "reason")):
+        _tell(client.drain(node, deadline=deadline, reason=reason))
+
+
+@app.command()
+def maintenance(node: Node, reason: Reason = None) -> None:
+    """Take a node out of service now. Its work is evicted, which spends no retry."""
+    drain(node, "0", reason or "in maintenance")
+
+
+@app.command()
+def resume(node: Node) -> None:
+    """Put a drained or quarantined node back in service."""
+    with Client() as client:
+        _tell(client.resume(node))
+
+
+@app.command()
+def remove(node: Node) -> None:
+    """Forget a node whose agent has stopped."""
+    with Client() as client:
+        client.remove(node)
+
+
+def _row(node: NodeStatus) -> tuple[str, ...]:
+    memory = f"{Size(node.memory_bytes_used)} of {Size(node.memory_bytes)}"
+    return (
+        node.name,
+        node.host,
+        node.state,
+        f"{node.cpus_used:g} of {node.cpus:g}",
+        memory,
+        node.reason,
+    )
+
+
+def _tell(node: NodeStatus) -> None:
+    say(f"node {node.name} is now in state {node.state}: {node.reason}")

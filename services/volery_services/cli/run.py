@@ -1,0 +1,82 @@
+"""`volery run`: a job in the foreground, on a temporary cluster if there is no other."""
+
+import asyncio
+import contextlib
+import signal
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from volery.client import AsyncClient
+from volery.errors import VoleryError
+from volery.home import CLIENT_CREDENTIAL, find_home
+from volery.spec import JobSpec
+from volery.status import JobState
+from volery_services.cli.jobs import write_chunk
+from volery_services.cli.terminal import say
+
+_EXPLAIN_EVERY_S = 2.0
+
+
+def run_in_foreground(spec: JobSpec) -> int:
+    """Return the exit code for the command."""
+    return asyncio.run(_run(spec))
+
+
+async def _run(spec: JobSpec) -> int:
+    async with _cluster_for(spec) as credential, AsyncClient(credential) as client:
+        job = await client.submit(spec)
+        received: list[int] = []
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as group:
+
+            def on_signal(number: int) -> None:
+                received.append(number)
+                loop.remove_signal_handler(number)  # A second one ends us without waiting.
+                say(f"cancelling job {job}")
+                group.create_task(client.cancel(job))
+
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.add_signal_handler(number, on_signal, number)
+            explaining = group.create_task(_explain_waiting(client, job))
+            await _stream(client, job)
+            status = await client.wait(job)
+            explaining.cancel()
+    if status.state is JobState.COMPLETED:
+        return 0
+    if status.reason != f"exited with code {status.exit_code}":
+        say(f"job {job} {status.state}: {status.reason}")
+    return 128 + received[0] if received else status.exit_code or 1
+
+
+async def _stream(client: AsyncClient, job: int) -> None:
+    latest = (0, 1)
+    async for chunk in client.logs(job, attempt=1, follow=True):
+        if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
+            say(f"output of attempt {chunk.attempt} follows")
+        latest = (chunk.task, chunk.attempt)
+        write_chunk(chunk)
+
+
+async def _explain_waiting(client: AsyncClient, job: int) -> None:
+    said = ""
+    while True:
+        await asyncio.sleep(_EXPLAIN_EVERY_S)
+        with contextlib.suppress(VoleryError):
+            status = await client.status(job)
+            if status.state is JobState.QUEUED and status.reason != said:
+                say(f"job {job} is queued: {(said := status.reason)}")
+
+
+@contextlib.asynccontextmanager
+async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
+    """Give the credential file of the cluster to use."""
+    if (configured := find_home() / CLIENT_CREDENTIAL).exists():
+        yield configured
+        return
+    from volery_services.cli.local import temporary_cluster
+
+    say("no cluster is configured, so this runs on a temporary local one")
+    with tempfile.TemporaryDirectory(prefix="volery-") as home:
+        async with temporary_cluster(Path(home), spec):
+            yield Path(home) / CLIENT_CREDENTIAL

@@ -1,0 +1,85 @@
+"""The cluster's settings: `volery.toml` in the home, overridden by `VOLERY_*` variables."""
+
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.spec import Span
+from volery.timing import Timing
+from volery.units import Bytes, Duration, Size
+
+
+def _at_least_a_mebibyte(size: Size) -> Size:
+    if size < limits.MIB:
+        raise ValueError("must be at least 1M")
+    return size
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="VOLERY_", extra="forbid", frozen=True)
+
+    # Read by schedulers, which pass the times on to detectors and agents.
+    heartbeat: Span = timedelta(seconds=1)
+    failed_after: Span = timedelta(seconds=5)
+    max_grace: Span = timedelta(minutes=5)
+    keep_jobs: Span = timedelta(days=7)
+    keep_jobs_count: Annotated[int, Field(ge=1)] = 100_000
+    forget_nodes: Duration = timedelta(days=1)
+    move_after: Duration = timedelta(minutes=1)
+    snapshot_after: Bytes = Size(4 * limits.MIB)
+
+    # Read by stores.
+    keep_output: Span = timedelta(days=7)
+    output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(1 << 30)
+
+    # Read by agents.
+    output_limit: Bytes = Size(limits.OUTPUT_BYTES)
+    abandon_after: Duration = timedelta(minutes=1)
+    node_health_command: str | None = None
+    node_health_interval: Span = timedelta(seconds=5)
+    min_free_disk: Bytes = Size(256 * limits.MIB)
+    overload_at: Annotated[float, Field(ge=0)] = 2.0
+
+    @classmethod
+    def load(cls, home: Path) -> Self:
+        path = home / "volery.toml"
+        try:
+            written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+            return cls(**written)
+        except ValidationError as error:
+            raise VoleryError.from_validation(error, f"{path} or a VOLERY_ variable") from None
+        except (tomllib.TOMLDecodeError, UnicodeError) as error:
+            raise VoleryError("invalid", f"{path} is not TOML in UTF-8: {error}") from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @model_validator(mode="after")
+    def _times_agree(self) -> Self:
+        if self.failed_after < 3 * self.heartbeat:
+            raise ValueError("failed_after: must be at least three heartbeats")
+        if self.max_grace < self.failed_after:
+            raise ValueError("max_grace: must be at least failed_after")
+        return self
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(
+            heartbeat_s=self.heartbeat.total_seconds(),
+            failed_after_s=self.failed_after.total_seconds(),
+            max_grace_s=self.max_grace.total_seconds(),
+        )

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cluster import Cluster
+from volery.runtime.processes import become_subreaper
+
+settings.register_profile(
+    "volery",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("volery")
+
+# Whatever a test orphans stays our descendant, so that it can be found and ended.
+become_subreaper()
+for _name in [name for name in os.environ if name.startswith("VOLERY_")]:
+    if _name != "VOLERY_NATS_SERVER":
+        del os.environ[_name]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A home with credentials and a free port. Nothing runs until the test starts it."""
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A running cluster with nodes `a` and `b`, for tests that do it no harm."""
+    with Cluster(tmp_path_factory.mktemp("shared")) as cluster:
+        cluster.start_control_plane()
+        cluster.start_nodes("a", "b", cpus=4)
+        yield cluster
