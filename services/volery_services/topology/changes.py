@@ -1,43 +1,11 @@
-"""Carries cluster names from one snapshot to the next, and says what really changed. Pure."""
+"""The events that tell one snapshot from the one before. Pure."""
 
-import itertools
-from collections import Counter
 from collections.abc import Iterator
 
-from volery.topology import clustering
-from volery.topology.measurements import UNKNOWN, Measurements
+from volery.topology.measurements import Measurements
 from volery.topology.messages import ClusterChanged, ReachChanged
-from volery.topology.table import Table
 
 _NAMES_PER_EVENT = 100
-
-
-def cluster_names(table: Table, previous: Measurements) -> list[str | None]:
-    """Each host's cluster. A name goes to the group that has most of its former hosts."""
-    former = {host.name: host.cluster for host in previous.hosts}
-    before = [former.get(name) for name in table.names]
-    groups = clustering.natural(table.matrix, before)
-    groups = [group for group in groups if not _is_unmeasured(table, group)]
-    overlaps = Counter(
-        (number, name)
-        for number, group in enumerate(groups)
-        for host in group
-        if (name := before[host])
-    )
-    heirs: dict[int, str] = {}
-    unclaimed = set(former.values())
-    for (number, name), _ in overlaps.most_common():
-        if number not in heirs and name in unclaimed:
-            heirs[number] = name
-            unclaimed.remove(name)
-    taken = set(former.values())
-    fresh = (name for number in itertools.count(1) if (name := f"c{number}") not in taken)
-    names: list[str | None] = [None] * len(before)
-    for number, group in enumerate(groups):
-        name = heirs.get(number) or next(fresh)
-        for host in group:
-            names[host] = name
-    return names
 
 
 def cluster_events(previous: Measurements, current: Measurements) -> Iterator[ClusterChanged]:
@@ -71,11 +39,6 @@ def reach_event(previous: Measurements, current: Measurements) -> ReachChanged |
         broken=sorted(are - were)[:_NAMES_PER_EVENT],
         healed=sorted(healed)[:_NAMES_PER_EVENT],
     )
-
-
-def _is_unmeasured(table: Table, group: list[int]) -> bool:
-    others = len(table.names) - 1
-    return len(group) == 1 and others > 0 and (table.matrix[group[0]] == UNKNOWN).sum() == others
 
 
 def _broken_pairs(measurements: Measurements) -> set[tuple[str, str]]:

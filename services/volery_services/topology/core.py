@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from volery.topology.estimation import complete
 from volery.topology.measurements import Measurements
 from volery.topology.messages import (
     REPORT_EVERY_S,
@@ -14,7 +14,7 @@ from volery.topology.messages import (
     Target,
 )
 from volery.topology.table import Table
-from volery_services.topology import changes, planning
+from volery_services.topology import changes, naming, planning
 from volery_services.topology.roster import LONGEST_PERIOD_S, Member
 from volery_services.topology.survey import survey
 
@@ -22,10 +22,18 @@ _REPORTS_PER_S = 250
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    table: Table
-    plans: dict[str, ProbePlan]
+class Memory:
+    """What one snapshot hands to the next. A new leader starts with only the measurements."""
+
+    measurements: Measurements = field(default_factory=Measurements)
+    plans: Mapping[str, ProbePlan] = field(default_factory=dict)
     """By node."""
+    probation: naming.Probation = field(default_factory=naming.Probation)
+
+
+class Outcome(NamedTuple):
+    memory: Memory
+    table: Table
     events: list[ClusterChanged | ReachChanged]
 
 
@@ -40,24 +48,16 @@ def is_due(nodes: int, has_news: bool, since_last_s: float) -> bool:
 
 
 def recompute(
-    members: Sequence[Member],
-    previous: Measurements,
-    sent: Mapping[str, ProbePlan],
-    *,
-    key: bytes,
-    now: float,
-    wall_time: float,
+    members: Sequence[Member], memory: Memory, key: bytes, now: float, wall_time: float
 ) -> Outcome:
-    """Take a snapshot. `sent` has the plans of the last one, if this instance took it."""
-    found = survey(members, now)
+    found, previous = survey(members, now), memory.measurements
     # From the clock, so that versions still rise when every instance has been restarted.
     version = max(previous.version + 1, int(wall_time * 1000))
-    unnamed = Measurements(found.hosts, found.links, version, wall_time)
-    table = Table(unnamed, complete(unnamed))
+    table = Table.of(Measurements(found.hosts, found.links, version, wall_time))
 
-    names = changes.cluster_names(table, previous)
-    hosts = (h.model_copy(update={"cluster": n}) for h, n in zip(found.hosts, names, strict=True))
-    current = replace(unnamed, hosts=tuple(hosts))
+    names, probation = naming.name_clusters(table, previous, memory.probation, now)
+    hosts = (host.model_copy(update={"cluster": names.get(host.name)}) for host in found.hosts)
+    current = replace(table.measurements, hosts=tuple(hosts))
     events: list[ClusterChanged | ReachChanged] = [*changes.cluster_events(previous, current)]
     if reach := changes.reach_event(previous, current):
         events.append(reach)
@@ -65,13 +65,13 @@ def recompute(
     unconfirmed = {
         member.node: plan.targets
         for member in members
-        if (plan := sent.get(member.node)) and plan.digest != member.report.plan
+        if (plan := memory.plans.get(member.node)) and plan.digest != member.report.plan
     }
     targets = planning.plan(found, table, unconfirmed, seed=version)
     by_node = {prober.node: its for prober, its in zip(found.probers, targets, strict=True)}
     every_s = period_s(len(members))
     plans = {m.node: _probe_plan(by_node.get(m.node, ()), key, every_s) for m in members}
-    return Outcome(Table(current, table.padded), plans, events)
+    return Outcome(Memory(current, plans, probation), replace(table, measurements=current), events)
 
 
 def _probe_plan(targets: Sequence[Target], key: bytes, every_s: float) -> ProbePlan:

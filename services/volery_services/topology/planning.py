@@ -27,6 +27,7 @@ _NEW_PER_ROUND = 6
 _SWAPS_PER_ROUND = 2
 _BROKEN_KEPT = 8
 _CANDIDATES = 16
+_SHAKE = 0.01
 _BLOCK_ROWS = 256
 
 
@@ -68,6 +69,7 @@ class _NeighbourSearch:
         self._room = limits.PROBE_TARGETS - LANDMARKS
         self._peers: list[set[int]] = [set() for _ in survey.hosts]
         self._probers = [0] * len(survey.hosts)
+        self._expected_us = _flattering_estimates(table)
 
     def run(self) -> list[set[int]]:
         for host, successor in _ring(self._survey):
@@ -95,9 +97,12 @@ class _NeighbourSearch:
             names = [target.host for target in sent]
         ready = bool(self._usable[host] and prober.peers and not prober.pending and not sent)
         peers = np.array([index[name] for name in names if name in index], np.intp)
+        # A pair that is dropped gets an estimate. So keep those that the estimate would flatter,
+        # and above all those that are broken.
         rtts = self._table.matrix[host, peers]
-        # A broken pair that was dropped would get an estimate, and could then share a task.
         rtts[np.flatnonzero(rtts == UNREACHABLE)[:_BROKEN_KEPT]] = 0
+        expected = self._expected_us.get(host, {})
+        rtts = np.minimum(rtts, [expected.get(peer, math.inf) for peer in peers.tolist()])
         for peer in peers[rtts.argsort(kind="stable")].tolist():
             if not ready or len(self._peers[host]) < self._room - _SWAPS_PER_ROUND:
                 self._add(host, peer)
@@ -111,10 +116,10 @@ class _NeighbourSearch:
         closed[:, self.landmarks] = True
         np.fill_diagonal(closed, True)
         places = self._places()
-        lengths = np.square(places).sum(axis=1)
+        columns, lengths = places.T.copy(), np.square(places).sum(axis=1)
         for start in range(0, len(hosts), _BLOCK_ROWS):
             block = hosts[start : start + _BLOCK_ROWS]
-            unlikeness = lengths - 2 * np.einsum("ik,kj->ij", places[block], places.T.copy())
+            unlikeness = lengths - 2 * np.einsum("ik,kj->ij", places[block], columns)
             rankings = (_least(scores, closed[block]) for scores in (matrix[block], unlikeness))
             by_turns = np.stack(list(rankings), axis=2).reshape(len(block), -1)
             for host, peers in zip(block.tolist(), by_turns, strict=True):
@@ -123,8 +128,18 @@ class _NeighbourSearch:
     def _places(self) -> Floats:
         """Each host as the landmarks see it, shaken a little so that each round tries others."""
         seen = np.minimum(self._table.matrix[:, self.landmarks], limits.RTT_US)
-        places = np.log1p(seen) + self._random.normal(0, 0.01, seen.shape)
+        places = self._random.normal(np.log1p(seen), _SHAKE)
         return np.asarray(places - np.median(places, axis=0), np.float32)
+
+
+def _flattering_estimates(table: Table) -> dict[int, dict[int, float]]:
+    """By host and peer, the estimates that measurement has shown to be too low."""
+    links, expected = table.measurements.links, dict[int, dict[int, float]]()
+    low = table.expected_us < links.rtt_us
+    columns = (column[low].tolist() for column in (links.a, links.b, table.expected_us))
+    for a, b, rtt in zip(*columns, strict=True):
+        expected.setdefault(a, {})[b] = expected.setdefault(b, {})[a] = rtt
+    return expected
 
 
 def _least(scores: Floats, closed: np.ndarray) -> Indices:

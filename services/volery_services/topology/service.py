@@ -58,19 +58,19 @@ class _Service:
         self._key = hmac.digest(bus.credential.password.encode(), b"volery probe key", "sha256")
         self._roster = Roster(clock.now())
         self._connections = bus.connections
-        self._latest = Measurements()
-        """Ours or the leader's, so that a successor carries on with its names and versions."""
+        self._memory = core.Memory()
+        """A standby keeps the leader's last snapshot, to carry on with its names and versions."""
         self._topology: Topology | None = None
-        self._plans: dict[str, messages.ProbePlan] = {}
         self._pages: dict[int, list[Page]] = {}
         self._search_turn = asyncio.Lock()
         self._searches = 0
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:
-            self._latest = measurements
+            self._memory = core.Memory(measurements)
 
-        self._topology, self._plans, self._pages = None, {}, {}
+        self._topology, self._pages = None, {}
+        await keep(self._memory.measurements)
         following = asyncio.create_task(follow_measurements(self._bus, keep))
         try:
             while not self._leadership.holds:
@@ -88,7 +88,9 @@ class _Service:
             if fresh := due and roster.is_settled(now):
                 await self._take_snapshot(taken_at := now)
             if self._topology and (fresh or now - announced_at >= _ANNOUNCE_S):
-                await self._bus.publish(messages.VERSIONS, NewVersion(version=self._latest.version))
+                await self._bus.publish(
+                    messages.VERSIONS, NewVersion(version=self._topology.version)
+                )
                 announced_at = now
             await self._tick()
 
@@ -96,13 +98,13 @@ class _Service:
         node = subjects.node_of(subject)
         if self._roster.hear(node, report, clock.now()) is None:
             log.warning("ignored a node beyond the limits", node=node, host=report.host)
-        elif (plan := self._plans.get(node)) and plan.digest != report.plan:
+        elif (plan := self._memory.plans.get(node)) and plan.digest != report.plan:
             await self._bus.publish(subjects.to_agent(node, messages.PROBE_PLAN), plan)
 
     async def page(self, _: str, request: PageRequest) -> Page | None:
         if self._topology is None:
             return None
-        version = self._latest.version if request.version is None else request.version
+        version = self._topology.version if request.version is None else request.version
         if (pages := self._pages.get(version)) is None:
             raise VoleryError("conflict", f"version {version} is not kept; start again without one")
         if request.page >= len(pages):
@@ -136,23 +138,20 @@ class _Service:
 
     async def _take_snapshot(self, now: float) -> None:
         members, self._roster.has_news = list(self._roster.members.values()), False
-        outcome = await asyncio.to_thread(
-            core.recompute,
-            *(members, self._latest, self._plans),
-            key=self._key,
-            now=now,
-            wall_time=time.time(),
+        memory, table, events = await asyncio.to_thread(
+            core.recompute, members, self._memory, self._key, now, time.time()
         )
-        latest = outcome.table.measurements
-        self._pages[latest.version] = await asyncio.to_thread(latest.to_pages)
-        self._pages = dict(list(self._pages.items())[-_VERSIONS_KEPT:])
-        self._latest, self._topology, self._plans = latest, Topology(outcome.table), outcome.plans
-        for event in outcome.events:
+        pages = await asyncio.to_thread(memory.measurements.to_pages)
+        self._memory, self._topology = memory, Topology(table)
+        self._pages = dict(
+            [*self._pages.items(), (self._topology.version, pages)][-_VERSIONS_KEPT:]
+        )
+        for event in events:
             kind = "cluster" if isinstance(event, ClusterChanged) else "reach"
             log.info(f"{kind} changed", **event.model_dump(exclude={"version"}))
             await self._bus.publish(subjects.event("topology", kind), event)
         for number, member in enumerate(members, start=1):
-            if (plan := outcome.plans[member.node]).digest != member.report.plan:
+            if (plan := memory.plans[member.node]).digest != member.report.plan:
                 await self._bus.publish(subjects.to_agent(member.node, messages.PROBE_PLAN), plan)
             if number % _SENDS_PER_TURN == 0:
                 await asyncio.sleep(0)

@@ -20,7 +20,7 @@ class CliqueSearch:
         self._slots: list[int] = []
 
     def find(self, adjacent: NDArray[np.bool_], slots: Indices, wanted: int) -> Indices | None:
-        """A clique with `wanted` slots. None if there is none, or if the budget ran out first."""
+        """A clique with at least `wanted` slots. None if there is none, or the budget ran out."""
         hosts = _peeling_order(adjacent, slots, wanted)
         self.steps -= len(adjacent)
         if not len(hosts):
@@ -37,7 +37,10 @@ class CliqueSearch:
         if wanted <= 0:
             return []
         self.steps -= candidates.bit_count()
-        for host in reversed(list(self._beyond_the_bound(candidates, wanted))):
+        needed = list(self._beyond_the_bound(candidates, wanted))
+        if needed and all(candidates & ~self._neighbours[h] == 1 << h for h in _bits(candidates)):
+            return list(_bits(candidates))
+        for host in reversed(needed):
             if self.steps <= 0:
                 break
             rest = self._extend(candidates & self._neighbours[host], wanted - self._slots[host])
@@ -64,6 +67,12 @@ class CliqueSearch:
                 if bound + largest >= wanted:
                     yield host
             bound += largest
+
+
+def _bits(hosts: int) -> Iterator[int]:
+    while hosts:
+        yield (host := hosts.bit_length() - 1)
+        hosts ^= 1 << host
 
 
 def _peeling_order(adjacent: NDArray[np.bool_], slots: Indices, wanted: int) -> Indices:

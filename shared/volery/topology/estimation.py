@@ -15,6 +15,7 @@ from volery.topology.measurements import (
 from volery.topology.messages import Host
 
 _BLOCK_ROWS = 32
+_FRESH_S = 30
 
 # What labels say about a round trip, where nothing better is known.
 _IN_A_RACK_US = 100
@@ -29,8 +30,11 @@ def blank_matrix(hosts: int) -> Floats:
     return matrix
 
 
-def complete(measurements: Measurements) -> Floats:
-    """The distance of every pair: as probed, or else the best that the probed pairs imply."""
+def complete(measurements: Measurements) -> tuple[Floats, Floats]:
+    """The distance of every pair: as probed, or else the best that the probed pairs imply.
+
+    Also returns, for each link, the estimate that it would have got had it not been probed.
+    """
     hosts, links = measurements.hosts, measurements.links
     padded = blank_matrix(len(hosts))
     matrix = padded[:-1, :-1]
@@ -38,9 +42,48 @@ def complete(measurements: Measurements) -> Floats:
         _take_detours(matrix, links.working)
         _spread_partitions(matrix, links)
         _go_by_the_bus(matrix, hosts)
-    matrix[links.a, links.b] = matrix[links.b, links.a] = links.rtt_us
+    expected_us = matrix[links.a, links.b]
+    _overlay(matrix, links)
+    return padded, expected_us
+
+
+def cautious(padded: Floats, links: Links, expected_us: Floats) -> Floats:
+    """Each estimate, stretched by the most that either host's measurements have exceeded theirs.
+
+    A detour bounds a distance only if routes are sensible. In a data centre they are, and this
+    changes little. On the Internet a direct route can take ten times as long as a detour, and a
+    search for the closest hosts would pick out exactly the estimates that are too low.
+    """
+    stretch = np.ones(len(padded), np.float32)
+    ratios = np.where(links.rtt_us < UNREACHABLE, links.rtt_us, 0) / expected_us
+    np.maximum.at(stretch, links.a, ratios)
+    np.maximum.at(stretch, links.b, ratios)
+    if stretch.max() == 1:
+        return padded
+    stretched = padded.copy()
+    for row, own in zip(stretched, stretch, strict=True):
+        np.multiply(row, np.maximum(stretch, own), out=row, where=row < UNKNOWN)
+    _overlay(stretched[:-1, :-1], links)
+    return stretched
+
+
+def without_hearsay(padded: Floats, hosts: Sequence[Host]) -> Floats:
+    """With no host closer than the way through the bus if only its labels say so."""
+    blocked = [index for index, host in enumerate(hosts) if host.udp_blocked]
+    if not blocked:
+        return padded
+    padded, to_bus = padded.copy(), _to_bus(hosts)
+    matrix = padded[:-1, :-1]
+    for index in blocked:
+        through_bus = np.minimum(to_bus + to_bus[index], UNKNOWN)
+        matrix[index] = matrix[:, index] = np.maximum(matrix[index], through_bus)
     np.fill_diagonal(matrix, 0)
     return padded
+
+
+def _overlay(matrix: Floats, links: Links) -> None:
+    matrix[links.a, links.b] = matrix[links.b, links.a] = links.rtt_us
+    np.fill_diagonal(matrix, 0)
 
 
 def _take_detours(matrix: Floats, links: Links) -> None:
@@ -69,7 +112,9 @@ def _spread_partitions(matrix: Floats, links: Links) -> None:
     broken = links.broken
     if not len(broken):
         return
-    _, island = np.unique(_islands(len(matrix), links.working), return_inverse=True)
+    # A landmark is probed seldom, so its last answer may be from before the partition.
+    fresh = links[(links.rtt_us < UNREACHABLE) & (links.age_s < _FRESH_S)]
+    _, island = np.unique(_islands(len(matrix), fresh), return_inverse=True)
     cut = np.zeros((island.max() + 1,) * 2, bool)
     cut[island[broken.a], island[broken.b]] = cut[island[broken.b], island[broken.a]] = True
     np.fill_diagonal(cut, False)
@@ -92,7 +137,7 @@ def _go_by_the_bus(matrix: Floats, hosts: Sequence[Host]) -> None:
     blocked = [index for index, host in enumerate(hosts) if host.udp_blocked]
     if not blocked:
         return
-    to_bus = np.array([host.bus_rtt_us or UNKNOWN for host in hosts], np.float32)
+    to_bus = _to_bus(hosts)
     zone, rack = _numbered([h.zone for h in hosts]), _numbered([h.rack for h in hosts])
     for index in blocked:
         row = np.minimum(to_bus + to_bus[index], UNKNOWN)
@@ -103,6 +148,10 @@ def _go_by_the_bus(matrix: Floats, hosts: Sequence[Host]) -> None:
         np.minimum(row, _ACROSS_ZONES_US, out=row, where=same_zone)
         np.maximum(row, _ACROSS_ZONES_US, out=row, where=other_zone)
         matrix[index] = matrix[:, index] = row
+
+
+def _to_bus(hosts: Sequence[Host]) -> Floats:
+    return np.array([host.bus_rtt_us or UNKNOWN for host in hosts], np.float32)
 
 
 def _numbered(labels: Sequence[str | None]) -> Indices:

@@ -8,7 +8,6 @@ from nats.aio.msg import Msg
 
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.topology.estimation import complete
 from volery.topology.measurements import Measurements
 from volery.topology.messages import PAGES, VERSIONS, NewVersion, Page, PageRequest
 from volery.topology.snapshot import Topology
@@ -23,14 +22,14 @@ _PAGE_TIMEOUT_S = 2.0
 
 async def fetch(ask: Ask) -> Topology:
     """Get the newest snapshot. `ask` sends one request to the verb `topology`."""
-    return await _completed(await _fetch_measurements(ask))
+    return Topology(await asyncio.to_thread(Table.of, await _fetch_measurements(ask)))
 
 
 async def follow(bus: Bus, on_snapshot: Callable[[Topology], None]) -> None:
     """Pass on each new snapshot until cancelled. While the service is away, none comes."""
 
     async def on_measurements(measurements: Measurements) -> None:
-        on_snapshot(await _completed(measurements))
+        on_snapshot(await asyncio.to_thread(_ready_to_select_from, measurements))
 
     await follow_measurements(bus, on_measurements)
 
@@ -72,5 +71,7 @@ async def _fetch_measurements(ask: Ask) -> Measurements:
     raise VoleryError("unavailable", "the topology changes faster than it can be fetched")
 
 
-async def _completed(measurements: Measurements) -> Topology:
-    return Topology(Table(measurements, await asyncio.to_thread(complete, measurements)))
+def _ready_to_select_from(measurements: Measurements) -> Topology:
+    table = Table.of(measurements)
+    _ = table.index, table.at_worst  # Computed on first use, which may be on the event loop.
+    return Topology(table)

@@ -62,9 +62,9 @@ def _delimiter(lines: list[str]) -> str:
     content = (line.strip(" ") for line in lines if line.strip() and not _is_comment(line))
     sample = list(itertools.islice(content, _LINES_SAMPLED))
     for delimiter in _DELIMITERS:
-        if sum(delimiter in line for line in sample) * 2 >= len(sample):
+        if sum(delimiter in line for line in sample) * 2 > len(sample):
             return delimiter
-    return " "
+    return next((mark for mark in _DELIMITERS for line in sample[-1:] if mark in line), " ")
 
 
 def _is_comment(line: str) -> bool:
@@ -111,7 +111,7 @@ def _filled_span(row: _Row) -> tuple[int, int]:
 def _take_names(rows: list[_Row]) -> tuple[list[str] | None, list[_Row]]:
     """Split off the names above and beside the numbers, and put rows in the columns' order."""
     numbered = _has_numbers_for_names(rows)
-    header = rows[0] if numbered or _mostly_names(rows[0].cells[1:]) else None
+    header = rows[0] if numbered or _is_header(rows[0]) else None
     if header and not (rows := rows[1:]):
         raise _Refusal(header.line, "there are names, but no rows of numbers below them")
     beside = None
@@ -120,7 +120,7 @@ def _take_names(rows: list[_Row]) -> tuple[list[str] | None, list[_Row]]:
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     if header is None:
         return beside, _squared(rows, None)
-    has_corner = beside and header.cells[0] not in beside
+    has_corner = beside and (header.cells[0] not in beside or header.cells[0] in header.cells[1:])
     above = _distinct([(header.line, name) for name in header.cells[bool(has_corner) :]])
     if beside is None:
         return above, _squared(rows, len(above))
@@ -131,6 +131,10 @@ def _take_names(rows: list[_Row]) -> tuple[list[str] | None, list[_Row]]:
     if missing := [name for name in above if name not in by_name]:
         raise _Refusal(header.line, f"no row is named {missing[0]!r}, as a column is")
     return above, _squared([by_name[name] for name in above], len(above))
+
+
+def _is_header(row: _Row) -> bool:
+    return (not row.cells[0] or is_name(row.cells[0])) and _mostly_names(row.cells[1:])
 
 
 def _mostly_names(cells: list[str]) -> bool:

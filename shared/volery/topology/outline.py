@@ -63,10 +63,27 @@ def outline(topology: Topology) -> Outline:
             for host, name in zip(table.measurements.hosts, names, strict=True)
         ],
         clusters=clusters,
-        tree=branch(hierarchy(table.matrix, names)),
+        tree=branch(_tree(topology)),
         pairs=_count_sources(topology),
         unreachable=[(topology.hosts[a], topology.hosts[b]) for a, b in cut],
     )
+
+
+def _tree(topology: Topology) -> Group:
+    """The natural clusters, grouped in turn by the shortest ways between them."""
+    table = topology._table
+    leaves = [Group(table.indices(hosts).tolist()) for hosts in topology.clusterize()]
+    if len(leaves) < 2:
+        return leaves[0] if leaves else Group([])
+    to_hosts = np.array([table.matrix[leaf.members].min(axis=0) for leaf in leaves])
+    between = np.array([to_hosts[:, leaf.members].min(axis=1) for leaf in leaves])
+
+    def expanded(group: Group) -> Group:
+        parts = [expanded(part) for part in group.parts] or [leaves[at] for at in group.members]
+        members = sorted(host for part in parts for host in part.members)
+        return parts[0] if len(parts) == 1 else Group(members, tuple(parts))
+
+    return expanded(hierarchy(between))
 
 
 def _pairs_across(matrix: Floats, group: Group) -> Floats:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from volery.topology.cliques import CliqueSearch
 from volery.topology.measurements import UNREACHABLE, Floats, Indices
@@ -18,6 +17,7 @@ _SEEDS = 32
 _GROWTH_CELLS = 16_000_000
 """Fewer seeds are grown when the groups are so large that they would read more than this."""
 _BLOCK_ROWS = 64
+_STRIDE = 0.97
 _EXACT_HOSTS = 512
 _EXACT_STEPS_PER_HOST = 60
 _LEAST_EXACT_STEPS = 1_500
@@ -61,6 +61,9 @@ class Field:
 
 def tightest(field: Field, wanted: int) -> Indices | None:
     """Hosts with `wanted` slots between them. None if no such hosts can all reach each other."""
+    alone = np.flatnonzero((field.slots >= wanted) & (field.reach == field.reach.min()))
+    if len(alone):
+        return alone[:1]
     centres = seeds(field, wanted)
     best, diameter = _best_grown(field, centres, wanted)
     pool = _surroundings(field, best, centres)
@@ -134,17 +137,20 @@ def _surroundings(field: Field, group: Indices, centres: Indices) -> Indices:
     if len(field) <= _EXACT_HOSTS or len(group) > _EXACT_HOSTS // 2:
         return np.arange(len(field))
     nearness = field.distances(np.append(centres, group[0])).min(axis=0)
-    nearness[group] = 0
+    nearness[group] = -1
     return np.sort(np.argsort(nearness, kind="stable")[:_EXACT_HOSTS])
 
 
 def _tighten(field: Field, wanted: int, diameter: np.float32) -> Indices | None:
-    """Look for ever narrower groups, until there is none or the budget is spent."""
+    """Look for ever narrower groups, until there is none or the budget is spent.
+
+    Strides come first: they are quicker to find or rule out, and then bound what can be missed.
+    """
     search = CliqueSearch(max(_LEAST_EXACT_STEPS, _EXACT_STEPS_PER_HOST * len(field)))
     distances, best = field.distances(np.arange(len(field))), None
-    while search.steps > 0:
-        adjacent: NDArray[np.bool_] = distances < diameter
-        if (found := search.find(adjacent, field.slots, wanted)) is None:
-            break
-        best, diameter = found, distances[found][:, found].max()
+    for stride in _STRIDE, 1:
+        while search.steps > 0:
+            if (found := search.find(distances < diameter * stride, field.slots, wanted)) is None:
+                break
+            best, diameter = found, distances[found][:, found].max()
     return best

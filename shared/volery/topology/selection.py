@@ -66,45 +66,49 @@ def select(topology: "Topology", offers: Sequence[Offer], demand: Demand) -> Sel
     most = 1 if demand.one_per_host else demand.ranks
     slots = np.minimum([offer.slots for offer in offers], most)
     rows = table.indices(offer.host for offer in offers)
-    field = Field(table.padded, rows, slots, _reach(table, offers, rows, demand.near))
-    bound = _ANY_REACHABLE
+    padded, bound = table.cautious, _ANY_REACHABLE
     if demand.within_us is not None:
-        bound = np.float32(min(demand.within_us, float(UNKNOWN) / 2))
+        padded, bound = table.at_worst, np.float32(min(demand.within_us, float(UNKNOWN) / 2))
+    field = Field(padded, rows, slots, _reach(table, padded, offers, demand.near))
 
     chosen = _choose(field, offers, demand, bound)
     if chosen is None:
-        return Shortfall(f"{_wanted(demand)} that can all reach each other are not on offer")
+        return Shortfall(
+            f"no free hosts with room for {demand.ranks} ranks can all reach each other"
+        )
     ranks_on = _fill(chosen, slots, demand.ranks)
     chosen = np.array(list(ranks_on))
+    spread = table.spread(rows[chosen])
     if demand.within_us is not None and (width := field.diameter(chosen)) > bound:
-        return _too_wide(float(width), len(chosen), demand)
-    named = {offers[host].host: ranks for host, ranks in ranks_on.items()}
-    return Selection(named, *table.spread(rows[chosen]))
+        return _too_wide(float(width), len(chosen), spread.estimated, demand)
+    return Selection({offers[host].host: ranks for host, ranks in ranks_on.items()}, *spread)
 
 
 def _choose(
     field: Field, offers: Sequence[Offer], demand: Demand, bound: np.float32
 ) -> Indices | None:
-    if demand.exclusive:
-        millicpus = np.array([round(offer.cpus * 1000) for offer in offers], np.intp)
-        return least_wasteful(field, millicpus, demand.ranks, bound)
-    if not demand.near:
-        if demand.anywhere:
-            first = _first_that_fit(field, demand.ranks)
-            if first is not None and field.diameter(first) <= bound:
-                return first
-        if len(roomy := np.flatnonzero(field.slots == demand.ranks)):
-            return roomy[:1]
-        return tightest(field, demand.ranks)
-    if (chosen := tightest(field, demand.ranks)) is None:
-        return None
-    # If the `near` hosts are far from all, that distance hides how wide the group itself is.
-    as_near = np.flatnonzero(field.reach <= field.diameter(chosen))
+    millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
+
+    def best_of(among: Field, hosts: Indices) -> Indices | None:
+        if demand.exclusive:
+            found = least_wasteful(
+                among.only(hosts), np.take(millicpus, hosts), demand.ranks, bound
+            )
+        else:
+            found = tightest(among.only(hosts), demand.ranks)
+        return None if found is None else hosts[found]
+
+    if demand.anywhere and not (demand.exclusive or demand.near):
+        first = _first_that_fit(field, demand.ranks)
+        if first is not None and field.diameter(first) <= bound:
+            return first
+    chosen = best_of(field, np.arange(len(field)))
     apart = field.without_reach()
-    other = tightest(apart.only(as_near), demand.ranks)
-    if other is not None and apart.diameter(as_near[other]) < apart.diameter(chosen):
-        return as_near[other]
-    return chosen
+    if chosen is None or field.reach[chosen].max() <= apart.diameter(chosen):
+        return chosen
+    # If the `near` hosts are far from all, that distance hides how wide the group itself is.
+    other = best_of(apart, np.flatnonzero(field.reach <= field.diameter(chosen)))
+    return other if other is not None and apart.diameter(other) < apart.diameter(chosen) else chosen
 
 
 def _first_that_fit(field: Field, wanted: int) -> Indices | None:
@@ -117,11 +121,12 @@ def _first_that_fit(field: Field, wanted: int) -> Indices | None:
     return np.array(chosen) if wanted <= 0 else None
 
 
-def _reach(table: Table, offers: Sequence[Offer], rows: Indices, near: Sequence[str]) -> Floats:
+def _reach(table: Table, padded: Floats, offers: Sequence[Offer], near: Sequence[str]) -> Floats:
     """Each offer's distance to the farthest `near` host."""
     reach = np.zeros(len(offers), np.float32)
+    rows = table.indices(offer.host for offer in offers if near)
     for anchor, row in zip(near, table.indices(near), strict=True):
-        distances = table.padded[row, rows]
+        distances = padded[row, rows]
         if anchor not in table.index:
             distances[[offer.host == anchor for offer in offers]] = 0
         np.maximum(reach, distances, out=reach)
@@ -155,13 +160,7 @@ def _lack_of_room(offers: Sequence[Offer], demand: Demand) -> Shortfall | None:
     return Shortfall(reason) if room < demand.ranks else None
 
 
-def _wanted(demand: Demand) -> str:
-    if demand.one_per_host:
-        return f"{demand.ranks} free hosts"
-    return f"free hosts for {demand.ranks} ranks"
-
-
-def _too_wide(width_us: float, hosts: int, demand: Demand) -> Shortfall:
+def _too_wide(width_us: float, hosts: int, estimated: bool, demand: Demand) -> Shortfall:
     assert demand.within_us is not None
     asked = format_seconds(demand.within_us / 1e6)
     near = ", ".join(demand.near[:3]) + (", ..." if len(demand.near) > 3 else "")
@@ -171,7 +170,9 @@ def _too_wide(width_us: float, hosts: int, demand: Demand) -> Shortfall:
     found = format_seconds(width_us / 1e6)
     if found == asked:
         found, asked = f"{width_us:g} us", f"{demand.within_us:g} us"
-    subject = f"the closest {hosts} free hosts are" if hosts > 1 else "the closest free host is"
+    subject = "the closest free host is"
+    if hosts > 1:
+        subject = f"the closest {hosts} free hosts {'may be' if estimated else 'are'}"
     place = "apart"
     if near:
         place = f"from {near}" if hosts == 1 else f"from {near} or each other"

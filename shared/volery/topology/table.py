@@ -1,12 +1,13 @@
 """A snapshot's distances by host index: the form that the algorithms work on."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from volery.topology import estimation
 from volery.topology.measurements import (
     UNKNOWN,
     UNREACHABLE,
@@ -31,9 +32,25 @@ class Table:
     measurements: Measurements
     padded: Floats
     """The matrix, and a last row and column of unknowns that stand for any other host."""
+    expected_us: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    """For each link, what the estimate would be without it."""
 
     def __post_init__(self) -> None:
         self.padded.flags.writeable = False
+
+    @classmethod
+    def of(cls, measurements: Measurements) -> Self:
+        return cls(measurements, *estimation.complete(measurements))
+
+    @cached_property
+    def cautious(self) -> Floats:
+        """As `padded`, with doubtful estimates raised: what hosts are chosen by."""
+        return estimation.cautious(self.padded, self.measurements.links, self.expected_us)
+
+    @cached_property
+    def at_worst(self) -> Floats:
+        """As `cautious`, without taking labels at their word: what a bound is held against."""
+        return estimation.without_hearsay(self.cautious, self.measurements.hosts)
 
     @property
     def matrix(self) -> Floats:
