@@ -87,11 +87,14 @@ class Cluster:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def close(self):
         if self._client:
             self._client.close()
         processes.kill_all(lambda: processes.descendants_mentioning(str(self.home)))
         self._claim.close()
+
+    def __exit__(self, *_):
+        self.close()
         for name, service in self.services.items():
             print(f"--- {name}", *service.log.read_text().splitlines()[-30:], sep="\n")
         crashed = [name for name, s in self.services.items() if "Traceback" in s.log.read_text()]

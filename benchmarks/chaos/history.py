@@ -1,0 +1,65 @@
+"""What a run leaves for the checker: the faults, what the user was told, and the ledgers."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from benchmarks.chaos.ledger import Ledger
+
+
+class Action(StrEnum):
+    KILL = "kill"
+    FREEZE = "freeze"
+    CUT = "cut"
+
+
+class Part(StrEnum):
+    SERVER = "server"
+    SERVICE = "service"
+    CLIENT = "client"
+    AGENT = "agent"
+    KEEPER = "keeper"
+    NODE = "node"
+    """The agent, its keepers and their tasks."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    action: Action
+    part: Part
+    target: str
+    """The name of the process, or of the node."""
+    began_at: float
+    healed_at: float
+    """When it was continued or linked again, or when its successor was up."""
+    keeper: int | None = None
+
+
+class RecordedEnd(NamedTuple):
+    """Volery told the user at `seen_at` that this attempt had completed its task."""
+
+    attempt: int
+    seen_at: float
+
+
+@dataclass
+class Job:
+    """An acknowledged job."""
+
+    name: str
+    id: int
+    tasks: int = 1
+    ranks: int = 1
+    ends: dict[int, RecordedEnd] = field(default_factory=dict)
+    complaint: str | None = None
+    """What Volery said of it that it should not have: that it was unknown, say, or had failed."""
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class History:
+    jobs: list[Job]
+    ledgers: list[Ledger]
+    faults: list[Fault] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
+    """Processes that were still there after all work had ended."""

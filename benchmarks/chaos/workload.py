@@ -1,0 +1,92 @@
+"""A user who keeps submitting through the faults, and notes all that Volery tells them."""
+
+import itertools
+import random
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.chaos import ledger
+from benchmarks.chaos.history import Job, RecordedEnd
+from volery import Client, VoleryError
+from volery.status import JobState
+
+_SUBMIT_EVERY_S = 0.6
+_LOOK_EVERY_S = 0.5
+_OPEN_JOBS = 60
+_REQUEUES = 100  # No retries, though: a fault that is charged to a job must show as its loss.
+
+
+class _Shape(NamedTuple):
+    name: str
+    weight: int
+    seconds: tuple[float, float]
+    options: dict[str, Any]
+    tasks: int = 1
+    ranks: int = 1
+
+
+_SHAPES = (
+    _Shape("short", 60, (0.0, 2.0), {}),
+    _Shape("long", 20, (5.0, 25.0), {}),
+    _Shape("aged", 1, (70.0, 90.0), {}),  # Old enough for a grace above the node's own.
+    _Shape("array", 11, (0.5, 4.0), {"array": "0-4"}, tasks=5),
+    _Shape("gang", 4, (3.0, 12.0), {"nodes": 2}, ranks=2),
+    _Shape("ranks", 4, (3.0, 12.0), {"ranks": 3}, ranks=3),
+)
+
+
+class Workload:
+    def __init__(self, client: Client, ledgers: Path, rng: random.Random) -> None:
+        self.jobs: list[Job] = []
+        self.open: dict[int, Job] = {}
+        self._client = client
+        self._ledgers = ledgers
+        self._rng = rng
+
+    def submit_until(self, stop: threading.Event) -> None:
+        numbers = itertools.count(1)
+        while not stop.wait(_SUBMIT_EVERY_S):
+            if len(self.open) < _OPEN_JOBS:
+                self._submit(next(numbers))
+
+    def watch_until(self, stop: threading.Event) -> None:
+        while not stop.wait(_LOOK_EVERY_S):
+            for job in list(self.open.values()):
+                if self._look_at(job):
+                    del self.open[job.id]
+
+    def audit(self) -> None:
+        """With all faults healed: is every job still known as completed, and its output there?"""
+        for job in self.jobs:
+            if not self._look_at(job):
+                job.complaint = job.complaint or f"stuck: {self._client.status(job.id).reason}"
+            if not job.complaint:
+                job.output = b"".join(chunk.data for chunk in self._client.logs(job.id)).decode()
+
+    def _submit(self, number: int) -> None:
+        [shape] = self._rng.choices(_SHAPES, [shape.weight for shape in _SHAPES])
+        name = f"{shape.name}-{number}"
+        command = ledger.command(self._ledgers, name, self._rng.uniform(*shape.seconds))
+        job_id = self._client.submit(command, name=name, requeues=_REQUEUES, **shape.options)
+        self.jobs.append(job := Job(name, job_id, shape.tasks, shape.ranks))
+        self.open[job_id] = job
+
+    def _look_at(self, job: Job) -> bool:
+        """Note what Volery says of the job, and return whether that is its last word."""
+        try:
+            status = self._client.status(job.id)
+        except VoleryError as error:
+            if error.code != "not_found":
+                raise
+            job.complaint = error.message
+            return True
+        for attempt in status.attempts:
+            if attempt.state is JobState.COMPLETED:
+                job.ends.setdefault(attempt.task, RecordedEnd(attempt.attempt, time.time()))
+        if status.name != job.name:
+            job.complaint = f"its id now belongs to {status.name}"
+        elif status.state.ended and status.state is not JobState.COMPLETED:
+            job.complaint = f"{status.state}: {status.reason}"
+        return status.state.ended
