@@ -10,7 +10,7 @@ from volery.errors import VoleryError
 from volery.topology.snapshot import Topology
 
 SAMPLES = 20
-PROBED_RUNS = 10
+PROBED_RUNS = 30
 PROBED_SHARE = 0.15
 
 
@@ -30,11 +30,10 @@ def with_every_pair(whole: np.ndarray) -> None:
             ratios.append(diameter(matrix, topology.closest(k).hosts) / best)
             seconds.append(time.perf_counter() - started)
             found += hosts_within(topology, k, best * 1.1) is not None
-        print(
-            f"{title}: diameter over the optimum {np.mean(ratios):.4f} mean, {max(ratios):.4f} worst;"
-            f" within 110% found in {found} of {len(ratios)}; {np.median(seconds) * 1e3:.1f} ms"
-            f" median, {max(seconds) * 1e3:.1f} ms worst"
-        )
+        print(f"{title}:")
+        print(f"  diameter over the optimum: {np.mean(ratios):.4f} mean, {max(ratios):.4f} worst")
+        print(f"  --within 110% of the optimum: found in {found} of {len(ratios)}")
+        print(f"  {np.median(seconds) * 1e3:.1f} ms median, {max(seconds) * 1e3:.1f} ms worst")
 
 
 def with_the_probe_plan(whole: np.ndarray) -> None:
@@ -54,7 +53,8 @@ def with_the_probe_plan(whole: np.ndarray) -> None:
     print(f"The probe plan, {PROBED_RUNS} runs, at most {max(shares):.1%} of pairs ever probed:")
     for title, ks in {"4 to 16": range(4, 17), "32": [32], "64": [64]}.items():
         these = [ratio for k in ks for ratio in ratios[k]]
-        print(f"  k = {title}: {np.mean(these):.3f} mean, {max(these):.3f} worst")
+        print(f"  k = {title}: {np.mean(these):.3f} mean, {max(these):.3f} worst;", end=" ")
+        print(f"{sum(ratio <= 1.1 for ratio in these)} of {len(these)} within 1.10")
     print(f"  --within: the true diameter was over the bound in {broken} of {granted} placements")
 
 

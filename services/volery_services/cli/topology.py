@@ -12,7 +12,7 @@ import typer
 import volery
 from volery.errors import VoleryError
 from volery.units import format_seconds, parse_duration
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say
 
 if TYPE_CHECKING:
     from volery.topology.messages import Distance
@@ -55,7 +55,7 @@ def show(matrix: MatrixOption = None, unit: UnitOption = Unit.us, json: JsonFlag
     elif found.hosts:
         print("\n".join(map(printable, [*_draw(found.tree), "", *_notes(found)])))
     else:
-        print("No agent has reported yet.", file=sys.stderr)
+        say("no agent has reported yet")
 
 
 @app.command()
@@ -72,7 +72,7 @@ def distance(
         found = topology.distance(a, b)
         print_json(found) if json else print(_describe(found))
     elif json:
-        print_json({host: found.model_dump() for host, found in topology.distances(a).items()})
+        print_json(topology.distances(a))
     else:
         nearest_first = sorted(
             topology.distances(a).items(), key=lambda item: item[1].rtt_us or float("inf")
@@ -95,7 +95,7 @@ def clusters(
     """Group the hosts, and print one group on each line."""
     groups = _load(matrix, unit).clusterize(k, linkage.value)
     if k and len(groups) > k:
-        print(f"{len(groups)} groups are left: unreachable pairs keep them apart", file=sys.stderr)
+        say(f"{len(groups)} groups are left: unreachable pairs keep them apart")
     if json:
         print_json(groups)
     else:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from volery import limits
-from volery.topology.measurements import UNREACHABLE, Floats, Indices
+from volery.topology.measurements import UNREACHABLE
 from volery.topology.messages import PROBE_EVERY_S, Target
 from volery.topology.table import Table
+from volery_services.topology.scouting import Scout
 from volery_services.topology.survey import Survey
 
 ALL_PAIRS_HOSTS = 2 * limits.PROBE_TARGETS + 1
@@ -26,9 +27,6 @@ LANDMARK_ANSWERS_PER_S = 50
 _NEW_PER_ROUND = 6
 _SWAPS_PER_ROUND = 2
 _BROKEN_KEPT = 8
-_CANDIDATES = 16
-_SHAKE = 0.01
-_BLOCK_ROWS = 256
 
 
 def plan(
@@ -63,7 +61,7 @@ class _NeighbourSearch:
         self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]], seed: int
     ) -> None:
         self._survey, self._table, self._unconfirmed = survey, table, unconfirmed
-        self._random = np.random.default_rng(seed)
+        self._seed = seed
         self._usable = survey.present & ~np.array([host.udp_blocked for host in survey.hosts])
         self.landmarks = _landmarks(table.names, self._usable.tolist())
         self._room = limits.PROBE_TARGETS - LANDMARKS
@@ -75,19 +73,23 @@ class _NeighbourSearch:
         for host, successor in _ring(self._survey):
             self._add(host, successor)
         searching = [host for host in range(len(self._peers)) if self._keep_targets(host)]
-        for host, candidates in self._candidates(np.array(searching, np.intp)):
+        scout = Scout(self._table, self._usable, self.landmarks, self._seed)
+        for host in searching:
             goal = min(self._room, len(self._peers[host]) + _NEW_PER_ROUND)
-            for peer in candidates:
-                if len(self._peers[host]) < goal and host not in self._peers[peer]:
-                    self._add(host, peer)
+            for peer in scout.candidates(host):
+                if self._add(host, peer):
+                    scout.will_probe(host, peer)
+                if len(self._peers[host]) >= goal:
+                    break
         return self._peers
 
-    def _add(self, host: int, peer: int) -> None:
+    def _add(self, host: int, peer: int) -> bool:
         peers = self._peers[host]
         fits = len(peers) < self._room and self._probers[peer] < MOST_PROBERS
-        if fits and peer != host and peer not in peers and peer not in self.landmarks:
+        if added := fits and peer != host and peer not in peers and peer not in self.landmarks:
             peers.add(peer)
             self._probers[peer] += 1
+        return added
 
     def _keep_targets(self, host: int) -> bool:
         """Carry over a host's targets, and say whether it is ready to try new ones."""
@@ -108,29 +110,6 @@ class _NeighbourSearch:
                 self._add(host, peer)
         return ready
 
-    def _candidates(self, hosts: Indices) -> Iterator[tuple[int, list[int]]]:
-        """Unprobed hosts, by turns: one with a short detour, one that the landmarks see alike."""
-        links, matrix = self._survey.links, self._table.matrix
-        closed = np.tile(~self._usable, (len(matrix), 1))
-        closed[links.a, links.b] = closed[links.b, links.a] = True
-        closed[:, self.landmarks] = True
-        np.fill_diagonal(closed, True)
-        places = self._places()
-        columns, lengths = places.T.copy(), np.square(places).sum(axis=1)
-        for start in range(0, len(hosts), _BLOCK_ROWS):
-            block = hosts[start : start + _BLOCK_ROWS]
-            unlikeness = lengths - 2 * np.einsum("ik,kj->ij", places[block], columns)
-            rankings = (_least(scores, closed[block]) for scores in (matrix[block], unlikeness))
-            by_turns = np.stack(list(rankings), axis=2).reshape(len(block), -1)
-            for host, peers in zip(block.tolist(), by_turns, strict=True):
-                yield host, peers[~closed[host, peers]].tolist()
-
-    def _places(self) -> Floats:
-        """Each host as the landmarks see it, shaken a little so that each round tries others."""
-        seen = np.minimum(self._table.matrix[:, self.landmarks], limits.RTT_US)
-        places = self._random.normal(np.log1p(seen), _SHAKE)
-        return np.asarray(places - np.median(places, axis=0), np.float32)
-
 
 def _flattering_estimates(table: Table) -> dict[int, dict[int, float]]:
     """By host and peer, the estimates that measurement has shown to be too low."""
@@ -140,14 +119,6 @@ def _flattering_estimates(table: Table) -> dict[int, dict[int, float]]:
     for a, b, rtt in zip(*columns, strict=True):
         expected.setdefault(a, {})[b] = expected.setdefault(b, {})[a] = rtt
     return expected
-
-
-def _least(scores: Floats, closed: np.ndarray) -> Indices:
-    """For each row, the open columns with the least scores, in order."""
-    scores[closed] = np.inf
-    columns = scores.argpartition(_CANDIDATES, axis=1)[:, :_CANDIDATES]
-    order = np.take_along_axis(scores, columns, axis=1).argsort(axis=1)
-    return np.take_along_axis(columns, order, axis=1)
 
 
 def _landmarks(names: Sequence[str], usable: Sequence[bool]) -> list[int]:

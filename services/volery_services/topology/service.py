@@ -67,10 +67,12 @@ class _Service:
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:
+            if not self._memory.measurements.version:
+                log.info("following the leader")
             self._memory = core.Memory(measurements)
 
         self._topology, self._pages = None, {}
-        await keep(self._memory.measurements)
+        self._memory = core.Memory(self._memory.measurements)
         following = asyncio.create_task(follow_measurements(self._bus, keep))
         try:
             while not self._leadership.holds:

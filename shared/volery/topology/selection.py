@@ -45,7 +45,7 @@ class Selection:
     diameter_us: float | None
     """None if the distance between two of the hosts is unknown."""
     measured_at: float | None
-    """The wall time of the oldest measurement between them."""
+    """The wall time of the oldest measurement between them, if every pair was measured."""
     estimated: bool = False
     """Whether the diameter rests on an estimate for some pair."""
 

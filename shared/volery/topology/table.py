@@ -98,6 +98,6 @@ class Table:
         chosen = np.zeros(len(self.padded), bool)
         chosen[members] = True
         ages = links.age_s[chosen[links.a] & chosen[links.b]]
-        all_probed = len(ages) == len(members) * (len(members) - 1) // 2
-        measured_at = taken_at - float(ages.max()) if len(ages) else None
-        return Spread(diameter_us, measured_at, diameter_us is not None and not all_probed)
+        if len(ages) < len(members) * (len(members) - 1) // 2:
+            return Spread(diameter_us, None, diameter_us is not None)
+        return Spread(diameter_us, taken_at - float(ages.max()), False)

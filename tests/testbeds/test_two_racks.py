@@ -1,0 +1,31 @@
+"""Runs the checks of `two_racks.py` inside a sandbox with real namespaces and real delay."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+TOOLS = ("unshare", "ip", "bridge", "nft", "vde_switch", "wirefilter")
+
+
+def test_two_racks(tmp_path: Path) -> None:
+    env = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    if missing := [tool for tool in TOOLS if not shutil.which(tool, path=env["PATH"])]:
+        pytest.skip(f"not installed: {', '.join(missing)}")
+    sandbox = ["bash", HERE / "sandbox.sh"]
+    trial = ["sh", "-c", "ip tuntap add t mode tap && nft add table bridge t"]
+    if refusal := subprocess.run([*sandbox, *trial], env=env, capture_output=True).stderr:
+        pytest.skip(f"this machine allows no test bed: {refusal.decode().strip()}")
+    checks = ["-m", "pytest", "-xq", "-rP", "--basetemp", tmp_path / "bed", HERE / "two_racks.py"]
+
+    finished = subprocess.run(
+        [*sandbox, "bash", HERE / "with-racks.sh", sys.executable, *checks], env=env, timeout=230
+    )
+
+    assert finished.returncode == 0
