@@ -1,7 +1,7 @@
 """Holds a run's history against the promises. Pure."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
@@ -65,13 +65,13 @@ def _why_lost(job: Job, task: int, ledgers: list[Ledger]) -> str | None:
 
 
 def _reruns(job: Job, task: int, ledgers: list[Ledger]) -> Iterator[Finding]:
-    starts = Counter((ledger.attempt, ledger.rank) for ledger in ledgers)
-    end = job.ends.get(task)
-    for ledger in ledgers:
+    end, started = job.ends.get(task), set()
+    for ledger in sorted(ledgers, key=lambda ledger: ledger.started_at):
         if end and (ledger.attempt > end.attempt or ledger.started_at > end.seen_at):
             yield Finding(Kind.RERUN, f"{ledger} followed the end of attempt {end.attempt}")
-        elif starts.pop((ledger.attempt, ledger.rank), 1) > 1:
+        elif (ledger.attempt, ledger.rank) in started:
             yield Finding(Kind.RERUN, f"{ledger} was started twice")
+        started.add((ledger.attempt, ledger.rank))
 
 
 def _trespasses(

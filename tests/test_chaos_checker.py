@@ -1,0 +1,151 @@
+"""Each of the chaos checker's checks fails on a bad history, and its excuses are narrow."""
+
+import dataclasses
+import os
+import subprocess
+
+import pytest
+
+from benchmarks.chaos import ledger
+from benchmarks.chaos.checker import Kind, check
+from benchmarks.chaos.history import Action, Fault, History, Job, Part, RecordedEnd
+from benchmarks.chaos.ledger import Ledger
+from tests.support import processes
+from tests.support.waiting import eventually
+
+KEEPER = 77
+
+
+def ran(attempt, *times, node="a", rank=0, task=0, done=False):
+    return Ledger("j", task, attempt, rank, node, KEEPER, times, done)
+
+
+def job(attempt=2, **fields):
+    return Job("j", 1, **{"ends": {0: RecordedEnd(attempt, 50)}, "output": "j.0.0\n"} | fields)
+
+
+def kinds(job, *ledgers, faults=(), leftovers=()):
+    return [finding.kind for finding in check(History([job], ledgers, faults, leftovers))]
+
+
+SUCCESSOR = ran(2, 20, 40, node="b", done=True)
+
+
+def test_a_task_that_moved_cleanly_breaks_nothing():
+    assert kinds(job(), ran(1, 10, 19.9), SUCCESSOR) == []
+
+
+@pytest.mark.parametrize(
+    ("told", "ledgers"),
+    [
+        pytest.param(job(ends={}), [SUCCESSOR], id="never completed"),
+        pytest.param(job(), [], id="completed but never ran"),
+        pytest.param(job(), [ran(2, 20, 30)], id="completed but cut short"),
+        pytest.param(job(), [ran(1, 5, 10, done=True)], id="completed by another attempt"),
+        pytest.param(job(ranks=2), [SUCCESSOR], id="a rank is missing"),
+        pytest.param(job(tasks=2), [SUCCESSOR], id="a task is missing"),
+        pytest.param(job(complaint="no such job"), [SUCCESSOR], id="reported unknown"),
+    ],
+)
+def test_a_lost_job_is_found(told, ledgers):
+    assert kinds(told, *ledgers) == [Kind.LOST]
+
+
+def test_missing_output_is_found():
+    assert kinds(job(output=""), SUCCESSOR) == [Kind.NO_OUTPUT]
+
+
+def test_an_overlap_is_found():
+    assert kinds(job(), ran(1, 10, 20.1), SUCCESSOR) == [Kind.OVERLAP]
+
+
+def test_an_old_attempt_that_starts_after_its_successor_overlaps():
+    assert kinds(job(), ran(1, 45, 46), SUCCESSOR) == [Kind.OVERLAP]
+
+
+def test_any_rank_of_an_old_attempt_overlaps_but_fellow_ranks_do_not():
+    gang = job(ranks=2, output="j.0.0\nj.0.1\n")
+    successors = SUCCESSOR, ran(2, 22, 40, rank=1, done=True)
+
+    assert kinds(gang, ran(1, 10, 19, rank=1), *successors) == []
+    assert kinds(gang, ran(1, 10, 21, rank=1), *successors) == [Kind.OVERLAP]
+
+
+@pytest.mark.parametrize(
+    "rerun",
+    [
+        pytest.param(ran(3, 45, 46), id="a later attempt"),
+        pytest.param(ran(2, 60, 61), id="the same attempt, after its end"),
+        pytest.param(ran(2, 21, 22), id="the same attempt, twice at once"),
+    ],
+)
+def test_a_rerun_is_found(rerun):
+    assert kinds(job(), SUCCESSOR, rerun) == [Kind.RERUN]
+
+
+def test_a_process_that_outlives_its_task_is_a_stray():
+    assert kinds(job(), ran(2, 20, 40, 50.1, done=True)) == [Kind.STRAY]
+
+
+def test_a_leftover_is_a_stray():
+    assert kinds(job(), SUCCESSOR, leftovers=["bash"]) == [Kind.STRAY]
+
+
+THAW = Fault(Action.FREEZE, Part.NODE, "a", 12, 25)
+
+
+@pytest.mark.parametrize(
+    ("fault", "at", "found"),
+    [
+        (THAW, 25.5, Kind.THAWED_HOST),
+        (THAW, 26.1, Kind.OVERLAP),
+        (THAW, 24.9, Kind.OVERLAP),
+        (dataclasses.replace(THAW, target="b"), 25.5, Kind.OVERLAP),
+        (dataclasses.replace(THAW, part=Part.AGENT), 25.5, Kind.OVERLAP),
+        (dataclasses.replace(THAW, action=Action.KILL), 25.5, Kind.OVERLAP),
+    ],
+)
+def test_only_the_moment_after_its_own_hosts_thaw_is_excused(fault, at, found):
+    assert kinds(job(), ran(1, 10, at), SUCCESSOR, faults=[fault]) == [found]
+
+
+def test_an_excused_moment_does_not_excuse_what_follows():
+    found = kinds(job(), ran(1, 10, 25.5, 27), SUCCESSOR, faults=[THAW])
+
+    assert found == [Kind.THAWED_HOST, Kind.OVERLAP]
+
+
+AGENT_LOST = Fault(Action.KILL, Part.AGENT, "a", 12, 25)
+KEEPER_KILLED = Fault(Action.KILL, Part.KEEPER, "a", 13, 14, KEEPER)
+KEEPER_FROZEN = dataclasses.replace(KEEPER_KILLED, action=Action.FREEZE, healed_at=21)
+
+
+@pytest.mark.parametrize(
+    ("faults", "at", "found"),
+    [
+        ([AGENT_LOST, KEEPER_KILLED], 25.5, Kind.UNGUARDED),
+        ([AGENT_LOST, KEEPER_KILLED], 26.1, Kind.OVERLAP),
+        ([AGENT_LOST, KEEPER_FROZEN], 21.5, Kind.UNGUARDED),
+        ([AGENT_LOST, KEEPER_FROZEN], 22.1, Kind.OVERLAP),
+        ([AGENT_LOST], 21, Kind.OVERLAP),
+        ([KEEPER_KILLED], 21, Kind.OVERLAP),
+        ([AGENT_LOST, dataclasses.replace(KEEPER_KILLED, keeper=KEEPER + 1)], 21, Kind.OVERLAP),
+        ([AGENT_LOST, dataclasses.replace(KEEPER_KILLED, began_at=25.2)], 25.5, Kind.OVERLAP),
+        ([dataclasses.replace(AGENT_LOST, action=Action.CUT), KEEPER_FROZEN], 21, Kind.OVERLAP),
+    ],
+)
+def test_only_the_loss_of_its_own_keeper_and_agent_together_is_excused(faults, at, found):
+    assert kinds(job(), ran(1, 10, at), SUCCESSOR, faults=faults) == [found]
+
+
+def test_a_real_ledger_shows_the_child_that_nobody_killed(tmp_path):
+    names = {"VOLERY_TASK_ID": "3", "VOLERY_ATTEMPT": "2", "VOLERY_RANK": "1", "VOLERY_NODE": "a"}
+    command = ledger.command(tmp_path, "j", seconds=0.2)
+    try:
+        subprocess.run(command, env=os.environ | names, stdout=subprocess.DEVNULL, check=True)
+        [at_exit] = ledger.read_all(tmp_path)
+        eventually(lambda: ledger.read_all(tmp_path)[0].times[-1] > at_exit.times[-1])
+    finally:
+        processes.kill_all(lambda: processes.descendants_mentioning(str(tmp_path)))
+
+    assert at_exit == Ledger("j", 3, 2, 1, "a", os.getpid(), at_exit.times, done=True)
