@@ -10,6 +10,7 @@ from volery.bus import Bus
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery_services.agent import orders
+from volery_services.agent.backstop import Backstop
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import Discard, Launch, Renew, Resume, Stop
 from volery_services.agent.health import Checks
@@ -49,6 +50,7 @@ class Ranks:
     ) -> None:
         self.trouble: tuple[str, float] | None = None
         """Why the node last failed to start a rank, and when."""
+        self.backstop = Backstop()
         self._bus = bus
         self._core = core
         self._pool = pool
@@ -68,6 +70,9 @@ class Ranks:
                 record = orders.Record.model_validate_json(slot.order["record"])
                 self._core.adopt(record.assignment, record.start, record.launched_at, record.pauses)
                 self._tend(_Tended(slot, record))
+                if record.pauses:
+                    lease_s = record.assignment.grace.lease_at(clock.now() - record.launched_at)
+                    self.backstop.inherit(record.assignment.key, slot, clock.now() + lease_s)
                 log.info("adopted a rank", job=slot.order["env"]["VOLERY_JOB_ID"])
             else:  # An idle keeper, or one that runs a health command.
                 slot.send(files.KILL, Cause.STOPPED.value)
@@ -80,8 +85,10 @@ class Ranks:
             match effect:
                 case Renew():
                     tended.slot.send(files.RENEW, effect.until)
-                case Resume():
+                    self.backstop.renew(effect.key, effect.until)
+                case Resume() if not tended.has_ended:
                     tended.slot.send(files.RESUME, effect.until)
+                    self.backstop.grant(effect.key, tended.slot, effect.until)
                 case Stop():
                     tended.slot.send(files.STOP, Cause.STOPPED.value)
                 case Discard():
@@ -108,6 +115,7 @@ class Ranks:
             self._give_back(launch.assignment.key, error.strerror or "unknown error")
         else:
             self._tend(_Tended(slot, record))
+            self.backstop.grant(launch.assignment.key, slot, launch.lease_until)
 
     def _give_back(self, key: str, cause: str) -> None:
         now = clock.now()
@@ -128,6 +136,7 @@ class Ranks:
             helpers.append(self._group.create_task(self._check_health(tended)))
         end = await self._follow_keeper(tended)
         tended.has_ended = True
+        self.backstop.drop(tended.key)
         for helper in helpers:
             helper.cancel()
         self._tell_if_gone(tended)
@@ -153,6 +162,7 @@ class Ranks:
             if not has_started:
                 has_started = True
                 self._core.on_started(tended.key, tended.record.start, clock.now())
+            self.backstop.hear(tended.key, status["paused"])
             if status["paused"]:
                 log.warning("paused a rank, as its lease has lapsed", rank=tended.key)
                 self._core.on_paused(tended.key)

@@ -92,6 +92,7 @@ class _Shell:
         with contextlib.closing(self._pool):
             async with self._group, self._bus.subscribed(self._inbound, self._receive):
                 self._ranks.adopt_all()
+                self._group.create_task(self._ranks.backstop.run())
                 self._group.create_task(probing)
                 self._group.create_task(self._check_up())
                 await self._loop()

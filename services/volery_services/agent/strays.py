@@ -1,9 +1,10 @@
-"""Kills what is left of a rank whose keeper has died."""
+"""Finds a rank's processes without its keeper, which has died or hangs."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Container, Iterable
 
 import psutil
 
@@ -22,6 +23,22 @@ async def kill_strays(marker: str, keepers: Container[int]) -> None:
             with contextlib.suppress(psutil.Error):
                 stray.kill()
         await asyncio.to_thread(psutil.wait_procs, strays, _PASS_S)
+
+
+def marked_with(markers: Container[str]) -> dict[str, set[psutil.Process]]:
+    """The processes that carry each of the markers, and their descendants."""
+    found: defaultdict[str, set[psutil.Process]] = defaultdict(set)
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if (marker := process.environ().get(MARKER, "")) in markers:
+                found[marker] |= {process, *process.children(recursive=True)}
+    return dict(found)
+
+
+def suspend(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
 
 
 def _find(marker: str) -> list[psutil.Process]:

@@ -15,6 +15,7 @@ STDERR = "stderr"
 RUN = "run"
 RENEW = "renew"
 RESUME = "resume"
+REVOKE = "revoke"
 STOP = "stop"
 KILL = "kill"
 

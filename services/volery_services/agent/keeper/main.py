@@ -96,6 +96,8 @@ class Keeper:
                 rank.watch.renew(argument, now)
             elif verb == files.RESUME:
                 rank.perform(rank.watch.resume(argument, now), now)
+            elif verb == files.REVOKE:
+                rank.watch.revoke(now)
             elif verb == files.STOP:
                 rank.perform(rank.watch.stop(argument, now), now)
             elif verb == files.KILL:

@@ -41,6 +41,9 @@ class Watch:
         if now < self._lease_until:
             self._lease_until = max(self._lease_until, until)
 
+    def revoke(self, now: float) -> None:
+        self._lease_until = min(self._lease_until, now)
+
     def resume(self, until: float, now: float) -> list[str]:
         """Take a lease from a new epoch, in which the attempt is known to be current."""
         if until <= now:

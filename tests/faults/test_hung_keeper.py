@@ -1,0 +1,50 @@
+"""A lease holds when the keeper that should enforce it is stopped and its task is not."""
+
+import psutil
+
+from tests.support.ledger import Ledger
+from tests.support.processes import is_stopped
+from tests.support.proxy import Proxy
+from tests.support.waiting import eventually
+
+
+def test_the_agent_pauses_a_cut_off_task_and_the_keeper_later_continues_it(cluster, tmp_path):
+    ledger = Ledger(tmp_path / "ledger")
+    cluster.start_control_plane()
+    with Proxy(cluster.port) as link:
+        cluster.start_nodes("a", env={"VOLERY_URL": link.url})
+        cluster.client.submit(ledger.command)
+        first = ledger.wait_for(attempt=1)
+        keeper = psutil.Process(first.pid).parent()
+        cluster["detector"].kill()  # So that no verdict moves the task.
+
+        keeper.suspend()
+        link.cut()
+        eventually(lambda: is_stopped(first.pid))
+
+        link.heal()
+        cluster["a"].wait_for_log("rejoined")
+        keeper.resume()
+        ledger.wait_for_more()
+
+    assert ledger.starts() == [first]
+
+
+def test_a_new_agent_pauses_a_task_whose_keeper_does_not_answer(cluster, tmp_path):
+    ledger = Ledger(tmp_path / "ledger")
+    cluster.start_control_plane()
+    cluster.start_nodes("a")
+    cluster.client.submit(ledger.command, grace=600)
+    first = ledger.wait_for(attempt=1)
+    keeper = psutil.Process(first.pid).parent()
+
+    keeper.suspend()
+    cluster["a"].kill()
+    cluster["scheduler"].kill()  # So that nobody tells the new agent whether the task is current.
+    cluster["a"].start()
+    eventually(lambda: is_stopped(first.pid))
+
+    keeper.resume()
+    cluster["scheduler"].start()
+    ledger.wait_for_more()
+    assert ledger.starts() == [first]
