@@ -7,7 +7,7 @@ import numpy as np
 from volery.topology.cliques import CliqueSearch
 from volery.topology.messages import Report, Sample
 from volery.topology.snapshot import Topology
-from volery_services.topology import core
+from volery_services.topology import core, planning
 from volery_services.topology.roster import Roster
 
 PLANETLAB = Path(__file__).parents[2] / "shared" / "data" / "rtt" / "planetlab_490_t1.tsv"
@@ -83,7 +83,7 @@ class Probed:
         )
 
     def hear_all(self) -> None:
-        self.now += core.period_s(len(self.matrix))
+        self.now += planning.SWAP_EVERY_S
         for host in range(len(self.matrix)):
             report = self.report(host)
             self.roster.hear(report.host, report, self.now)

@@ -2,16 +2,19 @@
 
 import sys
 import time
+from collections import Counter
 
 import numpy as np
-from topology_networks import PLANETLAB, Probed, diameter, optimum, planetlab
 
+from benchmarks.topology_networks import PLANETLAB, Probed, diameter, optimum, planetlab
 from volery.errors import VoleryError
+from volery.topology.selection import Demand, Offer, select
 from volery.topology.snapshot import Topology
 
 SAMPLES = 20
 PROBED_RUNS = 30
 PROBED_SHARE = 0.15
+LONG_RUNS, LONG_ROUNDS = 5, 30
 
 
 def with_every_pair(whole: np.ndarray) -> None:
@@ -34,6 +37,40 @@ def with_every_pair(whole: np.ndarray) -> None:
         print(f"  diameter over the optimum: {np.mean(ratios):.4f} mean, {max(ratios):.4f} worst")
         print(f"  --within 110% of the optimum: found in {found} of {len(ratios)}")
         print(f"  {np.median(seconds) * 1e3:.1f} ms median, {max(seconds) * 1e3:.1f} ms worst")
+
+
+def exclusive_on_mixed_hosts() -> None:
+    """Against every subset of 10 hosts of mixed sizes in a plane, with and without a bound."""
+    random, counts = np.random.default_rng(0), Counter[str]()
+    subsets = (np.arange(1, 1024)[:, None] >> np.arange(10) & 1).astype(bool)
+    for _ in range(1500):
+        points, cpus = random.uniform(0, 100, (10, 2)), random.choice([2, 4, 6, 8, 16], 10)
+        matrix = np.hypot(*(points[:, None] - points).T).round()
+        ranks, bound = int(random.integers(2, 30)), float(random.choice([40, 70, 1000]))
+        widths, taken = (matrix * subsets[:, None] * subsets[..., None]).max((1, 2)), subsets @ cpus
+        if not (fits := (taken >= ranks) & (widths <= bound)).any():
+            continue
+        best = min(zip(taken[fits], widths[fits], strict=True))
+        offers = [Offer(str(host), count, count) for host, count in enumerate(cpus.tolist())]
+        demand = Demand(ranks, exclusive=True, within_us=bound)
+        found = select(Topology.from_matrix(matrix), offers, demand)
+        got = sum(cpus[int(host)] for host in found.ranks_on), found.diameter_us
+        counts["optimal" if got == best else "wider" if got[0] == best[0] else "more waste"] += 1
+    print(f"--exclusive on mixed hosts: {dict(counts)}")
+
+
+def after_a_long_search(whole: np.ndarray) -> None:
+    best, ratios = {k: optimum(whole, k) for k in range(4, 17)}, []
+    for seed in range(LONG_RUNS):
+        network = Probed(whole, seed)
+        for number in range(LONG_ROUNDS):
+            network.hear_all()
+            topology = network.recompute()
+            if number >= LONG_ROUNDS - 3:
+                ratios += [diameter(whole, topology.closest(k).hosts) / best[k] for k in best]
+    share = len(network.memory.measurements.links) / (len(whole) * (len(whole) - 1) / 2)
+    print(f"After {LONG_ROUNDS} rounds, with {share:.1%} of pairs probed at any one time:")
+    print(f"  k = 4 to 16: {np.mean(ratios):.3f} mean, {max(ratios):.3f} worst")
 
 
 def with_the_probe_plan(whole: np.ndarray) -> None:
@@ -76,8 +113,10 @@ def hosts_within(topology: Topology, k: int, bound_us: float) -> list[str] | Non
 
 
 if __name__ == "__main__":
+    exclusive_on_mixed_hosts()
     if not PLANETLAB.exists():
         print("Skipped: ../shared/data/rtt is not here.", file=sys.stderr)
     else:
         with_every_pair(planetlab())
         with_the_probe_plan(planetlab())
+        after_a_long_search(planetlab())

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from topology_networks import Probed, diameter, racks
 
+from benchmarks.topology_networks import Probed, diameter, racks
 from volery.topology.measurements import Measurements
 from volery.topology.messages import Page, Report
 from volery.topology.selection import Demand, Offer, select
@@ -17,7 +17,7 @@ from volery.topology.table import Table
 from volery.wire import decode, encode
 
 HOSTS = 5_000
-ROUNDS = 12
+ROUNDS = 20
 
 
 def timed(work: Callable[[], object], times: int = 1) -> tuple[float, float]:
@@ -42,19 +42,33 @@ def show(title: str, timing: tuple[float, float]) -> None:
     print(f"{title}: {timing[0] * 1e3:.2f} ms; other threads stall up to {timing[1] * 1e3:.0f} ms")
 
 
+def racks_found(topology: Topology, rack: np.ndarray) -> int:
+    true = {frozenset(np.flatnonzero(rack == number).tolist()) for number in set(rack)}
+    return len(true & {frozenset(map(int, group)) for group in topology.clusterize()})
+
+
+def without_hints(hosts: int) -> None:
+    matrix, rack = racks(hosts)
+    network, found = Probed(matrix), [0]
+    while found[-1] <= rack.max() and len(found) <= 100:
+        network.hear_all()
+        found.append(racks_found(network.recompute(), rack))
+    print(f"Of {rack.max() + 1} racks with random addresses, found by round: {found[1:]}")
+
+
 def the_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
-    network, latest, timings = Probed(matrix), [Topology.empty()], []
-    true_racks = {frozenset(np.flatnonzero(rack == number).tolist()) for number in set(rack)}
+    network = Probed(matrix, addresses=rack.argsort().argsort())
+    latest, timings, found = [Topology.empty()], [], []
 
     def recompute() -> None:
         latest[0] = network.recompute()
         network.memory.measurements.to_pages()
 
-    for number in range(ROUNDS):
+    for _ in range(ROUNDS):
         network.hear_all()
         timings.append(timed(recompute))
-        groups = {frozenset(map(int, group)) for group in latest[0].clusterize()}
-        print(f"  round {number}: {len(groups & true_racks)} of {len(true_racks)} racks found")
+        found.append(racks_found(latest[0], rack))
+    print(f"Of {rack.max() + 1} racks with addresses in a row, found by round: {found}")
     show(f"Recompute, slowest of {ROUNDS}", tuple(np.max(timings, axis=0)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"Peak memory, with the benchmark's own 125 MB of matrices: {peak:.0f} MB")
@@ -100,3 +114,4 @@ def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
 if __name__ == "__main__":
     truth, rack_of = racks(HOSTS)
     the_scheduler(the_service(truth, rack_of), truth)
+    without_hints(1_000)

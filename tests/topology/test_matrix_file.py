@@ -53,6 +53,8 @@ REFUSED = {
     ",a,a\na,0,1\nb,1,0\n": "line 1: the host 'a' is named twice",
     ",a,b\na,0,1\nc,1,0\n": "line 3: no column is named 'c'",
     ",a,b\na,0,1\n": "line 1: no row is named 'b'",
+    ",5,7\n5,0,3\n7,3,0\n": "line 1: these could be hosts or distances",
+    "#DIV/0!,5\n5,0\n": "line 1: value 1, '#DIV/0!', is not a number",
     "1\n2,3\n": "line 1: a triangle needs its diagonal",
 }
 

@@ -107,6 +107,13 @@ def test_a_host_has_room_for_only_so_many_nodes() -> None:
 
     assert all(heard[:-1])
     assert heard[-1] is None
+    assert roster.hear("n" * 1000, report("b"), 0) is None
+
+
+@pytest.mark.parametrize("address", ["example.org", "0.0.0.0", "224.0.0.1", "fe80::1%\0", ""])
+def test_a_report_names_one_hosts_address(address: str) -> None:
+    with pytest.raises(VoleryError, match="address:"):
+        decode(Report, json.dumps({"host": "a", "address": address, "port": 1}).encode())
 
 
 def test_a_restarted_service_waits_to_hear_everyone_but_a_new_cluster_does_not() -> None:

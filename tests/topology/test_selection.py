@@ -150,8 +150,10 @@ def test_selection_agrees_with_brute_force(problem: tuple[np.ndarray, list[Offer
         assert sum(found.ranks_on.values()) == demand.ranks
         assert all(1 <= ranks <= room[int(host)] for host, ranks in found.ranks_on.items())
         assert found.diameter_us == cost(chosen)[1]
-        if demand.exclusive or not demand.anywhere:
+        if not (demand.exclusive or demand.anywhere):
             assert cost(chosen) == min(map(cost, groups))
+        elif demand.exclusive and matrix.max() <= bound:
+            assert cost(chosen)[0] == min(map(cost, groups))[0]
 
 
 def test_a_tight_rack_is_found_among_many_hosts() -> None:

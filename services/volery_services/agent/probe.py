@@ -14,7 +14,15 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.runtime.requests import listening
-from volery.topology.messages import PROBE_PLAN, REPORT, REPORT_EVERY_S, ProbePlan, Report
+from volery.topology.messages import (
+    NAME_CHARACTERS,
+    PROBE_PLAN,
+    REPORT,
+    REPORT_EVERY_S,
+    ProbePlan,
+    Report,
+)
+from volery.wire import build
 from volery_services.agent.probe_packets import Packet, is_genuine, peek
 from volery_services.agent.probe_paths import Paths
 from volery_services.agent.probe_socket import Datagram, ProbeSocket
@@ -22,8 +30,8 @@ from volery_services.agent.probe_socket import Datagram, ProbeSocket
 _TICK_S = 1.0
 _HURRIED_TICK_S = 0.1
 _UNPLANNED_TICK_S = 0.5
+_EAGER_S = 5.0
 _LEAST_RTT_US = 1.0
-_LABEL_CHARACTERS = 255
 
 
 async def run(
@@ -32,8 +40,10 @@ async def run(
     """Measure until cancelled. Port 0 is any free one."""
     loop = asyncio.get_running_loop()
     with contextlib.closing(ProbeSocket(address, port)) as udp:
-        zone, rack = (labels.get(key, "")[:_LABEL_CHARACTERS] or None for key in ("zone", "rack"))
-        identity = Report(host=host, address=udp.address, port=udp.port, zone=zone, rack=rack)
+        zone, rack = (labels.get(key, "")[:NAME_CHARACTERS] or None for key in ("zone", "rack"))
+        identity = build(
+            Report, host=host, address=udp.address, port=udp.port, zone=zone, rack=rack
+        )
         prober = _Prober(bus, udp, node, identity)
         loop.add_reader(udp.fileno(), prober.on_readable)
         try:
@@ -53,6 +63,7 @@ class _Prober:
         self._identity = identity
         self._paths = Paths(identity.host, secrets.randbits(62))
         self._plan: ProbePlan | None = None
+        self._eager_until = clock.now() + _EAGER_S
         self._wake = asyncio.Event()
         self._bus_rtts_us = deque[float](maxlen=8)
 
@@ -68,7 +79,7 @@ class _Prober:
             self._wake.clear()
             self._send_probes()
             outline, hurried = self._paths.outline(now := clock.now()), self._paths.warming_up
-            if self._plan is None or now >= report_at or (outline != reported and not hurried):
+            if now >= report_at or (outline != reported and not hurried):
                 await self._report()
                 report_at, reported = now + self._report_every_s - _HURRIED_TICK_S, outline
             tick_s = _HURRIED_TICK_S if hurried else _TICK_S if self._plan else _UNPLANNED_TICK_S
@@ -86,7 +97,10 @@ class _Prober:
 
     @property
     def _report_every_s(self) -> float:
-        return self._plan.report_every_s if self._plan else REPORT_EVERY_S
+        if self._plan:
+            return self._plan.report_every_s
+        # The service may be starting along with us. If it takes longer, it may be swamped.
+        return _UNPLANNED_TICK_S if clock.now() < self._eager_until else REPORT_EVERY_S
 
     def _send_probes(self) -> None:
         if self._plan is None:
@@ -115,7 +129,7 @@ class _Prober:
         view = {
             "bus_rtt_us": min(self._bus_rtts_us, default=None),
             "plan": self._plan.digest if self._plan else "",
-            "every_s": self._report_every_s,
+            "every_s": max(self._report_every_s, REPORT_EVERY_S),
             "samples": self._paths.samples(clock.now()),
         }
         await self._bus.publish(self._subject, self._identity.model_copy(update=view))

@@ -1,7 +1,6 @@
 """A UDP socket that tells when the kernel got each datagram, however late we come to read it."""
 
 import contextlib
-import ipaddress
 import socket
 import struct
 from collections.abc import Iterator
@@ -30,11 +29,8 @@ class ProbeSocket:
         except (OSError, OverflowError, UnicodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             message = f"cannot listen for probes on {address}, UDP port {port}: {cause}"
-            raise VoleryError("unavailable", message) from None
+            raise VoleryError("conflict", message) from None
         self.address, self.port = self._socket.getsockname()[:2]
-        if ipaddress.ip_address(self.address).is_unspecified:
-            self.close()
-            raise VoleryError("invalid", f"other hosts cannot probe {address}; give one address")
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -68,11 +68,10 @@ def distance(
 ) -> None:
     """Print the round trip between two hosts, and how it is known."""
     topology = _load(matrix, unit)
-    if b is not None:
-        found = topology.distance(a, b)
-        print_json(found) if json else print(_describe(found))
-    elif json:
-        print_json(topology.distances(a))
+    if json:
+        print_json(topology.distances(a) if b is None else topology.distance(a, b))
+    elif b is not None:
+        print(_describe(topology.distance(a, b)))
     else:
         nearest_first = sorted(
             topology.distances(a).items(), key=lambda item: item[1].rtt_us or float("inf")

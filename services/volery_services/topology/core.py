@@ -67,7 +67,7 @@ def recompute(
         for member in members
         if (plan := memory.plans.get(member.node)) and plan.digest != member.report.plan
     }
-    targets = planning.plan(found, table, unconfirmed, seed=version)
+    targets = planning.plan(found, table, unconfirmed, wall_time - (previous.taken_at or 0))
     by_node = {prober.node: its for prober, its in zip(found.probers, targets, strict=True)}
     every_s = period_s(len(members))
     plans = {m.node: _probe_plan(by_node.get(m.node, ()), key, every_s) for m in members}

@@ -23,14 +23,16 @@ LANDMARKS = 8
 MOST_PROBERS = 2 * limits.PROBE_TARGETS
 """How many hosts may probe one host at the usual pace."""
 LANDMARK_ANSWERS_PER_S = 50
+SWAP_EVERY_S = 20.0
 
 _NEW_PER_ROUND = 6
-_SWAPS_PER_ROUND = 2
+_SWAPS_PER_ROUND = 4
+_SEARCHES_PER_ROUND = 1_250
 _BROKEN_KEPT = 8
 
 
 def plan(
-    survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]], seed: int
+    survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]], elapsed_s: float
 ) -> list[list[Target]]:
     """Each host's targets. `unconfirmed` has the plans that agents have not yet reported on."""
     count, reports = len(survey.hosts), [prober.report for prober in survey.probers]
@@ -44,13 +46,13 @@ def plan(
     if count <= ALL_PAIRS_HOSTS:
         steps = range(1, min(count, limits.PROBE_TARGETS + 1))
         return [[usual[(host + step) % count] for step in steps] for host in range(count)]
-    search = _NeighbourSearch(survey, table, unconfirmed, seed)
+    search = _NeighbourSearch(survey, table, unconfirmed)
     # A power of two, so that a host joining seldom changes everyone's plan.
     slow = targets(max(PROBE_EVERY_S, 2 ** math.ceil(math.log2(count / LANDMARK_ANSWERS_PER_S))))
     return [
         [slow[landmark] for landmark in search.landmarks if landmark != host]
         + [usual[peer] for peer in sorted(peers)]
-        for host, peers in enumerate(search.run())
+        for host, peers in enumerate(search.run(swapping=elapsed_s / SWAP_EVERY_S))
     ]
 
 
@@ -58,10 +60,10 @@ class _NeighbourSearch:
     """One round: each host keeps its nearest targets and tries a few that may be nearer."""
 
     def __init__(
-        self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]], seed: int
+        self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]]
     ) -> None:
         self._survey, self._table, self._unconfirmed = survey, table, unconfirmed
-        self._seed = seed
+        self._random = np.random.default_rng(table.measurements.version)
         self._usable = survey.present & ~np.array([host.udp_blocked for host in survey.hosts])
         self.landmarks = _landmarks(table.names, self._usable.tolist())
         self._room = limits.PROBE_TARGETS - LANDMARKS
@@ -69,19 +71,33 @@ class _NeighbourSearch:
         self._probers = [0] * len(survey.hosts)
         self._expected_us = _flattering_estimates(table)
 
-    def run(self) -> list[set[int]]:
+    def run(self, swapping: float) -> list[set[int]]:
+        """Of the hosts whose budget is full, the share `swapping` trade some targets in."""
         for host, successor in _ring(self._survey):
             self._add(host, successor)
-        searching = [host for host in range(len(self._peers)) if self._keep_targets(host)]
-        scout = Scout(self._table, self._usable, self.landmarks, self._seed)
-        for host in searching:
+        ready = [host for host in range(len(self._peers)) if self._is_ready(host)]
+        keen = [h for h in ready if not self._is_full(h) or self._random.random() < swapping]
+        searching = set(self._random.permutation(keen)[:_SEARCHES_PER_ROUND].tolist())
+        for host in range(len(self._peers)):
+            self._keep_targets(host, self._room - _SWAPS_PER_ROUND * (host in searching))
+        scout = Scout(self._table, self._usable, self.landmarks, self._random)
+        for host in sorted(searching):
             goal = min(self._room, len(self._peers[host]) + _NEW_PER_ROUND)
-            for peer in scout.candidates(host):
+            for peer in scout.candidates(host, at_random=self._is_full(host)):
                 if self._add(host, peer):
                     scout.will_probe(host, peer)
                 if len(self._peers[host]) >= goal:
                     break
         return self._peers
+
+    def _is_full(self, host: int) -> bool:
+        return len(self._survey.probers[host].peers) > limits.PROBE_TARGETS - _SWAPS_PER_ROUND
+
+    def _is_ready(self, host: int) -> bool:
+        """Whether it has reported on all of its last plan."""
+        prober = self._survey.probers[host]
+        busy = prober.pending or prober.node in self._unconfirmed
+        return bool(self._usable[host] and prober.peers and not busy)
 
     def _add(self, host: int, peer: int) -> bool:
         peers = self._peers[host]
@@ -91,13 +107,11 @@ class _NeighbourSearch:
             self._probers[peer] += 1
         return added
 
-    def _keep_targets(self, host: int) -> bool:
-        """Carry over a host's targets, and say whether it is ready to try new ones."""
+    def _keep_targets(self, host: int, most: int) -> None:
         prober, index = self._survey.probers[host], self._table.index
         names = [*prober.peers, *prober.pending]
         if sent := self._unconfirmed.get(prober.node):
             names = [target.host for target in sent]
-        ready = bool(self._usable[host] and prober.peers and not prober.pending and not sent)
         peers = np.array([index[name] for name in names if name in index], np.intp)
         # A pair that is dropped gets an estimate. So keep those that the estimate would flatter,
         # and above all those that are broken.
@@ -106,9 +120,8 @@ class _NeighbourSearch:
         expected = self._expected_us.get(host, {})
         rtts = np.minimum(rtts, [expected.get(peer, math.inf) for peer in peers.tolist()])
         for peer in peers[rtts.argsort(kind="stable")].tolist():
-            if not ready or len(self._peers[host]) < self._room - _SWAPS_PER_ROUND:
+            if len(self._peers[host]) < most:
                 self._add(host, peer)
-        return ready
 
 
 def _flattering_estimates(table: Table) -> dict[int, dict[int, float]]:

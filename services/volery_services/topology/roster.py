@@ -8,7 +8,7 @@ import numpy as np
 
 from volery import limits
 from volery.topology.measurements import Floats
-from volery.topology.messages import REPORT_EVERY_S, Report, Sample
+from volery.topology.messages import NAME_CHARACTERS, REPORT_EVERY_S, Report, Sample
 
 FORGET_AFTER_S = 60.0
 LONGEST_PERIOD_S = 20.0
@@ -52,9 +52,10 @@ class Roster:
         self._listening_since = now
 
     def hear(self, node: str, report: Report, now: float) -> Member | None:
-        """Take in a report. None if the roster has no room for its node."""
+        """Take in a report. None if its node is beyond the limits."""
         former = self.members.get(node)
-        if former is None and len(self.members) >= limits.TOPOLOGY_NODES:
+        is_full = former is None and len(self.members) >= limits.TOPOLOGY_NODES
+        if is_full or len(node) > NAME_CHARACTERS:
             return None
         moved = former is None or former.report.host != report.host
         if moved and self._nodes_on[report.host] >= limits.NODES_PER_HOST:

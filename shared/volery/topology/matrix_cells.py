@@ -35,9 +35,9 @@ def decimal_mark(cells: Collection[str], delimiter: str) -> str | None:
     if "." in marks or "," in marks:
         return "." if marks.count(".") >= marks.count(",") else ","
     if not any("," in cell for cell in cells if _marks(cell)):
-        # 1.234 is a fraction, except that beside 950, in a file with semicolons, it may not be.
+        # 1.234 is a fraction, except that beside 950, as some spreadsheets save it, it may not be.
         whole = any(cell.isdigit() and cell.strip("0") for cell in cells)
-        return None if delimiter == ";" and whole else "."
+        return None if delimiter in ";\t" and whole else "."
     return None
 
 

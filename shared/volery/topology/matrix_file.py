@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -18,6 +19,7 @@ from volery.topology.snapshot import Topology
 
 _DELIMITERS = "\t;|,"
 _LINES_SAMPLED = 20
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
 
 
 class _Row(NamedTuple):
@@ -68,7 +70,7 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _is_comment(line: str) -> bool:
-    return line.startswith("#") and not line.upper().startswith("#N/A")
+    return line.startswith("#") and not _SPREADSHEET_ERROR.match(line)
 
 
 def _table(lines: list[str], delimiter: str) -> list[_Row]:
@@ -146,8 +148,14 @@ def _has_numbers_for_names(rows: list[_Row]) -> bool:
     corner, *above = rows[0].cells
     if not above or sorted(above) != sorted(row.cells[0] for row in rows[1:]):
         return False
-    diagonal = (cell for at, row in enumerate(rows) for cell in row.cells[at : at + 1])
-    return is_name(corner) or (not corner and (above[0] == "0" or not all(map(is_gap, diagonal))))
+    if corner or not all(name.isdigit() for name in above):
+        return is_name(corner) and not re.search(r"\d", corner)
+    if above == [str(number) for number in range(len(above))]:
+        return True
+    if all(is_gap(cell) for at, row in enumerate(rows) for cell in row.cells[at : at + 1]):
+        return False
+    cause = "these could be hosts or distances; write `host` or 0 in the empty first cell"
+    raise _Refusal(rows[0].line, cause)
 
 
 def _distinct(names: list[tuple[int, str]]) -> list[str]:

@@ -16,6 +16,8 @@ PROBE_PLAN = "probes"
 VERSIONS = subjects.internal("topology.version")
 PAGES = subjects.internal("topology.page")
 
+NAME_CHARACTERS = 255
+"""As long as a DNS name can be."""
 PROBE_EVERY_S = 2.0
 """How often a target is probed, unless it is a landmark of a large cluster."""
 REPORT_EVERY_S = 2.0
@@ -24,10 +26,17 @@ REPORT_EVERY_S = 2.0
 Source = Literal["measured", "estimated", "unreachable", "unknown"]
 Linkage = Literal["min", "max", "avg"]
 
-Name = Annotated[str, Field(min_length=1, max_length=255)]
-Address = Annotated[
-    str, Field(max_length=64), AfterValidator(lambda text: str(ipaddress.ip_address(text)))
-]
+
+def _one_hosts_address(text: str) -> str:
+    """Agents send to it as it is, so it may need no look-up and reach no more than one host."""
+    address = ipaddress.ip_address(text)
+    if address.is_multicast or address.is_unspecified or "%" in text:
+        raise ValueError("other hosts cannot send probes to this address")
+    return str(address)
+
+
+Name = Annotated[str, Field(min_length=1, max_length=NAME_CHARACTERS)]
+Address = Annotated[str, Field(max_length=64), AfterValidator(_one_hosts_address)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Period = Annotated[float, Field(gt=0, le=600)]
 Reading = Annotated[float, Field(allow_inf_nan=True)]

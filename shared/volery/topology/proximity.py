@@ -110,10 +110,14 @@ def grow(field: Field, centres: Indices) -> Iterator[tuple[Indices, Floats]]:
 
 
 def _radii(field: Field, hosts: Indices, wanted: int) -> Floats:
-    distances, each = field.distances(hosts), np.arange(len(hosts))
-    order = distances.argsort(axis=1)
-    last = (field.slots[order].cumsum(axis=1) >= wanted).argmax(axis=1)
-    radii: Floats = distances[each, order[each, last]]
+    # Positive floats order as their bits do, so slots can ride in the low half of each key.
+    # numpy partitions plain values several times faster than it does indices.
+    keys = field.distances(hosts).view(np.int32).astype(np.int64) << 32 | field.slots
+    if wanted < len(field):
+        keys = np.partition(keys, wanted - 1, axis=1)[:, :wanted]
+    keys.sort(axis=1)
+    last = ((keys & 0xFFFFFFFF).cumsum(axis=1) >= wanted).argmax(axis=1)
+    radii: Floats = (keys[np.arange(len(hosts)), last] >> 32).astype(np.int32).view(np.float32)
     return radii
 
 

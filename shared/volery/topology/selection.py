@@ -31,6 +31,7 @@ class Offer:
 class Demand:
     ranks: int
     rank_cpus: float = 1
+    """The ranks use the same wherever they go, so the least waste is the fewest CPUs taken."""
     one_per_host: bool = False
     single_host: bool = False
     exclusive: bool = False
@@ -90,12 +91,11 @@ def _choose(
     millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
 
     def best_of(among: Field, hosts: Indices) -> Indices | None:
+        among = among.only(hosts)
         if demand.exclusive:
-            found = least_wasteful(
-                among.only(hosts), np.take(millicpus, hosts), demand.ranks, bound
-            )
+            found = least_wasteful(among, np.take(millicpus, hosts), demand.ranks, bound)
         else:
-            found = tightest(among.only(hosts), demand.ranks)
+            found = tightest(among, demand.ranks)
         return None if found is None else hosts[found]
 
     if demand.anywhere and not (demand.exclusive or demand.near):
