@@ -197,9 +197,13 @@ class AsyncClient:
         try_s = _FIRST_TRY_S
         while True:
             try:
-                return await bus.request(subject, request, reply, wait_s + try_s)
+                answer = await bus.request(subject, request, reply, wait_s + try_s)
             except VoleryError as error:
                 if error.code != "unavailable" or time.monotonic() >= give_up_at:
                     raise
+                bus.note_silence()
+            else:
+                bus.note_answer()
+                return answer
             await asyncio.sleep(_RESEND_PAUSE_S)
             try_s = min(try_s + 0.1, _LONGEST_TRY_S)

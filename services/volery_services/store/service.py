@@ -35,7 +35,7 @@ async def run(bus: Bus, max_bytes: int, max_age_s: float) -> None:
         answering(bus, subjects.from_any_node("output"), OutputChunk, put, _QUEUE),
         answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs, _QUEUE),
     ):
-        await asyncio.Future()
+        await output.stay_in_touch()
 
 
 class _Pager:
@@ -48,6 +48,7 @@ class _Pager:
         self._request = request
         self._chunks: list[LogChunk] = []
         self._room = _PAGE_BYTES
+        self._is_confirmed = False
         self._began_at = clock.now()
 
     async def read(self) -> api.LogPage:
@@ -76,7 +77,11 @@ class _Pager:
             if self._is_full():
                 return reading.cursor, False
         if source.over and (request.rank is None or source.ranks == 1):
-            self._add(reading.finish())
+            if (missing := reading.finish()) and not self._is_confirmed:
+                await self._output.confirm_leader()
+                self._is_confirmed = True
+                return await self._read(reading)
+            self._add(missing)
         if request.follow and not source.over:
             return reading.cursor, True
         if request.follow and not source.last:

@@ -1,0 +1,34 @@
+"""What the servers of a three-server bus say about their streams."""
+
+import asyncio
+import contextlib
+
+import nats.errors
+
+from tests.support.waiting import eventually
+from volery import VoleryError
+from volery.bus import Bus
+from volery.home import SERVICE_CREDENTIAL, Credential
+
+_HEARD_NS = 2e9
+
+
+def wait_until_replicated(cluster):
+    """Wait until every server has all of every stream, and return who leads each stream."""
+
+    async def leaders():
+        with contextlib.suppress(nats.errors.Error, VoleryError):
+            async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+                streams = await bus.connection.jetstream(timeout=1).streams_info()
+            if streams and all(_is_replicated(stream.cluster) for stream in streams):
+                return {s.config.name: s.cluster.leader.replace("volery", "bus") for s in streams}
+        return None
+
+    return eventually(lambda: asyncio.run(leaders()), every_s=0.2)
+
+
+def _is_replicated(group):
+    if not (group and group.leader and group.replicas):
+        return False
+    # A deposed leader that has just come back still calls its followers current.
+    return all(r.current and not r.lag and r.active < _HEARD_NS for r in group.replicas)
