@@ -52,7 +52,7 @@ _FOREVER_S = 3600
 _PROBE_EVERY_S = 0.05
 _ANSWER_S = 0.5
 _STEADY_PROBES = 20
-_MOST_PROBES = 2000
+_MOST_PROBES = 1000
 _STREAMS = {
     "VOLERY_LOG": "volery.log",
     "VOLERY_LEADER_SCHEDULER": "volery.leader.scheduler",
@@ -179,9 +179,8 @@ def _bystander(cluster: Cluster) -> Iterator[Callable[[float], float]]:
 
 
 def _leader(cluster: Cluster, role: str) -> Service:
-    """Stores have no leader: both serve, and either will do."""
     pair = cluster[f"{role}-1"], cluster[f"{role}-2"]
-    return eventually(lambda: next((s for s in pair if s.leads or role == "store"), None))
+    return eventually(lambda: next((s for s in pair if s.leads), None))
 
 
 def _replace(services: list[Service], until: str) -> None:

@@ -27,8 +27,7 @@ class _Shell:
         bus = self._bus
         async with listening(bus, subjects.internal(Roster.kind), Roster, self._on_roster):
             while True:
-                while not self._leadership.holds:  # noqa: ASYNC110
-                    await asyncio.sleep(TICK_S / 2)
+                await self._leadership.until(holds=True)
                 heartbeats = subjects.from_any_node(Heartbeat.kind)
                 async with listening(bus, heartbeats, Heartbeat, self._on_heartbeat):
                     await self._judge()

@@ -1,17 +1,12 @@
 """Tasks' output in JetStream: chunks under the token of their attempt, oldest dropped first."""
 
-import asyncio
-import contextlib
-
 from nats.js.api import DiscardPolicy, StreamConfig
 
 from volery.bus import Bus
-from volery.errors import VoleryError
 from volery.protocol import OutputChunk
 from volery.runtime.streams import Stream
 from volery.wire import decode, encode
 
-_IN_TOUCH_S = 1.0
 _MOST_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
 
 
@@ -30,13 +25,6 @@ class Output:
 
     async def open(self) -> None:
         await self._stream.open()
-
-    async def stay_in_touch(self) -> None:
-        """No request reaches a store on a cut-off server. Its own unanswered calls move it on."""
-        while True:
-            await asyncio.sleep(_IN_TOUCH_S)
-            with contextlib.suppress(VoleryError):
-                await self._stream.get(1)
 
     async def put(self, chunk: OutputChunk) -> None:
         """A resent chunk is stored twice. Readers drop the repeat by its offset."""

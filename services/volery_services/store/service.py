@@ -1,4 +1,7 @@
-"""The store's shell. It keeps nothing in memory, so all instances serve at once."""
+"""The store's shell. It keeps nothing in memory, so a moment with two leaders does no harm.
+
+Instances do not share a queue group: nats-server 2.9 never drops a frozen member that has mail.
+"""
 
 import asyncio
 
@@ -7,12 +10,12 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.protocol import Locate, Located, OutputChunk, Source
 from volery.runtime import clock
+from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering
 from volery.status import LogChunk
 from volery_services.store.output import Output
 from volery_services.store.reading import Reading
 
-_QUEUE = "store"
 _LOCATE_S = 1.0
 _PAGE_BYTES = 320 * limits.KIB
 _PAGE_S = 0.5
@@ -31,11 +34,14 @@ async def run(bus: Bus, max_bytes: int, max_age_s: float) -> None:
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
         return await _Pager(bus, output, subjects.user_of(subject), request).read()
 
-    async with (
-        answering(bus, subjects.from_any_node("output"), OutputChunk, put, _QUEUE),
-        answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs, _QUEUE),
-    ):
-        await output.stay_in_touch()
+    async with Leadership.campaign(bus, "store") as leadership:
+        while True:
+            await leadership.until(holds=True)
+            async with (
+                answering(bus, subjects.from_any_node("output"), OutputChunk, put),
+                answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs),
+            ):
+                await leadership.until(holds=False)
 
 
 class _Pager:
