@@ -1,0 +1,141 @@
+"""Stands in for the agent's shell and its `Ranks`, around the real `Agent`."""
+
+from dataclasses import dataclass
+
+from tests.simulation.keeper import Keeper
+from tests.simulation.world import Bell, Process
+from volery.protocol import Cause, Heartbeat, Join, Pulse, RankEnd, Report
+from volery_services.agent.core import Agent
+from volery_services.agent.effects import Discard, GiveUp, Launch, Renew, Resume, Stop
+
+_DETACH_S, _EVICT_S = 1.0, 25.0
+
+
+@dataclass
+class _Tended:
+    keeper: Keeper
+    has_started: bool = False
+    is_ending: bool = False
+    has_ended: bool = False
+    is_discarded: bool = False
+
+
+class AgentProcess(Process):
+    DELICATE_POINTS = ("before a launch", "before a resume", "before a report")
+
+    def __init__(self, node):
+        super().__init__(node.world, node.name, node.clock)
+        self._node = node
+        self._core = Agent(node.identity, self.world.token(), node.profile)
+        self._tended = {}
+        self._news = Bell(self)
+        node.network.subscribe(self, node.name, self._receive)
+        for keeper in node.keepers.values():
+            self.world.count(self.name, "ranks adopted", keeper.assignment.key)
+            pauses = keeper.brief.spec.pauses_when_cut_off
+            self._core.adopt(keeper.assignment, keeper.rank_start, keeper.launched_at, pauses)
+            self._tend(keeper)
+        self.start(self._loop())
+
+    def crash(self):
+        super().crash()
+        for tended in self._tended.values():
+            tended.keeper.disconnect()
+
+    def leave(self, evict):
+        """Exit as on SIGTERM. The caller runs this routine, to learn when it is over."""
+        core, began_at = self._core, self.clock.now()
+        core.leave(evict, began_at)
+        self._news.ring()
+        while not core.has_left and (waited_s := self.clock.now() - began_at) < _EVICT_S:
+            are_running = any(not tended.has_ended for tended in self._tended.values())
+            is_worth_waiting = evict and (are_running or core.session.is_live(self.clock.now()))
+            if waited_s > _DETACH_S and not is_worth_waiting:
+                break
+            yield 0.1
+        for tended in self._tended.values() if evict else ():
+            tended.keeper.send(tended.keeper.kill)
+        self.crash()
+
+    def _receive(self, _sender, message):
+        self._core.receive(message, now := self.clock.now())
+        if isinstance(message, Pulse) and self._core.session.is_live(now):
+            self._node.harm.recover()
+        self._news.ring()
+
+    def _loop(self):
+        while True:
+            for effect in self._core.flush(self.clock.now()):
+                yield from self.passing(f"before a {type(effect).__name__.lower()}")
+                self._perform(effect)
+            yield self._news.within(max(self._core.next_deadline - self.clock.now(), 0.001))
+
+    def _perform(self, effect):
+        match effect:
+            case Heartbeat():
+                self._node.network.publish(self, "heartbeat", effect)
+            case Join() | Report():
+                self._node.network.publish(self, "scheduler", effect)
+            case Launch():
+                keeper = self._node.keepers[effect.assignment.key] = Keeper(self._node, effect)
+                keeper.send(keeper.run, effect.lease_until)
+                self._tend(keeper)
+            case Renew() | Resume() | Stop() | Discard() if effect.key in self._tended:
+                self._instruct(self._tended[effect.key], effect)
+            case GiveUp():
+                self.after(0, self._node.restart_agent)
+
+    def _instruct(self, tended, effect):
+        self.world.note(self.name, "tells a keeper", effect)
+        keeper = tended.keeper
+        match effect:
+            case Renew():
+                keeper.send(keeper.renew, effect.until)
+            case Resume():
+                keeper.send(keeper.resume, effect.until)
+            case Stop():
+                keeper.send(keeper.stop)
+            case Discard():
+                keeper.send(keeper.kill)
+                tended.is_discarded = True
+                self._release_if_gone(tended)
+
+    def _tend(self, keeper):
+        self._tended[keeper.assignment.key] = _Tended(keeper)
+        keeper.connect(self)
+        if keeper.brief.spec.service:
+            self._core.on_health(keeper.assignment.key, True, self.clock.now())
+
+    def on_status(self, keeper, status):
+        """A status of None means that the keeper has died and left no word."""
+        key = keeper.assignment.key
+        if (tended := self._tended.get(key)) is None or tended.is_ending:
+            return
+        if status and status.has_started and not tended.has_started:
+            tended.has_started = True
+            self._core.on_started(key, keeper.rank_start, self.clock.now())
+        if status is None or status.end:
+            tended.is_ending = True
+            self.advance(self._see_out(tended, status))
+        elif status.is_paused:
+            self._core.on_paused(key)
+        self._news.ring()
+
+    def _see_out(self, tended, status):
+        while (stray := tended.keeper.program) and stray.is_alive:
+            stray.kill()
+            yield 0.02
+        tended.has_ended = True
+        self._release_if_gone(tended)
+        if self.world.chance(0.3):
+            yield self.world.between(0.001, 2)  # Its output is being stored.
+        end = status.end if status else RankEnd(cause=Cause.LOST, detail="the task's keeper died")
+        self._core.on_ended(tended.keeper.assignment.key, end, self.clock.now())
+        self._news.ring()
+
+    def _release_if_gone(self, tended):
+        if tended.has_ended and tended.is_discarded:
+            key = tended.keeper.assignment.key
+            del self._tended[key], self._node.keepers[key]
+            self._core.on_gone(key, self.clock.now())
+            self._news.ring()

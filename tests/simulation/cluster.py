@@ -1,0 +1,72 @@
+"""One run: a cluster works through a storm of faults, heals, and must then come to rest."""
+
+from tests.simulation.audit import Audit
+from tests.simulation.detector import DetectorProcess
+from tests.simulation.faults import Nemesis
+from tests.simulation.jetstream import Stream
+from tests.simulation.network import Network
+from tests.simulation.node import Node
+from tests.simulation.promises import Promise, demand
+from tests.simulation.scheduler import SchedulerProcess
+from tests.simulation.spells import Spells
+from tests.simulation.users import Users
+from tests.simulation.world import World
+
+_ROLES = {"scheduler": SchedulerProcess, "detector": DetectorProcess}
+_AUDIT_EVERY_S = 0.25
+_PATIENCE_S = 600
+
+
+def simulate(seed, trace=None):
+    """Run one seed and return its totals. `trace` is called with a line for each step."""
+    world = World(seed, trace)
+    try:
+        Cluster(world).run()
+    except Exception as error:
+        error.add_note(f"seed {seed}, at {world.now:.4f} s; replay it with")
+        error.add_note(f"  python -m tests.simulation --first {seed} --seeds 1 --trace")
+        raise
+    world.totals["simulated seconds"] = round(world.now)
+    return world.totals
+
+
+class Cluster:
+    def __init__(self, world):
+        self.world = world
+        # Only in a long storm does an attempt grow old enough for its grace to grow too.
+        self.storm_s = world.random.uniform(90, 140) if world.chance(0.12) else 25
+        self.turmoil = Spells(world)
+        """When the control plane was not well."""
+        self.scripts = {}
+        self.network = Network(world)
+        self.audit = Audit(self)
+        self.log = Stream(self.audit.on_record)
+        self.scheduler_register, self.detector_register = Stream(), Stream()
+        self.services = {}
+        for role in _ROLES:
+            for number in range(world.random.choice([1, 2, 2, 2, 3])):
+                self.start_service(f"{role}-{number}")
+        names = [f"node-{letter}" for letter in "abcd"[: world.random.randint(3, 4)]]
+        self.nodes = {name: Node(self, name) for name in names}
+        self.users = Users(self)
+        self._nemesis = Nemesis(self)
+
+    @property
+    def is_stormy(self):
+        return self.world.now < self.storm_s
+
+    def start_service(self, name):
+        self.services[name] = _ROLES[name.partition("-")[0]](self, name)
+
+    def run(self):
+        while self.is_stormy or any(self._leftovers()):
+            if self.world.now > self.storm_s + _PATIENCE_S:
+                demand(Promise.FINISHES, False, "; ".join(self._leftovers()))
+            self.world.run_for(_AUDIT_EVERY_S)
+            self.audit.check_silent_nodes()
+
+    def _leftovers(self):
+        if self._nemesis.under_way:
+            yield "a fault is under way"
+        yield from (f"the submitter of {key} waits" for key in self.users.waiting)
+        yield from self.audit.leftovers()

@@ -1,0 +1,53 @@
+"""A machine: its clock, its disk, and the agent, keepers and programs on it."""
+
+from tests.simulation.agent import AgentProcess
+from tests.simulation.spells import Spells
+from tests.simulation.world import Clock
+from volery.protocol import Profile
+
+GIB = 1 << 30
+
+
+class Node:
+    def __init__(self, cluster, name):
+        self.world = world = cluster.world
+        self.name = name
+        self.network = cluster.network
+        self.audit = cluster.audit
+        self.scripts = cluster.scripts
+        self.profile = Profile(
+            host=name,
+            address=name,
+            millicpus=world.random.randint(2, 4) * 1000,
+            memory_bytes=world.random.randint(2, 4) * GIB,
+        )
+        self.harm = Spells(world, lingers=True)
+        """Any fault of the node or its link, until its agent holds a lease again."""
+        self.silence = Spells(world)
+        self.programs = []
+        self.replace_disk()
+        self.boot()
+
+    @property
+    def processes(self):
+        """Keepers come before programs: a thawed program's moment of running is a stated limit."""
+        return [*self.keepers.values(), *self.programs, self.agent]
+
+    def replace_disk(self):
+        self.identity = self.world.token()
+        self.keepers = {}
+
+    def boot(self):
+        self.clock = Clock(self.world)
+        self.start_agent()
+
+    def start_agent(self):
+        self.agent = AgentProcess(self)
+
+    def restart_agent(self):
+        self.agent.crash()
+        self.start_agent()
+
+    def power_off(self):
+        for process in self.processes:
+            process.crash()

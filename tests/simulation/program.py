@@ -1,0 +1,124 @@
+"""A rank's processes. What they really did is the truth that the promises are held against."""
+
+import math
+from dataclasses import dataclass
+
+from tests.simulation.world import Bell, Process
+
+_SIGKILL_CODE, _SIGTERM_CODE = 137, 143
+
+
+@dataclass(frozen=True)
+class Script:
+    """How a job's program behaves."""
+
+    work_s: float = math.inf
+    failing_attempts: int = 0
+    """So many of each task's first attempts end in a failure of its own."""
+    obeys_term: bool = True
+    is_fragile: bool = False
+    """It fails when it has been paused, or when a fellow rank dies, as if by a broken socket."""
+
+
+class Program(Process):
+    def __init__(self, node, assignment, brief, on_exit):
+        name = f"{brief.id}[{assignment.task}]#{assignment.attempt}.{assignment.rank}"
+        super().__init__(node.world, name, node.clock)
+        self.node = node
+        self.spec = brief.spec
+        self.task = (brief.id, assignment.task)
+        self.attempt = assignment.attempt
+        self.rank = assignment.rank
+        self.on_exit = on_exit
+        """None once its keeper has died, which makes it a stray."""
+        self.has_completed = self.has_failed_by_itself = False
+        self._audit = node.audit
+        self._script = node.scripts[brief.spec.key]
+        self._is_paused = self._is_killed = False
+        self._worked_s, self._working_since = 0.0, self.clock.now()
+        self._exit_code = None
+        self._disturbed = Bell(self)
+        node.programs.append(self)
+        self.world.count(name, "ranks started", node.name)
+        self._audit.on_start(self)
+        self.start(self._live())
+
+    @property
+    def is_running(self):
+        return self.is_alive and not (self._is_paused or self._is_killed or self.is_stalled)
+
+    @property
+    def worked_s(self):
+        return self._worked_s + (0 if self._is_paused else self.clock.now() - self._working_since)
+
+    def pause(self):
+        self.world.count(self.name, "ranks paused")
+        self._worked_s, self._is_paused = self.worked_s, True
+        self._disturbed.ring()
+
+    def resume(self):
+        self.world.count(self.name, "ranks resumed")
+        self._working_since, self._is_paused = self.clock.now(), False
+        self._audit.on_running(self)
+        self._disturbed.ring()
+        self.disturb()
+
+    def wake(self):
+        super().wake()
+        self._audit.on_running(self)
+
+    def disturb(self):
+        if self._script.is_fragile:
+            self._exit_soon(1)
+
+    def terminate(self):
+        self._note_overrun()
+        if self._script.obeys_term:
+            self._exit_soon(self.world.random.choice([0, _SIGTERM_CODE]))
+
+    def kill(self):
+        """It runs no more, but may be slow to let go of its resources."""
+        if not self._is_killed:
+            self._note_overrun()
+            self._is_killed = True
+            self.after(self.world.between(0.001, 1), self._exit, _SIGKILL_CODE)
+
+    def crash(self):
+        super().crash()
+        self.node.programs.remove(self)
+        if not self.has_completed:
+            for fellow in self._audit.ranks_of(self.task, self.attempt):
+                fellow.deliver(fellow.disturb)
+
+    def _live(self):
+        while not self._is_killed:
+            left_s = self._script.work_s - self.worked_s
+            if self._is_paused:
+                yield self._disturbed.within(math.inf)
+            elif self._exit_code is not None:
+                return self._exit(self._exit_code)
+            elif left_s > 0:
+                yield self._disturbed.within(left_s + 1e-6)
+            else:
+                fails = self.rank == 0 and self.attempt <= self._script.failing_attempts
+                self.has_completed = not fails
+                self.has_failed_by_itself |= fails
+                return self._exit(int(fails))
+        return None
+
+    def _exit_soon(self, code):
+        def decide():
+            self._exit_code = code
+            self._disturbed.ring()
+
+        self.after(self.world.between(0.001, 2), decide)
+
+    def _note_overrun(self):
+        if self.spec.time and self.worked_s >= self.spec.time.total_seconds():
+            self.has_failed_by_itself = True
+
+    def _exit(self, code):
+        self.world.note(self.name, "exits with", code)
+        self.crash()
+        if self.on_exit:
+            self.on_exit(code)

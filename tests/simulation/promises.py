@@ -1,0 +1,33 @@
+"""What a run is held to."""
+
+from enum import StrEnum
+
+
+class Promise(StrEnum):
+    ONE_HISTORY = "the log has one writer at a time"
+    REPLAY = "the replayed log and a snapshot equal the leader's state"
+    JOB_KEPT = "an acknowledged job is in the log, once"
+    JOB_KNOWN = "a live job is never reported unknown"
+    END_IS_FINAL = "a task whose end is logged never runs again"
+    END_IS_TRUE = "a task is completed only if all its ranks did their work"
+    NO_OVERLAP = "two attempts of a task never run at once"
+    STARTS_ONCE = "an attempt starts once, and so does a task that allows no requeue"
+    IN_ORDER = "a job starts only after the jobs that it waits for"
+    WITHIN_CAPACITY = "no node runs more than it offers"
+    MOVES_IN_TIME = "a silent node's work is requeued in time"
+    SURVIVES_BLIP = "no attempt is given up before its grace has passed"
+    SURVIVES_OUTAGE = "an outage of the control plane alone requeues nothing"
+    FAIR_BLAME = "the cluster's faults are not charged to the job"
+    HAS_REASON = "every wait and every end has a reason"
+    FINISHES = "once the faults stop, all work finishes and nothing is left"
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, evidence):
+        super().__init__(f"broken: {promise}: {evidence}")
+        self.promise = promise
+
+
+def demand(promise, holds, evidence):
+    if not holds:
+        raise Broken(promise, evidence)

@@ -1,0 +1,109 @@
+"""People who submit jobs, watch them, cancel them and look after the nodes."""
+
+import itertools
+import math
+
+from tests.simulation.program import Script
+from tests.simulation.scheduler import Ask
+from tests.simulation.world import Bell, Clock, Process
+from volery import api
+from volery.errors import VoleryError
+from volery.spec import JobSpec
+from volery.status import NodeState
+
+_RESEND_S = 1.2
+
+
+class Users(Process):
+    def __init__(self, cluster):
+        super().__init__(cluster.world, "users", Clock(cluster.world))
+        self.waiting = []
+        """The keys of the jobs whose submitters have yet to see them end."""
+        self._cluster = cluster
+        self._numbers = itertools.count()
+        self._open = {}
+        self._acknowledged = []
+        cluster.network.subscribe(self, self.name, self._on_answer)
+        for number in range(self.world.random.randint(4, 10)):
+            self.waiting.append(key := f"key-{number}")
+            self.start(self._use(key))
+        self.start(self._keep_nodes_in_service())
+
+    def ask(self, verb, request):
+        """Resend until there is an answer, as the real client does."""
+        ask, replies, bell = Ask(next(self._numbers), verb, request), [], Bell(self)
+        self._open[ask.number] = (replies, bell)
+        while not replies:
+            self._cluster.network.publish(self, "scheduler", ask)
+            yield bell.within(_RESEND_S)
+        return replies[0]
+
+    def _on_answer(self, _sender, answer):
+        self._cluster.audit.on_answer(*answer)
+        if waiter := self._open.pop(answer.ask.number, None):
+            waiter[0].append(answer.reply)
+            waiter[1].ring()
+
+    def _use(self, key):
+        world = self.world
+        yield self._cluster.storm_s * world.random.random() ** 2
+        spec, self._cluster.scripts[key] = self._invent_job(key)
+        while isinstance(reply := (yield from self.ask("submit", spec)), VoleryError):
+            yield _RESEND_S
+        world.count(self.name, "jobs", reply.id, self._cluster.scripts[key])
+        self._acknowledged.append(reply.id)
+        job = api.AboutJob(id=reply.id)
+        yield from self.ask("status", job)
+        if spec.service:
+            yield from self._run_service(job, spec.replicas)
+        elif world.chance(0.15):
+            yield world.between(0.001, 20)
+            yield from self.ask("cancel", job)
+        while not (status := (yield from self.ask("status", job))).state.ended:
+            yield world.between(1, 8)
+        world.count(self.name, f"jobs {status.state}", status.id)
+        self.waiting.remove(key)
+
+    def _run_service(self, job, replicas):
+        """It must come up to strength once the faults have stopped. Then it is cancelled."""
+        while True:
+            yield self.world.between(2, 15)
+            if self._cluster.is_stormy:
+                replicas = self.world.random.randint(0, 3)
+            yield from self.ask("scale", api.Scale(id=job.id, replicas=replicas))
+            healthy = (yield from self.ask("endpoints", job)).endpoints
+            if len(healthy) == replicas and not self._cluster.is_stormy:
+                return (yield from self.ask("cancel", job))
+
+    def _keep_nodes_in_service(self):
+        """After the storm, undo quarantines, and drains that were delayed past their resume."""
+        yield self._cluster.storm_s
+        while True:
+            yield 5
+            for node in (yield from self.ask("nodes", api.ListNodes())).nodes:
+                if node.state in (NodeState.DRAINING, NodeState.MAINTENANCE):
+                    yield from self.ask("resume", api.AboutNode(node=node.name))
+
+    def _invent_job(self, key):
+        world, pick = self.world, self.world.random.choice
+        fields = {"command": ["work"], "key": key, "memory": pick([0, 0, "512M", "1G"])}
+        fields |= {"kill_wait": pick([0, 1, 10]), "grace": pick([None] * 8 + [5, 12])}
+        if world.chance(0.1):
+            fields |= {"service": True, "replicas": pick([1, 2, 3]), "cpus": 0.5, "memory": 0}
+            return JobSpec(**fields), Script(math.inf, obeys_term=world.chance(0.7))
+        shape = pick([{}, {}, {}, {"array": pick(["0-2", "1-11:2"])}, *_GANGS])
+        is_long = "array" not in shape and world.chance(0.4)
+        work_s = self._cluster.storm_s * 0.8 if is_long else world.between(0.01, 12)
+        fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}
+        fields |= {"requeues": pick([0, 1, 5, 5, 5])}
+        if world.chance(0.1):
+            fields["on_disconnect"] = "continue"
+        if world.chance(0.25):
+            fields["time"] = f"{math.ceil(work_s * pick([0.5, 1.1]))}s"
+        if self._acknowledged and world.chance(0.25):
+            fields[pick(["after", "after_any", "after_failure"])] = [pick(self._acknowledged)]
+        failing = 0 if is_long else pick([0, 0, 0, 1, 2])
+        return JobSpec(**fields), Script(work_s, failing, world.chance(0.7), world.chance(0.3))
+
+
+_GANGS = ({"ranks": 3}, {"nodes": 2})
