@@ -41,10 +41,10 @@ class SchedulerProcess(Contender):
         yield from self.log.catch_up()
         self.start(self.campaign())
         while True:
-            if elected := self.leads():
+            if self.candidate.holds:
                 yield from self.passing("before reading")
             yield from self.log.catch_up()
-            if elected:
+            if self.leads():
                 yield from self._lead()
             else:
                 yield self.won.within(_FOLLOW_S)
@@ -64,6 +64,7 @@ class SchedulerProcess(Contender):
 class _Term:
     def __init__(self, process):
         self._process = process
+        self._election = process.candidate.term
         clock, state = process.clock, process.log.state
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
         self._core = Scheduler(state, Rules(), process.world.token, Sighting(), self._now())
@@ -95,6 +96,9 @@ class _Term:
         core, owed = self._core, []
         inbox, self._inbox = self._inbox, []
         core.advance(self._now())
+        if self._election != self._process.candidate.term:
+            self._election = self._process.candidate.term
+            core.reassert()
         for sender, message in inbox:
             match message:
                 case Verdicts():

@@ -65,6 +65,10 @@ class Scheduler:
         """Set the time for the inputs up to the next flush. It never runs backwards."""
         self.ledger.now = max(self.ledger.now, now)
 
+    def reassert(self) -> None:
+        """Another may have led since our last write, and only a further write can show it."""
+        self.ledger.record(facts.Elected(lineage=self.state.head.lineage))
+
     def on_join(self, node: str, join: Join) -> None:
         if refusal := membership.join(self.ledger, node, join):
             self._dispatch.tell(node, refusal)

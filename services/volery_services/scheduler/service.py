@@ -52,9 +52,9 @@ class _Instance:
 
     async def serve(self, leadership: Leadership) -> None:
         while True:
-            elected = leadership.leads()
             seen = await self.catch_up()
-            if elected:
+            # Asked after reading, or we might fence off a successor whose writes we had read.
+            if leadership.leads():
                 await self._lead(leadership, seen)
             else:
                 await asyncio.sleep(_FOLLOW_S)

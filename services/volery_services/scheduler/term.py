@@ -39,6 +39,7 @@ class Term:
     ) -> None:
         self._bus = bus
         self._leadership = leadership
+        self._election = leadership.term
         self._journal = journal
         # Time starts from the wall clock but does not step with it: ages decide graces.
         self._clock_offset = max(time.time(), journal.state.head.at) - clock.now()
@@ -88,6 +89,9 @@ class Term:
     def _step(self) -> Outbox:
         self._wake.clear()
         self._scheduler.advance(self._now())
+        if self._election != self._leadership.term:
+            self._election = self._leadership.term
+            self._scheduler.reassert()
         for _ in range(min(len(self._inbox), _MESSAGES_PER_BATCH)):
             message = self._inbox.popleft()
             self._inbox_bytes -= len(message.data)
