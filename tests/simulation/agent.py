@@ -94,7 +94,7 @@ class AgentProcess(Process):
             case Resume():
                 keeper.send(keeper.resume, effect.until)
             case Stop():
-                keeper.send(keeper.stop)
+                keeper.send(keeper.stop, effect.cause)
             case Discard():
                 keeper.send(keeper.kill)
                 tended.is_discarded = True

@@ -71,8 +71,8 @@ class Keeper(Process):
     def resume(self, until, now):
         self._perform(self._watch.resume(until, now))
 
-    def stop(self, now):
-        self._perform(self._watch.stop(Cause.STOPPED, now))
+    def stop(self, cause, now):
+        self._perform(self._watch.stop(cause, now))
 
     def kill(self, _now):
         self._perform(self._watch.kill(Cause.STOPPED))

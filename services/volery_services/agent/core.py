@@ -121,8 +121,6 @@ class Agent:
 
     def on_ended(self, key: str, end: RankEnd, now: float) -> None:
         if held := self._held.get(key):
-            if end.cause is Cause.STOPPED and self._condition.leaving:
-                end = end.model_copy(update={"detail": "its agent was stopped"})
             held.end = end
             self._reporter.tell_rank(held.news, now)
 
@@ -197,7 +195,7 @@ class Agent:
             must_stop = self._evicts or (key in self._wanted and self._wanted[key].stop)
             if must_stop and not (held.is_stopping or held.end):
                 held.is_stopping = True
-                self._effects.append(Stop(key))
+                self._effects.append(Stop(key, Cause.EVICTED if self._evicts else Cause.STOPPED))
 
     def _begin(self, assignment: Assignment, now: float) -> None:
         if end := self._reason_not_to_start(assignment):

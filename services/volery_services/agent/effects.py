@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from volery.protocol import Assignment, Brief, Heartbeat, Join, Report
+from volery.protocol import Assignment, Brief, Cause, Heartbeat, Join, Report
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,7 @@ class Stop:
     """TERM, a wait, KILL."""
 
     key: str
+    cause: Cause = Cause.STOPPED
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ class Ranks:
                     tended.slot.send(files.RESUME, effect.until)
                     self.backstop.grant(effect.key, tended.slot, effect.until)
                 case Stop():
-                    tended.slot.send(files.STOP, Cause.STOPPED.value)
+                    tended.slot.send(files.STOP, effect.cause.value)
                 case Discard():
                     if not tended.has_ended:
                         tended.slot.send(files.KILL, Cause.STOPPED.value)

@@ -28,6 +28,9 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
             return Blame(Fault.NODE, f"node {node} was lost: {end.detail}")
         case Cause.RETURNED if spec.rank_count == 1:
             return Blame(Fault.NOBODY, f"node {node} could not start it: {end.detail}")
+        case Cause.EVICTED:
+            reason = f"evicted from node {node}: its agent was stopped"
+            return Blame(Fault.EVICTION, reason, end.exit_code)
         case Cause.RETURNED | Cause.STOPPED:
             return Blame(Fault.EVICTION, f"evicted from node {node}: {end.detail}", end.exit_code)
         case Cause.TIME_LIMIT if spec.time:
@@ -65,9 +68,9 @@ def _blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
         first = first._replace(exit_code=blames[0].exit_code)
     if first.fault is not Fault.TASK or len(ends) == 1:
         return first
-    # A rank often fails first merely because a fellow rank's node has gone or was paused.
+    # A rank often fails first merely because a fellow rank was lost, evicted or paused.
     for node, end in ends:
-        if end.cause is Cause.LOST:
+        if end.cause in (Cause.LOST, Cause.EVICTED):
             return blame_for(spec, node, end)
         if end.was_paused:
             return Blame(
