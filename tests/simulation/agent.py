@@ -21,7 +21,7 @@ class _Tended:
 
 
 class AgentProcess(Process):
-    DELICATE_POINTS = ("before a launch", "before a resume", "before a report")
+    DELICATE_POINTS = ("before a launch", "before a renew", "before a resume", "before a report")
 
     def __init__(self, node):
         super().__init__(node.world, node.name, node.clock)

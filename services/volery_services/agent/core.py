@@ -206,11 +206,13 @@ class Agent:
             if (brief := self._briefs.get(assignment.job_token)) is None:
                 self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
                 return
-            held = self._held[assignment.key] = _Held(
-                assignment, now, brief.spec.pauses_when_cut_off
-            )
+            held = self._held[assignment.key] = _Held(assignment, now)
             lease_until = held.lease_from(self.session.renewed_from)
             self._effects.append(Launch(assignment, brief, lease_until))
+            # Even a rank that never pauses starts on a lease, in case its launch is held up.
+            if not brief.spec.pauses_when_cut_off:
+                held.pauses = False
+                self._effects.append(Renew(assignment.key, math.inf))
 
     def _reason_not_to_start(self, assignment: Assignment) -> RankEnd | None:
         if assignment.started:
