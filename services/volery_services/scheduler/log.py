@@ -29,6 +29,7 @@ _SUBJECT = "volery.log"
 _PART_BYTES = 512 * limits.KIB
 _READ_AHEAD = 32
 _RETRY_S = 0.1
+_STALE_ANSWERS = 250  # A server may take 20 s to learn that it no longer leads.
 _COST_OF_A_MESSAGE = 500  # In bytes: fetching one takes about as long as replaying that many.
 _SNAPSHOT_INFLATION = 8
 _REMEDY = "see `volery restore --help`"
@@ -49,7 +50,7 @@ class _Frame(Message):
 
 
 class _Overtaken(Exception):
-    """The log was purged past the reader."""
+    """The log no longer holds the place that the reader had come to."""
 
 
 class Log:
@@ -120,12 +121,17 @@ class Log:
             window = range(start, min(start + _READ_AHEAD, bounds.stop))
             found = await asyncio.gather(*map(self._stream.get, window))
             for sequence, stored in zip(window, found, strict=True):
-                if stored:
-                    yield sequence, stored.data
-                elif (await self._stream.bounds()).start > sequence:
-                    raise _Overtaken
-                else:
-                    raise _damaged(f"message {sequence} is missing")
+                yield sequence, stored.data if stored else await self._ask_again(sequence)
+
+    async def _ask_again(self, sequence: int) -> bytes:
+        """A deposed server that lacks the message may have answered ahead of its successor."""
+        for _ in range(_STALE_ANSWERS if self._stream.is_replicated else 1):
+            if sequence not in await self._stream.bounds():
+                raise _Overtaken
+            if stored := await self._stream.get(sequence):
+                return stored.data
+            await asyncio.sleep(_RETRY_S)
+        raise _damaged(f"message {sequence} is missing")
 
     async def _take(self, sequence: int, message: bytes) -> None:
         line, _, part = message.partition(b"\n")
