@@ -9,6 +9,7 @@ from volery_services.agent.core import Agent
 from volery_services.agent.effects import Discard, GiveUp, Launch, Renew, Resume, Stop
 
 _DETACH_S, _EVICT_S = 1.0, 25.0
+_FRESH_S = 0.05
 
 
 @dataclass
@@ -59,7 +60,8 @@ class AgentProcess(Process):
 
     def _receive(self, _sender, message):
         self._core.receive(message, now := self.clock.now())
-        if isinstance(message, Pulse) and self._core.session.is_live(now):
+        is_fresh = isinstance(message, Pulse) and now - message.sent_at < _FRESH_S
+        if is_fresh and self._core.session.is_live(now):
             self._node.harm.recover()
         self._news.ring()
 

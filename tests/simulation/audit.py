@@ -124,10 +124,11 @@ class Audit:
         self._world.totals["ranks lost"] += 1
         _, placed_at, nodes = self._placements[fact.job, fact.task]
         node, now = self._cluster.nodes[nodes[fact.rank]], self._world.now
-        harmed_at = node.harm.first_since(placed_at)
+        was_silent = fact.end.detail.startswith("silent")
+        harmed_at = node.harm.first_since(now if was_silent else placed_at)
         evidence = f"job {fact.job} lost on {node.name}, {fact.end.detail}"
         demand(Promise.SURVIVES_OUTAGE, harmed_at <= now, evidence)
-        if fact.end.detail.startswith("silent"):
+        if was_silent:
             heard_at = harmed_at - _HEARTBEAT_S * (1 + 2 * DRIFT)
             grace_s = self._grace(fact.job, (heard_at - placed_at) * (1 - DRIFT) - _AGE_ERROR_S)
             demand(Promise.SURVIVES_BLIP, now - heard_at >= grace_s * (1 - DRIFT), evidence)

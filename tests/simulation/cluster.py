@@ -14,6 +14,7 @@ from tests.simulation.world import World
 
 _ROLES = {"scheduler": SchedulerProcess, "detector": DetectorProcess}
 _AUDIT_EVERY_S = 0.25
+_STORM_S = 25
 _PATIENCE_S = 600
 
 
@@ -33,8 +34,9 @@ def simulate(seed, trace=None):
 class Cluster:
     def __init__(self, world):
         self.world = world
-        # Only in a long storm does an attempt grow old enough for its grace to grow too.
-        self.storm_s = world.random.uniform(90, 140) if world.chance(0.12) else 25
+        # Only after a long calm are attempts old enough for their graces to have grown.
+        self.storm_begins_at = world.random.uniform(70, 130) if world.chance(0.12) else 0
+        self.storm_ends_at = self.storm_begins_at + _STORM_S
         self.turmoil = Spells(world)
         """When the control plane was not well."""
         self.scripts = {}
@@ -52,15 +54,15 @@ class Cluster:
         self._nemesis = Nemesis(self)
 
     @property
-    def is_stormy(self):
-        return self.world.now < self.storm_s
+    def is_storm_over(self):
+        return self.world.now >= self.storm_ends_at
 
     def start_service(self, name):
         self.services[name] = _ROLES[name.partition("-")[0]](self, name)
 
     def run(self):
-        while self.is_stormy or any(self._leftovers()):
-            if self.world.now > self.storm_s + _PATIENCE_S:
+        while not self.is_storm_over or any(self._leftovers()):
+            if self.world.now > self.storm_ends_at + _PATIENCE_S:
                 demand(Promise.FINISHES, False, "; ".join(self._leftovers()))
             self.world.run_for(_AUDIT_EVERY_S)
             self.audit.check_silent_nodes()

@@ -34,10 +34,11 @@ class Nemesis(Process):
         self.start(self._storm(self._random.sample(kinds, self._random.randint(2, len(kinds)))))
 
     def _storm(self, kinds):
-        mean_gap_s = self.world.between(1.5, 10)
+        mean_gap_s = self.world.between(1, 8)
+        yield self._cluster.storm_begins_at
         while True:
             yield self._random.expovariate(1 / mean_gap_s)
-            if not self._cluster.is_stormy:
+            if self._cluster.is_storm_over:
                 return
             self.start(self._inflict(self._random.choice(kinds)))
 

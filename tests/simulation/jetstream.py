@@ -20,14 +20,11 @@ class Stream:
 
     def append(self, message, after):
         """The message's sequence, or None if the stream does not end at `after`."""
-        if self.is_fenced_off(after):
+        if after != self._last:
             return None
         self._messages.append(message)
         self._on_append(message)
         return self._last
-
-    def is_fenced_off(self, after):
-        return after != self._last
 
     def latest(self):
         return self._last, self._messages[-1] if self._messages else None

@@ -12,6 +12,8 @@ from volery.spec import JobSpec
 from volery.status import NodeState
 
 _RESEND_S = 1.2
+_EARLY_S = 5
+_SHAPES = ({}, {}, {}, {"array": "0-2"}, {"array": "1-11:2"}, {"ranks": 3}, {"nodes": 2})
 
 
 class Users(Process):
@@ -46,7 +48,7 @@ class Users(Process):
 
     def _use(self, key):
         world = self.world
-        yield self._cluster.storm_s * world.random.random() ** 2
+        yield world.random.choice([_EARLY_S, self._cluster.storm_ends_at]) * world.random.random()
         spec, self._cluster.scripts[key] = self._invent_job(key)
         while isinstance(reply := (yield from self.ask("submit", spec)), VoleryError):
             yield _RESEND_S
@@ -68,16 +70,16 @@ class Users(Process):
         """It must come up to strength once the faults have stopped. Then it is cancelled."""
         while True:
             yield self.world.between(2, 15)
-            if self._cluster.is_stormy:
+            if not self._cluster.is_storm_over:
                 replicas = self.world.random.randint(0, 3)
             yield from self.ask("scale", api.Scale(id=job.id, replicas=replicas))
             healthy = (yield from self.ask("endpoints", job)).endpoints
-            if len(healthy) == replicas and not self._cluster.is_stormy:
+            if len(healthy) == replicas and self._cluster.is_storm_over:
                 return (yield from self.ask("cancel", job))
 
     def _keep_nodes_in_service(self):
         """After the storm, undo quarantines, and drains that were delayed past their resume."""
-        yield self._cluster.storm_s
+        yield self._cluster.storm_ends_at
         while True:
             yield 5
             for node in (yield from self.ask("nodes", api.ListNodes())).nodes:
@@ -91,9 +93,9 @@ class Users(Process):
         if world.chance(0.1):
             fields |= {"service": True, "replicas": pick([1, 2, 3]), "cpus": 0.5, "memory": 0}
             return JobSpec(**fields), Script(math.inf, obeys_term=world.chance(0.7))
-        shape = pick([{}, {}, {}, {"array": pick(["0-2", "1-11:2"])}, *_GANGS])
+        shape = pick(_SHAPES)
         is_long = "array" not in shape and world.chance(0.4)
-        work_s = self._cluster.storm_s * 0.8 if is_long else world.between(0.01, 12)
+        work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)
         fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}
         fields |= {"requeues": pick([0, 1, 5, 5, 5])}
         if world.chance(0.1):
@@ -104,6 +106,3 @@ class Users(Process):
             fields[pick(["after", "after_any", "after_failure"])] = [pick(self._acknowledged)]
         failing = 0 if is_long else pick([0, 0, 0, 1, 2])
         return JobSpec(**fields), Script(work_s, failing, world.chance(0.7), world.chance(0.3))
-
-
-_GANGS = ({"ranks": 3}, {"nodes": 2})

@@ -1,0 +1,118 @@
+"""Safeguards to take out, each with the promise that the simulation must then find broken."""
+
+import math
+
+from tests.simulation.jetstream import Stream
+from tests.simulation.log import Record
+from tests.simulation.promises import Promise
+from volery.protocol import Cause
+from volery.timing import Grace
+from volery_services.agent.keeper.watch import Watch
+from volery_services.detector.core import Detector
+from volery_services.scheduler import outcomes, snapshot, views
+from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.state import State
+
+
+def no_lease_check(patch):
+    _wrap(patch, Watch, "__init__", lambda real, self, now, _, *a: real(self, now, math.inf, *a))
+
+
+def no_fence(patch):
+    def append(real, self, message, after):
+        return real(self, message, self.latest()[0] if isinstance(message, Record) else after)
+
+    _wrap(patch, Stream, "append", append)
+
+
+def no_self_doubt(patch):
+    patch.setattr(Detector, "doubt_self", lambda *_: None)
+
+
+def no_write_after_a_lapse(patch):
+    patch.setattr(Scheduler, "reassert", lambda *_: None)
+
+
+def no_memory_of_keys(patch):
+    _wrap(patch, State, "add_job", lambda real, self, job: (real(self, job), self.keys.clear()))
+
+
+def no_limit_on_reruns(patch):
+    patch.setattr(outcomes, "_spent_budget", lambda spec, setback, fault: None)
+
+
+def no_resume(patch):
+    patch.setattr(Watch, "resume", lambda *_: [])
+
+
+def no_count_of_cpus_in_use(patch):
+    def reconsider(real, self, node):
+        self.loads[node.name].millicpus = 0
+        real(self, node)
+
+    _wrap(patch, State, "reconsider", reconsider)
+
+
+def no_wait_for_parents(patch):
+    _wrap(patch, State, "add_job", lambda real, self, job: (job.awaited.clear(), real(self, job)))
+
+
+def no_scaling_of_the_grace(patch):
+    patch.setattr(Grace, "at", lambda self, _: self.least_s)
+
+
+def too_long_a_grace(patch):
+    _wrap(patch, Grace, "at", lambda real, self, age_s: real(self, age_s) + 3)
+
+
+def no_excuse_for_a_pause(patch):
+    _mislead_blame(patch, lambda end: {"was_paused": False})
+
+
+def no_telling_a_stop_from_an_exit(patch):
+    _mislead_blame(patch, lambda end: {"cause": Cause.EXIT} if end.cause is Cause.STOPPED else {})
+
+
+def no_setbacks_in_a_snapshot(patch):
+    def load(real, data):
+        for job in (state := real(data)).jobs.values():
+            job.setbacks.clear()
+        return state
+
+    _wrap(patch, snapshot, "load", load)
+
+
+def no_word_on_progress(patch):
+    patch.setattr(views, "_progress", lambda *_: "")
+
+
+MUTATIONS = [
+    (no_lease_check, Promise.NO_OVERLAP),
+    (no_lease_check, Promise.END_IS_FINAL),
+    (no_fence, Promise.ONE_HISTORY),
+    (no_self_doubt, Promise.SURVIVES_OUTAGE),
+    (no_write_after_a_lapse, Promise.JOB_KNOWN),
+    (no_memory_of_keys, Promise.JOB_KEPT),
+    (no_limit_on_reruns, Promise.STARTS_ONCE),
+    (no_resume, Promise.FINISHES),
+    (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
+    (no_wait_for_parents, Promise.IN_ORDER),
+    (no_scaling_of_the_grace, Promise.SURVIVES_BLIP),
+    (too_long_a_grace, Promise.MOVES_IN_TIME),
+    (no_excuse_for_a_pause, Promise.FAIR_BLAME),
+    (no_telling_a_stop_from_an_exit, Promise.END_IS_TRUE),
+    (no_setbacks_in_a_snapshot, Promise.REPLAY),
+    (no_word_on_progress, Promise.HAS_REASON),
+]
+
+
+def _mislead_blame(patch, changes):
+    def blame_for(real, spec, node, end):
+        return real(spec, node, end.model_copy(update=changes(end)))
+
+    _wrap(patch, outcomes, "blame_for", blame_for)
+
+
+def _wrap(patch, owner, name, wrapper):
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: wrapper(real, *args))

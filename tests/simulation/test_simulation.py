@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.simulation.cluster import simulate
+from tests.simulation.mutations import MUTATIONS
+from tests.simulation.promises import Broken
+
+QUICK_SEEDS = 150
+SEEDS_TO_CATCH = 400
+
+
+def test_the_promises_hold_under_faults():
+    totals = sum(map(simulate, range(QUICK_SEEDS)), Counter())
+
+    # A storm that reached none of these would prove little.
+    assert totals.keys() >= {
+        *("jobs completed", "jobs failed", "jobs cancelled"),
+        *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost"),
+        *("messages dropped", "messages delayed", "messages repeated"),
+        *("writers fenced off", "writes that timed out yet landed", "snapshots loaded"),
+        *("struck before writing", "struck before publishing", "requeue deadlines checked"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("mutate", "promise"), MUTATIONS, ids=lambda it: getattr(it, "__name__", "")
+)
+def test_a_safeguard_that_is_removed_is_missed(monkeypatch, mutate, promise):
+    mutate(monkeypatch)
+
+    seed, broken = next((found for found in _failures() if found[1].promise is promise), (0, None))
+
+    assert broken, f"no seed showed that this was broken: {promise}"
+    assert f"--first {seed} " in broken.__notes__[-1]
+    print(f"seed {seed}: {broken}")
+
+
+def _failures():
+    for seed in range(SEEDS_TO_CATCH):
+        try:
+            simulate(seed)
+        except Broken as broken:
+            yield seed, broken
+
+
+def test_a_seed_gives_one_run_whatever_the_hash_seed(pytestconfig):
+    def trace(hash_seed):
+        output = subprocess.check_output(
+            [sys.executable, "-m", "tests.simulation", "--seeds", "8", "--trace"],
+            cwd=pytestconfig.rootpath,
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        )
+        return output.splitlines()[:-1]  # The last line has the time that it took.
+
+    first = trace("1")
+
+    assert any(b"stores batch" in line for line in first)
+    assert trace("2") == first
