@@ -63,8 +63,8 @@ class Nemesis(Process):
             with self._turmoil("service stall", service.name):
                 yield from self._stall([service])
 
-    def service_exit(self):
-        for service in self._claim(self._some_service()):
+    def service_exit(self, role=""):
+        for service in self._claim(self._some_service(role)):
             with self._turmoil("service exit", service.name):
                 service.quit()
                 yield self._a_while()
@@ -72,13 +72,15 @@ class Nemesis(Process):
 
     def leader_relay(self):
         """A leader stalls, and wakes as another resigns: often the one that took its place."""
-        for leader in self._claim(self._some_service()):
+        role = self._random.choice(["scheduler", "scheduler", "detector"])
+        for leader in self._claim(self._some_service(role)):
             yield from self._ambush(leader)
             with self._turmoil("leader relay", leader.name):
                 leader.stall()
                 yield self._random.uniform(3, 6)
-                leader.wake()
-                yield from self.service_exit()
+                self.after(self.world.between(0.001, 0.5), leader.wake)
+                yield from self.service_exit(role)
+                yield 0.5
 
     def service_cut_off(self):
         name = self._some_service().name
@@ -196,8 +198,8 @@ class Nemesis(Process):
     def _some_node(self):
         return self._random.choice(list(self._cluster.nodes.values()))
 
-    def _some_service(self):
-        services = list(self._cluster.services.values())
+    def _some_service(self, role=""):
+        services = [s for name, s in self._cluster.services.items() if name.startswith(role)]
         weights = [4 if service.is_alive and service.leads() else 1 for service in services]
         return self._random.choices(services, weights)[0]
 

@@ -5,7 +5,8 @@ import math
 from tests.simulation.jetstream import Stream
 from tests.simulation.log import Record
 from tests.simulation.promises import Promise
-from volery.protocol import Cause
+from volery.protocol import Cause, Verdicts
+from volery.runtime.election import Candidate
 from volery.timing import Grace
 from volery_services.agent.keeper.watch import Watch
 from volery_services.detector.core import Detector
@@ -29,8 +30,8 @@ def no_self_doubt(patch):
     patch.setattr(Detector, "doubt_self", lambda *_: None)
 
 
-def no_write_after_a_lapse(patch):
-    patch.setattr(Scheduler, "reassert", lambda *_: None)
+def no_end_to_a_lead(patch):
+    patch.setattr(Candidate, "leads", lambda self, _: self.holds)
 
 
 def no_memory_of_keys(patch):
@@ -57,20 +58,24 @@ def no_wait_for_parents(patch):
     _wrap(patch, State, "add_job", lambda real, self, job: (job.awaited.clear(), real(self, job)))
 
 
-def no_scaling_of_the_grace(patch):
-    patch.setattr(Grace, "at", lambda self, _: self.least_s)
+def no_patience_with_silence(patch):
+    def on_verdicts(real, self, verdicts):
+        late = [it.model_copy(update={"silent_s": 2 * it.silent_s}) for it in verdicts.late]
+        real(self, Verdicts(late=late))
+
+    _wrap(patch, Scheduler, "on_verdicts", on_verdicts)
 
 
 def too_long_a_grace(patch):
     _wrap(patch, Grace, "at", lambda real, self, age_s: real(self, age_s) + 3)
 
 
-def no_excuse_for_a_pause(patch):
-    _mislead_blame(patch, lambda end: {"was_paused": False})
+def no_excuse_for_a_lost_node(patch):
+    _take_for_an_exit(patch, Cause.LOST)
 
 
 def no_telling_a_stop_from_an_exit(patch):
-    _mislead_blame(patch, lambda end: {"cause": Cause.EXIT} if end.cause is Cause.STOPPED else {})
+    _take_for_an_exit(patch, Cause.STOPPED)
 
 
 def no_setbacks_in_a_snapshot(patch):
@@ -91,24 +96,25 @@ MUTATIONS = [
     (no_lease_check, Promise.END_IS_FINAL),
     (no_fence, Promise.ONE_HISTORY),
     (no_self_doubt, Promise.SURVIVES_OUTAGE),
-    (no_write_after_a_lapse, Promise.JOB_KNOWN),
+    (no_end_to_a_lead, Promise.JOB_KNOWN),
     (no_memory_of_keys, Promise.JOB_KEPT),
     (no_limit_on_reruns, Promise.STARTS_ONCE),
     (no_resume, Promise.FINISHES),
     (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
     (no_wait_for_parents, Promise.IN_ORDER),
-    (no_scaling_of_the_grace, Promise.SURVIVES_BLIP),
+    (no_patience_with_silence, Promise.SURVIVES_BLIP),
     (too_long_a_grace, Promise.MOVES_IN_TIME),
-    (no_excuse_for_a_pause, Promise.FAIR_BLAME),
+    (no_excuse_for_a_lost_node, Promise.FAIR_BLAME),
     (no_telling_a_stop_from_an_exit, Promise.END_IS_TRUE),
     (no_setbacks_in_a_snapshot, Promise.REPLAY),
     (no_word_on_progress, Promise.HAS_REASON),
 ]
 
 
-def _mislead_blame(patch, changes):
+def _take_for_an_exit(patch, cause):
     def blame_for(real, spec, node, end):
-        return real(spec, node, end.model_copy(update=changes(end)))
+        misread = end.model_copy(update={"cause": Cause.EXIT})
+        return real(spec, node, misread if end.cause is cause else end)
 
     _wrap(patch, outcomes, "blame_for", blame_for)
 

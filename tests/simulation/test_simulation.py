@@ -27,7 +27,7 @@ def test_the_promises_hold_under_faults():
 
 
 @pytest.mark.parametrize(
-    ("mutate", "promise"), MUTATIONS, ids=lambda it: getattr(it, "__name__", "")
+    ("mutate", "promise"), MUTATIONS, ids=[f"{m.__name__}-{p.name}" for m, p in MUTATIONS]
 )
 def test_a_safeguard_that_is_removed_is_missed(monkeypatch, mutate, promise):
     mutate(monkeypatch)
