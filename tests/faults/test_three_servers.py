@@ -1,5 +1,6 @@
 """A cluster of three bus servers carries on when any one of them is lost."""
 
+import asyncio
 import contextlib
 import signal
 
@@ -9,6 +10,11 @@ from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.ledger import Ledger
 from tests.support.network import Network
 from tests.support.replicas import wait_until_replicated
+from volery.bus import Bus
+from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.runtime.streams import Stream
+from volery_services.scheduler import service as scheduler
+from volery_services.scheduler.rules import Rules
 
 SERVERS = ("bus-1", "bus-2", "bus-3")
 
@@ -74,3 +80,27 @@ def test_losing_each_server_in_turn_restarts_and_loses_nothing(cluster, network,
     assert client.wait(long_job).state == "completed"
     assert ledger.starts() == [first]
     assert [job.id for job in client.jobs()] == [long_job, *echoes.values()]
+
+
+async def test_a_replica_that_has_fallen_behind_is_not_taken_for_the_log(cluster, monkeypatch):
+    cluster.start_control_plane("scheduler")
+    job = cluster.client.submit(["true"])
+    cluster["scheduler"].stop()
+    stale = (await asyncio.to_thread(wait_until_replicated, cluster))["VOLERY_LOG"]
+    true_bounds = Stream.bounds
+
+    async def bounds(stream):
+        """The server that leads now has nothing but the first batch, as happens on 2.9."""
+        with stream._calling() as jetstream:
+            leader = (await jetstream.stream_info(stream.name)).cluster.leader
+        is_stale = (stream.name, leader) == ("VOLERY_LOG", stale.replace("bus", "volery"))
+        return range(1, 2) if is_stale else await true_bounds(stream)
+
+    monkeypatch.setattr(Stream, "bounds", bounds)
+    async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+        serving = asyncio.create_task(scheduler.run(bus, cluster.home, Rules(), 1 << 20))
+        try:
+            assert (await asyncio.to_thread(cluster.client.status, job)).state == "queued"
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])

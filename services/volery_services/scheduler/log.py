@@ -92,6 +92,13 @@ class Log:
                 raise _damaged("it has been written to, but holds no whole record")
             return
 
+    async def try_another_replica(self) -> bool:
+        """Drop the state and have another server lead the stream, if there is another."""
+        if self._stream.is_replicated:
+            self.forget()
+            await self._stream.change_leader()
+        return self._stream.is_replicated
+
     async def append(self, batch: Batch) -> None:
         payload = encode(batch)
         await self._write("batch", payload)

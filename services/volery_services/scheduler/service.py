@@ -20,6 +20,8 @@ from volery_services.scheduler.witness import Witness
 log = structlog.get_logger()
 
 _FOLLOW_S = 0.1
+_SECOND_OPINIONS = 8
+_HANDOVER_S = 0.5
 
 
 async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
@@ -44,6 +46,7 @@ class _Instance:
         self._rules = rules
         self._topology = Topology.empty()
         self._term: Term | None = None
+        self._doubts = 0
 
     def use_topology(self, topology: Topology) -> None:
         self._topology = topology
@@ -62,18 +65,40 @@ class _Instance:
     async def catch_up(self) -> Sighting:
         """Read the log to its end, and return how far it was known to have come before."""
         while True:
-            seen = self._witness.read()
             try:
-                await self._journal.catch_up()
+                return await self._read_log()
             except VoleryError as error:
                 if error.code != "unavailable":
                     raise
                 await asyncio.sleep(_FOLLOW_S)
-            else:
-                self._witness.check(seen, head := self._journal.state.head)
-                if head.lineage and (head.lineage != seen.lineage or head.position > seen.position):
-                    self._witness.note(head)
-                return seen
+
+    async def _read_log(self) -> Sighting:
+        seen = self._witness.read()
+        try:
+            await self._journal.catch_up()
+            self._witness.check(seen, head := self._journal.state.head)
+        except VoleryError as error:
+            if error.code == "damaged":
+                await self._doubt_the_replica(error.message)
+            raise
+        if head.lineage == seen.lineage and head.position < seen.position:
+            await self._doubt_the_replica(f"it ends at batch {head.position} of {seen.position}")
+            return seen
+        self._doubts = 0
+        if head.lineage and (head.lineage != seen.lineage or head.position > seen.position):
+            self._witness.note(head)
+        return seen
+
+    async def _doubt_the_replica(self, cause: str) -> None:
+        """nats-server 2.9 may elect a replica whose copy has fallen behind for good.
+
+        Raises `unavailable` while the others have yet to be asked.
+        """
+        if self._doubts < _SECOND_OPINIONS and await self._journal.try_another_replica():
+            self._doubts += 1
+            log.warning("a server's copy of the log is unsound; trying another", cause=cause)
+            await asyncio.sleep(_HANDOVER_S)
+            raise VoleryError("unavailable", cause)
 
     async def _lead(self, leadership: Leadership, seen: Sighting) -> None:
         self._term = Term(self._bus, leadership, self._journal, self._rules, seen)
