@@ -68,7 +68,12 @@ class Server:
     async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
         """Enter once the server takes clients, and stop it on leaving."""
         program = find_program()
-        config = write_server_config(home, number, version_of(program))
+        config = write_server_config(home, number, version := version_of(program))
+        if version < (2, 10) and len(addresses(home)) > 1:
+            log.warning(
+                "on nats-server 2.9, the servers' copies can come to differ after one freezes or "
+                "is cut off; use a current release, or one server"
+            )
         host, port = addresses(home)[number - 1]
         with config.with_suffix(".lock").open("w") as lock:
             try:
