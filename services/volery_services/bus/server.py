@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 _START_S = 120
 _STOP_S = 10
-_LOG_LINE = re.compile(r"\[\d+\] \S+ \S+ \[(\w+)\] (.*)")
+_LOG_LINE = re.compile(r"\[\d+\] \S+ \S+ \[(\w+)\] ?(.*)")
 
 
 def find_program() -> str:

@@ -73,7 +73,7 @@ def _job(
     ] = False,
 ) -> None:
     flags = {flag: value for flag, value in locals().items() if value is not None}
-    with named_as_flags(flags.keys() - {"command"}):
+    with named_as_flags(context.params.keys() - {"command"}):
         spec = _spec_from(flags)
     if context.info_name == "run":
         from volery_services.cli.run import run_in_foreground

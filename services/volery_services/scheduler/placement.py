@@ -94,10 +94,10 @@ class Placement:
         return selection and (fit.plan(selection, fit.now) or selection)
 
     def _choose(self, fit: Fit, purpose: str, offers: list[Offer]) -> Selection | None:
-        if not fit.suffice(offers):
-            return None
-        key, demand = (needs_of(fit.job), purpose), self._demand(fit.job)
-        result = self.searches.choose(key, offers, demand, self._ledger.now)
+        key = (needs_of(fit.job), purpose)
+        if not (result := self.searches.take(key)) and fit.suffice(offers):
+            self.searches.begin(key, offers, self._demand(fit.job), self._ledger.now)
+            result = self.searches.take(key)
         return result if isinstance(result, Selection) else None
 
     def _commit(self, job: Job, task: int, plan: Plan) -> None:

@@ -33,18 +33,19 @@ class Searches:
         self._results: dict[Hashable, tuple[Selection | Shortfall, float]] = {}
         self._shortfalls: dict[Hashable, Shortfall] = {}
 
-    def choose(
-        self, key: Hashable, offers: list[Offer], demand: Demand, now: float
-    ) -> Selection | Shortfall | None:
-        """None while the search is under way. A shortfall stands a while, to bound the cost."""
-        if key not in self._results and key not in self._under_way:
-            search = Search(key, self.topology, offers, demand)
-            if len(offers) <= _MOST_OFFERS_INLINE:
-                self.finish(search, search.run(), now)
-            else:
-                self._under_way.add(key)
-                self._due.append(search)
-        result, _ = self._results.get(key, (None, now))
+    def begin(self, key: Hashable, offers: list[Offer], demand: Demand, now: float) -> None:
+        search = Search(key, self.topology, offers, demand)
+        if key in self._under_way:
+            return
+        if len(offers) <= _MOST_OFFERS_INLINE:
+            self.finish(search, search.run(), now)
+        else:
+            self._under_way.add(key)
+            self._due.append(search)
+
+    def take(self, key: Hashable) -> Selection | Shortfall | None:
+        """A selection is given once. A shortfall stands a while, which bounds the searching."""
+        result, _ = self._results.get(key, (None, 0))
         if isinstance(result, Selection):
             del self._results[key]
         return result
