@@ -1,0 +1,162 @@
+import math
+
+from volery import JobSpec
+from volery.protocol import (
+    Assignment,
+    Brief,
+    Cause,
+    Heartbeat,
+    Join,
+    Profile,
+    Pulse,
+    RankEnd,
+    RankStart,
+    Refusal,
+    Report,
+    Wanted,
+    Welcome,
+)
+from volery.timing import Timing
+from volery_services.agent.core import Agent
+from volery_services.agent.effects import (
+    Discard,
+    GiveUp,
+    Launch,
+    Renew,
+    Resume,
+    TryAnotherServer,
+)
+
+RUN = "1" * 16
+EXITED = RankEnd(cause=Cause.EXIT, exit_code=0)
+
+
+def rank(token, **fields):
+    grace = Timing().grace()
+    return Assignment(job_token="j", task=0, attempt=1, token=token, rank=0, grace=grace, **fields)
+
+
+class Node:
+    def __init__(self, **spec):
+        profile = Profile(host="h", address="127.0.0.1", millicpus=1000, memory_bytes=1)
+        self.core = Agent("0" * 16, RUN, profile)
+        self.brief = Brief(id=1, token="j", spec=JobSpec(command=["true"], **spec))
+
+    def welcome(self, now, *ranks, epoch=1, sent_at=None, run=RUN):
+        wanted = Wanted(epoch=epoch, version=10 * epoch, base=None, assignments=list(ranks))
+        sent_at = now if sent_at is None else sent_at
+        return self.get(now, Welcome(run=run, sent_at=sent_at, timing=Timing(), wanted=wanted))
+
+    def want(self, now, version, base, *ranks, **fields):
+        return self.get(
+            now, Wanted(epoch=1, version=version, base=base, assignments=ranks, **fields)
+        )
+
+    def get(self, now, message):
+        self.core.receive(self.brief, now)
+        self.core.receive(message, now)
+        return self.core.flush(now)
+
+
+def only(kind, effects):
+    return [effect for effect in effects if isinstance(effect, kind)]
+
+
+def test_a_lease_counts_from_when_the_heartbeat_was_sent_and_grows_with_age():
+    node = Node()
+    [launch] = only(Launch, node.welcome(1, rank("x"), sent_at=0))
+    assert launch.lease_until == 4
+
+    assert only(Renew, node.get(3, Pulse(epoch=1, sent_at=2))) == [Renew("x.0", 6)]
+    assert only(Renew, node.get(1002, Pulse(epoch=1, sent_at=1001))) == [Renew("x.0", 1081)]
+
+
+def test_a_job_that_continues_has_no_lease_to_lose():
+    [launch] = only(Launch, Node(on_disconnect="continue").welcome(0, rank("x")))
+
+    assert launch.lease_until == math.inf
+
+
+def test_after_a_lapse_nothing_starts_until_the_node_has_rejoined():
+    node = Node()
+    node.welcome(0)
+    assert only(Join, node.get(4.5, Pulse(epoch=1, sent_at=3.9)))
+    assert not only(Launch, node.want(4.6, 11, 10, rank("x")))
+
+    assert only(Launch, node.welcome(5, rank("x"), epoch=2))
+
+
+def test_a_rejoin_resumes_what_is_current_and_kills_the_rest_before_anything_starts():
+    node = Node()
+    node.welcome(0, rank("kept"), rank("replaced"))
+    effects = node.welcome(10, rank("kept"), rank("new"), epoch=2)
+    assert only(Resume | Discard | Launch, effects) == [Discard("replaced.0"), Resume("kept.0", 14)]
+
+    node.core.on_gone("replaced.0", 10)
+    assert only(Launch, node.core.flush(10))
+
+
+def test_a_welcome_that_is_late_or_anothers_grants_nothing():
+    node = Node()
+    node.welcome(0, rank("x"))
+
+    assert not only(Resume, node.welcome(20, rank("x"), epoch=2, run="2" * 16))
+    assert not only(Resume, node.welcome(20, rank("x"), epoch=2, sent_at=15))
+
+
+def test_an_ended_attempt_is_not_started_again_by_an_old_or_repeated_set():
+    node = Node()
+    node.welcome(0)
+    node.want(0, 11, 10, rank("x"))
+    node.core.on_ended("x.0", EXITED, 0)
+    assert not only(Launch, node.want(0, 11, None, rank("x")))
+    assert only(Discard, node.want(0, 12, 11, removed=["x.0"]))
+
+    assert not only(Launch, node.want(0, 11, None, rank("x")) + node.want(0, 11, 10, rank("x")))
+
+
+def test_a_missed_change_asks_for_the_whole_set():
+    node = Node()
+    node.welcome(0)
+    effects = node.want(0, 13, 12, rank("x"))
+
+    assert not only(Launch, effects)
+    assert only(Report, effects)[0].needs_all
+
+
+def test_an_end_is_resent_until_it_is_heard():
+    node = Node()
+    node.welcome(0, rank("x"))
+    node.core.on_ended("x.0", EXITED, 0)
+    reports = [only(Report, node.core.flush(now))[0] for now in (0, 1, 2)]
+    assert [report.ranks[0].end for report in reports] == [EXITED] * 3
+
+    node.want(2, 10, 10, heard=reports[0].number)
+    assert not any(report.ranks for report in only(Report, node.core.flush(3)))
+
+
+def test_a_restarted_agent_keeps_what_it_adopted_and_reports_what_it_lost():
+    node = Node()
+    node.core.adopt(rank("found"), RankStart(), started_at=0, pauses=True)
+    effects = node.welcome(1, rank("found", started=True), rank("gone", started=True))
+
+    assert only(Resume | Launch, effects) == [Resume("found.0", 5)]
+    ends = {news.key: news.end and news.end.cause for news in only(Report, effects)[0].ranks}
+    assert ends == {"found.0": None, "gone.0": Cause.LOST}
+
+
+def test_two_unanswered_heartbeats_send_it_to_another_server():
+    node = Node()
+    effects = node.welcome(0) + node.core.flush(1) + node.core.flush(2)
+
+    kinds = [type(effect) for effect in only(Heartbeat | TryAnotherServer, effects)]
+    assert kinds == [Heartbeat, Heartbeat, TryAnotherServer, Heartbeat]
+
+
+def test_it_gives_up_a_name_only_when_its_holder_stays_alive():
+    node = Node()
+    waiting = Refusal(run=RUN, reason="grace", name_in_use=False)
+    taken = Refusal(run=RUN, reason="taken", name_in_use=True)
+
+    assert not only(GiveUp, node.get(0, waiting) + node.get(100, waiting) + node.get(105, taken))
+    assert only(GiveUp, node.get(111, taken)) == [GiveUp("taken")]

@@ -1,0 +1,147 @@
+"""The scheduler's core on a bench: the test plays the agents, the detector and the clock."""
+
+import itertools
+
+from volery.protocol import (
+    Cause,
+    Condition,
+    Join,
+    Profile,
+    RankEnd,
+    RankReport,
+    RankStart,
+    Report,
+    Silence,
+    Verdicts,
+)
+from volery.wire import decode, encode
+from volery_services.scheduler import fold, snapshot
+from volery_services.scheduler.core import Scheduler, Sighting
+from volery_services.scheduler.facts import Batch
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.state import State
+from volery_services.scheduler.verbs import VERBS
+
+GIB = 1 << 30
+
+
+class Bench:
+    """Every batch is also replayed from its JSON into `standby`, which `check` compares."""
+
+    def __init__(self, *nodes, rules=None, **profile):
+        self.rules = rules or Rules()
+        self.now = 1_000_000.0
+        self.standby = State()
+        self.sent, self.events = [], []
+        self.holds_searches = False
+        self._searches = []
+        self._numbers = itertools.count(1)
+        self.elect(State())
+        for name in nodes:
+            self.join(name, **profile)
+
+    @property
+    def state(self):
+        return self.scheduler.state
+
+    def elect(self, state, seen=None):
+        self.scheduler = Scheduler(state, self.rules, self._token, seen or Sighting(), self.now)
+        self.flush()
+
+    def restart(self):
+        self.elect(snapshot.load(snapshot.dump(self.state)))
+
+    def check(self):
+        assert snapshot.dump(self.standby) == snapshot.dump(self.state)
+        assert snapshot.dump(snapshot.load(snapshot.dump(self.state))) == snapshot.dump(self.state)
+
+    def flush(self):
+        while True:
+            outbox = self.scheduler.flush()
+            if outbox.batch:
+                fold.replay(self.standby, decode(Batch, encode(outbox.batch)))
+            self.sent += outbox.to_agents
+            self.events += outbox.events
+            self._searches += outbox.searches
+            done = [] if self.holds_searches else self._searches
+            self._searches = self._searches[len(done) :]
+            for search in done:
+                self.scheduler.placement.searches.finish(search, search.run(), self.now)
+            if not (outbox.has_more or done):
+                return
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.scheduler.advance(self.now)
+        self.flush()
+
+    def ask(self, verb, user="alice", **fields):
+        reply = VERBS[verb].handle(self.scheduler, user, VERBS[verb].request(**fields))
+        self.flush()
+        return reply()
+
+    def submit(self, user="alice", **fields):
+        return self.ask("submit", user, **{"command": ["true"]} | fields).id
+
+    def status(self, job):
+        return self.ask("status", id=job)
+
+    def node(self, name):
+        return next(node for node in self.ask("nodes").nodes if node.name == name)
+
+    def join(self, name, cpus=1, memory=GIB, host=None, identity="0" * 16, **profile):
+        profile = Profile(
+            host=host or name,
+            address="127.0.0.1",
+            millicpus=round(cpus * 1000),
+            memory_bytes=memory,
+            **profile,
+        )
+        join = Join(identity=identity, run="1" * 16, last_epoch=0, sent_at=0, profile=profile)
+        self.scheduler.on_join(name, join)
+        self.flush()
+
+    def report(self, node, *ranks, epoch=None, **condition):
+        report = Report(
+            epoch=epoch or self.state.nodes[node].epoch,
+            number=next(self._numbers),
+            version=self.state.head.position,
+            ranks=list(ranks),
+            condition=Condition(**condition) if condition else None,
+        )
+        self.scheduler.on_report(node, report)
+        self.flush()
+
+    def silence(self, node, seconds, epoch=None):
+        late = Silence(node=node, epoch=epoch or self.state.nodes[node].epoch, silent_s=seconds)
+        self.scheduler.on_verdicts(Verdicts(late=[late]))
+        self.flush()
+
+    def attempt(self, job, task=0):
+        return self.state.jobs[job].running.get(task)
+
+    def nodes_of(self, job, task=0):
+        attempt = self.attempt(job, task)
+        return [rank.node for rank in attempt.ranks] if attempt else []
+
+    def running(self):
+        return [a for job in self.state.jobs.values() for a in job.running.values()]
+
+    def tell(self, job, task=0, rank=0, **news):
+        attempt = self.attempt(job, task)
+        news = RankReport(key=attempt.key(rank), **{"start": RankStart()} | news)
+        self.report(attempt.ranks[rank].node, news)
+
+    def end(self, job, task=0, rank=0, code=0, cause=Cause.EXIT, **end):
+        self.tell(job, task, rank, end=RankEnd(cause=cause, exit_code=code, **end))
+
+    def finish(self, job, task=0):
+        for rank in range(len(self.attempt(job, task).ranks)):
+            self.end(job, task, rank)
+
+    def obey_stop(self, job, task=0, rank=0):
+        assert self.attempt(job, task).stopping
+        self.end(job, task, rank, code=143, cause=Cause.STOPPED, signal=15)
+
+    def _token(self):
+        return f"{next(self._numbers):016x}"
