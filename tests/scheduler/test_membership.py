@@ -65,6 +65,18 @@ def test_nothing_from_an_older_epoch_counts(cluster_of):
     assert bench.sent[-1] == ("a", Rejoin(epoch=old))
 
 
+def test_a_node_that_can_send_but_not_receive_fails_however_often_it_joins(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit()
+    bench.join("a", run=OTHER)
+    epoch, (_, welcome) = bench.state.nodes["a"].epoch, bench.sent[-1]
+    bench.join("a", run=OTHER)
+    assert bench.sent[-1] == ("a", welcome)
+    bench.silence("a", 5, epoch=epoch)
+
+    assert bench.nodes_of(job) == ["b"]
+
+
 def test_another_agent_gets_a_name_only_once_nothing_can_run_under_it(cluster_of):
     bench = cluster_of("a")
     bench.submit(grace="60s")

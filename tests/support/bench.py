@@ -89,7 +89,7 @@ class Bench:
     def node(self, name):
         return next(node for node in self.ask("nodes").nodes if node.name == name)
 
-    def join(self, name, cpus=1, memory=GIB, host=None, identity="0" * 16, **profile):
+    def join(self, name, cpus=1, memory=GIB, host=None, identity="0" * 16, run=None, **profile):
         profile = Profile(
             host=host or name,
             address="127.0.0.1",
@@ -97,7 +97,9 @@ class Bench:
             memory_bytes=memory,
             **profile,
         )
-        join = Join(identity=identity, run="1" * 16, last_epoch=0, sent_at=0, profile=profile)
+        join = Join(
+            identity=identity, run=run or self._token(), last_epoch=0, sent_at=0, profile=profile
+        )
         self.scheduler.on_join(name, join)
         self.flush()
 

@@ -70,6 +70,8 @@ class Scheduler:
         self.ledger.record(facts.Elected(lineage=self.state.head.lineage))
 
     def on_join(self, node: str, join: Join) -> None:
+        if self._dispatch.repeat_welcome(node, join):
+            return
         if refusal := membership.join(self.ledger, node, join):
             self._dispatch.tell(node, refusal)
         else:

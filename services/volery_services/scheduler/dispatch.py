@@ -21,6 +21,8 @@ class _Channel:
     heard: int = 0
     briefed: set[int] = field(default_factory=set)
     """The jobs that the node had ranks of at `version`, and so has the brief of."""
+    welcome: Welcome | None = None
+    """The welcome to this epoch, until the agent shows that it has it."""
 
 
 class Dispatch:
@@ -41,6 +43,14 @@ class Dispatch:
         self._joins[node] = join
         self._owed_all[node] = None
 
+    def repeat_welcome(self, node: str, join: Join) -> bool:
+        """Resend a missed welcome: a new epoch for each join would keep a deaf node alive."""
+        welcome = channel.welcome if (channel := self._channels.get(node)) else None
+        if not welcome or welcome.run != join.run or welcome.wanted.epoch <= join.last_epoch:
+            return False
+        self.tell(node, welcome)
+        return True
+
     def admit(self, name: str, report: Report) -> bool:
         """Take a report as an acknowledgement, and say whether its news may be believed."""
         node = self._state.nodes.get(name)
@@ -50,7 +60,7 @@ class Dispatch:
         channel = self._channels[name]
         if report.number <= channel.heard:
             return False
-        channel.heard = report.number
+        channel.heard, channel.welcome = report.number, None
         if report.version >= channel.version:
             self._unacknowledged.pop(name, None)
         if report.needs_all:
@@ -102,7 +112,10 @@ class Dispatch:
             yield Brief(id=job.id, token=job.token, spec=job.spec)
         channel.briefed = jobs
         if join := self._joins.get(node.name):
-            yield Welcome(run=join.run, sent_at=join.sent_at, timing=node.timing, wanted=wanted)
+            channel.welcome = Welcome(
+                run=join.run, sent_at=join.sent_at, timing=node.timing, wanted=wanted
+            )
+            yield channel.welcome
         else:
             yield wanted
 
