@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,6 @@ from tests.support.bench import Bench
 from tests.support.confinement import small_disk
 from tests.support.ledger import Ledger
 from tests.support.waiting import eventually
-from volery import Client, VoleryError
 from volery.bus import Bus
 from volery.home import SERVICE_CREDENTIAL, Credential
 from volery_services.scheduler import facts, snapshot
@@ -78,8 +78,8 @@ def test_a_restart_past_retention_reruns_nothing_and_dependants_know_their_paren
     cluster.start_nodes("a", cpus=2)
     client, here = cluster.client, {"cwd": str(cluster.folder)}
     gated = "until [ $1 -le 10 -o -e go ]; do sleep 0.1; done; echo $1 >> ran"
-    array = client.submit(["{}"], script=gated, array="1-20", cpus=0.75, **here)
     parent = client.submit(script="until [ -e fail ]; do sleep 0.1; done; false", cpus=0.5, **here)
+    array = client.submit(["{}"], script=gated, array="1-20", cpus=0.75, **here)
     client.submit(["touch", "rescued"], after=[array], after_failure=[parent], **here)
     eventually(lambda: client.status(array).tasks["completed"] == 10)
     (cluster.folder / "fail").touch()
@@ -186,23 +186,17 @@ def test_damage_gives_recovery_or_a_clear_error_and_never_a_silently_shorter_que
     else:
         assert scheduler.lines()[-1].startswith("volery: the scheduler's log is")
         assert "volery restore" in scheduler.lines()[-1]
-    print(scheduler.lines())
 
 
-def test_a_full_disk_refuses_submits_by_cause_and_loses_nothing(cluster):
-    with small_disk(cluster.home / "bus/server-1", "4m") as disk:
+def test_a_full_disk_is_named_and_the_bus_recovers_with_every_job_once_there_is_room(cluster):
+    with small_disk(cluster.home / "bus/server-1", "32m") as disk, ThreadPoolExecutor() as pool:
         cluster.start_control_plane("scheduler")
         jobs = [cluster.client.submit(["true"]) for _ in range(5)]
+        amid = pool.submit(lambda: [cluster.client.submit(["x" * 5000]) for _ in range(200)])
         with pytest.raises(OSError, match="No space"):
-            (disk / "hog").write_bytes(bytes(8 << 20))
-        with (
-            Client(cluster.home / "client.json", timeout_s=8) as impatient,
-            pytest.raises(VoleryError, match="cannot take requests"),
-        ):
-            jobs.extend(impatient.submit(["true", "x" * 5000]) for _ in range(1000))
+            (disk / "hog").write_bytes(bytes(32 << 20))
+        cluster["bus"].wait_for_log("the disk is full; the bus is down until there is room")
 
         (disk / "hog").unlink()
-        cluster["bus"].kill()
-        cluster["bus"].start()
-        jobs.append(cluster.client.submit(["true"]))
-        assert set(jobs) <= {job.id for job in cluster.client.jobs()}
+        jobs += [*amid.result(), cluster.client.submit(["true"])]
+        assert jobs == [job.id for job in cluster.client.jobs()]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import structlog
 
+from volery import limits
 from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime.processes import die_with_parent
@@ -22,6 +23,8 @@ log = structlog.get_logger()
 
 _START_S = 120
 _STOP_S = 10
+_DISK_CHECK_S = 0.2
+_LEAST_FREE_BYTES = 8 * limits.MIB
 _LOG_LINE = re.compile(r"\[\d+\] \S+ \S+ \[(\w+)\] ?(.*)")
 
 
@@ -58,9 +61,12 @@ def configure(
 class Server:
     """One nats-server of the cluster in `home`."""
 
-    def __init__(self, process: subprocess.Popen[bytes], output: asyncio.StreamReader) -> None:
-        self._process = process
-        self._output = output
+    def __init__(self, program: str, config: Path, address: str) -> None:
+        self._command = [program, "--config", str(config)]
+        self._folder = config.with_suffix("")
+        self._address = address
+        self._process: subprocess.Popen[bytes] | None = None
+        self._output = asyncio.StreamReader()
         self._complaint = ""
 
     @classmethod
@@ -80,34 +86,53 @@ class Server:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise VoleryError("conflict", f"the bus of {home} is running already") from None
-            server = await cls._spawn(program, config)
+            server = cls(program, config, f"{host}:{port}")
             try:
-                async with asyncio.timeout(_START_S):
-                    await server._relay_log(until="Server is ready")
-                log.info("bus is listening", address=f"{host}:{port}", pid=server._process.pid)
+                await server._start()
                 yield server
             finally:
-                await server._stop()
+                await server._stop(signal.SIGINT)
 
     async def watch(self) -> None:
-        """Relay the server's log for as long as it runs, and raise if it exits."""
-        await self._relay_log()
+        """Relay the server's log, and raise if it exits.
 
-    @classmethod
-    async def _spawn(cls, program: str, config: Path) -> "Server":
-        process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's own spawn has no process_group)
-            [program, "--config", config],
+        On a full disk nats-server 2.9 hangs for good and says nothing. So it is kept stopped
+        while there is no room.
+        """
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DISK_CHECK_S):
+                    await self._relay_log()
+            if self._is_disk_full():
+                await self._stop(signal.SIGKILL)
+                await self._start()
+
+    def _is_disk_full(self) -> bool:
+        return shutil.disk_usage(self._folder).free < _LEAST_FREE_BYTES
+
+    async def _start(self) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        if self._is_disk_full():
+            log.error(
+                "the disk is full; the bus is down until there is room", path=str(self._folder)
+            )
+        while self._is_disk_full():  # noqa: ASYNC110
+            await asyncio.sleep(_DISK_CHECK_S)
+        self._process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's spawn has no process_group)
+            self._command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,  # Ctrl-C reaches us alone, and we stop the bus last.
             preexec_fn=die_with_parent(signal.SIGKILL),
         )
-        output = asyncio.StreamReader()
+        self._output = asyncio.StreamReader()
         await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(output), process.stdout
+            lambda: asyncio.StreamReaderProtocol(self._output), self._process.stdout
         )
-        return cls(process, output)
+        async with asyncio.timeout(_START_S):
+            await self._relay_log(until="Server is ready")
+        log.info("bus is listening", address=self._address, pid=self._process.pid)
 
     async def _relay_log(self, until: str | None = None) -> None:
         async for raw in self._output:
@@ -127,10 +152,11 @@ class Server:
             "unavailable", f"nats-server exited: {self._complaint or 'no cause given'}"
         )
 
-    async def _stop(self) -> None:
-        self._process.send_signal(signal.SIGINT)
-        try:
-            await asyncio.to_thread(self._process.wait, _STOP_S)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            await asyncio.to_thread(self._process.wait)
+    async def _stop(self, number: signal.Signals) -> None:
+        if process := self._process:
+            process.send_signal(number)
+            try:
+                await asyncio.to_thread(process.wait, _STOP_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                await asyncio.to_thread(process.wait)
