@@ -20,6 +20,16 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
 
+bench: $(VENV)/.dev nats-server
+	for name in latency recovery retention topology_placement topology_scale topology_live; do \
+		$(BIN)/python -m benchmarks.$$name || exit; done
+
+chaos: $(VENV)/.dev nats-server
+	$(BIN)/python -m benchmarks.chaos
+
+simulate: $(VENV)/.dev
+	$(BIN)/python -m tests.simulation --seeds 10000
+
 nats-server:
 	@scripts/install-nats-server
 

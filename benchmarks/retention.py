@@ -1,0 +1,47 @@
+"""Do disk, memory and restart time level off? Twenty rounds of 5,000 tasks, briefly kept.
+
+python -m benchmarks.retention
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.cluster import Cluster
+
+ROUNDS = 20
+TASKS = 5_000
+MIB = 1 << 20
+
+
+def restart_s(cluster: Cluster) -> float:
+    """From the start of a new process to its first answer."""
+    cluster["scheduler"].stop()
+    began_at = time.monotonic()
+    cluster["scheduler"].start()
+    cluster["scheduler"].wait_for_log("leading")
+    cluster.client.nodes()
+    return time.monotonic() - began_at
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+        cluster.configure(keep_jobs="5s")
+        cluster.start_control_plane()
+        cluster.start_nodes("a", "b", cpus=8)
+        print("round  tasks/s  disk MiB  scheduler MiB  agent MiB")
+        for number in range(1, ROUNDS + 1):
+            began_at = time.monotonic()
+            status = cluster.client.wait(cluster.client.submit(["true"], array=f"1-{TASKS}"))
+            assert status.state == "completed", status.reason
+            rate = TASKS / (time.monotonic() - began_at)
+            disk = sum(file.stat().st_size for file in cluster.home.glob("bus/**/*.blk")) / MIB
+            memory = [cluster[name].process.memory_info().rss / MIB for name in ("scheduler", "a")]
+            print(f"{number:5}  {rate:7.0f}  {disk:8.1f}  {memory[0]:13.1f}  {memory[1]:9.1f}")
+            if number in (1, ROUNDS):
+                print(f"       restart: {restart_s(cluster):.2f} s")
+        cluster.services.clear()  # Their logs are of no interest here.
+
+
+if __name__ == "__main__":
+    main()
