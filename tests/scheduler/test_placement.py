@@ -145,6 +145,24 @@ def test_within_waits_for_its_rack_rather_than_starve(cluster_of):
     assert racks_of(bench, job) == {"0"}
 
 
+def test_hosts_that_were_kept_for_a_gang_are_let_go_when_they_move_apart(cluster_of):
+    bench = cluster_of()
+    racks(bench, 2, 2)
+    before = bench.submit(array="1-4")
+    job = bench.submit(nodes=2, within="1ms")
+    after = bench.submit(array="1-1000")
+    bench.end(before, 1)
+    hosts = list(bench.state.nodes)
+    apart = [[0 if a == b else 5000 for b in hosts] for a in hosts]
+    bench.scheduler.placement.searches.topology = Topology.from_matrix(apart, hosts)
+    for task in (2, 3, 4):
+        bench.end(before, task)
+    bench.wait(2)
+
+    assert bench.nodes_of(job) == []
+    assert bench.status(after).tasks["scheduled"] == 4
+
+
 def test_near_follows_a_host_or_a_job(cluster_of):
     bench = cluster_of()
     racks(bench, 3, 3)

@@ -29,8 +29,8 @@ class _Reservation:
     job: int
     nodes: frozenset[str]
     selection: Selection
-    was_best: bool = False
-    """A search chose these hosts while they were free, so the job may take them unsearched."""
+    best_in: int | None = None
+    """The topology's version, if a search chose these hosts while they were free."""
 
 
 class Placement:
@@ -88,7 +88,7 @@ class Placement:
         if job.spec.rank_count == 1 and not job.spec.exclusive and job.spec.near is None:
             return next((Plan([node.name]) for node in nodes if fit.now(node)), None)
         held = self._held_for(job)
-        if held and held.was_best and (plan := fit.plan(held.selection, fit.now)):
+        if held and self._is_still_best(held) and (plan := fit.plan(held.selection, fit.now)):
             return plan
         selection = self._choose(fit, purpose, fit.offers(nodes, fit.now))
         return selection and (fit.plan(selection, fit.now) or selection)
@@ -119,18 +119,31 @@ class Placement:
     def _held_for(self, job: Job) -> _Reservation | None:
         return self._reservation if self._reservation and self._reservation.job == job.id else None
 
+    def _is_still_best(self, held: _Reservation) -> bool:
+        return held.best_in == self.searches.topology.version
+
+    def _is_worth_keeping(self, held: _Reservation, fit: Fit) -> bool:
+        """Not if its nodes have left, nor if they are free and have turned out too far apart."""
+        fell_short = self.searches.last_shortfall((needs_of(fit.job), "now"))
+        if fell_short and fit.plan(held.selection, fit.now):
+            return False
+        return fit.plan(held.selection, fit.once_drained) is not None
+
     def _reserve(self, job: Job, task: int, taken: Selection | None) -> frozenset[str]:
         insists = self._insists_on_another_node(job, task)
         fit = Fit(self._state, job, self._shunned(job, task) if insists else frozenset())
         held = self._held_for(job)
-        if held and (held.was_best or not taken) and fit.plan(held.selection, fit.once_drained):
+        if held and (self._is_still_best(held) or not taken) and self._is_worth_keeping(held, fit):
             return held.nodes
+        if held:
+            self._reservation = None
         selection = taken or self._choose_to_wait_for(fit)
         if not selection or not (plan := fit.plan(selection, fit.once_drained)):
             return frozenset()
         whole_hosts = selection.ranks_on if job.spec.exclusive else ()
         nodes = frozenset(plan.nodes).union(*(self._state.hosts[host] for host in whole_hosts))
-        self._reservation = _Reservation(job.id, nodes, selection, was_best=taken is not None)
+        best_in = self.searches.topology.version if taken else None
+        self._reservation = _Reservation(job.id, nodes, selection, best_in)
         return nodes
 
     def _choose_to_wait_for(self, fit: Fit) -> Selection | None:

@@ -82,7 +82,8 @@ def needs_of(job: Job) -> Hashable:
     spec = job.spec
     return (
         (spec.millicpus, spec.memory, frozenset(spec.require.items())),
-        (spec.ranks, spec.nodes, spec.single_host, spec.exclusive, spec.within, spec.near),
+        (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
+        (spec.within, spec.near, spec.anywhere),
         spec.service and job.id,
     )
 

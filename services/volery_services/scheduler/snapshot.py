@@ -55,7 +55,7 @@ def _lines(state: State) -> Iterator[bytes]:
     preamble = _Preamble(format=FORMAT, head=state.head, nodes=len(state.nodes))
     yield preamble.model_dump_json().encode()
     yield from map(_NODE.dump_json, state.nodes.values())
-    yield from (_JOB.dump_json(job, exclude_defaults=True) for job in state.jobs.values())
+    yield from map(_JOB.dump_json, state.jobs.values())
 
 
 def _read(lines: Iterator[bytes]) -> State:
