@@ -71,10 +71,10 @@ def test_a_lease_counts_from_when_the_heartbeat_was_sent_and_grows_with_age():
     assert only(Renew, node.get(1002, Pulse(epoch=1, sent_at=1001))) == [Renew("x.0", 1081)]
 
 
-def test_a_job_that_continues_has_no_lease_to_lose():
-    [launch] = only(Launch, Node(on_disconnect="continue").welcome(0, rank("x")))
+def test_a_job_that_continues_needs_a_lease_only_to_start():
+    launch, renew = only(Launch | Renew, Node(on_disconnect="continue").welcome(0, rank("x")))
 
-    assert launch.lease_until == math.inf
+    assert (launch.lease_until, renew.until) == (4, math.inf)
 
 
 def test_after_a_lapse_nothing_starts_until_the_node_has_rejoined():
