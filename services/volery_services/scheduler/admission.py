@@ -19,8 +19,12 @@ def submit(ledger: Ledger, user: str, spec: JobSpec) -> Job:
     if len(state.jobs) - len(state.ended) >= limits.UNFINISHED_JOBS:
         raise VoleryError("too_large", f"the queue is full: {limits.UNFINISHED_JOBS:,} jobs")
     parents = [state.job(parent) for parent in (*spec.after, *spec.after_any, *spec.after_failure)]
+    # It may have grown since it was sent: overlapping ranges of an array are spelled out.
+    limits.check_request_size(len(spec.model_dump_json(exclude_defaults=True).encode()))
     if isinstance(spec.near, int):
         state.job(spec.near)
+    elif spec.near and not state.host_named(spec.near):
+        raise VoleryError("not_found", f"near: there is no host, node or address {spec.near!r}")
     job_id = state.head.last_job + 1
     ledger.record(facts.Submitted(job=job_id, token=ledger.new_token(), user=user, spec=spec))
     for parent in parents:

@@ -189,7 +189,7 @@ class Placement:
 
     def _hosts_of(self, near: int | str | None) -> tuple[str, ...]:
         if isinstance(near, str):
-            return (self._state.nodes[near].profile.host if near in self._state.nodes else near,)
+            return (self._state.host_named(near) or near,)
         if near is None or not (job := self._state.jobs.get(near)):
             return ()
         attempts = job.running.values() or job.history[-1:]

@@ -63,6 +63,13 @@ class State:
             return node
         raise VoleryError("not_found", f"there is no node named {name!r}")
 
+    def host_named(self, name: str) -> str | None:
+        """The host that has this name, or a node of this name or address."""
+        if name in self.hosts:
+            return name
+        nodes = (node for node in self.nodes.values() if name in (node.name, node.profile.address))
+        return next((node.profile.host for node in nodes), None)
+
     def attempts_on(self, node: str) -> list[Attempt]:
         return list({a.token: a for a, _ in self.loads[node].ranks.values()}.values())
 

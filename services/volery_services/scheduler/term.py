@@ -18,7 +18,7 @@ from volery.runtime import clock
 from volery.runtime.leadership import Leadership
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
-from volery.wire import encode_error
+from volery.wire import Message, encode_error
 from volery_services.scheduler import desk
 from volery_services.scheduler.core import TICK_S, Outbox, Scheduler, Sighting
 from volery_services.scheduler.log import Log
@@ -99,7 +99,6 @@ class Term:
         return self._scheduler.flush()
 
     async def _publish(self, outbox: Outbox) -> None:
-        bus = self._bus
         replies = self._desk.replies(outbox.events)
         for search in outbox.searches:
             self._search_aside(search)
@@ -107,15 +106,22 @@ class Term:
         if not (outbox.batch or self._leadership.leads()):
             return
         for node, message in outbox.to_agents:
-            await bus.publish(subjects.to_agent(node, message.kind), message)
+            await self._send(subjects.to_agent(node, message.kind), message)
         for subject, payload in replies:
-            await bus.publish(subject, payload)
+            await self._send(subject, payload)
         if outbox.roster:
-            await bus.publish(subjects.internal(outbox.roster.kind), outbox.roster)
+            await self._send(subjects.internal(outbox.roster.kind), outbox.roster)
         for event in outbox.events:
-            await bus.publish(event.subject, event)
+            await self._send(event.subject, event)
             if isinstance(event, NodeEvent):
                 log.info(f"node is {event.state}", node=event.name, reason=event.reason)
+
+    async def _send(self, subject: str, message: Message | bytes) -> None:
+        """What is in the log is sent again by each leader, so it must never stop one."""
+        try:
+            await self._bus.publish(subject, message)
+        except VoleryError as error:
+            log.error("cannot send a message", subject=subject, cause=error.message)
 
     def _search_aside(self, search: Search) -> None:
         def finish(done: "asyncio.Future[Selection | Shortfall]") -> None:
