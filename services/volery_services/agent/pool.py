@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,7 @@ _KEEPER = (
     "from volery_services.agent.keeper.main import main; main()"
 )
 _PACKAGES = str(Path(volery_services.__file__).parent.parent)
+_FORCE_REMOVE = 'find "$0" -type d ! -perm -700 -exec chmod u+rwx {} ";"; rm -rf "$0"'
 _KEPT_BETWEEN_RANKS = {files.SOCKET, SCRATCH}
 
 
@@ -111,25 +113,27 @@ class Pool:
 
     def _retire(self, slot: Slot) -> None:
         slot.disconnect()
-        shutil.rmtree(slot.folder, ignore_errors=True)
+        _remove(slot.folder)
 
 
 async def _clear(folder: Path) -> bool:
-    """Empty the scratch folder and remove the rank's files. The usual case needs no thread."""
+    """Remove the rank's files and renew the scratch folder. The usual case needs no thread."""
+    scratch = folder / SCRATCH
     try:
         for name in set(os.listdir(folder)) - _KEPT_BETWEEN_RANKS:
             os.unlink(folder / name)
-        if os.listdir(scratch := folder / SCRATCH):
-            await asyncio.to_thread(_remove_tree, scratch)
+        if scratch.lstat().st_mode != stat.S_IFDIR | 0o700 or os.listdir(scratch):
+            await asyncio.to_thread(_remove, scratch)
             scratch.mkdir(mode=0o700)
     except OSError:
         return False
     return True
 
 
-def _remove_tree(root: Path) -> None:
-    for parent, folders, _ in os.walk(root):  # A task may leave folders that are read-only.
-        for path in (os.path.join(parent, name) for name in folders):
-            if not os.path.islink(path):
-                os.chmod(path, 0o700)
-    shutil.rmtree(root)
+def _remove(path: Path) -> None:
+    """Remove whatever a task has left at `path`, following no link."""
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):  # A link, read-only folders, or a very deep tree.
+        with contextlib.suppress(OSError):
+            subprocess.run(["sh", "-c", _FORCE_REMOVE, path], stderr=subprocess.DEVNULL)
