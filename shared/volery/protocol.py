@@ -247,18 +247,21 @@ class Verdicts(Signal):
 
 
 class Locate(Message):
-    """The store asks where a job's output is, from task `task` and attempt `attempt` on."""
+    """The store asks where a job's output is, from task `task` on."""
 
     user: str
     job: int
     task: int
     only_this_task: bool
     attempt: int | None
+    """The attempt that the user asked for, of every task."""
+    resume_at: int | None
+    """The attempt of `task` that the reader has come to."""
     follow: bool
 
 
 class Source(Message):
-    """One attempt's output. `token` is None for an attempt that has yet to be placed."""
+    """One attempt's output. `token` is None if there is nothing to read, or not yet."""
 
     task: int
     attempt: int

@@ -59,7 +59,7 @@ class _Pager:
 
     async def read(self) -> api.LogPage:
         request, pause_s = self._request, _FIRST_POLL_S
-        cursor: api.LogCursor | None = request.cursor or self._start_of(request.task or 0)
+        cursor: api.LogCursor | None = request.cursor or api.LogCursor(task=request.task or 0)
         while cursor and not self._is_full():
             # Located before it is read: an attempt that is over by then has all its output stored.
             source = await self._locate(cursor)
@@ -92,7 +92,7 @@ class _Pager:
             return reading.cursor, True
         if request.follow and not source.last:
             return api.LogCursor(task=source.task, attempt=source.attempt + 1), False
-        return self._start_of(source.task + 1) if request.task is None else None, False
+        return api.LogCursor(task=source.task + 1) if request.task is None else None, False
 
     async def _locate(self, cursor: api.LogCursor) -> Source | None:
         request = self._request
@@ -101,16 +101,14 @@ class _Pager:
             job=request.id,
             task=cursor.task,
             only_this_task=request.task is not None,
-            attempt=cursor.attempt,
+            attempt=request.attempt,
+            resume_at=cursor.attempt,
             follow=request.follow,
         )
         located = await self._bus.request(subjects.internal("locate"), question, Located, _LOCATE_S)
         if located.source and (request.rank or 0) >= located.source.ranks:
             raise VoleryError("not_found", f"job {request.id} has no rank {request.rank}")
         return located.source
-
-    def _start_of(self, task: int) -> api.LogCursor:
-        return api.LogCursor(task=task, attempt=self._request.attempt)
 
     def _add(self, chunks: list[LogChunk]) -> None:
         self._chunks += chunks
