@@ -129,7 +129,9 @@ class AsyncClient:
         limit: int | None = None,
     ) -> list[JobStatus]:
         """The jobs that are kept, or the latest `limit` of them, oldest first."""
-        request = build(api.ListJobs, user=user, states=frozenset(states))
+        request = build(
+            api.ListJobs, user=user, states=[states] if isinstance(states, str) else list(states)
+        )
         found: list[JobStatus] = []
         while True:
             page = await self._ask("jobs", request, api.JobPage)

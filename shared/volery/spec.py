@@ -1,11 +1,12 @@
 """What a user submits. Each field is named after its command-line flag."""
 
+import os
 import re
 import signal
 from datetime import timedelta
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from volery import limits
 from volery.indices import Indices
@@ -52,7 +53,11 @@ def _canonical_indices(text: str) -> str:
     return str(Indices.parse(text))
 
 
-Text = Annotated[str, AfterValidator(_plain_text)]
+Text = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    AfterValidator(_plain_text),
+]
 Name = Annotated[
     str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), AfterValidator(_plain_text)
 ]
@@ -149,6 +154,8 @@ class JobSpec(Request):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.script == "":
+            raise ValueError("script: it is empty")
         if self.script is None and not (self.command and self.command[0]):
             raise ValueError("command: a job needs a program to run, or a script")
         for field, other in _CONFLICTS:

@@ -57,7 +57,7 @@ class JobStatus(Message):
     started_at: float | None = None
     ended_at: float | None = None
     hosts: list[str] = []  # noqa: RUF012
-    """Where the latest attempt runs or ran. This and what follows are empty in a list of jobs."""
+    """Of the latest attempt, or of all replicas. This and the rest are empty in a list of jobs."""
     diameter_us: float | None = None
     measured_at: float | None = None
     """When the oldest of the distances behind `diameter_us` was measured."""

@@ -19,6 +19,7 @@ def test_replicas_keep_to_different_hosts(cluster_of):
     become_healthy(bench, job)
 
     assert places(bench, job) == {0: "a", 1: "b"}
+    assert bench.status(job).hosts == ["a", "b"]
     assert bench.status(job).reason.startswith("2 of 3 replicas healthy; no room")
 
 

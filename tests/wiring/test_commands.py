@@ -107,13 +107,30 @@ def test_a_usage_error_exits_2_and_names_the_flag(shared, arguments, cause):
     assert_one_line(shared.cli(*arguments.split()), 2, cause)
 
 
-def test_ctrl_c_during_run_cancels_the_job(shared, tmp_path):
+def test_a_job_ends_when_the_reader_of_its_run_has_gone(shared):
+    endless = "while :; do echo $VOLERY_JOB_ID; sleep 0.1; done"
+    command = [*VOLERY, "run", "--", "sh", "-c", endless]
+    with subprocess.Popen(command, env=shared.env, stdout=subprocess.PIPE) as run:
+        job = int(run.stdout.readline())
+
+    assert (run.returncode, shared.client.wait(job).state) == (141, "cancelled")
+
+
+def test_a_running_bus_is_not_moved_and_a_backup_replaces_only_a_plain_file(shared, tmp_path):
+    assert shared.cli("init", "--port", shared.port).returncode == 0
+    assert_one_line(shared.cli("init", "--port", 1234), 1, "is running; stop it first")
+    os.mkfifo(tmp_path / "pipe")
+    assert_one_line(shared.cli("backup", tmp_path / "pipe"), 2, "is not a plain file")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_run_cancels_the_job(shared, tmp_path, number):
     ledger = Ledger(tmp_path / "ledger")
     run = shared.start("run", "run", "--", *ledger.command)
     task = ledger.wait_for(attempt=1)
-    run.signal(signal.SIGINT)
+    run.signal(number)
 
-    assert run.process.wait(60) == 130
+    assert run.process.wait(60) == 128 + number
     assert not processes.is_alive(task.pid)
 
 

@@ -67,6 +67,28 @@ def test_each_attempt_finds_its_scratch_folder_empty(shared):
     assert (status.state, shared.output(status.id)) == ("completed", b"")
 
 
+@pytest.mark.parametrize(
+    "mischief",
+    [
+        "for _ in range(1100): os.mkdir('d'); os.chdir('d')",
+        "os.rmdir(scratch); os.symlink(sys.argv[1], scratch)",
+        "os.symlink(sys.argv[1], 'link'); os.mkdir('shut', 0)",
+        "os.chmod(scratch, 0o500)",
+        "os.rmdir(scratch)",
+    ],
+)
+def test_whatever_a_task_does_to_its_scratch_harms_nothing_else(shared, tmp_path, mischief):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data").chmod(0o555)
+    check = "assert os.lstat(scratch).st_mode == 0o40700 and not os.listdir(scratch)"
+    prelude = "import os, sys; os.chdir(scratch := os.environ['VOLERY_SCRATCH'])"
+    code = "\n".join((prelude, check, mischief))
+    status = run(shared, sys.executable, "-c", code, tmp_path, array="1-12", cpus=4)
+
+    assert status.tasks["completed"] == 12
+    assert (tmp_path / "data").stat().st_mode == 0o40555
+
+
 def test_a_job_starts_in_the_submitters_folder_or_else_in_scratch_and_says_so(shared):
     here = run(shared, "pwd", "-P")
     away = run(shared, "sh", "-c", 'test "$PWD" = "$VOLERY_SCRATCH"', submit_dir="/no/such/folder")
@@ -139,6 +161,25 @@ def test_each_attempt_has_its_own_output(shared):
     assert len({attempt.nodes[0] for attempt in status.attempts}) == 2
     assert [shared.output(status.id, attempt=n) for n in (None, 1)] == [b"2\n", b"1\n"]
     assert shared.output(status.id, attempt=1, follow=True) == b"1\n2\n"
+
+
+def test_an_attempt_that_is_asked_for_is_that_of_every_task_or_an_error(shared):
+    twice = "echo {} $VOLERY_ATTEMPT; [ $VOLERY_ATTEMPT = 2 ]"
+    few = run(shared, "sh", "-c", twice, array="1-5:2", retries=1).id
+    many = run(shared, "sh", "-c", twice, array="1-25", retries=1)
+    forgotten = set(range(1, 26)) - {attempt.task for attempt in many.attempts}
+
+    assert shared.output(few, attempt=1) == b"1 1\n3 1\n5 1\n"
+    with pytest.raises(VoleryError, match="has no attempt 3"):
+        shared.output(few, task=1, attempt=3)
+    with pytest.raises(VoleryError, match="no longer kept"):
+        shared.output(many.id, task=min(forgotten), attempt=1)
+
+
+def test_output_is_found_behind_thousands_of_silent_tasks(shared):
+    status = run(shared, "sh", "-c", "[ {} -lt 2100 ] || echo {}", array="1-2101")
+
+    assert shared.output(status.id) == b"2100\n2101\n"
 
 
 def test_waiting_can_time_out_and_says_why(shared):

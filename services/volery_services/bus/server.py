@@ -8,14 +8,14 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 import structlog
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.home import Credential
+from volery.home import SERVICE_CREDENTIAL, Credential
 from volery.runtime.processes import die_with_parent
 from volery_services.bus.config import addresses, initialise, write_server_config
 
@@ -48,7 +48,10 @@ def configure(
     home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
 ) -> Credential:
     """Write the credentials and each server's configuration, and return the user's credential."""
-    credential = initialise(home, port, servers, listen)
+    known = addresses(home)[0] if (home / SERVICE_CREDENTIAL).exists() else None
+    moves = known and known != (listen or known[0], port or known[1])
+    with _locked(home, 1) if moves else contextlib.nullcontext():
+        credential = initialise(home, port, servers, listen)
     try:
         version = version_of(find_program())
     except VoleryError:
@@ -56,6 +59,17 @@ def configure(
     for number in range(1, len(credential.servers) + 1):
         write_server_config(home, number, version)
     return credential
+
+
+@contextlib.contextmanager
+def _locked(home: Path, number: int) -> Iterator[None]:
+    """Keeps a server from being started twice, or given a new address while it runs."""
+    with (home / f"bus-{number}.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise VoleryError("conflict", f"the bus of {home} is running; stop it first") from None
+        yield
 
 
 class Server:
@@ -81,11 +95,7 @@ class Server:
                 "is cut off; use a current release, or one server"
             )
         host, port = addresses(home)[number - 1]
-        with config.with_suffix(".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise VoleryError("conflict", f"the bus of {home} is running already") from None
+        with _locked(home, number):
             server = cls(program, config, f"{host}:{port}")
             try:
                 await server._start()

@@ -49,7 +49,7 @@ def init(
 
 
 @app.command()
-def connect(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+def connect(file: Annotated[Path, typer.Argument(metavar="FILE", exists=True)]) -> None:
     """Use the cluster that this credential file names."""
     home, credential = find_home(), Credential.read(file)
     if (home / SERVICE_CREDENTIAL).exists():

@@ -153,7 +153,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
         yield "ran", _run_time(job)
     if job.hosts:
         yield "hosts", _some(job.hosts)
-    if len(job.hosts) > 1:
+    if len(job.hosts) > 1 and len(job.attempts[-1].nodes) > 1:
         yield "diameter", _diameter(job)
     if job.in_scratch:
         yield "folder", "its scratch folder, as the node lacks the submitter's"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from volery.client import AsyncClient
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, find_home
+from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery_services.cli.jobs import write_chunk
@@ -33,10 +33,11 @@ async def _run(spec: JobSpec) -> int:
             def on_signal(number: int) -> None:
                 received.append(number)
                 loop.remove_signal_handler(number)  # A second one ends us without waiting.
-                say(f"cancelling job {job}")
                 group.create_task(client.cancel(job))
+                with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+                    say(f"cancelling job {job}")
 
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stop_signals():
                 loop.add_signal_handler(number, on_signal, number)
             explaining = group.create_task(_explain_waiting(client, job))
             await _stream(client, job)
@@ -52,10 +53,14 @@ async def _run(spec: JobSpec) -> int:
 async def _stream(client: AsyncClient, job: int) -> None:
     latest = (0, 1)
     async for chunk in client.logs(job, attempt=1, follow=True):
-        if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
-            say(f"output of attempt {chunk.attempt} follows")
-        latest = (chunk.task, chunk.attempt)
-        write_chunk(chunk)
+        try:
+            if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
+                say(f"output of attempt {chunk.attempt} follows")
+            latest = (chunk.task, chunk.attempt)
+            write_chunk(chunk)
+        except OSError:  # As in a pipeline, a job whose reader has gone should end.
+            await client.cancel(job)
+            raise
 
 
 async def _explain_waiting(client: AsyncClient, job: int) -> None:

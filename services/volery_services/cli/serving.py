@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
@@ -17,6 +16,7 @@ from volery.bus import Bus
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.protocol import Profile
 from volery.runtime import logs
+from volery.runtime.processes import stop_signals
 from volery.spec import Cpus, Labels, Name
 from volery.units import Bytes
 from volery.wire import Request, build
@@ -45,9 +45,8 @@ def until_stopped(work: Coroutine[None, None, None]) -> None:
 
     async def main() -> None:
         task = asyncio.create_task(work)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
-                loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        for number in stop_signals():
+            loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

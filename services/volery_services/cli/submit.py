@@ -122,7 +122,7 @@ def _script_fields(command: list[str], name: str | None) -> dict[str, object]:
         message = f"{path} has {size:,} bytes, over the limit of {limits.JOB_BYTES:,}"
         raise VoleryError("too_large", f"{message}; put -- before a program")
     try:
-        script = path.read_text(encoding="utf-8-sig")
+        script = path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeError:
         message = f"the script {path} is not UTF-8 text; put -- before a program"
         raise VoleryError("invalid", message) from None

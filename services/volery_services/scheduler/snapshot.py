@@ -40,8 +40,8 @@ def load(data: bytes) -> State:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
             return _read(iter(file))
     except (OSError, EOFError, StopIteration, zlib.error, ValidationError) as error:
-        cause = "its content is not Volery's" if isinstance(error, ValidationError) else error
-        raise VoleryError("damaged", f"not a whole snapshot: {cause}") from None
+        cause = "its content is not Volery's" if isinstance(error, ValidationError) else str(error)
+        raise VoleryError("damaged", f"not a whole snapshot: {cause or 'it ends early'}") from None
 
 
 def check_format(found: int) -> None:

@@ -37,10 +37,11 @@ def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatu
     if not (attempts := [*job.history, *job.running.values()][-_ATTEMPTS_SHOWN:]):
         return summary
     latest = attempts[-1]
+    shown = job.running.values() if job.spec.service and job.running else [latest]
     starts = [rank.start for rank in latest.ranks if rank.start]
     return summary.model_copy(
         update={
-            "hosts": list(dict.fromkeys(rank.host for rank in latest.ranks)),
+            "hosts": list(dict.fromkeys(rank.host for a in shown for rank in a.ranks)),
             "diameter_us": latest.diameter_us,
             "measured_at": latest.measured_at,
             "in_scratch": any(start.in_scratch for start in starts),

@@ -1,10 +1,17 @@
-"""What Linux lets a process ask about its parent's and its descendants' deaths."""
+"""How a process is told to stop, and how it learns of its parent's and descendants' deaths."""
 
 import ctypes
+import signal
 from collections.abc import Callable
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Ctrl-C, SIGTERM, and a closed terminal unless we run under `nohup`."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def become_subreaper() -> None:
