@@ -190,8 +190,10 @@ def test_damage_gives_recovery_or_a_clear_error_and_never_a_silently_shorter_que
 
 def test_a_full_disk_is_named_and_the_bus_recovers_with_every_job_once_there_is_room(cluster):
     with small_disk(cluster.home / "bus/server-1", "32m") as disk, ThreadPoolExecutor() as pool:
-        cluster.start_control_plane("scheduler")
-        jobs = [cluster.client.submit(["true"]) for _ in range(5)]
+        cluster.start_control_plane()
+        cluster.start_nodes("a")
+        jobs = [cluster.client.submit(["echo", "kept"])]
+        assert cluster.output(jobs[0], follow=True) == b"kept\n"
         amid = pool.submit(lambda: [cluster.client.submit(["x" * 5000]) for _ in range(200)])
         with pytest.raises(OSError, match="No space"):
             (disk / "hog").write_bytes(bytes(32 << 20))
@@ -200,3 +202,4 @@ def test_a_full_disk_is_named_and_the_bus_recovers_with_every_job_once_there_is_
         (disk / "hog").unlink()
         jobs += [*amid.result(), cluster.client.submit(["true"])]
         assert jobs == [job.id for job in cluster.client.jobs()]
+        assert cluster.output(jobs[0]) == b"kept\n"

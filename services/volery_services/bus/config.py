@@ -63,7 +63,11 @@ def write_server_config(home: Path, number: int, version: tuple[int, ...]) -> Pa
     if not 1 <= number <= len(servers):
         raise VoleryError("invalid", f"--server: this cluster has {len(servers)} bus server(s)")
     service = Credential.read(home / SERVICE_CREDENTIAL)
-    jetstream = {"store_dir": str(home / "bus" / f"server-{number}")}
+    jetstream: dict[str, object] = {
+        "store_dir": str(home / "bus" / f"server-{number}"),
+        # The default follows the free space at each start, and a stream over it does not open.
+        "max_file_store": 1 << 50,
+    }
     if version >= _FIRST_TO_SYNC_ALWAYS:
         jetstream["sync_interval"] = "always"
     host, port = servers[number - 1]
