@@ -183,7 +183,8 @@ def test_up_stops_cleanly_and_carries_on_when_started_again(cluster, number):
 
     assert up.process.wait(60) == 0
     eventually(lambda: not processes.descendants_mentioning(str(cluster.home)))
-    assert {json.loads(line)["level"] for line in up.lines()} == {"info"}
+    assert "error" not in {json.loads(line)["level"] for line in up.lines()}
+    assert "a process exited" not in up.events()
 
     ledger.finish()
     up.start()

@@ -25,29 +25,45 @@ def run_in_foreground(spec: JobSpec) -> int:
 
 async def _run(spec: JobSpec) -> int:
     async with _cluster_for(spec) as credential, AsyncClient(credential) as client:
+        stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
         job = await client.submit(spec)
-        received: list[int] = []
-        loop = asyncio.get_running_loop()
         async with asyncio.TaskGroup() as group:
-
-            def on_signal(number: int) -> None:
-                received.append(number)
-                loop.remove_signal_handler(number)  # A second one ends us without waiting.
-                group.create_task(client.cancel(job))
-                with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
-                    say(f"cancelling job {job}")
-
-            for number in stop_signals():
-                loop.add_signal_handler(number, on_signal, number)
-            explaining = group.create_task(_explain_waiting(client, job))
+            aside = [
+                group.create_task(_cancel_when(stopped, client, job)),
+                group.create_task(_explain_waiting(client, job)),
+            ]
             await _stream(client, job)
             status = await client.wait(job)
-            explaining.cancel()
+            received = stopped.result() if stopped.done() else None
+            for task in aside:
+                task.cancel()
     if status.state is JobState.COMPLETED:
         return 0
     if status.reason != f"exited with code {status.exit_code}":
         say(f"job {job} {status.state}: {status.reason}")
-    return 128 + received[0] if received else status.exit_code or 1
+    return 128 + received if received else status.exit_code or 1
+
+
+def _first_stop_signal() -> asyncio.Future[int]:
+    """A second signal has its usual effect, and ends us without waiting."""
+    loop = asyncio.get_running_loop()
+    first: asyncio.Future[int] = loop.create_future()
+
+    def on_signal(number: int) -> None:
+        loop.remove_signal_handler(number)
+        if not first.done():
+            first.set_result(number)
+
+    for number in stop_signals():
+        loop.add_signal_handler(number, on_signal, number)
+    return first
+
+
+async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: int) -> None:
+    await stopped
+    with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+        say(f"cancelling job {job}")
+    await client.cancel(job)
 
 
 async def _stream(client: AsyncClient, job: int) -> None:
