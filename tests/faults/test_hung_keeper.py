@@ -2,6 +2,7 @@
 
 import psutil
 
+from tests.support import processes
 from tests.support.ledger import Ledger
 from tests.support.processes import is_stopped
 from tests.support.proxy import Proxy
@@ -48,3 +49,24 @@ def test_a_new_agent_pauses_a_task_whose_keeper_does_not_answer(cluster, tmp_pat
     cluster["scheduler"].start()
     ledger.wait_for_more()
     assert ledger.starts() == [first]
+
+
+def test_a_pause_that_is_undone_while_the_keeper_hangs_is_made_again(cluster, tmp_path):
+    """As when a frozen host is thawed, which continues every process on it."""
+    cluster.start_control_plane()
+    cluster.start_nodes("a")
+    ledger = Ledger(tmp_path / "ledger")
+    job = cluster.client.submit(ledger.command)
+    task = psutil.Process(ledger.wait_for(attempt=1).pid)
+    cluster["bus"].kill()
+    cluster["a"].wait_for_log("paused a rank, as its lease has lapsed")
+    task.parent().suspend()
+    eventually(lambda: processes.is_stopped(task.ppid()))
+    task.resume()
+
+    eventually(lambda: processes.is_stopped(task.pid), timeout_s=20)
+    task.parent().resume()
+    cluster["bus"].start()
+    ledger.wait_for_more()
+    ledger.finish()
+    assert [attempt.state for attempt in cluster.client.wait(job).attempts] == ["completed"]

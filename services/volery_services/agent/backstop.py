@@ -13,7 +13,7 @@ from volery_services.agent.slot import Slot
 
 log = structlog.get_logger()
 
-_PASS_S = 0.1
+_PASS_S = 0.2
 _KEEPERS_TURN_S = 0.2
 
 
@@ -46,6 +46,8 @@ class Backstop:
 
     def hear(self, key: str, is_paused: bool) -> None:
         if lease := self._leases.get(key):
+            if is_paused and lease.hear_by < math.inf:
+                lease.until = min(lease.until, clock.now())
             lease.hear_by, lease.is_paused = math.inf, is_paused
 
     def drop(self, key: str) -> None:
@@ -61,16 +63,13 @@ class Backstop:
                     strays.suspend(found[key])
 
     def _overdue(self) -> set[str]:
+        """Paused ranks too: a SIGCONT may have undone the pause, and the keeper hung since."""
         due = clock.now() - _KEEPERS_TURN_S
-        return {
-            key
-            for key, lease in self._leases.items()
-            if min(lease.until, lease.hear_by) < due and not lease.is_paused
-        }
+        return {key for key, lease in self._leases.items() if min(lease.until, lease.hear_by) < due}
 
     def _revoke(self, key: str) -> None:
         """Once it wakes, the keeper must count the rank as paused, or it would not continue it."""
-        if not (lease := self._leases[key]).is_revoked:
+        if not ((lease := self._leases[key]).is_revoked or lease.is_paused):
             lease.is_revoked = True
             lease.slot.send(files.REVOKE, 0)
             log.warning("paused a rank, as its keeper does not answer", rank=key)

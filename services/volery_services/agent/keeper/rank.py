@@ -15,7 +15,7 @@ _ALL_SIGNALS = set(range(1, 32)) - {tree.SIGKILL, tree.SIGSTOP}
 _LINGER_S = 0.25  # For helpers, such as a `tee`, that finish just after the main process.
 _DOUBT_S = 1.0
 _SWEEP_S = 0.01
-_REPAUSE_S = 0.5
+_REPAUSE_S = 0.1
 
 
 class Rank:
