@@ -2,7 +2,6 @@
 
 import psutil
 
-from tests.support import processes
 from tests.support.ledger import Ledger
 from tests.support.processes import is_stopped
 from tests.support.proxy import Proxy
@@ -61,10 +60,10 @@ def test_a_pause_that_is_undone_while_the_keeper_hangs_is_made_again(cluster, tm
     cluster["bus"].kill()
     cluster["a"].wait_for_log("paused a rank, as its lease has lapsed")
     task.parent().suspend()
-    eventually(lambda: processes.is_stopped(task.ppid()))
+    eventually(lambda: is_stopped(task.ppid()))
     task.resume()
 
-    eventually(lambda: processes.is_stopped(task.pid), timeout_s=20)
+    eventually(lambda: is_stopped(task.pid), timeout_s=20)
     task.parent().resume()
     cluster["bus"].start()
     ledger.wait_for_more()
