@@ -1,11 +1,14 @@
-"""The requests and replies of `volery.api.<user>.<verb>`. `submit` takes a `JobSpec`."""
+"""The requests and replies of `volery.api.<user>.<verb>`.
+
+`submit` and `plan` take a `JobSpec`, and `graph` a `Graph`.
+"""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from volery import limits
-from volery.spec import JobId, Name, Replicas
+from volery.spec import JobId, Name, Ranges, Replicas
 from volery.status import Endpoint, JobState, JobStatus, LogChunk, NodeStatus
 from volery.units import Duration
 from volery.wire import Message, Request
@@ -22,10 +25,25 @@ class Submitted(Message):
     id: int
 
 
+class SubmittedGraph(Message):
+    ids: list[int]
+    """In the order of the request's jobs."""
+
+
 class AboutJob(Request):
-    """For `status`, `cancel` and `endpoints`."""
+    """For `status`, `why` and `endpoints`."""
 
     id: JobId
+
+
+class Cancel(AboutJob):
+    tasks: Ranges | None = None
+    """Only these tasks of an array."""
+
+
+class Retry(AboutJob):
+    key: Name | None = None
+    """A resend with the same key starts nothing more."""
 
 
 class Wait(AboutJob):

@@ -6,21 +6,25 @@ others only echo.
 """
 
 from enum import StrEnum
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
 from volery import limits
-from volery.spec import JobSpec, Labels, Name
+from volery.spec import Counters, DataSets, Digest, Gpus, JobSpec, Labels, Name
 from volery.status import StreamName
 from volery.timing import Grace, Timing
 from volery.wire import Blob, Message
 
 DETAIL_CHARACTERS = 500
+ENTRY_CHARACTERS = 200
+CACHED_DIGESTS = 32
 
 Count = Annotated[int, Field(ge=0, lt=1 << 48)]
 Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Amount = Annotated[int, Field(ge=0, le=1 << 60)]
 
 
 def rank_key(token: str, rank: int) -> str:
@@ -44,7 +48,13 @@ class Profile(Message):
     address: Name
     millicpus: Annotated[int, Field(gt=0, le=limits.CPUS * 1000)]
     memory_bytes: Annotated[int, Field(gt=0)]
+    gpus: Gpus = 0
+    disk_bytes: Amount = 0
+    bandwidth: Amount = 0
+    """In bits a second."""
+    resources: Counters = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
+    data: DataSets = ()
 
 
 class Join(Signal):
@@ -79,11 +89,13 @@ class Cause(StrEnum):
     """Stopped because the agent is leaving."""
     RETURNED = "returned"
     """The node gave it back without starting it."""
+    BAD_CHECKPOINT = "bad_checkpoint"
+    """The checkpoint that it was to start from is gone or damaged."""
     LOST = "lost"
 
 
 class RankEnd(Message):
-    """Every process of the rank is gone and its output is stored."""
+    """Every process of the rank is gone, and its output and results are stored."""
 
     cause: Cause
     detail: Detail = ""
@@ -94,6 +106,18 @@ class RankEnd(Message):
     output_bytes: Count = 0
     cpu_s: float = 0
     peak_memory_bytes: Count = 0
+    has_results: bool = False
+    entry: Annotated[str, Field(max_length=ENTRY_CHARACTERS)] | None = None
+    """The start of a failed task's line, if the job's lines are in the store."""
+
+
+class RankReady(Message):
+    """A rank of a gang has all that it needs, and waits for the others."""
+
+    port: Port
+    """Where it will listen for its peers."""
+    master_port: Port
+    """Free for a launcher's own use. Rank 0's counts."""
 
 
 class RankStart(Message):
@@ -103,6 +127,7 @@ class RankStart(Message):
 
 class RankReport(Message):
     key: str
+    ready: RankReady | None = None
     start: RankStart | None = None
     healthy: bool = False
     end: RankEnd | None = None
@@ -116,6 +141,8 @@ class Condition(Message):
     leaving: bool = False
     clearing: bool = False
     """Ranks that the scheduler no longer wants have yet to die."""
+    cached: Annotated[tuple[Digest, ...], Field(max_length=CACHED_DIGESTS)] = ()
+    """The sent files that it holds, sorted. If there are too many, those used last."""
 
 
 class Report(Signal):
@@ -129,6 +156,25 @@ class Report(Signal):
     condition: Condition | None = None
     needs_all: bool = False
     """A change or a brief was missed: send the whole set again."""
+
+
+class Commit(Message):
+    """A request: a rank's checkpoint is stored. Answered once that is in the log."""
+
+    kind: ClassVar[str] = "commit"
+    token: Token
+    rank: Count
+    number: Annotated[Count, Field(ge=1)]
+    """Counts the rank's commits in this attempt. Those with the same number belong together."""
+    ref: Annotated[str, Field(min_length=1, max_length=DETAIL_CHARACTERS)]
+    """Tells a node how to find and check it."""
+
+
+class Committed(Message):
+    whole: int
+    """The number of the attempt's latest checkpoint that counts, or 0."""
+    kept: list[str]
+    """Of this task, the refs for this rank that may yet be restored. All others can go."""
 
 
 class OutputChunk(Message):
@@ -155,6 +201,8 @@ class Assignment(Message):
     started: bool = False
     """The log has seen it start, so an agent that does not know it has lost it."""
     stop: bool = False
+    checkpoint: str | None = None
+    """The ref of the checkpoint to start from."""
 
     @property
     def key(self) -> str:
@@ -168,6 +216,45 @@ class Brief(Signal):
     id: int
     token: str
     spec: JobSpec
+
+
+class Peer(NamedTuple):
+    node: str
+    host: str
+    address: str
+    port: int
+
+
+class Link(NamedTuple):
+    """Two hosts, and the round trip between them if it is known."""
+
+    a: str
+    b: str
+    rtt_us: float | None
+
+
+class Muster(Signal):
+    """Every rank of the attempt is ready, so they may all start."""
+
+    kind = "muster"
+    token: str
+    peers: list[Peer]
+    """By rank."""
+    master_port: int
+    secret: str = Field(repr=False)
+    links: list[Link]
+    """The tree of shortest round trips that joins the hosts."""
+
+
+class Gang(Message):
+    """What an agent tells a rank about its attempt."""
+
+    rank: int
+    peers: list[Peer]
+    secret: str = Field(repr=False)
+    links: list[Link]
+    grace_s: float
+    """The longest that the cluster will wait for a silent peer."""
 
 
 class Wanted(Signal):
@@ -216,7 +303,7 @@ class Rejoin(Signal):
     epoch: int
 
 
-ToAgent = Brief | Wanted | Welcome | Refusal | Pulse | Rejoin
+ToAgent = Brief | Muster | Wanted | Welcome | Refusal | Pulse | Rejoin
 
 
 # Between services.

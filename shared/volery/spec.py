@@ -4,13 +4,13 @@ import os
 import re
 import signal
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from volery import limits
 from volery.indices import Indices
-from volery.units import Bytes, Duration, Rtt, Size, TimeLimit
+from volery.units import Bandwidth, Bytes, Duration, Rate, Rtt, Size, TimeLimit
 from volery.wire import Request
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -53,6 +53,10 @@ def _canonical_indices(text: str) -> str:
     return str(Indices.parse(text))
 
 
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
 Text = Annotated[
     str,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
@@ -71,13 +75,37 @@ Ranks = Annotated[int, Field(ge=1, le=limits.RANKS_PER_TASK, strict=True)]
 Replicas = Annotated[int, Field(ge=0, le=limits.REPLICAS, strict=True)]
 Retries = Annotated[int, Field(ge=0, le=limits.RETRIES, strict=True)]
 Parents = Annotated[tuple[JobId, ...], Field(max_length=limits.DEPENDENCIES)]
+Ranges = Annotated[
+    str,
+    BeforeValidator(_number_as_text, json_schema_input_type=str | int),
+    AfterValidator(_canonical_indices),
+]
+Tasks = Annotated[int, Field(ge=1, le=limits.TASKS_PER_JOB, strict=True)]
+Gpus = Annotated[int, Field(ge=0, le=limits.GPUS, strict=True)]
+Priority = Annotated[int, Field(ge=-limits.PRIORITY, le=limits.PRIORITY, strict=True)]
+Counters = Annotated[
+    dict[Name, Annotated[int, Field(ge=0, lt=1 << 48, strict=True)]],
+    Field(max_length=limits.LABELS),
+]
+DataSets = Annotated[tuple[Name, ...], Field(max_length=limits.LABELS)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
 
 _CONFLICTS = (
     ("ranks", "nodes"),
     ("nodes", "single_host"),
     ("anywhere", "within"),
     ("anywhere", "near"),
+    ("array", "each_line"),
+    ("array", "stored_lines"),
+    ("each_line", "stored_lines"),
     ("service", "array"),
+    ("service", "each_line"),
+    ("service", "stored_lines"),
+    ("service", "after_each"),
+    ("service", "max_running"),
+    ("service", "max_fails"),
     ("service", "ranks"),
     ("service", "nodes"),
     ("service", "retries"),
@@ -88,6 +116,13 @@ _NEEDS = (
     ("move_when_overloaded", "service"),
     ("warn_signal", "time"),
 )
+
+
+class StoredLines(Request):
+    """A list of lines that was too long to travel with its job, and is in the store."""
+
+    digest: Digest
+    count: Tasks
 
 
 class JobSpec(Request):
@@ -111,9 +146,33 @@ class JobSpec(Request):
     output: Text | None = None
     """A file on the node that takes stdout and stderr in place of the store."""
 
+    files: Digest | None = None
+    """Files that were sent to the store. The job starts among them."""
+    packages: Text | None = None
+    """The text of a requirements file. The job runs in a virtual environment built from it."""
+    calls: Digest | None = None
+    """Python calls that were sent to the store, for the tasks to read at `$VOLERY_CALLS`."""
+    checkpoint_by: Literal["all", "first"] = "all"
+    """The ranks that must have committed a checkpoint before it counts."""
+    checkpoint_dir: Folder | None = None
+    """A folder that all nodes share, to keep checkpoints in place of the store."""
+
     cpus: Cpus = 1
     memory: Bytes = Size(0)
+    gpus: Gpus = 0
+    disk: Bytes = Size(0)
+    bandwidth: Bandwidth = Rate(0)
+    resource: Counters = Field(default_factory=dict)
+    """How many of each of the node's named counters a rank takes."""
     require: Labels = Field(default_factory=dict)
+    require_data: DataSets = ()
+    """Only nodes that hold all of these data sets."""
+    prefer_data: DataSets = ()
+    """The nodes that hold these data sets, or else the hosts nearest to them."""
+
+    priority: Priority = 0
+    preemptible: bool = False
+    """It may be evicted to make room for a job of higher priority."""
 
     time: Annotated[TimeLimit, AfterValidator(_positive)] | None = None
     warn_signal: Annotated[str, AfterValidator(_catchable_signal)] | None = None
@@ -129,13 +188,24 @@ class JobSpec(Request):
     grace: Duration | None = None
     """How long a silent node is waited for, in place of a tenth of the attempt's age."""
 
-    array: Annotated[str, AfterValidator(_canonical_indices)] | None = None
+    array: Ranges | None = None
+    """A task for each index. As in Slurm, `%4` at the end sets `max_running`."""
+    each_line: tuple[Text, ...] = ()
+    """A task for each of these lines, counted from 0."""
+    stored_lines: StoredLines | None = None
+    max_running: Tasks | None = None
+    max_fails: Annotated[int, Field(ge=0, le=limits.TASKS_PER_JOB, strict=True)] | None = None
+    """Once more tasks than this have failed, the others are cancelled."""
     after: Parents = ()
     after_any: Parents = ()
     after_failure: Parents = ()
+    after_each: Parents = ()
+    """Each task waits for the task with the same index in these jobs to complete."""
 
     ranks: Ranks | None = None
     nodes: Ranks | None = None
+    launch: Literal["each", "first"] = "each"
+    """With `first`, the command runs on rank 0 alone, and may start processes on the others."""
     single_host: bool = False
     exclusive: bool = False
     anywhere: bool = False
@@ -152,6 +222,19 @@ class JobSpec(Request):
     """How long a replica may take to become healthy before failed checks count."""
     move_when_overloaded: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _split_off_the_throttle(cls, fields: Any) -> Any:
+        array = fields.get("array") if isinstance(fields, dict) else None
+        if not isinstance(array, str) or "%" not in array:
+            return fields
+        ranges, _, most = array.partition("%")
+        if not re.fullmatch(r"\s*[1-9][0-9]{0,7}\s*", most):
+            raise ValueError("array: expected the most to run at once after the %, as in 0-15%4")
+        if fields.get("max_running") not in (None, int(most)):
+            raise ValueError("array: its % cannot be combined with max_running")
+        return fields | {"array": ranges, "max_running": int(most)}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.script == "":
@@ -165,6 +248,18 @@ class JobSpec(Request):
             if getattr(self, field) and not getattr(self, other):
                 raise ValueError(f"{field}: needs {other} too")
         return self
+
+    @property
+    def line_count(self) -> int:
+        return self.stored_lines.count if self.stored_lines else len(self.each_line)
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.array or self.line_count)
+
+    @property
+    def parents(self) -> set[int]:
+        return {*self.after, *self.after_any, *self.after_failure, *self.after_each}
 
     @property
     def millicpus(self) -> int:

@@ -45,6 +45,22 @@ class AttemptStatus(Message):
     peak_memory_bytes: int | None = None
 
 
+class FailedTask(Message):
+    task: int
+    entry: str | None = None
+    """The start of its line, if the job has a task for each line."""
+
+
+class Failures(Message):
+    """The tasks of an array that failed of one cause."""
+
+    reason: str
+    exit_code: int | None = None
+    count: int
+    first: list[FailedTask]
+    """The first few of them, by index."""
+
+
 class JobStatus(Message):
     id: int
     name: str
@@ -65,6 +81,44 @@ class JobStatus(Message):
     """Whether it started in its scratch folder because the node lacks the submitter's."""
     attempts: list[AttemptStatus] = []  # noqa: RUF012
     """The latest attempts, oldest first."""
+    failures: list[Failures] = []  # noqa: RUF012
+    """The commonest causes, most tasks first."""
+
+
+class NodeGroup(Message):
+    """The nodes that are alike for a job: `free`, or ruled out by the same cause."""
+
+    cause: str
+    count: int
+    names: list[str]
+    """The first few of them."""
+
+
+class JobAhead(Message):
+    id: int
+    name: str
+    user: str
+    waiting: int
+    """How many of its tasks."""
+    cause: str
+    """Why it goes first."""
+
+
+class Explanation(Message):
+    """Why a job waits, or what would become of one if it were submitted now."""
+
+    state: JobState
+    reason: str
+    starts_on: list[str] = []  # noqa: RUF012
+    """For a plan, the nodes on which its first task would start at once."""
+    nodes: list[NodeGroup] = []  # noqa: RUF012
+    ahead: list[JobAhead] = []  # noqa: RUF012
+    """The first few of the `jobs_ahead` that want the same nodes and go first."""
+    jobs_ahead: int = 0
+    expected_start: float | None = None
+    """If all work ahead of it runs to its time limit, and no more arrives."""
+    expectation: str = ""
+    """What `expected_start` rests on, or why there is none."""
 
 
 class NodeStatus(Message):
@@ -77,8 +131,18 @@ class NodeStatus(Message):
     cpus_used: float
     memory_bytes: int
     memory_bytes_used: int
+    gpus: int = 0
+    gpus_used: int = 0
+    disk_bytes: int = 0
+    disk_bytes_used: int = 0
+    bandwidth: int = 0
+    """In bits a second."""
+    bandwidth_used: int = 0
+    resources: dict[str, int] = {}  # noqa: RUF012
+    resources_used: dict[str, int] = {}  # noqa: RUF012
     ranks: int
     labels: dict[str, str]
+    data: list[str] = []  # noqa: RUF012
 
 
 class Endpoint(Message):

@@ -1,13 +1,14 @@
-"""Sizes and durations as people type them."""
+"""Sizes, rates and durations as people type them."""
 
 import re
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-zµμ]*)\s*", re.ASCII)
+_RATE = re.compile(r"(\S+?)\s*([kmgt]?)(bit|b)?(?:ps|/s)?", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,9})(?::(\d{1,2}))?(?::(\d{1,2}))?", re.ASCII)
 
 _BYTES_IN = {"b": 1} | {
@@ -41,6 +42,14 @@ class Size(int):
         return f"{int(self)} B"
 
 
+class Rate(int):
+    """Bits a second."""
+
+    def __str__(self) -> str:
+        power = min((len(f"{int(self)}") - 1) // 3, 4)
+        return f"{round(self / 1000**power, 1):g} {' kMGT'[power].strip()}bit/s"
+
+
 def parse_size(value: object) -> Size:
     """Read `512M`, `2.5G` or `16gb`. As in Slurm, units are binary and a bare number is MiB."""
     if isinstance(value, Size):
@@ -52,6 +61,21 @@ def parse_size(value: object) -> Size:
     if size > _LARGEST_SIZE:
         raise ValueError("the size is larger than any machine's")
     return size
+
+
+def parse_rate(value: object) -> Rate:
+    """Read `10G`, `500Mbit` or `125MB/s`. Units are decimal, and a bare number is Mbit/s."""
+    if isinstance(value, Rate):
+        return value
+    match = _RATE.fullmatch(_text_of(value))
+    if not match or not (number := _QUANTITY.fullmatch(match[1])) or number[2]:
+        raise ValueError("expected a rate such as 500Mbit, 10Gbit or 125MB/s")
+    power = " kmgt".index(match[2] or (" " if match[3] else "m"))
+    is_in_bytes = match[3] == "b" and "B" in str(value)
+    rate = Rate(Decimal(match[1]) * 1000**power * (8 if is_in_bytes else 1))
+    if rate > _LARGEST_SIZE:
+        raise ValueError("the rate is higher than any network's")
+    return rate
 
 
 def parse_duration(value: object, bare_unit: str | None = "s") -> timedelta:
@@ -112,17 +136,26 @@ _SIZE_AS_TEXT = PlainSerializer(lambda size: f"{int(size)}B", str, when_used="js
 _DURATION_AS_TEXT = PlainSerializer(
     lambda span: f"{span.total_seconds():f}".rstrip("0").rstrip(".") + "s", str, when_used="json"
 )
+_RATE_AS_TEXT = PlainSerializer(lambda rate: f"{int(rate)}bit", str, when_used="json")
+_AS_TYPED = WithJsonSchema({"type": ["string", "number"], "minimum": 0})
 
-Bytes = Annotated[Size, PlainValidator(parse_size), _SIZE_AS_TEXT]
+Bytes = Annotated[Size, PlainValidator(parse_size), _SIZE_AS_TEXT, _AS_TYPED]
+Bandwidth = Annotated[Rate, PlainValidator(parse_rate), _RATE_AS_TEXT, _AS_TYPED]
 Duration = Annotated[
-    timedelta, PlainValidator(lambda value: parse_duration(value)), _DURATION_AS_TEXT
+    timedelta, PlainValidator(lambda value: parse_duration(value)), _DURATION_AS_TEXT, _AS_TYPED
 ]
 """A span whose bare number is seconds."""
 TimeLimit = Annotated[
-    timedelta, PlainValidator(lambda value: parse_duration(value, "m")), _DURATION_AS_TEXT
+    timedelta,
+    PlainValidator(lambda value: parse_duration(value, "m")),
+    _DURATION_AS_TEXT,
+    _AS_TYPED,
 ]
 """A span whose bare number is minutes, as in Slurm's `--time`."""
 Rtt = Annotated[
-    timedelta, PlainValidator(lambda value: parse_duration(value, None)), _DURATION_AS_TEXT
+    timedelta,
+    PlainValidator(lambda value: parse_duration(value, None)),
+    _DURATION_AS_TEXT,
+    _AS_TYPED,
 ]
 """A span that must name its unit."""

@@ -76,11 +76,11 @@ def serve(
     server: Annotated[int, typer.Option(help="Which of three bus servers to be.")] = 1,
 ) -> None:
     """Run services in this process: bus, scheduler, detector, topology, store, agent."""
-    from volery_services.cli import serving
+    from volery_services.cli import agent, serving
 
-    with named_as_flags(serving.NodeOptions.model_fields):
+    with named_as_flags(agent.NodeOptions.model_fields):
         node = build(
-            serving.NodeOptions,
+            agent.NodeOptions,
             name=name,
             host=host,
             cpus=cpus,
@@ -100,8 +100,8 @@ def up(
     cpus: Cpus = None,
 ) -> None:
     """Run a whole cluster on this machine, in the foreground."""
-    from volery_services.cli import local, serving
+    from volery_services.cli import agent, local, serving
 
     with named_as_flags(["cpus"]):
-        build(serving.NodeOptions, cpus=cpus)
+        build(agent.NodeOptions, cpus=cpus)
     serving.until_stopped(local.up(find_home(), port, nodes, cpus))

@@ -2,24 +2,18 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from pathlib import Path
 
 import structlog
 import uvloop
-from pydantic import Field
 
-from volery import subjects
 from volery.bus import Bus
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery.protocol import Profile
 from volery.runtime import logs
 from volery.runtime.processes import stop_signals
-from volery.spec import Cpus, Labels, Name
-from volery.units import Bytes
-from volery.wire import Request, build
+from volery_services.cli.agent import NodeOptions, agent_runner
 from volery_services.cli.settings import Settings
 
 log = structlog.get_logger()
@@ -27,17 +21,6 @@ log = structlog.get_logger()
 Runner = Callable[[Bus], Awaitable[None]]
 
 CONTROL_PLANE = ("scheduler", "detector", "store", "topology")
-
-
-class NodeOptions(Request):
-    name: Name | None = None
-    host: Name | None = None
-    cpus: Cpus | None = None
-    memory: Bytes | None = None
-    label: Labels = Field(default_factory=dict)
-    address: Name | None = None
-    probe_port: int = 0
-    evict_on_exit: bool = False
 
 
 def until_stopped(work: Coroutine[None, None, None]) -> None:
@@ -108,10 +91,15 @@ def _runner(name: str, home: Path, settings: Settings, node: NodeOptions) -> Run
     match name:
         case "scheduler":
             from volery_services.scheduler import service as scheduler
+            from volery_services.scheduler.policy import Policy
             from volery_services.scheduler.rules import Rules
 
             rules = Rules(
                 timing=settings.timing,
+                policy=Policy.parse(settings.policy),
+                age_step_s=settings.age_step.total_seconds(),
+                usage_half_life_s=settings.usage_half_life.total_seconds(),
+                shares=settings.shares,
                 keep_jobs_s=settings.keep_jobs.total_seconds(),
                 keep_jobs_count=settings.keep_jobs_count,
                 forget_nodes_s=settings.forget_nodes.total_seconds(),
@@ -131,39 +119,4 @@ def _runner(name: str, home: Path, settings: Settings, node: NodeOptions) -> Run
             from volery_services.topology import service as topology
 
             return topology.run
-    return _agent_runner(home, settings, node)
-
-
-def _agent_runner(home: Path, settings: Settings, node: NodeOptions) -> Runner:
-    from volery_services.agent import capacity, service
-    from volery_services.agent.settings import AgentSettings
-
-    host = node.host or socket.gethostname()
-    name = node.name or host
-
-    async def run(bus: Bus) -> None:
-        structlog.contextvars.bind_contextvars(node=name)
-        profile = build(
-            Profile,
-            host=host,
-            address=node.address or await bus.local_address(),
-            millicpus=round(1000 * (node.cpus or capacity.cpus())),
-            memory_bytes=capacity.memory_bytes() if node.memory is None else node.memory,
-            labels=capacity.labels() | node.label,
-        )
-        agent = AgentSettings(
-            name=name,
-            folder=home / "nodes" / subjects.token(name),
-            profile=profile,
-            probe_port=node.probe_port,
-            evict_on_exit=node.evict_on_exit,
-            output_cap=settings.output_limit,
-            abandon_after_s=settings.abandon_after.total_seconds(),
-            health_command=settings.node_health_command,
-            health_interval_s=settings.node_health_interval.total_seconds(),
-            min_free_disk=settings.min_free_disk,
-            overload_at=settings.overload_at,
-        )
-        await service.run(bus, agent)
-
-    return run
+    return agent_runner(home, settings, node)

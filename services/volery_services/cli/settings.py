@@ -28,6 +28,12 @@ class Settings(BaseSettings):
     heartbeat: Span = timedelta(seconds=1)
     failed_after: Span = timedelta(seconds=5)
     max_grace: Span = timedelta(minutes=5)
+    policy: str = "default"
+    age_step: Span = timedelta(hours=1)
+    usage_half_life: Span = timedelta(days=1)
+    shares: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(
+        default_factory=dict
+    )
     keep_jobs: Span = timedelta(days=7)
     keep_jobs_count: Annotated[int, Field(ge=1)] = 100_000
     forget_nodes: Duration = timedelta(days=1)

@@ -1,8 +1,10 @@
 """The choices that a cluster's admin can make for the scheduler."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from volery.timing import Timing
+from volery_services.scheduler.policy import Policy
 
 _DAY = 86400.0
 
@@ -10,6 +12,12 @@ _DAY = 86400.0
 @dataclass(frozen=True)
 class Rules:
     timing: Timing = field(default_factory=Timing)
+    policy: Policy = field(default_factory=lambda: Policy.parse("default"))
+    age_step_s: float = 3600
+    """Waiting this long is worth one step of priority."""
+    usage_half_life_s: float = _DAY
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Each user's weight in the fair share. Those who are not named have 1."""
     keep_jobs_s: float = 7 * _DAY
     keep_jobs_count: int = 100_000
     forget_nodes_s: float = _DAY
