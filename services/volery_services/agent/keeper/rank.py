@@ -5,6 +5,7 @@ import os
 
 from volery_services.agent.keeper import files, tree, watch
 from volery_services.agent.keeper.spool import Spool
+from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, Usage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ class Rank:
         self.watch = watch.Watch(now, lease_until, **order["deadlines"])
         self.abandon_after_s: float = order["abandon_after_s"]
         self._warn_signal: int = order["warn_signal"]
-        self._usage = {"cpu_s": 0.0, "peak_memory_bytes": 0}
+        self._usage = Usage()
+        self._sample_at = now + FIRST_SAMPLE_S
         self._exit: dict[str, object] | None = None
         self._end_after = now
         self._sweep_at = self._repause_at = watch.NEVER
@@ -40,7 +42,7 @@ class Rank:
 
     @property
     def next_deadline(self) -> float:
-        return min(self.watch.next_deadline, self._sweep_at, self._repause_at)
+        return min(self.watch.next_deadline, self._sweep_at, self._repause_at, self._sample_at)
 
     def perform(self, actions: list[str], now: float) -> None:
         for action in actions:
@@ -58,6 +60,9 @@ class Rank:
 
     def tick(self, now: float) -> None:
         has_processes = self._reap(now)
+        if now >= self._sample_at:
+            self._sample_at = watch.NEVER
+            self._usage.start_sampling()
         if not has_processes and self._exit is not None:
             self._sweep_at = self._end_after
             if now >= self._end_after:
@@ -123,9 +128,7 @@ class Rank:
                 return False
             if pid == 0:
                 return True
-            self._usage["cpu_s"] += usage.ru_utime + usage.ru_stime
-            peak = max(self._usage["peak_memory_bytes"], usage.ru_maxrss * 1024)
-            self._usage["peak_memory_bytes"] = peak
+            self._usage.add(usage)
             if pid == self.pid:
                 self._on_exit(os.waitstatus_to_exitcode(status), now)
 
@@ -146,7 +149,7 @@ class Rank:
     def _finish(self, outcome: dict[str, object]) -> None:
         for spool in self.spools:
             spool.close()
-        self.end = outcome | self._usage
+        self.end = outcome | self._usage.close()
         self.end["was_paused"] = self.watch.was_paused
         self.end["output_bytes"] = sum(spool.size for spool in self.spools)
         self.spools = []

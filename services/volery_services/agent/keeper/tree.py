@@ -22,6 +22,10 @@ def send(number: int) -> list[int]:
     return found
 
 
+def descendants() -> list[int]:
+    return send(0)
+
+
 def freeze() -> list[int]:
     """Stop the whole tree, and return its processes."""
     give_up_at = time.monotonic() + _FREEZE_S  # A setuid descendant may be beyond our rights.

@@ -1,0 +1,80 @@
+"""The CPU time and the peak memory of a rank's processes, taken together.
+
+The kernel keeps a peak for each process alone, and starts it at the keeper's own size. So a rank
+that lasts is also sampled.
+"""
+
+import _thread
+import os
+import time
+
+from volery_services.agent.keeper import tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from resource import struct_rusage
+
+FIRST_SAMPLE_S = 0.02
+
+_LONGEST_REST_S = 1.0
+_REST_PER_AGE = 0.25
+_REST_PER_EFFORT = 100
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_COUNTER_ERROR_BYTES = 1 << 20
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._cpu_s = 0.0
+        self._largest_bytes = self._touched_bytes = self._sampled_bytes = 0
+        self._is_over = False
+
+    def add(self, reaped: "struct_rusage") -> None:
+        """Count a dead child, with the descendants that it had waited for."""
+        self._cpu_s += reaped.ru_utime + reaped.ru_stime
+        self._largest_bytes = max(self._largest_bytes, reaped.ru_maxrss * 1024)
+        self._touched_bytes += (reaped.ru_minflt + reaped.ru_majflt) * _PAGE_BYTES
+
+    def start_sampling(self) -> None:
+        """In a thread, since reading a large process's memory map could outlast a lease."""
+        try:
+            _thread.start_new_thread(self._sample_until_over, ())
+        except RuntimeError:  # The machine is out of threads, which is no reason to end a rank.
+            return
+
+    def close(self) -> dict[str, float]:
+        self._is_over = True
+        if self._largest_bytes > _field(os.getpid(), "status", b"VmHWM") + _COUNTER_ERROR_BYTES:
+            peak = max(self._largest_bytes, self._sampled_bytes)
+        else:
+            peak = self._sampled_bytes or min(self._touched_bytes, self._largest_bytes)
+        return {"cpu_s": self._cpu_s, "peak_memory_bytes": peak}
+
+    def _sample_until_over(self) -> None:
+        began_at = time.monotonic()
+        while not self._is_over:
+            spent_s = time.thread_time()
+            self._sample()
+            affordable_s = _REST_PER_EFFORT * (time.thread_time() - spent_s)
+            age_s = FIRST_SAMPLE_S + time.monotonic() - began_at
+            wanted_s = min(max(_REST_PER_AGE * age_s, FIRST_SAMPLE_S), _LONGEST_REST_S)
+            time.sleep(max(wanted_s, affordable_s))
+
+    def _sample(self) -> None:
+        pids = tree.descendants()
+        if len(pids) == 1:
+            size = _field(pids[0], "status", b"VmHWM")
+        # Resident sizes are cheap, but count a shared page once for each process that has it.
+        elif (size := sum(_field(pid, "status", b"VmRSS") for pid in pids)) > self._sampled_bytes:
+            size = sum(_field(pid, "smaps_rollup", b"Pss") for pid in pids)
+        self._sampled_bytes = max(self._sampled_bytes, size)
+
+
+def _field(pid: int, file: str, name: bytes) -> int:
+    """A size in bytes from /proc, or 0 for a process that is dead or not ours to read."""
+    try:
+        with open(f"/proc/{pid}/{file}", "rb", buffering=0) as source:
+            words = source.read().partition(b"\n%s:" % name)[2].split(maxsplit=1)
+    except OSError:
+        return 0
+    return int(words[0]) * 1024 if words else 0
