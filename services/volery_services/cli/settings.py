@@ -42,10 +42,14 @@ class Settings(BaseSettings):
 
     # Read by stores.
     keep_output: Span = timedelta(days=7)
-    output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(1 << 30)
+    output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(limits.GIB)
+    keep_files: Span = timedelta(days=7)
+    file_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(20 * limits.GIB)
+    file_quota: Bytes = Size(10 * limits.GIB)
 
     # Read by agents.
     output_limit: Bytes = Size(limits.OUTPUT_BYTES)
+    cache_size: Bytes = Size(10 * limits.GIB)
     abandon_after: Duration = timedelta(minutes=1)
     node_health_command: str | None = None
     node_health_interval: Span = timedelta(seconds=5)

@@ -1,0 +1,120 @@
+"""Folders that a node builds once for many ranks. Those unused for longest make room."""
+
+import asyncio
+import contextlib
+import secrets
+import weakref
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from volery.files.parcels import off_loop
+from volery.files.unpacking import remove
+from volery.wire import Message, encode
+from volery_services.agent.files import trees
+
+Build = Callable[[Path], Awaitable[object]]
+
+_FORMAT = 1
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class _Label(Message):
+    """Written beside a folder once it is whole."""
+
+    format: int
+    boot: str
+    """Nothing here is synced to disk, so nothing is trusted after a restart of the machine."""
+    key: str
+    size: int
+
+
+@dataclass
+class _Entry:
+    folder: Path
+    size: int
+    users: set[str] = field(default_factory=set)
+
+    @property
+    def label(self) -> Path:
+        return self.folder.with_suffix(".json")
+
+
+class Cache:
+    """What a rank uses stays until the rank is released, even if that is over the bound."""
+
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self._folder = folder
+        self._most_bytes = most_bytes
+        self._boot = _BOOT_ID.read_text().strip()
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._used_by: dict[str, set[str]] = {}
+        self._builds = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._rubbish: list[Path] = []
+        self._recover()
+
+    def latest_first(self) -> Iterable[str]:
+        return reversed(self._entries)
+
+    def used_by(self, user: str) -> list[str]:
+        return sorted(self._used_by.get(user, ()))
+
+    async def get(self, key: str, user: str, build: Build) -> Path:
+        """`build` fills an empty folder. If it does not succeed, the next caller's is tried."""
+        async with self._builds.setdefault(key, asyncio.Lock()):
+            if is_new := key not in self._entries or not self._entries[key].label.exists():
+                self._entries[key] = await self._build(key, build)
+            self.pin(key, user)
+        if is_new:
+            await self.make_room(0)
+        return self._entries[key].folder
+
+    def pin(self, key: str, user: str) -> None:
+        if entry := self._entries.get(key):
+            entry.users.add(user)
+            self._used_by.setdefault(user, set()).add(key)
+            self._entries.move_to_end(key)
+
+    def release(self, user: str) -> None:
+        for key in self._used_by.pop(user, ()):
+            if entry := self._entries.get(key):
+                entry.users.discard(user)
+
+    async def make_room(self, size: int) -> None:
+        excess = size + sum(entry.size for entry in self._entries.values()) - self._most_bytes
+        for key, entry in list(self._entries.items()):
+            if excess > 0 and not entry.users:
+                excess -= self._entries.pop(key).size
+                entry.label.unlink(missing_ok=True)
+                self._rubbish.append(entry.folder)
+        while self._rubbish:
+            await off_loop(remove, self._rubbish.pop())
+
+    async def empty(self) -> None:
+        await self.make_room(self._most_bytes)
+
+    async def _build(self, key: str, build: Build) -> _Entry:
+        """In its final place, since a virtual environment cannot be moved."""
+        entry = _Entry(self._folder / secrets.token_hex(6), 0)
+        try:
+            entry.folder.mkdir(parents=True)
+            await build(entry.folder)
+            entry.size = await off_loop(trees.seal, entry.folder)
+            label = _Label(format=_FORMAT, boot=self._boot, key=key, size=entry.size)
+            entry.label.write_bytes(encode(label))
+        except BaseException:
+            await off_loop(remove, entry.folder)
+            raise
+        return entry
+
+    def _recover(self) -> None:
+        for path in sorted(self._folder.glob("*.json"), key=lambda path: path.lstat().st_mtime):
+            with contextlib.suppress(OSError, ValidationError):
+                label = _Label.model_validate_json(path.read_bytes())
+                if (label.format, label.boot) == (_FORMAT, self._boot):
+                    self._entries[label.key] = _Entry(path.with_suffix(""), label.size)
+        whole = {entry.folder for entry in self._entries.values()}
+        self._rubbish = [p for p in self._folder.glob("*") if p.with_suffix("") not in whole]

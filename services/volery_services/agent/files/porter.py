@@ -1,0 +1,245 @@
+"""All that the agent asks about files. `folder` is always that of the rank's keeper."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import os
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.files.link import StoreLink
+from volery.files.messages import AboutTask, Kind, Outcome
+from volery.files.packing import everything_in, pack
+from volery.files.parcels import off_loop
+from volery.files.transfer import upload
+from volery.protocol import (
+    CACHED_DIGESTS,
+    DETAIL_CHARACTERS,
+    ENTRY_CHARACTERS,
+    Assignment,
+    Brief,
+    Cause,
+    RankEnd,
+)
+from volery.wire import Message, encode
+from volery_services.agent.files import checkpoints
+from volery_services.agent.files.cache import Cache
+from volery_services.agent.files.entries import Entries
+from volery_services.agent.files.supplies import SENT, FailedInstalls, Supplies
+
+SCRATCH = "scratch"
+RESULTS = "results"
+CHECKPOINT = "checkpoint"
+
+_NOTE = "luggage.json"
+_PATIENCE_S = 600.0
+_TIDY_S = 3.0
+_REDIAL_S = 0.5
+
+
+class Prepared(NamedTuple):
+    env: dict[str, str]
+    path: list[str]
+    """Folders that go ahead of the rest of PATH."""
+    entry: str | None
+    """The task's line, if the job's lines are in the store."""
+
+
+class Unprepared(Exception):
+    def __init__(self, cause: Cause, detail: str) -> None:
+        super().__init__(detail)
+        self.end = RankEnd(cause=cause, detail=_fitted(detail))
+
+
+class _Note(Message):
+    """What is known of a rank. It lies in the rank's folder too, for a later agent."""
+
+    format: int = 1
+    job: int = 0
+    entry: str | None = None
+    cached: list[str] = []  # noqa: RUF012
+    shelf: Path | None = None
+    """Where the task's checkpoints go, if not to the store."""
+    commits_count: bool = True
+    commits: int = 0
+    last_call: str = ""
+
+
+class Porter:
+    def __init__(self, bus: Bus, node: str, cache_folder: Path, cache_bytes: int) -> None:
+        self._credential = bus.credential
+        self._node = node
+        self._cache = Cache(cache_folder, cache_bytes)
+        self._entries = Entries()
+        self._failed_installs: FailedInstalls = {}
+        self._notes: dict[str, _Note] = {}
+        self._commits: dict[str, asyncio.Lock] = {}
+        self._node_link: StoreLink | None = None
+        self._connecting = asyncio.Lock()
+
+    @property
+    def cached(self) -> tuple[str, ...]:
+        sent = [
+            key.rpartition("/")[2] for key in self._cache.latest_first() if key.startswith(SENT)
+        ]
+        return tuple(sorted(set(sent[:CACHED_DIGESTS])))
+
+    async def close(self) -> None:
+        if self._node_link:
+            await self._node_link.bus.close()
+
+    async def prepare(self, assignment: Assignment, brief: Brief, folder: Path) -> Prepared:
+        spec, link = brief.spec, await self._link(assignment)
+        supplies = Supplies(self._cache, link, assignment, brief)
+        env, path, entry = {}, [], None
+        if lines := spec.stored_lines:
+            async with self._doing("its line could not be read"):
+                entry = await self._entries.line(link, brief.user, lines.digest, assignment.task)
+        self._notes[assignment.key] = note = _first_note(assignment, brief, entry)
+        async with self._doing("its files could not be fetched"):
+            if spec.files:
+                await supplies.copy_files(spec.files, folder / SCRATCH)
+            if spec.calls:
+                env["VOLERY_CALLS"] = str(await supplies.sent(spec.calls))
+        if spec.packages is not None:
+            async with self._doing("its packages could not be installed"):
+                path = await supplies.install(folder / "venv", self._failed_installs)
+            env["VIRTUAL_ENV"] = str(folder / "venv")
+        if assignment.inherits:
+            async with self._doing("its parents' results could not be fetched"):
+                (folder / "parents").mkdir()
+                await supplies.inherit(folder / "parents")
+            env["VOLERY_PARENTS_DIR"] = str(folder / "parents")
+        if spec.checkpoint_dir and not await off_loop(os.path.isdir, spec.checkpoint_dir):
+            raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {spec.checkpoint_dir}")
+        if assignment.checkpoint:
+            async with self._doing("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
+                ref = checkpoints.Ref.parse(assignment.checkpoint)
+                await _place_of(link, assignment, note).restore(ref, folder / CHECKPOINT)
+        async with self._doing("its folder could not be written"):
+            self._note(assignment, folder, cached=self._cache.used_by(assignment.key))
+        return Prepared(env, path, entry)
+
+    def adopt(self, assignment: Assignment, folder: Path) -> None:
+        with contextlib.suppress(OSError, ValidationError):
+            note = _Note.model_validate_json((folder / _NOTE).read_bytes())
+            self._notes[assignment.key] = note
+            for key in note.cached:
+                self._cache.pin(key, assignment.key)
+
+    async def commit(self, assignment: Assignment, folder: Path, call: str) -> None:
+        """A call takes a number even if it fails, so that the ranks' numbers stay in step."""
+        async with self._commits.setdefault(assignment.key, asyncio.Lock()):
+            note = self._notes.get(assignment.key) or _Note()
+            with _as_refusal():
+                if call != note.last_call:
+                    note = self._note(assignment, folder, commits=note.commits + 1, last_call=call)
+                if note.commits_count:
+                    place = _place_of(await self._link(assignment), assignment, note)
+                    await place.commit(folder / CHECKPOINT, note.commits)
+
+    async def finish(self, assignment: Assignment, folder: Path, end: RankEnd) -> RankEnd:
+        """Store the results of a rank whose processes are gone, and say so in its end."""
+        try:
+            if _has_anything(folder / RESULTS):
+                with _as_refusal():
+                    parcel = await pack(everything_in(folder / RESULTS))
+                    await upload(await self._link(assignment), parcel, Kind.RESULTS)
+                end = end.model_copy(update={"has_results": True})
+        except VoleryError as error:
+            if end.cause is Cause.EXIT and not end.exit_code:  # Any other end is the greater news.
+                cause = Cause.LOST if error.code == "unavailable" else Cause.UNSTORED
+                detail = _fitted(f"its results could not be stored: {error}")
+                end = end.model_copy(update={"cause": cause, "detail": detail})
+        note = self._notes.get(assignment.key)
+        if note and note.entry and (end.exit_code or end.cause is not Cause.EXIT):
+            return end.model_copy(update={"entry": note.entry})
+        return end
+
+    async def release(self, assignment: Assignment) -> None:
+        self._cache.release(assignment.key)
+        self._commits.pop(assignment.key, None)
+        if (note := self._notes.pop(assignment.key, None)) and note.shelf:
+            task = AboutTask(job=note.job, job_token=assignment.job_token, task=assignment.task)
+            with contextlib.suppress(VoleryError):
+                link = dataclasses.replace(await self._link(assignment), patience_s=_TIDY_S)
+                if (await link.ask("outcome", task, Outcome)).is_completed:
+                    await off_loop(checkpoints.clear_shelf, note.shelf)
+
+    async def _link(self, assignment: Assignment) -> StoreLink:
+        """On a connection of its own, so that no heartbeat waits behind a chunk."""
+        async with self._connecting:
+            while not self._node_link:
+                try:
+                    bus = await Bus.connect(self._credential, "files")
+                except VoleryError:
+                    await asyncio.sleep(_REDIAL_S)
+                else:
+                    self._node_link = StoreLink.of_node(bus, _PATIENCE_S, self._node)
+        return self._node_link.for_rank(assignment.token, assignment.rank)
+
+    def _note(self, assignment: Assignment, folder: Path, **news: object) -> _Note:
+        note = (self._notes.get(assignment.key) or _Note()).model_copy(update=news)
+        self._notes[assignment.key] = note
+        (draft := folder / f"{_NOTE}.new").write_bytes(encode(note))
+        draft.replace(folder / _NOTE)
+        return note
+
+    @contextlib.asynccontextmanager
+    async def _doing(self, failure: str, cause: Cause = Cause.UNSTARTABLE) -> AsyncIterator[None]:
+        """Trouble with the store or the node's disk is not the job's fault."""
+        try:
+            yield
+        except VoleryError as error:
+            is_ours = error.code in ("unavailable", "internal", "denied")
+            raise Unprepared(Cause.LOST if is_ours else cause, f"{failure}: {error}") from None
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                await self._cache.empty()
+            raise Unprepared(Cause.LOST, f"{failure}: {error.strerror}") from None
+
+
+def _first_note(assignment: Assignment, brief: Brief, entry: str | None) -> _Note:
+    spec, job_folder = brief.spec, f"volery-{brief.id}-{brief.token}"
+    shared = spec.checkpoint_dir
+    return _Note(
+        job=brief.id,
+        entry=entry and entry[:ENTRY_CHARACTERS],
+        shelf=Path(shared, job_folder, str(assignment.task)) if shared else None,
+        commits_count=spec.checkpoint_by == "all" or assignment.rank == 0,
+    )
+
+
+def _place_of(
+    link: StoreLink, assignment: Assignment, note: _Note
+) -> checkpoints.InStore | checkpoints.InFolder:
+    if note.shelf:
+        return checkpoints.InFolder(link, assignment, note.shelf)
+    return checkpoints.InStore(link, assignment)
+
+
+def _has_anything(folder: Path) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = f"{os.path.basename(error.filename)}: " if error.filename else ""
+        raise VoleryError("invalid", f"{name}{error.strerror}") from None
+
+
+def _fitted(detail: str) -> str:
+    """A file's name need not be valid UTF-8, but a message must be."""
+    return detail.encode(errors="backslashreplace").decode()[:DETAIL_CHARACTERS]

@@ -1,0 +1,62 @@
+"""Copies and seals folders on the node. Links are copied as links, and never followed."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from volery import limits
+from volery.files.packing import everything_in
+from volery.files.parcels import off_loop
+
+_STEP_BYTES = 16 * limits.MIB
+_SLICE_S = 0.05
+_BLOCK_BYTES = 4 * limits.KIB
+
+
+async def copy(source: Path, target: Path) -> None:
+    """Into an empty folder, as files that can be written. It can be cancelled between slices."""
+
+    def work_a_while() -> bool:
+        until = time.monotonic() + _SLICE_S
+        return any(time.monotonic() > until for _ in steps)
+
+    steps = _copying(source, target)
+    while await off_loop(work_a_while):
+        pass
+
+
+def seal(folder: Path) -> int:
+    """Make a folder and all in it read-only, and return the room that it takes."""
+    size = _BLOCK_BYTES
+    for entry, source in everything_in(folder):
+        size += max(entry.size, _BLOCK_BYTES)
+        if entry.kind != "link":
+            os.chmod(source, stat.S_IMODE(os.stat(source).st_mode) & ~0o222)
+    folder.chmod(0o555)
+    return size
+
+
+def _copying(source: Path, target: Path) -> Iterator[None]:
+    for entry, path in everything_in(source):
+        place = os.path.join(target, entry.path)
+        if entry.kind == "folder":
+            os.mkdir(place)
+        elif entry.kind == "link":
+            os.symlink(entry.target, place)
+        else:
+            mode = 0o777 if entry.kind == "program" else 0o666
+            new = os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            with os.fdopen(new, "wb", 0), open(path, "rb", 0) as old:
+                while _copy_some(old.fileno(), new):
+                    yield
+        yield
+
+
+def _copy_some(old: int, new: int) -> int:
+    """XFS, Btrfs and ZFS share the blocks until one side writes, so there a copy is free."""
+    try:
+        return os.copy_file_range(old, new, _STEP_BYTES)
+    except OSError:  # Two file systems, or one that lacks the call.
+        return os.sendfile(new, old, None, _STEP_BYTES)

@@ -1,0 +1,173 @@
+"""Brings a job's results into a folder: for its user, or for a task that depends on it."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import stat
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import NamedTuple
+
+from volery import api
+from volery.errors import VoleryError
+from volery.files.link import StoreLink
+from volery.files.listing import Entry
+from volery.files.messages import Kind, ListResults, Result, ResultPage
+from volery.files.parcels import Progress, off_loop, unwatched
+from volery.files.transfer import Download
+from volery.files.unpacking import remove, unpack, unpack_whole
+from volery.wire import build
+
+_AT_ONCE = 4
+
+
+class Fetched(NamedTuple):
+    tasks: int
+    files: int
+    size: int
+    """Of the files, in bytes."""
+
+
+async def fetch(
+    link: StoreLink,
+    job: int,
+    into: Path,
+    *,
+    task: int | None = None,
+    always_by_task: bool = False,
+    progress: Progress = unwatched,
+) -> Fetched:
+    """Files take the place of those with the same names, once all have arrived and are checked."""
+    arrival = _Arrival(link, into, progress)
+    try:
+        cursor: tuple[int, int] | None = (0, 0)
+        while cursor:
+            request = link.request(ListResults, id=job, task=task, cursor=cursor)
+            page = await link.ask("results", request, ResultPage)
+            await arrival.take(page, by_task=always_by_task or page.has_many_tasks)
+            cursor = page.cursor
+        return await off_loop(arrival.finish)
+    finally:
+        await off_loop(arrival.clear_up)
+
+
+async def discard(link: StoreLink, job: int) -> None:
+    await link.ask("discard", build(api.AboutJob, id=job), api.Done)
+
+
+class _Arrival:
+    """Each rank's results are unpacked alone in a hidden folder, and moved from there."""
+
+    def __init__(self, link: StoreLink, into: Path, progress: Progress) -> None:
+        self._link = link
+        self._into = into
+        self._progress = progress
+        self._was_there = into.exists()
+        self._hidden = into / f".volery-partial-{secrets.token_hex(4)}"
+        self._whole = self._hidden / "whole"
+        self._fetched = Fetched(0, 0, 0)
+        self._last_task: int | None = None
+        self._done = 0
+
+    async def take(self, page: ResultPage, *, by_task: bool) -> None:
+        if not page.results:
+            return
+        self._whole.mkdir(parents=True, exist_ok=True)
+        large = [result for result in page.results if result.data is None]
+        listings: dict[str, list[Entry]] = {}
+
+        async def download() -> None:
+            while large:
+                result = large.pop(0)
+                (folder := self._hidden / result.name).mkdir()
+                listings[result.name] = await unpack(self._chunks(result, page), folder)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(_AT_ONCE):
+                    group.create_task(download())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        await off_loop(self._gather, page.results, listings, by_task)
+        self._advance(sum(result.size for result in page.results if result.data), page)
+
+    def finish(self) -> Fetched:
+        if self._fetched.tasks:
+            _check_no_clash(self._whole, self._into)
+            _move_over(self._whole, self._into)
+        return self._fetched
+
+    def clear_up(self) -> None:
+        remove(self._hidden)
+        if not self._was_there:
+            with contextlib.suppress(OSError):
+                self._into.rmdir()
+
+    async def _chunks(self, result: Result, page: ResultPage) -> AsyncGenerator[bytes, None]:
+        download = await Download.open(self._link, Kind.RESULTS, result.name)
+        async with contextlib.aclosing(download.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+                self._advance(len(chunk), page)
+
+    def _advance(self, size: int, page: ResultPage) -> None:
+        self._done += size
+        self._progress("fetching", self._done, max(page.total_size, self._done))
+
+    def _gather(
+        self, results: list[Result], listings: dict[str, list[Entry]], by_task: bool
+    ) -> None:
+        for result in results:
+            home = self._whole / str(result.task) if by_task else self._whole
+            folder = self._hidden / result.name
+            if result.data is not None:
+                folder.mkdir()
+                listings[result.name] = unpack_whole(result.data, folder)
+            if is_first := result.task != self._last_task:
+                folder.replace(home)
+            else:
+                _add_rank(folder, home, result.rank)
+            sizes = [entry.size for entry in listings[result.name] if entry.kind != "folder"]
+            tasks, files, size = self._fetched
+            self._fetched = Fetched(tasks + is_first, files + len(sizes), size + sum(sizes))
+            self._last_task = result.task
+
+
+def _meetings(source: Path, target: Path) -> list[tuple[Path, Path]]:
+    """What must move for `source` to join `target`. Only real folders are entered, never links."""
+    moves: list[tuple[Path, Path]] = []
+    folders = [(source, target)]
+    while folders:
+        here, there = folders.pop()
+        for name in os.listdir(here):
+            pair = here / name, there / name
+            (folders if all(map(_is_folder, pair)) else moves).append(pair)
+    return moves
+
+
+def _add_rank(folder: Path, home: Path, rank: int) -> None:
+    """Of a name that several ranks wrote, the lowest rank's stays, and the others' are marked."""
+    for source, target in _meetings(folder, home):
+        names = (Path(f"{target}{f'.rank-{rank}' * times}") for times in itertools.count())
+        source.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def _check_no_clash(source: Path, target: Path) -> None:
+    for new, old in _meetings(source, target):
+        if _is_folder(old) or (_is_folder(new) and os.path.lexists(old)):
+            what = "a folder" if _is_folder(new) else "a file"
+            raise VoleryError("conflict", f"{old} is in the way of {what} of the same name")
+
+
+def _move_over(source: Path, target: Path) -> None:
+    for new, old in _meetings(source, target):
+        new.replace(old)
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return stat.S_ISDIR(path.lstat().st_mode)
+    except FileNotFoundError:
+        return False

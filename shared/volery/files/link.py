@@ -1,0 +1,104 @@
+"""A user's or a node's way to the store."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any, Self
+
+from volery import subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.wire import M, Message, Request, build, decode_reply, encode
+
+_FIRST_TRY_S, _LONGEST_TRY_S = 2.0, 15.0
+_RESEND_PAUSE_S = 0.2
+_WIDEST_WINDOW = 8
+_BRISK_S = 0.4
+
+
+class Window:
+    """Bounds a connection's chunks in flight. It narrows on a slow link, or pings would fail."""
+
+    def __init__(self) -> None:
+        self._width = 1
+        self._flying = 0
+        self._waiting = 0
+        self._queue = asyncio.Lock()
+        self._landed = asyncio.Event()
+
+    @property
+    def share(self) -> int:
+        """How far one transfer may run ahead. With many at once, each holds one chunk."""
+        return 1 if self._waiting >= _WIDEST_WINDOW else self._width
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        self._waiting += 1
+        try:
+            async with self._queue:
+                while self._flying >= self._width:
+                    self._landed.clear()
+                    await self._landed.wait()
+        finally:
+            self._waiting -= 1
+        self._flying += 1
+        began_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self._flying -= 1
+            is_brisk = time.monotonic() - began_at < _BRISK_S
+            self._width = (
+                min(self._width + 1, _WIDEST_WINDOW) if is_brisk else self._width // 2 or 1
+            )
+            self._landed.set()
+
+
+@dataclasses.dataclass(frozen=True)
+class StoreLink:
+    """Every request to the store may be repeated, so each is, until `patience_s` is over."""
+
+    bus: Bus
+    subject_of: Callable[[str], str]
+    patience_s: float
+    window: Window = dataclasses.field(default_factory=Window)
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The fields of `ForRank`."""
+
+    @classmethod
+    def of_user(cls, bus: Bus, patience_s: float) -> Self:
+        return cls(bus, partial(subjects.api, bus.credential.user), patience_s)
+
+    @classmethod
+    def of_node(cls, bus: Bus, patience_s: float, node: str) -> Self:
+        return cls(bus, partial(subjects.from_node, node), patience_s)
+
+    def for_rank(self, token: str, rank: int) -> Self:
+        return dataclasses.replace(self, identity={"token": token, "rank": rank})
+
+    def request(self, model: type[Request], /, **fields: object) -> bytes:
+        return encode(build(model, **self.identity, **fields))
+
+    async def ask(self, verb: str, request: Message | bytes, reply: type[M]) -> M:
+        return decode_reply(reply, await self.exchange(verb, request))
+
+    async def exchange(self, verb: str, request: Message | bytes) -> bytes:
+        """The answer as it came, unless it is an error."""
+        give_up_at, try_s = time.monotonic() + self.patience_s, _FIRST_TRY_S
+        while True:
+            try:
+                answer = await self.bus.exchange(self.subject_of(verb), request, try_s)
+                if answer.startswith(b'{"error":'):
+                    decode_reply(Message, answer)
+            except VoleryError as error:
+                if error.code != "unavailable" or time.monotonic() >= give_up_at:
+                    raise
+                self.bus.note_silence()
+            else:
+                self.bus.note_answer()
+                return answer
+            await asyncio.sleep(_RESEND_PAUSE_S)
+            try_s = min(1.5 * try_s, _LONGEST_TRY_S)

@@ -1,0 +1,116 @@
+"""What users and nodes say to the store about files. A chunk itself travels as bare bytes."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from volery import api, limits
+from volery.protocol import Count, Token
+from volery.spec import Digest
+from volery.wire import Blob, Message, Request
+
+Chunks = Annotated[
+    list[tuple[Digest, Annotated[int, Field(ge=1, le=limits.CHUNK_BYTES)]]],
+    Field(min_length=1, max_length=limits.PARCEL_CHUNKS),
+]
+"""Each chunk's digest and size."""
+
+
+class Kind(StrEnum):
+    SENT = "sent"
+    """Files, lines or calls. Named by their digest."""
+    RESULTS = "results"
+    """Named by the rank's key."""
+    CHECKPOINT = "checkpoint"
+    """Named by the rank's key and the number of its commit."""
+
+
+class ForRank(Request):
+    """A node names the rank that it acts for, and gets that rank's rights. A user names none."""
+
+    token: Token | None = None
+    rank: Count = 0
+
+
+class Keep(ForRank):
+    """Keep these chunks as one parcel, if they are all there. Otherwise, say which are not."""
+
+    kind: Kind = Kind.SENT
+    number: Count = 0
+    chunks: Chunks
+    data: Blob | None = None
+    """The whole of a parcel of one small chunk, which then needs no `put`."""
+
+
+class Missing(Message):
+    chunks: list[int]
+
+
+class Put(ForRank):
+    """A line of its own, ahead of the bytes of a chunk."""
+
+    digest: Digest
+
+
+class Open(ForRank):
+    kind: Kind
+    name: Annotated[str, Field(max_length=100)]
+
+
+class Contents(Message):
+    chunks: Chunks
+    data: Blob | None = None
+    """The whole parcel, if it is small."""
+
+
+class Get(Open):
+    """Answered with a newline and then the chunk, so that none can pass for an error."""
+
+    number: Count
+
+
+class ListResults(api.AboutJob, ForRank):
+    task: Count | None = None
+    cursor: tuple[Count, Count] = (0, 0)
+    """The task and the rank to go on from."""
+
+
+class Result(Message):
+    task: int
+    rank: int
+    name: Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.[0-9]+$")]
+    size: int
+    data: Blob | None = None
+    """The whole parcel, if it is small."""
+
+
+class ResultPage(Message):
+    results: list[Result]
+    cursor: tuple[int, int] | None
+    has_many_tasks: bool
+    """It is an array or a service, so each task's results go in a folder of their own."""
+    total_size: int
+    """Of all that the store holds for the job."""
+
+
+class Parent(Message):
+    id: int
+    version: str | None
+    """Changes when its results do. None if only those of the dependant's own index count."""
+
+
+class Parents(Message):
+    """Those of a rank's parents whose results it is given."""
+
+    parents: list[Parent]
+
+
+class AboutTask(Request):
+    job: int
+    job_token: str
+    task: Count
+
+
+class Outcome(Message):
+    is_completed: bool

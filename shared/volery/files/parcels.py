@@ -1,0 +1,61 @@
+"""A stream of bytes as a list of chunks, and the hashes that name both."""
+
+import asyncio
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being done, how many of its bytes are done, and how many there are."""
+
+
+def unwatched(_doing: str, _done: int, _total: int) -> None:
+    """The progress that nobody looks at."""
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def name_of(chunks: Iterable[tuple[str, int]]) -> str:
+    """A parcel's digest is that of its chunks' digests, with a newline after each."""
+    return digest_of("".join(f"{digest}\n" for digest, _ in chunks).encode())
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """What is ready to be sent: each chunk's digest and size, and a way to read one by number."""
+
+    chunks: list[tuple[str, int]]
+    read: Callable[[int], bytes]
+
+    @property
+    def digest(self) -> str:
+        return name_of(self.chunks)
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.chunks)
+
+
+async def off_loop(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `work` in a thread. A cancelled caller waits for it, so that it can clear up after it."""
+    running = asyncio.wrap_future(_threads(os.getpid()).submit(work, *args, **kwargs))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
+
+
+@functools.cache
+def _threads(_process: int) -> ThreadPoolExecutor:
+    """Not the loop's own, which a slow disk must not fill. Threads do not survive a fork."""
+    return ThreadPoolExecutor(8, "files")

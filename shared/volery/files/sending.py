@@ -1,0 +1,84 @@
+"""Turns what a user wants a job to take along into fields of its spec."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.files import lines
+from volery.files.choosing import chosen
+from volery.files.link import StoreLink
+from volery.files.packing import Found, everything_in, pack
+from volery.files.parcels import Progress, off_loop, unwatched
+from volery.files.text import lines_of
+from volery.files.transfer import upload
+from volery.units import Size
+
+PathName = str | os.PathLike[str]
+
+
+async def luggage(
+    link: StoreLink | None,
+    *,
+    send: PathName | Iterable[PathName] = (),
+    requirements: PathName | None = None,
+    each_line: Iterable[str] | os.PathLike[str] | None = None,
+    base: Path | None = None,
+    progress: Progress = unwatched,
+) -> dict[str, object]:
+    """Paths count from `base`, or else from this folder. Without a link, nothing is uploaded."""
+    base = Path(os.path.normpath(Path.cwd() / (base or "")))  # noqa: ASYNC240
+    fields: dict[str, object] = {}
+    if requirements is not None:
+        fields["packages"] = _read_requirements(base / requirements)
+    if each_line is not None:
+        given = base / each_line if isinstance(each_line, os.PathLike) else each_line
+        fields |= await _send_lines(link, lines.checked(given), progress)
+    if paths := [send] if isinstance(send, str | os.PathLike) else list(send):
+        fields["files"] = await _send_files(link, chosen(paths, base), progress)
+    return fields
+
+
+async def send_plainly(link: StoreLink, folder: Path, progress: Progress = unwatched) -> str:
+    """Send all that is in a folder, with no ignore rules, and return its digest."""
+    return await _send_files(link, everything_in(folder), progress)
+
+
+async def _send_files(link: StoreLink | None, files: Iterable[Found], progress: Progress) -> str:
+    try:
+        parcel = await pack(files, progress=progress)
+        if link:
+            await upload(link, parcel, progress=progress)
+    except OSError as error:
+        raise VoleryError("invalid", f"cannot send {error.filename}: {error.strerror}") from None
+    return parcel.digest
+
+
+async def _send_lines(
+    link: StoreLink | None, entries: Iterator[bytes], progress: Progress
+) -> dict[str, object]:
+    first, size = [], 0
+    for entry in entries:
+        first.append(entry)
+        if (size := size + len(repr(entry))) > limits.INLINE_LINES_BYTES:
+            break
+    else:
+        return {"each_line": [entry.decode() for entry in first]}
+    with tempfile.TemporaryFile() as spool:
+        parcel, count = await off_loop(lines.pack_lines, itertools.chain(first, entries), spool)
+        if link:
+            await upload(link, parcel, progress=progress)
+    return {"stored_lines": {"digest": parcel.digest, "count": count}}
+
+
+def _read_requirements(path: Path) -> str:
+    text = ""
+    for line in lines_of(path, limits.REQUIREMENTS_BYTES):
+        text += f"{line}\n"
+        if len(text) > limits.REQUIREMENTS_BYTES:
+            cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"
+            raise VoleryError("too_large", cause)
+    return text.strip() + "\n"

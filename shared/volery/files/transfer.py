@@ -1,0 +1,109 @@
+"""Moves parcels to and from the store, a few chunks at a time."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import TypeVar
+
+from volery import api, limits
+from volery.errors import VoleryError
+from volery.files.link import StoreLink, Window
+from volery.files.listing import damaged
+from volery.files.messages import Contents, Get, Keep, Kind, Missing, Open, Put
+from volery.files.parcels import Parcel, Progress, digest_of, name_of, off_loop, unwatched
+
+T = TypeVar("T")
+
+_ROUNDS = 4
+
+
+async def upload(
+    link: StoreLink,
+    parcel: Parcel,
+    kind: Kind = Kind.SENT,
+    number: int = 0,
+    progress: Progress = unwatched,
+) -> None:
+    """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
+
+    def read(place: int) -> bytes:
+        if digest_of(data := parcel.read(place)) != parcel.chunks[place][0]:
+            raise VoleryError("conflict", "a file changed while it was being sent")
+        return data
+
+    async def put(place: int) -> int:
+        data = await off_loop(read, place)
+        head = link.request(Put, digest=parcel.chunks[place][0])
+        await link.ask("put", b"\n".join((head, data)), api.Done)
+        return len(data)
+
+    is_small = len(parcel.chunks) == 1 and parcel.size <= limits.SMALL_PARCEL_BYTES
+    whole = read(0) if is_small else None
+    keep = link.request(Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole)
+    for _ in range(_ROUNDS):  # A store that takes over knows no chunk of an unfinished parcel.
+        if not (missing := (await link.ask("keep", keep, Missing)).chunks):
+            return
+        done, total = 0, sum(parcel.chunks[place][1] for place in missing)
+        async with contextlib.aclosing(_overlapped(put, missing, link.window)) as sizes:
+            async for size in sizes:
+                progress("sending", done := done + size, total)
+    raise VoleryError("unavailable", "the store keeps losing what is sent to it")
+
+
+class Download:
+    """A parcel in the store. Each chunk is checked against its digest before it is given out."""
+
+    def __init__(self, link: StoreLink, kind: Kind, name: str, contents: Contents) -> None:
+        self._link = link
+        self._kind = kind
+        self._name = name
+        self._contents = contents
+        self.size = sum(size for _, size in contents.chunks)
+
+    @classmethod
+    async def open(
+        cls, link: StoreLink, kind: Kind, name: str, digest: str | None = None
+    ) -> "Download":
+        contents = await link.ask("open", link.request(Open, kind=kind, name=name), Contents)
+        if digest not in (None, name_of(contents.chunks)):
+            raise damaged("it does not match its hash")
+        return cls(link, kind, name, contents)
+
+    def through(self, link: StoreLink) -> "Download":
+        return Download(link, self._kind, self._name, self._contents)
+
+    async def chunk(self, number: int) -> bytes:
+        if number >= len(self._contents.chunks):
+            raise damaged("it ends early")
+        if (data := self._contents.data) is None:
+            get = self._link.request(Get, kind=self._kind, name=self._name, number=number)
+            data = (await self._link.exchange("get", get))[1:]
+        if await off_loop(digest_of, data) != self._contents.chunks[number][0]:
+            raise damaged("a chunk does not match its hash")
+        return data
+
+    def chunks(self) -> AsyncGenerator[bytes, None]:
+        return _overlapped(self.chunk, range(len(self._contents.chunks)), self._link.window)
+
+
+async def _overlapped(
+    move: Callable[[int], Coroutine[None, None, T]], numbers: Iterable[int], window: Window
+) -> AsyncGenerator[T, None]:
+    """Results in order, with the next few on their way meanwhile."""
+
+    async def in_turn(number: int) -> T:
+        async with window.turn():
+            return await move(number)
+
+    ahead: deque[asyncio.Task[T]] = deque()
+    waiting = deque(numbers)
+    try:
+        while waiting or ahead:
+            while waiting and len(ahead) < window.share:
+                ahead.append(asyncio.create_task(in_turn(waiting.popleft())))
+            yield await ahead.popleft()
+    finally:
+        for task in ahead:
+            task.cancel()
+        await asyncio.gather(*ahead, return_exceptions=True)

@@ -1,0 +1,96 @@
+"""Turns a parcel back into files, in an empty folder that nothing else writes to meanwhile."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import BinaryIO
+
+from volery import limits
+from volery.files.listing import Entry, damaged, decode_listing
+from volery.files.parcels import off_loop
+
+_FORCE_REMOVE = 'find "$0" -type d ! -perm -700 -exec chmod u+rwx {} ";"; rm -rf "$0"'
+
+
+async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entry]:
+    """Return what was made. After a failure, the folder is the caller's to clear."""
+    with contextlib.closing(_Unpacker(folder)) as unpacker:
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                await off_loop(unpacker.feed, chunk)
+        return unpacker.finish()
+
+
+def unpack_whole(parcel: bytes, folder: Path) -> list[Entry]:
+    with contextlib.closing(_Unpacker(folder)) as unpacker:
+        unpacker.feed(parcel)
+        return unpacker.finish()
+
+
+def remove(path: Path) -> None:
+    """Remove whatever lies at `path`, following no link."""
+    try:
+        shutil.rmtree(path)
+    except FileNotFoundError:
+        pass
+    except (OSError, RecursionError):  # A file, a link, read-only folders, or a very deep tree.
+        subprocess.run(["sh", "-c", _FORCE_REMOVE, path], stderr=subprocess.DEVNULL)
+
+
+class _Unpacker:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._listing = bytearray()
+        self._entries: list[Entry] | None = None
+        self._awaited: deque[Entry] = deque()
+        self._file: BinaryIO | None = None
+        self._lacking = 0
+
+    def feed(self, chunk: bytes) -> None:
+        if self._entries is None:
+            line, is_whole, chunk = chunk.partition(b"\n")
+            self._listing += line
+            if len(self._listing) > limits.LISTING_BYTES:
+                raise damaged("its list of files has no end")
+            if not is_whole:
+                return
+            self._entries = decode_listing(bytes(self._listing))
+            self._awaited.extend(self._entries)
+        data = memoryview(chunk)
+        while self._file or self._awaited:
+            if not self._file:
+                self._make(self._awaited.popleft())
+                continue
+            written = self._file.write(data[: self._lacking])
+            data, self._lacking = data[written:], self._lacking - written
+            if self._lacking:
+                return
+            self.close()
+        if data:
+            raise damaged("it is longer than its list of files says")
+
+    def finish(self) -> list[Entry]:
+        if self._entries is None or self._file:
+            raise damaged("it ends early")
+        return self._entries
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def _make(self, entry: Entry) -> None:
+        """Each of these calls fails if the name is taken, so none can be led through a link."""
+        path = os.path.join(self._folder, entry.path)
+        if entry.kind == "folder":
+            os.mkdir(path)
+        elif entry.kind == "link":
+            os.symlink(entry.target, path)
+        else:
+            mode = 0o777 if entry.kind == "program" else 0o666
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            self._file, self._lacking = os.fdopen(file, "wb"), entry.size
