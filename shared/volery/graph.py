@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from volery import limits
-from volery.spec import DEPENDENCY_FIELDS, JobId, JobSpec, Name
+from volery.spec import DEPENDENCY_FIELDS, Folder, JobId, JobSpec, Name, Text
 from volery.wire import Request
 
 References = Annotated[tuple[JobId | Name, ...], Field(max_length=limits.DEPENDENCIES)]
@@ -29,13 +29,6 @@ class GraphJob(JobSpec):
         given = (parent for field in DEPENDENCY_FIELDS for parent in getattr(self, field))
         return [parent for parent in given if isinstance(parent, str)]
 
-    def resolved(self, ids: Mapping[str, int]) -> JobSpec:
-        parents: dict[str, Any] = {
-            field: tuple(ids.get(parent, parent) for parent in getattr(self, field))
-            for field in DEPENDENCY_FIELDS
-        }
-        return JobSpec.model_construct(**dict(self) | parents)
-
 
 class Graph(Request):
     """The request of `volery.api.<user>.graph`."""
@@ -43,11 +36,29 @@ class Graph(Request):
     jobs: Annotated[list[GraphJob], Field(min_length=1, max_length=limits.JOBS_PER_GRAPH)]
     key: Annotated[Name, Field(max_length=limits.NAME_CHARACTERS - 10)] | None = None
     """A resend by the same user with the same key gives the same jobs."""
+    submit_dir: Folder | None = None
+    submit_path: Text | None = None
+    """This and `submit_dir` are for the jobs that have none of their own."""
 
     @model_validator(mode="after")
-    def _can_be_ordered(self) -> Self:
+    def _consistent(self) -> Self:
+        for key, uses in Counter(job.key for job in self.jobs if job.key).items():
+            if uses > 1:
+                raise ValueError(f"jobs: {uses} of them have the key {key!r}")
         self.order()
         return self
+
+    def spec_at(self, place: int, ids: Mapping[str, int]) -> JobSpec:
+        """A job as if it were submitted alone, given the ids of the jobs that it names."""
+        job = self.jobs[place]
+        settled: dict[str, Any] = {
+            field: tuple(ids.get(parent, parent) for parent in getattr(job, field))
+            for field in DEPENDENCY_FIELDS
+        }
+        settled["key"] = job.key or (self.key and f"{self.key}#{place}")
+        settled["submit_dir"] = job.submit_dir or self.submit_dir
+        settled["submit_path"] = job.submit_path or self.submit_path
+        return JobSpec.model_construct(**dict(job) | settled)
 
     def order(self) -> list[int]:
         """The places of the jobs in the list, each after its parents and otherwise as listed."""

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import re
 from collections.abc import Iterable
 from typing import Self
@@ -63,6 +64,20 @@ class Indices:
         at = bisect.bisect_right(self._firsts, index) - 1
         return self._positions[at] + bisect.bisect_left(self.ranges[at], index) if at >= 0 else 0
 
+    def places(self, part: range) -> slice:
+        """The positions of some indices that lie in one range, as `intersection` gives them."""
+        first = self.position(part.start)
+        step = self.position(part[1]) - first if len(part) > 1 else 1
+        return slice(first, first + step * (len(part) - 1) + 1, step)
+
+    def intersection(self, other: "Indices") -> "Indices":
+        shared, own, theirs = [], list(self.ranges), list(other.ranges)
+        while own and theirs:
+            if common := _common(own[-1], theirs[-1]):
+                shared.append(common)
+            (own if own[-1].start > theirs[-1].start else theirs).pop()
+        return Indices(reversed(shared))
+
     def __str__(self) -> str:
         return ",".join(map(_format_range, self.ranges))
 
@@ -74,6 +89,16 @@ def _parse_range(text: str) -> range:
     if last < first or step == 0:
         raise ValueError(f"the range {match[0]} is empty")
     return range(first, last + 1, step)
+
+
+def _common(a: range, b: range) -> range:
+    """By the Chinese remainder theorem."""
+    divisor, step = math.gcd(a.step, b.step), math.lcm(a.step, b.step)
+    if (b.start - a.start) % divisor:
+        return range(0)
+    strides = (b.start - a.start) // divisor * pow(a.step // divisor, -1, b.step // divisor)
+    least = max(a.start, b.start)
+    return range(least + (a.start + strides * a.step - least) % step, min(a.stop, b.stop), step)
 
 
 def _format_range(span: range) -> str:

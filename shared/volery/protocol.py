@@ -91,6 +91,8 @@ class Cause(StrEnum):
     """The node gave it back without starting it."""
     BAD_CHECKPOINT = "bad_checkpoint"
     """The checkpoint that it was to start from is gone or damaged."""
+    UNSTORED = "unstored"
+    """It ended, but its results were refused."""
     LOST = "lost"
 
 
@@ -203,6 +205,8 @@ class Assignment(Message):
     stop: bool = False
     checkpoint: str | None = None
     """The ref of the checkpoint to start from."""
+    inherits: bool = False
+    """A parent of the job has left results."""
 
     @property
     def key(self) -> str:
@@ -215,6 +219,7 @@ class Brief(Signal):
     kind = "brief"
     id: int
     token: str
+    user: str = ""
     spec: JobSpec
 
 

@@ -270,5 +270,10 @@ class JobSpec(Request):
         return self.nodes or self.ranks or 1
 
     @property
+    def committing_ranks(self) -> int:
+        """How many ranks, from rank 0 on, make a checkpoint."""
+        return 1 if "first" in (self.checkpoint_by, self.launch) else self.rank_count
+
+    @property
     def pauses_when_cut_off(self) -> bool:
         return self.on_disconnect == "pause" if self.on_disconnect else not self.service

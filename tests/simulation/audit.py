@@ -191,7 +191,7 @@ class Audit:
         jobs = self.logged.jobs.values()
         yield from (f"job {job.id} is {job.state}" for job in jobs if not job.state.ended)
         for name, load in self.logged.loads.items():
-            if load.ranks or load.millicpus or load.memory:
+            if load.ranks or load.free != load.offered:
                 yield f"{name} has resources allocated"
         for name, node in self._cluster.nodes.items():
             yield from (f"{program.name} lives on {name}" for program in node.programs)

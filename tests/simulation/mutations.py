@@ -48,7 +48,7 @@ def no_resume(patch):
 
 def no_count_of_cpus_in_use(patch):
     def reconsider(real, self, node):
-        self.loads[node.name].millicpus = 0
+        self.loads[node.name].free["cpus"] = node.profile.millicpus
         real(self, node)
 
     _wrap(patch, State, "reconsider", reconsider)

@@ -6,12 +6,15 @@ from volery_services.scheduler import dependencies, facts, outcomes
 from volery_services.scheduler.jobs import Attempt, Blame, Fault, Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.nodes import Hold, Liveness
+from volery_services.scheduler.tasks import Ending, Origin
 
 STRIKES_TO_QUARANTINE = 5
 
 
 def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankReport) -> None:
     rank, job, task = attempt.ranks[number], attempt.job, attempt.task
+    if report.ready and not rank.ready:
+        ledger.record(facts.RankPrepared(job=job, task=task, rank=number, ready=report.ready))
     if report.start and not rank.start:
         ledger.record(facts.RankStarted(job=job, task=task, rank=number, start=report.start))
     if report.end:
@@ -24,6 +27,14 @@ def stop(ledger: Ledger, attempt: Attempt, blame: Blame) -> None:
     """Have every rank stopped. The first cause given is the one that counts."""
     if attempt.stopping is None:
         ledger.record(facts.Stopping(job=attempt.job, task=attempt.task, blame=blame))
+
+
+def abandon(ledger: Ledger, job: Job, ending: Ending) -> None:
+    """Stop what runs of the job, and place no more of it."""
+    ledger.record(facts.Abandoned(job=job.id, ending=ending))
+    for attempt in job.running.values():
+        stop(ledger, attempt, Blame(Fault.NOBODY, ending.reason))
+    dependencies.on_tasks_ended(ledger, job)
 
 
 def end_rank(ledger: Ledger, attempt: Attempt, number: int, end: RankEnd) -> None:
@@ -39,6 +50,8 @@ def _blame_in_gang(
     ledger: Ledger, job: Job, attempt: Attempt, number: int, end: RankEnd
 ) -> Blame | None:
     blame = outcomes.blame_for(job.spec, attempt.ranks[number].node, end)
+    if blame is None and number == 0 and job.spec.launch == "first":
+        return Blame(Fault.NOBODY, "its command has ended")
     if attempt.stopping or blame is None or blame.fault is not Fault.TASK:
         return blame
     reason = f"rank {number}: {blame.reason}"
@@ -57,8 +70,13 @@ def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
     if earlier and outcome.state is JobState.COMPLETED:
         for name, failed_at in dict(earlier.failed_on).items():
             _strike(ledger, name, failed_at)
-    if job.ended_at is not None:
-        dependencies.on_job_ended(ledger, job)
+    if setback is None:
+        dependencies.on_tasks_ended(ledger, job, attempt.task)
+    most = job.spec.max_fails
+    is_live = not job.abandoned and job.ended_at is None
+    if most is not None and is_live and job.table.count(JobState.FAILED) > most:
+        reason = f"more than {most:,} tasks failed" if most else "another task failed"
+        abandon(ledger, job, Ending(JobState.CANCELLED, reason, origin=Origin.MAX_FAILS))
 
 
 def _strike(ledger: Ledger, name: str, failed_at: float) -> None:

@@ -10,6 +10,7 @@ from volery_services.scheduler import admission, attempts, facts, membership, re
 from volery_services.scheduler.dispatch import Dispatch
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.ledger import Changes, Ledger
+from volery_services.scheduler.mustering import muster_if_ready
 from volery_services.scheduler.nodes import Liveness
 from volery_services.scheduler.placement import Placement
 from volery_services.scheduler.rules import Rules
@@ -59,7 +60,7 @@ class Scheduler:
         self.was_set_back = lost_its_tail or (head.position > 0 and not head.lineage)
         if self.was_set_back:
             membership.after_setting_back(self.ledger, seen.last_job)
-        self.ledger.record(facts.Elected(lineage=head.lineage or new_token()))
+        self.reassert()
 
     def advance(self, now: float) -> None:
         """Set the time for the inputs up to the next flush. It never runs backwards."""
@@ -67,7 +68,9 @@ class Scheduler:
 
     def reassert(self) -> None:
         """Another may have led since our last write, and only a further write can show it."""
-        self.ledger.record(facts.Elected(lineage=self.state.head.lineage))
+        lineage = self.state.head.lineage or self.ledger.new_token()
+        half_life_s = self.ledger.rules.usage_half_life_s
+        self.ledger.record(facts.Elected(lineage=lineage, usage_half_life_s=half_life_s))
 
     def on_join(self, node: str, join: Join) -> None:
         if self._dispatch.repeat_welcome(node, join):
@@ -88,6 +91,8 @@ class Scheduler:
         for news in report.ranks:
             if placed := self.state.loads[node].ranks.get(news.key):
                 attempts.on_rank_report(self.ledger, *placed, news)
+                if len(placed[0].ranks) > 1:
+                    muster_if_ready(self.ledger, placed[0], self.placement.searches.topology)
 
     def on_verdicts(self, verdicts: Verdicts) -> None:
         self._late = membership.on_verdicts(self.ledger, verdicts, self._late)

@@ -8,9 +8,9 @@ from nats.aio.msg import Msg
 from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
-from volery.protocol import Join, Locate, Located, Report, Verdicts
+from volery.protocol import Commit, Join, Locate, Located, Report, Verdicts
 from volery.wire import Problem, decode, encode, encode_error
-from volery_services.scheduler import sources
+from volery_services.scheduler import checkpoints, sources
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.verbs import VERBS, Later
 from volery_services.scheduler.waiters import Waiters
@@ -21,6 +21,7 @@ SUBJECTS = (
     *(subjects.api("*", verb) for verb in VERBS),
     subjects.from_any_node(Join.kind),
     subjects.from_any_node(Report.kind),
+    subjects.from_any_node(Commit.kind),
     subjects.internal(Verdicts.kind),
     subjects.internal("locate"),
 )
@@ -65,13 +66,18 @@ class Desk:
                 scheduler.on_report(subjects.node_of(subject), decode(Report, payload))
             case [_, "node", _, Join.kind]:
                 scheduler.on_join(subjects.node_of(subject), decode(Join, payload))
+            case [_, "node", _, Commit.kind] if message.reply:
+                node, request = subjects.node_of(subject), decode(Commit, payload)
+                committed = checkpoints.commit(scheduler.ledger, node, request)
+                self._owed.append((message, lambda: committed))
             case [_, "internal", Verdicts.kind]:
                 scheduler.on_verdicts(decode(Verdicts, payload))
             case _:
                 self._owed.append((message, partial(self._locate, decode(Locate, payload))))
 
     def _on_request(self, message: Msg, user: str, verb: str) -> None:
-        limits.check_request_size(len(message.data))
+        if verb != "graph":  # The bus bounds a graph, and each of its jobs is checked alone.
+            limits.check_request_size(len(message.data))
         request = decode(VERBS[verb].request, message.data)
         reply = VERBS[verb].handle(self._scheduler, user, request)
         if not message.reply:

@@ -4,10 +4,21 @@ A node gets changes while it keeps up, and the whole set when it has missed one 
 acknowledged in time. None of this is logged: a new leader starts by sending every whole set.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from volery.protocol import Assignment, Brief, Join, Rejoin, Report, ToAgent, Wanted, Welcome
+from volery.protocol import (
+    Assignment,
+    Brief,
+    Join,
+    Muster,
+    Rejoin,
+    Report,
+    ToAgent,
+    Wanted,
+    Welcome,
+)
+from volery_services.scheduler.checkpoints import ref_for
 from volery_services.scheduler.jobs import Attempt
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
@@ -109,7 +120,7 @@ class Dispatch:
         jobs = {attempt.job for attempt, _ in placed.values()}
         for job_id in sorted(jobs if whole else jobs - channel.briefed):
             job = self._state.jobs[job_id]
-            yield Brief(id=job.id, token=job.token, spec=job.spec)
+            yield Brief(id=job.id, token=job.token, user=job.user, spec=job.spec)
         channel.briefed = jobs
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
@@ -118,10 +129,13 @@ class Dispatch:
             yield channel.welcome
         else:
             yield wanted
+        yield from _musters(placed[key] for key in keys if key in placed)
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
+        job = self._state.jobs[attempt.job]
+        parents = (self._state.jobs[parent] for parent in job.spec.parents)
         return Assignment(
-            job_token=self._state.jobs[attempt.job].token,
+            job_token=job.token,
             task=attempt.task,
             attempt=attempt.number,
             token=attempt.token,
@@ -129,4 +143,12 @@ class Dispatch:
             grace=attempt.grace,
             started=attempt.ranks[rank].start is not None,
             stop=attempt.stopping is not None,
+            checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
+            inherits=any(parent.has_results and parent.user == job.user for parent in parents),
         )
+
+
+def _musters(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Muster]:
+    """For the ranks that have yet to start on theirs."""
+    waiting = (attempt for attempt, rank in ranks if not attempt.ranks[rank].start)
+    return {a.token: a.muster for a in waiting if a.muster and not a.stopping}.values()

@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from volery.protocol import Condition, Profile, RankEnd, RankStart
+from volery.protocol import Condition, Muster, Profile, RankEnd, RankReady, RankStart
 from volery.spec import JobSpec
 from volery.timing import Grace, Timing
 from volery.wire import Message
 from volery_services.scheduler.jobs import Blame, Setback
 from volery_services.scheduler.nodes import Hold, Liveness
-from volery_services.scheduler.tasks import Ending
+from volery_services.scheduler.tasks import Ending, Origin
 
 
 class Elected(Message):
@@ -21,6 +21,7 @@ class Elected(Message):
 
     type: Literal["elected"] = "elected"
     lineage: str
+    usage_half_life_s: float
 
 
 class Restored(Message):
@@ -58,6 +59,29 @@ class Abandoned(JobFact):
     ending: Ending
 
 
+class GatesUpdated(JobFact):
+    """This blocked task, or each of them, takes note of its namesakes in the job's parents."""
+
+    type: Literal["gates_updated"] = "gates_updated"
+    task: int | None = None
+
+
+class TasksCancelled(JobFact):
+    """Those that run get the ending once they are over."""
+
+    type: Literal["tasks_cancelled"] = "tasks_cancelled"
+    tasks: str
+    ending: Ending
+
+
+class Reopened(JobFact):
+    """The job's unsuccessful endings of these origins are taken back."""
+
+    type: Literal["reopened"] = "reopened"
+    origins: list[Origin]
+    key: str | None = None
+
+
 class Scaled(JobFact):
     type: Literal["scaled"] = "scaled"
     replicas: int
@@ -81,6 +105,24 @@ class Placed(TaskFact):
     grace: Grace
     diameter_us: float | None = None
     measured_at: float | None = None
+
+
+class RankPrepared(TaskFact):
+    type: Literal["rank_prepared"] = "rank_prepared"
+    rank: int
+    ready: RankReady
+
+
+class Mustered(TaskFact):
+    type: Literal["mustered"] = "mustered"
+    muster: Muster
+
+
+class CheckpointCommitted(TaskFact):
+    type: Literal["checkpoint_committed"] = "checkpoint_committed"
+    rank: int
+    number: int
+    ref: str
 
 
 class RankStarted(TaskFact):
@@ -163,9 +205,15 @@ Fact = Annotated[
     | Submitted
     | ParentEnded
     | Abandoned
+    | GatesUpdated
+    | TasksCancelled
+    | Reopened
     | Scaled
     | JobForgotten
     | Placed
+    | RankPrepared
+    | Mustered
+    | CheckpointCommitted
     | RankStarted
     | HealthChanged
     | Stopping

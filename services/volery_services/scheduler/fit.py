@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 
-from volery import limits
-from volery.spec import JobSpec
 from volery.topology.selection import Offer, Selection
 from volery.units import Size
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.nodes import Node
+from volery_services.scheduler.resources import ranks_within
 from volery_services.scheduler.state import State
 
 Slots = Callable[[Node], int]
@@ -36,19 +35,16 @@ class Fit:
     def now(self, node: Node) -> int:
         if self._ruled_out(node) or self._host_is_taken(node):
             return 0
-        load = self._state.loads[node.name]
-        room = limits.RANKS_PER_NODE - len(load.ranks)
-        return min(room, _ranks_within(self._spec, node, load.millicpus, load.memory))
+        return ranks_within(self._state.loads[node.name].free, self.job.asked)
 
     def once_drained(self, node: Node) -> int:
         """When the node's jobs have ended. Its services will not."""
         if self._ruled_out(node):
             return 0
         loads = self._state.loads
-        if self._spec.exclusive and any(loads[n].service_millicpus for n in self._on_host(node)):
+        if self._spec.exclusive and any(loads[n].has_services for n in self._on_host(node)):
             return 0
-        load = loads[node.name]
-        return _ranks_within(self._spec, node, load.service_millicpus, load.service_memory)
+        return ranks_within(loads[node.name].drained, self.job.asked)
 
     def obstacle(self, node: Node) -> str | None:
         """Why `now` is 0, in words that follow a count of nodes."""
@@ -108,10 +104,3 @@ class Fit:
 
     def _on_host(self, node: Node) -> Iterable[str]:
         return self._state.hosts[node.profile.host]
-
-
-def _ranks_within(spec: JobSpec, node: Node, millicpus_used: int, memory_used: int) -> int:
-    ranks = min((node.profile.millicpus - millicpus_used) // spec.millicpus, limits.RANKS_PER_NODE)
-    if spec.memory:
-        ranks = min(ranks, (node.profile.memory_bytes - memory_used) // spec.memory)
-    return max(ranks, 0)

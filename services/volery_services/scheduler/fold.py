@@ -1,14 +1,19 @@
 """How each fact changes the state. The leader, its standbys and a restart all use this alone."""
 
-from volery.protocol import Condition
+import numpy as np
+
+from volery.indices import Indices
+from volery.protocol import Cause, Condition
+from volery.spec import JobSpec
 from volery.status import JobState
-from volery_services.scheduler import facts
+from volery_services.scheduler import facts, gates, resources
 from volery_services.scheduler.jobs import Attempt, Job, Rank, size_of
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
-from volery_services.scheduler.tasks import Row
+from volery_services.scheduler.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
 HISTORY = 20
+CHECKPOINTS = 2
 
 
 def replay(state: State, batch: facts.Batch) -> None:
@@ -22,10 +27,8 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
     match fact:
         case facts.TaskFact():
             _apply_to_task(state, state.jobs[fact.job], fact, at)
-        case facts.Submitted(spec=spec):
-            awaited = {*spec.after, *spec.after_any, *spec.after_failure}
-            state.add_job(Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), awaited))
-            head.last_job = fact.job
+        case facts.Submitted():
+            _submit(state, fact, at)
         case facts.JobFact():
             _apply_to_job(state, state.jobs[fact.job], fact, at)
         case facts.NodeJoined():
@@ -35,7 +38,7 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
         case facts.NodeFact():
             _apply_to_node(state, state.nodes[fact.node], fact, at)
         case facts.Elected():
-            head.lineage = fact.lineage
+            head.lineage, head.usage_half_life_s = fact.lineage, fact.usage_half_life_s
         case facts.Restored():
             head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
             head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
@@ -43,22 +46,71 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
                 node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
 
 
+def _submit(state: State, fact: facts.Submitted, at: float) -> None:
+    spec = fact.spec
+    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), _awaited_by(spec))
+    if spec.after_each:
+        job.table.set_all(job.table.having(job.size, READY), BLOCKED)
+        job.advance()
+    state.add_job(job)
+    state.head.last_job = fact.job
+
+
+def _awaited_by(spec: JobSpec) -> set[int]:
+    return {*spec.after, *spec.after_any, *spec.after_failure}
+
+
 def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> None:
     match fact:
+        case facts.JobForgotten():
+            return state.drop_job(job.id)
         case facts.ParentEnded():
-            state.stop_awaiting(job, fact.parent)
+            job.awaited.remove(fact.parent)
+        case facts.GatesUpdated():
+            gates.update(job, [state.jobs[parent] for parent in job.spec.after_each], fact.task)
         case facts.Abandoned():
             job.abandoned = fact.ending
-            job.setbacks.clear()
-            for parent in list(job.awaited):
-                state.stop_awaiting(job, parent)
-            _end_if_finished(state, job, at)
+            job.awaited.clear()
+            _drop_setbacks(job, list(job.setbacks), READY)
+        case facts.TasksCancelled():
+            _cancel_tasks(job, Indices.parse(fact.tasks), fact.ending)
+        case facts.Reopened():
+            _reopen(state, job, fact)
         case facts.Scaled():
-            job.size, job.cursor = fact.replicas, min(job.cursor, fact.replicas)
-            job.setbacks = {task: s for task, s in job.setbacks.items() if task < job.size}
-            job.advance()
-        case facts.JobForgotten():
-            state.drop_job(job.id)
+            job.size = fact.replicas
+            _drop_setbacks(job, [task for task in job.setbacks if task >= job.size], READY)
+    job.advance()
+    return _end_if_finished(state, job, at)
+
+
+def _drop_setbacks(job: Job, tasks: list[int], to: int | Ending) -> None:
+    for task in tasks:
+        del job.setbacks[task]
+        if task not in job.running:
+            job.table.set(position := job.indices.position(task), to)
+            job.advance(back_to=position)
+
+
+def _cancel_tasks(job: Job, picked: Indices, ending: Ending) -> None:
+    chosen = np.zeros(job.indices.position(picked[len(picked) - 1]) + 1, np.bool_)
+    for part in job.indices.intersection(picked).ranges:
+        chosen[job.indices.places(part)] = True
+    job.table.set_all(chosen & job.table.having(len(chosen), READY, BLOCKED), ending)
+    _drop_setbacks(job, [task for task in job.setbacks if task in picked], ending)
+    for task, attempt in job.running.items():
+        if task in picked:
+            attempt.cancelled = ending
+
+
+def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
+    to = BLOCKED if job.spec.after_each else READY
+    job.table.reopen(lambda ending: ending.is_undone_by(fact.origins), to)
+    job.advance(back_to=0)
+    if job.started_at is None:
+        job.awaited = _awaited_by(job.spec)
+    job.abandoned = job.ended_at = None
+    job.retry_key = fact.key or job.retry_key
+    state.ended.pop(job.id, None)
 
 
 def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> None:
@@ -68,6 +120,7 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
     match fact:
         case facts.RankEnded():
             state.vacate(attempt, fact.rank)
+            state.count_use(job.user, -attempt.ranks[fact.rank].cost, at)
             attempt.ranks[fact.rank].end = fact.end
         case facts.AttemptOver():
             _close(state, job, attempt, fact, at)
@@ -77,40 +130,77 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
             attempt.ranks[fact.rank].healthy = fact.healthy
         case facts.Stopping():
             attempt.stopping = fact.blame
+        case facts.RankPrepared():
+            attempt.ranks[fact.rank].ready = fact.ready
+        case facts.Mustered():
+            attempt.muster = fact.muster
+        case facts.CheckpointCommitted():
+            _commit(job, attempt, fact)
     return None
 
 
 def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
+    position, checkpoints = job.indices.position(fact.task), job.checkpoints.get(fact.task)
     job.running[fact.task] = attempt = Attempt(
         job=job.id,
         task=fact.task,
-        number=job.table[job.indices.position(fact.task)].attempt + 1,
+        number=job.table[position].attempt + 1,
         token=fact.token,
         placed_at=at,
         grace=fact.grace,
-        ranks=[Rank(node, state.nodes[node].profile.host) for node in fact.nodes],
+        ranks=[_rank(state, job, node, fact.nodes) for node in fact.nodes],
         diameter_us=fact.diameter_us,
         measured_at=fact.measured_at,
+        restores=checkpoints[-1] if checkpoints else None,
     )
     state.occupy(attempt)
+    state.count_use(job.user, sum(rank.cost for rank in attempt.ranks), at)
+    job.table.set(position, TAKEN)
     job.advance()
     if job.started_at is None:
         job.started_at = at
 
 
+def _rank(state: State, job: Job, node: str, fellows: list[str]) -> Rank:
+    profile = state.nodes[node].profile
+    if job.spec.exclusive:
+        return Rank(node, profile.host, round(profile.millicpus / 1000 / fellows.count(node), 3))
+    return Rank(node, profile.host, resources.in_cpus(job.asked, state.loads[node].offered))
+
+
+def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted) -> None:
+    attempt.ranks[fact.rank].commits[fact.number] = fact.ref
+    ranks = attempt.ranks[: job.spec.committing_ranks]
+    if all(fact.number in rank.commits for rank in ranks):
+        earlier = job.checkpoints.get(attempt.task, [])[1 - CHECKPOINTS :]
+        job.checkpoints[attempt.task] = [*earlier, [rank.commits[fact.number] for rank in ranks]]
+        attempt.whole = fact.number
+        for rank in ranks:
+            rank.commits = {n: ref for n, ref in rank.commits.items() if n > fact.number}
+
+
 def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
-    del job.running[attempt.task]
-    attempt.ended_at, attempt.outcome = at, fact.outcome
+    task, ends = attempt.task, attempt.ends
+    del job.running[task]
+    attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None
     job.history = [*job.history[1 - HISTORY :], attempt]
     # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.
     ending = None if fact.setback or job.spec.service else fact.outcome
-    row = Row(ending, attempt.number, attempt.token, attempt.output_bytes)
-    job.table.write(job.indices.position(attempt.task), row)
+    has_results = any(end.has_results for end in ends)
+    job.has_results |= has_results
+    row = Row(ending, attempt.number, attempt.token, attempt.output_bytes, has_results)
+    entry = next((end.entry for end in ends if end.entry is not None), None)
+    job.table.write(position := job.indices.position(task), row, entry)
+    job.setbacks.pop(task, None)
     if fact.setback:
-        job.setbacks[attempt.task] = fact.setback
-    else:
-        job.setbacks.pop(attempt.task, None)
+        job.setbacks[task] = fact.setback
+    elif job.spec.service:
+        job.table.set(position, READY)
+        job.advance(back_to=position)
+    if task in job.checkpoints and any(end.cause is Cause.BAD_CHECKPOINT for end in ends):
+        job.checkpoints[task] = [refs for refs in job.checkpoints[task] if refs != attempt.restores]
     if fact.outcome.state is JobState.COMPLETED:
+        job.checkpoints.pop(task, None)
         for rank in attempt.ranks:
             if node := state.nodes.get(rank.node):
                 node.strikes, node.succeeded_at = 0, at
@@ -118,7 +208,8 @@ def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at
 
 
 def _end_if_finished(state: State, job: Job, at: float) -> None:
-    if job.is_finished:
+    if job.ended_at is None and job.is_finished:
+        job.awaited.clear()
         job.ended_at = state.ended[job.id] = at
 
 

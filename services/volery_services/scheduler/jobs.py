@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from volery import limits
 from volery.indices import Indices
-from volery.protocol import RankEnd, RankStart, rank_key
+from volery.protocol import Muster, RankEnd, RankReady, RankStart, rank_key
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery.timing import Grace
-from volery_services.scheduler.tasks import Ending, TaskTable
+from volery_services.scheduler import resources
+from volery_services.scheduler.tasks import Ending, Mask, Origin, TaskTable
 
 _ONE_TASK = Indices([range(1)])
 _REPLICAS = Indices([range(limits.REPLICAS)])
@@ -38,6 +39,11 @@ class Blame(NamedTuple):
 class Rank:
     node: str
     host: str
+    cost: float
+    """What it counts for in its user's share, in CPUs."""
+    ready: RankReady | None = None
+    commits: dict[int, str] = field(default_factory=dict)
+    """The refs of its checkpoints that other ranks have yet to commit, by number."""
     start: RankStart | None = None
     healthy: bool = False
     end: RankEnd | None = None
@@ -54,7 +60,13 @@ class Attempt:
     ranks: list[Rank]
     diameter_us: float | None = None
     measured_at: float | None = None
+    restores: list[str] | None = None
+    """The checkpoint that it starts from."""
+    whole: int = 0
+    """The number of its own latest checkpoint that counts."""
+    muster: Muster | None = None
     stopping: Blame | None = None
+    cancelled: Ending | None = None
     ended_at: float | None = None
     outcome: Ending | None = None
 
@@ -70,8 +82,12 @@ class Attempt:
         return all(rank.end for rank in self.ranks)
 
     @property
+    def ends(self) -> list[RankEnd]:
+        return [rank.end for rank in self.ranks if rank.end]
+
+    @property
     def output_bytes(self) -> int:
-        return sum(rank.end.output_bytes for rank in self.ranks if rank.end)
+        return sum(end.output_bytes for end in self.ends)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +104,7 @@ class Setback:
 
 @dataclass
 class Job:
-    """A task that waits for its first attempt takes no memory: `cursor` walks over those."""
+    """A task that waits for its first attempt has no object: `cursor` walks over those."""
 
     id: int
     token: str
@@ -99,10 +115,15 @@ class Job:
     awaited: set[int] = field(default_factory=set)
     """The parents that have yet to end."""
     cursor: int = 0
+    """The position of the first task that is ready."""
     running: dict[int, Attempt] = field(default_factory=dict)
     setbacks: dict[int, Setback] = field(default_factory=dict)
     table: TaskTable = field(default_factory=TaskTable)
     history: list[Attempt] = field(default_factory=list)
+    checkpoints: dict[int, list[list[str]]] = field(default_factory=dict)
+    """By task, its latest checkpoints, oldest first, each with a ref for each committing rank."""
+    has_results: bool = False
+    retry_key: str | None = None
     abandoned: Ending | None = None
     """The ending of every task that has none of its own and is not running."""
     started_at: float | None = None
@@ -112,16 +133,34 @@ class Job:
     def indices(self) -> Indices:
         return indices_of(self.spec)
 
+    @cached_property
+    def asked(self) -> resources.Amounts:
+        return resources.asked_by(self.spec)
+
     @property
     def next_fresh(self) -> int | None:
-        """The next task that has never been placed."""
+        """The next task that is ready and has had no setback."""
         return self.indices[self.cursor] if self.cursor < self.size and not self.abandoned else None
 
-    def advance(self) -> None:
-        while (task := self.next_fresh) is not None and (
-            task in self.running or task in self.setbacks or self.table[self.cursor].ending
-        ):
-            self.cursor += 1
+    @property
+    def is_throttled(self) -> bool:
+        return self.spec.max_running is not None and len(self.running) >= self.spec.max_running
+
+    def advance(self, back_to: int | None = None) -> None:
+        start = self.cursor if back_to is None else min(self.cursor, back_to)
+        self.cursor = self.table.first_ready(start)
+
+    def ending_of(self, task: int) -> Ending | None:
+        own = self.table[self.indices.position(task)].ending
+        return own or (None if task in self.running else self.abandoned)
+
+    def settled(self) -> Mask:
+        """By position, whether `ending_of` has an answer."""
+        settled = self.table.ended_as(self.size, lambda _: True)
+        if self.abandoned:
+            settled[:] = True
+            settled[[self.indices.position(task) for task in self.running]] = False
+        return settled
 
     def has_task(self, task: int) -> bool:
         return task in self.indices and self.indices.position(task) < self.size
@@ -141,7 +180,9 @@ class Job:
         return self.size - self.table.ended - placed
 
     def endings(self) -> Counter[Ending]:
-        endings = Counter(dict(zip(self.table.endings, self.table.counts, strict=True)))
+        endings = Counter(
+            {tally.ending: tally.count for tally in self.table.tallies if tally.count}
+        )
         if self.abandoned and (self.idle_tasks or not self.size):
             endings[self.abandoned] += self.idle_tasks
         return endings
@@ -150,8 +191,9 @@ class Job:
     def state(self) -> JobState:
         if self.ended_at is not None:
             states = {ending.state for ending in self.endings()}
-            if self.abandoned and self.abandoned.state in states:
-                return self.abandoned.state
+            was_stopped = self.abandoned and self.abandoned.origin is not Origin.MAX_FAILS
+            if was_stopped and JobState.CANCELLED in states:
+                return JobState.CANCELLED
             return next((s for s in _WORST_FIRST if s in states), JobState.COMPLETED)
         if not self.running:
             return JobState.QUEUED
@@ -165,6 +207,8 @@ _WORST_FIRST = (JobState.FAILED, JobState.CANCELLED)
 def indices_of(spec: JobSpec) -> Indices:
     if spec.service:
         return _REPLICAS
+    if spec.line_count:
+        return Indices([range(spec.line_count)])
     return Indices.parse(spec.array) if spec.array else _ONE_TASK
 
 

@@ -41,7 +41,7 @@ class Ledger:
             self._touch_node(state.jobs[fact.job].running[fact.task].ranks[fact.rank].node)
         fold.apply(state, fact, self.now)
         changes.facts.append(fact)
-        if isinstance(fact, facts.Placed | facts.Stopping | facts.RankEnded):
+        if isinstance(fact, facts.Placed | facts.Mustered | facts.Stopping | facts.RankEnded):
             attempt = state.jobs[fact.job].running[fact.task]
             numbers = (
                 [fact.rank] if isinstance(fact, facts.RankEnded) else range(len(attempt.ranks))

@@ -28,6 +28,8 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
             return Blame(Fault.NODE, f"node {node} was lost: {end.detail}")
         case Cause.RETURNED if spec.rank_count == 1:
             return Blame(Fault.NOBODY, f"node {node} could not start it: {end.detail}")
+        case Cause.BAD_CHECKPOINT:
+            return Blame(Fault.NOBODY, f"its latest checkpoint was given up: {end.detail}")
         case Cause.EVICTED:
             reason = f"evicted from node {node}: its agent was stopped"
             return Blame(Fault.EVICTION, reason, end.exit_code)
@@ -47,8 +49,8 @@ def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | 
     blame = _blame_for_attempt(job.spec, attempt)
     if blame is None:
         return COMPLETED, None
-    if job.abandoned:
-        return job.abandoned._replace(exit_code=blame.exit_code), None
+    if imposed := attempt.cancelled or job.abandoned:
+        return imposed._replace(exit_code=blame.exit_code), None
     if not job.has_task(attempt.task):
         return Ending(JobState.CANCELLED, SCALED_DOWN, blame.exit_code), None
     setback = _charge(job.spec, attempt, job.setbacks.get(attempt.task, Setback()), blame, now)
@@ -61,7 +63,7 @@ def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | 
 def _blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
     ends = [(rank.node, rank.end) for rank in attempt.ranks if rank.end]
     blames = [blame for node, end in ends if (blame := blame_for(spec, node, end))]
-    if not blames:
+    if not blames or (spec.launch == "first" and not blame_for(spec, *ends[0])):
         return None
     first = attempt.stopping or blames[0]
     if first.exit_code is None:

@@ -157,7 +157,7 @@ class Placement:
         return self._choose(fit, "emptiest", offers[:enough]) or self._choose(fit, "any", offers)
 
     def _fullness(self, node: Node) -> float:
-        return self._state.loads[node.name].millicpus / node.profile.millicpus
+        return self._state.loads[node.name].fullness
 
     def _shunned(self, job: Job, task: int) -> set[str]:
         shunned = set(dict(job.setbacks[task].failed_on)) if task in job.setbacks else set()

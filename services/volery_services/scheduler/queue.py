@@ -33,7 +33,14 @@ class Queue:
                 self._add_rerun(job, task)
 
     def observe(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Submitted | facts.ParentEnded | facts.Scaled):
+        if isinstance(
+            fact,
+            facts.Submitted
+            | facts.ParentEnded
+            | facts.Scaled
+            | facts.GatesUpdated
+            | facts.Reopened,
+        ):
             self._add_fresh(self._state.jobs[fact.job])
         elif isinstance(fact, facts.AttemptOver) and fact.setback:
             self._add_rerun(self._state.jobs[fact.job], fact.task)
@@ -81,7 +88,7 @@ def needs_of(job: Job) -> Hashable:
     """Equal for jobs that fit in exactly the same places."""
     spec = job.spec
     return (
-        (spec.millicpus, spec.memory, frozenset(spec.require.items())),
+        (frozenset(job.asked.items()), frozenset(spec.require.items())),
         (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
         (spec.within, spec.near, spec.anywhere),
         spec.service and job.id,

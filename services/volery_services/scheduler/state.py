@@ -3,11 +3,11 @@
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
-from volery import limits
 from volery.errors import VoleryError
-from volery.spec import JobSpec
+from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Node
+from volery_services.scheduler.usage import Usage
 
 
 @dataclass(slots=True)
@@ -23,17 +23,32 @@ class Head:
     last_epoch: int = 0
     unaccounted: dict[str, float] = field(default_factory=dict)
     """After a restore: nodes that may run work the log has never seen, with that work's grace."""
+    usage: dict[str, Usage] = field(default_factory=dict)
+    usage_half_life_s: float = 1
 
 
 @dataclass(slots=True)
 class Load:
-    """What is placed on a node."""
+    """What is placed on a node, and the room that it leaves."""
 
-    ranks: dict[str, tuple[Attempt, int]] = field(default_factory=dict)
-    millicpus: int = 0
-    memory: int = 0
-    service_millicpus: int = 0
-    service_memory: int = 0
+    offered: resources.Amounts
+    free: dict[str, int]
+    drained: dict[str, int]
+    """What will be free when all has ended but the services, which never do."""
+    ranks: dict[str, tuple[Attempt, int]]
+
+    @property
+    def fullness(self) -> float:
+        return 1 - self.free[resources.CPUS] / self.offered[resources.CPUS]
+
+    @property
+    def has_services(self) -> bool:
+        return self.drained[resources.RANKS] < self.offered[resources.RANKS]
+
+    def charge(self, job: Job, ranks: int) -> None:
+        resources.add(self.free, job.asked, -ranks)
+        if job.spec.service:
+            resources.add(self.drained, job.asked, -ranks)
 
 
 class State:
@@ -43,7 +58,9 @@ class State:
         self.nodes: dict[str, Node] = {}
 
         self.keys: dict[tuple[str, str], int] = {}
-        self.dependants: defaultdict[int, set[int]] = defaultdict(set)
+        self.dependants: dict[int, set[int]] = {}
+        self.followers: dict[int, set[int]] = {}
+        """The dependants that follow a job task by task."""
         self.ended: OrderedDict[int, float] = OrderedDict()
         self.loads: dict[str, Load] = {}
         self.hosts: defaultdict[str, dict[str, Node]] = defaultdict(dict)
@@ -70,6 +87,10 @@ class State:
         nodes = (node for node in self.nodes.values() if name in (node.name, node.profile.address))
         return next((node.profile.host for node in nodes), None)
 
+    def children_of(self, parent: Job, *, by_index: bool = False) -> list[Job]:
+        children = (self.followers if by_index else self.dependants).get(parent.id, ())
+        return [self.jobs[child] for child in sorted(children)]
+
     def attempts_on(self, node: str) -> list[Attempt]:
         return list({a.token: a for a, _ in self.loads[node].ranks.values()}.values())
 
@@ -77,7 +98,11 @@ class State:
         if known := self.nodes.get(node.name):
             self._leave_host(known)
         self.nodes[node.name] = self.hosts[node.profile.host][node.name] = node
-        self.loads.setdefault(node.name, Load())
+        offered = resources.offered_by(node.profile)
+        ranks = self.loads[node.name].ranks if known else {}
+        load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks)
+        for attempt, _ in ranks.values():
+            load.charge(self.jobs[attempt.job], 1)
         self.reconsider(node)
 
     def drop_node(self, name: str) -> None:
@@ -88,11 +113,8 @@ class State:
 
     def reconsider(self, node: Node) -> None:
         """Call after any change to a node or its load."""
-        load = self.loads[node.name]
-        has_room = (
-            load.millicpus < node.profile.millicpus and len(load.ranks) < limits.RANKS_PER_NODE
-        )
-        if node.takes_work and has_room:
+        free = self.loads[node.name].free
+        if free[resources.CPUS] > 0 and free[resources.RANKS] > 0 and node.takes_work:
             self.open[node.name] = node
         else:
             self.open.pop(node.name, None)
@@ -101,8 +123,10 @@ class State:
         self.jobs[job.id] = job
         if job.spec.key:
             self.keys[job.user, job.spec.key] = job.id
-        for parent in job.awaited:
-            self.dependants[parent].add(job.id)
+        for parent in filter(self.jobs.__contains__, job.spec.parents):
+            self.dependants.setdefault(parent, set()).add(job.id)
+            if parent in job.spec.after_each:
+                self.followers.setdefault(parent, set()).add(job.id)
         for attempt in job.running.values():
             self.occupy(attempt)
 
@@ -111,40 +135,37 @@ class State:
         del self.ended[job_id]
         if job.spec.key:
             del self.keys[job.user, job.spec.key]
-
-    def stop_awaiting(self, job: Job, parent: int) -> None:
-        job.awaited.remove(parent)
-        self.dependants[parent].remove(job.id)
-        if not self.dependants[parent]:
-            del self.dependants[parent]
+        for children in (self.dependants, self.followers):
+            children.pop(job_id, None)
+            for parent in job.spec.parents:
+                children.get(parent, set()).discard(job_id)
 
     def occupy(self, attempt: Attempt) -> None:
-        spec = self.jobs[attempt.job].spec
+        job = self.jobs[attempt.job]
         for number, rank in enumerate(attempt.ranks):
             if rank.end is None:
                 self.loads[rank.node].ranks[attempt.key(number)] = (attempt, number)
-                if spec.exclusive:
+                if job.spec.exclusive:
                     self.exclusive[rank.host].add(attempt.key(number))
-                self._charge(rank.node, spec, +1)
+                self._charge(rank.node, job, +1)
                 if rank.node in self.open:
                     self.open.move_to_end(rank.node)
 
     def vacate(self, attempt: Attempt, number: int) -> None:
-        rank, spec = attempt.ranks[number], self.jobs[attempt.job].spec
+        rank, job = attempt.ranks[number], self.jobs[attempt.job]
         del self.loads[rank.node].ranks[attempt.key(number)]
-        if spec.exclusive:
+        if job.spec.exclusive:
             self.exclusive[rank.host].remove(attempt.key(number))
             if not self.exclusive[rank.host]:
                 del self.exclusive[rank.host]
-        self._charge(rank.node, spec, -1)
+        self._charge(rank.node, job, -1)
 
-    def _charge(self, node: str, spec: JobSpec, sign: int) -> None:
-        load = self.loads[node]
-        load.millicpus += sign * spec.millicpus
-        load.memory += sign * spec.memory
-        if spec.service:
-            load.service_millicpus += sign * spec.millicpus
-            load.service_memory += sign * spec.memory
+    def count_use(self, user: str, cpus: float, at: float) -> None:
+        usage = self.head.usage.get(user) or self.head.usage.setdefault(user, Usage(at=at))
+        usage.change(cpus, at, self.head.usage_half_life_s)
+
+    def _charge(self, node: str, job: Job, ranks: int) -> None:
+        self.loads[node].charge(job, ranks)
         self.reconsider(self.nodes[node])
 
     def _leave_host(self, node: Node) -> None:

@@ -1,16 +1,28 @@
-"""What is kept of a job's tasks when they are not running: a few packed bytes for each."""
+"""What is kept of each task of a job: one byte for how it stands, and a row once it has run."""
 
 import base64
+import bisect
 import struct
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Annotated, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator
 
 from volery.status import JobState
 
-_ROW = struct.Struct("<HI8sQ")
-_DISTINCT_ENDINGS = 1000
+READY, TAKEN, BLOCKED = range(3)
+"""The marks of tasks with no ending. A taken one runs, or waits to run again after a setback."""
+
+Mask = NDArray[np.bool_]
+
+_FIRST_ENDING = 3
+_DISTINCT_ENDINGS = 200
+_EXAMPLES = 10
+_ROW = struct.Struct("<I8sQ?")
 
 _Packed = Annotated[
     bytearray,
@@ -19,57 +31,142 @@ _Packed = Annotated[
 ]
 
 
+class Origin(StrEnum):
+    """What brought an ending about, which decides whether a retry undoes it."""
+
+    TASK = "task"
+    PICKED = "picked"
+    """A user cancelled this task by its index."""
+    JOB = "job"
+    """A user cancelled the whole job."""
+    MAX_FAILS = "max_fails"
+    PARENT = "parent"
+
+
 class Ending(NamedTuple):
     state: JobState
     reason: str
     exit_code: int | None = None
+    origin: Origin = Origin.TASK
+
+    def is_undone_by(self, origins: Collection[Origin]) -> bool:
+        return self.state is not JobState.COMPLETED and self.origin in origins
 
 
 class Row(NamedTuple):
     """A task's last finished attempt, and its ending if it has one."""
 
     ending: Ending | None
-    attempt: int
-    token: str
-    output_bytes: int
+    attempt: int = 0
+    token: str = ""
+    output_bytes: int = 0
+    has_results: bool = False
 
 
-_UNTOUCHED = Row(None, 0, "", 0)
+@dataclass(slots=True)
+class Tally:
+    ending: Ending
+    count: int = 0
+    examples: list[tuple[int, str | None]] = field(default_factory=list)
+    """Of a failure, the first few positions that have it, each with its line if that came too."""
 
 
 @dataclass(slots=True)
 class TaskTable:
-    """Rows by position in the array. Tasks past the last row have never finished an attempt."""
+    """By position in the array. Both columns grow as needed: past its mark, a task is ready."""
 
+    marks: _Packed = field(default_factory=bytearray)
     rows: _Packed = field(default_factory=bytearray)
-    endings: list[Ending] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    """How many tasks have each of `endings`."""
+    tallies: list[Tally] = field(default_factory=list)
     ended: int = 0
+    blocked: int = 0
 
     def __len__(self) -> int:
+        """No task from this position on has ever been placed."""
         return len(self.rows) // _ROW.size
 
     def __getitem__(self, position: int) -> Row:
+        mark = self.mark(position)
+        ending = self.tallies[mark - _FIRST_ENDING].ending if mark >= _FIRST_ENDING else None
         if position >= len(self):
-            return _UNTOUCHED
-        ending, attempt, token, output_bytes = _ROW.unpack_from(self.rows, position * _ROW.size)
-        return Row(self.endings[ending - 1] if ending else None, attempt, token.hex(), output_bytes)
+            return Row(ending)
+        attempt, token, *stored = _ROW.unpack_from(self.rows, position * _ROW.size)
+        return Row(ending, attempt, token.hex(), *stored)
 
-    def write(self, position: int, row: Row) -> None:
-        """Set the row of a task that had no ending so far."""
-        self.rows.extend(bytes(max(0, position + 1 - len(self)) * _ROW.size))
-        ending = self._count(row.ending) if row.ending else 0
-        fields = (ending, row.attempt, bytes.fromhex(row.token), row.output_bytes)
+    def mark(self, position: int) -> int:
+        return self.marks[position] if position < len(self.marks) else READY
+
+    def first_ready(self, start: int) -> int:
+        found = self.marks.find(READY, start)
+        return found if found >= 0 else max(start, len(self.marks))
+
+    def count(self, state: JobState) -> int:
+        return sum(tally.count for tally in self.tallies if tally.ending.state is state)
+
+    def set(self, position: int, to: int | Ending) -> None:
+        """Mark a task that has no ending so far."""
+        _grow(self.marks, position + 1)
+        self.blocked -= self.marks[position] == BLOCKED
+        self.marks[position] = self._account(to, 1)
+        if to == TAKEN:
+            _grow(self.rows, (position + 1) * _ROW.size)
+
+    def set_all(self, chosen: Mask, to: int | Ending) -> None:
+        """Mark many tasks that have no ending so far, without a step for each."""
+        if count := int(np.count_nonzero(chosen)):
+            marks = self._column(len(chosen))
+            self.blocked -= int(np.count_nonzero(chosen & (marks == BLOCKED)))
+            marks[chosen] = self._account(to, count)
+
+    def having(self, size: int, *marks: int) -> Mask:
+        is_wanted = np.zeros(256, np.bool_)
+        is_wanted[list(marks)] = True
+        return is_wanted[self._column(size)]
+
+    def ended_as(self, size: int, test: Callable[[Ending], bool]) -> Mask:
+        tallies = enumerate(self.tallies, _FIRST_ENDING)
+        return self.having(size, *(mark for mark, tally in tallies if test(tally.ending)))
+
+    def write(self, position: int, row: Row, entry: str | None) -> None:
+        """Note the end of a taken task's attempt."""
+        fields = (row.attempt, bytes.fromhex(row.token), row.output_bytes, row.has_results)
         _ROW.pack_into(self.rows, position * _ROW.size, *fields)
+        if row.ending:
+            self.set(position, row.ending)
+        if row.ending and row.ending.state is JobState.FAILED:
+            examples = self.tallies[self.marks[position] - _FIRST_ENDING].examples
+            bisect.insort(examples, (position, entry))
+            del examples[_EXAMPLES:]
 
-    def _count(self, ending: Ending) -> int:
-        if len(self.endings) >= _DISTINCT_ENDINGS and ending not in self.endings:
-            ending = Ending(ending.state, "other causes")
-        if ending not in self.endings:
-            self.endings.append(ending)
-            self.counts.append(0)
-        at = self.endings.index(ending)
-        self.counts[at] += 1
-        self.ended += 1
-        return at + 1
+    def reopen(self, test: Callable[[Ending], bool], to: int) -> None:
+        """Take these endings back."""
+        chosen = self.ended_as(len(self.marks), test)
+        for tally in self.tallies:
+            if test(tally.ending):
+                self.ended -= tally.count
+                tally.count, tally.examples = 0, []
+        self.set_all(chosen, to)
+
+    def _column(self, size: int) -> NDArray[np.uint8]:
+        """A view, which must be dropped before the marks can grow again."""
+        _grow(self.marks, size)
+        return np.frombuffer(self.marks, np.uint8, size)
+
+    def _account(self, to: int | Ending, count: int) -> int:
+        if isinstance(to, int):
+            self.blocked += count * (to == BLOCKED)
+            return to
+        known = [tally.ending for tally in self.tallies]
+        if to not in known and len(known) >= _DISTINCT_ENDINGS:
+            to = Ending(to.state, "other causes", origin=to.origin)
+        if to not in known:
+            known.append(to)
+            self.tallies.append(Tally(to))
+        self.tallies[at := known.index(to)].count += count
+        self.ended += count
+        return _FIRST_ENDING + at
+
+
+def _grow(column: bytearray, size: int) -> None:
+    if size > len(column):
+        column.extend(bytes(size - len(column)))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from volery import api, limits
 from volery.errors import VoleryError
+from volery.graph import Graph
 from volery.spec import JobSpec
 from volery.status import JobStatus, NodeStatus
 from volery.wire import M, Message, Request, encode
-from volery_services.scheduler import admission, membership, views
+from volery_services.scheduler import admission, membership, steering, views
 from volery_services.scheduler.core import Scheduler
 
 Later = Callable[[], Message]
@@ -23,8 +24,13 @@ class Verb(NamedTuple):
 
 
 def submit(scheduler: Scheduler, user: str, spec: JobSpec) -> Later:
-    job = admission.submit(scheduler.ledger, user, spec)
-    return lambda: api.Submitted(id=job.id)
+    job_id = admission.submit(scheduler.ledger, user, spec)
+    return lambda: api.Submitted(id=job_id)
+
+
+def graph(scheduler: Scheduler, user: str, request: Graph) -> Later:
+    ids = admission.submit_graph(scheduler.ledger, user, request)
+    return lambda: api.SubmittedGraph(ids=ids)
 
 
 def status(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
@@ -32,13 +38,22 @@ def status(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
     return lambda: scheduler.status(job)
 
 
-def cancel(scheduler: Scheduler, user: str, request: api.AboutJob) -> Later:
-    admission.cancel(scheduler.ledger, user, scheduler.state.job(request.id))
+def cancel(scheduler: Scheduler, user: str, request: api.Cancel) -> Later:
+    job = scheduler.state.job(request.id)
+    if request.tasks is None:
+        steering.cancel(scheduler.ledger, user, job)
+    else:
+        steering.cancel_tasks(scheduler.ledger, user, job, request.tasks)
+    return status(scheduler, user, request)
+
+
+def retry(scheduler: Scheduler, user: str, request: api.Retry) -> Later:
+    steering.retry(scheduler.ledger, scheduler.state.job(request.id), request.key)
     return status(scheduler, user, request)
 
 
 def scale(scheduler: Scheduler, user: str, request: api.Scale) -> Later:
-    admission.scale(scheduler.ledger, scheduler.state.job(request.id), request.replicas)
+    steering.scale(scheduler.ledger, scheduler.state.job(request.id), request.replicas)
     return status(scheduler, user, request)
 
 
@@ -97,9 +112,11 @@ def remove(scheduler: Scheduler, _user: str, request: api.AboutNode) -> Later:
 
 VERBS = {
     "submit": Verb(JobSpec, submit),
+    "graph": Verb(Graph, graph),
     "status": Verb(api.AboutJob, status),
     "wait": Verb(api.Wait, status),
-    "cancel": Verb(api.AboutJob, cancel),
+    "cancel": Verb(api.Cancel, cancel),
+    "retry": Verb(api.Retry, retry),
     "scale": Verb(api.Scale, scale),
     "endpoints": Verb(api.AboutJob, endpoints),
     "jobs": Verb(api.ListJobs, jobs),

@@ -3,15 +3,28 @@
 import os
 from collections.abc import Callable
 
-from volery.status import AttemptStatus, Endpoint, JobState, JobStatus, NodeState, NodeStatus
+from volery.protocol import ENTRY_CHARACTERS
+from volery.status import (
+    AttemptStatus,
+    Endpoint,
+    FailedTask,
+    Failures,
+    JobState,
+    JobStatus,
+    NodeState,
+    NodeStatus,
+)
 from volery.units import format_seconds
+from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
+from volery_services.scheduler.tasks import Origin
 
 Explain = Callable[[Job], str]
 
 _ATTEMPTS_SHOWN = 20
+_CAUSES_SHOWN = 10
 _NODES_SHOWN = 64
 _PARENTS_SHOWN = 5
 
@@ -46,6 +59,7 @@ def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatu
             "measured_at": latest.measured_at,
             "in_scratch": any(start.in_scratch for start in starts),
             "attempts": [_attempt_status(attempt) for attempt in attempts],
+            "failures": _failures(job) if job.spec.is_array else [],
         }
     )
 
@@ -76,6 +90,8 @@ def node_status(state: State, node: Node) -> NodeStatus:
         node_state, reason = NodeState.BUSY, "its host is reserved whole"
     elif node_state is NodeState.AVAILABLE and node.name not in state.open:
         node_state, reason = NodeState.BUSY, "all its CPUs are in use"
+    used = dict(load.offered)
+    resources.add(used, load.free, -1)
     return NodeStatus(
         name=node.name,
         host=profile.host,
@@ -83,11 +99,20 @@ def node_status(state: State, node: Node) -> NodeStatus:
         state=node_state,
         reason=reason,
         cpus=profile.millicpus / 1000,
-        cpus_used=load.millicpus / 1000,
+        cpus_used=used[resources.CPUS] / 1000,
         memory_bytes=profile.memory_bytes,
-        memory_bytes_used=load.memory,
+        memory_bytes_used=used[resources.MEMORY],
+        gpus=profile.gpus,
+        gpus_used=used.get(resources.GPUS, 0),
+        disk_bytes=profile.disk_bytes,
+        disk_bytes_used=used.get(resources.DISK, 0),
+        bandwidth=profile.bandwidth,
+        bandwidth_used=used.get(resources.BANDWIDTH, 0),
+        resources=profile.resources,
+        resources_used=resources.named(used),
         ranks=len(load.ranks),
         labels=profile.labels,
+        data=list(profile.data),
     )
 
 
@@ -116,6 +141,23 @@ def _task_counts(job: Job) -> dict[JobState, int]:
     return counts
 
 
+def _failures(job: Job) -> list[Failures]:
+    def example(position: int, entry: str | None) -> FailedTask:
+        line = job.spec.each_line[position][:ENTRY_CHARACTERS] if job.spec.each_line else entry
+        return FailedTask(task=job.indices[position], entry=line)
+
+    tallies = [tally for tally in job.table.tallies if tally.examples]
+    return [
+        Failures(
+            reason=tally.ending.reason,
+            exit_code=tally.ending.exit_code,
+            count=tally.count,
+            first=[example(*sample) for sample in tally.examples],
+        )
+        for tally in sorted(tallies, key=lambda tally: -tally.count)[:_CAUSES_SHOWN]
+    ]
+
+
 def _end_reason(job: Job) -> str:
     state = job.state
     alike = [(e, count) for e, count in job.endings().most_common() if e.state is state]
@@ -124,7 +166,12 @@ def _end_reason(job: Job) -> str:
         return reason
     if state is JobState.COMPLETED:
         return f"all {job.size:,} tasks completed"
-    return f"{count:,} of {job.size:,} tasks {state}: {reason}"
+    summary = f"{count:,} of {job.size:,} tasks {state}: {reason}"
+    if len({ending.reason for ending, _ in alike}) > 1:
+        summary += ", and other causes"
+    if job.abandoned and job.abandoned.origin is Origin.MAX_FAILS:
+        summary += "; the rest were cancelled for that"
+    return summary
 
 
 def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
@@ -143,6 +190,11 @@ def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
 
 
 def _wait_reason(job: Job, explain: Explain, now: float) -> str:
+    if job.is_throttled:
+        return f"it may run {job.spec.max_running:,} at once"
+    if job.table.blocked == job.idle_tasks:
+        parents = ", ".join(map(str, job.spec.after_each[:_PARENTS_SHOWN]))
+        return f"waiting for the same tasks of job {parents}"
     setback = next((s for task, s in job.setbacks.items() if task not in job.running), None)
     if setback is None:
         return explain(job)
@@ -179,7 +231,7 @@ def _attempt_reason(attempt: Attempt) -> str:
 
 
 def _attempt_status(attempt: Attempt) -> AttemptStatus:
-    ends = [rank.end for rank in attempt.ranks if rank.end]
+    ends = attempt.ends
     return AttemptStatus(
         task=attempt.task,
         attempt=attempt.number,
