@@ -1,3 +1,4 @@
+import itertools
 import math
 
 from volery import JobSpec
@@ -7,9 +8,12 @@ from volery.protocol import (
     Cause,
     Heartbeat,
     Join,
+    Muster,
+    Peer,
     Profile,
     Pulse,
     RankEnd,
+    RankReady,
     RankStart,
     Refusal,
     Report,
@@ -22,11 +26,15 @@ from volery_services.agent.effects import (
     Discard,
     GiveUp,
     Launch,
+    Prepare,
     Renew,
     Resume,
+    Stop,
     TryAnotherServer,
 )
+from volery_services.agent.holding import gpus_for
 
+READY = RankReady(port=2000, master_port=2001)
 RUN = "1" * 16
 EXITED = RankEnd(cause=Cause.EXIT, exit_code=0)
 
@@ -37,10 +45,10 @@ def rank(token, **fields):
 
 
 class Node:
-    def __init__(self, **spec):
+    def __init__(self, devices=(), **spec):
         profile = Profile(host="h", address="127.0.0.1", millicpus=1000, memory_bytes=1)
-        self.core = Agent("0" * 16, RUN, profile)
-        self.brief = Brief(id=1, token="j", spec=JobSpec(command=["true"], **spec))
+        self.core = Agent("0" * 16, RUN, profile, devices)
+        self.brief = Brief(id=1, user="ann", token="j", spec=JobSpec(command=["true"], **spec))
 
     def welcome(self, now, *ranks, epoch=1, sent_at=None, run=RUN):
         wanted = Wanted(epoch=epoch, version=10 * epoch, base=None, assignments=list(ranks))
@@ -137,7 +145,7 @@ def test_an_end_is_resent_until_it_is_heard():
 
 def test_a_restarted_agent_keeps_what_it_adopted_and_reports_what_it_lost():
     node = Node()
-    node.core.adopt(rank("found"), RankStart(), started_at=0, pauses=True)
+    node.core.adopt(rank("found"), RankStart(), started_at=0, pauses=True, devices=())
     effects = node.welcome(1, rank("found", started=True), rank("gone", started=True))
 
     assert only(Resume | Launch, effects) == [Resume("found.0", 5)]
@@ -160,3 +168,76 @@ def test_it_gives_up_a_name_only_when_its_holder_stays_alive():
 
     assert not only(GiveUp, node.get(0, waiting) + node.get(100, waiting) + node.get(105, taken))
     assert only(GiveUp, node.get(111, taken)) == [GiveUp("taken")]
+
+
+def waiting_gang(**spec):
+    """A node whose rank `x` is ready."""
+    node = Node(nodes=2, **spec)
+    assert only(Prepare | Launch, node.welcome(0, rank("x"))) == [Prepare(rank("x"), node.brief)]
+    node.core.on_prepared("x.0", READY, 0)
+    assert only(Report, effects := node.core.flush(0))[0].ranks[0].ready == READY
+    assert not only(Launch, effects)
+    return node
+
+
+def muster(*nodes):
+    peers = [Peer(node, node, node, 2000 + n) for n, node in enumerate(nodes or "ab")]
+    return Muster(token="x", peers=peers, master_port=3000, secret="s", links=[])
+
+
+def test_a_gangs_rank_starts_on_the_muster_and_only_once():
+    node = waiting_gang()
+
+    assert [launch.muster for launch in only(Launch, node.get(1, muster()))] == [muster()]
+    assert not only(Launch, node.get(1, muster()))
+
+
+def test_a_muster_starts_nothing_without_a_lease_or_after_a_stop():
+    lapsed, stopped = waiting_gang(), waiting_gang()
+    assert not only(Launch, lapsed.get(5, muster()))
+    assert only(Launch | Resume, lapsed.welcome(6, rank("x"), epoch=2))[0].lease_until == 10
+
+    assert only(Stop, stopped.want(1, 11, 10, rank("x", stop=True))) == [Stop("x.0")]
+    assert not only(Launch, stopped.get(1, muster()))
+
+
+def test_a_dropped_muster_is_asked_after_ever_more_patiently():
+    node, asked_at = waiting_gang(), []
+    for now in range(1, 200):
+        effects = node.get(now, Pulse(epoch=1, sent_at=now))
+        asked_at += [now for report in only(Report, effects) if report.needs_all]
+
+    gaps = [later - earlier for earlier, later in itertools.pairwise([0, *asked_at])]
+    assert (gaps[0], gaps[-1]) == (1, 10)
+    assert gaps == sorted(gaps)
+
+
+def test_a_rank_that_was_replaced_while_it_prepared_never_starts():
+    node = Node(packages="six")
+    node.welcome(0, rank("x"))
+    node.core.on_prepared("x.0", None, 9)
+    assert not only(Launch, node.core.flush(9))
+
+    assert only(Launch | Discard, node.welcome(10, epoch=2)) == [Discard("x.0")]
+
+
+def test_a_device_is_given_again_only_when_its_holder_has_ended():
+    node = Node(devices="ABC", gpus=2)
+    node.core.adopt(rank("old"), RankStart(), started_at=0, pauses=True, devices=("B",))
+    [launch] = only(Launch, node.welcome(0, rank("old"), rank("x"), rank("y")))
+    assert launch.devices == ("A", "C")
+
+    node.core.on_ended("x.0", EXITED, 0)
+    assert [launch.devices for launch in only(Launch, node.core.flush(0))] == [("A", "C")]
+
+
+def test_a_rank_is_handed_back_by_an_agent_that_no_longer_has_its_gpus():
+    effects = Node(devices="A", gpus=2).welcome(0, rank("x"))
+
+    assert only(Report, effects)[0].ranks[0].end.cause is Cause.RETURNED
+
+
+def test_under_one_launcher_a_nodes_lowest_rank_holds_its_gpus():
+    spec = JobSpec(command=["mpirun"], ranks=3, gpus=2, launch="first")
+
+    assert [gpus_for(spec, rank, muster("a", "b", "a")) for rank in range(3)] == [4, 2, 0]

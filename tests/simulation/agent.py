@@ -1,12 +1,13 @@
-"""Stands in for the agent's shell and its `Ranks`, around the real `Agent`."""
+"""Stands in for the agent's shell and its ranks' stays, around the real `Agent`."""
 
 from dataclasses import dataclass
 
 from tests.simulation.keeper import Keeper
 from tests.simulation.world import Bell, Process
-from volery.protocol import Cause, Heartbeat, Join, Pulse, RankEnd, Report
+from volery.protocol import Cause, Heartbeat, Join, Pulse, RankEnd, RankReady, Report
 from volery_services.agent.core import Agent
-from volery_services.agent.effects import Discard, GiveUp, Launch, Renew, Resume, Stop
+from volery_services.agent.effects import Discard, GiveUp, Launch, Prepare, Renew, Resume, Stop
+from volery_services.agent.holding import STOPPED_EARLY
 
 _DETACH_S, _EVICT_S = 1.0, 25.0
 _FRESH_S = 0.05
@@ -22,19 +23,28 @@ class _Tended:
 
 
 class AgentProcess(Process):
-    DELICATE_POINTS = ("before a launch", "before a renew", "before a resume", "before a report")
+    DELICATE_POINTS = (
+        "before a launch",
+        "before a renew",
+        "before a resume",
+        "before a report",
+        "before a prepare",
+    )
 
     def __init__(self, node):
         super().__init__(node.world, node.name, node.clock)
         self._node = node
-        self._core = Agent(node.identity, self.world.token(), node.profile)
+        self._core = Agent(node.identity, self.world.token(), node.profile, node.devices)
+        self._unlaunched = set()
         self._tended = {}
         self._news = Bell(self)
         node.network.subscribe(self, node.name, self._receive)
         for keeper in node.keepers.values():
             self.world.count(self.name, "ranks adopted", keeper.assignment.key)
             pauses = keeper.brief.spec.pauses_when_cut_off
-            self._core.adopt(keeper.assignment, keeper.rank_start, keeper.launched_at, pauses)
+            self._core.adopt(
+                keeper.assignment, keeper.rank_start, keeper.launched_at, pauses, keeper.devices
+            )
             self._tend(keeper)
         self.start(self._loop())
 
@@ -78,7 +88,15 @@ class AgentProcess(Process):
                 self._node.network.publish(self, "heartbeat", effect)
             case Join() | Report():
                 self._node.network.publish(self, "scheduler", effect)
+            case Prepare():
+                self._unlaunched.add(effect.assignment.key)
+                self.start(self._prepare(effect.assignment, effect.brief.spec))
+            case Stop() | Discard() if effect.key in self._unlaunched:
+                self.world.count(self.name, "ranks stopped before their launch", effect.key)
+                self._unlaunched.remove(effect.key)
+                self.after(self.world.between(0.001, 0.5), self._end_early, effect.key)
             case Launch():
+                self._unlaunched.discard(effect.assignment.key)
                 keeper = self._node.keepers[effect.assignment.key] = Keeper(self._node, effect)
                 keeper.send(keeper.run, effect.lease_until)
                 self._tend(keeper)
@@ -86,6 +104,20 @@ class AgentProcess(Process):
                 self._instruct(self._tended[effect.key], effect)
             case GiveUp():
                 self.after(0, self._node.restart_agent)
+
+    def _prepare(self, assignment, spec):
+        yield self.world.between(0.001, 6)
+        if assignment.key in self._unlaunched:
+            self._node.audit.on_prepared(assignment)
+            port = self.world.random.randrange(1024, 60_000)
+            ready = RankReady(port=port, master_port=port + 1) if spec.rank_count > 1 else None
+            self._core.on_prepared(assignment.key, ready, self.clock.now())
+            self._news.ring()
+
+    def _end_early(self, key):
+        self._core.on_gone(key, self.clock.now())
+        self._core.on_ended(key, STOPPED_EARLY, self.clock.now())
+        self._news.ring()
 
     def _instruct(self, tended, effect):
         self.world.note(self.name, "tells a keeper", effect)
@@ -130,7 +162,7 @@ class AgentProcess(Process):
         tended.has_ended = True
         self._release_if_gone(tended)
         if self.world.chance(0.3):
-            yield self.world.between(0.001, 2)  # Its output is being stored.
+            yield self.world.between(0.001, 2)  # Its output and results are being stored.
         end = status.end if status else RankEnd(cause=Cause.LOST, detail="the task's keeper died")
         self._core.on_ended(tended.keeper.assignment.key, end, self.clock.now())
         self._news.ring()

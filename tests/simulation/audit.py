@@ -27,6 +27,7 @@ class Audit:
         self._cluster = cluster
         self._world = cluster.world
         self._programs = defaultdict(list)
+        self._prepared = defaultdict(set)
         self._placements = {}
         self._ended_tasks = set()
         self._losses = defaultdict(int)
@@ -37,8 +38,11 @@ class Audit:
 
     # What programs do.
 
+    def on_prepared(self, assignment):
+        self._prepared[assignment.token].add(assignment.rank)
+
     def on_start(self, program):
-        spec, node, name = program.spec, program.node, program.name
+        spec, name = program.spec, program.name
         demand(Promise.END_IS_FINAL, program.task not in self._ended_tasks, f"{name} started")
         for earlier in self._programs[program.task]:
             may_rerun = earlier.attempt != program.attempt and (spec.requeues or spec.retries)
@@ -49,11 +53,26 @@ class Audit:
             state = self.logged.jobs[parent].state
             is_met = state is JobState.COMPLETED if parent in spec.after else state.ended
             demand(Promise.IN_ORDER, is_met, f"{name} started while job {parent} was {state}")
+        self._check_gang(program)
+        self._check_room(program)
+        self.on_running(program)
+
+    def _check_gang(self, program):
+        if (count := program.spec.rank_count) > 1:
+            are_ready = len(self._prepared[program.token]) == count
+            fellows = self.ranks_of(program.task, program.attempt)
+            agree = all(fellow.muster == program.muster for fellow in fellows)
+            demand(Promise.TOGETHER, are_ready and agree, f"{program.name} started")
+
+    def _check_room(self, program):
+        node, name = program.node, program.name
+        devices = [device for other in node.programs if other.on_exit for device in other.devices]
+        are_own = len(set(devices)) == len(devices) and len(program.devices) == program.spec.gpus
+        demand(Promise.OWN_DEVICES, are_own, f"{name} has {program.devices} of {devices}")
         kept = [other.spec for other in node.programs if other.on_exit]
         fits = sum(spec.millicpus for spec in kept) <= node.profile.millicpus
         fits &= sum(spec.memory for spec in kept) <= node.profile.memory_bytes
         demand(Promise.WITHIN_CAPACITY, fits, f"{name} overfills {node.name}")
-        self.on_running(program)
 
     def on_running(self, program):
         if not self._runs_on_lease(program):

@@ -25,6 +25,8 @@ class Keeper(Process):
         super().__init__(node.world, f"{node.name} keeper", node.clock)
         self.assignment = launch.assignment
         self.brief = launch.brief
+        self.devices = launch.devices
+        self._launch = launch
         self.launched_at = node.clock.now()
         self.rank_start = RankStart(port=8000 if launch.brief.spec.service else None)
         self.program = None
@@ -62,7 +64,7 @@ class Keeper(Process):
             detail = "its lease lapsed before it could start"
             self._end = RankEnd(cause=Cause.RETURNED, detail=detail)
         else:
-            self.program = Program(self._node, self.assignment, self.brief, self._on_exit)
+            self.program = Program(self._node, self._launch, self._on_exit)
             self._watch = Watch(now, lease_until, spec.kill_wait.total_seconds(), limit_s)
 
     def renew(self, until, now):

@@ -8,6 +8,7 @@ from tests.simulation.promises import Promise
 from volery.protocol import Cause, Verdicts
 from volery.runtime.election import Candidate
 from volery.timing import Grace
+from volery_services.agent.core import Agent
 from volery_services.agent.keeper.watch import Watch
 from volery_services.detector.core import Detector
 from volery_services.scheduler import outcomes, snapshot, views
@@ -52,6 +53,14 @@ def no_count_of_cpus_in_use(patch):
         real(self, node)
 
     _wrap(patch, State, "reconsider", reconsider)
+
+
+def no_memory_of_devices(patch):
+    _wrap(patch, Agent, "adopt", lambda real, *args: real(*args[:-1], ()))
+
+
+def no_wait_for_the_muster(patch):
+    _wrap(patch, Agent, "on_prepared", lambda real, self, key, _, now: real(self, key, None, now))
 
 
 def no_wait_for_parents(patch):
@@ -101,6 +110,8 @@ MUTATIONS = [
     (no_limit_on_reruns, Promise.STARTS_ONCE),
     (no_resume, Promise.FINISHES),
     (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
+    (no_memory_of_devices, Promise.OWN_DEVICES),
+    (no_wait_for_the_muster, Promise.TOGETHER),
     (no_wait_for_parents, Promise.IN_ORDER),
     (no_patience_with_silence, Promise.SURVIVES_BLIP),
     (too_long_a_grace, Promise.MOVES_IN_TIME),

@@ -15,11 +15,13 @@ class Node:
         self.network = cluster.network
         self.audit = cluster.audit
         self.scripts = cluster.scripts
+        self.devices = [f"GPU-{number}" for number in range(world.random.randint(2, 3))]
         self.profile = Profile(
             host=name,
             address=name,
             millicpus=world.random.randint(2, 4) * 1000,
             memory_bytes=world.random.randint(2, 4) * GIB,
+            gpus=len(self.devices),
         )
         self.harm = Spells(world, lingers=True)
         """Any fault of the node or its link, until its agent holds a lease again."""

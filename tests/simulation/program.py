@@ -21,7 +21,8 @@ class Script:
 
 
 class Program(Process):
-    def __init__(self, node, assignment, brief, on_exit):
+    def __init__(self, node, launch, on_exit):
+        assignment, brief = launch.assignment, launch.brief
         name = f"{brief.id}[{assignment.task}]#{assignment.attempt}.{assignment.rank}"
         super().__init__(node.world, name, node.clock)
         self.node = node
@@ -29,6 +30,9 @@ class Program(Process):
         self.task = (brief.id, assignment.task)
         self.attempt = assignment.attempt
         self.rank = assignment.rank
+        self.token = assignment.token
+        self.devices = launch.devices
+        self.muster = launch.muster
         self.on_exit = on_exit
         """None once its keeper has died, which makes it a stray."""
         self.has_completed = self.has_failed_by_itself = False

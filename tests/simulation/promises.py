@@ -14,6 +14,8 @@ class Promise(StrEnum):
     STARTS_ONCE = "an attempt starts once, and so does a task that allows no requeue"
     IN_ORDER = "a job starts only after the jobs that it waits for"
     WITHIN_CAPACITY = "no node runs more than it offers"
+    OWN_DEVICES = "a rank has the GPUs that it asked for, and shares none"
+    TOGETHER = "no rank starts before all are ready, and all are told the same"
     MOVES_IN_TIME = "a silent node's work is requeued in time"
     SURVIVES_BLIP = "no attempt is given up before its grace has passed"
     SURVIVES_OUTAGE = "an outage of the control plane alone requeues nothing"

@@ -3,11 +3,11 @@
 import itertools
 import math
 
-from volery.protocol import Cause, Join, Profile, RankEnd, Report
+from volery.protocol import Cause, Join, Profile, RankEnd, RankReady, Report
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery_services.agent.core import Agent
-from volery_services.agent.effects import Launch, Renew, Stop
+from volery_services.agent.effects import Launch, Prepare, Renew, Stop
 from volery_services.agent.keeper.watch import Watch
 from volery_services.scheduler.core import Scheduler, Sighting
 from volery_services.scheduler.rules import Rules
@@ -49,6 +49,9 @@ class Bench:
                         self.scheduler.on_join(name, effect)
                     case Report():
                         self.scheduler.on_report(name, effect)
+                    case Prepare():
+                        ready = RankReady(port=2000, master_port=2001)
+                        self.agents[name].on_prepared(effect.assignment.key, ready, now=0)
                     case Launch() | Renew() | Stop():
                         done[name].append(effect)
             is_busy = bool(effects)

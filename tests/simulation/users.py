@@ -60,7 +60,7 @@ class Users(Process):
             yield from self._run_service(job, spec.replicas)
         elif world.chance(0.15):
             yield world.between(0.001, 20)
-            yield from self.ask("cancel", job)
+            yield from self.ask("cancel", api.Cancel(id=job.id))
         while not (status := (yield from self.ask("status", job))).state.ended:
             yield world.between(1, 8)
         world.count(self.name, f"jobs {status.state}", status.id)
@@ -75,7 +75,7 @@ class Users(Process):
             yield from self.ask("scale", api.Scale(id=job.id, replicas=replicas))
             healthy = (yield from self.ask("endpoints", job)).endpoints
             if len(healthy) == replicas and self._cluster.is_storm_over:
-                return (yield from self.ask("cancel", job))
+                return (yield from self.ask("cancel", api.Cancel(id=job.id)))
 
     def _keep_nodes_in_service(self):
         """After the storm, undo quarantines, and drains that were delayed past their resume."""
@@ -97,7 +97,7 @@ class Users(Process):
         is_long = "array" not in shape and world.chance(0.4)
         work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)
         fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}
-        fields |= {"requeues": pick([0, 1, 5, 5, 5])}
+        fields |= {"requeues": pick([0, 1, 5, 5, 5]), "gpus": pick([0, 0, 1])}
         if world.chance(0.1):
             fields["on_disconnect"] = "continue"
         if world.chance(0.25):

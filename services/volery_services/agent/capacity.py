@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,6 +29,11 @@ def memory_bytes(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     for group in _groups("memory", root, membership):
         bounds += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return max(min(bounds), 1)
+
+
+def disk_bytes(home: Path, spared: int) -> int:
+    """What is free now, less the room that the node needs to stay in service."""
+    return max(shutil.disk_usage(home).free - spared, 0)
 
 
 def labels() -> dict[str, str]:

@@ -4,17 +4,18 @@ Inputs change the core's picture. `flush` then returns what must be done about i
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from volery.protocol import (
     Assignment,
     Brief,
     Cause,
     Condition,
+    Muster,
     Profile,
     Pulse,
     RankEnd,
-    RankReport,
+    RankReady,
     RankStart,
     Refusal,
     Rejoin,
@@ -22,44 +23,27 @@ from volery.protocol import (
     Wanted,
     Welcome,
 )
-from volery_services.agent.effects import Discard, Effect, Launch, Renew, Resume, Stop
+from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Renew, Resume, Stop
+from volery_services.agent.holding import STOPPED_EARLY, Held, Phase, gpus_for, has_luggage, is_gang
+from volery_services.agent.musters import Musters
 from volery_services.agent.reporter import Reporter
 from volery_services.agent.session import Session
 
 _QUIET_START_S = 0.05  # A rank that ends sooner needs one report, not two.
 
 
-@dataclass(slots=True)
-class _Held:
-    """A rank that is on this node, or that has ended here and is still wanted."""
-
-    assignment: Assignment
-    started_at: float
-    pauses: bool = True
-    start: RankStart | None = None
-    healthy: bool = False
-    end: RankEnd | None = None
-    is_stopping: bool = False
-
-    def lease_from(self, sent_at: float) -> float:
-        if not self.pauses:
-            return math.inf
-        return sent_at + self.assignment.grace.lease_at(sent_at - self.started_at)
-
-    @property
-    def news(self) -> RankReport:
-        key = self.assignment.key
-        return RankReport(key=key, start=self.start, healthy=self.healthy, end=self.end)
-
-
 class Agent:
-    def __init__(self, identity: str, run: str, profile: Profile) -> None:
+    def __init__(
+        self, identity: str, run: str, profile: Profile, devices: Sequence[str] = ()
+    ) -> None:
         self.session = Session(identity, run, profile)
         self._reporter = Reporter()
+        self._devices = devices
         self._version = 0
         self._wanted: dict[str, Assignment] = {}
         self._briefs: dict[str, Brief] = {}
-        self._held: dict[str, _Held] = {}
+        self._musters = Musters()
+        self._held: dict[str, Held] = {}
         self._dying: set[str] = set()
         self._condition = Condition()
         self._effects: list[Effect] = []
@@ -68,7 +52,7 @@ class Agent:
     @property
     def next_deadline(self) -> float:
         """When to flush again if no input comes first."""
-        return min(self.session.next_deadline, self._report_due_at)
+        return min(self.session.next_deadline, self._report_due_at, self._musters.ask_at)
 
     @property
     def _report_due_at(self) -> float:
@@ -80,10 +64,17 @@ class Agent:
         return not self._reporter.has_news and not (self._evicts and self._held)
 
     def adopt(
-        self, assignment: Assignment, start: RankStart, started_at: float, pauses: bool
+        self,
+        assignment: Assignment,
+        start: RankStart,
+        started_at: float,
+        pauses: bool,
+        devices: tuple[str, ...],
     ) -> None:
         """Take over a rank from an earlier agent. Its lease runs on until we are welcomed."""
-        self._held[assignment.key] = _Held(assignment, started_at, pauses, start)
+        self._held[assignment.key] = Held(
+            assignment, started_at, pauses=pauses, devices=devices, start=start
+        )
 
     def receive(self, message: ToAgent, now: float) -> None:
         epoch = self.session.epoch
@@ -97,12 +88,21 @@ class Agent:
                 self._reporter.report_by(now)  # The scheduler will say if our epoch is wrong.
             case Brief():
                 self._briefs[message.token] = message
+            case Muster():
+                self._musters.add(message)
             case Welcome() if self.session.on_welcome(message):
                 self._on_welcome(message, now)
             case Rejoin() if message.epoch == epoch:
                 self.session.rejoin()
             case Refusal():
                 self._effects += self.session.on_refusal(message, now)
+
+    def on_prepared(self, key: str, ready: RankReady | None, now: float) -> None:
+        """With `ready`, the rank is one of several, and starts only when they have mustered."""
+        if held := self._held.get(key):
+            held.phase, held.ready = Phase.PREPARED, ready
+            if ready:
+                self._reporter.tell_rank(held.news, now)
 
     def on_started(self, key: str, start: RankStart, now: float) -> None:
         if held := self._held.get(key):
@@ -131,6 +131,9 @@ class Agent:
     def on_checkup(self, problem: str | None, overloaded: bool, now: float) -> None:
         self._set_condition(now, problem=problem, overloaded=overloaded)
 
+    def on_cached(self, digests: tuple[str, ...], now: float) -> None:
+        self._set_condition(now, cached=digests)
+
     def leave(self, evict: bool, now: float) -> None:
         """Take no more work. With `evict`, also stop what runs and hand it back."""
         self._evicts = evict
@@ -145,7 +148,9 @@ class Agent:
         return effects
 
     def _leases(self, sent_at: float) -> list[tuple[str, float]]:
-        return [(key, held.lease_from(sent_at)) for key, held in self._held.items() if not held.end]
+        return [
+            (key, held.lease_from(sent_at)) for key, held in self._held.items() if held.has_lease
+        ]
 
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         self._version = 0
@@ -177,6 +182,7 @@ class Agent:
         self._briefs = {token: brief for token, brief in self._briefs.items() if token in jobs}
         if len(self._briefs) < len(jobs):
             self._reporter.ask_for_all(now + _QUIET_START_S)
+        self._musters.keep_only(assignment.token for assignment in self._wanted.values())
         for key in [key for key in self._held if key not in self._wanted]:
             self._discard(key, now)
 
@@ -188,40 +194,76 @@ class Agent:
             self._set_condition(now, clearing=True)
 
     def _reconcile(self, now: float) -> None:
+        # The scheduler has given away the resources of what is dying, but they are not free yet.
+        may_start = self.session.is_live(now) and not self._dying
         for key, assignment in self._wanted.items():
             if key not in self._held:
-                self._begin(assignment, now)
+                self._begin(assignment, may_start, now)
+        lacks_muster = False
         for key, held in self._held.items():
-            must_stop = self._evicts or (key in self._wanted and self._wanted[key].stop)
-            if must_stop and not (held.is_stopping or held.end):
+            if held.is_stopping or held.end:
+                continue
+            if self._evicts or (key in self._wanted and self._wanted[key].stop):
                 held.is_stopping = True
                 self._effects.append(Stop(key, Cause.EVICTED if self._evicts else Cause.STOPPED))
+            elif held.phase is Phase.PREPARED and may_start:
+                muster = self._musters.get(held.assignment.token)
+                if held.ready and not muster:
+                    lacks_muster = True
+                else:
+                    self._launch(held, muster)
+        if self._musters.should_ask(lacks_muster, now, self.session.timing.heartbeat_s):
+            self._reporter.ask_for_all(now)
 
-    def _begin(self, assignment: Assignment, now: float) -> None:
-        if end := self._reason_not_to_start(assignment):
-            self._held[assignment.key] = _Held(assignment, now)
+    def _begin(self, assignment: Assignment, may_start: bool, now: float) -> None:
+        brief = self._briefs.get(assignment.job_token)
+        if end := self._reason_not_to_start(assignment, brief):
+            self._held[assignment.key] = Held(assignment, now)
             self.on_ended(assignment.key, end, now)
-        # The scheduler has given away the resources of what is dying, but they are not free yet.
-        elif self.session.is_live(now) and not self._dying:
-            if (brief := self._briefs.get(assignment.job_token)) is None:
-                self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
-                return
-            held = self._held[assignment.key] = _Held(assignment, now)
-            lease_until = held.lease_from(self.session.renewed_from)
-            self._effects.append(Launch(assignment, brief, lease_until))
-            # Even a rank that never pauses starts on a lease, in case its launch is held up.
-            if not brief.spec.pauses_when_cut_off:
-                held.pauses = False
-                self._effects.append(Renew(assignment.key, math.inf))
+        elif not may_start:
+            return
+        elif brief is None:
+            self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
+        elif is_gang(brief.spec) or has_luggage(brief.spec, assignment):
+            self._held[assignment.key] = Held(assignment, now, Phase.PREPARING, brief)
+            self._effects.append(Prepare(assignment, brief))
+        else:
+            self._launch(Held(assignment, now, Phase.PREPARED, brief), None)
 
-    def _reason_not_to_start(self, assignment: Assignment) -> RankEnd | None:
+    def _launch(self, held: Held, muster: Muster | None) -> None:
+        """Unless its GPUs are still taken, by a rank that holds them for its fellows."""
+        assignment, brief = held.assignment, held.brief
+        assert brief
+        if count := gpus_for(brief.spec, assignment.rank, muster):
+            if len(free := self._free_devices()) < count:
+                return
+            held.devices = free[:count]
+        self._held[assignment.key], held.phase = held, Phase.LAUNCHED
+        lease_until = held.lease_from(self.session.renewed_from)
+        self._effects.append(Launch(assignment, brief, lease_until, held.devices, muster))
+        # Even a rank that never pauses starts on a lease, in case its launch is held up.
+        if not brief.spec.pauses_when_cut_off:
+            held.pauses = False
+            self._effects.append(Renew(assignment.key, math.inf))
+
+    def _free_devices(self) -> tuple[str, ...]:
+        taken = {device for held in self._held.values() if not held.end for device in held.devices}
+        return tuple(device for device in self._devices if device not in taken)
+
+    def _reason_not_to_start(self, assignment: Assignment, brief: Brief | None) -> RankEnd | None:
         if assignment.started:
             return RankEnd(cause=Cause.LOST, detail="its agent came back without the task")
         if assignment.stop:
-            return RankEnd(cause=Cause.RETURNED, detail="it was stopped before it began")
+            return STOPPED_EARLY
         if self._condition.leaving:
             return RankEnd(cause=Cause.RETURNED, detail="its agent is stopping")
+        if brief and brief.spec.gpus and self._gpus_owed(assignment, brief) > len(self._devices):
+            return RankEnd(cause=Cause.RETURNED, detail="its agent came back with fewer GPUs")
         return None
+
+    def _gpus_owed(self, assignment: Assignment, brief: Brief) -> int:
+        """To all the ranks that the attempt has here."""
+        return sum(brief.spec.gpus for it in self._wanted.values() if it.token == assignment.token)
 
     def _set_condition(self, now: float, **changes: object) -> None:
         if (condition := self._condition.model_copy(update=changes)) != self._condition:

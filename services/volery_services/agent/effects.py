@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from volery.protocol import Assignment, Brief, Cause, Heartbeat, Join, Report
+from volery.protocol import Assignment, Brief, Cause, Heartbeat, Join, Muster, Report
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    """Fetch what the rank needs, and start no process of its own. A stop or a discard ends this."""
+
+    assignment: Assignment
+    brief: Brief
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +18,8 @@ class Launch:
     assignment: Assignment
     brief: Brief
     lease_until: float
+    devices: tuple[str, ...]
+    muster: Muster | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +63,5 @@ class GiveUp:
     reason: str
 
 
-Effect = (
-    Join | Heartbeat | Report | Launch | Renew | Resume | Stop | Discard | TryAnotherServer | GiveUp
-)
+RankEffect = Prepare | Launch | Renew | Resume | Stop | Discard
+Effect = Join | Heartbeat | Report | RankEffect | TryAnotherServer | GiveUp

@@ -2,14 +2,17 @@
 
 import os
 import signal
-import socket
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from volery.protocol import Assignment, Brief, RankStart
+from volery.protocol import Assignment, RankStart
 from volery.spec import JobSpec
 from volery.wire import Message
+from volery_services.agent import gpus, launchers, layout
+from volery_services.agent.effects import Launch
+from volery_services.agent.files.porter import SCRATCH, Prepared
 from volery_services.agent.settings import AgentSettings
 
 Order = dict[str, Any]
@@ -17,9 +20,6 @@ Order = dict[str, Any]
 
 MARKER = "VOLERY_MARKER"
 """Set to a value that only one order has, so that its strays can be told from all else."""
-
-SCRATCH = "scratch"
-SCRIPT = "script"
 
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"),
@@ -41,48 +41,47 @@ class Record(Message):
     start: RankStart
     launched_at: float
     pauses: bool
+    devices: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
     is_replica: bool = False
     health_check: HealthCheck | None = None
 
 
+class Setting(NamedTuple):
+    """What has been made ready for one rank."""
+
+    folder: Path
+    prepared: Prepared | None
+    meeting: launchers.Meeting | None
+    service_port: int | None
+
+
 def for_rank(
-    assignment: Assignment, brief: Brief, settings: AgentSettings, folder: Path, now: float
+    launch: Launch, setting: Setting, settings: AgentSettings, now: float
 ) -> tuple[Order, Record]:
-    """Also writes the job's script, if it has one, into the keeper's `folder`."""
-    spec, scratch = brief.spec, folder / SCRATCH
-    cwd = spec.cwd or (spec.submit_dir if os.path.isdir(spec.submit_dir or "") else None)
-    port = _free_port(settings.profile.address) if spec.service else None
-    env = _environment(spec, shares_files=cwd is not None) | {
-        "VOLERY_JOB_ID": str(brief.id),
-        "VOLERY_TASK_ID": str(assignment.task),
-        "VOLERY_ATTEMPT": str(assignment.attempt),
-        "VOLERY_NODE": settings.name,
-        "VOLERY_RANK": str(assignment.rank),
-        "VOLERY_RANKS": str(spec.rank_count),
-        "VOLERY_SCRATCH": str(scratch),
-        **({"VOLERY_ADDRESS": settings.profile.address, "VOLERY_PORT": str(port)} if port else {}),
-    }
+    """Also writes the job's script, and its gang's files, into the keeper's folder."""
+    assignment, spec = launch.assignment, launch.brief.spec
+    folder, prepared, meeting, port = setting
+    cwd = spec.cwd or _submitters_folder(spec)
+    entry = spec.each_line[assignment.task] if spec.each_line else prepared and prepared.entry
+    env = _environment(launch, prepared, shares_files=cwd is not None)
+    env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
+    if meeting:
+        env = launchers.introduce(meeting, spec, env, folder, settings.interface, cwd is None)
     record = Record(
         assignment=assignment,
         start=RankStart(in_scratch=cwd is None and spec.submit_dir is not None, port=port),
         launched_at=now,
         pauses=spec.pauses_when_cut_off,
+        devices=launch.devices,
+        ports=meeting.ports if meeting else (port,) if port else (),
         is_replica=spec.service,
         health_check=_health_check(spec),
     )
-    argv = [_for_task(argument, spec, assignment) for argument in spec.command]
-    program = argv[0] if spec.script is None else _install_script(spec.script, folder / SCRIPT)
-    output = spec.output and _for_task(spec.output, spec, assignment)
-    has_file_to_itself = (
-        spec.rank_count == 1 and not spec.service and (not spec.array or output != spec.output)
-    )
-    order = _order(argv, env, cwd or str(scratch), assignment.key, settings) | {
-        "program": program,
-        "argv": argv if spec.script is None else [str(folder / SCRIPT), *argv],
-        "output": output,
-        "truncate": has_file_to_itself and assignment.attempt == 1,
-        "deadlines": _deadlines(spec),
-        "warn_signal": int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0,
+    order = _order(env, cwd or str(folder / SCRATCH), assignment.key, settings) | {
+        **_command(spec, assignment, entry, folder),
+        **_output(spec, assignment),
+        **_limits(spec, stands_by=_stands_by(spec, assignment)),
         "record": record.model_dump_json(),
     }
     return order, record
@@ -93,18 +92,16 @@ def for_check(
 ) -> Order:
     """A health command, in the surroundings of the rank that it checks, or else of the node."""
     env = beside["env"] if beside else _node_environment() | {"VOLERY_NODE": settings.name}
-    order = _order(
-        ["/bin/sh", "-c", command], env, beside["cwd"] if beside else "/", marker, settings
-    )
-    return order | {"deadlines": {"kill_wait_s": 0, "time_limit_s": timeout_s}, "output_cap": 4096}
+    return _order(env, beside["cwd"] if beside else "/", marker, settings) | {
+        "program": "/bin/sh",
+        "argv": ["/bin/sh", "-c", command],
+        "deadlines": {"kill_wait_s": 0, "time_limit_s": timeout_s},
+        "output_cap": 4096,
+    }
 
 
-def _order(
-    argv: list[str], env: Mapping[str, str], cwd: str, marker: str, settings: AgentSettings
-) -> Order:
+def _order(env: Mapping[str, str], cwd: str, marker: str, settings: AgentSettings) -> Order:
     return {
-        "program": argv[0] if argv else "",
-        "argv": argv,
         "env": {**env, "PWD": cwd, MARKER: marker},
         "cwd": cwd,
         "output": None,
@@ -114,20 +111,72 @@ def _order(
     }
 
 
+def _submitters_folder(spec: JobSpec) -> str | None:
+    return spec.submit_dir if not spec.files and os.path.isdir(spec.submit_dir or "") else None
+
+
 def _node_environment() -> dict[str, str]:
     """A few of the agent's variables. The rest may hold its secrets."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-def _environment(spec: JobSpec, *, shares_files: bool) -> dict[str, str]:
-    env = _node_environment()
+def _environment(launch: Launch, prepared: Prepared | None, shares_files: bool) -> dict[str, str]:
+    spec, env = launch.brief.spec, _node_environment()
     if shares_files and spec.submit_path:
         env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
-    return env | spec.env
+    if spec.gpus:
+        env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
+    env |= spec.env
+    if prepared:
+        env |= prepared.env
+        env["PATH"] = os.pathsep.join((*prepared.path, env.get("PATH", os.defpath)))
+    return env
 
 
-def _for_task(text: str, spec: JobSpec, assignment: Assignment) -> str:
-    return text.replace("{}", str(assignment.task)) if spec.array else text
+def _identity(launch: Launch, setting: Setting, settings: AgentSettings) -> dict[str, str]:
+    """The variables that no job can override."""
+    assignment, folder, port = launch.assignment, setting.folder, setting.service_port
+    return {
+        **settings.variables,
+        "VOLERY_JOB_ID": str(launch.brief.id),
+        "VOLERY_TASK_ID": str(assignment.task),
+        "VOLERY_ATTEMPT": str(assignment.attempt),
+        "VOLERY_NODE": settings.name,
+        "VOLERY_RANK": str(assignment.rank),
+        "VOLERY_RANKS": str(launch.brief.spec.rank_count),
+        "VOLERY_PYTHON": sys.executable,
+        "VOLERY_SOCKET": f"{folder}/{layout.TASK_SOCKET}",
+        **{variable: f"{folder}/{name}" for variable, name in layout.FOLDERS.items()},
+        **({"VOLERY_ADDRESS": settings.profile.address, "VOLERY_PORT": str(port)} if port else {}),
+        gpus.VISIBLE: ",".join(launch.devices),
+    }
+
+
+def _stands_by(spec: JobSpec, assignment: Assignment) -> bool:
+    return spec.launch == "first" and assignment.rank > 0
+
+
+def _command(spec: JobSpec, assignment: Assignment, entry: str | None, folder: Path) -> Order:
+    if _stands_by(spec, assignment):
+        return {"program": sys.executable, "argv": launchers.stand_by(folder)}
+    argv = list(spec.command)
+    if spec.is_array:
+        argv = [
+            word.replace("{}", str(assignment.task) if entry is None else entry) for word in argv
+        ]
+    if spec.script is None:
+        return {"program": argv[0], "argv": argv}
+    script = folder / layout.SCRIPT
+    return {"program": _install_script(spec.script, script), "argv": [str(script), *argv]}
+
+
+def _output(spec: JobSpec, assignment: Assignment) -> Order:
+    """Here `{}` is always the index: a line could name any file."""
+    path = spec.output
+    if path and spec.is_array:
+        path = path.replace("{}", str(assignment.task))
+    is_shared = spec.rank_count > 1 or spec.service or (spec.is_array and path == spec.output)
+    return {"output": path, "truncate": assignment.attempt == 1 and not is_shared}
 
 
 def _install_script(script: str, path: Path) -> str:
@@ -138,15 +187,17 @@ def _install_script(script: str, path: Path) -> str:
     return "the script's interpreter " + text.partition("\n")[0].removeprefix("#!").strip()
 
 
-def _deadlines(spec: JobSpec) -> dict[str, float]:
+def _limits(spec: JobSpec, stands_by: bool) -> Order:
+    """A rank that stands by leaves the time limit, and its warning, to the first."""
     deadlines = {"kill_wait_s": spec.kill_wait.total_seconds()}
-    if spec.time:
+    if spec.time and not stands_by:
         deadlines["time_limit_s"] = spec.time.total_seconds()
         if spec.warn_signal:
             # A signal in the first moments would arrive before the program had set its handler.
             before = spec.warn_before if spec.warn_before < spec.time else spec.time / 2
             deadlines["warn_after_s"] = (spec.time - before).total_seconds()
-    return deadlines
+    warn_signal = int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0
+    return {"deadlines": deadlines, "warn_signal": warn_signal}
 
 
 def _health_check(spec: JobSpec) -> HealthCheck | None:
@@ -157,10 +208,3 @@ def _health_check(spec: JobSpec) -> HealthCheck | None:
         interval_s=spec.health_interval.total_seconds(),
         start_s=spec.health_start.total_seconds(),
     )
-
-
-def _free_port(address: str) -> int:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
-        trial.bind(("", 0))
-        port: int = trial.getsockname()[1]
-        return port

@@ -4,28 +4,23 @@ import asyncio
 import contextlib
 import os
 import secrets
-import shutil
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
-import volery_services
+from volery.files.unpacking import remove
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
+from volery_services.agent import layout
 from volery_services.agent.keeper import files
-from volery_services.agent.orders import MARKER, SCRATCH
+from volery_services.agent.orders import MARKER
+from volery_services.agent.programs import bare_python
 from volery_services.agent.slot import Slot
 from volery_services.agent.strays import kill_strays
 
 _IDLE_S = 30
-_KEEPER = (
-    "import sys; sys.path.append(sys.argv[3]); "
-    "from volery_services.agent.keeper.main import main; main()"
-)
-_PACKAGES = str(Path(volery_services.__file__).parent.parent)
-_FORCE_REMOVE = 'find "$0" -type d ! -perm -700 -exec chmod u+rwx {} ";"; rm -rf "$0"'
-_KEPT_BETWEEN_RANKS = {files.SOCKET, SCRATCH}
+_PRIVATE_FOLDER = stat.S_IFDIR | 0o700
+_KEPT_BETWEEN_RANKS = {files.SOCKET, layout.TASK_SOCKET, *layout.FOLDERS.values()}
 
 
 class Pool:
@@ -42,6 +37,8 @@ class Pool:
             slot.read_order()
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 slot.connect()
+            with contextlib.suppress(OSError):  # On a full disk, its task must do without.
+                slot.listen_for_tasks()
         return slots
 
     def take(self) -> Slot:
@@ -91,11 +88,12 @@ class Pool:
     def _start_keeper(self) -> Slot:
         slot = Slot(self._folder / secrets.token_hex(4))
         try:
-            (slot.folder / SCRATCH).mkdir(mode=0o700, parents=True)
+            for name in layout.FOLDERS.values():
+                (slot.folder / name).mkdir(mode=0o700, parents=True)
+            slot.listen_for_tasks()
             with slot.listen() as listener:
-                arguments = (str(slot.folder), str(listener.fileno()), _PACKAGES)
                 child = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _KEEPER, *arguments],
+                    [*bare_python("keeper.main"), str(slot.folder), str(listener.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -112,28 +110,24 @@ class Pool:
         return slot
 
     def _retire(self, slot: Slot) -> None:
-        slot.disconnect()
-        _remove(slot.folder)
+        slot.close()
+        remove(slot.folder)
 
 
 async def _clear(folder: Path) -> bool:
-    """Remove the rank's files and renew the scratch folder. The usual case needs no thread."""
-    scratch = folder / SCRATCH
+    """Remove the rank's files and renew its folders. The usual case needs no thread."""
     try:
-        for name in set(os.listdir(folder)) - _KEPT_BETWEEN_RANKS:
-            os.unlink(folder / name)
-        if scratch.lstat().st_mode != stat.S_IFDIR | 0o700 or os.listdir(scratch):
-            await asyncio.to_thread(_remove, scratch)
-            scratch.mkdir(mode=0o700)
+        present = set(os.listdir(folder))
+        for name in present - _KEPT_BETWEEN_RANKS:
+            try:
+                os.unlink(folder / name)
+            except IsADirectoryError:
+                await asyncio.to_thread(remove, folder / name)
+        for name in layout.FOLDERS.values():
+            path = f"{folder}/{name}"
+            if name not in present or os.lstat(path).st_mode != _PRIVATE_FOLDER or os.listdir(path):
+                await asyncio.to_thread(remove, Path(path))
+                os.mkdir(path, mode=0o700)
     except OSError:
         return False
-    return True
-
-
-def _remove(path: Path) -> None:
-    """Remove whatever a task has left at `path`, following no link."""
-    try:
-        shutil.rmtree(path)
-    except (OSError, RecursionError):  # A link, read-only folders, or a very deep tree.
-        with contextlib.suppress(OSError):
-            subprocess.run(["sh", "-c", _FORCE_REMOVE, path], stderr=subprocess.DEVNULL)
+    return layout.TASK_SOCKET in present

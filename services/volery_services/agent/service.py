@@ -22,10 +22,12 @@ from volery.wire import decode
 from volery_services.agent import probe
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import GiveUp, TryAnotherServer
+from volery_services.agent.files.porter import Porter
 from volery_services.agent.health import Checks
 from volery_services.agent.pool import Pool
 from volery_services.agent.ranks import Ranks
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.site import Site
 
 log = structlog.get_logger()
 
@@ -40,7 +42,8 @@ async def run(bus: Bus, settings: AgentSettings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _identity(settings.name, settings.folder) as identity:
-        shell = _Shell(bus, settings, Agent(identity, secrets.token_hex(8), settings.profile))
+        core = Agent(identity, secrets.token_hex(8), settings.profile, settings.devices)
+        shell = _Shell(bus, settings, core)
         serving = asyncio.create_task(shell.serve())
         try:
             await asyncio.shield(serving)
@@ -74,13 +77,14 @@ class _Shell:
         self._bus = bus
         self._settings = settings
         self._core = core
-        self._pool = Pool(settings.folder / "keepers")
         self._wake = asyncio.Event()
-        self._group = asyncio.TaskGroup()
-        self._ranks = Ranks(bus, core, self._pool, settings, self._group, self._wake.set)
+        pool = Pool(settings.folder / "keepers")
+        porter = Porter(bus, settings.name, settings.folder / "cache", settings.cache_bytes)
+        self._site = Site(bus, core, settings, pool, porter, self._wake.set)
+        self._ranks = Ranks(self._site)
 
     async def serve(self) -> None:
-        settings, profile = self._settings, self._settings.profile
+        site, settings, profile = self._site, self._settings, self._settings.profile
         probing = probe.run(
             self._bus,
             node=settings.name,
@@ -89,13 +93,15 @@ class _Shell:
             port=settings.probe_port,
             labels=profile.labels,
         )
-        with contextlib.closing(self._pool):
-            async with self._group, self._bus.subscribed(self._inbound, self._receive):
-                self._ranks.adopt_all()
-                self._group.create_task(self._ranks.backstop.run())
-                self._group.create_task(probing)
-                self._group.create_task(self._check_up())
-                await self._loop()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(site.pool.close)
+            stack.push_async_callback(site.porter.close)
+            await stack.enter_async_context(site.group)
+            await stack.enter_async_context(self._bus.subscribed(self._inbound, self._receive))
+            self._ranks.adopt_all()
+            for work in (site.backstop.run(), probing, self._check_up()):
+                site.group.create_task(work)
+            await self._loop()
 
     async def leave(self) -> None:
         evict = self._settings.evict_on_exit
@@ -149,12 +155,14 @@ class _Shell:
             alarm.cancel()
 
     async def _check_up(self) -> None:
-        checks, interval_s = Checks(self._pool, self._settings), self._settings.health_interval_s
+        site, interval_s = self._site, self._settings.health_interval_s
+        checks = Checks(site.pool, self._settings)
         while True:
-            self._pool.tend()
+            site.pool.tend()
             problem = await checks.node_problem()
-            if (trouble := self._ranks.trouble) and clock.now() - trouble[1] < interval_s:
+            if (trouble := site.trouble) and clock.now() - trouble[1] < interval_s:
                 problem = problem or trouble[0]
             self._core.on_checkup(problem, checks.is_overloaded(), clock.now())
+            self._core.on_cached(site.porter.cached, clock.now())
             self._wake.set()
             await asyncio.sleep(interval_s)

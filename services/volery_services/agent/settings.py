@@ -1,10 +1,12 @@
 """How an agent is set up."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from volery import limits
 from volery.protocol import Profile
+from volery_services.agent.interfaces import Interface
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,13 @@ class AgentSettings:
     name: str
     folder: Path
     profile: Profile
+    cache_bytes: int
+    devices: Sequence[str] = ()
+    """The GPUs that the profile counts."""
+    interface: Interface | None = None
+    """The one that has the profile's address."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """For every task: where the node's data sets are."""
     probe_port: int = 0
     evict_on_exit: bool = False
     output_cap: int = limits.OUTPUT_BYTES

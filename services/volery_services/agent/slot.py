@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import marshal
-import os
 import socket
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from volery.runtime.sockets import short_path
+from volery_services.agent import layout
 from volery_services.agent.keeper import files
 from volery_services.agent.orders import Order
 
@@ -21,6 +21,7 @@ class Slot:
         self.order: Order | None = None
         self.is_reusable = False
         """False for an inherited keeper, which may be of an older release, and for a dead one."""
+        self.task_listener: socket.socket | None = None
         self._socket: socket.socket | None = None
 
     def is_alive(self) -> bool:
@@ -36,7 +37,7 @@ class Slot:
         """Make the socket for a new keeper to inherit, and connect to it."""
         listener = _new_socket()
         try:
-            with self._socket_path() as path:
+            with short_path(self.folder / files.SOCKET) as path:
                 listener.bind(path)
             listener.listen()
             self.connect()
@@ -45,10 +46,28 @@ class Slot:
             raise
         return listener
 
+    def listen_for_tasks(self) -> None:
+        """Take the place of an earlier agent's socket in one step, so a caller always finds one."""
+        draft = self.folder / f"{layout.TASK_SOCKET}.draft"
+        draft.unlink(missing_ok=True)
+        with contextlib.ExitStack() as on_failure, short_path(draft) as path:
+            listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(path)
+            listener.listen()
+            listener.setblocking(False)
+            draft.replace(self.folder / layout.TASK_SOCKET)
+            on_failure.pop_all()
+        self.task_listener = listener
+
+    def close(self) -> None:
+        self.disconnect()
+        if self.task_listener:
+            self.task_listener.close()
+
     def connect(self) -> None:
         connection = _new_socket()
         try:
-            with self._socket_path() as path:
+            with short_path(self.folder / files.SOCKET) as path:
                 connection.connect(path)
         except OSError:
             connection.close()
@@ -95,15 +114,6 @@ class Slot:
             return dict(marshal.loads((self.folder / files.END).read_bytes()))
         except (OSError, EOFError, ValueError):
             return None
-
-    @contextlib.contextmanager
-    def _socket_path(self) -> Iterator[str]:
-        """A short way to the socket, since its address may have no more than 107 bytes."""
-        folder = os.open(self.folder, os.O_PATH | os.O_CLOEXEC)
-        try:
-            yield f"/proc/self/fd/{folder}/{files.SOCKET}"
-        finally:
-            os.close(folder)
 
 
 def _new_socket() -> socket.socket:

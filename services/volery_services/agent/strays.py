@@ -41,18 +41,15 @@ def suspend(processes: Iterable[psutil.Process]) -> None:
             process.suspend()
 
 
-def _find(marker: str) -> list[psutil.Process]:
+def _find(marker: str) -> set[psutil.Process]:
     """The orphans that came to us as subreaper, and those that carry the rank's marker.
 
     The orphans of an adopted keeper go to init instead, so only the marker can show them to be
     descendants of this node's agent.
     """
-    found, own_session = set(), os.getsid(0)
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, ProcessLookupError):
-            process = psutil.Process(pid)
-            is_orphan = process.ppid() == os.getpid() and os.getsid(pid) != own_session
-            if is_orphan or process.environ().get(MARKER) == marker:
-                found.add(process)
-                found.update(() if is_orphan else process.children(recursive=True))
-    return list(found)
+    found = marked_with({marker}).get(marker, set())
+    for child in psutil.Process().children():
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(child.pid) != os.getsid(0):
+                found.add(child)
+    return found

@@ -1,19 +1,41 @@
 """From the flags of `volery serve agent` to a running agent."""
 
+import os
+import re
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
 
 import structlog
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from volery import subjects
+from volery import limits, subjects
 from volery.bus import Bus
 from volery.protocol import Profile
-from volery.spec import Cpus, Labels, Name
-from volery.units import Bytes
+from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
+from volery.units import Bandwidth, Bytes
 from volery.wire import Request, build
 from volery_services.cli.settings import Settings
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+def _variable_for(data_set: str) -> str:
+    return "VOLERY_DATA_" + re.sub("[^A-Z0-9]", "_", data_set.upper())
+
+
+def _found(data: dict[str, str | None]) -> dict[str, str | None]:
+    owners: dict[str, str] = {}
+    for name, path in data.items():
+        if path is None:
+            continue
+        if not os.path.exists(os.path.expanduser(path)):
+            raise ValueError(f"{name} is said to be at {path!r}, which does not exist")
+        if (other := owners.setdefault(_variable_for(name), name)) != name:
+            raise ValueError(f"{other} and {name} would both be in {_variable_for(name)}")
+    return {name: path and os.path.abspath(os.path.expanduser(path)) for name, path in data.items()}
 
 
 class NodeOptions(Request):
@@ -21,7 +43,15 @@ class NodeOptions(Request):
     host: Name | None = None
     cpus: Cpus | None = None
     memory: Bytes | None = None
+    gpus: Gpus | None = None
+    disk: Bytes | None = None
+    bandwidth: Bandwidth | None = None
+    resource: Counters = Field(default_factory=dict)
     label: Labels = Field(default_factory=dict)
+    data: Annotated[dict[Name, Text | None], AfterValidator(_found)] = Field(
+        default_factory=dict, max_length=limits.LABELS
+    )
+    """The data sets that the node holds, each with its path if it has one."""
     address: Name | None = None
     probe_port: int = 0
     evict_on_exit: bool = False
@@ -30,26 +60,40 @@ class NodeOptions(Request):
 def agent_runner(
     home: Path, settings: Settings, node: NodeOptions
 ) -> Callable[[Bus], Awaitable[None]]:
-    from volery_services.agent import capacity, service
+    from volery_services.agent import capacity, gpus, interfaces, service
     from volery_services.agent.settings import AgentSettings
 
     host = node.host or socket.gethostname()
     name = node.name or host
+    devices = gpus.find(node.gpus)
 
     async def run(bus: Bus) -> None:
         structlog.contextvars.bind_contextvars(node=name)
+        address = node.address or await _address_for_peers(bus)
+        interface = interfaces.holding(address)
+        link_speed = interface.bandwidth if interface else 0
+        free_disk = capacity.disk_bytes(home, settings.min_free_disk)
         profile = build(
             Profile,
             host=host,
-            address=node.address or await bus.local_address(),
+            address=address,
             millicpus=round(1000 * (node.cpus or capacity.cpus())),
             memory_bytes=capacity.memory_bytes() if node.memory is None else node.memory,
+            gpus=len(devices),
+            disk_bytes=free_disk if node.disk is None else node.disk,
+            bandwidth=link_speed if node.bandwidth is None else node.bandwidth,
+            resources=node.resource,
             labels=capacity.labels() | node.label,
+            data=sorted(node.data),
         )
         agent = AgentSettings(
             name=name,
             folder=home / "nodes" / subjects.token(name),
             profile=profile,
+            cache_bytes=settings.cache_size,
+            devices=devices,
+            interface=interface,
+            variables={_variable_for(data): path for data, path in node.data.items() if path},
             probe_port=node.probe_port,
             evict_on_exit=node.evict_on_exit,
             output_cap=settings.output_limit,
@@ -62,3 +106,13 @@ def agent_runner(
         await service.run(bus, agent)
 
     return run
+
+
+async def _address_for_peers(bus: Bus) -> str:
+    """Beside a bus that listens everywhere, our way to it is loopback, which is no use to them."""
+    from volery_services.agent import interfaces
+
+    is_beside_it = urlsplit(bus.credential.servers[0]).hostname in _EVERY_ADDRESS
+    if is_beside_it and (outward := interfaces.first_outward()):
+        return str(outward.address.ip)
+    return await bus.local_address()

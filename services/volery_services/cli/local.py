@@ -5,11 +5,11 @@ import contextlib
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -20,9 +20,12 @@ from volery.runtime import clock, logs
 from volery.runtime.processes import die_with_parent
 from volery.spec import JobSpec
 from volery.status import NodeState
-from volery_services.agent import capacity
+from volery.units import Rate, Size
+from volery_services.agent import capacity, gpus
+from volery_services.agent.ports import Claims
 from volery_services.bus.config import addresses
 from volery_services.bus.server import Server, configure
+from volery_services.cli.agent import NodeOptions
 from volery_services.cli.serving import CONTROL_PLANE, first_failure, in_background
 from volery_services.cli.settings import Settings
 
@@ -34,12 +37,18 @@ _RESTART_AFTER_S = 5
 _READY_S = 120
 
 
-async def up(home: Path, port: int | None, nodes: int, cpus: float | None) -> None:
-    Settings.load(home)  # A mistake is then told once, not by each child.
+class _Command(NamedTuple):
+    """What follows `volery serve`, and the variables that are this process's own."""
+
+    words: list[str]
+    env: Mapping[str, str]
+
+
+async def up(home: Path, port: int | None, nodes: int, each: NodeOptions) -> None:
+    settings = Settings.load(home)  # A mistake is then told once, not by each child.
     credential = configure(home, port)
-    share = cpus or max(1, math.floor(capacity.cpus() / max(nodes, 1)))
-    control = [[service] for service in CONTROL_PLANE]
-    async with _cluster(home, control, _agents(nodes, share), {}) as tasks:
+    agents = _agents(nodes, _shared_out(each, nodes, home, settings))
+    async with _cluster(home, [[service] for service in CONTROL_PLANE], agents, {}) as tasks:
         tasks.append(asyncio.create_task(_announce(home, credential.url, nodes)))
         try:
             await first_failure(tasks)
@@ -53,19 +62,18 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     quiet = {"VOLERY_LOG_LEVEL": os.environ.setdefault("VOLERY_LOG_LEVEL", "error")}
     os.environ.pop("VOLERY_URL", None)
     logs.configure()
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        port = trial.getsockname()[1]
-    configure(home, port)
     nodes = spec.nodes or spec.replicas or 1
-    cpus = max(capacity.cpus(), round(spec.cpus * (spec.ranks or 1), 3))
+    agents = _agents(nodes, _sized_for(spec, nodes, home))
     control = [["scheduler", "detector", "store"], *([["topology"]] if nodes > 1 else [])]
-    async with _cluster(home, control, _agents(nodes, cpus), quiet):
-        yield
+    with Claims() as ports:
+        configure(home, ports.pick("127.0.0.1"))
+        async with _cluster(home, control, agents, quiet):
+            yield
 
 
 @contextlib.asynccontextmanager
 async def _cluster(
-    home: Path, control: list[list[str]], agents: list[list[str]], env: Mapping[str, str]
+    home: Path, control: list[list[str]], agents: list[_Command], env: Mapping[str, str]
 ) -> AsyncIterator[list[asyncio.Task[None]]]:
     """Yield the tasks that fail if the cluster does. Agents stop first, and the bus last."""
     env = {**os.environ, **env, "VOLERY_HOME": str(home)}
@@ -74,7 +82,8 @@ async def _cluster(
         for number in range(1, len(addresses(home)) + 1):
             server = await stack.enter_async_context(Server.running(home, number))
             tasks.append(await stack.enter_async_context(in_background("bus", server.watch)))
-        for commands, restarts in ((control, True), (agents, False)):
+        services = [_Command(words, {}) for words in control]
+        for commands, restarts in ((services, True), (agents, False)):
             children = await stack.enter_async_context(_Children(commands, env, restarts))
             tasks.append(await stack.enter_async_context(in_background("up", children.watch)))
         yield tasks
@@ -83,10 +92,10 @@ async def _cluster(
 class _Children:
     """Processes that run `volery serve`. A dead node stays dead, as it would in a real cluster."""
 
-    def __init__(self, commands: list[list[str]], env: Mapping[str, str], restarts: bool) -> None:
+    def __init__(self, commands: list[_Command], env: Mapping[str, str], restarts: bool) -> None:
         self._env = env
         self._restarts = restarts
-        self._running: dict[subprocess.Popen[bytes], tuple[list[str], float]] = {}
+        self._running: dict[subprocess.Popen[bytes], tuple[_Command, float]] = {}
         for command in commands:
             self._start(command)
 
@@ -113,26 +122,72 @@ class _Children:
                     child.returncode > 0 and clock.now() - started_at < _RESTART_AFTER_S
                 )
                 if failed_at_once:
-                    raise VoleryError("unavailable", f"the {command[0]} could not start")
-                log.warning("a process exited", process=command[0], code=child.returncode)
+                    raise VoleryError("unavailable", f"the {command.words[0]} could not start")
+                log.warning("a process exited", process=command.words[0], code=child.returncode)
                 if self._restarts:
                     self._start(command)
 
-    def _start(self, command: list[str]) -> None:
+    def _start(self, command: _Command) -> None:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "volery_services", "serve", *command],
+            [sys.executable, "-P", "-m", "volery_services", "serve", *command.words],
             stdin=subprocess.DEVNULL,
-            env=self._env,
+            env={**self._env, **command.env},
             process_group=0,  # Ctrl-C reaches us alone, so that we can stop them in order.
             preexec_fn=die_with_parent(signal.SIGTERM),
         )
         self._running[child] = (command, clock.now())
 
 
-def _agents(count: int, cpus: float) -> list[list[str]]:
-    shares = ["--cpus", str(cpus), "--memory", f"{capacity.memory_bytes() // max(count, 1)}B"]
-    names = (f"node-{number}" for number in range(1, count + 1))
-    return [["agent", "--name", n, "--host", n, *shares, "--evict-on-exit"] for n in names]
+def _shared_out(each: NodeOptions, nodes: int, home: Path, settings: Settings) -> NodeOptions:
+    """Fill in what was not asked for with an equal share of the machine."""
+    parts = max(nodes, 1)
+    shares = {
+        "cpus": max(1, math.floor(capacity.cpus() / parts)),
+        "memory": Size(capacity.memory_bytes() // parts),
+        "disk": Size(capacity.disk_bytes(home, settings.min_free_disk) // parts),
+    }
+    return each.model_copy(update={k: v for k, v in shares.items() if getattr(each, k) is None})
+
+
+def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
+    """CPUs and counters can be made up. A job that needs more of the rest would wait for ever."""
+    ranks = spec.ranks or 1
+    wanted = NodeOptions(
+        cpus=max(capacity.cpus(), round(spec.cpus * ranks, 3)),
+        gpus=None if spec.gpus else 0,
+        bandwidth=Rate(spec.bandwidth * ranks),
+        resource={name: count * ranks for name, count in spec.resource.items()},
+    )
+    each = _shared_out(wanted, nodes, home, Settings.load(home))
+    is_lacking = {
+        "--memory": spec.memory * ranks > (each.memory or 0),
+        "--disk": spec.disk * ranks > (each.disk or 0),
+        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(each.gpus)),
+        "--require": not spec.require.items() <= capacity.labels().items(),
+        "--require-data": bool(spec.require_data),
+    }
+    if flags := ", ".join(flag for flag, lacks in is_lacking.items() if lacks):
+        message = f"{flags}: a temporary cluster cannot offer that; declare it to `volery up`"
+        raise VoleryError("invalid", message)
+    return each
+
+
+def _agents(count: int, each: NodeOptions) -> list[_Command]:
+    sizes = each.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
+    flags = [f"--{name}={size}" for name, size in sizes.items() if size is not None]
+    for name in ("resource", "label", "data"):
+        pairs = getattr(each, name).items()
+        flags += [
+            f"--{name}={key}" + ("" if value is None else f"={value}") for key, value in pairs
+        ]
+    devices = gpus.find(None if each.gpus is None else each.gpus * count)
+    return [
+        _Command(
+            ["agent", "--name", name, "--host", name, *flags, "--evict-on-exit"],
+            {gpus.VISIBLE: ",".join(devices[index::count])},
+        )
+        for index, name in enumerate(f"node-{number + 1}" for number in range(count))
+    ]
 
 
 async def _announce(home: Path, url: str, nodes: int) -> None:

@@ -6,7 +6,6 @@ import ctypes
 import marshal
 import os
 import select
-import sys
 import time
 
 from volery_services.agent.keeper import files, tree
@@ -16,8 +15,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_SLEEP_S = 0.25  # poll() does not count a machine's suspend, and leases do.
 
 
-def main() -> None:
-    folder, listener = sys.argv[1], int(sys.argv[2])
+def main(folder: str, descriptor: str) -> None:
+    listener = int(descriptor)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(listener, False)
     Keeper(folder, _socket.socket(fileno=listener)).run()

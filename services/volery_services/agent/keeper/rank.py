@@ -84,6 +84,8 @@ class Rank:
             step = f"cannot write to {order['output']}"
             outputs = self._open_outputs(order, folder)
             step = f"cannot run {order['program']}"
+            if not argv[0]:  # An empty line took the place of `{}`.
+                raise OSError(errno.ENOENT, "")
             os.putenv("PATH", order["env"].get("PATH", os.defpath))  # posix_spawnp searches ours.
             try:
                 self.pid = os.posix_spawnp(

@@ -1,0 +1,39 @@
+"""What the ranks on one node have in common."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from volery.bus import Bus
+from volery.protocol import Cause, RankEnd
+from volery.runtime import clock
+from volery_services.agent.backstop import Backstop
+from volery_services.agent.core import Agent
+from volery_services.agent.files.porter import Porter
+from volery_services.agent.pool import Pool
+from volery_services.agent.settings import AgentSettings
+
+_CHUNKS_IN_FLIGHT = 2
+
+
+@dataclass
+class Site:
+    bus: Bus
+    core: Agent
+    settings: AgentSettings
+    pool: Pool
+    porter: Porter
+    wake: Callable[[], None]
+    """Has the core flushed, after it was told something."""
+    group: asyncio.TaskGroup = field(default_factory=asyncio.TaskGroup)
+    backstop: Backstop = field(default_factory=Backstop)
+    uploads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHUNKS_IN_FLIGHT))
+    trouble: tuple[str, float] | None = None
+    """Why the node last failed to start a rank, and when."""
+
+    def give_back(self, cause: str | None) -> RankEnd:
+        """Leave service for a while, and return the end of the rank that could not start."""
+        cause, now = cause or "unknown error", clock.now()
+        self.trouble = (f"it cannot start tasks: {cause}", now)
+        self.core.on_checkup(self.trouble[0], overloaded=False, now=now)
+        return RankEnd(cause=Cause.RETURNED, detail=cause)

@@ -1,0 +1,217 @@
+"""One rank's stay on the node: it is prepared, runs under its keeper, and is finished.
+
+The core decides when each phase may begin. An end is told only once the phase's work has ceased.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+
+import structlog
+
+from volery import api
+from volery.protocol import Assignment, Brief, Cause, Gang, RankEnd, RankReady
+from volery.runtime import clock
+from volery.wire import Message, decode
+from volery_services.agent import calls, launchers, layout, orders
+from volery_services.agent.effects import Launch
+from volery_services.agent.files.porter import Prepared, Unprepared
+from volery_services.agent.health import Checks
+from volery_services.agent.holding import STOPPED_EARLY, has_luggage, is_gang
+from volery_services.agent.keeper import files
+from volery_services.agent.ports import Claims
+from volery_services.agent.shipping import Shipper
+from volery_services.agent.site import Site
+from volery_services.agent.slot import Slot
+
+log = structlog.get_logger()
+
+
+class Stay:
+    def __init__(self, site: Site, assignment: Assignment, slot: Slot) -> None:
+        self.has_ended = False
+        """Whether its processes are all gone, or will never start."""
+        self._site = site
+        self._assignment = assignment
+        self._key = assignment.key
+        self._slot = slot
+        self._ports = Claims()
+        self._ready: RankReady | None = None
+        self._prepared: Prepared | None = None
+        self._outset: asyncio.Future[orders.Record | RankEnd] = asyncio.Future()
+        """The record of its launch, or the end that it came to without one."""
+        self._helpers: list[asyncio.Task[None]] = []
+        self._finishing: asyncio.Timeout | None = None
+        self._discarded = asyncio.Event()
+        self._complaint = ""
+
+    def prepare(self, brief: Brief) -> None:
+        self._help(self._prepare(brief))
+
+    def launch(self, launch: Launch) -> None:
+        settings, folder = self._site.settings, self._slot.folder
+        try:
+            meeting = launchers.meeting(launch, self._ready, settings)
+            if meeting and (obstacle := launchers.unreachable_peer(meeting.gang)):
+                return self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=obstacle))
+            port = self._ports.pick(settings.profile.address) if launch.brief.spec.service else None
+            setting = orders.Setting(folder, self._prepared, meeting, port)
+            order, record = orders.for_rank(launch, setting, settings, clock.now())
+            self._slot.run(order, launch.lease_until)
+        except OSError as error:
+            return self._end_early(self._site.give_back(error.strerror))
+        self._site.backstop.grant(self._key, self._slot, launch.lease_until)
+        return self._outset.set_result(record)
+
+    def adopt(self, record: orders.Record) -> None:
+        self._site.porter.adopt(self._assignment, self._slot.folder)
+        self._outset.set_result(record)
+
+    def renew(self, until: float) -> None:
+        self._slot.send(files.RENEW, until)
+        self._site.backstop.renew(self._key, until)
+
+    def resume(self, until: float) -> None:
+        if self._slot.order and not self.has_ended:
+            self._slot.send(files.RESUME, until)
+            self._site.backstop.grant(self._key, self._slot, until)
+
+    def stop(self, cause: Cause) -> None:
+        self._end_early(STOPPED_EARLY)
+        self._slot.send(files.STOP, cause.value)
+
+    def kill(self) -> None:
+        self._end_early(STOPPED_EARLY)
+        if not self.has_ended:
+            self._slot.send(files.KILL, Cause.STOPPED.value)
+
+    def discard(self) -> None:
+        self.kill()
+        self._discarded.set()
+        if self._finishing:
+            self._finishing.reschedule(0)
+        self._tell_if_gone()
+
+    async def see_through(self) -> None:
+        """Return when the scheduler has let go of the rank. Its slot is then to be released."""
+        outset = await self._outset
+        if isinstance(outset, RankEnd):
+            self._slot.is_reusable = False  # A thread of the preparation may still write there.
+            await self._cease()
+            end = outset
+        else:
+            end = await self._finish(await self._run(outset))
+        self._site.core.on_ended(self._key, end, clock.now())
+        self._site.wake()
+        await self._discarded.wait()
+
+    def _end_early(self, end: RankEnd) -> None:
+        if not self._outset.done():
+            self._outset.set_result(end)
+
+    async def _prepare(self, brief: Brief) -> None:
+        site, address = self._site, self._site.settings.profile.address
+        try:
+            if has_luggage(brief.spec, self._assignment):
+                self._prepared = await site.porter.prepare(
+                    self._assignment, brief, self._slot.folder
+                )
+            if is_gang(brief.spec):
+                pick = self._ports.pick
+                self._ready = RankReady(port=pick(address), master_port=pick(address))
+        except Unprepared as failure:
+            self._end_early(failure.end)
+        except OSError as error:
+            self._end_early(site.give_back(error.strerror))
+        else:
+            awaits_others = brief.spec.rank_count > 1
+            site.core.on_prepared(self._key, self._ready if awaits_others else None, clock.now())
+            site.core.on_cached(site.porter.cached, clock.now())
+            site.wake()
+
+    async def _run(self, record: orders.Record) -> RankEnd:
+        site = self._site
+        for port in record.ports:  # After a restart, they are those that an earlier agent picked.
+            self._ports.hold(port)
+        shipper = Shipper(
+            site.bus, site.settings.name, self._assignment, self._slot.folder, site.uploads
+        )
+        self._help(shipper.follow())
+        if listener := self._slot.task_listener:
+            self._help(calls.serve(listener, self._key, self._answer))
+        if record.is_replica:
+            self._help(self._check_health(record))
+        end = await self._follow_keeper(record)
+        await self._cease()
+        if end.output_bytes or end.cause is Cause.LOST:
+            await shipper.finish()
+        return end
+
+    async def _finish(self, end: RankEnd) -> RankEnd:
+        if end.cause is Cause.RETURNED and end.exit_code is not None:
+            return self._site.give_back(end.detail.rpartition(": ")[2])
+        if not self._discarded.is_set():
+            try:
+                async with asyncio.timeout(None) as self._finishing:
+                    return await self._site.porter.finish(self._assignment, self._slot.folder, end)
+            except TimeoutError:
+                self._slot.is_reusable = False
+            finally:
+                self._finishing = None
+        return end
+
+    def _help(self, work: Coroutine[None, None, None]) -> None:
+        self._helpers.append(self._site.group.create_task(work))
+
+    async def _cease(self) -> None:
+        self._site.backstop.drop(self._key)
+        for helper in self._helpers:
+            helper.cancel()
+        if self._helpers:
+            await asyncio.wait(self._helpers)
+        self._ports.close()
+        self.has_ended = True
+        self._tell_if_gone()
+
+    def _tell_if_gone(self) -> None:
+        if self.has_ended and self._discarded.is_set():
+            self._site.core.on_gone(self._key, clock.now())
+            self._site.wake()
+
+    async def _follow_keeper(self, record: orders.Record) -> RankEnd:
+        site, has_started = self._site, False
+        while (status := await self._slot.next_status()) and not status["end"]:
+            if not has_started:
+                has_started = True
+                site.core.on_started(self._key, record.start, clock.now())
+            site.backstop.hear(self._key, status["paused"])
+            if status["paused"]:
+                log.warning("paused a rank, as its lease has lapsed", rank=self._key)
+                site.core.on_paused(self._key)
+            site.wake()
+        if status and status["pid"] and not has_started:
+            site.core.on_started(self._key, record.start, clock.now())
+        end = await site.pool.end_of(self._slot, status)
+        is_unhealthy = end.cause is Cause.UNHEALTHY
+        return end.model_copy(update={"detail": self._complaint}) if is_unhealthy else end
+
+    async def _answer(self, call: calls.Call) -> Message:
+        folder = self._slot.folder
+        if call.verb == "checkpoint":
+            await self._site.porter.commit(self._assignment, folder, call.id)
+            return api.Done()
+        with contextlib.suppress(FileNotFoundError):
+            return decode(Gang, (folder / layout.GANG).read_bytes())
+        return launchers.alone(self._assignment, 0, self._site.settings)
+
+    async def _check_health(self, record: orders.Record) -> None:
+        def tell(healthy: bool) -> None:
+            self._site.core.on_health(self._key, healthy, clock.now())
+            self._site.wake()
+
+        if not (check := record.health_check):
+            return tell(True)
+        assert self._slot.order
+        checks = Checks(self._site.pool, self._site.settings)
+        self._complaint = await checks.watch_replica(check, self._slot.order, tell)
+        return self._slot.send(files.STOP, Cause.UNHEALTHY.value)

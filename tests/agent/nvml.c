@@ -1,0 +1,42 @@
+/* Stands in for libnvidia-ml.so.1, on a machine with four cards: two whole ones, one that has
+ * fallen off the bus, and one that MIG divides into instances 0 and 2. A handle is a UUID. */
+
+#include <string.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_LOST = 15 };
+
+static const char *cards[] = {"GPU-aa00", "GPU-bb11", NULL, "GPU-dd33"};
+static const char *instances[] = {"MIG-ee00", NULL, "MIG-ee22"};
+
+int nvmlInitWithFlags(unsigned flags) { return SUCCESS; }
+int nvmlShutdown(void) { return SUCCESS; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = 4;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, const char **card) {
+    *card = cards[index];
+    return *card ? SUCCESS : GPU_IS_LOST;
+}
+
+int nvmlDeviceGetUUID(const char *device, char *uuid, unsigned length) {
+    strncpy(uuid, device, length);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(const char *card, unsigned *current, unsigned *pending) {
+    *current = *pending = card == cards[3];
+    return card == cards[0] ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(const char *card, unsigned *count) {
+    *count = 3;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(const char *card, unsigned index, const char **instance) {
+    *instance = instances[index];
+    return *instance ? SUCCESS : NOT_FOUND;
+}
