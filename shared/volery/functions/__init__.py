@@ -1,0 +1,1 @@
+"""Python functions on the cluster. Only their submitter and their task ever unpickle anything."""

@@ -1,0 +1,150 @@
+"""Runs batches of calls as one job, with a task for each, and brings the answers back."""
+
+import asyncio
+import contextlib
+import shlex
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from volery.connection import Connection
+from volery.draft import Draft, Packer
+from volery.errors import VoleryError
+from volery.files.parcels import off_loop
+from volery.files.sending import send_plainly
+from volery.functions import formats
+from volery.functions.calls import Answer, Call, own_import_path, read_answers, write_batches
+from volery.spec import JobSpec
+from volery.status import JobStatus
+
+if TYPE_CHECKING:
+    from volery.client import AsyncClient
+
+_OURS_TO_SET = {
+    *("command", "script", "calls", "key", "array", "each_line", "stored_lines"),
+    *("max_fails", "ranks", "nodes", "service"),
+}
+_UPLOADS_AT_ONCE = 8
+_LAST_WORDS = 2_000
+
+
+def draft_of(fields: Mapping[str, Any]) -> Draft:
+    """What all the jobs of a map or an executor have in common."""
+    if taken := fields.keys() & _OURS_TO_SET:
+        raise VoleryError("invalid", f"{min(taken)}: cannot be set for Python functions")
+    script = _launcher(has_packages=bool(fields.get("requirements") or fields.get("packages")))
+    return Draft.from_here((), {**fields, "script": script})
+
+
+def _launcher(has_packages: bool) -> str:
+    """The job's own Python; or else ours, if the node has it; or else the agent's."""
+    ours, ours_too = shlex.quote(sys.executable), shlex.quote(formats.__file__)
+    choice = (
+        'python="$VIRTUAL_ENV/bin/python"'
+        if has_packages
+        else f'[ -x {ours} ] && [ -f {ours_too} ] && python={ours} || python="$VOLERY_PYTHON"'
+    )
+    return f'{choice}\nexec "$python" -P -m volery.functions.runner\n'
+
+
+class CallJobs:
+    def __init__(self, client: "AsyncClient", connection: Connection, draft: Draft) -> None:
+        self._client = client
+        self._connection = connection
+        self._draft = draft
+        self._spec: JobSpec | None = None
+        self._packing = asyncio.Lock()
+        self._uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
+
+    async def run(
+        self,
+        name: str,
+        batches: Sequence[Sequence[Call]],
+        *,
+        stops_at_failure: bool = False,
+        timeout_s: float | None = None,
+    ) -> list[Answer]:
+        """One answer for each call; or, with `stops_at_failure`, a call's error is raised."""
+        fields = await self._upload(name, batches, stops_at_failure)
+        async with self._job(fields) as job:
+            status = await self._client.wait(job, timeout_s)
+        answered = await self._fetch(job, len(batches))
+        if stops_at_failure:
+            for answer in (answer for answers in answered for answer in answers):
+                if answer.error is not None:
+                    raise answer.error
+        if any(len(answers) < len(batch) for answers, batch in zip(answered, batches, strict=True)):
+            failure = await self._failure(status)
+            if stops_at_failure:
+                raise failure
+            for answers, batch in zip(answered, batches, strict=True):
+                answers += [Answer(error=failure)] * (len(batch) - len(answers))
+        return [answer for answers in answered for answer in answers]
+
+    async def _upload(
+        self, name: str, batches: Sequence[Sequence[Call]], stops_at_failure: bool
+    ) -> dict[str, Any]:
+        link = await self._connection.store()
+        async with self._packing:
+            spec = self._spec = self._spec or await Packer(link, None).pack(self._draft)
+        path = ["."] if spec.files else [*own_import_path(), "."]
+        async with self._uploads:
+            with tempfile.TemporaryDirectory(prefix="volery-calls-") as temporary:
+                folder = Path(temporary)
+                await off_loop(
+                    write_batches, folder, batches, path=path, stops_at_failure=stops_at_failure
+                )
+                digest = await send_plainly(link, folder)
+        return {
+            "command": spec.model_copy(update={"key": None}),
+            "name": spec.name or name,
+            "calls": digest,
+            "array": f"0-{len(batches) - 1}" if len(batches) > 1 else None,
+            "max_fails": 0 if stops_at_failure and len(batches) > 1 else None,
+        }
+
+    @contextlib.asynccontextmanager
+    async def _job(self, fields: dict[str, Any]) -> AsyncIterator[int]:
+        """The job is cancelled if we stop waiting for it, even while it is being submitted."""
+        submitting = asyncio.ensure_future(self._client.submit(**fields))
+        try:
+            yield await asyncio.shield(submitting)
+        except BaseException:
+            with contextlib.suppress(VoleryError):
+                await self._client.cancel(await submitting)
+            raise
+
+    async def _fetch(self, job: int, tasks: int) -> list[list[Answer]]:
+        def read(folder: Path) -> list[list[Answer]]:
+            if tasks == 1:
+                return [read_answers(folder, f"job {job}")]
+            return [read_answers(folder / str(n), f"task {n} of job {job}") for n in range(tasks)]
+
+        with tempfile.TemporaryDirectory(prefix="volery-answers-") as folder:
+            await self._client.fetch(job, folder)
+            answered = await off_loop(read, Path(folder))
+        with contextlib.suppress(VoleryError):  # They would only expire later.
+            await self._client.discard(job)
+        return answered
+
+    async def _failure(self, job: JobStatus) -> VoleryError:
+        """Why calls got no answer: the job's reason, and what a failed task last wrote."""
+        message = f"job {job.id} {job.state}: {job.reason}"
+        if job.state == "completed":
+            return VoleryError("not_found", f"the results of job {job.id} are no longer stored")
+        if job.state == "failed":
+            task = job.failures[0].first[0].task if job.failures else 0
+            words = b""
+            with contextlib.suppress(VoleryError):
+                async for chunk in self._client.logs(job.id, task=task):
+                    if chunk.stream == "stderr":
+                        words = (words + chunk.data)[-_LAST_WORDS:]
+            message = f"{message}\n{words.decode(errors='replace')}".rstrip()
+        return VoleryError("failed", message)
+
+
+def name_of(function: object) -> str:
+    function = getattr(function, "func", function)  # As of a `functools.partial`.
+    return str(getattr(function, "__name__", type(function).__name__))[:64] or "function"

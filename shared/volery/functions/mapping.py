@@ -1,0 +1,63 @@
+"""`Client.map`: all the calls are known at once, so they make one array."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.files.parcels import off_loop
+from volery.functions import batching
+from volery.functions.calls import Call, pickled
+from volery.functions.jobs import CallJobs, name_of
+
+_BATCHES_PER_JOB = limits.PARCEL_FILES // 2
+
+
+async def map_calls(
+    jobs: CallJobs,
+    function: Callable[[Any], object],
+    items: Iterable[object],
+    *,
+    slots: int,
+    batch_size: int | None,
+    return_exceptions: bool,
+    timeout_s: float | None,
+) -> list[Any]:
+    if batch_size is not None and batch_size < 1:
+        raise VoleryError("invalid", "batch_size: must be at least 1")
+    calls = await off_loop(_calls, function, items)
+    most = batch_size or batching.even_batch_size(len(calls), slots)
+    batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], most)]
+    sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
+    running = [
+        asyncio.ensure_future(
+            jobs.run(
+                name_of(function),
+                batches[run],
+                stops_at_failure=not return_exceptions,
+                timeout_s=timeout_s,
+            )
+        )
+        for run in batching.cut(sizes, _BATCHES_PER_JOB)
+    ]
+    try:
+        answered = await asyncio.gather(*running)
+    finally:
+        for task in running:
+            if not task.cancelling():  # Twice would interrupt it while it cancels its job.
+                task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    answers = (answer for answers in answered for answer in answers)
+    return [answer.value if answer.error is None else answer.error for answer in answers]
+
+
+def _calls(function: Callable[[Any], object], items: Iterable[object]) -> list[Call]:
+    if not callable(function):
+        raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
+    code, calls = pickled(function, "the function"), []
+    for place, item in enumerate(items):
+        if place == limits.TASKS_PER_JOB:
+            raise VoleryError("too_large", f"the items are over the limit of {place:,}")
+        calls.append(Call(code, pickled(((item,), {}), f"item {place}")))
+    return calls
