@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from volery.blocking import Client
     from volery.client import AsyncClient
     from volery.errors import VoleryError
+    from volery.functions.executor import Executor
     from volery.spec import JobSpec
     from volery.status import (
         AttemptStatus,
         Endpoint,
+        Explanation,
         JobState,
         JobStatus,
         LogChunk,
@@ -25,6 +27,8 @@ __all__ = [
     "Client",
     "Distance",
     "Endpoint",
+    "Executor",
+    "Explanation",
     "JobSpec",
     "JobState",
     "JobStatus",
@@ -40,6 +44,7 @@ _MODULES = {
     "AsyncClient": "client",
     "Client": "blocking",
     "Distance": "topology.snapshot",
+    "Executor": "functions.executor",
     "JobSpec": "spec",
     "Topology": "topology.snapshot",
     "VoleryError": "errors",

@@ -14,6 +14,8 @@ from volery.errors import VoleryError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_WINDING_UP_S = 3.0
+
 
 def _blocking(
     method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
@@ -60,10 +62,17 @@ class Client:
         self._thread.join()
 
     submit = _blocking(AsyncClient.submit)
+    submit_graph = _blocking(AsyncClient.submit_graph)
+    map = _blocking(AsyncClient.map)
+    plan = _blocking(AsyncClient.plan)
+    why = _blocking(AsyncClient.why)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)
     logs = _iterating(AsyncClient.logs)
+    fetch = _blocking(AsyncClient.fetch)
+    discard = _blocking(AsyncClient.discard)
     cancel = _blocking(AsyncClient.cancel)
+    retry = _blocking(AsyncClient.retry)
     jobs = _blocking(AsyncClient.jobs)
     scale = _blocking(AsyncClient.scale)
     endpoints = _blocking(AsyncClient.endpoints)
@@ -75,15 +84,21 @@ class Client:
 
     def _wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
         async def work() -> T:
-            return await start()
+            try:
+                return await start()
+            finally:
+                finished.set()
 
         if not self._stop.alive:
             raise VoleryError("invalid", "the client is closed")
+        finished = threading.Event()
         future = asyncio.run_coroutine_threadsafe(work(), self._loop)
         try:
             return future.result()
         finally:
-            future.cancel()  # After Ctrl-C, the request must not go on being resent.
+            # After Ctrl-C, a request must not go on being resent, and a map must cancel its job.
+            if future.cancel():
+                finished.wait(_WINDING_UP_S)
 
 
 def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:

@@ -1,28 +1,30 @@
-"""The asyncio client. It resends through a failover, and hides paging and long polls."""
+"""The asyncio client. It hides uploads, paging and long polls."""
 
-import asyncio
 import os
-import secrets
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from volery import api, limits, subjects
-from volery.bus import Bus
+from volery import api
+from volery.connection import Connection
+from volery.draft import Draft, Packer, as_sent, new_key
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, Credential, find_home
 from volery.spec import JobSpec
-from volery.status import Endpoint, JobState, JobStatus, LogChunk, NodeStatus
-from volery.wire import M, Message, build
+from volery.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
+from volery.wire import build
 
 if TYPE_CHECKING:
+    from volery.files.fetching import Fetched
+    from volery.files.parcels import Progress
     from volery.topology.snapshot import Topology
 
-_FIRST_TRY_S, _LONGEST_TRY_S = 1.0, 3.0
-_RESEND_PAUSE_S = 0.2
-_POLL_S = 2.0
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_POLL_S, _WATCHED_POLL_S = 2.0, 0.25
 _OUTAGE_S = 900.0
 
 
@@ -36,57 +38,123 @@ class AsyncClient:
     def __init__(
         self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
     ) -> None:
-        self._credential = Credential.load(Path(credential or find_home() / CLIENT_CREDENTIAL))
-        self._timeout_s = timeout_s
-        self._bus: Bus | None = None
-        self._connecting = asyncio.Lock()
+        path = Path(credential or find_home() / CLIENT_CREDENTIAL)
+        self._connection = Connection(Credential.load(path), timeout_s)
+        self._ask = self._connection.ask
 
     async def __aenter__(self) -> Self:
-        await self._connected()
+        await self._connection.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        if bus := self._bus:
-            self._bus = None
-            await bus.close()
+        await self._connection.close()
 
-    async def submit(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> int:
+    async def submit(
+        self,
+        /,
+        command: Sequence[str] | JobSpec = (),
+        *,
+        progress: "Progress | None" = None,
+        **fields: Any,
+    ) -> int:
         """Submit a command with any fields of `JobSpec`, and return its id once it is stored.
 
+        `send` takes paths, `requirements` a path, and `each_line` a path or any iterable.
         Unless told otherwise, the job starts in this folder and with this PATH, where it can.
         """
-        given = dict(command) if isinstance(command, JobSpec) else {"command": command}
-        given |= fields
-        defaults = {
-            "key": secrets.token_hex(12),  # Makes a resend safe.
-            "submit_dir": os.getcwd(),
-            "submit_path": os.environ.get("PATH"),
-        }
-        unset = {name: value for name, value in defaults.items() if given.get(name) is None}
-        spec = build(JobSpec, **given | unset)
-        payload = spec.model_dump_json(exclude_defaults=True).encode()
-        limits.check_request_size(len(payload))
-        return (await self._ask("submit", payload, api.Submitted)).id
+        draft = Draft.from_here(command, fields)
+        link = await self._connection.store() if draft.luggage else None
+        spec = await Packer(link, progress).pack(draft)
+        return (await self._ask("submit", as_sent(spec), api.Submitted)).id
+
+    async def submit_graph(
+        self,
+        jobs: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+        *,
+        key: str | None = None,
+        progress: "Progress | None" = None,
+    ) -> list[int]:
+        """Submit all of the jobs or none, and return their ids in the same order.
+
+        Give a job file's path, or the arguments of `submit` for each. Parents may be names.
+        """
+        from volery.jobfile.graphs import GraphDraft
+
+        draft = GraphDraft.of(jobs, key)
+        payload = await draft.pack(Packer(await self._connection.store(), progress))
+        return (await self._ask("graph", payload, api.SubmittedGraph)).ids
+
+    async def map(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        /,
+        *,
+        batch_size: int | None = None,
+        return_exceptions: bool = False,
+        timeout_s: float | None = None,
+        **fields: Any,
+    ) -> list[Result]:
+        """Call `function` on each item in the cluster. `fields` are those of `submit`.
+
+        When a call raises, the others are cancelled and its exception is raised here. With
+        `return_exceptions` they go on, and the exception takes its place in the list.
+        """
+        from volery.functions import batching, jobs, mapping
+
+        draft = jobs.draft_of(fields)
+        return await mapping.map_calls(
+            jobs.CallJobs(self, self._connection, draft),
+            function,
+            items,
+            slots=batching.slots(await self.nodes(), draft.spec),
+            batch_size=batch_size,
+            return_exceptions=return_exceptions,
+            timeout_s=timeout_s,
+        )
+
+    async def plan(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> Explanation:
+        """What would become of this job if it were submitted now. Nothing is uploaded."""
+        has_program = command or fields.get("script")
+        draft = Draft.from_here(command if has_program else ["true"], fields)
+        spec = await Packer(None, None).pack(draft)
+        return await self._ask("plan", as_sent(spec), Explanation)
+
+    async def why(self, job: int) -> Explanation:
+        """Which nodes are ruled out for what, who is ahead, and when the job should start."""
+        return await self._ask("why", build(api.AboutJob, id=job), Explanation)
 
     async def status(self, job: int) -> JobStatus:
         return await self._ask("status", build(api.AboutJob, id=job), JobStatus)
 
-    async def wait(self, job: int, timeout_s: float | None = None) -> JobStatus:
-        """The job's status once it has ended. After `timeout_s`, raises the code `timeout`."""
+    async def wait(
+        self,
+        job: int,
+        timeout_s: float | None = None,
+        *,
+        progress: Callable[[JobStatus], None] | None = None,
+    ) -> JobStatus:
+        """The job's status once it has ended. After `timeout_s`, raises the code `timeout`.
+
+        `progress` is given the status a few times a second.
+        """
+        poll_s = _WATCHED_POLL_S if progress else _POLL_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-        patience_s = self._timeout_s
+        patience_s = self._connection.patience_s
         while True:
             left_s = max(deadline - time.monotonic(), 0)
-            request = build(api.Wait, id=job, wait_s=min(left_s, _POLL_S))
+            request = build(api.Wait, id=job, wait_s=min(left_s, poll_s))
             status = await self._ask("wait", request, JobStatus, request.wait_s, patience_s)
+            if progress:
+                progress(status)
             if status.state.ended:
                 return status
             if time.monotonic() >= deadline:
                 raise VoleryError("timeout", f"job {job} is still {status.state}: {status.reason}")
-            patience_s = max(self._timeout_s, min(left_s, _OUTAGE_S))
+            patience_s = max(self._connection.patience_s, min(left_s, _OUTAGE_S))
 
     async def logs(
         self,
@@ -107,7 +175,7 @@ class AsyncClient:
             follow=follow,
             wait_s=_POLL_S if follow else 0,
         )
-        patience_s = self._timeout_s
+        patience_s = self._connection.patience_s
         while True:
             page = await self._ask("logs", request, api.LogPage, request.wait_s + 1, patience_s)
             for chunk in page.chunks:
@@ -115,11 +183,40 @@ class AsyncClient:
             if page.cursor is None:
                 return
             request = request.model_copy(update={"cursor": page.cursor})
-            patience_s = max(self._timeout_s, _OUTAGE_S if follow else 0)
+            patience_s = max(self._connection.patience_s, _OUTAGE_S if follow else 0)
 
-    async def cancel(self, job: int) -> JobStatus:
-        """Have the job stopped. It ends once its processes are gone, which `wait` waits for."""
-        return await self._ask("cancel", build(api.AboutJob, id=job), JobStatus)
+    async def fetch(
+        self,
+        job: int,
+        into: str | os.PathLike[str],
+        *,
+        task: int | None = None,
+        progress: "Progress | None" = None,
+    ) -> "Fetched":
+        """Copy the results of the ended tasks into a folder; an array's, to a subfolder each."""
+        from volery.files import fetching, parcels
+
+        link, progress = await self._connection.store(), progress or parcels.unwatched
+        return await fetching.fetch(link, job, Path(into), task=task, progress=progress)
+
+    async def discard(self, job: int) -> None:
+        """Drop an ended job's results from the store."""
+        from volery.files import fetching
+
+        await fetching.discard(await self._connection.store(), job)
+
+    async def cancel(self, job: int, *, tasks: str | int | None = None) -> JobStatus:
+        """Have the job stopped, or only some `tasks`, such as "3,10-19".
+
+        It ends once its processes are gone, which `wait` waits for.
+        """
+        request = build(api.Cancel, id=job, tasks=tasks)
+        return await self._ask("cancel", as_sent(request), JobStatus)
+
+    async def retry(self, job: int) -> JobStatus:
+        """Run the job's failures again, under the same id."""
+        request = build(api.Retry, id=job, key=new_key())
+        return await self._ask("retry", request, JobStatus)
 
     async def jobs(
         self,
@@ -179,33 +276,7 @@ class AsyncClient:
 
         return await fetch(lambda request, reply: self._ask("topology", request, reply))
 
-    async def _connected(self) -> Bus:
-        async with self._connecting:
-            self._bus = self._bus or await Bus.connect(self._credential, "client")
-        return self._bus
 
-    async def _ask(
-        self,
-        verb: str,
-        request: Message | bytes,
-        reply: type[M],
-        wait_s: float = 0,
-        patience_s: float | None = None,
-    ) -> M:
-        """`wait_s` is how long the service may hold the request before it answers."""
-        bus = self._bus or await self._connected()
-        subject = subjects.api(self._credential.user, verb)
-        give_up_at = time.monotonic() + (patience_s or self._timeout_s)
-        try_s = _FIRST_TRY_S
-        while True:
-            try:
-                answer = await bus.request(subject, request, reply, wait_s + try_s)
-            except VoleryError as error:
-                if error.code != "unavailable" or time.monotonic() >= give_up_at:
-                    raise
-                bus.note_silence()
-            else:
-                bus.note_answer()
-                return answer
-            await asyncio.sleep(_RESEND_PAUSE_S)
-            try_s = min(try_s + 0.1, _LONGEST_TRY_S)
+def connection_of(client: AsyncClient) -> Connection:
+    """For the parts of Volery that are built on a client. It is no part of the public surface."""
+    return client._connection

@@ -3,8 +3,14 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterator
+from typing import Annotated
+
+import typer
 
 from volery.errors import VoleryError
+
+Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
+Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

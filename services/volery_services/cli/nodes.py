@@ -6,7 +6,7 @@ import typer
 
 from volery.blocking import Client
 from volery.status import NodeStatus
-from volery.units import Size
+from volery.units import Rate, Size
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
@@ -14,6 +14,9 @@ app = typer.Typer()
 
 Node = Annotated[str, typer.Argument(metavar="NODE")]
 Reason = Annotated[str | None, typer.Option(help="Shown beside the node's state.")]
+
+_RESOURCES = ("MEMORY", "GPUS", "DISK", "BANDWIDTH", "RESOURCES", "DATA")
+"""Each has a column if some node offers it."""
 
 
 @app.command()
@@ -23,8 +26,11 @@ def nodes(json: JsonFlag = False) -> None:
         found = client.nodes()
     if json:
         print_json(found)
-    else:
-        print_table(("NAME", "HOST", "STATE", "CPUS", "MEMORY", "REASON"), map(_row, found))
+        return
+    rows = [_row(node) for node in found]
+    offered = [name for name in _RESOURCES if any(row[name] for row in rows)]
+    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "REASON"]
+    print_table(header, ([row[name] or "-" for name in header] for row in rows))
 
 
 @app.command()
@@ -60,16 +66,29 @@ def remove(node: Node) -> None:
         client.remove(node)
 
 
-def _row(node: NodeStatus) -> tuple[str, ...]:
-    memory = f"{Size(node.memory_bytes_used)} of {Size(node.memory_bytes)}"
-    return (
-        node.name,
-        node.host,
-        node.state,
-        f"{node.cpus_used:g} of {node.cpus:g}",
-        memory,
-        node.reason,
+def _row(node: NodeStatus) -> dict[str, str]:
+    counters = (
+        f"{name} {_share(node.resources_used.get(name, 0), count)}"
+        for name, count in sorted(node.resources.items())
+        if count
     )
+    return {
+        "NAME": node.name,
+        "HOST": node.host,
+        "STATE": node.state,
+        "CPUS": f"{node.cpus_used:g} of {node.cpus:g}",
+        "MEMORY": _share(Size(node.memory_bytes_used), Size(node.memory_bytes)),
+        "GPUS": _share(node.gpus_used, node.gpus),
+        "DISK": _share(Size(node.disk_bytes_used), Size(node.disk_bytes)),
+        "BANDWIDTH": _share(Rate(node.bandwidth_used), Rate(node.bandwidth)),
+        "RESOURCES": ", ".join(counters),
+        "DATA": ", ".join(node.data),
+        "REASON": node.reason,
+    }
+
+
+def _share(used: int, offered: int) -> str:
+    return f"{used!s} of {offered!s}" if offered else ""
 
 
 def _tell(node: NodeStatus) -> None:

@@ -5,38 +5,47 @@ import contextlib
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
-from volery.client import AsyncClient
+from volery.client import AsyncClient, connection_of
+from volery.draft import Draft, Packer
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, find_home
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
 from volery.status import JobState
-from volery_services.cli.jobs import write_chunk
+from volery_services.cli.output import Labels, write
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
 
 
-def run_in_foreground(spec: JobSpec) -> int:
+def run_in_foreground(fields: dict[str, Any], label: bool) -> int:
     """Return the exit code for the command."""
-    return asyncio.run(_run(spec))
+    return asyncio.run(_run(fields, label))
 
 
-async def _run(spec: JobSpec) -> int:
-    async with _cluster_for(spec) as credential, AsyncClient(credential) as client:
+async def _run(fields: dict[str, Any], label: bool) -> int:
+    draft = Draft.of(fields)
+    async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
+        # The upload comes first and alone, since a signal during it need only end us.
+        spec = await Packer(await connection_of(client).store(), None).pack(draft)
+        earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
         job = await client.submit(spec)
+        if earlier and job <= earlier[0].id:
+            say(f"this key was used for job {job}, so that job is shown, and no new one is made")
         async with asyncio.TaskGroup() as group:
             aside = [
                 group.create_task(_cancel_when(stopped, client, job)),
                 group.create_task(_explain_waiting(client, job)),
             ]
-            await _stream(client, job)
+            await _stream(client, job, label)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
             for task in aside:
                 task.cancel()
+        _restore_signals()
     if status.state is JobState.COMPLETED:
         return 0
     if status.reason != f"exited with code {status.exit_code}":
@@ -59,6 +68,11 @@ def _first_stop_signal() -> asyncio.Future[int]:
     return first
 
 
+def _restore_signals() -> None:
+    for number in stop_signals():
+        asyncio.get_running_loop().remove_signal_handler(number)
+
+
 async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: int) -> None:
     await stopped
     with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
@@ -66,17 +80,18 @@ async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: i
     await client.cancel(job)
 
 
-async def _stream(client: AsyncClient, job: int) -> None:
-    latest = (0, 1)
+async def _stream(client: AsyncClient, job: int, label: bool) -> None:
+    latest, labels = (0, 1), Labels()
     async for chunk in client.logs(job, attempt=1, follow=True):
         try:
             if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
                 say(f"output of attempt {chunk.attempt} follows")
             latest = (chunk.task, chunk.attempt)
-            write_chunk(chunk)
+            write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
         except OSError:  # As in a pipeline, a job whose reader has gone should end.
             await client.cancel(job)
             raise
+    write(labels.finish())
 
 
 async def _explain_waiting(client: AsyncClient, job: int) -> None:

@@ -1,0 +1,114 @@
+"""`volery status` and `volery jobs`: jobs as people read them."""
+
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from volery.blocking import Client
+from volery.status import AttemptStatus, Failures, JobState, JobStatus
+from volery.units import Size, format_seconds
+from volery_services.cli.flags import Job
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable
+
+app = typer.Typer()
+
+_HOSTS_SHOWN = 16
+
+
+@app.command()
+def status(job: Job, json: JsonFlag = False) -> None:
+    """Show a job's state, the reason for it, its failures and its attempts."""
+    with Client() as client:
+        found = client.status(job)
+    if json:
+        return print_json(found)
+    print_table((), _facts(found))
+    for failures in found.failures:
+        _print_failures(failures)
+    if len(found.attempts) > 1:
+        print()
+        header = ("TASK", "ATTEMPT", "STATE", "NODES", "CPU TIME", "PEAK MEMORY", "REASON")
+        print_table(header, map(_attempt_row, found.attempts))
+    return None
+
+
+@app.command()
+def jobs(
+    state: Annotated[list[JobState] | None, typer.Option(help="Only jobs in this state.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the latest so many.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """List the jobs that are kept, oldest first."""
+    with Client() as client:
+        found = client.jobs(user=user, states=state or (), limit=limit)
+    if json:
+        return print_json(found)
+    return print_table(
+        ("ID", "NAME", "USER", "STATE", "TIME", "REASON"),
+        ((job.id, job.name, job.user, job.state, _run_time(job), job.reason) for job in found),
+    )
+
+
+def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
+    yield "job", f"{job.id} ({job.name}), by {job.user}"
+    yield "state", job.state
+    yield "reason", job.reason
+    if job.exit_code is not None:
+        yield "exit code", job.exit_code
+    if sum(job.tasks.values()) > 1:
+        yield "tasks", ", ".join(f"{n:,} {state}" for state, n in job.tasks.items() if n)
+    yield "submitted", f"{datetime.fromtimestamp(job.submitted_at):%Y-%m-%d %H:%M:%S}"
+    if job.started_at is not None:
+        yield "waited", format_seconds(job.started_at - job.submitted_at)
+        yield "ran", _run_time(job)
+    if len(job.attempts) == 1 and job.attempts[0].cpu_s is not None:
+        yield from zip(("CPU time", "peak memory"), _use(job.attempts[0]), strict=True)
+    if job.hosts:
+        yield "hosts", _some(job.hosts)
+    if len(job.hosts) > 1 and len(job.attempts[-1].nodes) > 1:
+        yield "diameter", _diameter(job)
+    if job.in_scratch:
+        yield "folder", "its scratch folder, as the node lacks the submitter's"
+
+
+def _print_failures(failures: Failures) -> None:
+    print(f"\n{failures.count:,} failed: {printable(failures.reason)}")
+    print_table((), ((f"  task {failed.task}", failed.entry or "") for failed in failures.first))
+    if others := failures.count - len(failures.first):
+        print(f"  and {others:,} more")
+
+
+def _attempt_row(attempt: AttemptStatus) -> tuple[object, ...]:
+    nodes = _some(attempt.nodes)
+    return (attempt.task, attempt.attempt, attempt.state, nodes, *_use(attempt), attempt.reason)
+
+
+def _use(attempt: AttemptStatus) -> tuple[str, str]:
+    return (
+        "-" if attempt.cpu_s is None else format_seconds(attempt.cpu_s),
+        str(Size(attempt.peak_memory_bytes)) if attempt.peak_memory_bytes else "-",
+    )
+
+
+def _diameter(job: JobStatus) -> str:
+    if job.diameter_us is None:
+        return "unknown: these hosts had not been measured"
+    if job.measured_at is None:
+        return f"{format_seconds(job.diameter_us / 1e6)}, estimated"
+    age = format_seconds(max(time.time() - job.measured_at, 0))
+    return f"{format_seconds(job.diameter_us / 1e6)}, measured {age} ago"
+
+
+def _run_time(job: JobStatus) -> str:
+    if job.started_at is None:
+        return "-"
+    return format_seconds(max((job.ended_at or time.time()) - job.started_at, 0))
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _HOSTS_SHOWN} more" if len(names) > _HOSTS_SHOWN else ""
+    return ", ".join(names[:_HOSTS_SHOWN]) + more

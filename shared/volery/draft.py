@@ -1,0 +1,131 @@
+"""A job between its user and the bus: checked first, and only then is its luggage uploaded."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from pydantic import ValidationError
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.spec import DEPENDENCY_FIELDS, JobSpec, Text
+from volery.wire import Request, build
+
+if TYPE_CHECKING:
+    from volery.files.link import StoreLink
+    from volery.files.parcels import Progress
+
+LUGGAGE = ("send", "requirements", "each_line")
+"""What is given as files or lines on this machine, and may have to go through the store."""
+LISTS = ("send", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
+"""Fields for which one value may stand in place of a list."""
+
+
+class _Paths(Request):
+    send: tuple[Text, ...] = ()
+    requirements: Text | None = None
+
+
+class Draft(NamedTuple):
+    spec: JobSpec
+    luggage: dict[str, Any]
+    base: Path | None = None
+    """Where the luggage's paths count from, if not from this folder."""
+
+    @classmethod
+    def of(
+        cls,
+        fields: Mapping[str, Any],
+        model: type[JobSpec] = JobSpec,
+        base: Path | None = None,
+        *,
+        strict: bool | None = None,
+    ) -> Self:
+        """`strict=False` takes numbers and truth values as text."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name in given.keys() & LISTS:
+            if isinstance(given[name], str | int | os.PathLike):
+                given[name] = [given[name]]
+        luggage = {name: given.pop(name) for name in LUGGAGE if name in given}
+        if "each_line" in luggage:
+            given["each_line"] = [""]  # A stand-in, so that conflicts show before an upload.
+            luggage["each_line"] = _lines(luggage["each_line"])
+        try:
+            if paths := {name: luggage[name] for name in luggage.keys() & _Paths.model_fields}:
+                luggage |= _Paths.model_validate(paths).model_dump(include=set(paths))
+            return cls(model.model_validate(given, strict=strict), luggage, base)
+        except ValidationError as error:
+            raise VoleryError.from_validation(error) from None
+
+    @classmethod
+    def from_here(cls, command: Sequence[str] | JobSpec, fields: Mapping[str, Any]) -> Self:
+        """It has a key, which makes a resend safe, and starts in our folder where it can."""
+        given = _fields_set(command) if isinstance(command, JobSpec) else {"command": command}
+        given |= {name: value for name, value in fields.items() if value is not None}
+        return cls.of({"key": new_key(), **surroundings()} | given)
+
+
+class Packer:
+    """Uploads luggage, or with no link only reads it. What several jobs share is read once."""
+
+    def __init__(self, link: "StoreLink | None", progress: "Progress | None") -> None:
+        self._link = link
+        self._progress = progress
+        self._packed: dict[object, dict[str, object]] = {}
+
+    async def pack(self, draft: Draft) -> JobSpec:
+        if not draft.luggage:
+            return draft.spec
+        fields = _fields_set(draft.spec) | {"each_line": ()}
+        for name, given in draft.luggage.items():
+            fields |= await self._pack(name, given, draft.base)
+        return build(type(draft.spec), **fields)
+
+    async def _pack(self, name: str, given: Any, base: Path | None) -> dict[str, object]:
+        from volery.files.parcels import unwatched
+        from volery.files.sending import luggage
+
+        if (key := (name, given, base)) not in self._packed:
+            self._packed[key] = await luggage(
+                self._link, base=base, progress=self._progress or unwatched, **{name: given}
+            )
+        return self._packed[key]
+
+
+def surroundings(folder: Path | None = None) -> dict[str, str | None]:
+    return {"submit_dir": str(folder or os.getcwd()), "submit_path": os.environ.get("PATH")}
+
+
+def new_key() -> str:
+    return secrets.token_hex(12)
+
+
+def as_sent(request: Request) -> bytes:
+    payload = request.model_dump_json(exclude_defaults=True).encode()
+    if isinstance(request, JobSpec):
+        limits.check_request_size(len(payload))
+    return payload
+
+
+@contextlib.contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    """Begin a refusal with what it is about."""
+    try:
+        yield
+    except VoleryError as error:
+        raise VoleryError(error.code, f"{culprit}: {error.message}") from None
+
+
+def _fields_set(spec: JobSpec) -> dict[str, Any]:
+    return {name: value for name, value in spec if value != type(spec).model_fields[name].default}
+
+
+def _lines(given: Any) -> Path | Iterable[object]:
+    if isinstance(given, str | os.PathLike):
+        return Path(given)
+    if not isinstance(given, Iterable) or isinstance(given, Mapping | bytes):
+        raise VoleryError("invalid", "each_line: expected a file's path, or a list of lines")
+    return (str(item) if isinstance(item, int | float | Path) else item for item in given)

@@ -1,0 +1,62 @@
+"""A graph on its way to the bus. All of it is checked before any of it is uploaded."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from volery import limits
+from volery.draft import Draft, Packer, as_sent, blaming, new_key, surroundings
+from volery.errors import VoleryError
+from volery.graph import Graph, GraphJob
+from volery.jobfile import reading
+from volery.wire import build
+
+
+class GraphDraft(NamedTuple):
+    drafts: list[Draft]
+    titles: list[str]
+    """How a refusal names each job."""
+    shared: dict[str, Any]
+    """The fields of the `Graph`, but for its jobs."""
+
+    @classmethod
+    def of(
+        cls, jobs: str | os.PathLike[str] | Iterable[Mapping[str, Any]], key: str | None
+    ) -> Self:
+        if not isinstance(jobs, str | os.PathLike):
+            return cls._checked(list(jobs), key, file=None)
+        with blaming(jobs):
+            return cls._checked(reading.read(Path(jobs)), key, Path(jobs))
+
+    @classmethod
+    def _checked(cls, jobs: Any, key: str | None, file: Path | None) -> Self:
+        if len(jobs) > limits.JOBS_PER_GRAPH:
+            cause = f"{len(jobs):,} jobs are over the limit of {limits.JOBS_PER_GRAPH:,}"
+            raise VoleryError("too_large", cause)
+        folder = file and reading.folder_of(file)
+        titles = [reading.title_of(job, place) for place, job in enumerate(jobs)]
+        drafts, size = [], 0
+        for job, title in zip(jobs, titles, strict=True):
+            with blaming(title):
+                drafts.append(Draft.of(job, GraphJob, folder, strict=False if file else None))
+                size += len(as_sent(drafts[-1].spec))
+            _check_size(size)
+        shared = {"key": new_key() if key is None else key, **surroundings(folder)}
+        build(Graph, jobs=[draft.spec for draft in drafts], **shared)
+        return cls(drafts, [f"{file}: {title}" if file else title for title in titles], shared)
+
+    async def pack(self, packer: Packer) -> bytes:
+        jobs = []
+        for draft, title in zip(self.drafts, self.titles, strict=True):
+            with blaming(title):
+                jobs.append(await packer.pack(draft))
+        payload = as_sent(build(Graph, jobs=jobs, **self.shared))
+        _check_size(len(payload))
+        return payload
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MESSAGE_BYTES:
+        cause = f"as JSON, the jobs take over the limit of {limits.MESSAGE_BYTES:,} bytes"
+        raise VoleryError("too_large", cause)

@@ -1,0 +1,111 @@
+"""From a job file to the fields of each of its jobs, still as text."""
+
+import difflib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from volery import limits
+from volery.draft import LUGGAGE
+from volery.errors import VoleryError
+from volery.jobfile.syntax import Tree, from_json, from_yaml
+from volery.spec import DEPENDENCY_FIELDS, JobSpec
+from volery.units import Size
+
+VERSION = 1
+LARGEST = Size(4 * limits.MIB)
+
+_FILLED_IN = {"files", "packages", "calls", "stored_lines", "submit_dir", "submit_path", "key"}
+FIELDS = tuple(
+    name for name in JobSpec.model_fields | dict.fromkeys(LUGGAGE) if name not in _FILLED_IN
+)
+
+_SECTIONS = ("$schema", "version", "defaults", "jobs")
+_LONGEST_ID = 19
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST + 1)
+    except OSError as error:
+        raise VoleryError("invalid", str(error.strerror)) from None
+    if len(data) > LARGEST:
+        raise VoleryError("too_large", f"it is over the limit of {LARGEST}")
+    try:
+        parse = from_json if path.suffix.lower() == ".json" else from_yaml
+        return list(jobs_in(parse(data.decode("utf-8-sig")), folder_of(path)))
+    except UnicodeError:
+        raise VoleryError("invalid", "it is not UTF-8 text") from None
+    except ValueError as error:
+        raise VoleryError("invalid", str(error)) from None
+
+
+def folder_of(path: Path) -> Path:
+    """Where the file's paths count from. A pipe has no folder, so for it they count from ours."""
+    is_stream = path.parts[:2] in (("/", "dev"), ("/", "proc")) and path.parts[2:3] != ("shm",)
+    return Path(os.path.abspath("." if is_stream else path.parent))
+
+
+def jobs_in(tree: Tree, folder: Path) -> Iterator[dict[str, Any]]:
+    if not isinstance(tree, dict):
+        raise ValueError("expected a mapping that has a list of `jobs`")
+    _check_names(tree, _SECTIONS)
+    if tree.get("version") not in (None, str(VERSION)):
+        raise ValueError(f"version: this release of Volery reads only version {VERSION}")
+    if not (jobs := tree.get("jobs")) or not isinstance(jobs, list):
+        raise ValueError("jobs: expected a list of jobs, each with its `name` and `command`")
+    defaults = _fields(tree.get("defaults") or {}, "defaults")
+    given = [_fields(job, title_of(job, place)) for place, job in enumerate(jobs)]
+    names = {name for job in given if isinstance(name := job.get("name"), str)}
+    for job in given:
+        yield _resolved(_with_defaults(job, defaults), names, folder)
+
+
+def title_of(job: object, place: int) -> str:
+    name = job.get("name") if isinstance(job, dict) else None
+    return f"job {name:.64}" if name and isinstance(name, str) else f"job number {place + 1}"
+
+
+def _fields(job: Tree, title: str) -> dict[str, Tree]:
+    try:
+        if not isinstance(job, dict):
+            raise ValueError("expected a mapping of fields")
+        _check_names(job, FIELDS)
+        if isinstance(job.get("command"), str):
+            raise ValueError("command: expected a list, as in [echo, hi]; shell text is a `script`")
+    except ValueError as error:
+        raise ValueError(f"{title}: {error}") from None
+    return job
+
+
+def _check_names(given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name[:64].lower(), known, n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise ValueError(f"{name:.64}: unknown field{hint}")
+
+
+def _with_defaults(job: dict[str, Tree], defaults: dict[str, Tree]) -> dict[str, Tree]:
+    """A job's mapping, such as its `env`, adds to the default one. Any other value replaces."""
+    fields = defaults | job
+    for name, own in job.items():
+        if isinstance(own, dict) and isinstance(shared := defaults.get(name), dict):
+            fields[name] = shared | own
+    return fields
+
+
+def _resolved(job: dict[str, Any], names: set[str], folder: Path) -> dict[str, Any]:
+    def name_or_id(text: Any) -> Any:
+        is_number = isinstance(text, str) and text.isdecimal() and len(text) <= _LONGEST_ID
+        return int(text) if is_number and text not in names else text
+
+    for field in job.keys() & {*DEPENDENCY_FIELDS, "near"}:
+        given = job[field]
+        job[field] = list(map(name_or_id, given)) if isinstance(given, list) else name_or_id(given)
+    for field in job.keys() & {"cwd", "checkpoint_dir"}:
+        if isinstance(job[field], str):
+            job[field] = os.path.normpath(folder / job[field])
+    return job
