@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.api import LogCursor
-from volery.protocol import OutputChunk, Source
+from volery.protocol import OutputChunk
+from volery.runtime.custody import Source
 from volery_services.store.reading import Reading
 
 TOKEN = "0" * 16
@@ -21,7 +22,7 @@ def read(data, spans):
         )
         chunks += reading.take(sequence, chunk)
         cursor = reading.cursor
-    chunks += Reading(source, cursor).finish()
+    chunks += Reading(source, cursor).finish(0)
     return [b"".join(c.data for c in chunks if c.stream == name) for name in ("stdout", "stderr")]
 
 

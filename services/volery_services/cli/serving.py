@@ -112,9 +112,16 @@ def _runner(name: str, home: Path, settings: Settings, node: NodeOptions) -> Run
             return detector.run
         case "store":
             from volery_services.store import service as store
+            from volery_services.store.catalogue import Terms
 
-            keep_s = settings.keep_output.total_seconds()
-            return lambda bus: store.run(bus, int(settings.output_store_size), keep_s)
+            terms = Terms(
+                size=settings.file_store_size,
+                quota=settings.file_quota,
+                keep_s=settings.keep_files.total_seconds(),
+                min_free_disk=settings.min_free_disk,
+            )
+            size, keep_s = int(settings.output_store_size), settings.keep_output.total_seconds()
+            return lambda bus: store.run(bus, size, keep_s, terms, home / "bus")
         case "topology":
             from volery_services.topology import service as topology
 

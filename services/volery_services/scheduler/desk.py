@@ -8,10 +8,11 @@ from nats.aio.msg import Msg
 from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
-from volery.protocol import Commit, Join, Locate, Located, Report, Verdicts
+from volery.protocol import Commit, Join, Report, Verdicts
 from volery.wire import Problem, decode, encode, encode_error
-from volery_services.scheduler import checkpoints, sources
+from volery_services.scheduler import checkpoints
 from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.custody import QUESTIONS
 from volery_services.scheduler.verbs import VERBS, Later
 from volery_services.scheduler.waiters import Waiters
 
@@ -23,7 +24,7 @@ SUBJECTS = (
     subjects.from_any_node(Report.kind),
     subjects.from_any_node(Commit.kind),
     subjects.internal(Verdicts.kind),
-    subjects.internal("locate"),
+    *map(subjects.internal, QUESTIONS),
 )
 
 
@@ -72,8 +73,11 @@ class Desk:
                 self._owed.append((message, lambda: committed))
             case [_, "internal", Verdicts.kind]:
                 scheduler.on_verdicts(decode(Verdicts, payload))
-            case _:
-                self._owed.append((message, partial(self._locate, decode(Locate, payload))))
+            case [_, "internal", topic]:
+                model, answer = QUESTIONS[topic]
+                self._owed.append(
+                    (message, partial(answer, scheduler.state, decode(model, payload)))
+                )
 
     def _on_request(self, message: Msg, user: str, verb: str) -> None:
         if verb != "graph":  # The bus bounds a graph, and each of its jobs is checked alone.
@@ -89,9 +93,6 @@ class Desk:
             self._waiters.add(request.id, (message, reply), until)
         else:
             self._owed.append((message, reply))
-
-    def _locate(self, request: Locate) -> Located:
-        return Located(source=sources.locate(self._scheduler.state.job(request.job), request))
 
     def _refuse(self, message: Msg, error: VoleryError) -> None:
         if message.reply:

@@ -1,32 +1,47 @@
 """Tells the store which attempt's output a reader should get next."""
 
+from volery import limits
 from volery.errors import VoleryError
-from volery.protocol import Locate, Source
-from volery_services.scheduler.jobs import Job
+from volery.runtime.custody import Locate, Source
+from volery_services.scheduler.jobs import Attempt, Job
 
 _TASKS_PER_LOOK = 2_000
+_SOURCES_PER_LOOK = 256
+_BYTES_PER_LOOK = limits.MIB
 
 
-def locate(job: Job, request: Locate) -> Source | None:
-    """None when there is nothing further to read."""
+def positions(job: Job, first_task: int, only_this_task: bool) -> range:
     count = max(job.size, len(job.table))  # Replicas that were scaled away have output too.
-    first = job.indices.position(request.task)
-    if request.only_this_task and (request.task not in job.indices or first >= count):
-        raise VoleryError("not_found", f"job {job.id} has no task {request.task}")
-    stop = first + 1 if request.only_this_task else count
+    first = job.indices.position(first_task)
+    if only_this_task and (first_task not in job.indices or first >= count):
+        raise VoleryError("not_found", f"job {job.id} has no task {first_task}")
+    return range(first, first + 1 if only_this_task else count)
+
+
+def locate(job: Job, request: Locate) -> list[Source]:
+    """Empty when there is nothing further to read."""
+    if (request.rank or 0) >= job.spec.rank_count:
+        raise VoleryError("not_found", f"job {job.id} has no rank {request.rank}")
+    wanted = positions(job, request.task, request.only_this_task)
     if not request.follow or job.abandoned:  # What has never been placed has nothing to read.
-        stop = min(stop, max(len(job.table), job.cursor))
-    for position in range(first, stop):
+        wanted = range(wanted.start, min(wanted.stop, len(job.table)))
+    must_exist = request.only_this_task or max(job.size, len(job.table)) == 1
+    found: list[Source] = []
+    size = 0
+    for looks, position in enumerate(wanted):
         task = job.indices[position]
         resume_at = request.resume_at if task == request.task else None
         if request.attempt and not request.follow and not resume_at:
-            _check_attempt(job, position, request.attempt, request.only_this_task or count == 1)
-        if source := _source(job, position, resume_at or request.attempt, request.follow):
-            return source
-        if position - first >= _TASKS_PER_LOOK:  # The store asks again, and others get a turn.
-            ranks = job.spec.rank_count
-            return Source(task=task, attempt=0, token=None, ranks=ranks, over=True, last=True)
-    return None
+            _check_attempt(job, position, request.attempt, must_exist)
+        if source := _source(job, position, resume_at or request.attempt, request):
+            found.append(source)
+            is_final = source.last or (source.over and not request.follow)
+            size += source.output_bytes
+            if not is_final or len(found) >= _SOURCES_PER_LOOK or size >= _BYTES_PER_LOOK:
+                break
+        elif looks >= _TASKS_PER_LOOK:  # The store asks again, and others get a turn.
+            return [*found, Source(task=task, attempt=0, token=None, ranks=1, over=True, last=True)]
+    return found
 
 
 def _check_attempt(job: Job, position: int, number: int, must_exist: bool) -> None:
@@ -37,7 +52,7 @@ def _check_attempt(job: Job, position: int, number: int, must_exist: bool) -> No
         raise VoleryError("not_found", f"attempt {number} of task {task} is no longer kept")
 
 
-def _source(job: Job, position: int, wanted: int | None, follow: bool) -> Source | None:
+def _source(job: Job, position: int, wanted: int | None, request: Locate) -> Source | None:
     """The task's latest attempt, or else the first that is still known from `wanted` on."""
     task, row = job.indices[position], job.table[position]
     running = job.running.get(task)
@@ -45,6 +60,8 @@ def _source(job: Job, position: int, wanted: int | None, follow: bool) -> Source
     latest = running.number if running else row.attempt
 
     def found(number: int, token: str | None, *, over: bool, output_bytes: int = 0) -> Source:
+        is_of_one = request.rank is not None and job.spec.rank_count > 1
+        own = _written_by(job.history, token, request.rank or 0) if is_of_one else output_bytes
         return Source(
             task=task,
             attempt=number,
@@ -52,11 +69,12 @@ def _source(job: Job, position: int, wanted: int | None, follow: bool) -> Source
             ranks=job.spec.rank_count,
             over=over,
             last=task_ended and number == latest,
-            output_bytes=output_bytes,
+            output_bytes=output_bytes if own is None else own,
+            counts_other_ranks=own is None,
         )
 
     if (wanted or max(latest, 1)) > latest:
-        return found(latest + 1, None, over=False) if follow and not task_ended else None
+        return found(latest + 1, None, over=False) if request.follow and not task_ended else None
     for old in job.history if wanted else ():
         if old.task == task and old.number >= (wanted or 0):
             return found(old.number, old.token, over=True, output_bytes=old.output_bytes)
@@ -65,3 +83,9 @@ def _source(job: Job, position: int, wanted: int | None, follow: bool) -> Source
     if row.ending and row.ending.exit_code == 0 and not row.output_bytes:
         return None  # Spares the store a look-up for each silent task of an array.
     return found(row.attempt, row.token, over=True, output_bytes=row.output_bytes)
+
+
+def _written_by(history: list[Attempt], token: str | None, rank: int) -> int | None:
+    """Of attempts that have left the history, only the sum over all ranks is kept."""
+    end = next((old.ranks[rank].end for old in history if old.token == token), None)
+    return end.output_bytes if end else None

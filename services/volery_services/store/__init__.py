@@ -1,1 +1,1 @@
-"""The store: keeps output in JetStream for agents and users, who have no rights there."""
+"""The store: keeps output and files for agents and users, who have no rights in JetStream."""

@@ -1,7 +1,8 @@
 """Turns stored chunks, which may repeat or have expired, into each byte once and in order. Pure."""
 
 from volery.api import LogCursor
-from volery.protocol import OutputChunk, Source
+from volery.protocol import OutputChunk
+from volery.runtime.custody import Source
 from volery.status import LogChunk, StreamName
 
 
@@ -21,6 +22,12 @@ class Reading:
             task=source.task, attempt=source.attempt, sequence=self.sequence, offsets=self._offsets
         )
 
+    @property
+    def is_whole(self) -> bool:
+        """A rank that was lost has no count, so only the count of a lone rank shows the end."""
+        source = self.source
+        return source.ranks == 1 and 0 < source.output_bytes == sum(self._offsets.values())
+
     def take(self, sequence: int, chunk: OutputChunk) -> list[LogChunk]:
         self.sequence = sequence + 1
         key = f"{chunk.rank}.{chunk.stream}"
@@ -30,9 +37,12 @@ class Reading:
         taken = [self._chunk(chunk.rank, chunk.stream, fresh)] if fresh else []
         return self._gap(chunk.rank, chunk.offset - offset) + taken
 
-    def finish(self) -> list[LogChunk]:
-        """When all ranks of an attempt that is over have been read: a mark for what never came."""
-        return self._gap(0, self.source.output_bytes - sum(self._offsets.values()))
+    def finish(self, rank: int) -> list[LogChunk]:
+        """When an attempt that is over has been read: a mark for what never came."""
+        if self.source.counts_other_ranks and self.source.output_bytes:
+            mark = b"[volery: the output of all ranks has expired or could not be stored]\n"
+            return [self._chunk(rank, "stderr", mark)]
+        return self._gap(rank, self.source.output_bytes - sum(self._offsets.values()))
 
     def _gap(self, rank: int, missing: int) -> list[LogChunk]:
         if missing <= 0:

@@ -23,7 +23,16 @@ class Kind(StrEnum):
     RESULTS = "results"
     """Named by the rank's key."""
     CHECKPOINT = "checkpoint"
-    """Named by the rank's key and the number of its commit."""
+    """Named by the rank's key, the number of its commit and its digest."""
+
+
+def is_small(chunks: list[tuple[str, int]]) -> bool:
+    """Such a parcel travels inside the messages about it, and is stored inside its record."""
+    return len(chunks) == 1 and chunks[0][1] <= limits.SMALL_PARCEL_BYTES
+
+
+def checkpoint_name(rank_key: str, number: int, digest: str) -> str:
+    return f"{rank_key}.{number}.{digest}"
 
 
 class ForRank(Request):
@@ -40,7 +49,7 @@ class Keep(ForRank):
     number: Count = 0
     chunks: Chunks
     data: Blob | None = None
-    """The whole of a parcel of one small chunk, which then needs no `put`."""
+    """The whole parcel, if it is small."""
 
 
 class Missing(Message):
@@ -55,7 +64,7 @@ class Put(ForRank):
 
 class Open(ForRank):
     kind: Kind
-    name: Annotated[str, Field(max_length=100)]
+    name: Annotated[str, Field(max_length=128)]
 
 
 class Contents(Message):

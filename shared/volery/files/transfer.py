@@ -2,20 +2,23 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import TypeVar
 
-from volery import api, limits
+from volery import api
 from volery.errors import VoleryError
 from volery.files.link import StoreLink, Window
 from volery.files.listing import damaged
-from volery.files.messages import Contents, Get, Keep, Kind, Missing, Open, Put
+from volery.files.messages import Contents, Get, Keep, Kind, Missing, Open, Put, is_small
 from volery.files.parcels import Parcel, Progress, digest_of, name_of, off_loop, unwatched
 
 T = TypeVar("T")
 
-_ROUNDS = 4
+_MOST_SETBACKS = 3
+_REMIND_S = 20
+"""The store holds the chunks of an unfinished parcel for as long as it is asked about them."""
 
 
 async def upload(
@@ -27,28 +30,26 @@ async def upload(
 ) -> None:
     """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
 
-    def read(place: int) -> bytes:
-        if digest_of(data := parcel.read(place)) != parcel.chunks[place][0]:
-            raise VoleryError("conflict", "a file changed while it was being sent")
-        return data
-
     async def put(place: int) -> int:
-        data = await off_loop(read, place)
+        data = await off_loop(parcel.read, place)
         head = link.request(Put, digest=parcel.chunks[place][0])
         await link.ask("put", b"\n".join((head, data)), api.Done)
         return len(data)
 
-    is_small = len(parcel.chunks) == 1 and parcel.size <= limits.SMALL_PARCEL_BYTES
-    whole = read(0) if is_small else None
+    whole = parcel.read(0) if is_small(parcel.chunks) else None
     keep = link.request(Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole)
-    for _ in range(_ROUNDS):  # A store that takes over knows no chunk of an unfinished parcel.
-        if not (missing := (await link.ask("keep", keep, Missing)).chunks):
-            return
-        done, total = 0, sum(parcel.chunks[place][1] for place in missing)
+    total, fewest, setbacks = 0, parcel.size + 1, 0
+    while missing := (await link.ask("keep", keep, Missing)).chunks:
+        left = sum(parcel.chunks[place][1] for place in missing)
+        # A store that takes over knows no chunk of an unfinished parcel.
+        if (setbacks := setbacks + (left >= fewest)) > _MOST_SETBACKS:
+            raise VoleryError("unavailable", "the store keeps losing what is sent to it")
+        total, fewest, began_at = max(total, left), left, time.monotonic()
         async with contextlib.aclosing(_overlapped(put, missing, link.window)) as sizes:
             async for size in sizes:
-                progress("sending", done := done + size, total)
-    raise VoleryError("unavailable", "the store keeps losing what is sent to it")
+                progress("sending", total - (left := left - size), total)
+                if time.monotonic() - began_at > _REMIND_S:
+                    break
 
 
 class Download:

@@ -9,31 +9,17 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import NamedTuple, Self
 
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
-from volery.files.messages import Kind
+from volery.files.messages import Kind, checkpoint_name
 from volery.files.packing import Stream, everything_in, pack
 from volery.files.parcels import off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.protocol import Assignment, Commit, Committed
-
-
-class Ref(NamedTuple):
-    name: str
-    digest: str
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        name, _, digest = text.partition(":")
-        return cls(name, digest)
-
-    def __str__(self) -> str:
-        return f"{self.name}:{self.digest}"
 
 
 class InStore:
@@ -50,11 +36,11 @@ class InStore:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
         await upload(self._link, parcel, Kind.CHECKPOINT, number)
-        ref = Ref(f"{self._assignment.key}.{number}", parcel.digest)
+        ref = checkpoint_name(self._assignment.key, number, parcel.digest)
         await _log(self._link, self._assignment, number, ref)
 
-    async def restore(self, ref: Ref, folder: Path) -> None:
-        download = await Download.open(self._link, Kind.CHECKPOINT, ref.name, ref.digest)
+    async def restore(self, ref: str, folder: Path) -> None:
+        download = await Download.open(self._link, Kind.CHECKPOINT, ref, _digest_in(ref))
         await unpack(download.chunks(), folder)
 
 
@@ -67,20 +53,18 @@ class InFolder:
         self._shelf = shelf
 
     async def commit(self, folder: Path, number: int) -> None:
-        name = f"{self._assignment.key}.{number}"
         stream = await off_loop(Stream, everything_in(folder), None)
         await off_loop(self._shelf.mkdir, 0o700, parents=True, exist_ok=True)
         # Listed before the commit is accepted, so none of these is from a later attempt.
-        earlier = await off_loop(lambda: list(self._shelf.glob(f"*.{self._assignment.rank}.*")))
-        ref = Ref(name, await self._write(stream, self._shelf / name))
+        earlier = await off_loop(os.listdir, self._shelf)
+        ref = await self._write(stream, number)
         committed = await _log(self._link, self._assignment, number, ref)
-        kept = {name, *(Ref.parse(text).name for text in committed.kept)}
-        for path in earlier:
-            if path.name not in kept and path.name.split(".")[1] == str(self._assignment.rank):
-                await off_loop(remove, path)
+        for name in set(earlier).difference(committed.kept):
+            if name.split(".")[1:2] == [str(self._assignment.rank)]:
+                await off_loop(remove, self._shelf / name)
 
-    async def restore(self, ref: Ref, folder: Path) -> None:
-        path, digest = self._shelf / os.path.basename(ref.name), hashlib.sha256()
+    async def restore(self, ref: str, folder: Path) -> None:
+        path, digest = self._shelf / os.path.basename(ref), hashlib.sha256()
 
         async def chunks() -> AsyncGenerator[bytes, None]:
             def read() -> bytes:
@@ -94,32 +78,33 @@ class InFolder:
         if not await off_loop(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
         await unpack(chunks(), folder)
-        if digest.hexdigest() != ref.digest:
+        if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 
-    async def _write(self, stream: Stream, path: Path) -> str:
-        """Under another name first: a commit that is repeated must not spoil the one it repeats."""
-        partial, digest = path.with_name(f"{path.name}.partial"), hashlib.sha256()
+    async def _write(self, stream: Stream, number: int) -> str:
+        """The file takes its ref as its name once it is all on the disk."""
+        key, digest = self._assignment.key, hashlib.sha256()
+        partial = self._shelf / checkpoint_name(key, number, "partial")
 
-        def write(number: int) -> None:
-            digest.update(data := stream.read(number))
+        def write(place: int) -> None:
+            digest.update(data := stream.read(place))
             file.write(data)
 
-        def settle() -> None:
+        def settle() -> str:
             file.flush()
             os.fsync(file.fileno())
-            partial.replace(path)
+            path = partial.replace(self._shelf / checkpoint_name(key, number, digest.hexdigest()))
             for folder in path.parents[:3]:
                 _sync(folder)
+            return path.name
 
         try:
             with await off_loop(partial.open, "wb") as file:
-                for number in range(len(stream.sizes)):
-                    await off_loop(write, number)
-                await off_loop(settle)
+                for place in range(len(stream.sizes)):
+                    await off_loop(write, place)
+                return await off_loop(settle)
         finally:
             await off_loop(partial.unlink, missing_ok=True)
-        return digest.hexdigest()
 
 
 def clear_shelf(shelf: Path) -> None:
@@ -127,6 +112,10 @@ def clear_shelf(shelf: Path) -> None:
     remove(shelf)
     with contextlib.suppress(OSError):
         shelf.parent.rmdir()
+
+
+def _digest_in(ref: str) -> str:
+    return ref.rpartition(".")[2]
 
 
 def _sync(folder: Path) -> None:
@@ -137,6 +126,6 @@ def _sync(folder: Path) -> None:
         os.close(handle)
 
 
-async def _log(link: StoreLink, assignment: Assignment, number: int, ref: Ref) -> Committed:
-    commit = Commit(token=assignment.token, rank=assignment.rank, number=number, ref=str(ref))
+async def _log(link: StoreLink, assignment: Assignment, number: int, ref: str) -> Committed:
+    commit = Commit(token=assignment.token, rank=assignment.rank, number=number, ref=ref)
     return await link.ask(Commit.kind, commit, Committed)

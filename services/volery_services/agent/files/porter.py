@@ -120,8 +120,8 @@ class Porter:
             raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {spec.checkpoint_dir}")
         if assignment.checkpoint:
             async with self._doing("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
-                ref = checkpoints.Ref.parse(assignment.checkpoint)
-                await _place_of(link, assignment, note).restore(ref, folder / CHECKPOINT)
+                place = _place_of(link, assignment, note)
+                await place.restore(assignment.checkpoint, folder / CHECKPOINT)
         async with self._doing("its folder could not be written"):
             self._note(assignment, folder, cached=self._cache.used_by(assignment.key))
         return Prepared(env, path, entry)
@@ -212,7 +212,7 @@ def _first_note(assignment: Assignment, brief: Brief, entry: str | None) -> _Not
         job=brief.id,
         entry=entry and entry[:ENTRY_CHARACTERS],
         shelf=Path(shared, job_folder, str(assignment.task)) if shared else None,
-        commits_count=spec.checkpoint_by == "all" or assignment.rank == 0,
+        commits_count=assignment.rank < spec.committing_ranks,
     )
 
 

@@ -1,0 +1,154 @@
+"""Answers the store, which knows nothing of jobs: who may read what, and what is still needed."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from volery.errors import VoleryError
+from volery.files.messages import Kind, Outcome, Parent
+from volery.protocol import rank_key
+from volery.runtime import custody
+from volery.runtime.custody import Claim
+from volery.spec import JobSpec
+from volery.status import JobState
+from volery.wire import Message
+from volery_services.scheduler import sources
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.state import State
+
+_RANKS_PER_PAGE = 500
+_TASKS_PER_LOOK = 5_000
+
+
+def locate(state: State, request: custody.Locate) -> custody.Located:
+    return custody.Located(sources=sources.locate(state.job(request.job), request))
+
+
+def vouch(state: State, request: custody.Vouch) -> custody.Grant:
+    load = state.loads.get(request.node)
+    if not load or not (placed := load.ranks.get(rank_key(request.token, request.rank))):
+        raise VoleryError("denied", "this node has no such attempt, or it has been superseded")
+    job = state.jobs[placed[0].job]
+    spec = job.spec
+    whole = {*spec.after, *spec.after_any, *spec.after_failure}
+    parents = [
+        Parent(id=number, version=f"{parent.token}@{parent.ended_at}" if number in whole else None)
+        for number in sorted(spec.parents)
+        if (parent := state.jobs.get(number)) and parent.has_results and parent.user == job.user
+    ]
+    return custody.Grant(
+        user=job.user,
+        job=job.id,
+        job_token=job.token,
+        task=placed[0].task,
+        sent=_sent_with(spec),
+        parents=parents,
+    )
+
+
+def find_results(state: State, request: custody.FindResults) -> custody.FoundResults:
+    job = state.job(request.job)
+    if job.user != request.user:
+        raise VoleryError("denied", f"job {job.id} belongs to another user")
+    positions = sources.positions(job, request.task, request.only_this_task)
+    placed = range(positions.start, min(positions.stop, len(job.table) if job.has_results else 0))
+    attempts: list[tuple[int, str]] = []
+    next_task = None
+    for looks, position in enumerate(placed):
+        if looks >= _TASKS_PER_LOOK or len(attempts) * job.spec.rank_count >= _RANKS_PER_PAGE:
+            next_task = job.indices[position]
+            break
+        if (row := job.table[position]).has_results:
+            task = job.indices[position]
+            if job.ending_of(task) or position >= job.size:
+                attempts.append((task, row.token))
+    return custody.FoundResults(
+        job_token=job.token,
+        ranks=job.spec.rank_count,
+        has_many_tasks=job.spec.is_array or job.spec.service,
+        is_needed=_family_end(state, job.id) is None,
+        attempts=attempts,
+        next_task=next_task,
+    )
+
+
+def review(state: State, request: custody.Review) -> custody.Reviewed:
+    senders = _senders(state, [claim for claim in request.claims if claim.kind is Kind.SENT])
+    family_end = functools.cache(functools.partial(_family_end, state))
+
+    def needed_until(claim: Claim) -> float | None:
+        if claim.kind is Kind.SENT:
+            return _last_end(senders[claim.user, claim.name])
+        if not (job := _job_of(state, claim.job, claim.job_token, claim.task)):
+            return 0
+        if claim.kind is Kind.CHECKPOINT:
+            return job.ended_at if _may_be_restored(job, claim) else 0
+        token, running = claim.name.partition(".")[0], job.running.get(claim.task)
+        if running and running.token == token:
+            return None
+        is_latest = job.table[job.indices.position(claim.task)].token == token
+        return family_end(job.id) if is_latest else 0
+
+    return custody.Reviewed(needed_until=[needed_until(claim) for claim in request.claims])
+
+
+def completed(state: State, request: custody.Completed) -> Outcome:
+    job = _job_of(state, request.job, request.job_token, request.task)
+    ending = job.ending_of(request.task) if job else None
+    return Outcome(is_completed=bool(ending and ending.state is JobState.COMPLETED))
+
+
+def _job_of(state: State, number: int, token: str, task: int) -> Job | None:
+    job = state.jobs.get(number)
+    return job if job and job.token == token and task in job.indices else None
+
+
+def _sent_with(spec: JobSpec) -> list[str]:
+    digests = spec.files, spec.calls, spec.stored_lines and spec.stored_lines.digest
+    return [digest for digest in digests if digest]
+
+
+def _senders(state: State, claims: list[Claim]) -> dict[tuple[str, str], list[Job]]:
+    senders: dict[tuple[str, str], list[Job]] = {(claim.user, claim.name): [] for claim in claims}
+    for job in state.jobs.values() if claims else ():
+        for digest in _sent_with(job.spec):
+            senders.get((job.user, digest), []).append(job)
+    return senders
+
+
+def _family_end(state: State, job: int) -> float | None:
+    return _last_end([state.jobs[job], *state.children_of(state.jobs[job])])
+
+
+def _last_end(jobs: Iterable[Job]) -> float | None:
+    ends = [job.ended_at for job in jobs]
+    return None if None in ends else max(filter(None, ends), default=0)
+
+
+def _may_be_restored(job: Job, claim: Claim) -> bool:
+    """A running attempt may yet commit what it has stored, or restore what it was started from."""
+    token, _, number, _ = claim.name.split(".")
+    kept = list(job.checkpoints.get(claim.task, ()))
+    if running := job.running.get(claim.task):
+        if running.token == token and int(number) > running.whole:
+            return True
+        if running.restores and not all(rank.start for rank in running.ranks):
+            kept.append(running.restores)
+    return any(claim.name in refs for refs in kept)
+
+
+class Question(NamedTuple):
+    request: type[custody.Question]
+    answer: Callable[[State, Any], Message]
+
+
+QUESTIONS = {
+    question.request.topic: question
+    for question in (
+        Question(custody.Locate, locate),
+        Question(custody.Vouch, vouch),
+        Question(custody.FindResults, find_results),
+        Question(custody.Review, review),
+        Question(custody.Completed, completed),
+    )
+}

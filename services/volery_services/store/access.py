@@ -1,0 +1,72 @@
+"""Who may read and write which parcels. Pure."""
+
+from dataclasses import dataclass
+
+from volery.errors import VoleryError
+from volery.files.messages import Kind, checkpoint_name
+from volery.runtime.custody import Claim, Grant
+
+
+@dataclass(frozen=True)
+class User:
+    """Sends files, and reads those and the results of their own jobs."""
+
+    user: str
+
+    @property
+    def writes(self) -> Claim:
+        """Stands for all that this party writes, where only the scope counts."""
+        return Claim(self.user, Kind.SENT, "")
+
+    def claim(self, kind: Kind, number: int, digest: str) -> Claim:
+        if kind is not Kind.SENT:
+            raise VoleryError("denied", f"only a node can store {kind}")
+        return Claim(self.user, kind, digest)
+
+    def may_read(self, claim: Claim) -> bool:
+        return claim.user == self.user and claim.kind is not Kind.CHECKPOINT
+
+    def may_list(self, job: int, task: int | None) -> bool:
+        return True  # The scheduler knows whose job it is.
+
+
+@dataclass(frozen=True)
+class Node:
+    """Acts for one rank that is placed on it."""
+
+    grant: Grant
+    rank_key: str
+
+    @property
+    def user(self) -> str:
+        return self.grant.user
+
+    @property
+    def writes(self) -> Claim:
+        grant = self.grant
+        return Claim(
+            grant.user, Kind.RESULTS, self.rank_key, grant.job, grant.job_token, grant.task
+        )
+
+    def claim(self, kind: Kind, number: int, digest: str) -> Claim:
+        if kind is Kind.SENT:
+            raise VoleryError("denied", "only a user can send files")
+        if kind is Kind.RESULTS:
+            return self.writes
+        return self.writes._replace(kind=kind, name=checkpoint_name(self.rank_key, number, digest))
+
+    def may_read(self, claim: Claim) -> bool:
+        if claim.user != self.user:
+            return False
+        if claim.kind is Kind.SENT:
+            return claim.name in self.grant.sent
+        if claim.kind is Kind.CHECKPOINT:
+            return (claim.job_token, claim.task) == (self.grant.job_token, self.grant.task)
+        return self.may_list(claim.job, claim.task)
+
+    def may_list(self, job: int, task: int | None) -> bool:
+        is_own = task == self.grant.task
+        return any(p.id == job and (is_own or bool(p.version)) for p in self.grant.parents)
+
+
+Party = User | Node

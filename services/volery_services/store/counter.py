@@ -1,0 +1,206 @@
+"""Answers users' and nodes' requests about files."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
+
+from volery import api, limits, subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.files import messages
+from volery.files.messages import ForRank, Kind, is_small
+from volery.files.parcels import digest_of, name_of
+from volery.protocol import rank_key
+from volery.runtime import clock, custody
+from volery.runtime.requests import answering_bytes
+from volery.units import Size
+from volery.wire import Message, Request, decode
+from volery_services.store.access import Node, Party, User
+from volery_services.store.asking import ask_scheduler, gather
+from volery_services.store.catalogue import Holding
+from volery_services.store.vault import Vault
+
+_GRANT_S = 2.0
+_CHUNKS_AT_ONCE = 32
+_PAGE_BYTES = 512 * limits.KIB
+_RESULT_OVERHEAD = 100
+_OPENING_S = 1.5
+_GONE = {
+    Kind.SENT: "the store does not have them; they were never sent by this user, or have expired",
+    Kind.RESULTS: "the results have expired or were discarded",
+    Kind.CHECKPOINT: "the store does not have it",
+}
+
+_Handler = Callable[[str, Any], Awaitable[Message | bytes]]
+
+
+class Counter:
+    def __init__(self, bus: Bus, vault: Vault) -> None:
+        self._bus = bus
+        self._vault = vault
+        self._grants: OrderedDict[tuple[str, str], tuple[Node, float]] = OrderedDict()
+        self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
+        self._puts = 0
+
+    def subscriptions(self) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:
+        user, node = partial(subjects.api, "*"), subjects.from_any_node
+        verbs: list[tuple[str, type[Request] | None, _Handler, list[Callable[[str], str]]]] = [
+            ("keep", messages.Keep, self._keep, [user, node]),
+            ("put", None, self._put, [user, node]),
+            ("open", messages.Open, self._open, [user, node]),
+            ("get", messages.Get, self._get, [user, node]),
+            ("results", messages.ListResults, self._results, [user, node]),
+            ("discard", api.AboutJob, self._discard, [user]),
+            ("parents", ForRank, self._parents, [node]),
+            ("outcome", messages.AboutTask, self._outcome, [node]),
+        ]
+        for verb, model, handle, callers in verbs:
+            for subject_of in callers:
+                answer = partial(self._answer, model, handle)
+                yield answering_bytes(self._bus, subject_of(verb), answer)
+
+    async def _answer(
+        self, model: type[Request] | None, handle: _Handler, subject: str, payload: bytes
+    ) -> Message | bytes:
+        if not self._vault.is_open.is_set():
+            try:
+                await asyncio.wait_for(self._vault.is_open.wait(), _OPENING_S)
+            except TimeoutError:
+                raise VoleryError("unavailable", "the store is reading its list of files") from None
+        self._vault.check_lead()
+        return await handle(subject, decode(model, payload) if model else payload)
+
+    async def _keep(self, subject: str, request: messages.Keep) -> messages.Missing:
+        party, chunks, data = await self._party(subject, request), request.chunks, request.data
+        if sum(size for _, size in chunks) > limits.PARCEL_BYTES + limits.LISTING_BYTES:
+            raise VoleryError("too_large", f"over the limit of {Size(limits.PARCEL_BYTES)}")
+        if is_small(chunks) != (data is not None):
+            raise VoleryError("invalid", "data: it comes with a small parcel, and with no other")
+        if data is not None:
+            _check(data, *chunks[0])
+        claim = party.claim(request.kind, request.number, name_of(chunks))
+        return messages.Missing(chunks=await self._vault.keep(claim, chunks, data or b""))
+
+    async def _put(self, subject: str, payload: bytes) -> api.Done:
+        if self._puts >= _CHUNKS_AT_ONCE:  # To queue them would be to hold them all in memory.
+            raise VoleryError("unavailable", "the store is busy")
+        line, _, data = payload.partition(b"\n")
+        request = decode(messages.Put, line)
+        if not 0 < len(data) <= limits.CHUNK_BYTES:
+            raise VoleryError("invalid", f"a chunk has from 1 to {limits.CHUNK_BYTES:,} bytes")
+        self._puts += 1
+        try:
+            party = await self._party(subject, request)
+            _check(data, request.digest, len(data))
+            await self._vault.put(party.writes, request.digest, data)
+        finally:
+            self._puts -= 1
+        return api.Done()
+
+    async def _open(self, subject: str, request: messages.Open) -> messages.Contents:
+        if (holding := await self._readable(subject, request)).chunks:
+            return messages.Contents(chunks=[(c.digest, c.size) for c in holding.chunks])
+        data = await self._vault.read_small(holding)
+        return messages.Contents(chunks=[(digest_of(data), len(data))], data=data)
+
+    async def _get(self, subject: str, request: messages.Get) -> bytes:
+        if request.number >= len(chunks := (await self._readable(subject, request)).chunks):
+            raise VoleryError("invalid", f"number: the parcel has {len(chunks):,} chunks to get")
+        async with self._turns:
+            return b"\n" + await self._vault.read_chunk(chunks[request.number])
+
+    async def _results(self, subject: str, request: messages.ListResults) -> messages.ResultPage:
+        party = await self._party(subject, request)
+        if not party.may_list(request.id, request.task):
+            raise VoleryError("denied", f"job {request.id} is not a parent of this task")
+        first = request.cursor[0] if request.task is None else request.task
+        found = await self._find_results(party.user, request.id, first, request.task is not None)
+        cursor = None if found.next_task is None else (found.next_task, 0)
+        page, room = [], _PAGE_BYTES
+        for task, rank, holding in self._holdings_of(party.user, request.id, found):
+            if (task, rank) >= request.cursor:
+                if (room := room - _RESULT_OVERHEAD - (0 if holding.chunks else holding.size)) < 0:
+                    cursor = task, rank
+                    break
+                page.append(partial(self._result, task, rank, holding))
+        results = await gather(describe() for describe in page)
+        whole_size = self._vault.catalogue.results_size[found.job_token]
+        return messages.ResultPage(
+            results=results,
+            cursor=cursor,
+            has_many_tasks=found.has_many_tasks,
+            total_size=whole_size if request.task is None else sum(r.size for r in results),
+        )
+
+    def _holdings_of(
+        self, user: str, job: int, found: custody.FoundResults
+    ) -> Iterator[tuple[int, int, Holding]]:
+        find = partial(self._vault.catalogue.find, user, Kind.RESULTS)
+        for task, token in found.attempts:
+            holdings = [(rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
+            if not (held := [(task, rank, holding) for rank, holding in holdings if holding]):
+                whose = f"task {task} of job {job}" if found.has_many_tasks else f"job {job}"
+                raise VoleryError("not_found", f"{whose}: {_GONE[Kind.RESULTS]}")
+            yield from held
+
+    async def _result(self, task: int, rank: int, holding: Holding) -> messages.Result:
+        data = None if holding.chunks else await self._vault.read_small(holding)
+        name, size = holding.claim.name, holding.size
+        return messages.Result(task=task, rank=rank, name=name, size=size, data=data)
+
+    async def _discard(self, subject: str, request: api.AboutJob) -> api.Done:
+        found = await self._find_results(subjects.user_of(subject), request.id, 0, False)
+        if found.is_needed:
+            cause = f"job {request.id}, or a job that depends on it, has not ended"
+            raise VoleryError("conflict", cause)
+        catalogue = self._vault.catalogue
+        for holding in [h for h in catalogue.holdings if h.claim.job_token == found.job_token]:
+            catalogue.drop(holding)
+        await self._vault.remove_dead()
+        return api.Done()
+
+    async def _parents(self, subject: str, request: ForRank) -> messages.Parents:
+        return messages.Parents(parents=(await self._node(subject, request)).grant.parents)
+
+    async def _outcome(self, _subject: str, request: messages.AboutTask) -> messages.Outcome:
+        return await ask_scheduler(self._bus, custody.Completed(**dict(request)), messages.Outcome)
+
+    async def _find_results(
+        self, user: str, job: int, task: int, only_this_task: bool
+    ) -> custody.FoundResults:
+        question = custody.FindResults(user=user, job=job, task=task, only_this_task=only_this_task)
+        return await ask_scheduler(self._bus, question, custody.FoundResults)
+
+    async def _readable(self, subject: str, request: messages.Open) -> Holding:
+        """What is not for this party is refused in the same words as what does not exist."""
+        party = await self._party(subject, request)
+        holding = self._vault.catalogue.find(party.user, request.kind, request.name)
+        if not holding or not party.may_read(holding.claim):
+            raise VoleryError("not_found", _GONE[request.kind])
+        return holding
+
+    async def _party(self, subject: str, request: ForRank) -> Party:
+        if subject.split(".")[1] == "api":
+            return User(subjects.user_of(subject))
+        return await self._node(subject, request)
+
+    async def _node(self, subject: str, request: ForRank) -> Node:
+        """The scheduler's word holds for a moment, so that it is not asked for each chunk."""
+        node, token, now = subjects.node_of(subject), request.token or "", clock.now()
+        while self._grants and now - next(iter(self._grants.values()))[1] > _GRANT_S:
+            self._grants.popitem(last=False)
+        if known := self._grants.get(key := (node, rank_key(token, request.rank))):
+            return known[0]
+        question = custody.Vouch(node=node, token=token, rank=request.rank)
+        party = Node(await ask_scheduler(self._bus, question, custody.Grant), key[1])
+        self._grants[key] = party, clock.now()
+        return party
+
+
+def _check(data: bytes, digest: str, size: int) -> None:
+    if (digest_of(data), len(data)) != (digest, size):
+        cause = "a chunk does not match its hash: a file changed while it was being sent"
+        raise VoleryError("conflict", cause)

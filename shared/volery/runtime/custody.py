@@ -1,0 +1,116 @@
+"""What the store asks the scheduler: who may read what, and what is still needed.
+
+A question's `topic` is the last token of its internal subject.
+"""
+
+from typing import ClassVar, NamedTuple
+
+from volery.files.messages import Kind, Parent
+from volery.wire import Message
+
+
+class Question(Message):
+    topic: ClassVar[str]
+
+
+class Locate(Question):
+    """Where a job's output is, from task `task` on."""
+
+    topic = "locate"
+    user: str
+    job: int
+    task: int
+    only_this_task: bool
+    attempt: int | None
+    """The attempt that the user asked for, of every task."""
+    resume_at: int | None
+    """The attempt of `task` that the reader has come to."""
+    rank: int | None
+    follow: bool
+
+
+class Source(Message):
+    """One attempt's output. `token` is None if there is nothing to read, or not yet."""
+
+    task: int
+    attempt: int
+    token: str | None
+    ranks: int
+    over: bool
+    last: bool
+    """No attempt of the task will follow."""
+    output_bytes: int = 0
+    counts_other_ranks: bool = False
+    """One rank was asked for, but only the sum over all is known."""
+
+
+class Located(Message):
+    sources: list[Source]
+    """In order. A reader leaves each but the last for the next task. Empty at the job's end."""
+
+
+class Vouch(Question):
+    """Whether this rank is placed on this node."""
+
+    topic = "vouch"
+    node: str
+    token: str
+    rank: int
+
+
+class Grant(Message):
+    """What a node may read and write for a rank."""
+
+    user: str
+    job: int
+    job_token: str
+    task: int
+    sent: list[str]
+    parents: list[Parent]
+
+
+class FindResults(Question):
+    topic = "results"
+    user: str
+    job: int
+    task: int
+    only_this_task: bool
+
+
+class FoundResults(Message):
+    job_token: str
+    ranks: int
+    has_many_tasks: bool
+    is_needed: bool
+    """The job, or one that depends on it, has not ended."""
+    attempts: list[tuple[int, str]]
+    """Tasks that have ended with results, each with the token of its last attempt."""
+    next_task: int | None
+
+
+class Claim(NamedTuple):
+    """A parcel in the store. What was sent belongs to no one job."""
+
+    user: str
+    kind: Kind
+    name: str
+    job: int = 0
+    job_token: str = ""
+    task: int = 0
+
+
+class Review(Question):
+    topic = "review"
+    claims: list[Claim]
+
+
+class Reviewed(Message):
+    needed_until: list[float | None]
+    """When the last job to need each claim ended: None if one has not, 0 if there is none."""
+
+
+class Completed(Question):
+    topic = "completed"
+    job: int
+    job_token: str
+    task: int
