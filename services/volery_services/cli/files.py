@@ -1,0 +1,106 @@
+"""The commands about results, and the progress bar of any transfer."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from volery.blocking import Client
+from volery.client import AsyncClient
+from volery.errors import VoleryError
+from volery.units import Size
+from volery_services.cli.flags import Job, Jobs
+from volery_services.cli.terminal import JsonFlag, print_json, say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+    from volery.files.fetching import Fetched
+    from volery.files.parcels import Progress
+
+app = typer.Typer()
+
+
+@app.command()
+def fetch(
+    job: Job,
+    task: Annotated[int | None, typer.Option(metavar="I", min=0, help="Only this task.")] = None,
+    to: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="In place of volery-results-ID.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Copy what ended tasks left in $VOLERY_RESULTS_DIR, and print the folder that has it."""
+    folder = to or results_folder(job)
+    with Client() as client:
+        status = client.status(job)
+        with progress_bar() as progress:
+            fetched = client.fetch(job, folder, task=task, progress=progress)
+    whose = f"job {job}" if task is None else f"task {task} of job {job}"
+    if not fetched.tasks:
+        so_far = "" if status.state.ended else f" so far; the job is {status.state}"
+        raise VoleryError("not_found", f"{whose} has left no results{so_far}")
+    if json:
+        print_json({"folder": folder, **fetched._asdict()})
+    else:
+        print(folder)
+    more = "" if status.state.ended or task is not None else f"; the job is still {status.state}"
+    say(f"fetched {_summary(fetched)}{more}")
+
+
+@app.command()
+def discard(ids: Jobs) -> None:
+    """Drop ended jobs' results and checkpoints from the store, to make room in your quota."""
+    with Client() as client:
+        for job in ids:
+            client.discard(job)
+
+
+def results_folder(job: int) -> Path:
+    return Path(f"volery-results-{job}")
+
+
+async def bring_back(client: AsyncClient, job: int) -> None:
+    """For `run`, which says nothing if there are no results."""
+    with progress_bar() as progress:
+        fetched = await client.fetch(job, results_folder(job), progress=progress)
+    if fetched.tasks:
+        say(f"results are in {results_folder(job)}: {_summary(fetched)}")
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator["Progress"]:
+    """On a terminal, from the first report on. So a job that sends nothing does not load rich."""
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(_new_bar()))
+        row = functools.cache(lambda doing: bar().add_task(doing))
+
+        def show(doing: str, done: int, total: int) -> None:
+            if sys.stderr.isatty():
+                bar().update(row(doing), completed=done, total=total)
+
+        yield show
+
+
+def _new_bar() -> "Bar":
+    from rich import console, progress
+
+    return progress.Progress(
+        "{task.description:8}",
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
+def _summary(fetched: "Fetched") -> str:
+    files = f"{fetched.files:,} file{'s' * (fetched.files != 1)} ({Size(fetched.size)})"
+    return f"{files} from {fetched.tasks:,} tasks" if fetched.tasks > 1 else files
