@@ -28,6 +28,8 @@ class Audit:
         self._world = cluster.world
         self._programs = defaultdict(list)
         self._prepared = defaultdict(set)
+        self._tasks = {}
+        self._confirmed = defaultdict(set)
         self._placements = {}
         self._ended_tasks = set()
         self._losses = defaultdict(int)
@@ -55,6 +57,7 @@ class Audit:
             demand(Promise.IN_ORDER, is_met, f"{name} started while job {parent} was {state}")
         self._check_gang(program)
         self._check_room(program)
+        self._check_checkpoint(program)
         self.on_running(program)
 
     def _check_gang(self, program):
@@ -64,10 +67,25 @@ class Audit:
             agree = all(fellow.muster == program.muster for fellow in fellows)
             demand(Promise.TOGETHER, are_ready and agree, f"{program.name} started")
 
+    def _check_checkpoint(self, program):
+        self._tasks[program.token] = (program.task, program.attempt)
+        attempt, number, rank = map(int, (program.restored or "0 0 0").split())
+        spec, evidence = program.spec, f"{program.name} starts from {program.restored}"
+        by_all = spec.checkpoint_by == "all" and spec.launch == "each"
+        if number:
+            owed = set(range(spec.rank_count if by_all else 1))
+            given = {p.rank for p in self.ranks_of(program.task, attempt) if number in p.commits}
+            demand(Promise.RESTORES, owed <= given and rank == program.rank * by_all, evidence)
+            self._world.totals["checkpoints restored"] += 1
+        # A fellow rank may be ahead of this one, and have committed already.
+        confirmed = [it for it in self._confirmed[program.task] if it[0] < program.attempt]
+        demand(Promise.RESTORES, (attempt, number) >= max(confirmed, default=(0, 0)), evidence)
+
     def _check_room(self, program):
         node, name = program.node, program.name
         devices = [device for other in node.programs if other.on_exit for device in other.devices]
-        are_own = len(set(devices)) == len(devices) and len(program.devices) == program.spec.gpus
+        has_enough = len(program.devices) == program.spec.gpus or program.spec.launch == "first"
+        are_own = has_enough and len(set(devices)) == len(devices)
         demand(Promise.OWN_DEVICES, are_own, f"{name} has {program.devices} of {devices}")
         kept = [other.spec for other in node.programs if other.on_exit]
         fits = sum(spec.millicpus for spec in kept) <= node.profile.millicpus
@@ -159,7 +177,8 @@ class Audit:
         demand(Promise.HAS_REASON, outcome.reason, evidence)
         if outcome.state is JobState.COMPLETED:
             done = sum(rank.has_completed for rank in ranks)
-            demand(Promise.END_IS_TRUE, done == spec.rank_count, evidence)
+            owed = 1 if spec.launch == "first" else spec.rank_count
+            demand(Promise.END_IS_TRUE, done == owed, evidence)
         if spec.service:
             return
         own = len({p.attempt for p in self._programs[task] if p.has_failed_by_itself})
@@ -179,6 +198,11 @@ class Audit:
         return fixed.total_seconds() if fixed else min(max(age_s / 10, 5), 300)
 
     # What users are told.
+
+    def on_commit(self, commit, reply):
+        if not isinstance(reply, VoleryError) and reply.whole:
+            task, attempt = self._tasks[commit.token]
+            self._confirmed[task].add((attempt, reply.whole))
 
     def on_answer(self, ask, reply):
         if isinstance(reply, VoleryError):

@@ -59,7 +59,8 @@ class Keeper(Process):
 
     def run(self, lease_until, now):
         spec = self.brief.spec
-        limit_s = spec.time.total_seconds() if spec.time else math.inf
+        is_limited = spec.time and not (spec.launch == "first" and self.assignment.rank)
+        limit_s = spec.time.total_seconds() if is_limited else math.inf
         if now >= lease_until:
             detail = "its lease lapsed before it could start"
             self._end = RankEnd(cause=Cause.RETURNED, detail=detail)

@@ -7,6 +7,7 @@ from tests.simulation.log import Record
 from tests.simulation.promises import Promise
 from volery.protocol import Cause, Verdicts
 from volery.runtime.election import Candidate
+from volery.spec import JobSpec
 from volery.timing import Grace
 from volery_services.agent.core import Agent
 from volery_services.agent.keeper.watch import Watch
@@ -63,6 +64,10 @@ def no_wait_for_the_muster(patch):
     _wrap(patch, Agent, "on_prepared", lambda real, self, key, _, now: real(self, key, None, now))
 
 
+def no_wait_for_every_commit(patch):
+    patch.setattr(JobSpec, "committing_ranks", 1)
+
+
 def no_wait_for_parents(patch):
     _wrap(patch, State, "add_job", lambda real, self, job: (job.awaited.clear(), real(self, job)))
 
@@ -112,6 +117,7 @@ MUTATIONS = [
     (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
     (no_memory_of_devices, Promise.OWN_DEVICES),
     (no_wait_for_the_muster, Promise.TOGETHER),
+    (no_wait_for_every_commit, Promise.RESTORES),
     (no_wait_for_parents, Promise.IN_ORDER),
     (no_patience_with_silence, Promise.SURVIVES_BLIP),
     (too_long_a_grace, Promise.MOVES_IN_TIME),

@@ -1,9 +1,11 @@
 """A rank's processes. What they really did is the truth that the promises are held against."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
 from tests.simulation.world import Bell, Process
+from volery.protocol import Commit
 
 _SIGKILL_CODE, _SIGTERM_CODE = 137, 143
 
@@ -18,6 +20,7 @@ class Script:
     obeys_term: bool = True
     is_fragile: bool = False
     """It fails when it has been paused, or when a fellow rank dies, as if by a broken socket."""
+    checkpoint_every_s: float = math.inf
 
 
 class Program(Process):
@@ -32,12 +35,17 @@ class Program(Process):
         self.rank = assignment.rank
         self.token = assignment.token
         self.devices = launch.devices
+        self.restored = assignment.checkpoint
+        self.commits = set()
+        self.stands_by = brief.spec.launch == "first" and assignment.rank > 0
         self.muster = launch.muster
         self.on_exit = on_exit
         """None once its keeper has died, which makes it a stray."""
         self.has_completed = self.has_failed_by_itself = False
         self._audit = node.audit
         self._script = node.scripts[brief.spec.key]
+        if self.stands_by:
+            self._script = Script()
         self._is_paused = self._is_killed = False
         self._worked_s, self._working_since = 0.0, self.clock.now()
         self._exit_code = None
@@ -46,6 +54,8 @@ class Program(Process):
         self.world.count(name, "ranks started", node.name)
         self._audit.on_start(self)
         self.start(self._live())
+        if self._script.checkpoint_every_s < math.inf:
+            self.start(self._checkpoint())
 
     @property
     def is_running(self):
@@ -110,6 +120,16 @@ class Program(Process):
                 return self._exit(int(fails))
         return None
 
+    def _checkpoint(self):
+        """A commit that is dropped has failed, and one that is late may have been superseded."""
+        for number in itertools.count(1):
+            yield self._script.checkpoint_every_s
+            if self.is_running and self.node.agent.is_alive:
+                self.commits.add(number)
+                ref = f"{self.attempt} {number} {self.rank}"
+                commit = Commit(token=self.token, rank=self.rank, number=number, ref=ref)
+                self.node.network.publish(self.node.agent, "scheduler", commit)
+
     def _exit_soon(self, code):
         def decide():
             self._exit_code = code
@@ -118,7 +138,11 @@ class Program(Process):
         self.after(self.world.between(0.001, 2), decide)
 
     def _note_overrun(self):
-        if self.spec.time and self.worked_s >= self.spec.time.total_seconds():
+        if (
+            self.spec.time
+            and not self.stands_by
+            and self.worked_s >= self.spec.time.total_seconds()
+        ):
             self.has_failed_by_itself = True
 
     def _exit(self, code):

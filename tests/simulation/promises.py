@@ -16,6 +16,7 @@ class Promise(StrEnum):
     WITHIN_CAPACITY = "no node runs more than it offers"
     OWN_DEVICES = "a rank has the GPUs that it asked for, and shares none"
     TOGETHER = "no rank starts before all are ready, and all are told the same"
+    RESTORES = "an attempt starts from the latest checkpoint that was whole"
     MOVES_IN_TIME = "a silent node's work is requeued in time"
     SURVIVES_BLIP = "no attempt is given up before its grace has passed"
     SURVIVES_OUTAGE = "an outage of the control plane alone requeues nothing"

@@ -6,8 +6,9 @@ from tests.simulation.leadership import Contender
 from tests.simulation.log import Deposed, Log
 from tests.simulation.world import Bell
 from volery.errors import VoleryError
-from volery.protocol import Join, Report, Verdicts
+from volery.protocol import Commit, Join, Report, Verdicts
 from volery.wire import Request
+from volery_services.scheduler import checkpoints
 from volery_services.scheduler.core import TICK_S, Scheduler, Sighting
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.verbs import VERBS
@@ -107,6 +108,9 @@ class _Term:
                     core.on_report(sender, message)
                 case Join():
                     core.on_join(sender, message)
+                case Commit():
+                    reply = _try(checkpoints.commit, core.ledger, sender, message)
+                    owed.append((sender, message, reply))
                 case Ask(_, verb, request):
                     owed.append((sender, message, _try(VERBS[verb].handle, core, sender, request)))
         return core.flush(), owed
@@ -116,6 +120,9 @@ class _Term:
         for node, message in outbox.to_agents:
             network.publish(process, node, message)
         for user, ask, later in owed:
+            if isinstance(ask, Commit):
+                process.audit.on_commit(ask, later)
+                continue
             reply = later if isinstance(later, VoleryError) else _try(later)
             network.publish(process, user, Answer(ask, reply))
         if outbox.roster:

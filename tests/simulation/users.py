@@ -14,6 +14,7 @@ from volery.status import NodeState
 _RESEND_S = 1.2
 _EARLY_S = 5
 _SHAPES = ({}, {}, {}, {"array": "0-2"}, {"array": "1-11:2"}, {"ranks": 3}, {"nodes": 2})
+_GANGS = ({}, {}, {"launch": "first"}, {"checkpoint_by": "first"})
 
 
 class Users(Process):
@@ -98,6 +99,8 @@ class Users(Process):
         work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)
         fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}
         fields |= {"requeues": pick([0, 1, 5, 5, 5]), "gpus": pick([0, 0, 1])}
+        if shape.keys() & {"ranks", "nodes"}:
+            fields |= pick(_GANGS)
         if world.chance(0.1):
             fields["on_disconnect"] = "continue"
         if world.chance(0.25):
@@ -105,4 +108,5 @@ class Users(Process):
         if self._acknowledged and world.chance(0.25):
             fields[pick(["after", "after_any", "after_failure"])] = [pick(self._acknowledged)]
         failing = 0 if is_long else pick([0, 0, 0, 1, 2])
-        return JobSpec(**fields), Script(work_s, failing, world.chance(0.7), world.chance(0.3))
+        habits = (world.chance(0.7), world.chance(0.3), pick([math.inf, math.inf, work_s / 4.5]))
+        return JobSpec(**fields), Script(work_s, failing, *habits)
