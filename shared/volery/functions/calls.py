@@ -1,11 +1,14 @@
 """The submitter's side of pickling: calls on their way out, and outcomes on their way back."""
 
+import io
 import json
 import pickle
 import site
 import sys
 from collections.abc import Sequence
+from operator import methodcaller
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -29,12 +32,21 @@ class Answer(NamedTuple):
     """How long the call took, if it is known to have been made."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        """cloudpickle drops the file name of code, without which a traceback shows no lines."""
+        if isinstance(value, CodeType) and value.co_filename:
+            restore = methodcaller("replace", co_filename=value.co_filename)
+            return restore, (value.replace(co_filename=""),)
+        return super().reducer_override(value)
+
+
 def pickled(value: object, what: str) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(value)
+        _Pickler(buffer := io.BytesIO()).dump(value)
     except Exception as error:
         raise VoleryError("invalid", f"{what} cannot be pickled: {error}") from error
-    return data
+    return buffer.getvalue()
 
 
 def write_batches(
