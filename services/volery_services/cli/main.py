@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from volery.errors import VoleryError
-from volery_services.cli import backup, cluster, jobs, nodes, output, status, submit, topology
+from volery_services.cli import (
+    backup,
+    cluster,
+    files,
+    jobs,
+    nodes,
+    output,
+    status,
+    submit,
+    task,
+    topology,
+)
 from volery_services.cli.terminal import say
 
 app = typer.Typer(
@@ -17,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (submit, status, output, jobs, nodes, cluster, backup):
+for commands in (submit, status, output, jobs, files, task, nodes, cluster, backup):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")
 

@@ -14,6 +14,7 @@ from volery.home import CLIENT_CREDENTIAL, find_home
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
 from volery.status import JobState
+from volery_services.cli.files import bring_back, progress_bar
 from volery_services.cli.output import Labels, write
 from volery_services.cli.terminal import say
 
@@ -29,7 +30,8 @@ async def _run(fields: dict[str, Any], label: bool) -> int:
     draft = Draft.of(fields)
     async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
         # The upload comes first and alone, since a signal during it need only end us.
-        spec = await Packer(await connection_of(client).store(), None).pack(draft)
+        with progress_bar() as progress:
+            spec = await Packer(await connection_of(client).store(), progress).pack(draft)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
         job = await client.submit(spec)
@@ -46,6 +48,7 @@ async def _run(fields: dict[str, Any], label: bool) -> int:
             for task in aside:
                 task.cancel()
         _restore_signals()
+        await bring_back(client, job)
     if status.state is JobState.COMPLETED:
         return 0
     if status.reason != f"exited with code {status.exit_code}":

@@ -8,6 +8,7 @@ import typer
 from volery.blocking import Client
 from volery.draft import Draft
 from volery.errors import VoleryError
+from volery_services.cli.files import progress_bar
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.job_flags import FLAGS, fields_from, given, with_job_flags
 from volery_services.cli.output import LabelFlag
@@ -52,14 +53,14 @@ def _submit_one(command: list[str] | None, flags: dict[str, Any]) -> list[int]:
     with named_as_flags(FLAGS):
         fields = _job(command, flags)
         Draft.of(fields)  # A mistake is told even where there is no cluster.
-        with Client() as client:
-            return [client.submit(**fields)]
+        with Client() as client, progress_bar() as progress:
+            return [client.submit(**fields, progress=progress)]
 
 
 def _submit_file(file: Path, key: str | None) -> list[int]:
     path = Path("/dev/stdin") if str(file) == "-" else file
-    with Client() as client:
-        return client.submit_graph(path, key=key)
+    with Client() as client, progress_bar() as progress:
+        return client.submit_graph(path, key=key, progress=progress)
 
 
 def _job(command: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:

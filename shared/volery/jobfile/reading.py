@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +73,10 @@ def _fields(job: Tree, title: str) -> dict[str, Tree]:
         if not isinstance(job, dict):
             raise ValueError("expected a mapping of fields")
         _check_names(job, FIELDS)
-        if isinstance(job.get("command"), str):
+        if isinstance(command := job.get("command"), str):
             raise ValueError("command: expected a list, as in [echo, hi]; shell text is a `script`")
+        if isinstance(command, list) and {} in command:
+            raise ValueError('command: write {} in quotes, as "{}"')
     except ValueError as error:
         raise ValueError(f"{title}: {error}") from None
     return job
@@ -98,14 +100,25 @@ def _with_defaults(job: dict[str, Tree], defaults: dict[str, Tree]) -> dict[str,
 
 
 def _resolved(job: dict[str, Any], names: set[str], folder: Path) -> dict[str, Any]:
-    def name_or_id(text: Any) -> Any:
-        is_number = isinstance(text, str) and text.isdecimal() and len(text) <= _LONGEST_ID
-        return int(text) if is_number and text not in names else text
+    def name_or_id(text: str) -> str | int:
+        is_id = text.isdecimal() and len(text) <= _LONGEST_ID and text not in names
+        return int(text) if is_id else text
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
 
     for field in job.keys() & {*DEPENDENCY_FIELDS, "near"}:
-        given = job[field]
-        job[field] = list(map(name_or_id, given)) if isinstance(given, list) else name_or_id(given)
+        job[field] = _each(name_or_id, job[field])
+    for field in job.keys() & {"send", "requirements", "each_line"}:
+        if field == "send" or isinstance(job[field], str):
+            job[field] = _each(os.path.expanduser, job[field])
     for field in job.keys() & {"cwd", "checkpoint_dir"}:
-        if isinstance(job[field], str):
-            job[field] = os.path.normpath(folder / job[field])
+        job[field] = _each(absolute, job[field])
     return job
+
+
+def _each(change: Callable[[str], object], given: Tree) -> Any:
+    """Change a text, or each text in a list. Anything else is left for the model to refuse."""
+    if isinstance(given, list):
+        return [_each(change, item) for item in given]
+    return change(given) if isinstance(given, str) else given

@@ -1,0 +1,87 @@
+"""Prints the JSON Schema of job files, from the models that read them and the flags' help.
+
+python scripts/job-file-schema.py > docs/job-file.schema.json
+"""
+
+import json
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from volery import limits
+from volery.draft import LISTS
+from volery.graph import GraphJob
+from volery.jobfile.reading import FIELDS, VERSION
+from volery_services.cli.job_flags import FLAGS
+
+TEXT = {"type": ["string", "number", "boolean"]}
+"""Volery reads `5` and `true` as text where it wants text, but an editor's YAML parser does not."""
+TEXTS = {"type": "array", "items": TEXT}
+LUGGAGE = {"send": TEXTS, "requirements": TEXT, "each_line": {"anyOf": [TEXT, TEXTS]}}
+HELP = {name: text for name, (_, _, text) in FLAGS.items()} | {
+    "name": "A name to show in lists, by which other jobs in the file refer to this one.",
+    "command": "The program and its arguments; with script, the arguments alone.",
+    "script": "The text of a script. Without a #! line, /bin/sh runs it.",
+    "env": "Variables to set.",
+    "each_line": "A task for each line of this file, or each item of this list.",
+}
+
+
+class AsTyped(GenerateJsonSchema):
+    def str_schema(self, schema):
+        return super().str_schema(schema) | TEXT
+
+    def nullable_schema(self, schema):
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema):
+        return self.generate_inner(schema["schema"])
+
+    def field_title_should_be_set(self, schema):
+        return False
+
+
+def job() -> dict:
+    known = GraphJob.model_json_schema(schema_generator=AsTyped)["properties"] | LUGGAGE
+    fields = {}
+    for name in FIELDS:
+        field = known[name]
+        forms = [field, field["items"]] if name in LISTS else field.get("anyOf", [field])
+        fields[name] = {"description": HELP[name], "anyOf": [*forms, {"type": "null"}]}
+    return {"type": "object", "properties": fields, "additionalProperties": False}
+
+
+def file() -> dict:
+    fields = {"$ref": "#/$defs/job"}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Volery job file",
+        "type": "object",
+        "properties": {
+            "$schema": {"type": "string"},
+            "version": {"const": VERSION},
+            "defaults": {"description": "Fields for each job that does not set them.", **fields},
+            "jobs": {
+                "description": "They are submitted together or not at all.",
+                "type": "array",
+                "items": fields,
+                "minItems": 1,
+                "maxItems": limits.JOBS_PER_GRAPH,
+            },
+        },
+        "required": ["jobs"],
+        "additionalProperties": False,
+        "$defs": {"job": job()},
+    }
+
+
+def laid_out(value: object, indent: str = "") -> str:
+    """JSON with a line for each field, so that a change to one is a change of one line."""
+    if not isinstance(value, dict) or "description" in value:
+        return json.dumps(value)
+    inner = indent + "  "
+    lines = (f"{inner}{json.dumps(key)}: {laid_out(item, inner)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+if __name__ == "__main__":
+    print(laid_out(file()))
