@@ -1,0 +1,202 @@
+"""A rank's connections, and the course of every call: agree, move the data, confirm.
+
+One tree joins all ranks for good. Neighbours in it compare their calls, so any disagreement shows
+on some edge, and the watchers carry the news to everyone. A flat route connects on first use.
+"""
+
+import contextlib
+import os
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from volery.errors import VoleryError
+from volery.group import steps
+from volery.group.calls import Call, disagreement
+from volery.group.channel import Channel, Severed
+from volery.group.door import Caller, Door, Purpose
+from volery.group.routing import Tree, edges_by_distance
+from volery.group.steps import Step
+from volery.group.watch import Alarmed, Watch
+from volery.group.watcher import Notice
+from volery.protocol import Gang
+
+_LENGTH = struct.Struct("!I")
+_LONGEST_RETRANSMIT_S = 120
+_EXPLANATION_S = 2
+
+
+class Route(NamedTuple):
+    """Where one rank stands in a call."""
+
+    rank: int
+    tree: Tree
+    above: Channel | None
+    below: list[Channel]
+
+
+class Mesh:
+    def __init__(self, gang: Gang) -> None:
+        self.rank, self.size = gang.rank, len(gang.peers)
+        self.failed_by_peer = False
+        self._gang = gang
+        self._edges = edges_by_distance([peer.host for peer in gang.peers], gang.links)
+        self._tree = Tree(self.size, self._edges, root=0)
+        self._routes: dict[tuple[str, int], Route] = {}
+        self._channels: dict[int, Channel] = {}
+        self._pid = os.getpid()
+        self._busy = threading.Lock()
+        self._end: Notice | None = None
+        # When a cut heals, TCP may take as long again to try its next retransmission.
+        self._patience_s = gang.grace_s + min(gang.grace_s, _LONGEST_RETRANSMIT_S)
+        self._door: Door | None = None
+        self._watch = Watch()
+
+    def join(self, timeout_s: float) -> None:
+        with self.calling("join"):
+            if self.size > 1:
+                self._door = Door(self._gang, self._patience_s)
+                self._watch.start(self._patience_s)
+            self._connect(self._tree, list(Purpose), timeout_s)
+            self.confirm()
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """The others' calls fail from their next one on. One that we have finished is not hurt."""
+        what = f"failed: {_describe(error)}" if error else "has left the group"
+        self._close(Notice(self._watch.call, "unavailable", f"{self._name(self.rank)} {what}"))
+
+    @contextlib.contextmanager
+    def calling(self, operation: str) -> Iterator[None]:
+        """Whatever goes wrong inside ends the group, on every rank."""
+        if os.getpid() != self._pid:
+            raise VoleryError("invalid", f"{operation}: a forked process is not part of the group")
+        if self._end:
+            raise VoleryError(self._end.code, f"{operation}: {self._end.message}")
+        if not self._busy.acquire(blocking=False):
+            raise VoleryError("conflict", f"{operation}: another call of the group is under way")
+        self._watch.call += 1
+        try:
+            yield
+        except Alarmed as alarm:
+            self.failed_by_peer = True
+            self._close(alarm.notice)
+            raise VoleryError(alarm.notice.code, f"{operation}: {alarm.notice.message}") from None
+        except BaseException as error:
+            code = error.code if isinstance(error, VoleryError) else "unavailable"
+            message = f"{self._name(self.rank)} failed in {operation}: {_describe(error)}"
+            self._close(Notice(self._watch.call - 1, code, message))
+            raise
+        finally:
+            self._busy.release()
+
+    def agree(self, call: Call) -> tuple[Call, Route]:
+        """Compare calls with the neighbours. Returns ours, with the operand if it had none."""
+        said = call.encode()
+        calls = {self.rank: call}
+
+        def compare(channel: Channel) -> Step[None]:
+            yield from channel.send(_LENGTH.pack(len(said)) + said)
+            (length,) = _LENGTH.unpack((yield from channel.read(_LENGTH.size)))
+            if (heard := (yield from channel.read(length))) != said:
+                calls[channel.peer] = Call.decode(heard)
+                if difference := disagreement(calls):
+                    raise self._alarm("conflict", difference)
+
+        self.run(*(compare(self._channels[rank]) for rank in self._tree.neighbours[self.rank]))
+        operand = next((other.operand for other in calls.values() if other.operand), None)
+        if call.routing == "flat":
+            self.confirm()  # The route's other end is no neighbour, and has not been asked.
+        return call._replace(operand=operand), self._route(call.routing, call.root)
+
+    def confirm(self) -> None:
+        """Return once every rank has come this far."""
+        self.run(_wave(self._route("tree", 0)))
+
+    def run(self, *work: Step[Any]) -> list[Any]:
+        try:
+            return steps.run(work, self._watch)
+        except Severed as severed:
+            # The peer may only have hung up because of a third rank, whom a notice will name.
+            with contextlib.suppress(steps.Overdue):
+                steps.run([_idle()], self._watch, _EXPLANATION_S)
+            ends = f"{self._name(self.rank)} lost its connection to {self._name(severed.peer)}"
+            raise self._alarm("unavailable", f"{ends}: {severed.cause}") from None
+
+    def _route(self, routing: str, root: int) -> Route:
+        if (routing, root) not in self._routes:
+            is_flat = routing == "flat"
+            tree = Tree.flat(self.size, root) if is_flat else Tree(self.size, self._edges, root)
+            self._connect(tree, [Purpose.DATA], self._patience_s)
+            above = None if self.rank == root else self._channels[tree.parent[self.rank]]
+            below = [self._channels[child] for child in tree.children[self.rank]]
+            self._routes[routing, root] = Route(self.rank, tree, above, below)
+        return self._routes[routing, root]
+
+    def _connect(self, tree: Tree, purposes: list[Purpose], timeout_s: float) -> None:
+        """Dial the parent and admit the children, as far as we are not connected yet."""
+        ranks = set(tree.neighbours[self.rank]) - self._channels.keys()
+        missing = {(rank, purpose) for rank in ranks for purpose in purposes}
+        if not (door := self._door):
+            return
+        upward = {caller for caller in missing if caller[0] == tree.parent.get(self.rank)}
+
+        def keep(caller: Caller, connection: Any) -> None:
+            rank, purpose = caller
+            missing.remove(caller)
+            if purpose == Purpose.WATCH:
+                self._watch.adopt(self._name(rank), connection)
+            else:
+                self._channels[rank] = Channel(rank, connection)
+
+        def dial(caller: Caller) -> Step[None]:
+            keep(caller, (yield from door.dial(*caller)))
+
+        def admit() -> Step[None]:
+            while awaited := missing - upward:
+                keep(*(yield from door.admit(awaited)))
+
+        try:
+            steps.run([admit(), *map(dial, upward)], self._watch, timeout_s)
+        except steps.Overdue:
+            absent = self._name(min(missing)[0])
+            message = f"{absent} did not connect with rank {self.rank} within {timeout_s:g} s"
+            raise self._alarm("timeout", message) from None
+
+    def _alarm(self, code: str, message: str) -> Alarmed:
+        return Alarmed(Notice(self._watch.call - 1, code, message))
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._gang.peers[rank].node}"
+
+    def _close(self, notice: Notice) -> None:
+        if self._end or os.getpid() != self._pid:
+            return
+        self._end = notice
+        if self._door:
+            self._door.close()
+        self._watch.leave(notice)
+        for channel in self._channels.values():
+            channel.socket.close()
+
+
+def _wave(route: Route) -> Step[None]:
+    """Up to the root and down again."""
+    for child in route.below:
+        yield from child.read(1)
+    if route.above:
+        yield from route.above.send(b"^")
+        yield from route.above.read(1)
+    for child in route.below:
+        yield from child.send(b"v")
+
+
+def _idle() -> Step[None]:
+    while True:
+        yield None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, VoleryError):
+        return error.message
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

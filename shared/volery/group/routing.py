@@ -1,0 +1,110 @@
+"""Who passes data to whom: one tree over the ranks, shaped by the distances between their hosts.
+
+Hosts that are all about as close as any two form a rack. Racks are joined by the links that were
+measured between them, so what is sent to everyone crosses each slow link once. Inside a rack, and
+among the ranks of a host, distance tells nothing and the tree is simply balanced.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Self, TypeVar
+
+from volery.protocol import Link
+
+_SLOW_PER_SHORTEST = 2
+_HOST_FAN_OUT = 2  # Each child costs its parent's network card the whole transfer again.
+_RANK_FAN_OUT = 4
+
+Edge = tuple[int, int]
+Vertex = TypeVar("Vertex", bound=Hashable)
+
+
+class Tree:
+    """The ranks, hung from a root."""
+
+    def __init__(self, size: int, edges: Iterable[Edge], root: int) -> None:
+        self.root = root
+        self.neighbours: list[list[int]] = [[] for _ in range(size)]
+        for a, b in edges:
+            self.neighbours[a].append(b)
+            self.neighbours[b].append(a)
+        self.parent: dict[int, int] = {}
+        self.children: dict[int, list[int]] = {}
+        reached = [root]
+        for rank in reached:
+            self.children[rank] = sorted(set(self.neighbours[rank]) - {self.parent.get(rank)})
+            self.parent |= dict.fromkeys(self.children[rank], rank)
+            reached += self.children[rank]
+
+    @classmethod
+    def flat(cls, size: int, root: int) -> Self:
+        return cls(size, [(root, rank) for rank in range(size) if rank != root], root)
+
+    def branch(self, rank: int) -> list[int]:
+        """A rank and all below it, depth first. Their values travel in this order."""
+        found, waiting = [], [rank]
+        while waiting:
+            found.append(waiting.pop())
+            waiting += reversed(self.children[found[-1]])
+        return found
+
+    def runs(self, rank: int, takers: Sequence[int]) -> list[list[int]]:
+        """How `rank` helps to fold the values of `takers` without changing their order.
+
+        It makes one partial result for each unbroken run of takers in its branch. A run is given
+        as the sources of its operands: `rank` for its own value, a child for that child's next
+        partial result. The root is left with a single run.
+        """
+        source_of = {below: child for child in self.children[rank] for below in self.branch(child)}
+        source_of[rank] = rank
+        runs: list[list[int]] = []
+        previous = None
+        for source in map(source_of.get, takers):
+            if source is not None and previous is None:
+                runs.append([])
+            if source is not None and source != previous:
+                runs[-1].append(source)
+            previous = source
+        return runs
+
+
+def edges_by_distance(hosts: Sequence[str], links: Iterable[Link]) -> list[Edge]:
+    """Join all ranks in one tree, given each rank's host and the shortest links between hosts."""
+    ranks_on: dict[str, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        ranks_on.setdefault(host, []).append(rank)
+    edges = [(ranks_on[a][0], ranks_on[b][0]) for a, b in _join_hosts(list(ranks_on), links)]
+    for ranks in ranks_on.values():
+        edges += _balanced(ranks, _RANK_FAN_OUT)
+    return edges
+
+
+def _join_hosts(hosts: list[str], links: Iterable[Link]) -> list[tuple[str, str]]:
+    measured = [(rtt_us, (a, b)) for a, b, rtt_us in links if rtt_us is not None]
+    slow_us = _SLOW_PER_SHORTEST * min((rtt_us for rtt_us, _ in measured), default=0)
+    edges = [ends for rtt_us, ends in measured if rtt_us > slow_us]
+    for rack in _islands(hosts, [ends for rtt_us, ends in measured if rtt_us <= slow_us]):
+        edges += _balanced(rack, _HOST_FAN_OUT)
+    # What no measurement connects is joined last, and so is never a way between two close hosts.
+    return edges + _balanced([island[0] for island in _islands(hosts, edges)], _HOST_FAN_OUT)
+
+
+def _islands(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[str]]:
+    """The sets of hosts that `edges` connect, in the order of `hosts`."""
+    leads_to = {host: host for host in hosts}
+
+    def head(host: str) -> str:
+        while leads_to[host] != host:
+            leads_to[host] = leads_to[leads_to[host]]
+            host = leads_to[host]
+        return host
+
+    for a, b in edges:
+        leads_to[head(a)] = head(b)
+    islands: dict[str, list[str]] = {}
+    for host in hosts:
+        islands.setdefault(head(host), []).append(host)
+    return list(islands.values())
+
+
+def _balanced(vertices: Sequence[Vertex], fan_out: int) -> list[tuple[Vertex, Vertex]]:
+    return [(vertices[place // fan_out], child) for place, child in enumerate(vertices[1:])]

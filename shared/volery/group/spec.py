@@ -1,0 +1,72 @@
+"""How an operator is declared."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Protocol, TypedDict, get_args, runtime_checkable
+
+from volery.errors import VoleryError
+from volery.group.codecs import CodecChoice, packing_for
+
+Routing = Literal["tree", "flat"]
+Reduce = Callable[[Any, Any], Any]
+
+
+@runtime_checkable
+class Chunker(Protocol):
+    """Cuts a value into chunks, which are encoded, sent and reduced one after the other."""
+
+    def split(self, value: Any, /) -> Iterable[Any]: ...
+
+    def join(self, chunks: list[Any], /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """An operator's settings. `a | b` merges two, and refuses any setting on which they differ."""
+
+    root: int | None = None
+    """The sender of a scatter or broadcast, the receiver of a gather or reduce. By default 0."""
+    root_takes_part: bool | None = None
+    """If False, the root gets no share and adds no value."""
+    routing: Routing | None = None
+    codec: CodecChoice | None = None
+    reduce: Reduce | None = None
+    """Makes one value of two. It must be associative. By default `+`."""
+    chunker: Chunker | None = None
+
+    def __post_init__(self) -> None:
+        if self.root is not None and (not isinstance(self.root, numbers.Integral) or self.root < 0):
+            raise VoleryError("invalid", f"root: expected a rank's number, not {self.root!r}")
+        if self.root_takes_part not in (None, True, False):
+            raise VoleryError("invalid", "root_takes_part: expected True or False")
+        if self.routing not in (None, *get_args(Routing)):
+            raise VoleryError("invalid", f"routing: expected tree or flat, not {self.routing!r}")
+        if self.reduce is not None and not callable(self.reduce):
+            raise VoleryError("invalid", "reduce: expected a function of two values, such as max")
+        if not isinstance(self.chunker, Chunker | None) or isinstance(self.chunker, type | str):
+            raise VoleryError("invalid", "chunker: expected an object with split and join")
+        packing_for(self.codec)
+
+    def __or__(self, other: "Spec") -> "Spec":
+        if not isinstance(other, Spec):
+            return NotImplemented
+        merged = dict(vars(self))
+        for name, theirs in vars(other).items():
+            if merged[name] is None:
+                merged[name] = theirs
+            elif theirs is not None and theirs != merged[name]:
+                message = f"{name} is set twice: to {merged[name]!r} and to {theirs!r}"
+                raise VoleryError("conflict", message)
+        return Spec(**merged)
+
+
+class Settings(TypedDict, total=False):
+    """The fields of a spec, given to a call by keyword."""
+
+    root: int
+    root_takes_part: bool
+    routing: Routing
+    codec: CodecChoice
+    reduce: Reduce
+    chunker: Chunker
