@@ -30,8 +30,12 @@ async def upload(
 ) -> None:
     """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
 
+    # nats-server frees what it has read from disk at once only if it is read in the order stored.
+    in_order = asyncio.Lock()
+
     async def put(place: int) -> int:
-        data = await off_loop(parcel.read, place)
+        async with in_order:
+            data = await off_loop(parcel.read, place)
         head = link.request(Put, digest=parcel.chunks[place][0])
         await link.ask("put", b"\n".join((head, data)), api.Done)
         return len(data)
