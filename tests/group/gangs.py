@@ -2,13 +2,24 @@
 
 import concurrent.futures
 import contextlib
+import os
 import secrets
+import signal
 import socket
+import subprocess
+import sys
 
 from volery.group.joining import connect
 from volery.protocol import Gang, Link, Peer
 
 RACKS = [Link("a1", "a2", 30), Link("a2", "b1", 10_000), Link("b1", "b2", 40)]
+
+_JOIN = """
+import os, signal, sys
+from volery.group.joining import connect
+from volery.protocol import Gang
+group = connect(Gang.model_validate_json(sys.argv[1]))
+"""
 
 
 @contextlib.contextmanager
@@ -29,30 +40,49 @@ def describe(hosts, links=(), grace_s=60):
 
 
 class Threads:
-    """A joined group, with a thread for each rank."""
+    """A joined group with a thread for each rank, except that a rank in `programs` is a process."""
 
-    def __init__(self, hosts, links=(), grace_s=60):
+    def __init__(self, hosts, links=(), grace_s=60, programs=None):
         with describe(hosts, links, grace_s) as gangs:
+            self.processes = {rank: spawn(gangs[rank], p) for rank, p in (programs or {}).items()}
+            here = [gang for gang in gangs if gang.rank not in self.processes]
             self._pool = concurrent.futures.ThreadPoolExecutor(len(gangs))
-            self.groups = list(self._pool.map(connect, gangs))
+            self.groups = {group.rank: group for group in self._pool.map(connect, here)}
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        list(self._pool.map(lambda group: group.close(), self.groups))
+        for process in self.processes.values():
+            with process, contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        self.run(lambda group: group.close())
         self._pool.shutdown()
 
-    def start(self, rank, action):
-        return self._pool.submit(action, self.groups[rank])
+    def start(self, action, ranks=None):
+        return [self._pool.submit(action, self.groups[rank]) for rank in ranks or self.groups]
 
-    def run(self, action):
-        """What `action` returns on each rank."""
-        return list(self._pool.map(action, self.groups))
+    def run(self, action, ranks=None):
+        """What `action` returns on each of these ranks, or on all."""
+        return [call.result() for call in self.start(action, ranks)]
 
     def fail(self, action, ranks=None):
         """What `action` raises on each of these ranks, or on all."""
-        calls = [self.start(rank, action) for rank in ranks or range(len(self.groups))]
-        errors = [call.exception(timeout=60) for call in calls]
-        assert None not in errors, errors
-        return errors
+        return errors_of(self.start(action, ranks))
+
+
+def errors_of(calls):
+    errors = [call.exception(timeout=60) for call in calls]
+    assert None not in errors, errors
+    return errors
+
+
+def spawn(gang, program):
+    """Run `program` with `group` joined, in a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-c", _JOIN + program, gang.model_dump_json()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    )

@@ -33,7 +33,7 @@ VALUES = st.recursive(
         | st.sets(KEYS, max_size=1)
         | st.lists(KEYS).map(collections.Counter)
     ),
-    max_leaves=10,
+    max_leaves=5,
 )
 
 

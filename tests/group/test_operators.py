@@ -221,7 +221,7 @@ def test_a_sum_has_the_same_bits_whoever_comes_first():
     sums = set()
     for arrivals in (range(7), reversed(range(7))):
         with Threads(PLACEMENTS[-1], RACKS) as ranks:
-            calls = [ranks.start(rank, lambda g: g.allreduce(values[g.rank])) for rank in arrivals]
+            calls = ranks.start(lambda g: g.allreduce(values[g.rank]), arrivals)
             sums |= {call.result().tobytes() for call in calls}
             flat = ranks.run(lambda g: g.allreduce(values[g.rank], routing="flat"))
 

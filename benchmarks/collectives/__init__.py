@@ -1,0 +1,1 @@
+"""`volery.group` beside MPI, and across two racks."""

@@ -1,0 +1,43 @@
+"""A broadcast of 64 MiB across two racks, with a tree that follows distance and one that does not.
+
+tests/testbeds/sandbox.sh tests/testbeds/with-racks.sh python -m benchmarks.collectives.racks
+"""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.collectives.__main__ import run_volery
+from tests.support.cluster import Cluster
+from volery.group.routing import edges_by_distance
+from volery.protocol import Link
+from volery_services.bus.server import configure
+
+NAMESPACES = ["a1", "b1", "a2", "b2", "a3", "b3"]
+
+
+def main() -> None:
+    # Ranks are numbered in the order of their hosts' names, so these alternate between the racks.
+    hosts = [f"{place}-{namespace}" for place, namespace in enumerate(NAMESPACES)]
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+        configure(cluster.home, listen="10.77.0.1")
+        cluster.start_control_plane("scheduler", "detector", "store", "topology")
+        for host, namespace in zip(hosts, NAMESPACES, strict=True):
+            cluster.start_nodes(host, prefix=("ip", "netns", "exec", namespace))
+        # A bound makes the job wait until the distances are known.
+        report = run_volery(cluster, "racks", nodes=len(hosts), within="1s")
+        cluster.services.clear()
+    print("hosts by rank:", *report["hosts"])
+    assert report["hosts"] == hosts
+    links = [Link(*link) for link in report["links"]]
+    print("links:", ", ".join(f"{a} to {b} {rtt_us:.0f} us" for a, b, rtt_us in links))
+    medians = {name: statistics.median(seconds) for name, seconds in report["times"].items()}
+    for name, known in (("measured", links), ("unmeasured", [])):
+        crossings = sum((a - b) % 2 for a, b in edges_by_distance(hosts, known))
+        each = ", ".join(f"{seconds:.2f}" for seconds in report["times"][name])
+        print(f"{name}: {crossings} crossings, median {medians[name]:.2f} s ({each})")
+    print(f"{medians['unmeasured'] / medians['measured']:.2f} times as fast")
+
+
+if __name__ == "__main__":
+    main()

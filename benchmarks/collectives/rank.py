@@ -1,0 +1,85 @@
+"""One rank of a comparison. Rank 0 prints the times as JSON.
+
+MPI's environments run this file too, so it imports each library only when asked to use it.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+
+ELEMENTS = (64 << 20) // 4
+RUNS, SMALL_CALLS = 7, 100
+
+
+def measure(operations, barrier, slowest, runs=RUNS):
+    """For each operation, the seconds that the slowest rank took in each run but a first."""
+    times = {name: [] for name in operations}
+    for name, operation in operations.items():
+        for _ in range(1 + runs):
+            barrier()
+            began_at = time.perf_counter()
+            operation()
+            times[name].append(slowest(time.perf_counter() - began_at))
+    return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def with_mpi():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    big, total = np.ones(ELEMENTS, "f4"), np.zeros(ELEMENTS, "f4")
+    part, one, count = np.zeros(ELEMENTS // world.size, "f4"), np.ones(1), np.zeros(1)
+    operations = {
+        "scatter": lambda: world.Scatter(big if world.rank == 0 else None, part),
+        "broadcast": lambda: world.Bcast(big),
+        "allreduce": lambda: world.Allreduce(big, total),
+        "small": lambda: [world.Allreduce(one, count) for _ in range(SMALL_CALLS)],
+    }
+    times = measure(operations, world.Barrier, lambda s: world.allreduce(s, MPI.MAX))
+    assert (part == 1).all()
+    assert (total == world.size).all()
+    return world.rank, {"name": " ".join(MPI.get_vendor()[:1]), "times": times}
+
+
+def with_volery():
+    import volery.group
+
+    big, one, latest = np.ones(ELEMENTS, "f4"), np.ones(1), {}
+    with volery.group.join() as group:
+        operations = {
+            "scatter": lambda: latest.update(part=group.scatter(big)),
+            "broadcast": lambda: latest.update(copy=group.broadcast(big)),
+            "allreduce": lambda: latest.update(total=group.allreduce(big)),
+            "small": lambda: [group.allreduce(one) for _ in range(SMALL_CALLS)],
+        }
+        times = measure(operations, group.barrier, lambda s: group.allreduce(s, reduce=max))
+    assert latest["part"].sum() * group.size == latest["copy"].sum() == ELEMENTS
+    assert (latest["total"] == group.size).all()
+    return group.rank, {"times": times}
+
+
+def across_racks():
+    """The same broadcast with and without the cluster's measurements, in turns."""
+    from volery import task
+    from volery.group.joining import connect
+
+    gang, big = task.gang(), np.ones(ELEMENTS, "f4")
+    gangs = {"measured": gang, "unmeasured": gang.model_copy(update={"links": []})}
+    times = {name: [] for name in gangs}
+    for name in [*gangs] * 3:
+        with connect(gangs[name]) as group:
+            times[name] += measure(
+                {name: lambda: group.broadcast(big)},
+                group.barrier,
+                lambda s: group.allreduce(s, reduce=max),
+                runs=1,
+            )[name]
+    return gang.rank, {"hosts": [peer.host for peer in gang.peers], "links": gang.links, "times": times}
+
+
+if __name__ == "__main__":
+    rank, report = {"mpi": with_mpi, "volery": with_volery, "racks": across_racks}[sys.argv[1]]()
+    if rank == 0:
+        print(json.dumps(report))
