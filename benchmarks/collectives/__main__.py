@@ -56,13 +56,16 @@ def main() -> None:
         cluster.start_nodes(*"abcd", cpus=RANKS)
         for _ in range(ROUNDS):
             reports = [
-                {"name": "Volery, one host"} | run_volery(cluster, "volery", ranks=RANKS, single_host=True),
+                {"name": "Volery, one host"}
+                | run_volery(cluster, "volery", ranks=RANKS, single_host=True),
                 {"name": "Volery, four hosts"} | run_volery(cluster, "volery", nodes=RANKS),
                 *(run_mpi(Path(venv)) for venv in sys.argv[1:]),
             ]
             for report in reports:
                 for operation, seconds in report["times"].items():
-                    times.setdefault(operation, collections.defaultdict(list))[report["name"]] += seconds
+                    times.setdefault(operation, collections.defaultdict(list))[report["name"]] += (
+                        seconds
+                    )
         cluster.services.clear()  # Their logs are of no interest here.
     for operation, contenders in times.items():
         show(operation, contenders)

@@ -13,27 +13,25 @@ from volery.group.routing import edges_by_distance
 from volery.protocol import Link
 from volery_services.bus.server import configure
 
-NAMESPACES = ["a1", "b1", "a2", "b2", "a3", "b3"]
+HOSTS = ["a1", "b1", "a2", "b2", "a3", "b3"]
 
 
 def main() -> None:
-    # Ranks are numbered in the order of their hosts' names, so these alternate between the racks.
-    hosts = [f"{place}-{namespace}" for place, namespace in enumerate(NAMESPACES)]
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
         configure(cluster.home, listen="10.77.0.1")
         cluster.start_control_plane("scheduler", "detector", "store", "topology")
-        for host, namespace in zip(hosts, NAMESPACES, strict=True):
-            cluster.start_nodes(host, prefix=("ip", "netns", "exec", namespace))
+        for host in HOSTS:
+            cluster.start_nodes(host, prefix=("ip", "netns", "exec", host))
         # A bound makes the job wait until the distances are known.
-        report = run_volery(cluster, "racks", nodes=len(hosts), within="1s")
+        report = run_volery(cluster, "racks", nodes=len(HOSTS), within="1s")
         cluster.services.clear()
     print("hosts by rank:", *report["hosts"])
-    assert report["hosts"] == hosts
+    assert report["hosts"] == HOSTS
     links = [Link(*link) for link in report["links"]]
     print("links:", ", ".join(f"{a} to {b} {rtt_us:.0f} us" for a, b, rtt_us in links))
     medians = {name: statistics.median(seconds) for name, seconds in report["times"].items()}
     for name, known in (("measured", links), ("unmeasured", [])):
-        crossings = sum((a - b) % 2 for a, b in edges_by_distance(hosts, known))
+        crossings = sum((a - b) % 2 for a, b in edges_by_distance(HOSTS, known))
         each = ", ".join(f"{seconds:.2f}" for seconds in report["times"][name])
         print(f"{name}: {crossings} crossings, median {medians[name]:.2f} s ({each})")
     print(f"{medians['unmeasured'] / medians['measured']:.2f} times as fast")

@@ -40,7 +40,7 @@ def with_mpi():
     times = measure(operations, world.Barrier, lambda s: world.allreduce(s, MPI.MAX))
     assert (part == 1).all()
     assert (total == world.size).all()
-    return world.rank, {"name": " ".join(MPI.get_vendor()[:1]), "times": times}
+    return world.rank, {"name": MPI.get_vendor()[0], "times": times}
 
 
 def with_volery():
@@ -65,7 +65,11 @@ def across_racks():
     from volery import task
     from volery.group.joining import connect
 
-    gang, big = task.gang(), np.ones(ELEMENTS, "f4")
+    placed, big = task.gang(), np.ones(ELEMENTS, "f4")
+    peers = sorted(placed.peers, key=lambda peer: peer.host[::-1])  # a1, b1, a2, b2, ...
+    gang = placed.model_copy(
+        update={"peers": peers, "rank": peers.index(placed.peers[placed.rank])}
+    )
     gangs = {"measured": gang, "unmeasured": gang.model_copy(update={"links": []})}
     times = {name: [] for name in gangs}
     for name in [*gangs] * 3:
@@ -76,7 +80,11 @@ def across_racks():
                 lambda s: group.allreduce(s, reduce=max),
                 runs=1,
             )[name]
-    return gang.rank, {"hosts": [peer.host for peer in gang.peers], "links": gang.links, "times": times}
+    return gang.rank, {
+        "hosts": [peer.host for peer in gang.peers],
+        "links": gang.links,
+        "times": times,
+    }
 
 
 if __name__ == "__main__":

@@ -131,7 +131,9 @@ def test_an_exit_is_heard_past_ranks_that_are_busy(program, words):
         print(file=ranks.processes[4].stdin, flush=True)
 
         all_say(errors_of(waiting), "unavailable", f"allreduce: rank 4 on n4 {words}")
-        all_say(ranks.fail(lambda g: g.allreduce(1), [2, 3]), "unavailable", f"rank 4 on n4 {words}")
+        all_say(
+            ranks.fail(lambda g: g.allreduce(1), [2, 3]), "unavailable", f"rank 4 on n4 {words}"
+        )
 
 
 def test_a_death_in_mid_transfer_gives_no_partial_result():
