@@ -18,7 +18,7 @@ FAR_US = 5_000
 """Half the round trip between the racks, and a hundred times that inside one."""
 
 pytestmark = pytest.mark.skipif(
-    "rack-a" not in dict(socket.if_nameindex()).values(), reason="run by test_two_racks.py"
+    "rack-a" not in dict(socket.if_nameindex()).values(), reason="run by test_beds.py"
 )
 
 

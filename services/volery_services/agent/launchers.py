@@ -81,8 +81,11 @@ def introduce(
     kept = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
     path = os.pathsep.join((env.get("PATH", os.defpath), str(folder / layout.PROGRAMS)))
     advice |= _advice_for_mpi(gang, interface)
-    if gang.rank and starts_in_scratch:  # mpirun turns to HOME where a node lacks its own folder.
-        facts["HOME"] = env["VOLERY_SCRATCH"]
+    if gang.rank:  # Only what rank 0 lacks can differ by node, since mpirun passes its own on.
+        names = ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base")
+        advice |= dict.fromkeys(names, str(folder))
+        if starts_in_scratch:  # mpirun turns to HOME where a node lacks the folder that it is in.
+            facts["HOME"] = env["VOLERY_SCRATCH"]
     return {**advice, **kept, **facts, **_for_mpi(folder), "PATH": path}
 
 
@@ -136,12 +139,14 @@ def _for_mpi(folder: Path) -> Variables:
 
 
 def _advice_for_mpi(gang: Gang, interface: Interface | None) -> Variables:
-    # Left to itself, every job on a machine would bind to the same first cores.
     advice = {
+        # Shared memory in files is named by host name, which nodes may share, and outlives a KILL.
+        "OMPI_MCA_shmem": "sysv",
+        # Every job on a machine would bind to the same first cores.
         "OMPI_MCA_hwloc_base_binding_policy": "none",
         "PRTE_MCA_hwloc_default_binding_policy": "none",
     }
-    # And it would try networks that lead to no peer, such as Docker's bridge.
+    # It would also try networks that lead to no peer, such as Docker's bridge.
     addresses = {peer.address for peer in gang.peers}
     if interface and len(addresses) > 1 and all(map(interface.is_beside, addresses)):
         names = ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include")

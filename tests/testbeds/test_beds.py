@@ -1,4 +1,4 @@
-"""Runs the checks of `two_racks.py` inside a sandbox with real namespaces and real delay."""
+"""Runs each file of checks inside a sandbox with real namespaces and real delay."""
 
 import os
 import shutil
@@ -12,7 +12,8 @@ HERE = Path(__file__).parent
 TOOLS = ("unshare", "ip", "bridge", "nft", "vde_switch", "wirefilter")
 
 
-def test_two_racks(tmp_path: Path) -> None:
+@pytest.mark.parametrize("file", ["two_racks.py", "launchers.py"])
+def test_on_two_racks(file: str, tmp_path: Path) -> None:
     env = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
     if os.geteuid() != 0:
         pytest.skip("network namespaces need root")
@@ -22,7 +23,7 @@ def test_two_racks(tmp_path: Path) -> None:
     trial = ["sh", "-c", "ip tuntap add t mode tap && nft add table bridge t"]
     if refusal := subprocess.run([*sandbox, *trial], env=env, capture_output=True).stderr:
         pytest.skip(f"this machine allows no test bed: {refusal.decode().strip()}")
-    checks = ["-m", "pytest", "-xq", "-rP", "--basetemp", tmp_path / "bed", HERE / "two_racks.py"]
+    checks = ["-m", "pytest", "-xq", "-rPs", "--basetemp", tmp_path / "bed", HERE / file]
 
     finished = subprocess.run(
         [*sandbox, "bash", HERE / "with-racks.sh", sys.executable, *checks], env=env, timeout=230
