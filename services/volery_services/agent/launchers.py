@@ -102,14 +102,12 @@ def stand_by(folder: Path) -> list[str]:
 
 
 def unreachable_peer(gang: Gang) -> str | None:
-    """Why the gang could never meet, if that shows in its addresses."""
-    own = gang.peers[gang.rank]
-    for peer in () if interfaces.is_loopback(own.address) else gang.peers:
-        if peer.host != own.host and interfaces.is_loopback(peer.address):
-            return (
-                f"node {own.node} cannot reach node {peer.node} at {peer.address}; "
-                "start that node's agent with --address"
-            )
+    """Why the gang could never meet, if that shows in its addresses. All ranks find the same."""
+    if outward := {peer.host for peer in gang.peers if not interfaces.is_loopback(peer.address)}:
+        for peer in gang.peers:
+            if interfaces.is_loopback(peer.address) and outward != {peer.host}:
+                remedy = "start its agent with --address"
+                return f"other hosts cannot reach node {peer.node} at {peer.address}; {remedy}"
     return None
 
 

@@ -102,6 +102,7 @@ def for_check(
 
 def _order(env: Mapping[str, str], cwd: str, marker: str, settings: AgentSettings) -> Order:
     return {
+        "id": marker,
         "env": {**env, "PWD": cwd, MARKER: marker},
         "cwd": cwd,
         "output": None,

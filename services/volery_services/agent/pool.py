@@ -13,7 +13,6 @@ from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery_services.agent import layout
 from volery_services.agent.keeper import files
-from volery_services.agent.orders import MARKER
 from volery_services.agent.programs import bare_python
 from volery_services.agent.slot import Slot
 from volery_services.agent.strays import kill_strays
@@ -62,7 +61,7 @@ class Pool:
         """The end in a keeper's last status. Without one, first kill what it left running."""
         if status is None:
             if slot.order:
-                await kill_strays(slot.order["env"][MARKER], self._children)
+                await kill_strays(slot.order["id"], self._children)
             return RankEnd(cause=Cause.LOST, detail="the task's keeper died")
         end = RankEnd.model_validate(status["end"])
         if end.cause is Cause.LOST:

@@ -32,14 +32,11 @@ class Claims(contextlib.ExitStack):
 
     def hold(self, port: int) -> bool:
         """Claim a port that may be in use already. False if it has been claimed before."""
-        claim = socket.socket(socket.AF_UNIX)
-        try:
-            claim.bind(f"\0volery-port-{port}")
-        except OSError:
-            claim.close()
-            return False
-        self.enter_context(claim)
-        return True
+        with contextlib.suppress(OSError), contextlib.ExitStack() as trial:
+            trial.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0volery-port-{port}")
+            self.push(trial.pop_all())
+            return True
+        return False
 
 
 def candidates(ephemeral: range) -> list[int]:

@@ -14,6 +14,8 @@ from volery_services.agent.orders import Order
 
 Status = dict[str, Any]
 
+_NEVER_BEGAN = {"pid": 0, "end": {"cause": "returned", "detail": "its agent died in launching it"}}
+
 
 class Slot:
     def __init__(self, folder: Path) -> None:
@@ -22,6 +24,7 @@ class Slot:
         self.is_reusable = False
         """False for an inherited keeper, which may be of an older release, and for a dead one."""
         self.task_listener: socket.socket | None = None
+        self._is_inherited = False
         self._socket: socket.socket | None = None
 
     def is_alive(self) -> bool:
@@ -83,6 +86,7 @@ class Slot:
             self._socket, self.is_reusable = None, False
 
     def read_order(self) -> None:
+        self._is_inherited = True
         with contextlib.suppress(OSError, EOFError, ValueError):
             self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
 
@@ -108,12 +112,19 @@ class Slot:
                 message = b""
             if not message:
                 self.disconnect()
-            elif status := marshal.loads(message):
+            elif self._is_about_our_order(status := marshal.loads(message)):
                 return dict(status)
+            elif self._is_inherited:
+                return _NEVER_BEGAN
         try:
-            return dict(marshal.loads((self.folder / files.END).read_bytes()))
+            status = marshal.loads((self.folder / files.END).read_bytes())
         except (OSError, EOFError, ValueError):
             return None
+        return dict(status) if self._is_about_our_order(status) else _NEVER_BEGAN
+
+    def _is_about_our_order(self, status: Status) -> bool:
+        """A keeper that was never told to run the order still speaks of the one before."""
+        return self.order is not None and status.get("id") == self.order["id"]
 
 
 def _new_socket() -> socket.socket:

@@ -113,7 +113,7 @@ class Keeper:
         if not (rank := self._rank):
             return {}
         paused = rank.watch.paused_at is not None
-        return {"started_at": rank.started_at, "pid": rank.pid, "paused": paused, "end": rank.end}
+        return {"id": rank.id, "pid": rank.pid, "paused": paused, "end": rank.end}
 
     def _tell(self) -> None:
         if self._agent and (status := self._status()) != self._told:

@@ -23,7 +23,7 @@ class Rank:
     def __init__(
         self, order: "dict[str, Any]", folder: str, lease_until: float, now: float
     ) -> None:
-        self.started_at = now
+        self.id: str = order["id"]
         self.pid = 0
         self.end: dict[str, object] | None = None
         self.spools: list[Spool] = []
@@ -84,8 +84,6 @@ class Rank:
             step = f"cannot write to {order['output']}"
             outputs = self._open_outputs(order, folder)
             step = f"cannot run {order['program']}"
-            if not argv[0]:  # An empty line took the place of `{}`.
-                raise OSError(errno.ENOENT, "")
             os.putenv("PATH", order["env"].get("PATH", os.defpath))  # posix_spawnp searches ours.
             try:
                 self.pid = os.posix_spawnp(
@@ -107,6 +105,8 @@ class Rank:
                 "detail": f"{step[:400]}: {cause}",
                 "exit_code": 127 if is_missing else 126,
             }
+        except ValueError as error:  # A task's line was empty where a program should be named.
+            return {"cause": "unstartable", "detail": f"{step[:400]}: {error}", "exit_code": 126}
         finally:
             os.chdir("/")
         return None
