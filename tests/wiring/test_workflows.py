@@ -82,7 +82,9 @@ class Snakemake:
     def submit(self, text, **resources):
         (script := self.folder / "snakejob.sh").write_text(f"#!/bin/sh\n{text}\n")
         resources = type("Resources", (), self.config["default-resources"] | resources)
-        command = self.config["cluster-generic-submit-cmd"].format(threads=1, resources=resources)
+        command = self.config["cluster-generic-submit-cmd"].format(
+            name="rule", threads=1, resources=resources
+        )
         job = self._call(f'{command} "{script}"', shell=True).splitlines()[0]
         script.unlink()
         return job
@@ -111,6 +113,20 @@ def test_snakemake_can_submit_poll_and_cancel(shared):
         "cancelled",
     ]
     assert (snakemake.status(good), snakemake.status(slow)) == ("success\n", "failed\n")
+
+
+def test_the_sidecar_cancels_what_is_left_of_its_own_run_alone(shared):
+    snakemake = Snakemake(shared)
+    another_runs = int(snakemake.submit("sleep 1000"))
+    command = PROFILE / snakemake.config["cluster-generic-sidecar-cmd"]
+    with subprocess.Popen(command, env=snakemake.env, stdout=subprocess.PIPE, text=True) as sidecar:
+        snakemake.env["SNAKEMAKE_CLUSTER_SIDECAR_VARS"] = sidecar.stdout.readline().strip()
+        ours = int(snakemake.submit("sleep 1000"))
+        sidecar.terminate()
+
+    assert shared.client.wait(ours).state == "cancelled"
+    assert shared.client.status(another_runs).state == "running"
+    shared.client.cancel(another_runs)
 
 
 def test_snakemake_gets_one_of_its_words_in_an_outage_and_for_a_forgotten_job(cluster):
