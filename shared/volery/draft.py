@@ -65,7 +65,7 @@ class Draft(NamedTuple):
         """It has a key, which makes a resend safe, and starts in our folder where it can."""
         given = _fields_set(command) if isinstance(command, JobSpec) else {"command": command}
         given |= {name: value for name, value in fields.items() if value is not None}
-        return cls.of({"key": new_key(), **surroundings()} | given)
+        return cls.of({"key": new_key(), **surroundings(here := Path.cwd())} | given, base=here)
 
 
 class Packer:
@@ -95,8 +95,8 @@ class Packer:
         return self._packed[key]
 
 
-def surroundings(folder: Path | None = None) -> dict[str, str | None]:
-    return {"submit_dir": str(folder or os.getcwd()), "submit_path": os.environ.get("PATH")}
+def surroundings(folder: Path) -> dict[str, str | None]:
+    return {"submit_dir": str(folder), "submit_path": os.environ.get("PATH")}
 
 
 def new_key() -> str:

@@ -48,11 +48,12 @@ async def _run(fields: dict[str, Any], label: bool) -> int:
             for task in aside:
                 task.cancel()
         _restore_signals()
+        has_completed = status.state is JobState.COMPLETED
+        if not has_completed and status.reason != f"exited with code {status.exit_code}":
+            say(f"job {job} {status.state}: {status.reason}")
         await bring_back(client, job)
-    if status.state is JobState.COMPLETED:
+    if has_completed:
         return 0
-    if status.reason != f"exited with code {status.exit_code}":
-        say(f"job {job} {status.state}: {status.reason}")
     return 128 + received if received else status.exit_code or 1
 
 

@@ -34,7 +34,7 @@ class GraphDraft(NamedTuple):
         if len(jobs) > limits.JOBS_PER_GRAPH:
             cause = f"{len(jobs):,} jobs are over the limit of {limits.JOBS_PER_GRAPH:,}"
             raise VoleryError("too_large", cause)
-        folder = file and reading.folder_of(file)
+        folder = reading.folder_of(file) if file else Path.cwd()
         titles = [reading.title_of(job, place) for place, job in enumerate(jobs)]
         drafts, size = [], 0
         for job, title in zip(jobs, titles, strict=True):
