@@ -192,8 +192,10 @@ class Catalogue:
         if needed_until is None:
             return self._put_off(holding, now + self.terms.keep_s, now)
         if holding.claim.kind is Kind.SENT:
-            needed_until = max(needed_until, holding.kept_at)
-        expires_at = max(needed_until and needed_until + self.terms.keep_s, holding.safe_until)
+            expires_at = max(needed_until, holding.kept_at) + self.terms.keep_s
+        else:
+            expires_at = needed_until + self.terms.keep_s if needed_until else now
+        expires_at = max(expires_at, holding.safe_until)
         return self.drop(holding) if expires_at <= now else self._put_off(holding, expires_at, now)
 
     def spare(self, now: float) -> list[Holding]:
@@ -203,8 +205,7 @@ class Catalogue:
 
     def drop_loose(self, now: float, *, is_short_of_room: bool) -> None:
         """What an interrupted upload left is kept for a while, so that it can be resumed."""
-        patience_s = _TO_REMIND_S if is_short_of_room else min(_TO_RESUME_S, self.terms.keep_s)
-        patience_s = max(patience_s, _TO_REMIND_S)
+        patience_s = _TO_REMIND_S if is_short_of_room else _TO_RESUME_S
         for chunk in [c for c in self._loose if now - (c.wanted_at or 0) > patience_s]:
             self._drop_chunk(chunk)
 

@@ -12,7 +12,7 @@ from typing import IO
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.listing import damaged
+from volery.files.listing import damaged, versioned
 from volery.files.parcels import Parcel, digest_of
 from volery.files.text import lines_of
 from volery.units import Size
@@ -28,10 +28,7 @@ def checked(given: Iterable[str] | os.PathLike[str]) -> Iterator[bytes]:
     lines = lines_of(given, limits.LINE_BYTES) if isinstance(given, os.PathLike) else given
     source, count = given if is_file else "each_line", 0
     for number, line in enumerate(lines, start=1):
-        try:
-            data = _encode(line)
-        except ValueError as error:
-            raise VoleryError("invalid", f"{source}: line {number} {error}") from None
+        data = encoded(line, source, number)
         if not is_file or data.strip():
             if (count := count + 1) > limits.TASKS_PER_JOB:
                 cause = f"{source}: over the limit of {limits.TASKS_PER_JOB:,} lines"
@@ -41,18 +38,20 @@ def checked(given: Iterable[str] | os.PathLike[str]) -> Iterator[bytes]:
         raise VoleryError("invalid", f"{source}: there are no lines")
 
 
-def _encode(line: object) -> bytes:
-    if not isinstance(line, str):
-        raise ValueError(f"is {type(line).__name__}, not text")
+def encoded(line: object, source: object, number: int) -> bytes:
+    """Refuses what a process could not be given."""
     try:
-        data = line.encode()
+        if not isinstance(line, str):
+            fault = f"is {type(line).__name__}, not text"
+        elif "\0" in line:
+            fault = "has a NUL character"
+        elif len(data := line.encode()) > limits.LINE_BYTES:
+            fault = f"is over the limit of {Size(limits.LINE_BYTES)}"
+        else:
+            return data
     except UnicodeEncodeError:
-        raise ValueError("is not valid UTF-8") from None
-    if b"\0" in data:
-        raise ValueError("has a NUL character")
-    if len(data) > limits.LINE_BYTES:
-        raise ValueError(f"is over the limit of {Size(limits.LINE_BYTES)}")
-    return data
+        fault = "is not valid UTF-8"
+    raise VoleryError("invalid", f"{source}: line {number} {fault}")
 
 
 def pack_lines(lines: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
@@ -94,12 +93,9 @@ class Guide:
 
     def __init__(self, chunk: bytes) -> None:
         try:
-            version, starts = json.loads(chunk)
-            self._starts = [int(start) for start in starts]
-        except (ValueError, TypeError, OverflowError, RecursionError):
+            self._starts = [int(start) for start in versioned(chunk, _FORMAT)]
+        except (ValueError, TypeError, OverflowError):
             raise damaged("it is not a list of lines") from None
-        if version != _FORMAT:
-            raise damaged(f"it has format {version!r:.20}, which needs a later release of Volery")
 
     def find(self, line: int) -> tuple[int, int]:
         """The number of the chunk that holds a line, and the line's place in it."""

@@ -1,8 +1,10 @@
 """The first line of a parcel of files, which says what follows and is trusted by nobody. Pure."""
 
+import contextlib
 import functools
 import json
-from typing import Literal, NamedTuple
+import os
+from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeInt, TypeAdapter
 
@@ -26,28 +28,45 @@ def encode_listing(entries: list[Entry]) -> bytes:
 
 def decode_listing(line: bytes) -> list[Entry]:
     """Each entry lies directly in a folder listed before it, so none is reached through a link."""
-    try:
-        version, listed = json.loads(line)
-        entries = [_entries().validate_python(entry) for entry in listed[: limits.PARCEL_FILES + 1]]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise damaged("its list of files cannot be read") from None
-    if version != _FORMAT:
-        raise damaged(f"it has format {version!r:.20}, which needs a later release of Volery")
-    if len(entries) > limits.PARCEL_FILES:
+    listed = versioned(line, _FORMAT)
+    if len(listed) > limits.PARCEL_FILES:
         raise damaged(f"it lists over {limits.PARCEL_FILES:,} files")
+    try:
+        entries = list(map(_entries().validate_python, listed))
+    except ValueError:
+        raise damaged("its list of files cannot be read") from None
     kinds: dict[str, str] = {}
     for entry in entries:
         folder, slash, name = entry.path.rpartition("/")
         if name in ("", ".", "..") or (slash and kinds.get(folder) != "folder"):
             raise damaged(f"{entry.path!r:.200} is not inside its folder")
-        if entry.path in kinds or "\0" in entry.path + entry.target:
-            raise damaged(f"{entry.path!r:.200} is listed twice, or is no file's name")
+        is_possible = _fits(name, 255) and (entry.kind != "link" or _fits(entry.target, 4095))
+        if entry.path in kinds or not is_possible:
+            raise damaged(f"{entry.path!r:.200} is listed twice, or cannot be a file")
         kinds[entry.path] = entry.kind
     return entries
 
 
+def versioned(text: bytes, known: int) -> list[Any]:
+    """The list in `[format, [...]]`."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case [int(version), *_] if version != known:
+                raise damaged(f"it has format {version}, which needs a later release of Volery")
+            case [int(), list(items)]:
+                return items
+    raise damaged("it does not begin with a list of what it holds")
+
+
 def damaged(cause: str) -> VoleryError:
     return VoleryError("damaged", f"the stored copy is damaged: {cause}")
+
+
+def _fits(name: str, most_bytes: int) -> bool:
+    try:
+        return "\0" not in name and 0 < len(os.fsencode(name)) <= most_bytes
+    except UnicodeEncodeError:
+        return False
 
 
 @functools.cache

@@ -94,11 +94,9 @@ def _within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found
     taken: dict[str, Found] = {}
     size = 0
     for found in files:
-        if (earlier := taken.setdefault(found.entry.path, found)) is found:
-            size += found.entry.size
-        elif not os.path.samefile(*map(_through_folders, (earlier, found))):
-            clash = f"{earlier.source} and {found.source} would both be {found.entry.path}"
-            raise VoleryError("invalid", clash)
+        earlier = taken.get(found.entry.path)
+        taken[found.entry.path] = kept = _one_of(earlier, found) if earlier else found
+        size += kept.entry.size - (earlier.entry.size if earlier else 0)
         if len(taken) > limits.PARCEL_FILES:
             raise VoleryError("too_large", f"over the limit of {limits.PARCEL_FILES:,} files")
         if most_bytes is not None and size > most_bytes:
@@ -107,9 +105,12 @@ def _within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found
     return sorted(taken.values())
 
 
-def _through_folders(found: Found) -> str:
-    """A link may lead nowhere, so it is known by the folder that it lies in."""
-    return os.path.dirname(found.source) if found.entry.kind == "link" else found.source
+def _one_of(one: Found, other: Found) -> Found:
+    """Of a link that was met in a folder and was also named, what it leads to is sent."""
+    if os.path.realpath(one.source) != os.path.realpath(other.source):
+        clash = f"{one.source} and {other.source} would both be {one.entry.path}"
+        raise VoleryError("invalid", clash)
+    return other if one.entry.kind == "link" else one
 
 
 def _cut(files: list[Found]) -> Iterator[list[_Piece]]:

@@ -75,10 +75,10 @@ async def _send_lines(
 
 
 def _read_requirements(path: Path) -> str:
-    text = ""
-    for line in lines_of(path, limits.REQUIREMENTS_BYTES):
-        text += f"{line}\n"
-        if len(text) > limits.REQUIREMENTS_BYTES:
+    text, size = [], 0
+    for number, line in enumerate(lines_of(path, limits.LINE_BYTES), start=1):
+        text.append(line)
+        if (size := size + len(lines.encoded(line, path, number)) + 1) > limits.REQUIREMENTS_BYTES:
             cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"
             raise VoleryError("too_large", cause)
-    return text.strip() + "\n"
+    return "\n".join(text).strip() + "\n"

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import site
 import subprocess
 import sys
 import sysconfig
@@ -73,7 +72,7 @@ def overlay(shared: Path, own: Path) -> None:
     for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         (own / "bin" / name).symlink_to((shared / "bin" / "python").resolve())
     job = str(shared / packages.relative_to(own))
-    volerys = [str(Path(volery.__file__).parent.parent), *site.getsitepackages()]
+    volerys = [str(Path(volery.__file__).parent.parent), *sys.path[1:]]
     script = f"import site, sys; site.addsitedir({job!a}); sys.path += {volerys!a}\n"
     (packages / "volery.pth").write_text(script)
 

@@ -202,7 +202,8 @@ class Porter:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 await self._cache.empty()
-            raise Unprepared(Cause.LOST, f"{failure}: {error.strerror}") from None
+            cause = cause if error.errno == errno.ENAMETOOLONG else Cause.LOST
+            raise Unprepared(cause, f"{failure}: {error.strerror}") from None
 
 
 def _first_note(assignment: Assignment, brief: Brief, entry: str | None) -> _Note:

@@ -1,0 +1,219 @@
+"""What the store refuses, what it lets go, and what it keeps through faults."""
+
+import asyncio
+import random
+import signal
+
+import pytest
+
+from tests.files.kit import add_user, complete, lay_out, refusal, shell, stored, tree
+from tests.support.confinement import small_disk
+from tests.support.waiting import eventually
+from volery import Client, VoleryError
+from volery.bus import Bus
+from volery.files.link import StoreLink
+from volery.files.messages import Keep, Kind, Missing
+from volery.files.packing import everything_in, pack
+from volery.files.transfer import Download, upload
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+
+RESULTS = "$VOLERY_RESULTS_DIR"
+NOWHERE = {"no": "node"}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    (folder := tmp_path / "here").mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def start(cluster, **settings):
+    cluster.configure(**settings)
+    cluster.start_bus()
+    cluster.start("store")
+    cluster.start("others", "serve", "scheduler", "detector")
+    cluster.start_nodes("a", cpus=2)
+    return cluster.client
+
+
+def held(cluster):
+    return [stored(cluster, stream).messages for stream in ("VOLERY_PARCELS", "VOLERY_CHUNKS")]
+
+
+def through(credential, work, node=None):
+    """Do `work` with a link to the store: a user's, or a node's."""
+
+    async def main():
+        async with await Bus.connect(credential) as bus:
+            link = StoreLink.of_node(bus, 90, node) if node else StoreLink.of_user(bus, 90)
+            return await work(link)
+
+    return asyncio.run(main())
+
+
+def opening(digest):
+    return lambda link: Download.open(link, Kind.SENT, digest)
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt_after(size):
+    def progress(doing, done, _total):
+        if doing in ("sending", "fetching") and done >= size:
+            raise Interrupted
+
+    return progress
+
+
+def test_another_user_gains_nothing_from_a_hash(shared, here):
+    parcel = asyncio.run(pack(everything_in(lay_out(here, {"secret": noise(600_000)}))))
+    mine = complete(shared.client, shell(shared.client, f"cp * {RESULTS}", send=".", near="a"))
+    bob = Credential.read(file := add_user(shared, "bob"))
+
+    def offer(link):
+        return link.ask("keep", link.request(Keep, chunks=parcel.chunks), Missing)
+
+    known, unknown = (refusal(through, bob, opening(name)) for name in (parcel.digest, "0" * 64))
+    assert known.args == unknown.args
+    assert through(bob, offer).chunks == list(range(len(parcel.chunks)))
+    assert through(shared.credential, offer).chunks == []
+    with Client(file, timeout_s=90) as client:
+        named = client.wait(shell(client, "cat secret", files=parcel.digest, near="a"))
+        assert (named.state, "never sent by this user" in named.reason) == ("failed", True)
+        complete(client, shell(client, 'test -z "$VOLERY_PARENTS_DIR"', after=mine))
+        assert refusal(client.fetch, mine, "stolen").code == "denied"
+        assert refusal(client.discard, mine).code == "denied"
+
+
+def test_a_node_is_refused_what_belongs_to_no_attempt_of_its_own(shared, here):
+    parcel = asyncio.run(pack(everything_in(lay_out(here, {"secret": "x"}))))
+    through(shared.credential, lambda link: upload(link, parcel))
+    agents = Credential.read(shared.home / AGENT_CREDENTIAL)
+
+    for work in (opening(parcel.digest), lambda link: upload(link, parcel, Kind.RESULTS)):
+        error = refusal(through, agents, lambda link, w=work: w(link.for_rank("0" * 16, 0)), "a")
+        assert error.code == "denied"
+
+
+def test_an_interrupted_transfer_shows_nothing_and_an_upload_resumes(shared, here):
+    client, data, totals = shared.client, noise(12_000_000), set()
+    digest = asyncio.run(pack(everything_in(lay_out(here, {"data": data})))).digest
+    with pytest.raises(Interrupted):
+        client.submit(["true"], send=".", progress=interrupt_after(3_000_000))
+    assert refusal(through, shared.credential, opening(digest)).code == "not_found"
+
+    job = shell(client, f"mv data {RESULTS}", send=".", progress=lambda *told: totals.add(told[2]))
+    assert 0 < min(totals) < 9_100_000
+    out = lay_out(here / "out", {"data": "old"})
+    with pytest.raises((Interrupted, VoleryError)):
+        client.fetch(complete(client, job), out, progress=interrupt_after(3_000_000))
+    assert tree(out) == {"data": b"old"}
+
+    client.fetch(job, out)
+    assert tree(out) == {"data": data}
+
+
+def test_a_file_that_changes_while_it_is_sent_is_refused(shared, here):
+    def change(*_):
+        lay_out(here, {"data": bytes(700_000)})
+
+    lay_out(here, {"data": noise(700_000)})
+
+    error = refusal(shared.client.submit, ["true"], send=".", progress=change)
+
+    assert "changed while it was being sent" in error.message
+
+
+def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
+    client = start(cluster, file_quota="3M")
+    lay_out(here, {"big": noise(4_000_000), "fits": noise(2_000_000)})
+    leave = f"head -c 2000000 /dev/urandom > {RESULTS}/out"
+    assert "a quota of 3 MiB" in refusal(client.submit, ["true"], send="big").message
+    assert held(cluster) == [0, 0]
+
+    first = complete(client, shell(client, leave))
+    second = client.wait(shell(client, leave))
+    assert (second.state, "a quota of 3 MiB" in second.reason) == ("failed", True)
+    assert "volery discard" in refusal(client.submit, ["true"], send="fits").message
+    waiting = shell(client, "true", after=first, require=NOWHERE)
+    assert refusal(client.discard, first).code == "conflict"
+
+    client.cancel(waiting)
+    client.discard(first)
+    assert held(cluster) == [0, 0]
+    complete(client, client.submit(["true"], send="fits"))
+
+
+def test_files_expire_but_never_under_a_job_that_needs_them(cluster, here):
+    client = start(cluster, keep_files="2s")
+    lay_out(here, {"needed": noise(600_000), "unneeded": noise(700_000)})
+    gate = shell(client, "true", require=NOWHERE)
+    parent = shell(client, f"echo parent > {RESULTS}/out")
+    child = shell(
+        client, "cat needed $VOLERY_PARENTS_DIR/*/0/out", send="needed", after_any=[parent, gate]
+    )
+    complete(client, parent)
+    needed = held(cluster)
+    other = complete(client, shell(client, f"cp * {RESULTS}", send="unneeded"))
+
+    eventually(lambda: held(cluster) == needed)
+    assert "expired" in refusal(client.fetch, other, "out").message
+    client.cancel(gate)
+
+    assert cluster.output(complete(client, child)) == noise(600_000) + b"parent\n"
+    eventually(lambda: held(cluster) == [0, 0])
+
+
+def test_a_standby_takes_over_in_the_middle_of_an_upload_and_clears_up(cluster, here):
+    client = start(cluster, keep_files="2s")
+    cluster["store"].wait_for_log("leading")
+    cluster.start("standby", "serve", "store").wait_for_log("started")
+    earlier = complete(client, shell(client, f"seq 200000 > {RESULTS}/out"))
+    keeper = shell(client, "true", after=earlier, require=NOWHERE)
+    lay_out(here, {"data": noise(8_000_000)})
+
+    def freeze(doing, done, _total):
+        if doing == "sending" and done > 2_000_000 and not cluster["standby"].leads:
+            cluster["store"].signal(signal.SIGSTOP)
+
+    job = shell(client, "cat data", send="data", progress=freeze)
+    cluster["store"].signal(signal.SIGCONT)
+
+    assert cluster["standby"].leads
+    assert cluster.output(complete(client, job)) == noise(8_000_000)
+    assert client.fetch(earlier, "out").size == len("".join(f"{n + 1}\n" for n in range(200_000)))
+    client.cancel(keeper)
+    eventually(lambda: held(cluster) == [0, 0])
+
+
+def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again(shared, here):
+    async def lose_the_last_chunk():
+        async with await Bus.connect(Credential.read(shared.home / SERVICE_CREDENTIAL)) as bus:
+            jetstream = bus.connection.jetstream(timeout=60)
+            last = (await jetstream.stream_info("VOLERY_CHUNKS")).state.last_seq
+            await jetstream.delete_msg("VOLERY_CHUNKS", last)
+
+    parcel = asyncio.run(pack(everything_in(lay_out(here, {"data": noise(800_000)}))))
+    through(shared.credential, lambda link: upload(link, parcel))
+    asyncio.run(lose_the_last_chunk())
+
+    assert "lost a part" in shared.client.wait(shell(shared.client, "true", send=".")).reason
+    again = complete(shared.client, shell(shared.client, "cat data", send="."))
+    assert shared.output(again) == noise(800_000)
+
+
+def test_files_never_take_the_room_that_the_log_needs(cluster, here):
+    lay_out(here, {"data": noise(30_000_000)})
+    with small_disk(cluster.home / "bus", "40M"):
+        client = start(cluster, min_free_disk="16M")
+
+        assert "the bus's disk has" in refusal(client.submit, ["true"], send=".").message
+        complete(client, client.submit(["true"]))
+        cluster.close()
