@@ -219,7 +219,7 @@ class Brief(Signal):
     kind = "brief"
     id: int
     token: str
-    user: str = ""
+    user: str
     spec: JobSpec
 
 
@@ -336,34 +336,3 @@ class Verdicts(Signal):
 
     kind = "verdicts"
     late: list[Silence]
-
-
-class Locate(Message):
-    """The store asks where a job's output is, from task `task` on."""
-
-    user: str
-    job: int
-    task: int
-    only_this_task: bool
-    attempt: int | None
-    """The attempt that the user asked for, of every task."""
-    resume_at: int | None
-    """The attempt of `task` that the reader has come to."""
-    follow: bool
-
-
-class Source(Message):
-    """One attempt's output. `token` is None if there is nothing to read, or not yet."""
-
-    task: int
-    attempt: int
-    token: str | None
-    ranks: int
-    over: bool
-    last: bool
-    """No attempt of the task will follow."""
-    output_bytes: int = 0
-
-
-class Located(Message):
-    source: Source | None

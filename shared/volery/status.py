@@ -116,7 +116,7 @@ class Explanation(Message):
     """The first few of the `jobs_ahead` that want the same nodes and go first."""
     jobs_ahead: int = 0
     expected_start: float | None = None
-    """If all work ahead of it runs to its time limit, and no more arrives."""
+    """If the order stays as it is."""
     expectation: str = ""
     """What `expected_start` rests on, or why there is none."""
 

@@ -40,7 +40,7 @@ def test_memory_and_labels_decide_where_a_job_fits(cluster_of):
 
     assert (bench.nodes_of(first), bench.nodes_of(second)) == (["big"], [])
     assert bench.status(second).reason == (
-        "waiting for room (nodes: 1 with under 5 GiB of memory, 1 busy)"
+        "waiting for room (nodes: 1 with under 5 GiB of memory, 1 with under 5 GiB of memory free)"
     )
 
 
@@ -58,8 +58,8 @@ def test_a_job_that_fits_nowhere_says_so_blocks_nobody_and_takes_a_node_that_joi
 
 @pytest.mark.parametrize("time", [None, "10m"])
 @pytest.mark.parametrize("wide", [{"nodes": 4}, {"cpus": 2}, {"exclusive": True}, {"ranks": 7}])
-def test_a_wide_job_starts_once_what_was_running_has_ended(cluster_of, wide, time):
-    bench = cluster_of("a", "b", "c", "d", cpus=2)
+def test_under_easy_a_wide_job_starts_once_what_was_running_has_ended(cluster_of, wide, time):
+    bench = cluster_of("a", "b", "c", "d", cpus=2, policy="easy")
     before = [bench.submit(time=time) for _ in range(8)]
     job = bench.submit(time=time, **wide)
     for small in before:
@@ -107,7 +107,7 @@ def test_a_gang_lands_in_one_rack_whether_searched_inline_or_aside(cluster_of, s
 
 
 def test_a_search_that_has_gone_stale_is_rechecked_and_its_hosts_are_kept(cluster_of):
-    bench = cluster_of()
+    bench = cluster_of(policy="easy")
     racks(bench, 60, 60)
     bench.holds_searches = True
     wide = bench.submit(nodes=60)
@@ -132,7 +132,7 @@ def test_within_is_never_violated_and_says_what_is_on_offer(cluster_of):
 
 
 def test_within_waits_for_its_rack_rather_than_starve(cluster_of):
-    bench = cluster_of()
+    bench = cluster_of(policy="easy")
     racks(bench, 3, 2)
     before = bench.submit(array="1-5")
     job = bench.submit(nodes=3, within="1ms")

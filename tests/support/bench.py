@@ -18,6 +18,7 @@ from volery.wire import decode, encode
 from volery_services.scheduler import fold, snapshot
 from volery_services.scheduler.core import Scheduler, Sighting
 from volery_services.scheduler.facts import Batch
+from volery_services.scheduler.policy import Policy
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.state import State
 from volery_services.scheduler.verbs import VERBS
@@ -28,8 +29,8 @@ GIB = 1 << 30
 class Bench:
     """Every batch is also replayed from its JSON into `standby`, which `check` compares."""
 
-    def __init__(self, *nodes, rules=None, **profile):
-        self.rules = rules or Rules()
+    def __init__(self, *nodes, rules=None, policy="default", **profile):
+        self.rules = rules or Rules(policy=Policy.parse(policy))
         self.now = 1_000_000.0
         self.standby = State()
         self.sent, self.events = [], []

@@ -61,6 +61,15 @@ def obstacle(child: JobSpec, parent: Job) -> str | None:
     return None
 
 
+def outlook(state: State, spec: JobSpec) -> tuple[JobState, str | None]:
+    """For a job that is not submitted: its state, and what its parents would keep it from."""
+    parents = [state.job(parent) for parent in sorted(spec.parents)]
+    if reason := next(filter(None, (obstacle(spec, parent) for parent in parents)), None):
+        return JobState.CANCELLED, reason
+    awaited = ", ".join(str(parent.id) for parent in parents if parent.ended_at is None)
+    return JobState.QUEUED, f"it would wait for job {awaited}" if awaited else None
+
+
 def _settle(ledger: Ledger, child: Job, parent: Job) -> bool:
     """Stop waiting for a parent that has ended, and say whether that was the end of the child."""
     if parent.ended_at is None or parent.id not in child.awaited:

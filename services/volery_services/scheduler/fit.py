@@ -1,16 +1,21 @@
 """How many of a job's ranks a node can take, and if none, why not."""
 
-from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
 
 from volery.topology.selection import Offer, Selection
-from volery.units import Size
+from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.resources import ranks_within
+from volery_services.scheduler.rooms import Rooms
 from volery_services.scheduler.state import State
 
 Slots = Callable[[Node], int]
+
+FREE = "free"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,41 +26,75 @@ class Plan:
     measured_at: float | None = None
 
 
-class Fit:
-    """One task's needs, held against the nodes as they are. `barred` nodes take none of it."""
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """A node is kept for a job that goes first. Others may have no more of it than `spare`."""
 
-    def __init__(self, state: State, job: Job, barred: Set[str] = frozenset()) -> None:
+    job: int
+    spare: dict[str, int] = field(default_factory=dict)
+
+
+class Fit:
+    """One task's needs, held against the nodes. `barred` nodes take none of it."""
+
+    def __init__(
+        self,
+        state: State,
+        job: Job,
+        kept: Mapping[str, Kept] | None = None,
+        barred: Set[str] = frozenset(),
+    ) -> None:
         self.job = job
         self._state = state
         self._spec = job.spec
+        self._kept = kept or {}
         self._barred = barred
         replicas = job.running.values() if job.spec.service else ()
         self._replica_hosts = {attempt.ranks[0].host for attempt in replicas}
 
     def now(self, node: Node) -> int:
-        if self._ruled_out(node) or self._host_is_taken(node):
-            return 0
-        return ranks_within(self._state.loads[node.name].free, self.job.asked)
+        slots = ranks_within(self._state.loads[node.name].free, self.job.asked)
+        if slots and (self._spec.exclusive or node.profile.host in self._state.exclusive):
+            return self.given(Rooms(self._state))(node)
+        return slots and self._allowed(node, slots)
+
+    def given(self, rooms: Rooms) -> Slots:
+        def slots(node: Node) -> int:
+            if rooms.is_taken_whole(node.profile.host):
+                return 0
+            if self._spec.exclusive and not all(
+                map(resources.is_idle, map(rooms.free, self._on_host(node)))
+            ):
+                return 0
+            return self._allowed(node, ranks_within(rooms.free(node.name), self.job.asked))
+
+        return slots
 
     def once_drained(self, node: Node) -> int:
         """When the node's jobs have ended. Its services will not."""
-        if self._ruled_out(node):
-            return 0
         loads = self._state.loads
-        if self._spec.exclusive and any(loads[n].has_services for n in self._on_host(node)):
+        needs_an_empty_host = self._spec.exclusive or node.profile.host in self._state.exclusive
+        if needs_an_empty_host and not all(
+            resources.is_idle(loads[n].drained) for n in self._on_host(node)
+        ):
             return 0
-        return ranks_within(loads[node.name].drained, self.job.asked)
+        return self._allowed(node, ranks_within(loads[node.name].drained, self.job.asked))
 
-    def obstacle(self, node: Node) -> str | None:
-        """Why `now` is 0, in words that follow a count of nodes."""
-        spec, profile = self._spec, node.profile
-        if spec.millicpus > profile.millicpus:
-            return f"with under {spec.cpus:g} CPUs"
-        if spec.memory > profile.memory_bytes:
-            return f"with under {Size(spec.memory)} of memory"
+    def obstacle(self, node: Node) -> str:
+        """Why `now` is 0, or else `FREE`, in words that follow a count of nodes."""
+        load, asked = self._state.loads[node.name], self.job.asked
+        if kind := resources.lacking(load.offered, asked):
+            return f"with under {resources.describe(kind, asked[kind])}"
         if cause := self._ruled_out(node):
             return cause
-        return None if self.now(node) else "busy"
+        if self.now(node):
+            return FREE
+        if kind := resources.lacking(load.free, asked):
+            shortage = f"with under {resources.describe(kind, asked[kind])} free"
+            return "busy" if kind in (resources.CPUS, resources.RANKS) else shortage
+        if kept := self._keeper(node):
+            return f"kept for job {kept.job}"
+        return "on a host that is in use" if self._spec.exclusive else "on a host reserved whole"
 
     def offers(self, nodes: Iterable[Node], slots: Slots) -> list[Offer]:
         """What each host offers, in the order in which its first node comes."""
@@ -69,12 +108,15 @@ class Fit:
             for host, count in by_host.items()
         ]
 
-    def suffice(self, offers: list[Offer]) -> bool:
-        """Whether there is room for every rank, distances aside."""
-        if self._spec.nodes:
-            return len(offers) >= self._spec.nodes
-        total = max if self._spec.single_host else sum
-        return total([0, *(offer.slots for offer in offers)]) >= self._spec.rank_count
+    def enough(self, nodes: Iterable[Node], slots: Slots) -> list[Node] | None:
+        """The first of the nodes that between them have room for every rank, distances aside."""
+        census, taken = Census(self.job), []
+        for node in nodes:
+            if count := slots(node):
+                taken.append(node)
+                if census.count(node, count):
+                    return taken
+        return None
 
     def plan(self, selection: Selection, slots: Slots) -> Plan | None:
         """Put the ranks on the nodes of the chosen hosts, if they still fit there."""
@@ -87,20 +129,67 @@ class Fit:
             chosen += places[:count]
         return Plan(chosen, selection.diameter_us, selection.measured_at)
 
+    def _allowed(self, node: Node, slots: int) -> int:
+        if not slots or self._ruled_out(node):
+            return 0
+        if self._kept and (kept := self._keeper(node)):
+            return (
+                0 if self._spec.exclusive else min(slots, ranks_within(kept.spare, self.job.asked))
+            )
+        return slots
+
+    def _keeper(self, node: Node) -> Kept | None:
+        if self._spec.exclusive:
+            return next(filter(None, map(self._kept.get, self._on_host(node))), None)
+        return self._kept.get(node.name)
+
     def _ruled_out(self, node: Node) -> str | None:
         for label, value in self._spec.require.items():
             if node.profile.labels.get(label) != value:
                 return f"without the label {label}={value}"
+        for name in self._spec.require_data:
+            if name not in node.profile.data:
+                return f"without the data set {name}"
         if not node.takes_work:
             return "out of service"
         if node.profile.host in self._replica_hosts:
             return "on a host that has a replica already"
-        return "kept for an earlier job" if node.name in self._barred else None
-
-    def _host_is_taken(self, node: Node) -> bool:
-        if self._spec.exclusive:
-            return any(self._state.loads[name].ranks for name in self._on_host(node))
-        return node.profile.host in self._state.exclusive
+        return "where the task has just failed" if node.name in self._barred else None
 
     def _on_host(self, node: Node) -> Iterable[str]:
         return self._state.hosts[node.profile.host]
+
+
+class Census:
+    """Counts slots node by node, and tells when they add up to a task, distances aside."""
+
+    def __init__(self, job: Job) -> None:
+        self.nodes: dict[str, int] = {}
+        self._spec = job.spec
+        self._hosts: dict[str, int] = {}
+        self._host_of: dict[str, str] = {}
+        self._total = 0
+
+    def count(self, node: Node, slots: int) -> bool:
+        """A node may be counted again, with more."""
+        if not (more := slots - self.nodes.get(node.name, 0)):
+            return False
+        host = node.profile.host
+        self.nodes[node.name], self._host_of[node.name] = slots, host
+        self._hosts[host] = self._hosts.get(host, 0) + more
+        self._total += more
+        if self._spec.nodes:
+            return len(self._hosts) >= self._spec.nodes
+        return (
+            self._hosts[host] if self._spec.single_host else self._total
+        ) >= self._spec.rank_count
+
+    def places(self) -> list[str]:
+        """A node for each rank, once there are enough."""
+        nodes = self.nodes
+        if self._spec.nodes:
+            nodes = dict.fromkeys({self._host_of[name]: name for name in nodes}.values(), 1)
+        elif self._spec.single_host:
+            roomiest = max(self._hosts, key=self._hosts.__getitem__)
+            nodes = {name: k for name, k in nodes.items() if self._host_of[name] == roomiest}
+        return list(itertools.islice(Counter(nodes).elements(), self._spec.rank_count))

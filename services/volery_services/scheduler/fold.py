@@ -7,13 +7,15 @@ from volery.protocol import Cause, Condition
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery_services.scheduler import facts, gates, resources
-from volery_services.scheduler.jobs import Attempt, Job, Rank, size_of
+from volery_services.scheduler.jobs import Attempt, Job, Moment, Rank, size_of
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
 from volery_services.scheduler.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
 HISTORY = 20
 CHECKPOINTS = 2
+
+_OWN_ENDS = (Cause.EXIT, Cause.TIME_LIMIT)
 
 
 def replay(state: State, batch: facts.Batch) -> None:
@@ -47,8 +49,8 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
 
 
 def _submit(state: State, fact: facts.Submitted, at: float) -> None:
-    spec = fact.spec
-    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), _awaited_by(spec))
+    spec, now = fact.spec, Moment(at, state.head.turnovers)
+    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, _awaited_by(spec))
     if spec.after_each:
         job.table.set_all(job.table.having(job.size, READY), BLOCKED)
         job.advance()
@@ -61,6 +63,8 @@ def _awaited_by(spec: JobSpec) -> set[int]:
 
 
 def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> None:
+    if not job.startable:
+        job.queued = Moment(at, state.head.turnovers)
     match fact:
         case facts.JobForgotten():
             return state.drop_job(job.id)
@@ -154,7 +158,9 @@ def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
         restores=checkpoints[-1] if checkpoints else None,
     )
     state.occupy(attempt)
-    state.count_use(job.user, sum(rank.cost for rank in attempt.ranks), at)
+    state.count_use(job.user, cost := sum(rank.cost for rank in attempt.ranks), at)
+    state.head.turnovers += 1000 * cost / state.working_millicpus
+    job.queued = Moment(at, state.head.turnovers)
     job.table.set(position, TAKEN)
     job.advance()
     if job.started_at is None:
@@ -182,6 +188,10 @@ def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted) -> None
 def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
     task, ends = attempt.task, attempt.ends
     del job.running[task]
+    if state.preemptible.pop(attempt.token, None) and fact.setback:
+        job.queued = Moment(at, state.head.turnovers)  # Or its age would win it the room back.
+    if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
+        state.head.usage[job.user].note_run(at - attempt.placed_at, job.limit_s)
     attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None
     job.history = [*job.history[1 - HISTORY :], attempt]
     # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.
@@ -228,7 +238,7 @@ def _apply_to_node(state: State, node: Node, fact: facts.NodeFact, at: float) ->
             node.liveness = fact.liveness
             node.failed_at = at if fact.liveness is Liveness.FAILED else None
         case facts.NodeReported():
-            node.condition = fact.condition
+            state.set_condition(node, fact.condition)
         case facts.NodeHeld():
             node.hold, node.strikes = fact.hold, 0
         case facts.NodeStruck():

@@ -1,6 +1,8 @@
 """A job as the scheduler holds it. These classes are also the snapshot's format."""
 
+import os
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -102,6 +104,13 @@ class Setback:
     """The nodes where it failed lately, and when."""
 
 
+class Moment(NamedTuple):
+    """On both of the clocks by which waiting is measured."""
+
+    at: float
+    turnovers: float
+
+
 @dataclass
 class Job:
     """A task that waits for its first attempt has no object: `cursor` walks over those."""
@@ -112,6 +121,8 @@ class Job:
     spec: JobSpec
     submitted_at: float
     size: int
+    queued: Moment
+    """When it became ready for a node, or last was given one."""
     awaited: set[int] = field(default_factory=set)
     """The parents that have yet to end."""
     cursor: int = 0
@@ -136,6 +147,43 @@ class Job:
     @cached_property
     def asked(self) -> resources.Amounts:
         return resources.asked_by(self.spec)
+
+    @cached_property
+    def needs(self) -> Hashable:
+        """Equal for jobs that fit in exactly the same places."""
+        spec = self.spec
+        return (
+            frozenset(self.asked.items()),
+            (frozenset(spec.require.items()), spec.require_data, spec.prefer_data),
+            (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
+            (spec.within, spec.near, spec.anywhere),
+            spec.service and self.id,
+        )
+
+    @cached_property
+    def limit_s(self) -> float | None:
+        return self.spec.time.total_seconds() if self.spec.time and not self.spec.service else None
+
+    @property
+    def name(self) -> str:
+        spec = self.spec
+        return spec.name or ("script" if spec.script else os.path.basename(spec.command[0])[:64])
+
+    @property
+    def width(self) -> float:
+        """The CPUs of one task."""
+        return self.spec.cpus * self.spec.rank_count
+
+    @property
+    def goes_anywhere(self) -> bool:
+        """Whether distances mean nothing to it."""
+        return self.spec.rank_count == 1 and not self.spec.exclusive and self.spec.near is None
+
+    @property
+    def startable(self) -> int:
+        """How many tasks would start if there were room."""
+        ready = 0 if self.awaited or self.abandoned else self.idle_tasks - self.table.blocked
+        return min(ready, (self.spec.max_running or self.size) - len(self.running))
 
     @property
     def next_fresh(self) -> int | None:

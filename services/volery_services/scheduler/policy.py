@@ -1,13 +1,45 @@
-"""The small parts that a scheduling policy is made of."""
+"""A scheduling policy is first come, first served, changed by any of a few small parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
+from volery.errors import VoleryError
 
-@dataclass(frozen=True)
+_PRESETS = {
+    "fcfs": (),
+    "spread": (),
+    "easy": ("backfill",),
+    "default": ("priority", "preempt", "fair", "short", "backfill"),
+}
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
-    parts: frozenset[str]
+    priority: bool = False
+    """Higher priorities go first, and lower ones catch up as they wait."""
+    preempt: bool = False
+    """A job that does not fit evicts preemptible ones of lower priority."""
+    fair: bool = False
+    """Users who have had less than their share lately go first."""
+    short: bool = False
+    """Less work goes first, and a job with no time limit is judged by its user's recent ones."""
+    backfill: bool = False
+    """A job may pass one that does not fit, if that does not delay it."""
+    pack: bool = False
+    """Tasks go to the fullest nodes that have room, not the emptiest."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        return cls(frozenset(text.split("+")))
+        """Read `default`, `easy+pack` or `priority+fair+backfill`."""
+        parts = [field.name for field in fields(cls)]
+        words = [word.strip() for word in text.lower().split("+")]
+        for word in words:
+            if word not in _PRESETS and word not in parts:
+                known = ", ".join([*_PRESETS, *parts])
+                raise VoleryError("invalid", f"policy: {word!r:.40} is none of {known}")
+        if {"pack", "spread"} <= set(words):
+            raise VoleryError("invalid", "policy: pack cannot be combined with spread")
+        chosen = {part for word in words for part in _PRESETS.get(word, (word,))}
+        if "preempt" in chosen:
+            chosen.add("priority")  # Or else the evicted would take their places back.
+        return cls(**dict.fromkeys(chosen, True))

@@ -1,15 +1,16 @@
-"""The order in which waiting tasks are tried.
+"""The tasks that wait, in lanes.
 
-Tasks with the same needs share a lane. When a lane's head does not fit, nothing behind it would,
-so a pass over the queue costs as much as there are lanes, however deep they are.
+Tasks that the policy cannot tell apart share a lane, oldest first. When a lane's head does not
+fit, nothing behind it would, so a pass costs as much as there are lanes, however deep they are.
 """
 
 import heapq
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from volery_services.scheduler import facts
 from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.policy import Policy
 from volery_services.scheduler.state import State
 
 
@@ -22,49 +23,84 @@ class Ticket(NamedTuple):
     after_attempt: int = 0
 
 
+class Turn(NamedTuple):
+    """A task that is next in its lane."""
+
+    job: Job
+    task: int
+    lane: Hashable
+
+
 class Queue:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, policy: Policy) -> None:
         self._state = state
+        self._policy = policy
         self._lanes: dict[Hashable, list[Ticket]] = {}
         self._delayed: list[tuple[float, Ticket]] = []
+        self._has_fresh_ticket: set[int] = set()
+        self._throttled: dict[int, list[Ticket]] = {}
         for job in state.jobs.values():
             self._add_fresh(job)
             for task in job.setbacks.keys() - job.running.keys():
                 self._add_rerun(job, task)
 
     def observe(self, fact: facts.Fact) -> None:
-        if isinstance(
-            fact,
-            facts.Submitted
-            | facts.ParentEnded
-            | facts.Scaled
-            | facts.GatesUpdated
-            | facts.Reopened,
-        ):
-            self._add_fresh(self._state.jobs[fact.job])
-        elif isinstance(fact, facts.AttemptOver) and fact.setback:
-            self._add_rerun(self._state.jobs[fact.job], fact.task)
-
-    def heads(self, now: float) -> list[tuple[Ticket, Hashable]]:
-        """The first ticket of each lane, as a heap."""
-        while self._delayed and self._delayed[0][0] <= now:
-            if self.task_of(ticket := heapq.heappop(self._delayed)[1]) is not None:
+        if isinstance(fact, facts.AttemptOver):
+            job = self._state.jobs[fact.job]
+            for ticket in self._throttled.pop(job.id, ()):
                 self._enter(ticket)
-        heads = [(first, lane) for lane in list(self._lanes) if (first := self.head(lane))]
-        heapq.heapify(heads)
-        return heads
+            if fact.setback:
+                self._add_rerun(job, fact.task)
+        elif isinstance(fact, _FREES_TASKS):
+            self._add_fresh(self._state.jobs[fact.job])
 
-    def head(self, lane: Hashable) -> Ticket | None:
+    def heads(self, now: float) -> list[Turn]:
+        while self._delayed and self._delayed[0][0] <= now:
+            self._enter(heapq.heappop(self._delayed)[1])
+        return [turn for lane in list(self._lanes) if (turn := self.head(lane))]
+
+    def head(self, lane: Hashable) -> Turn | None:
         """Tickets are not removed when they are served or void, but when they come up."""
         tickets = self._lanes[lane]
-        while tickets and self.task_of(tickets[0]) is None:
-            heapq.heappop(tickets)
-        if not tickets:
-            del self._lanes[lane]
-        return tickets[0] if tickets else None
+        while tickets:
+            job, task = self._state.jobs.get(tickets[0].job), self._task_of(tickets[0])
+            if job and task is not None and not job.is_throttled:
+                return Turn(job, task, lane)
+            ticket = heapq.heappop(tickets)
+            if task is not None:
+                self._throttled.setdefault(ticket.job, []).append(ticket)
+            elif ticket.is_fresh:
+                self._has_fresh_ticket.discard(ticket.job)
+        del self._lanes[lane]
+        return None
 
-    def task_of(self, ticket: Ticket) -> int | None:
-        if (job := self._state.jobs.get(ticket.job)) is None:
+    @staticmethod
+    def has_turn(job: Job, now: float) -> bool:
+        """Whether room is all that one of its tasks waits for."""
+        reruns = (s for task, s in job.setbacks.items() if task not in job.running)
+        is_ready = job.next_fresh is not None or any(s.not_before <= now for s in reruns)
+        return is_ready and job.startable > 0
+
+    def jobs_in(self, lane: Hashable, most: int) -> Iterator[Job]:
+        """Oldest first."""
+        tickets = heapq.nsmallest(most, self._lanes.get(lane, ()))
+        live = (ticket.job for ticket in tickets if self._task_of(ticket) is not None)
+        jobs = map(self._state.jobs.__getitem__, dict.fromkeys(live))
+        return (job for job in jobs if not job.is_throttled)
+
+    def lane_of(self, job: Job, task: int | None = None) -> Hashable:
+        policy, setback = self._policy, None if task is None else job.setbacks.get(task)
+        return (
+            job.needs,
+            frozenset(dict(setback.failed_on) if setback else ()),
+            policy.priority and job.spec.priority,
+            (policy.fair or policy.short) and job.user,
+            (policy.backfill or policy.short) and job.limit_s,
+            policy.short and job.size > 1,
+        )
+
+    def _task_of(self, ticket: Ticket) -> int | None:
+        if (job := self._state.jobs.get(ticket.job)) is None or job.awaited:
             return None
         if ticket.is_fresh:
             return job.next_fresh
@@ -72,27 +108,31 @@ class Queue:
         return ticket.task if is_current else None
 
     def _add_fresh(self, job: Job) -> None:
-        if not job.awaited and job.next_fresh is not None:
+        if job.id not in self._has_fresh_ticket:
             self._enter(Ticket(job.id, is_fresh=True))
 
     def _add_rerun(self, job: Job, task: int) -> None:
         heapq.heappush(self._delayed, (job.setbacks[task].not_before, _rerun_ticket(job, task)))
 
     def _enter(self, ticket: Ticket) -> None:
+        if self._task_of(ticket) is None:
+            if ticket.is_fresh:
+                self._has_fresh_ticket.discard(ticket.job)
+            return
         job = self._state.jobs[ticket.job]
-        shunned = frozenset(() if ticket.is_fresh else dict(job.setbacks[ticket.task].failed_on))
-        heapq.heappush(self._lanes.setdefault((needs_of(job), shunned), []), ticket)
+        if ticket.is_fresh:
+            self._has_fresh_ticket.add(job.id)
+        lane = self.lane_of(job, None if ticket.is_fresh else ticket.task)
+        heapq.heappush(self._lanes.setdefault(lane, []), ticket)
 
 
-def needs_of(job: Job) -> Hashable:
-    """Equal for jobs that fit in exactly the same places."""
-    spec = job.spec
-    return (
-        (frozenset(job.asked.items()), frozenset(spec.require.items())),
-        (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
-        (spec.within, spec.near, spec.anywhere),
-        spec.service and job.id,
-    )
+_FREES_TASKS = (
+    facts.Submitted,
+    facts.ParentEnded,
+    facts.GatesUpdated,
+    facts.Reopened,
+    facts.Scaled,
+)
 
 
 def _rerun_ticket(job: Job, task: int) -> Ticket:

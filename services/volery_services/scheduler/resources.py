@@ -43,6 +43,15 @@ def lacking(room: Amounts, asked: Amounts) -> str | None:
     return next((kind for kind, amount in asked.items() if room.get(kind, 0) < amount), None)
 
 
+def is_idle(room: Amounts) -> bool:
+    return room[RANKS] == limits.RANKS_PER_NODE
+
+
+def fullness(offered: Amounts, free: Amounts, asked: Amounts, *, with_rank: bool) -> float:
+    """In the scarcest of the kinds that a rank asks for."""
+    return 1 - min((free[kind] - with_rank * n) / offered[kind] for kind, n in asked.items())
+
+
 def in_cpus(asked: Amounts, offered: Amounts) -> float:
     """The largest part of the node that a rank takes, as that part of its CPUs."""
     parts = (amount / offered.get(kind, amount) for kind, amount in asked.items() if kind != RANKS)

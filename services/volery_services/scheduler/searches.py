@@ -26,8 +26,9 @@ class Search:
 
 
 class Searches:
-    def __init__(self) -> None:
-        self.topology = Topology.empty()
+    def __init__(self, topology: Topology | None = None, *, all_inline: bool = False) -> None:
+        self.topology = topology or Topology.empty()
+        self._all_inline = all_inline
         self._due: list[Search] = []
         self._under_way: set[Hashable] = set()
         self._results: dict[Hashable, tuple[Selection | Shortfall, float]] = {}
@@ -37,7 +38,7 @@ class Searches:
         search = Search(key, self.topology, offers, demand)
         if key in self._under_way:
             return
-        if len(offers) <= _MOST_OFFERS_INLINE:
+        if self._all_inline or len(offers) <= _MOST_OFFERS_INLINE:
             self.finish(search, search.run(), now)
         else:
             self._under_way.add(key)

@@ -4,6 +4,7 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
 from volery.errors import VoleryError
+from volery.protocol import Condition
 from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Node
@@ -25,6 +26,8 @@ class Head:
     """After a restore: nodes that may run work the log has never seen, with that work's grace."""
     usage: dict[str, Usage] = field(default_factory=dict)
     usage_half_life_s: float = 1
+    turnovers: float = 0
+    """How many times over the CPUs of the working nodes have been handed out."""
 
 
 @dataclass(slots=True)
@@ -36,14 +39,11 @@ class Load:
     drained: dict[str, int]
     """What will be free when all has ended but the services, which never do."""
     ranks: dict[str, tuple[Attempt, int]]
+    special: frozenset[str]
 
     @property
     def fullness(self) -> float:
         return 1 - self.free[resources.CPUS] / self.offered[resources.CPUS]
-
-    @property
-    def has_services(self) -> bool:
-        return self.drained[resources.RANKS] < self.offered[resources.RANKS]
 
     def charge(self, job: Job, ranks: int) -> None:
         resources.add(self.free, job.asked, -ranks)
@@ -68,6 +68,11 @@ class State:
         """For a host that is reserved whole, the keys of the ranks that reserve it."""
         self.open: OrderedDict[str, Node] = OrderedDict()
         """The nodes that take work and have some CPU free, least recently used first."""
+        self.working_millicpus = 0
+        """Of the nodes that have ranks."""
+        self.holders: dict[str, dict[str, None]] = {}
+        """By the digest of sent files, the nodes that have them cached."""
+        self.preemptible: dict[str, Attempt] = {}
 
     def job(self, job_id: int) -> Job:
         if job := self.jobs.get(job_id):
@@ -87,6 +92,13 @@ class State:
         nodes = (node for node in self.nodes.values() if name in (node.name, node.profile.address))
         return next((node.profile.host for node in nodes), None)
 
+    def usage_of(self, user: str) -> Usage:
+        return self.head.usage.get(user) or Usage()
+
+    def can_be_preempted_for(self, job: Job) -> bool:
+        others = {attempt.job for attempt in self.preemptible.values()}
+        return any(self.jobs[other].spec.priority < job.spec.priority for other in others)
+
     def children_of(self, parent: Job, *, by_index: bool = False) -> list[Job]:
         children = (self.followers if by_index else self.dependants).get(parent.id, ())
         return [self.jobs[child] for child in sorted(children)]
@@ -96,20 +108,29 @@ class State:
 
     def add_node(self, node: Node) -> None:
         if known := self.nodes.get(node.name):
-            self._leave_host(known)
+            self._unlist(known)
         self.nodes[node.name] = self.hosts[node.profile.host][node.name] = node
         offered = resources.offered_by(node.profile)
         ranks = self.loads[node.name].ranks if known else {}
-        load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks)
+        special = frozenset(filter(resources.is_special, offered))
+        load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks, special)
+        self.working_millicpus += node.profile.millicpus if ranks else 0
+        self.set_condition(node, node.condition)
         for attempt, _ in ranks.values():
             load.charge(self.jobs[attempt.job], 1)
         self.reconsider(node)
 
     def drop_node(self, name: str) -> None:
-        self._leave_host(self.nodes.pop(name))
+        self._unlist(self.nodes.pop(name))
         del self.loads[name]
         self.open.pop(name, None)
         self.head.unaccounted.pop(name, None)
+
+    def set_condition(self, node: Node, condition: Condition) -> None:
+        self._drop_cache(node)
+        node.condition = condition
+        for digest in condition.cached:
+            self.holders.setdefault(digest, {})[node.name] = None
 
     def reconsider(self, node: Node) -> None:
         """Call after any change to a node or its load."""
@@ -142,6 +163,8 @@ class State:
 
     def occupy(self, attempt: Attempt) -> None:
         job = self.jobs[attempt.job]
+        if job.spec.preemptible:
+            self.preemptible[attempt.token] = attempt
         for number, rank in enumerate(attempt.ranks):
             if rank.end is None:
                 self.loads[rank.node].ranks[attempt.key(number)] = (attempt, number)
@@ -165,10 +188,21 @@ class State:
         usage.change(cpus, at, self.head.usage_half_life_s)
 
     def _charge(self, node: str, job: Job, ranks: int) -> None:
-        self.loads[node].charge(job, ranks)
+        load = self.loads[node]
+        load.charge(job, ranks)
+        if len(load.ranks) == (1 if ranks > 0 else 0):
+            self.working_millicpus += ranks * self.nodes[node].profile.millicpus
         self.reconsider(self.nodes[node])
 
-    def _leave_host(self, node: Node) -> None:
+    def _drop_cache(self, node: Node) -> None:
+        for digest in filter(self.holders.__contains__, node.condition.cached):
+            self.holders[digest].pop(node.name, None)
+            if not self.holders[digest]:
+                del self.holders[digest]
+
+    def _unlist(self, node: Node) -> None:
+        self._drop_cache(node)
+        self.working_millicpus -= node.profile.millicpus if self.loads[node.name].ranks else 0
         del self.hosts[node.profile.host][node.name]
         if not self.hosts[node.profile.host]:
             del self.hosts[node.profile.host]

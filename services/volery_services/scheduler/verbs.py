@@ -38,6 +38,16 @@ def status(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
     return lambda: scheduler.status(job)
 
 
+def why(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
+    job = scheduler.state.job(request.id)
+    return lambda: scheduler.why(job)
+
+
+def plan(scheduler: Scheduler, user: str, spec: JobSpec) -> Later:
+    admission.check(scheduler.state, spec, pending={})
+    return lambda: scheduler.plan(user, spec)
+
+
 def cancel(scheduler: Scheduler, user: str, request: api.Cancel) -> Later:
     job = scheduler.state.job(request.id)
     if request.tasks is None:
@@ -115,6 +125,8 @@ VERBS = {
     "graph": Verb(Graph, graph),
     "status": Verb(api.AboutJob, status),
     "wait": Verb(api.Wait, status),
+    "why": Verb(api.AboutJob, why),
+    "plan": Verb(JobSpec, plan),
     "cancel": Verb(api.Cancel, cancel),
     "retry": Verb(api.Retry, retry),
     "scale": Verb(api.Scale, scale),

@@ -1,6 +1,5 @@
 """The state as users see it."""
 
-import os
 from collections.abc import Callable
 
 from volery.protocol import ENTRY_CHARACTERS
@@ -30,10 +29,10 @@ _PARENTS_SHOWN = 5
 
 
 def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
-    spec, job_state = job.spec, job.state
+    job_state = job.state
     return JobStatus(
         id=job.id,
-        name=spec.name or ("script" if spec.script else os.path.basename(spec.command[0])[:64]),
+        name=job.name,
         user=job.user,
         state=job_state,
         reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),

@@ -1,0 +1,111 @@
+"""Which waiting job goes first. Each part of the policy decides one column of a job's standing."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.state import State
+
+PATIENCE = 8.0
+"""The turnovers of the cluster after which a job that has been passed over goes first."""
+_PATIENCE_WITH_NO_LIMIT = 1.0  # Less, since the size for which it was passed over is a guess.
+_PATIENCE_S = 2 * 86400.0
+
+
+class Tier(IntEnum):
+    OVERDUE = 0
+    WITHIN_SHARE = 1
+    OVER_SHARE = 2
+
+
+class Standing(NamedTuple):
+    """The lowest goes first. Under first come, first served, all but `job` are equal."""
+
+    demotion: int
+    """The steps of priority by which it is behind the highest that waits."""
+    tier: Tier
+    use: float
+    work: float
+    job: int
+
+    def lead_over(self, other: "Standing") -> str:
+        """In words, for one that is lower."""
+        if self.demotion != other.demotion:
+            return "higher priority"
+        if self.tier is Tier.OVERDUE and other.tier is not Tier.OVERDUE:
+            return "passed over for too long"
+        if (self.tier, self.use) != (other.tier, other.use):
+            return "its user has had less lately"
+        return "less work" if self.work != other.work else "submitted earlier"
+
+
+class Order:
+    """Of some waiting jobs, at one moment. Call `recount` once a task has been placed."""
+
+    def __init__(
+        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], favoured: str | None
+    ) -> None:
+        self.favoured = favoured
+        """The user whose job was the last to start, if it went first for being overdue."""
+        self._state = state
+        self._head = state.head
+        self._rules = rules
+        self._policy = rules.policy
+        self._now = now
+        waiting = list(waiting)
+        self._top = max((job.spec.priority for job in waiting), default=0)
+        users = {job.user for job in waiting} if self._policy.fair else set()
+        users |= {user for user, usage in self._head.usage.items() if users and usage.held}
+        self._use = {user: self._use_by(user) for user in sorted(users)}
+        self._shares = sum(rules.shares.get(user, 1) for user in self._use)
+        self._fair_use = self._fair()
+
+    def standing(self, job: Job) -> Standing:
+        policy, use = self._policy, self._use.get(job.user, 0)
+        demotion = self._demotion(job) if policy.priority else 0
+        is_over_share = use > self._fair_use
+        is_overdue = (policy.short or policy.fair) and self.is_overdue(job)
+        # A heavy user's backlog soon is all overdue, so it gets only every other start for that.
+        if is_overdue and not (is_over_share and job.user == self.favoured):
+            return Standing(demotion, Tier.OVERDUE, 0, 0, job.id)
+        work = self._work(job) if policy.short and not is_overdue else 0
+        if is_over_share:
+            return Standing(demotion, Tier.OVER_SHARE, use, work, job.id)
+        return Standing(demotion, Tier.WITHIN_SHARE, 0 if policy.short else use, work, job.id)
+
+    def is_overdue(self, job: Job) -> bool:
+        patience = _PATIENCE_WITH_NO_LIMIT if job.limit_s is None else PATIENCE
+        turnovers = self._head.turnovers - job.queued.turnovers
+        return turnovers >= patience or self._now - job.queued.at >= _PATIENCE_S
+
+    def recount(self, job: Job, standing: Standing) -> None:
+        self.favoured = job.user if standing.tier is Tier.OVERDUE else None
+        if job.user in self._use:
+            self._use[job.user] = self._use_by(job.user)
+            self._fair_use = self._fair()
+
+    def share_of(self, user: str) -> float:
+        """The part of the cluster that is due to the user while the others want theirs."""
+        return self._rules.shares.get(user, 1) / self._shares if self._shares else 1
+
+    def _demotion(self, job: Job) -> int:
+        """Waiting lifts a job to the highest priority, not past it: among equals it is nothing."""
+        steps = int((self._now - job.queued.at) / self._rules.age_step_s)
+        return max(self._top - job.spec.priority - steps, 0)
+
+    def _work(self, job: Job) -> float:
+        expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
+        return job.width * job.idle_tasks * (expected_s or 1)
+
+    def _use_by(self, user: str) -> float:
+        """For each share. What is held now counts too, or two floods would take turns by hours."""
+        usage = self._state.usage_of(user)
+        average = usage.average_at(self._now, self._head.usage_half_life_s)
+        return (average + usage.held) / self._rules.shares.get(user, 1)
+
+    def _fair(self) -> float:
+        shares = self._rules.shares
+        total = sum(use * shares.get(user, 1) for user, use in self._use.items())
+        return total / self._shares if len(self._use) > 1 else float("inf")

@@ -1,0 +1,104 @@
+"""Plays a recorded workload through the scheduler's core, standing in for users and agents.
+
+The machine is one node. A job of many one-CPU ranks fits on it exactly where one rank with that
+many CPUs does, so that is what is submitted.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from volery.protocol import Cause, Join, Profile, RankEnd, RankReport, RankStart, Report, rank_key
+from volery.spec import JobSpec
+from volery.wire import Message
+from volery_services.scheduler import admission, facts, resources
+from volery_services.scheduler.core import Scheduler, Sighting
+from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.state import State
+
+_NODE = "machine"
+_SLOWDOWN_FROM_S = 10.0
+_START, _END = RankStart(), RankEnd(cause=Cause.EXIT, exit_code=0)
+
+
+class Recorded(NamedTuple):
+    """A job of a trace. The scheduler is never told `run_s`."""
+
+    submitted_at: float
+    run_s: float
+    cpus: int
+    limit_s: float | None
+    user: str
+
+
+class Figures(Message):
+    jobs: int
+    mean_wait_s: float
+    max_wait_s: float
+    mean_bounded_slowdown: float
+    utilisation: float
+
+
+def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Figures:
+    """`jobs` are in order of submission, and none is wider than `cpus`."""
+    waits, slowdown, work, last_end = [], 0.0, 0.0, 0.0
+    for job, started_at in starts(jobs, cpus, rules):
+        waits.append(wait_s := started_at - job.submitted_at)
+        slowdown += max(1, (wait_s + job.run_s) / max(job.run_s, _SLOWDOWN_FROM_S))
+        work += job.run_s * job.cpus
+        last_end = max(last_end, started_at + job.run_s)
+    return Figures(
+        jobs=len(waits),
+        mean_wait_s=sum(waits) / len(waits),
+        max_wait_s=max(waits),
+        mean_bounded_slowdown=slowdown / len(waits),
+        utilisation=work and work / cpus / (last_end - jobs[0].submitted_at),
+    )
+
+
+def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[Recorded, float]]:
+    numbers = itertools.count(1)
+    scheduler = _scheduler_with(cpus, rules, numbers)
+    head, arrived = scheduler.state.head, 0
+    ends: list[tuple[float, str]] = []
+    while ends or arrived < len(jobs):
+        next_arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
+        scheduler.advance(now := min(next_arrival, ends[0][0] if ends else math.inf))
+        while ends and ends[0][0] <= now:
+            news = [RankReport(key=heapq.heappop(ends)[1], start=_START, end=_END)]
+            report = Report(epoch=1, number=next(numbers), version=head.position, ranks=news)
+            scheduler.on_report(_NODE, report)
+        while arrived < len(jobs) and jobs[arrived].submitted_at <= now:
+            admission.submit(scheduler.ledger, jobs[arrived].user, _spec_of(jobs[arrived]))
+            arrived += 1
+        for placed in _placements(scheduler):
+            job = jobs[placed.job - 1]
+            heapq.heappush(ends, (now + job.run_s, rank_key(placed.token, 0)))
+            yield job, now
+
+
+def _scheduler_with(cpus: int, rules: Rules, numbers: Iterator[int]) -> Scheduler:
+    scheduler = Scheduler(State(), rules, lambda: f"{next(numbers):016x}", Sighting(), now=0)
+    profile = Profile(host=_NODE, address=_NODE, millicpus=1000 * cpus, memory_bytes=1)
+    join = Join(identity="0" * 16, run="0" * 16, last_epoch=0, sent_at=0, profile=profile)
+    scheduler.on_join(_NODE, join)
+    load = scheduler.state.loads[_NODE]  # It stands for many nodes, so it takes as many ranks.
+    load.offered = {**load.offered, resources.RANKS: cpus}
+    load.free, load.drained = dict(load.offered), dict(load.offered)
+    return scheduler
+
+
+def _spec_of(job: Recorded) -> JobSpec:
+    limit = None if job.limit_s is None else timedelta(seconds=job.limit_s)
+    return JobSpec(command=("job",), cpus=job.cpus, time=limit)
+
+
+def _placements(scheduler: Scheduler) -> Iterator[facts.Placed]:
+    has_more = True
+    while has_more:
+        outbox = scheduler.flush()
+        has_more, decided = outbox.has_more, outbox.batch.facts if outbox.batch else ()
+        yield from (fact for fact in decided if isinstance(fact, facts.Placed))

@@ -1,0 +1,193 @@
+"""Keeps nodes for the tasks that do not fit, so that later ones cannot starve them.
+
+A claim is the choice of nodes that a job waits for. It lasts from pass to pass, or the job would
+chase whichever nodes looked emptiest and get none. A hold is what a claim means in one pass: when
+its nodes will be free, and what others may have of them meanwhile.
+"""
+
+from collections import ChainMap, Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from volery.topology.selection import Selection
+from volery_services.scheduler import resources
+from volery_services.scheduler.finder import Finder
+from volery_services.scheduler.fit import Fit, Kept, Plan
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.ledger import Ledger
+from volery_services.scheduler.order import PATIENCE, Order
+from volery_services.scheduler.rooms import Basis, Timeline
+
+_HOLDS_PER_PASS = 8
+_CLAIMS_KEPT = 256
+_FIRST_REVIEW_S = 10.0
+_HOSTS_COMPARED = 16
+
+
+@dataclass(frozen=True)
+class Claim:
+    selection: Selection
+    nodes: Counter[str]
+    made_at: float
+    reviews: int = 0
+    """Each looks at twice as many hosts and stands twice as long, so one will stand long enough."""
+    best_in: int | None = None
+    """The topology's version, if a search chose these hosts while they were free."""
+    overdue_since: float | None = None
+    """In turnovers."""
+
+
+@dataclass(frozen=True)
+class Hold:
+    job: int
+    kept: dict[str, Kept]
+    until: float
+    basis: Basis
+    trusts_guesses: bool = False
+
+
+class Reservations:
+    """For one pass. Holds are worked out only once a later task could take what they keep."""
+
+    def __init__(
+        self, ledger: Ledger, finder: Finder, order: Order, claims: dict[int, Claim]
+    ) -> None:
+        self.holds: list[Hold] = []
+        self._state = ledger.state
+        self._policy = ledger.rules.policy
+        self._now = ledger.now
+        self._finder = finder
+        self._order = order
+        self._claims = claims
+        self._blocked: list[tuple[Job, int, Selection | None]] = []
+        self._tries_left = _HOLDS_PER_PASS
+
+    @property
+    def is_behindhand(self) -> bool:
+        return bool(self._blocked)
+
+    def block(self, job: Job, task: int, taken: Selection | None = None) -> None:
+        if self._tries_left:
+            self._tries_left -= 1
+            self._blocked.append((job, task, taken))
+
+    def catch_up(self) -> None:
+        blocked, self._blocked = self._blocked, []
+        for job, task, taken in blocked:
+            kept = {name: Kept(hold.job) for hold in self.holds for name in hold.kept}
+            fit = self._finder.fit_for(job, task, kept)
+            if claim := self._claim(fit, taken):
+                self.holds.append(self._hold(fit, claim))
+            elif not self.holds:  # It waits for nothing, so it must not use up another's chance.
+                self._tries_left += 1
+
+    def kept_from(self, job: Job) -> Mapping[str, Kept]:
+        barriers = []
+        for hold in self.holds:
+            if hold.job == job.id:
+                break
+            if not self._may_pass(job, hold):
+                barriers.append(hold.kept)
+        return barriers[0] if len(barriers) == 1 else ChainMap(*barriers) if barriers else {}
+
+    def claimed_plan(self, job: Job, kept: Mapping[str, Kept]) -> Plan | None:
+        """Spares a second search for the hosts that one has chosen already."""
+        if (claim := self._claims.get(job.id)) and self._is_still_best(claim):
+            fit = Fit(self._state, job, kept)
+            return fit.plan(claim.selection, fit.now)
+        return None
+
+    def note(self, job: Job, plan: Plan) -> None:
+        """Call for each task that is placed."""
+        self._claims.pop(job.id, None)
+        if self.holds and (kept := self.kept_from(job)):
+            for name in filter(kept.__contains__, plan.nodes):
+                resources.add(kept[name].spare, job.asked, -1)
+
+    def _may_pass(self, job: Job, hold: Hold) -> bool:
+        run_s = job.limit_s
+        if run_s is None and hold.trusts_guesses and not job.spec.service:
+            run_s = self._state.usage_of(job.user).usual_s
+        return self._policy.backfill and run_s is not None and self._now + run_s <= hold.until
+
+    def _claim(self, fit: Fit, taken: Selection | None) -> Claim | None:
+        job, old = fit.job, self._claims.pop(fit.job.id, None)
+        is_due = old and self._now >= old.made_at + _FIRST_REVIEW_S * 2**old.reviews
+        claim = old if old and self._is_worth_keeping(old, fit) else None
+        if taken and not (claim and self._is_still_best(claim)):
+            version = self._finder.searches.topology.version
+            claim = self._claim_on(taken, fit, 0, version) or claim
+        elif is_due or not claim:
+            claim = self._choose(fit, old.reviews + 1 if old and is_due else 0) or claim
+        if claim is None:
+            return None
+        since = old.overdue_since if old else None
+        if since is None and self._order.is_overdue(job):
+            since = self._state.head.turnovers
+        if len(self._claims) >= _CLAIMS_KEPT:
+            del self._claims[next(iter(self._claims))]
+        self._claims[job.id] = (
+            claim if claim.overdue_since == since else replace(claim, overdue_since=since)
+        )
+        return self._claims[job.id]
+
+    def _choose(self, fit: Fit, reviews: int) -> Claim | None:
+        """The hosts that will be free soonest. If those are too far apart, the closest of all."""
+        loads = self._state.loads
+        usable = list(filter(fit.once_drained, self._state.nodes.values()))
+        usable.sort(key=lambda node: loads[node.name].fullness)
+        if not (enough := fit.enough(usable, fit.once_drained)):
+            return None
+        compared = usable[: 2 * len(enough) + (_HOSTS_COMPARED << reviews)]
+        timeline = Timeline(self._state, {node.profile.host for node in compared}, self._now)
+        soonest = self._finder.first_freed(fit, "soonest", compared, timeline.rooms, timeline)
+        if soonest and (plan := fit.plan(soonest, fit.given(timeline.rooms))):
+            return Claim(soonest, Counter(plan.nodes), self._now, reviews)
+        selection = soonest or self._finder.choose(fit, "any", usable, fit.once_drained)
+        return self._claim_on(selection, fit, reviews) if selection else None
+
+    def _claim_on(
+        self, selection: Selection, fit: Fit, reviews: int, best_in: int | None = None
+    ) -> Claim | None:
+        plan = fit.plan(selection, fit.once_drained)
+        return Claim(selection, Counter(plan.nodes), self._now, reviews, best_in) if plan else None
+
+    def _is_still_best(self, claim: Claim) -> bool:
+        return claim.best_in == self._finder.searches.topology.version
+
+    def _is_worth_keeping(self, claim: Claim, fit: Fit) -> bool:
+        """Not if its nodes have left, nor if they are free and have turned out too far apart."""
+        fell_short = self._finder.searches.last_shortfall((fit.job.needs, "now"))
+        if fell_short and fit.plan(claim.selection, fit.now):
+            return False
+        nodes = self._state.nodes
+        return all(n in nodes and fit.once_drained(nodes[n]) >= k for n, k in claim.nodes.items())
+
+    def _hold(self, fit: Fit, claim: Claim) -> Hold:
+        state, job = self._state, fit.job
+        timeline = Timeline(state, claim.selection.ranks_on, self._now)
+        slots = fit.given(timeline.rooms)
+        short = [state.nodes[name] for name in claim.nodes]
+        for node in short:
+            while slots(node) < claim.nodes[node.name] and next(timeline, None):
+                pass
+        timeline.settle()
+        # A guess may be wrong again and again, so a job that has waited on and on trusts none.
+        waited = 0 if claim.overdue_since is None else state.head.turnovers - claim.overdue_since
+        is_sure = timeline.basis is Basis.LIMITS
+        trusts_guesses = self._policy.short and not is_sure and waited < PATIENCE
+        if not self._policy.backfill:
+            kept = {name: Kept(job.id) for name, n in state.open.items() if fit.once_drained(n)}
+        elif job.spec.exclusive:
+            kept = {n: Kept(job.id) for host in claim.selection.ranks_on for n in state.hosts[host]}
+        else:
+            kept = {}
+            for name, ranks in claim.nodes.items():
+                room = (
+                    timeline.rooms.free(name)
+                    if is_sure or trusts_guesses
+                    else state.loads[name].free
+                )
+                kept[name] = Kept(job.id, dict(room))
+                resources.add(kept[name].spare, job.asked, -ranks)
+        return Hold(job.id, kept, timeline.at, timeline.basis, trusts_guesses)

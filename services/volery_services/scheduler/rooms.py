@@ -1,0 +1,100 @@
+"""The room on each node as it would be if some ranks ended or began. The state is left alone."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Self
+
+from volery_services.scheduler import resources
+from volery_services.scheduler.jobs import Attempt, Job
+from volery_services.scheduler.state import State
+
+
+class Rooms:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._changed: dict[str, dict[str, int]] = {}
+        self._exclusive: Counter[str] = Counter()
+
+    def free(self, node: str) -> resources.Amounts:
+        return self._changed.get(node) or self._state.loads[node].free
+
+    def is_taken_whole(self, host: str) -> bool:
+        return len(self._state.exclusive.get(host, ())) + self._exclusive[host] > 0
+
+    def charge(self, job: Job, node: str, ranks: int) -> None:
+        if node not in self._changed:
+            self._changed[node] = dict(self._state.loads[node].free)
+        resources.add(self._changed[node], job.asked, -ranks)
+        if job.spec.exclusive:
+            self._exclusive[self._state.nodes[node].profile.host] += ranks
+
+    def charge_for(self, attempt: Attempt, sign: int) -> None:
+        for rank in attempt.ranks:
+            if not rank.end:
+                self.charge(self._state.jobs[attempt.job], rank.node, sign)
+
+
+class Basis(IntEnum):
+    """What an expected time rests on, the surest first."""
+
+    LIMITS = 0
+    HABITS = 1
+    NOTHING = 2
+
+
+class Timeline:
+    """The ranks on some hosts, ending one after another. Those of services never do."""
+
+    def __init__(self, state: State, hosts: Iterable[str], now: float) -> None:
+        self.rooms = Rooms(state)
+        self.at = now
+        self.basis = Basis.LIMITS
+        self._state = state
+        self._ends = [
+            (*self._expected_end(attempt), attempt.job, node)
+            for host in hosts
+            for node in state.hosts[host]
+            for attempt, _ in state.loads[node].ranks.values()
+            if attempt.stopping or not state.jobs[attempt.job].spec.service
+        ]
+        heapq.heapify(self._ends)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        """End the next rank, and give its node."""
+        if not self._ends:
+            raise StopIteration
+        self.at, basis, job, node = heapq.heappop(self._ends)
+        self.basis = max(self.basis, basis)
+        self.rooms.charge(self._state.jobs[job], node, -1)
+        return node
+
+    def settle(self) -> None:
+        """End the other ranks that are as sure to be gone by this same moment."""
+        while self._ends and self._ends[0][:2] <= (self.at, self.basis):
+            next(self)
+
+    def start(self, job: Job, nodes: Iterable[str]) -> None:
+        end = self._end_of(job, self.at)
+        for node in nodes:
+            self.rooms.charge(job, node, 1)
+            if not job.spec.service:
+                heapq.heappush(self._ends, (*end, job.id, node))
+
+    def _expected_end(self, attempt: Attempt) -> tuple[float, Basis]:
+        if attempt.stopping:
+            return self.at, Basis.LIMITS
+        return self._end_of(self._state.jobs[attempt.job], attempt.placed_at)
+
+    def _end_of(self, job: Job, began_at: float) -> tuple[float, Basis]:
+        if job.limit_s is not None:
+            return max(began_at + job.limit_s, self.at), Basis.LIMITS
+        # Knowing no better, it is halfway. So nobody waits for a notebook that has run for weeks.
+        usual_s, age_s = self._state.usage_of(job.user).usual_s or 0, self.at - began_at
+        return began_at + max(
+            usual_s, 2 * age_s
+        ), Basis.HABITS if usual_s > age_s else Basis.NOTHING
