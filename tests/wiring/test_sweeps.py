@@ -59,6 +59,23 @@ def test_status_groups_failures_and_retry_runs_only_those(shared, tmp_path):
     assert sorted((tmp_path / "ran").read_text().split()) == sorted(lines + lines[1:])
 
 
+def test_a_percent_sign_limits_how_many_run_at_once(shared, tmp_path):
+    alone = "mkdir lock && sleep 0.1 && rmdir lock"
+    job = submit(shared, "--array", "1-4%1", "--cwd", tmp_path, "--", "sh", "-c", alone)
+
+    assert shared.client.wait(job).tasks["completed"] == 4
+
+
+def test_plan_needs_no_command_and_submits_nothing(shared):
+    before = shared.client.submit(["true"])
+    fits = json.loads(shared.cli("plan", "--json", "--cpus", "0.001").stdout)
+    too_wide = shared.cli("plan", "--gpus", 1)
+
+    assert fits["starts_on"]
+    assert b"GPU" in too_wide.stdout
+    assert shared.client.submit(["true"]) == before + 1
+
+
 def test_parents_may_be_joined_by_spaces_or_commas_or_be_none(shared):
     first, second, third = gates = [shared.client.submit(["sleep", "1000"]) for _ in range(3)]
     job = submit(shared, "--after", "", "--after-any", f"{first} {second},{third} ", "--", "true")

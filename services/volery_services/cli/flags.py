@@ -30,5 +30,5 @@ def named_as_flags(fields: Collection[str]) -> Iterator[None]:
     try:
         yield
     except VoleryError as error:
-        field = r"^\w+|(?<=; )\w+|(?<=combined with )\w+|(?<=needs )\w+(?= too)"
+        field = r"(?:^|(?<=; ))\w+(?=[:.])|(?<=combined with )\w+|(?<=needs )\w+(?= too)"
         raise VoleryError(error.code, re.sub(field, as_flag, error.message)) from None

@@ -14,10 +14,12 @@ from volery_services.cli import (
     jobs,
     nodes,
     output,
+    simulate,
     status,
     submit,
     task,
     topology,
+    why,
 )
 from volery_services.cli.terminal import say
 
@@ -28,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (submit, status, output, jobs, files, task, nodes, cluster, backup):
+for commands in (submit, status, why, output, jobs, files, task, nodes, cluster, backup, simulate):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")
 

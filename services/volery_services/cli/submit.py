@@ -13,6 +13,8 @@ from volery_services.cli.flags import named_as_flags
 from volery_services.cli.job_flags import FLAGS, fields_from, given, with_job_flags
 from volery_services.cli.output import LabelFlag
 from volery_services.cli.scripts import command_fields
+from volery_services.cli.terminal import JsonFlag, print_json
+from volery_services.cli.why import print_explanation
 
 app = typer.Typer()
 
@@ -47,6 +49,17 @@ def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
             raise VoleryError("invalid", "file: cannot be combined with a command")
     ids = _submit_one(command, flags) if file is None else _submit_file(file, flags["key"])
     print(*ids, sep="\n")
+
+
+@app.command(context_settings=_FLAGS_COME_FIRST)
+@with_job_flags
+def plan(command: Command = None, json: JsonFlag = False, **flags: Any) -> None:
+    """Say where and when such a job would start, and submit nothing. It needs no command."""
+    with named_as_flags(FLAGS):
+        fields = _job(command, flags)
+        with Client() as client:
+            explanation = client.plan(**fields)
+    (print_json if json else print_explanation)(explanation)
 
 
 def _submit_one(command: list[str] | None, flags: dict[str, Any]) -> list[int]:
