@@ -1,5 +1,6 @@
 """Arrays, lists of lines and dependencies, from the command line to real processes."""
 
+import json
 import os
 import pty
 import subprocess
