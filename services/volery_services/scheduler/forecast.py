@@ -21,8 +21,10 @@ def start_of(
     state: State, job: Job, ahead: Sequence[tuple[Job, int]], now: float
 ) -> tuple[float, Basis] | None:
     """Each node that comes free goes to the first job that could use it. Distances are ignored."""
-    timeline = Timeline(state, state.hosts, now)
     line = [_Waiting(Fit(state, j), tasks, Census(j)) for j, tasks in (*ahead, (job, 1))]
+    fits = {waiting.fit.job.needs: waiting.fit for waiting in line}.values()
+    wanted = (node for node in state.nodes.values() if any(fit.once_drained(node) for fit in fits))
+    timeline = Timeline(state, {node.profile.host for node in wanted}, now)
     hosts = (state.hosts[state.nodes[name].profile.host] for name in timeline)
     for freed in itertools.chain([state.open], hosts):
         offered = list(freed)

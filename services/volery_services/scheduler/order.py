@@ -10,8 +10,8 @@ from volery_services.scheduler.state import State
 
 PATIENCE = 8.0
 """The turnovers of the cluster after which a job that has been passed over goes first."""
-_PATIENCE_WITH_NO_LIMIT = 1.0  # Less, since the size for which it was passed over is a guess.
 _PATIENCE_S = 2 * 86400.0
+_PATIENCE_WITH_A_GUESS = 1.0
 
 
 class Tier(IntEnum):
@@ -45,10 +45,10 @@ class Order:
     """Of some waiting jobs, at one moment. Call `recount` once a task has been placed."""
 
     def __init__(
-        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], favoured: str | None
+        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], indulged: bool
     ) -> None:
-        self.favoured = favoured
-        """The user whose job was the last to start, if it went first for being overdue."""
+        self.indulged = indulged
+        """Whether the last task to start was a heavy user's that went first for being overdue."""
         self._state = state
         self._head = state.head
         self._rules = rules
@@ -66,22 +66,22 @@ class Order:
         policy, use = self._policy, self._use.get(job.user, 0)
         demotion = self._demotion(job) if policy.priority else 0
         is_over_share = use > self._fair_use
-        is_overdue = (policy.short or policy.fair) and self.is_overdue(job)
-        # A heavy user's backlog soon is all overdue, so it gets only every other start for that.
-        if is_overdue and not (is_over_share and job.user == self.favoured):
+        is_overdue = (policy.short or policy.fair) and self._has_waited(job, PATIENCE)
+        # A flood soon is all overdue, so heavy users get only every other start for that.
+        if is_overdue and not (is_over_share and self.indulged):
             return Standing(demotion, Tier.OVERDUE, 0, 0, job.id)
-        work = self._work(job) if policy.short and not is_overdue else 0
+        work = self._work(job) if policy.short and not self.has_been_patient(job) else 0
         if is_over_share:
             return Standing(demotion, Tier.OVER_SHARE, use, work, job.id)
         return Standing(demotion, Tier.WITHIN_SHARE, 0 if policy.short else use, work, job.id)
 
-    def is_overdue(self, job: Job) -> bool:
-        patience = _PATIENCE_WITH_NO_LIMIT if job.limit_s is None else PATIENCE
-        turnovers = self._head.turnovers - job.queued.turnovers
-        return turnovers >= patience or self._now - job.queued.at >= _PATIENCE_S
+    def has_been_patient(self, job: Job) -> bool:
+        """Its size no longer counts against it. With no time limit, that was only a guess."""
+        return self._has_waited(job, _PATIENCE_WITH_A_GUESS if job.limit_s is None else PATIENCE)
 
     def recount(self, job: Job, standing: Standing) -> None:
-        self.favoured = job.user if standing.tier is Tier.OVERDUE else None
+        is_over_share = self._use.get(job.user, 0) > self._fair_use
+        self.indulged = standing.tier is Tier.OVERDUE and is_over_share
         if job.user in self._use:
             self._use[job.user] = self._use_by(job.user)
             self._fair_use = self._fair()
@@ -90,8 +90,14 @@ class Order:
         """The part of the cluster that is due to the user while the others want theirs."""
         return self._rules.shares.get(user, 1) / self._shares if self._shares else 1
 
+    def _has_waited(self, job: Job, turnovers: float) -> bool:
+        at, then = job.queued
+        return self._head.turnovers - then >= turnovers or self._now - at >= _PATIENCE_S
+
     def _demotion(self, job: Job) -> int:
         """Waiting lifts a job to the highest priority, not past it: among equals it is nothing."""
+        if job.spec.preemptible and self._policy.preempt:  # It would start only to be evicted.
+            return self._top - job.spec.priority
         steps = int((self._now - job.queued.at) / self._rules.age_step_s)
         return max(self._top - job.spec.priority - steps, 0)
 

@@ -61,7 +61,7 @@ class Placement:
         self._state = ledger.state
         self._finder = Finder(ledger, self.searches)
         self._claims: dict[int, Claim] = {}
-        self._favoured: str | None = None
+        self._indulged = False
         self._preempt_at = 0.0
         self.latest = Pass(ledger, self._finder, self._order(()), self._claims)
         ledger.observers += [self.queue.observe, self._finder.observe, self._observe]
@@ -111,7 +111,7 @@ class Placement:
         return any(map(Fit(self._state, job, barred=barred).now, self._state.open.values()))
 
     def _order(self, waiting: Iterable[Job]) -> Order:
-        return Order(self._state, self._ledger.rules, self._ledger.now, waiting, self._favoured)
+        return Order(self._state, self._ledger.rules, self._ledger.now, waiting, self._indulged)
 
     def _observe(self, fact: facts.Fact) -> None:
         if isinstance(fact, facts.Submitted):
@@ -135,7 +135,7 @@ class Placement:
         )
         self.latest.reservations.note(job, plan)
         self.latest.order.recount(job, standing)
-        self._favoured = self.latest.order.favoured
+        self._indulged = self.latest.order.indulged
         return True
 
     def _preempt_for(self, turn: Turn) -> bool:

@@ -61,7 +61,7 @@ class Queue:
 
     def head(self, lane: Hashable) -> Turn | None:
         """Tickets are not removed when they are served or void, but when they come up."""
-        tickets = self._lanes[lane]
+        tickets = self._lanes.get(lane)
         while tickets:
             job, task = self._state.jobs.get(tickets[0].job), self._task_of(tickets[0])
             if job and task is not None and not job.is_throttled:
@@ -71,7 +71,7 @@ class Queue:
                 self._throttled.setdefault(ticket.job, []).append(ticket)
             elif ticket.is_fresh:
                 self._has_fresh_ticket.discard(ticket.job)
-        del self._lanes[lane]
+        self._lanes.pop(lane, None)
         return None
 
     @staticmethod

@@ -33,7 +33,7 @@ class Claim:
     """Each looks at twice as many hosts and stands twice as long, so one will stand long enough."""
     best_in: int | None = None
     """The topology's version, if a search chose these hosts while they were free."""
-    overdue_since: float | None = None
+    patient_since: float | None = None
     """In turnovers."""
 
 
@@ -121,13 +121,13 @@ class Reservations:
             claim = self._choose(fit, old.reviews + 1 if old and is_due else 0) or claim
         if claim is None:
             return None
-        since = old.overdue_since if old else None
-        if since is None and self._order.is_overdue(job):
+        since = old.patient_since if old else None
+        if since is None and self._order.has_been_patient(job):
             since = self._state.head.turnovers
         if len(self._claims) >= _CLAIMS_KEPT:
             del self._claims[next(iter(self._claims))]
         self._claims[job.id] = (
-            claim if claim.overdue_since == since else replace(claim, overdue_since=since)
+            claim if claim.patient_since == since else replace(claim, patient_since=since)
         )
         return self._claims[job.id]
 
@@ -173,7 +173,7 @@ class Reservations:
                 pass
         timeline.settle()
         # A guess may be wrong again and again, so a job that has waited on and on trusts none.
-        waited = 0 if claim.overdue_since is None else state.head.turnovers - claim.overdue_since
+        waited = 0 if claim.patient_since is None else state.head.turnovers - claim.patient_since
         is_sure = timeline.basis is Basis.LIMITS
         trusts_guesses = self._policy.short and not is_sure and waited < PATIENCE
         if not self._policy.backfill:

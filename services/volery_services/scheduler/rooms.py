@@ -93,8 +93,6 @@ class Timeline:
     def _end_of(self, job: Job, began_at: float) -> tuple[float, Basis]:
         if job.limit_s is not None:
             return max(began_at + job.limit_s, self.at), Basis.LIMITS
-        # Knowing no better, it is halfway. So nobody waits for a notebook that has run for weeks.
         usual_s, age_s = self._state.usage_of(job.user).usual_s or 0, self.at - began_at
-        return began_at + max(
-            usual_s, 2 * age_s
-        ), Basis.HABITS if usual_s > age_s else Basis.NOTHING
+        # One that has overrun is halfway through its overrun, so none waits for an old notebook.
+        return self.at + abs(usual_s - age_s), Basis.HABITS if usual_s > age_s else Basis.NOTHING
