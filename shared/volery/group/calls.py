@@ -27,6 +27,10 @@ class Call(NamedTuple):
     operand: Operand | None = None
     """None from a root that takes no part, which learns it from the others."""
 
+    def takers(self, size: int) -> list[int]:
+        """The ranks that get a share or bring a value."""
+        return [rank for rank in range(size) if self.root_takes_part or rank != self.root]
+
     def encode(self) -> bytes:
         return json.dumps(self).encode()
 

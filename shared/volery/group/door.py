@@ -53,6 +53,7 @@ class Door:
         self._events.register(self._listener, select.EPOLLIN)
 
     def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)  # Or a forked child would go on holding the port.
         for connection in [self._listener, *self._unproven]:
             connection.close()
         self._events.close()

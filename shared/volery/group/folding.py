@@ -1,18 +1,18 @@
 """Reductions. The order of the operands depends on the route alone, never on who is first."""
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from volery.group import flows, frames
-from volery.group.calls import Operand
+from volery.group.calls import Call, Operand
 from volery.group.channel import Channel
 from volery.group.frames import Converter
-from volery.group.mesh import Mesh, Route
+from volery.group.mesh import Mesh
 from volery.group.outlines import PLAIN_ARRAYS, as_buffer
 from volery.group.spec import Spec
 from volery.group.steps import Step
@@ -36,24 +36,33 @@ _COMMUTATIVE: dict[np.ufunc, str] = {
 
 
 class Reduction:
-    """One rank's part in one reduction."""
+    """One rank's part in one reduction. Making it agrees on the call with the others."""
 
-    def __init__(self, spec: Spec, value: Any, takes_part: bool) -> None:
+    def __init__(self, mesh: Mesh, spec: Spec, call: Call, value: Any) -> None:
+        self._mesh = mesh
         self._function = spec.reduce or operator.add
         self._ufunc: Any = np.add if self._function is operator.add else self._function
         self._converter = Converter(spec)
-        self._own = list(self._converter.split(value)) if takes_part else []
-        self.operand = self._describe(spec, value) if takes_part else None
+        self._takers = call.takers(mesh.size)
+        self._own: list[Any] = []
+        if mesh.rank in self._takers:
+            self._own = list(self._converter.split(value))
+            call = call._replace(operand=self._describe(spec, value))
+        call, self.route = mesh.agree(call)
+        assert call.operand
+        self._operand = call.operand
+        self._shape = call.operand.shape or []
+        self.streams_elements = call.operand.elementwise and math.prod(self._shape) > 0
 
-    def run(
-        self, mesh: Mesh, route: Route, operand: Operand, takers: Sequence[int], to_all: bool
-    ) -> Any:
+    def run(self, to_all: bool) -> Any:
         """The result, on the root or on every rank."""
-        if operand.elementwise:
-            return self._reduce_arrays(mesh, route, operand, to_all)
-        (chunks,) = mesh.run(self._fold_values(route, operand, takers))
-        result = None if route.above else self._converter.join(chunks)
-        return flows.broadcast(mesh, route, self._converter, result) if to_all else result
+        if self._operand.elementwise:
+            return self._reduce_arrays(to_all)
+        (chunks,) = self._mesh.run(self._fold_values())
+        result = None if self.route.above else self._converter.join(chunks)
+        if to_all:
+            return flows.broadcast(self._mesh, self.route, self._converter, result)
+        return result
 
     def _describe(self, spec: Spec, value: Any) -> Operand:
         if not isinstance(value, np.ndarray):
@@ -68,58 +77,50 @@ class Reduction:
         )
         return Operand(list(value.shape), str(value.dtype), len(self._own), elementwise)
 
-    def _fold_values(
-        self, route: Route, operand: Operand, takers: Sequence[int]
-    ) -> Step[list[Any]]:
+    def _fold_values(self) -> Step[list[Any]]:
         """Chunk by chunk, and in the order of the ranks. Only the root is left with anything."""
-        converter, children = self._converter, {child.peer: child for child in route.below}
-        runs = route.tree.runs(route.rank, takers)
-        results = []
-        for index in range(operand.chunks):
-            for run in runs:
-                total = None
-                for place, source in enumerate(run):
-                    if source == route.rank:
-                        frame = converter.whole(self._own[index])
-                    else:
-                        (frame,) = yield from frames.receive(children[source])
-                    value = converter.unpack(frame)
-                    total = self._function(total, value) if place else value
-                if route.above:
-                    yield from frames.send([converter.whole(total)], [route.above])
-                else:
-                    results.append(total)
+        route, results = self.route, []
+        runs = route.tree.runs(route.rank, self._takers)
+        for index, run in itertools.product(range(self._operand.chunks), runs):
+            total = yield from self._take(run[0], index)
+            for source in run[1:]:
+                total = self._function(total, (yield from self._take(source, index)))
+            if route.above:
+                yield from frames.send([self._converter.whole(total)], [route.above])
+            else:
+                results.append(total)
         return results
 
-    def _reduce_arrays(
-        self, mesh: Mesh, route: Route, operand: Operand, to_all: bool
-    ) -> NDArray[Any] | None:
+    def _take(self, source: int, index: int) -> Step[Any]:
+        """Our own chunk meets the codec too, so that the route does not show in the result."""
+        if source == self.route.rank:
+            frame = self._converter.whole(self._own[index])
+        else:
+            (frame,) = yield from frames.receive(self._mesh.channel_to(source))
+        return self._converter.unpack(frame)
+
+    def _reduce_arrays(self, to_all: bool) -> NDArray[Any] | None:
         """Finished pieces come down from the root while later ones are still on their way up."""
-        assert operand.shape is not None
-        if not route.above:
-            result = np.empty(operand.shape, operand.dtype)
-            onward = route.below if to_all else []
-            mesh.run(self._fold_arrays(route, operand, onward, result.reshape(-1)))
-            return result
-        up = self._fold_arrays(route, operand, [route.above], None)
-        if not to_all:
-            mesh.run(up)
+        parent, children = self.route.above, self.route.below
+        if parent and not to_all:
+            self._mesh.run(self._fold_arrays([parent]))
             return None
-        result = np.empty(operand.shape, operand.dtype)
-        mesh.run(up, _come_down(route.above, as_buffer(result), route.below))
+        result = np.empty(self._shape, self._operand.dtype)
+        if parent:
+            down = _come_down(parent, as_buffer(result), children)
+            self._mesh.run(self._fold_arrays([parent]), down)
+        else:
+            self._mesh.run(self._fold_arrays(children if to_all else [], result.reshape(-1)))
         return result
 
-    def _fold_arrays(
-        self, route: Route, operand: Operand, onward: list[Channel], result: NDArray[Any] | None
-    ) -> Step[None]:
+    def _fold_arrays(self, onward: list[Channel], result: NDArray[Any] | None = None) -> Step[None]:
         """Piece by piece, so that each is still in the processor's cache when it is sent on."""
-        assert operand.shape is not None
-        dtype, size = np.dtype(operand.dtype), math.prod(operand.shape)
+        dtype, size = np.dtype(self._operand.dtype), math.prod(self._shape)
         step = frames.PIECE_BYTES // dtype.itemsize
         carried, arrived = np.empty((2, min(step, size)), dtype)
-        sources: dict[int, Channel | NDArray[Any]] = {child.peer: child for child in route.below}
+        sources: dict[int, Channel | NDArray[Any]] = {c.peer: c for c in self.route.below}
         if self._own:
-            sources[route.rank] = np.ravel(self._own[0])
+            sources[self.route.rank] = np.ravel(self._own[0])
         in_order = [sources[rank] for rank in sorted(sources)]
         for start in range(0, size, step):
             count = min(step, size - start)

@@ -6,6 +6,7 @@ on some edge, and the watchers carry the news to everyone. A flat route connects
 
 import contextlib
 import os
+import socket
 import struct
 import threading
 from collections.abc import Iterator
@@ -113,6 +114,9 @@ class Mesh:
         """Return once every rank has come this far."""
         self.run(_wave(self._route("tree", 0)))
 
+    def channel_to(self, rank: int) -> Channel:
+        return self._channels[rank]
+
     def run(self, *work: Step[Any]) -> list[Any]:
         try:
             return steps.run(work, self._watch)
@@ -141,7 +145,7 @@ class Mesh:
             return
         upward = {caller for caller in missing if caller[0] == tree.parent.get(self.rank)}
 
-        def keep(caller: Caller, connection: Any) -> None:
+        def keep(caller: Caller, connection: socket.socket) -> None:
             rank, purpose = caller
             missing.remove(caller)
             if purpose == Purpose.WATCH:

@@ -12,7 +12,7 @@ from volery.group import flows, shares
 from volery.group.calls import Call
 from volery.group.folding import Reduction
 from volery.group.frames import Converter
-from volery.group.mesh import Mesh, Route
+from volery.group.mesh import Mesh
 from volery.group.spec import Settings, Spec
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ _MOST_RANKS_FLAT = 32
 class Group:
     """The ranks of a task. Every one of them must make the same calls, in the same order.
 
-    A call takes a `Spec`, the same settings by keyword, or both. It returns once every rank has
-    its result. If it fails on one rank it raises on all, and the group is at an end.
+    A call takes a `Spec`, the same settings by keyword, or both. It returns only after every
+    rank has made it. If it fails on one rank it raises on all, and the group is at an end.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -91,7 +91,7 @@ class Group:
         with self._mesh.calling("gather"):
             spec, call = self._declare("gather", spec, settings)
             _, route = self._mesh.agree(call)
-            values = flows.gather(self._mesh, route, Converter(spec), value, self._takers(call))
+            values = flows.gather(self._mesh, route, Converter(spec), value, call.takers(self.size))
             self._mesh.confirm()
             return values
 
@@ -102,7 +102,9 @@ class Group:
         with self._mesh.calling("allgather"):
             spec, call = self._declare("allgather", spec, settings)
             _, route = self._mesh.agree(call)
-            values = flows.allgather(self._mesh, route, Converter(spec), value, self._takers(call))
+            values = flows.allgather(
+                self._mesh, route, Converter(spec), value, call.takers(self.size)
+            )
             self._mesh.confirm()
             return values
 
@@ -110,7 +112,7 @@ class Group:
         """On the root, the ranks' values summed, or folded with `reduce`. On the others, None."""
         with self._mesh.calling("reduce"):
             spec, call = self._declare("reduce", spec, settings)
-            result: T | None = self._reduce(spec, call, value, to_all=False)[0]
+            result: T | None = Reduction(self._mesh, spec, call, value).run(to_all=False)
             self._mesh.confirm()
             return result
 
@@ -118,8 +120,11 @@ class Group:
         """The ranks' values summed, or folded with `reduce`: the same bits on every rank."""
         with self._mesh.calling("allreduce"):
             spec, call = self._declare("allreduce", spec, settings)
-            result: T = self._reduce(spec, call, value, to_all=True)[0]
-            self._mesh.confirm()
+            reduction = Reduction(self._mesh, spec, call, value)
+            result: T = reduction.run(to_all=True)
+            # An array that has come down the tree shows that all took part, and needs no decoding.
+            if not (call.routing == "tree" and reduction.streams_elements):
+                self._mesh.confirm()
             return result
 
     def reduce_scatter(
@@ -135,9 +140,9 @@ class Group:
         with self._mesh.calling("reduce_scatter"):
             spec, call = self._declare("reduce_scatter", spec, settings)
             call = call._replace(counts=_listed(counts), order=_listed(order))
-            total, route = self._reduce(spec, call, value, to_all=False)
-            share_of = self._divide(call, total, counts, order)
-            share: T = flows.scatter(self._mesh, route, Converter(spec), share_of)
+            reduction = Reduction(self._mesh, spec, call, value)
+            share_of = self._divide(call, reduction.run(to_all=False), counts, order)
+            share: T = flows.scatter(self._mesh, reduction.route, Converter(spec), share_of)
             self._mesh.confirm()
             return share
 
@@ -154,26 +159,16 @@ class Group:
         # A tree saves shares no traffic. It only saves the root a connection to every rank.
         goes_straight = operation in ("scatter", "gather") and self.size <= _MOST_RANKS_FLAT
         routing = spec.routing or ("flat" if goes_straight else "tree")
-        names = map(_name, (spec.codec, spec.chunker, spec.reduce))
-        return spec, Call(operation, root, routing, takes_part, *names)  # type: ignore[arg-type]
-
-    def _takers(self, call: Call) -> list[int]:
-        return [rank for rank in range(self.size) if call.root_takes_part or rank != call.root]
+        codec, chunker, reduce = map(_name, (spec.codec, spec.chunker, spec.reduce))
+        return spec, Call(operation, root, routing, takes_part, codec, chunker, reduce)
 
     def _divide(
         self, call: Call, items: Any, counts: Sequence[int] | None, order: Sequence[int] | None
     ) -> Callable[[int], Any]:
         cuts: dict[int, slice] = {}
         if self.rank == call.root:
-            cuts = shares.divide(_length(items), self._takers(call), counts, order)
+            cuts = shares.divide(_length(items), call.takers(self.size), counts, order)
         return lambda rank: items[cuts.get(rank, slice(0))]
-
-    def _reduce(self, spec: Spec, call: Call, value: Any, to_all: bool) -> tuple[Any, Route]:
-        takers = self._takers(call)
-        reduction = Reduction(spec, value, takes_part=self.rank in takers)
-        call, route = self._mesh.agree(call._replace(operand=reduction.operand))
-        assert call.operand
-        return reduction.run(self._mesh, route, call.operand, takers, to_all), route
 
 
 def _length(items: Any) -> int:
