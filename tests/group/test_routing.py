@@ -76,7 +76,7 @@ def test_a_thousand_ranks_have_few_connections_and_a_shallow_tree(shape, per_hos
 
     tree = Tree(1000, edges_by_distance(hosts, links), root=0)
 
-    assert max(map(len, tree.neighbours)) <= 7
+    assert max(map(len, tree.neighbours)) <= 5
     assert depth(tree) <= math.log2(1000)
 
 

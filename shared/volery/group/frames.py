@@ -15,7 +15,7 @@ from volery.group.codecs import packing_for
 from volery.group.spec import Spec
 from volery.group.steps import Step
 
-PIECE_BYTES = 1 << 19
+PIECE_BYTES = 1 << 20
 
 _HEAD = struct.Struct("!?I")
 

@@ -11,8 +11,7 @@ from typing import Self, TypeVar
 from volery.protocol import Link
 
 _SLOW_PER_SHORTEST = 2
-_HOST_FAN_OUT = 2  # Each child costs its parent's network card the whole transfer again.
-_RANK_FAN_OUT = 4
+_FAN_OUT = 2  # Each child costs its parent the whole transfer again, while depth is pipelined.
 
 Edge = tuple[int, int]
 Vertex = TypeVar("Vertex", bound=Hashable)
@@ -74,7 +73,7 @@ def edges_by_distance(hosts: Sequence[str], links: Iterable[Link]) -> list[Edge]
         ranks_on.setdefault(host, []).append(rank)
     edges = [(ranks_on[a][0], ranks_on[b][0]) for a, b in _join_hosts(list(ranks_on), links)]
     for ranks in ranks_on.values():
-        edges += _balanced(ranks, _RANK_FAN_OUT)
+        edges += _balanced(ranks)
     return edges
 
 
@@ -83,9 +82,9 @@ def _join_hosts(hosts: list[str], links: Iterable[Link]) -> list[tuple[str, str]
     slow_us = _SLOW_PER_SHORTEST * min((rtt_us for rtt_us, _ in measured), default=0)
     edges = [ends for rtt_us, ends in measured if rtt_us > slow_us]
     for rack in _islands(hosts, [ends for rtt_us, ends in measured if rtt_us <= slow_us]):
-        edges += _balanced(rack, _HOST_FAN_OUT)
+        edges += _balanced(rack)
     # What no measurement connects is joined last, and so is never a way between two close hosts.
-    return edges + _balanced([island[0] for island in _islands(hosts, edges)], _HOST_FAN_OUT)
+    return edges + _balanced([island[0] for island in _islands(hosts, edges)])
 
 
 def _islands(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[str]]:
@@ -106,5 +105,5 @@ def _islands(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[st
     return list(islands.values())
 
 
-def _balanced(vertices: Sequence[Vertex], fan_out: int) -> list[tuple[Vertex, Vertex]]:
-    return [(vertices[place // fan_out], child) for place, child in enumerate(vertices[1:])]
+def _balanced(vertices: Sequence[Vertex]) -> list[tuple[Vertex, Vertex]]:
+    return [(vertices[place // _FAN_OUT], child) for place, child in enumerate(vertices[1:])]

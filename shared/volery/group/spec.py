@@ -44,7 +44,7 @@ class Spec:
             raise VoleryError("invalid", f"routing: expected tree or flat, not {self.routing!r}")
         if self.reduce is not None and not callable(self.reduce):
             raise VoleryError("invalid", "reduce: expected a function of two values, such as max")
-        if not isinstance(self.chunker, Chunker | None) or isinstance(self.chunker, type | str):
+        if self.chunker is not None and not _is_chunker(self.chunker):
             raise VoleryError("invalid", "chunker: expected an object with split and join")
         packing_for(self.codec)
 
@@ -59,6 +59,11 @@ class Spec:
                 message = f"{name} is set twice: to {merged[name]!r} and to {theirs!r}"
                 raise VoleryError("conflict", message)
         return Spec(**merged)
+
+
+def _is_chunker(chunker: object) -> bool:
+    """A class has the methods only unbound, and those of text merely have the same names."""
+    return isinstance(chunker, Chunker) and not isinstance(chunker, type | str | bytes)
 
 
 class Settings(TypedDict, total=False):
