@@ -21,7 +21,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=
 def test_every_line_is_found_in_the_one_chunk_that_the_guide_names(parts, repeats):
     entries = [text * times for text, times in parts] * repeats
     with tempfile.TemporaryFile() as spool:
-        parcel, count = lines.pack_lines(lines.checked(entries), spool)
+        parcel, count = lines.pack_lines(lines.chunks_of(entries), spool)
         guide, *chunks = (parcel.read(number) for number in range(len(parcel.chunks)))
     places = map(lines.Guide(guide).find, range(count))
     split = list(map(lines.split, chunks))

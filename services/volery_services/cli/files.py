@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,11 +67,14 @@ def results_folder(job: int) -> Path:
 
 
 async def bring_back(client: AsyncClient, job: int) -> None:
-    """For `run`, which says nothing if there are no results."""
+    """For `run`. Each temporary cluster has a job 1, so a folder that is taken is left alone."""
+    first = results_folder(job)
+    names = itertools.chain([first], (Path(f"{first}.{number}") for number in itertools.count(2)))
+    folder = next(itertools.filterfalse(os.path.lexists, names))
     with progress_bar() as progress:
-        fetched = await client.fetch(job, results_folder(job), progress=progress)
+        fetched = await client.fetch(job, folder, progress=progress)
     if fetched.tasks:
-        say(f"results are in {results_folder(job)}: {_summary(fetched)}")
+        say(f"results are in {folder}: {_summary(fetched)}")
 
 
 @contextlib.contextmanager

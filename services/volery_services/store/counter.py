@@ -64,13 +64,15 @@ class Counter:
 
     async def _answer(
         self, model: type[Request] | None, handle: _Handler, subject: str, payload: bytes
-    ) -> Message | bytes:
+    ) -> Message | bytes | None:
+        """Silent unless it leads, since a quick refusal would beat the leader's answer."""
+        if not self._vault.leads:
+            return None
         if not self._vault.is_open.is_set():
             try:
                 await asyncio.wait_for(self._vault.is_open.wait(), _OPENING_S)
             except TimeoutError:
                 raise VoleryError("unavailable", "the store is reading its list of files") from None
-        self._vault.check_lead()
         return await handle(subject, decode(model, payload) if model else payload)
 
     async def _keep(self, subject: str, request: messages.Keep) -> messages.Missing:

@@ -39,13 +39,17 @@ class Vault:
         self._term = leadership.term
         self._disk = disk
         most_bytes = terms.size + terms.size // 8 + _SLACK_BYTES
-        self._records = Shelf(bus, "parcels", most_bytes, self.check_lead)
-        self._chunks = Shelf(bus, "chunks", most_bytes, self.check_lead)
+        self._records = Shelf(bus, "parcels", most_bytes, self._check_lead)
+        self._chunks = Shelf(bus, "chunks", most_bytes, self._check_lead)
         self._making_room = asyncio.Lock()
         self._removing = asyncio.Lock()
 
-    def check_lead(self) -> None:
-        if self._leadership.term != self._term or not self._leadership.leads():
+    @property
+    def leads(self) -> bool:
+        return self._leadership.term == self._term and self._leadership.leads()
+
+    def _check_lead(self) -> None:
+        if not self.leads:
             raise VoleryError("unavailable", "the store is changing its leader")
 
     async def serve_term(self) -> None:
@@ -77,7 +81,7 @@ class Vault:
         catalogue, listed = self.catalogue, [] if data else chunks
         missing = catalogue.missing(claim, listed, time.time())
         if not missing and (known := catalogue.find(*claim[:3])):
-            self.check_lead()
+            self._check_lead()
             catalogue.renew(known, time.time())
             known.kept_at = time.time()
             return []

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from volery import limits
 from volery.errors import VoleryError
 from volery.files.listing import Entry
 from volery.files.packing import Found, children, describe
@@ -62,7 +61,7 @@ def _with_rules_of(folder: str, path: str, rules: _Rules) -> _Rules:
     if not (file := Path(folder, IGNORE_FILE)).is_file():
         return rules
     try:
-        patterns = GitIgnoreSpec.from_lines(lines_of(file, limits.LINE_BYTES))
+        patterns = GitIgnoreSpec.from_lines(lines_of(file))
     except ValueError as error:
         raise VoleryError("invalid", f"{file}: {error}") from None
     return (*rules, (path and f"{path}/", patterns))

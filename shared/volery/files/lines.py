@@ -1,9 +1,11 @@
 """A list of lines as a parcel. Chunks end with a line, and the first says where each begins.
 
-So line N takes two chunks to find, however long the list is.
+So line N takes two chunks to find, however long the list is. A NUL ends each line, since one that
+comes from a program may hold a newline.
 """
 
 import bisect
+import contextlib
 import itertools
 import json
 import os
@@ -14,28 +16,50 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.files.listing import damaged, versioned
 from volery.files.parcels import Parcel, digest_of
-from volery.files.text import lines_of
+from volery.files.text import blocks_of
 from volery.units import Size
 
 _FORMAT = 1
+_LINES_PER_BLOCK = 1000
+_WIDEST_CHARACTER = 4
 
 
-def checked(given: Iterable[str] | os.PathLike[str]) -> Iterator[bytes]:
-    """Each line in UTF-8. A file's blank lines are left out."""
+def chunks_of(given: Iterable[str] | os.PathLike[str]) -> Iterator[bytes]:
+    """All but the last are nearly full. A file's blank lines are left out."""
     if isinstance(given, str | bytes):
         raise VoleryError("invalid", "each_line: expected a list of lines, or a Path")
     is_file = isinstance(given, os.PathLike)
-    lines = lines_of(given, limits.LINE_BYTES) if isinstance(given, os.PathLike) else given
-    source, count = given if is_file else "each_line", 0
-    for number, line in enumerate(lines, start=1):
-        data = encoded(line, source, number)
-        if not is_file or data.strip():
-            if (count := count + 1) > limits.TASKS_PER_JOB:
-                cause = f"{source}: over the limit of {limits.TASKS_PER_JOB:,} lines"
-                raise VoleryError("too_large", cause)
-            yield data
+    blocks = blocks_of(given) if isinstance(given, os.PathLike) else _in_blocks(iter(given))
+    source, seen, count, rest = given if is_file else "each_line", 0, 0, bytearray()
+    for block in blocks:
+        _check(block, source, seen + 1)
+        kept = list(filter(str.strip, block)) if is_file else block
+        seen, count = seen + len(block), count + len(kept)
+        if count > limits.TASKS_PER_JOB:
+            cause = f"{source}: over the limit of {limits.TASKS_PER_JOB:,} lines"
+            raise VoleryError("too_large", cause)
+        rest += "\0".join([*kept, ""]).encode()
+        while len(rest) > limits.CHUNK_BYTES:
+            yield (chunk := bytes(rest[: rest.rindex(0, 0, limits.CHUNK_BYTES) + 1]))
+            del rest[: len(chunk)]
     if not count:
         raise VoleryError("invalid", f"{source}: there are no lines")
+    yield bytes(rest)
+
+
+def _in_blocks(lines: Iterator[str]) -> Iterator[list[str]]:
+    while block := list(itertools.islice(lines, _LINES_PER_BLOCK)):
+        yield block
+
+
+def _check(block: list[str], source: object, first: int) -> None:
+    """All at once, and line by line only if that leaves a doubt."""
+    with contextlib.suppress(TypeError, UnicodeEncodeError):
+        has_nul = b"\0" in "".join(block).encode()
+        if not has_nul and max(map(len, block)) * _WIDEST_CHARACTER <= limits.LINE_BYTES:
+            return
+    for number, line in enumerate(block, first):
+        encoded(line, source, number)
 
 
 def encoded(line: object, source: object, number: int) -> bytes:
@@ -54,13 +78,13 @@ def encoded(line: object, source: object, number: int) -> bytes:
     raise VoleryError("invalid", f"{source}: line {number} {fault}")
 
 
-def pack_lines(lines: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
-    """Also gives their number. A NUL ends each, since a line from a program may hold a newline."""
+def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
+    """Also gives the number of lines."""
     starts, chunks = [0], []
-    for group in _groups(lines):
-        spool.write(data := b"\0".join([*group, b""]))
+    for data in pieces:
+        spool.write(data)
         chunks.append((digest_of(data), len(data)))
-        starts.append(starts[-1] + len(group))
+        starts.append(starts[-1] + data.count(0))
         if spool.tell() > limits.PARCEL_BYTES:
             cause = f"the lines are over the limit of {Size(limits.PARCEL_BYTES)}"
             raise VoleryError("too_large", cause)
@@ -74,18 +98,6 @@ def pack_lines(lines: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
         return os.pread(spool.fileno(), chunks[number - 1][1], offsets[number - 1])
 
     return Parcel([(digest_of(guide), len(guide)), *chunks], read), starts[-1]
-
-
-def _groups(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
-    group: list[bytes] = []
-    room = limits.CHUNK_BYTES
-    for line in lines:
-        if len(line) >= room:
-            yield group
-            group, room = [], limits.CHUNK_BYTES
-        group.append(line)
-        room -= len(line) + 1
-    yield group
 
 
 class Guide:

@@ -1,6 +1,7 @@
 """Turns what a user wants a job to take along into fields of its spec."""
 
 import itertools
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -36,7 +37,7 @@ async def luggage(
         fields["packages"] = _read_requirements(base / requirements)
     if each_line is not None:
         given = base / each_line if isinstance(each_line, os.PathLike) else each_line
-        fields |= await _send_lines(link, lines.checked(given), progress)
+        fields |= await _send_lines(link, lines.chunks_of(given), progress)
     if paths := [send] if isinstance(send, str | os.PathLike) else list(send):
         fields["files"] = await _send_files(link, chosen(paths, base), progress)
     return fields
@@ -58,17 +59,13 @@ async def _send_files(link: StoreLink | None, files: Iterable[Found], progress: 
 
 
 async def _send_lines(
-    link: StoreLink | None, entries: Iterator[bytes], progress: Progress
+    link: StoreLink | None, chunks: Iterator[bytes], progress: Progress
 ) -> dict[str, object]:
-    first, size = [], 0
-    for entry in entries:
-        first.append(entry)
-        if (size := size + len(repr(entry))) > limits.INLINE_LINES_BYTES:
-            break
-    else:
-        return {"each_line": [entry.decode() for entry in first]}
+    first = await off_loop(chunks.__next__)
+    if len(json.dumps(entries := lines.split(first))) <= limits.INLINE_LINES_BYTES:
+        return {"each_line": entries}
     with tempfile.TemporaryFile() as spool:
-        parcel, count = await off_loop(lines.pack_lines, itertools.chain(first, entries), spool)
+        parcel, count = await off_loop(lines.pack_lines, itertools.chain([first], chunks), spool)
         if link:
             await upload(link, parcel, progress=progress)
     return {"stored_lines": {"digest": parcel.digest, "count": count}}
@@ -76,7 +73,7 @@ async def _send_lines(
 
 def _read_requirements(path: Path) -> str:
     text, size = [], 0
-    for number, line in enumerate(lines_of(path, limits.LINE_BYTES), start=1):
+    for number, line in enumerate(lines_of(path), start=1):
         text.append(line)
         if (size := size + len(lines.encoded(line, path, number)) + 1) > limits.REQUIREMENTS_BYTES:
             cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"

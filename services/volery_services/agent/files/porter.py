@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import structlog
 from pydantic import ValidationError
 
 from volery.bus import Bus
@@ -33,6 +34,8 @@ from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.entries import Entries
 from volery_services.agent.files.supplies import SENT, FailedInstalls, Supplies
 
+log = structlog.get_logger()
+
 SCRATCH = "scratch"
 RESULTS = "results"
 CHECKPOINT = "checkpoint"
@@ -41,6 +44,7 @@ _NOTE = "luggage.json"
 _PATIENCE_S = 600.0
 _TIDY_S = 3.0
 _REDIAL_S = 0.5
+_OUR_FAULTS = ("unavailable", "internal", "denied")
 
 
 class Prepared(NamedTuple):
@@ -153,8 +157,11 @@ class Porter:
                     await upload(await self._link(assignment), parcel, Kind.RESULTS)
                 end = end.model_copy(update={"has_results": True})
         except VoleryError as error:
+            log.warning(
+                "could not store results", rank=assignment.key, cause=_fitted(error.message)
+            )
             if end.cause is Cause.EXIT and not end.exit_code:  # Any other end is the greater news.
-                cause = Cause.LOST if error.code == "unavailable" else Cause.UNSTORED
+                cause = Cause.LOST if error.code in _OUR_FAULTS else Cause.UNSTORED
                 detail = _fitted(f"its results could not be stored: {error}")
                 end = end.model_copy(update={"cause": cause, "detail": detail})
         note = self._notes.get(assignment.key)
@@ -197,8 +204,8 @@ class Porter:
         try:
             yield
         except VoleryError as error:
-            is_ours = error.code in ("unavailable", "internal", "denied")
-            raise Unprepared(Cause.LOST if is_ours else cause, f"{failure}: {error}") from None
+            cause = Cause.LOST if error.code in _OUR_FAULTS else cause
+            raise Unprepared(cause, f"{failure}: {error}") from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 await self._cache.empty()
