@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.support import processes
-from tests.support.cluster import VOLERY, Cluster
+from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from volery import VoleryError, task
 
@@ -50,6 +50,12 @@ def test_a_line_reaches_its_task_as_text(shared):
     shared.client.wait(job := shared.client.submit(SHOW, each_line=LINES))
 
     assert shared.output(job).decode() == "".join(f"<{line}>|{line}\n" for line in LINES)
+
+
+def test_a_command_that_would_grow_without_bound_fails_unexpanded(shared):
+    job = shared.client.submit(["echo", "{}" * 50_000], each_line=["x" * 5_000])
+
+    assert "makes the command too long" in shared.client.wait(job).attempts[0].reason
 
 
 def test_a_task_finds_its_folders_empty_whatever_the_last_one_did_to_them(shared):
@@ -121,11 +127,10 @@ def test_a_checkpoint_waits_out_a_restart(patient, tmp_path):
     script = """
     cat "$VOLERY_CHECKPOINT_DIR/state" 2>/dev/null && exit 0
     echo saved > "$VOLERY_CHECKPOINT_DIR/state"
-    gate=$1; shift
-    until [ -e "$gate" ]; do sleep 0.05; done
-    touch "$gate.passed"; "$@" checkpoint; exit 9
+    until [ -e "$1" ]; do sleep 0.05; done
+    touch "$1.passed"; volery checkpoint; exit 9
     """
-    job = patient.client.submit([tmp_path / "gate", *VOLERY], script=script, retries=1)
+    job = patient.client.submit([tmp_path / "gate"], script=script, env={"PATH": "/bin"}, retries=1)
     patient.running_on(job)
 
     patient["n"].kill()

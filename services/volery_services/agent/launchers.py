@@ -1,9 +1,6 @@
 """Tells the ranks of a gang about each other, in the words that torchrun and mpirun listen for."""
 
-import os
 import secrets
-import shlex
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +9,9 @@ from typing import NamedTuple
 from volery.protocol import Assignment, Gang, Peer, RankReady
 from volery.spec import JobSpec
 from volery.wire import encode
-from volery_services.agent import interfaces, layout
+from volery_services.agent import interfaces, layout, mpi
 from volery_services.agent.effects import Launch
 from volery_services.agent.interfaces import Interface
-from volery_services.agent.programs import bare_python
 from volery_services.agent.settings import AgentSettings
 
 Variables = dict[str, str]
@@ -36,9 +32,9 @@ def meeting(launch: Launch, ready: RankReady | None, settings: AgentSettings) ->
     """A muster's ports count, and not ours: an earlier agent may have offered others."""
     assignment = launch.assignment
     if not (muster := launch.muster):
-        return (
-            Meeting(alone(assignment, ready.port, settings), ready.master_port) if ready else None
-        )
+        if not ready:
+            return None
+        return Meeting(alone(assignment, ready.port, settings), ready.master_port)
     gang = Gang(
         rank=assignment.rank,
         peers=muster.peers,
@@ -76,17 +72,10 @@ def introduce(
     advice = {"GLOO_SOCKET_IFNAME": interface.name} if interface else {}
     if spec.launch == "each":
         return {**advice, **env, **facts, **_for_torch(gang, master_port)}
-    _install_remote_start(folder)
-    # Under a variable of Slurm's, mpirun would turn to `srun`.
-    kept = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
-    path = os.pathsep.join((env.get("PATH", os.defpath), str(folder / layout.PROGRAMS)))
-    advice |= _advice_for_mpi(gang, interface)
-    if gang.rank:  # Only what rank 0 lacks can differ by node, since mpirun passes its own on.
-        names = ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base")
-        advice |= dict.fromkeys(names, str(folder))
-        if starts_in_scratch:  # mpirun turns to HOME where a node lacks the folder that it is in.
-            facts["HOME"] = env["VOLERY_SCRATCH"]
-    return {**advice, **kept, **facts, **_for_mpi(folder), "PATH": path}
+    if gang.rank and starts_in_scratch:  # mpirun turns to HOME if a node lacks its own folder.
+        facts["HOME"] = env["VOLERY_SCRATCH"]
+    mpi.install_remote_start(folder)
+    return mpi.environment({**advice, **env, **facts}, gang, folder, interface)
 
 
 def host_file(gang: Gang, spec: JobSpec) -> str:
@@ -94,11 +83,6 @@ def host_file(gang: Gang, spec: JobSpec) -> str:
     ranks_at = Counter(peer.address for peer in gang.peers)
     slots = max(int(spec.cpus), 1)
     return "".join(f"{address} slots={ranks * slots}\n" for address, ranks in ranks_at.items())
-
-
-def stand_by(folder: Path) -> list[str]:
-    """What the other ranks run when only the first runs the job's command."""
-    return [*bare_python("remote.server"), str(folder / layout.GANG)]
 
 
 def unreachable_peer(gang: Gang) -> str | None:
@@ -122,40 +106,3 @@ def _for_torch(gang: Gang, master_port: int) -> Variables:
         "RANK": str(gang.rank),
         "LOCAL_RANK": "0",  # It indexes the visible GPUs, which are this rank's alone.
     }
-
-
-def _for_mpi(folder: Path) -> Variables:
-    """Open MPI 4 reads the `OMPI_` names, and 5 the `PRTE_` ones."""
-    return {
-        "OMPI_MCA_orte_default_hostfile": str(folder / layout.HOSTS),
-        "OMPI_MCA_plm_rsh_agent": layout.REMOTE_START,
-        "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
-        "PRTE_MCA_prte_default_hostfile": str(folder / layout.HOSTS),
-        "PRTE_MCA_plm_ssh_agent": layout.REMOTE_START,
-        "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
-    }
-
-
-def _advice_for_mpi(gang: Gang, interface: Interface | None) -> Variables:
-    advice = {
-        # Shared memory in files is named by host name, which nodes may share, and outlives a KILL.
-        "OMPI_MCA_shmem": "sysv",
-        # Every job on a machine would bind to the same first cores.
-        "OMPI_MCA_hwloc_base_binding_policy": "none",
-        "PRTE_MCA_hwloc_default_binding_policy": "none",
-    }
-    # It would also try networks that lead to no peer, such as Docker's bridge.
-    addresses = {peer.address for peer in gang.peers}
-    if interface and len(addresses) > 1 and all(map(interface.is_beside, addresses)):
-        names = ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include")
-        advice |= dict.fromkeys(names, str(interface.address.network))
-    return advice
-
-
-def _install_remote_start(folder: Path) -> None:
-    """It is found by PATH, since mpirun would split a path with a space in it."""
-    command = shlex.join([*bare_python("remote.client"), str(folder / layout.GANG)])
-    (folder / layout.PROGRAMS).mkdir()
-    program = folder / layout.PROGRAMS / layout.REMOTE_START
-    program.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding=sys.getfilesystemencoding())
-    program.chmod(0o700)

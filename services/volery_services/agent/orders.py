@@ -3,14 +3,17 @@
 import os
 import signal
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from volery import limits
+from volery.errors import VoleryError
 from volery.protocol import Assignment, RankStart
 from volery.spec import JobSpec
 from volery.wire import Message
-from volery_services.agent import gpus, launchers, layout
+from volery_services.agent import gpus, launchers, layout, mpi
 from volery_services.agent.effects import Launch
 from volery_services.agent.files.porter import SCRATCH, Prepared
 from volery_services.agent.settings import AgentSettings
@@ -21,6 +24,10 @@ Order = dict[str, Any]
 MARKER = "VOLERY_MARKER"
 """Set to a value that only one order has, so that its strays can be told from all else."""
 
+_OWN_PROGRAMS = sysconfig.get_path("scripts")
+"""Last on a task's PATH, so that it finds `volery` however the agent was started."""
+
+_EXPANDED_CHARACTERS = 2 * limits.MIB
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"),
     *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ"),
@@ -59,7 +66,10 @@ class Setting(NamedTuple):
 def for_rank(
     launch: Launch, setting: Setting, settings: AgentSettings, now: float
 ) -> tuple[Order, Record]:
-    """Also writes the job's script, and its gang's files, into the keeper's folder."""
+    """Also writes the job's script, and its gang's files, into the keeper's folder.
+
+    Raises `VoleryError` if the job cannot start as it is.
+    """
     assignment, spec = launch.assignment, launch.brief.spec
     folder, prepared, meeting, port = setting
     cwd = spec.cwd or _submitters_folder(spec)
@@ -67,6 +77,8 @@ def for_rank(
     env = _environment(launch, prepared, shares_files=cwd is not None)
     env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
     if meeting:
+        if obstacle := launchers.unreachable_peer(meeting.gang):
+            raise VoleryError("invalid", obstacle)
         env = launchers.introduce(meeting, spec, env, folder, settings.interface, cwd is None)
     record = Record(
         assignment=assignment,
@@ -128,9 +140,11 @@ def _environment(launch: Launch, prepared: Prepared | None, shares_files: bool) 
     if spec.gpus:
         env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
     env |= spec.env
+    path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
     if prepared:
         env |= prepared.env
-        env["PATH"] = os.pathsep.join((*prepared.path, env.get("PATH", os.defpath)))
+        path = [*prepared.path, *path]
+    env["PATH"] = os.pathsep.join(path)
     return env
 
 
@@ -159,16 +173,20 @@ def _stands_by(spec: JobSpec, assignment: Assignment) -> bool:
 
 def _command(spec: JobSpec, assignment: Assignment, entry: str | None, folder: Path) -> Order:
     if _stands_by(spec, assignment):
-        return {"program": sys.executable, "argv": launchers.stand_by(folder)}
+        return {"program": sys.executable, "argv": mpi.stand_by(folder)}
     argv = list(spec.command)
     if spec.is_array:
-        argv = [
-            word.replace("{}", str(assignment.task) if entry is None else entry) for word in argv
-        ]
+        argv = _filled_in(argv, str(assignment.task) if entry is None else entry)
     if spec.script is None:
         return {"program": argv[0], "argv": argv}
     script = folder / layout.SCRIPT
     return {"program": _install_script(spec.script, script), "argv": [str(script), *argv]}
+
+
+def _filled_in(words: list[str], text: str) -> list[str]:
+    if sum(word.count("{}") for word in words) * len(text) > _EXPANDED_CHARACTERS:
+        raise VoleryError("too_large", "its line, put in for each {}, makes the command too long")
+    return [word.replace("{}", text) for word in words]
 
 
 def _output(spec: JobSpec, assignment: Assignment) -> Order:

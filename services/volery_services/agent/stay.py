@@ -10,6 +10,7 @@ from collections.abc import Coroutine
 import structlog
 
 from volery import api
+from volery.errors import VoleryError
 from volery.protocol import Assignment, Brief, Cause, Gang, RankEnd, RankReady
 from volery.runtime import clock
 from volery.wire import Message, decode
@@ -25,6 +26,8 @@ from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
 
 log = structlog.get_logger()
+
+_UNATTENDED_S = 0.01  # A rank that ends sooner is not worth a single helper.
 
 
 class Stay:
@@ -52,16 +55,17 @@ class Stay:
         settings, folder = self._site.settings, self._slot.folder
         try:
             meeting = launchers.meeting(launch, self._ready, settings)
-            if meeting and (obstacle := launchers.unreachable_peer(meeting.gang)):
-                return self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=obstacle))
             port = self._ports.pick(settings.profile.address) if launch.brief.spec.service else None
             setting = orders.Setting(folder, self._prepared, meeting, port)
             order, record = orders.for_rank(launch, setting, settings, clock.now())
             self._slot.run(order, launch.lease_until)
+        except VoleryError as error:
+            self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=error.message))
         except OSError as error:
-            return self._end_early(self._site.give_back(error.strerror))
-        self._site.backstop.grant(self._key, self._slot, launch.lease_until)
-        return self._outset.set_result(record)
+            self._end_early(self._site.give_back(error.strerror))
+        else:
+            self._site.backstop.grant(self._key, self._slot, launch.lease_until)
+            self._outset.set_result(record)
 
     def adopt(self, record: orders.Record) -> None:
         self._site.porter.adopt(self._assignment, self._slot.folder)
@@ -130,22 +134,26 @@ class Stay:
             site.wake()
 
     async def _run(self, record: orders.Record) -> RankEnd:
-        site = self._site
+        site, folder = self._site, self._slot.folder
         for port in record.ports:  # After a restart, they are those that an earlier agent picked.
             self._ports.hold(port)
-        shipper = Shipper(
-            site.bus, site.settings.name, self._assignment, self._slot.folder, site.uploads
-        )
+        shipper = Shipper(site.bus, site.settings.name, self._assignment, folder, site.uploads)
+        later = asyncio.get_running_loop().call_later(_UNATTENDED_S, self._attend, record, shipper)
+        try:
+            end = await self._follow_keeper(record)
+        finally:
+            later.cancel()
+        await self._cease()
+        if end.output_bytes or end.cause is Cause.LOST:
+            await shipper.finish()
+        return end
+
+    def _attend(self, record: orders.Record, shipper: Shipper) -> None:
         self._help(shipper.follow())
         if listener := self._slot.task_listener:
             self._help(calls.serve(listener, self._key, self._answer))
         if record.is_replica:
             self._help(self._check_health(record))
-        end = await self._follow_keeper(record)
-        await self._cease()
-        if end.output_bytes or end.cause is Cause.LOST:
-            await shipper.finish()
-        return end
 
     async def _finish(self, end: RankEnd) -> RankEnd:
         if end.cause is Cause.RETURNED and end.exit_code is not None:
