@@ -90,7 +90,7 @@ def test_an_array_is_not_copied(codec, order):
 
 
 def test_a_rank_needs_memory_for_its_result_and_little_else():
-    array = np.ones(16 << 20, np.uint8)
+    array = np.ones(32 << 20, np.uint8)
     with Threads(["a", "b", "c", "d"]) as ranks:
         for operation, results in [("broadcast", 3), ("scatter", 0.75), ("allreduce", 4)]:
             tracemalloc.start()

@@ -52,11 +52,11 @@ def test_a_rank_of_another_attempt_cannot_take_a_place(pool):
 
 
 def test_a_rank_that_never_joins_is_named_to_all(pool):
-    with describe(4) as gangs:
-        calls = [pool.submit(count_ranks, gang, 60 if gang.rank else 3) for gang in gangs[:3]]
+    with describe(3) as gangs:
+        calls = [pool.submit(count_ranks, gangs[0], 2), pool.submit(count_ranks, gangs[1])]
 
         for error in errors_of(calls):
-            assert (error.code, "rank 3 on n3 did not connect" in error.message) == (
+            assert (error.code, "rank 2 on n2 did not connect" in error.message) == (
                 "timeout",
                 True,
             )
