@@ -129,7 +129,7 @@ CYCLE = """jobs:
         ("jobs: [{command: [ls, *csv]}]", "*csv names no anchor"),
         ("jobs: &a [*a]", "*a names no anchor"),
         ("jobs: !!python/object/apply:os.getcwd []", "no tags"),
-        ("jobs:\n\t- command: [x]", "line 2, column 1: found character"),
+        ("jobs:\n\t- command: [x]", "line 2, column 1: YAML is indented with spaces"),
         ("jobs:\n  - name: \0", "line 2: control characters"),
         (b"jobs: [{name: caf\xe9}]", "not UTF-8"),
         ("", "expected a mapping"),

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from volery import group, task
     from volery.blocking import Client
     from volery.client import AsyncClient
     from volery.errors import VoleryError
@@ -37,9 +38,12 @@ __all__ = [
     "NodeStatus",
     "Topology",
     "VoleryError",
+    "group",
+    "task",
 ]
 
 # Names load on first use, so that a command or a task pays only for what it needs.
+_SUBMODULES = ("group", "task")
 _MODULES = {
     "AsyncClient": "client",
     "Client": "blocking",
@@ -55,4 +59,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'volery' has no attribute {name!r}")
+        if name in _SUBMODULES:
+            return importlib.import_module(f"volery.{name}")
         return getattr(importlib.import_module(f"volery.{_MODULES.get(name, 'status')}"), name)

@@ -134,6 +134,15 @@ def test_a_node_without_the_submitters_python_uses_its_agents(shared, monkeypatc
     assert shared.client.map(abs, [-1]) == [1]
 
 
+def test_with_requirements_calls_run_in_the_jobs_own_environment(shared, tmp_path):
+    (requirements := tmp_path / "requirements.txt").write_text("# Nothing, so no index is needed.")
+    (found,) = shared.client.map(
+        lambda _: (sys.prefix, os.environ["VIRTUAL_ENV"]), [0], requirements=requirements
+    )
+
+    assert found[0] == found[1] != sys.prefix
+
+
 async def test_a_map_that_is_given_up_cancels_its_job(shared, credential):
     async with AsyncClient(credential) as client:
         with pytest.raises(VoleryError, match="is still"):

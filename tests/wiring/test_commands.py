@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import volery
 from tests.support import processes
 from tests.support.cluster import VOLERY
 from tests.support.ledger import Ledger
@@ -233,6 +234,13 @@ def test_agents_and_everyday_commands_load_neither_numpy_nor_scipy(module):
 
     assert "pydantic" in loaded
     assert not {"numpy", "scipy"} & set(loaded)
+
+
+def test_every_public_name_loads_on_first_use():
+    code = "import volery; print(*(getattr(volery, name).__name__ for name in volery.__all__))"
+    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert [name.removeprefix("volery.") for name in names] == volery.__all__
 
 
 def test_the_demo():

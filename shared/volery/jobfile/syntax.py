@@ -33,6 +33,8 @@ def from_yaml(text: str) -> Tree:
         return _Builder(yaml.parse(text, yaml.CSafeLoader)).document()
     except yaml.MarkedYAMLError as error:
         cause = " ".join(filter(None, (error.problem, error.context)))
+        if error.problem_mark and text.startswith("\t", error.problem_mark.index):
+            cause = "YAML is indented with spaces, not tabs"
         raise ValueError(f"{_place(error.problem_mark)}: {cause}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
