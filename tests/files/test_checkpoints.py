@@ -100,3 +100,18 @@ def test_old_checkpoints_give_way_within_a_small_quota_and_all_go_in_the_end(clu
     complete(cluster.client, submit(cluster, tmp_path, script))
 
     eventually(lambda: not stored(cluster, "VOLERY_CHUNKS").messages)
+
+
+def test_commits_go_on_counting_under_a_restarted_agent(cluster, tmp_path):
+    cluster.start_bus()
+    cluster.start("services", "serve", "scheduler", "detector", "store")
+    cluster.start_nodes("a")
+    script = "commit('1'); (here / 'first').touch(); wait_for('gone'); commit('2'); sys.exit(1)"
+    job = submit(cluster, tmp_path, script, retries=1, grace="5m", checkpoint_dir=tmp_path)
+    eventually((tmp_path / "first").exists)
+
+    cluster["a"].kill()
+    (tmp_path / "gone").touch()
+    cluster["a"].start()
+
+    assert restored(cluster, job) == ["0 2"]

@@ -16,6 +16,8 @@ from volery.files.messages import Keep, Kind, Missing
 from volery.files.packing import everything_in, pack
 from volery.files.transfer import Download, upload
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+from volery_services.store import catalogue, service
+from volery_services.store.shelves import Shelf
 
 RESULTS = "$VOLERY_RESULTS_DIR"
 NOWHERE = {"no": "node"}
@@ -149,6 +151,58 @@ def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
     client.discard(first)
     assert held(cluster) == [0, 0]
     complete(client, client.submit(["true"], send="fits"))
+
+
+def test_sent_files_give_way_unless_a_job_needs_them(cluster, here, monkeypatch):
+    async def main():
+        async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+            terms = catalogue.Terms(size=1 << 30, quota=2_500_000, keep_s=3600)
+            store = asyncio.create_task(service.run(bus, 1 << 20, 3600, terms, here))
+            try:
+                return await asyncio.to_thread(send_all)
+            finally:
+                store.cancel()
+                await asyncio.wait([store])
+
+    def send_all():
+        shell(client, "true", send="needed", require=NOWHERE)
+        client.cancel(shell(client, "true", send="spare", require=NOWHERE))
+        shell(client, "true", send="new", require=NOWHERE)
+        return refusal(shell, client, "true", send="spare")
+
+    monkeypatch.setattr(catalogue, "_TO_SUBMIT_S", 0)
+    cluster.start_control_plane("scheduler")
+    client = cluster.client
+    lay_out(here, {name: noise(10**6 + len(name)) for name in ("needed", "spare", "new")})
+
+    assert "you have 1.9 MiB in the store" in asyncio.run(main()).message
+
+
+def test_a_lower_size_limit_drops_nothing_that_is_stored(cluster):
+    async def fill_and_shrink():
+        async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+            large, small = (Shelf(bus, "chunks", size, lambda: None) for size in (10**7, 10**6))
+            await large.open()
+            places = [await large.append("topic", bytes(500_000)) for _ in range(3)]
+            await small.open()
+            return [await small.read("topic", place) for place in places]
+
+    cluster.start_bus()
+
+    assert asyncio.run(fill_and_shrink()) == [bytes(500_000)] * 3
+
+
+def test_one_ranks_output_is_marked_when_all_of_it_has_expired(cluster):
+    client = start(cluster, keep_output="1s")
+    job = complete(client, shell(client, "seq $((VOLERY_RANK + 1))", ranks=2, array="0-20"))
+
+    def said(task):
+        return [(c.rank, c.stream, c.data) for c in client.logs(job, task=task, rank=1)]
+
+    eventually(lambda: not stored(cluster, "VOLERY_OUTPUT").messages)
+    ending = b" expired or could not be stored]\n"
+    assert said(20) == [(1, "stderr", b"[volery: 4 bytes of output have" + ending)]
+    assert said(0) == [(1, "stderr", b"[volery: the output of all ranks has" + ending)]
 
 
 def test_files_expire_but_never_under_a_job_that_needs_them(cluster, here):

@@ -12,7 +12,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.files import messages
 from volery.files.messages import ForRank, Kind, is_small
-from volery.files.parcels import digest_of, name_of
+from volery.files.parcels import digest_of, name_of, recycle_buffers
 from volery.protocol import rank_key
 from volery.runtime import clock, custody
 from volery.runtime.requests import answering_bytes
@@ -44,6 +44,7 @@ class Counter:
         self._grants: OrderedDict[tuple[str, str], tuple[Node, float]] = OrderedDict()
         self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._puts = 0
+        recycle_buffers()
 
     def subscriptions(self) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:
         user, node = partial(subjects.api, "*"), subjects.from_any_node

@@ -75,9 +75,10 @@ class Shelf:
         self._audited_to = self._settled_to = 0
 
     async def open(self) -> int:
-        """Return the sequence that the next message will get."""
+        """Return a sequence past all that is stored. A write shows it, as a read may be stale."""
         await self._stream.open()
-        return (await self._stream.bounds()).stop
+        await self.remove([end := await self.append("barrier", b"")])
+        return end
 
     async def append(self, topic: str, data: bytes) -> int:
         """It succeeds only within the lease, so whoever leads next finds all that has."""
@@ -88,12 +89,15 @@ class Shelf:
         return sequence
 
     async def read(self, topic: str, sequence: int) -> bytes | None:
+        """None if it is lost."""
         stored = await self._stream.get_quickly(sequence)
+        if not stored and sequence >= (await self._stream.bounds()).stop:
+            raise VoleryError("unavailable", f"stream {self._stream.name} lags behind")
         return stored.data if stored and stored.subject == f"{self._prefix}.{topic}" else None
 
-    async def everything(self) -> AsyncIterator[Stored]:
+    async def before(self, end: int) -> AsyncIterator[Stored]:
         """In no order: several readers each walk a stretch."""
-        bounds = await self._stream.bounds()
+        bounds = range((await self._stream.bounds()).start, end)
         step = len(bounds) // _AT_ONCE + 1
         stretches = [bounds[first : first + step] for first in range(0, len(bounds), step)]
         while stretches:

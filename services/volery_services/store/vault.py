@@ -139,9 +139,8 @@ class Vault:
 
     async def _load(self) -> None:
         catalogue, now = self.catalogue, time.time()
-        await self._records.open()
-        chunks_end = await self._chunks.open()
-        async for stored in self._records.everything():
+        records_end, chunks_end = await self._records.open(), await self._chunks.open()
+        async for stored in self._records.before(records_end):
             record = Record.decode(stored.data)
             if any(sequence >= chunks_end for _, _, sequence in record.chunks):
                 catalogue.dead_records.append(stored.sequence)  # A power failure took its chunks.

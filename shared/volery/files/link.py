@@ -23,6 +23,8 @@ class Window:
     """Bounds a connection's chunks in flight. It narrows on a slow link, or pings would fail."""
 
     def __init__(self) -> None:
+        self.last_s = 0.0
+        """How long the latest chunk took."""
         self._width = 1
         self._flying = 0
         self._waiting = 0
@@ -50,7 +52,8 @@ class Window:
             yield
         finally:
             self._flying -= 1
-            is_brisk = time.monotonic() - began_at < _BRISK_S
+            self.last_s = time.monotonic() - began_at
+            is_brisk = self.last_s < _BRISK_S
             self._width = (
                 min(self._width + 1, _WIDEST_WINDOW) if is_brisk else self._width // 2 or 1
             )
@@ -87,7 +90,8 @@ class StoreLink:
 
     async def exchange(self, verb: str, request: Message | bytes) -> bytes:
         """The answer as it came, unless it is an error."""
-        give_up_at, try_s = time.monotonic() + self.patience_s, _FIRST_TRY_S
+        give_up_at = time.monotonic() + self.patience_s
+        try_s = min(_FIRST_TRY_S + self.window.last_s, _LONGEST_TRY_S)
         while True:
             try:
                 answer = await self.bus.exchange(self.subject_of(verb), request, try_s)

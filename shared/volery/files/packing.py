@@ -1,5 +1,6 @@
 """Turns files into a parcel: their listing, and then their bytes, one file after another."""
 
+import asyncio
 import os
 import stat
 import zlib
@@ -14,7 +15,8 @@ from volery.files.parcels import Parcel, Progress, digest_of, off_loop, unwatche
 from volery.units import Size
 
 _CHUNKS_PER_CUT = 4
-_CHUNKS_PER_STEP = 32
+_CHUNKS_PER_STEP = 16
+_THREADS = 4
 
 
 class Found(NamedTuple):
@@ -73,19 +75,23 @@ class Stream:
     def read(self, number: int) -> bytes:
         return b"".join(map(_read, self._cuts[number]))
 
+    def digests(self, numbers: range) -> list[tuple[str, int]]:
+        return [(digest_of(self.read(number)), self.sizes[number]) for number in numbers]
+
 
 async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Parcel:
-    stream = await off_loop(Stream, files, limits.PARCEL_BYTES)
-    if len(stream.sizes) > limits.PARCEL_CHUNKS:
-        raise VoleryError("too_large", f"over the limit of {limits.PARCEL_CHUNKS:,} chunks")
+    def begin() -> tuple[Stream, list[tuple[str, int]]]:
+        """Most parcels have one chunk, and then need no second trip to a thread."""
+        if len((stream := Stream(files, limits.PARCEL_BYTES)).sizes) > limits.PARCEL_CHUNKS:
+            raise VoleryError("too_large", f"over the limit of {limits.PARCEL_CHUNKS:,} chunks")
+        return stream, stream.digests(range(1))
 
-    def digests(numbers: range) -> list[tuple[str, int]]:
-        return [(digest_of(stream.read(number)), stream.sizes[number]) for number in numbers]
-
-    chunks: list[tuple[str, int]] = []
-    numbers, total = range(len(stream.sizes)), sum(stream.sizes)
-    for first in numbers[::_CHUNKS_PER_STEP]:
-        chunks += await off_loop(digests, numbers[first : first + _CHUNKS_PER_STEP])
+    stream, chunks = await off_loop(begin)
+    total = sum(stream.sizes)
+    while rest := range(len(chunks), len(stream.sizes))[: _THREADS * _CHUNKS_PER_STEP]:
+        steps = (rest[n : n + _CHUNKS_PER_STEP] for n in range(0, len(rest), _CHUNKS_PER_STEP))
+        for digests in await asyncio.gather(*(off_loop(stream.digests, s) for s in steps)):
+            chunks += digests
         progress("reading", sum(stream.sizes[: len(chunks)]), total)
     return Parcel(chunks, stream.read)
 

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
+from volery import limits
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -59,3 +61,12 @@ async def off_loop(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -
 def _threads(_process: int) -> ThreadPoolExecutor:
     """Not the loop's own, which a slow disk must not fill. Threads do not survive a fork."""
     return ThreadPoolExecutor(8, "files")
+
+
+@functools.cache
+def recycle_buffers() -> None:
+    """Have malloc keep chunks' memory, where it would give it back and fault it in for each one.
+
+    glibc raises its thresholds to the size of the largest block that has been freed.
+    """
+    bytes(16 * limits.MIB)

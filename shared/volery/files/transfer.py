@@ -12,7 +12,15 @@ from volery.errors import VoleryError
 from volery.files.link import StoreLink, Window
 from volery.files.listing import damaged
 from volery.files.messages import Contents, Get, Keep, Kind, Missing, Open, Put, is_small
-from volery.files.parcels import Parcel, Progress, digest_of, name_of, off_loop, unwatched
+from volery.files.parcels import (
+    Parcel,
+    Progress,
+    digest_of,
+    name_of,
+    off_loop,
+    recycle_buffers,
+    unwatched,
+)
 
 T = TypeVar("T")
 
@@ -84,7 +92,7 @@ class Download:
         if (data := self._contents.data) is None:
             get = self._link.request(Get, kind=self._kind, name=self._name, number=number)
             data = (await self._link.exchange("get", get))[1:]
-        if await off_loop(digest_of, data) != self._contents.chunks[number][0]:
+        if digest_of(data) != self._contents.chunks[number][0]:
             raise damaged("a chunk does not match its hash")
         return data
 
@@ -101,6 +109,7 @@ async def _overlapped(
         async with window.turn():
             return await move(number)
 
+    recycle_buffers()
     ahead: deque[asyncio.Task[T]] = deque()
     waiting = deque(numbers)
     try:
