@@ -9,8 +9,6 @@ from pathlib import Path
 
 from benchmarks.collectives.__main__ import run_volery
 from tests.support.cluster import Cluster
-from volery.group.routing import edges_by_distance
-from volery.protocol import Link
 from volery_services.bus.server import configure
 
 HOSTS = ["a1", "b1", "a2", "b2", "a3", "b3"]
@@ -25,16 +23,14 @@ def main() -> None:
         # A bound makes the job wait until the distances are known.
         report = run_volery(cluster, "racks", nodes=len(HOSTS), within="1s")
         cluster.services.clear()
-    print("hosts by rank:", *report["hosts"])
-    assert report["hosts"] == HOSTS
-    links = [Link(*link) for link in report["links"]]
-    print("links:", ", ".join(f"{a} to {b} {rtt_us:.0f} us" for a, b, rtt_us in links))
+    assert [host for _, host, _, _ in report["peers"]] == HOSTS
+    print("links:", ", ".join(f"{a} to {b} {rtt_us:.0f} us" for a, b, rtt_us in report["links"]))
     medians = {name: statistics.median(seconds) for name, seconds in report["times"].items()}
-    for name, known in (("measured", links), ("unmeasured", [])):
-        crossings = sum((a - b) % 2 for a, b in edges_by_distance(HOSTS, known))
+    for name, edges in report["trees"].items():
+        crossings = sum(HOSTS[a][0] != HOSTS[b][0] for a, b in edges)
         each = ", ".join(f"{seconds:.2f}" for seconds in report["times"][name])
         print(f"{name}: {crossings} crossings, median {medians[name]:.2f} s ({each})")
-    print(f"{medians['unmeasured'] / medians['measured']:.2f} times as fast")
+    print(f"{medians['by rank number'] / medians['measured']:.2f} times as fast")
 
 
 if __name__ == "__main__":

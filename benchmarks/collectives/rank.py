@@ -61,16 +61,20 @@ def with_volery():
 
 
 def across_racks():
-    """The same broadcast with and without the cluster's measurements, in turns."""
+    """The same broadcast by the cluster's measurements and by rank numbers alone, in turns."""
     from volery import task
     from volery.group.joining import connect
+    from volery.group.routing import tree_edges
+    from volery.protocol import Link
 
     placed, big = task.gang(), np.ones(ELEMENTS, "f4")
     peers = sorted(placed.peers, key=lambda peer: peer.host[::-1])  # a1, b1, a2, b2, ...
     gang = placed.model_copy(
         update={"peers": peers, "rank": peers.index(placed.peers[placed.rank])}
     )
-    gangs = {"measured": gang, "unmeasured": gang.model_copy(update={"links": []})}
+    # Links that are each far longer than the last are followed as they are: a binary tree.
+    by_number = [Link(peers[(r - 1) // 2].host, peers[r].host, 9**r) for r in range(1, len(peers))]
+    gangs = {"measured": gang, "by rank number": gang.model_copy(update={"links": by_number})}
     times = {name: [] for name in gangs}
     for name in [*gangs] * 3:
         with connect(gangs[name]) as group:
@@ -80,11 +84,8 @@ def across_racks():
                 lambda s: group.allreduce(s, reduce=max),
                 runs=1,
             )[name]
-    return gang.rank, {
-        "hosts": [peer.host for peer in gang.peers],
-        "links": gang.links,
-        "times": times,
-    }
+    trees = {name: tree_edges(peers, each.links) for name, each in gangs.items()}
+    return gang.rank, {"peers": peers, "links": gang.links, "trees": trees, "times": times}
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import sys
 from volery.group.joining import connect
 from volery.protocol import Gang, Link, Peer
 
-RACKS = [Link("a1", "a2", 30), Link("a2", "b1", 10_000), Link("b1", "b2", 40)]
+RACKS = [Link("a1", "a2", 30), Link("a2", "b2", 10_000), Link("b1", "b2", 40)]
 
 _JOIN = """
 import os, signal, sys

@@ -15,7 +15,7 @@ from volery import VoleryError
 from volery.group.watcher import Silences
 from volery.protocol import Link
 
-# Five sites in a line, so that rank 4 is four hops from rank 0.
+# The backbone is 2-1-0-3-4, and the measured tree 0-1-2-3-4.
 LINE = list("abcde"), [Link(a, b, 10.0 * 9**n) for n, (a, b) in enumerate(["ab", "bc", "cd", "de"])]
 ONES = np.ones(6)
 SHORT_GRACE_S = 1
@@ -55,8 +55,8 @@ def test_one_rank_that_disagrees_fails_the_call_on_all(odd, usual, words):
 
 def test_a_root_that_takes_no_part_compares_the_others():
     def program(group):
-        value = None if group.rank == 2 else np.ones(3 if group.rank < 2 else 4)
-        group.reduce(value, root=2, root_takes_part=False)
+        value = np.ones(3 if group.rank < 3 else 4) if group.rank else None
+        group.reduce(value, root_takes_part=False)
 
     with Threads(*LINE) as ranks:
         all_say(ranks.fail(program), "conflict", "shape: (3,) on rank 1, (4,) on rank 3")

@@ -213,14 +213,14 @@ def test_plain_values_need_no_settings(groups):
     assert (halves, highest) == ((2.0,) * 4, (3,) * 4)
 
 
-def test_a_sum_has_the_same_bits_whoever_comes_first():
+def test_a_sum_has_the_same_bits_whoever_comes_first_and_whatever_was_measured():
     random = np.random.default_rng(1)
     values = (random.normal(size=(7, 300_000)) * 10.0 ** random.integers(-9, 9, (7, 1))).astype(
         "f4"
     )
     sums = set()
-    for arrivals in (range(7), reversed(range(7))):
-        with Threads(PLACEMENTS[-1], RACKS) as ranks:
+    for arrivals, links in [(range(7), RACKS), (reversed(range(7)), [])]:
+        with Threads(PLACEMENTS[-1], links) as ranks:
             calls = ranks.start(lambda g: g.allreduce(values[g.rank]), arrivals)
             sums |= {call.result().tobytes() for call in calls}
             flat = ranks.run(lambda g: g.allreduce(values[g.rank], routing="flat"))

@@ -6,8 +6,8 @@ import operator
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volery.group.routing import Tree, edges_by_distance
-from volery.protocol import Link
+from volery.group.routing import Tree, tree_edges
+from volery.protocol import Link, Peer
 
 
 @st.composite
@@ -25,6 +25,11 @@ def placements(draw):
             links.append(Link(far, rack[0], draw(st.none() | st.floats(500, 50_000))))
         racks.append(rack)
     return hosts, draw(st.permutations(links))
+
+
+def edges_by_distance(hosts, links):
+    """With addresses that mislead: they interleave the racks."""
+    return tree_edges([Peer(host, host, host[::-1], 0) for host in hosts], links)
 
 
 def rack_of(host):
@@ -57,6 +62,13 @@ def test_each_host_and_each_rack_is_entered_once(placement):
     assert sum(rack_of(a) != rack_of(b) for a, b in ends) == len(set(map(rack_of, hosts))) - 1
 
 
+def test_without_measurements_similar_addresses_stay_together():
+    numbers = [8, 100, 9, 101, 10, 102]
+    peers = [Peer("", f"h{rank}", f"10.0.0.{n}", 0) for rank, n in enumerate(numbers)]
+
+    assert sum(a % 2 != b % 2 for a, b in tree_edges(peers)) == 1
+
+
 def test_sites_in_a_line_are_passed_in_turn():
     links = [Link("west", "middle", 9_000), Link("middle", "east", 30_000)]
 
@@ -77,7 +89,7 @@ def test_a_thousand_ranks_have_few_connections_and_a_shallow_tree(shape, per_hos
     tree = Tree(1000, edges_by_distance(hosts, links), root=0)
 
     assert max(map(len, tree.neighbours)) <= 5
-    assert depth(tree) <= math.log2(1000)
+    assert depth(tree) <= 2 * math.log2(1000)
 
 
 @given(placements(), st.data())

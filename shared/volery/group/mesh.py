@@ -1,7 +1,9 @@
 """A rank's connections, and the course of every call: agree, move the data, confirm.
 
-One tree joins all ranks for good. Neighbours in it compare their calls, so any disagreement shows
-on some edge, and the watchers carry the news to everyone. A flat route connects on first use.
+The backbone is a tree that depends on the placement alone. Neighbours in it compare their calls, so
+any disagreement shows on some edge, and the watchers carry the news to everyone. Reductions follow
+it too, because noise in a measurement must not change the order of a sum. Other routes, flat or by
+measured distance, are connected on first use.
 """
 
 import contextlib
@@ -17,7 +19,7 @@ from volery.group import steps
 from volery.group.calls import Call, disagreement
 from volery.group.channel import Channel, Severed
 from volery.group.door import Caller, Door, Purpose
-from volery.group.routing import Tree, edges_by_distance
+from volery.group.routing import Edge, Tree, flat_edges, tree_edges
 from volery.group.steps import Step
 from volery.group.watch import Alarmed, Watch
 from volery.group.watcher import Notice
@@ -26,6 +28,7 @@ from volery.protocol import Gang
 _LENGTH = struct.Struct("!I")
 _LONGEST_RETRANSMIT_S = 120
 _EXPLANATION_S = 2
+_ON_BACKBONE = ("barrier", "reduce", "allreduce", "reduce_scatter")
 
 
 class Route(NamedTuple):
@@ -42,9 +45,8 @@ class Mesh:
         self.rank, self.size = gang.rank, len(gang.peers)
         self.failed_by_peer = False
         self._gang = gang
-        self._edges = edges_by_distance([peer.host for peer in gang.peers], gang.links)
-        self._tree = Tree(self.size, self._edges, root=0)
-        self._routes: dict[tuple[str, int], Route] = {}
+        self._backbone = Tree(self.size, tree_edges(gang.peers), root=0)
+        self._trees: dict[tuple[str, int], tuple[Tree, bool]] = {}
         self._channels: dict[int, Channel] = {}
         self._pid = os.getpid()
         self._busy = threading.Lock()
@@ -59,7 +61,7 @@ class Mesh:
             if self.size > 1:
                 self._door = Door(self._gang, self._patience_s)
                 self._watch.start(self._patience_s)
-            self._connect(self._tree, list(Purpose), timeout_s)
+            self._connect(self._backbone, list(Purpose), timeout_s)
             self.confirm()
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -104,15 +106,18 @@ class Mesh:
                 if difference := disagreement(calls):
                     raise self._alarm("conflict", difference)
 
-        self.run(*(compare(self._channels[rank]) for rank in self._tree.neighbours[self.rank]))
+        neighbours = self._backbone.neighbours[self.rank]
+        self.run(*(compare(self._channels[rank]) for rank in neighbours))
         operand = next((other.operand for other in calls.values() if other.operand), None)
-        if call.routing == "flat":
-            self.confirm()  # The route's other end is no neighbour, and has not been asked.
-        return call._replace(operand=operand), self._route(call.routing, call.root)
+        tree, is_on_backbone = self._tree_for(call)
+        if not is_on_backbone:
+            self.confirm()  # Data will go to ranks that have not been asked.
+            self._connect(tree, [Purpose.DATA], self._patience_s)
+        return call._replace(operand=operand), self._route(tree)
 
     def confirm(self) -> None:
         """Return once every rank has come this far."""
-        self.run(_wave(self._route("tree", 0)))
+        self.run(_wave(self._route(self._backbone)))
 
     def channel_to(self, rank: int) -> Channel:
         return self._channels[rank]
@@ -127,21 +132,31 @@ class Mesh:
             ends = f"{self._name(self.rank)} lost its connection to {self._name(severed.peer)}"
             raise self._alarm("unavailable", f"{ends}: {severed.cause}") from None
 
-    def _route(self, routing: str, root: int) -> Route:
-        if (routing, root) not in self._routes:
-            is_flat = routing == "flat"
-            tree = Tree.flat(self.size, root) if is_flat else Tree(self.size, self._edges, root)
-            self._connect(tree, [Purpose.DATA], self._patience_s)
-            above = None if self.rank == root else self._channels[tree.parent[self.rank]]
-            below = [self._channels[child] for child in tree.children[self.rank]]
-            self._routes[routing, root] = Route(self.rank, tree, above, below)
-        return self._routes[routing, root]
+    def _tree_for(self, call: Call) -> tuple[Tree, bool]:
+        """And whether all its edges are the backbone's."""
+        is_fixed = call.routing == "tree" and call.operation in _ON_BACKBONE
+        kind = "backbone" if is_fixed else call.routing
+        if (kind, call.root) not in self._trees:
+            edges = self._edges(kind, call.root)
+            is_on_backbone = all(a in self._backbone.neighbours[b] for a, b in edges)
+            self._trees[kind, call.root] = Tree(self.size, edges, call.root), is_on_backbone
+        return self._trees[kind, call.root]
+
+    def _edges(self, kind: str, root: int) -> list[Edge]:
+        if kind == "flat":
+            return flat_edges(self.size, root)
+        return tree_edges(self._gang.peers, self._gang.links if kind == "tree" else ())
+
+    def _route(self, tree: Tree) -> Route:
+        above = None if self.rank == tree.root else self._channels[tree.parent[self.rank]]
+        below = [self._channels[child] for child in tree.children[self.rank]]
+        return Route(self.rank, tree, above, below)
 
     def _connect(self, tree: Tree, purposes: list[Purpose], timeout_s: float) -> None:
         """Dial the parent and admit the children, as far as we are not connected yet."""
         ranks = set(tree.neighbours[self.rank]) - self._channels.keys()
         missing = {(rank, purpose) for rank in ranks for purpose in purposes}
-        if not (door := self._door):
+        if not (missing and (door := self._door)):
             return
         upward = {caller for caller in missing if caller[0] == tree.parent.get(self.rank)}
 

@@ -1,17 +1,20 @@
-"""Who passes data to whom: one tree over the ranks, shaped by the distances between their hosts.
+"""Who passes data to whom: trees over the ranks, shaped by the distances between their hosts.
 
 Hosts that are all about as close as any two form a rack. Racks are joined by the links that were
 measured between them, so what is sent to everyone crosses each slow link once. Inside a rack, and
 among the ranks of a host, distance tells nothing and the tree is simply balanced.
+
+Without measurements the tree depends on the placement alone. Hosts with similar addresses, which
+tend to be close, are then kept in the same branch.
 """
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Self, TypeVar
+from typing import TypeVar
 
-from volery.protocol import Link
+from volery.protocol import Link, Peer
 
 _SLOW_PER_SHORTEST = 2
-_FAN_OUT = 2  # Each child costs its parent the whole transfer again, while depth is pipelined.
 
 Edge = tuple[int, int]
 Vertex = TypeVar("Vertex", bound=Hashable)
@@ -33,10 +36,6 @@ class Tree:
             self.children[rank] = sorted(set(self.neighbours[rank]) - {self.parent.get(rank)})
             self.parent |= dict.fromkeys(self.children[rank], rank)
             reached += self.children[rank]
-
-    @classmethod
-    def flat(cls, size: int, root: int) -> Self:
-        return cls(size, [(root, rank) for rank in range(size) if rank != root], root)
 
     def branch(self, rank: int) -> list[int]:
         """A rank and all below it, depth first. Their values travel in this order."""
@@ -66,15 +65,25 @@ class Tree:
         return runs
 
 
-def edges_by_distance(hosts: Sequence[str], links: Iterable[Link]) -> list[Edge]:
-    """Join all ranks in one tree, given each rank's host and the shortest links between hosts."""
+def flat_edges(size: int, root: int) -> list[Edge]:
+    return [(root, rank) for rank in range(size) if rank != root]
+
+
+def tree_edges(peers: Sequence[Peer], links: Iterable[Link] = ()) -> list[Edge]:
+    """Join all ranks in one tree, given the shortest links between their hosts."""
     ranks_on: dict[str, list[int]] = {}
-    for rank, host in enumerate(hosts):
-        ranks_on.setdefault(host, []).append(rank)
-    edges = [(ranks_on[a][0], ranks_on[b][0]) for a, b in _join_hosts(list(ranks_on), links)]
+    for rank, peer in enumerate(peers):
+        ranks_on.setdefault(peer.host, []).append(rank)
+    hosts = sorted(ranks_on, key=lambda host: _sort_key(peers[ranks_on[host][0]]))
+    edges = [(ranks_on[a][0], ranks_on[b][0]) for a, b in _join_hosts(hosts, links)]
     for ranks in ranks_on.values():
         edges += _balanced(ranks)
     return edges
+
+
+def _sort_key(peer: Peer) -> str:
+    """Padded, so that 10.0.0.9 comes before 10.0.0.10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), f"{peer.address} {peer.host}")
 
 
 def _join_hosts(hosts: list[str], links: Iterable[Link]) -> list[tuple[str, str]]:
@@ -106,4 +115,10 @@ def _islands(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[st
 
 
 def _balanced(vertices: Sequence[Vertex]) -> list[tuple[Vertex, Vertex]]:
-    return [(vertices[place // _FAN_OUT], child) for place, child in enumerate(vertices[1:])]
+    """A binary tree in which every branch is an unbroken stretch of `vertices`.
+
+    Each child costs its parent the whole transfer again, while the hops of a deep tree overlap.
+    """
+    middle = (len(vertices) + 1) // 2
+    halves = [half for half in (vertices[1:middle], vertices[middle:]) if half]
+    return [edge for half in halves for edge in [(vertices[0], half[0]), *_balanced(half)]]

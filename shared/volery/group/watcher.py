@@ -3,7 +3,7 @@
 It is a process because a thread would fall silent whenever the rank's own code held the
 interpreter's lock. It is run as a script, and loads only the standard library.
 
-Watchers are joined as the ranks' tree is, and send each other lines: an empty one as a pulse, a
+Watchers are joined along the ranks' backbone, and send each other lines: an empty one as a pulse, a
 notice in JSON, and `bye` before they hang up.
 """
 
