@@ -102,6 +102,7 @@ def test_only_inherit_env_passes_on_the_submitters_variables(shared):
         ("submit --file jobs.yaml --cpus 2", "--file: cannot be combined with --cpus"),
         ("submit --file nowhere.yaml", "nowhere.yaml: No such file"),
         ("cancel 1 --tasks 5-1", "--tasks: the range 5-1 is empty"),
+        ("submit --after-any 1,b -- true", "--after-any: expected the ids of jobs, not 'b'"),
         ("submit typo.sh", "there is no script typo.sh"),
         ("submit /bin/true", "is not UTF-8 text"),
         ("submit -- echo \udcff", "must be valid UTF-8"),

@@ -91,8 +91,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
     for name in fields.keys() & {"env", "require", "resource"}:
         fields[name] = pairs(f"--{name}", fields[name])
     for name in fields.keys() & DEPENDENCY_FIELDS:
-        words = " ".join(fields[name]).replace(",", " ").split()
-        fields[name] = [_number(word) for word in dict.fromkeys(words)]
+        fields[name] = _ids(name, fields[name])
     for name in fields.keys() & {"cwd", "checkpoint_dir"}:
         fields[name] = os.path.abspath(fields[name])
     if "resource" in fields:
@@ -120,6 +119,14 @@ def _parameter(name: str, kind: Any, placeholder: str, text: str) -> inspect.Par
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+def _ids(flag: str, texts: list[str]) -> list[int | str]:
+    """Joined by commas or spaces, as workflow tools give them."""
+    words = dict.fromkeys(" ".join(texts).replace(",", " ").split())
+    if stray := next((word for word in words if not word.isdecimal()), None):
+        raise VoleryError("invalid", f"{flag}: expected the ids of jobs, not {stray!r:.64}")
+    return [_number(word) for word in words]
 
 
 def _number(text: str) -> int | str:

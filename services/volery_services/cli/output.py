@@ -28,7 +28,7 @@ def logs(
     label: LabelFlag = False,
     json: Annotated[bool, typer.Option("--json", help="Print a JSON line a chunk.")] = False,
 ) -> None:
-    """Print a job's output as it was written: stdout on stdout, and stderr on stderr."""
+    """Print a job's output. Its stdout goes to stdout, and its stderr to stderr."""
     labels = Labels()
     with Client() as client:
         for chunk in client.logs(job, task=task, rank=rank, attempt=attempt, follow=follow):

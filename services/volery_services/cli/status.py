@@ -20,7 +20,7 @@ _HOSTS_SHOWN = 16
 
 @app.command()
 def status(job: Job, json: JsonFlag = False) -> None:
-    """Show a job's state, the reason for it, its failures and its attempts."""
+    """Show a job's state, reason, failures and attempts."""
     with Client() as client:
         found = client.status(job)
     if json:
@@ -31,7 +31,7 @@ def status(job: Job, json: JsonFlag = False) -> None:
     if len(found.attempts) > 1:
         print()
         header = ("TASK", "ATTEMPT", "STATE", "NODES", "CPU TIME", "PEAK MEMORY", "REASON")
-        print_table(header, map(_attempt_row, found.attempts))
+        print_table(header, sorted(map(_attempt_row, found.attempts)))
     return None
 
 
@@ -72,7 +72,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
     if len(job.hosts) > 1 and len(job.attempts[-1].nodes) > 1:
         yield "diameter", _diameter(job)
     if job.in_scratch:
-        yield "folder", "its scratch folder, as the node lacks the submitter's"
+        yield "folder", "its scratch folder, not the submitter's"
 
 
 def _print_failures(failures: Failures) -> None:

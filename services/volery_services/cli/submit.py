@@ -31,7 +31,7 @@ _FLAGS_COME_FIRST = {"allow_interspersed_args": False}
 @app.command(context_settings=_FLAGS_COME_FIRST)
 @with_job_flags
 def run(command: Command = None, label: LabelFlag = False, **flags: Any) -> None:
-    """Run a job, stream its output, fetch its results, and exit with its code."""
+    """Run a job in the foreground. It streams the output, and then fetches any results."""
     from volery_services.cli.run import run_in_foreground
 
     with named_as_flags(FLAGS):
@@ -41,7 +41,7 @@ def run(command: Command = None, label: LabelFlag = False, **flags: Any) -> None
 @app.command(context_settings=_FLAGS_COME_FIRST)
 @with_job_flags
 def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
-    """Queue a command, a copy of a script or a file of jobs, and print each job's id."""
+    """Queue a command, a script or a file of jobs. It prints each job's id."""
     with named_as_flags({*FLAGS, "file"}):
         if file is not None and (others := [name for name in given(flags) if name != "key"]):
             raise VoleryError("invalid", f"file: cannot be combined with {others[0]}")
@@ -54,7 +54,7 @@ def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
 @app.command(context_settings=_FLAGS_COME_FIRST)
 @with_job_flags
 def plan(command: Command = None, json: JsonFlag = False, **flags: Any) -> None:
-    """Say where and when such a job would start, and submit nothing. It needs no command."""
+    """Say where and when such a job would start. It needs no command, and submits nothing."""
     with named_as_flags(FLAGS):
         fields = _job(command, flags)
         with Client() as client:
