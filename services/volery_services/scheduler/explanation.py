@@ -158,11 +158,8 @@ class Explainer:
 
     def _tasks_before(self, dry: Pass, other: Job, job: Job) -> int:
         """Under fair share, another user's array goes first only until it has its share."""
-        if (
-            other.user == job.user
-            or not self._ledger.rules.policy.fair
-            or other.spec.priority > job.spec.priority
-        ):
+        shares = dry.order.shares
+        if not shares or other.user == job.user or other.spec.priority > job.spec.priority:
             return other.startable
-        due = dry.order.share_of(other.user) * self._state.working_millicpus / 1000
+        due = shares.part_due_to(other.user) * self._state.working_millicpus / 1000
         return min(other.startable, max(1, int(due / other.width)))

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.shares import Shares
 from volery_services.scheduler.state import State
 
 PATIENCE = 8.0
 """The turnovers of the cluster after which a job that has been passed over goes first."""
-_PATIENCE_S = 2 * 86400.0
+PATIENCE_S = 2 * 86400.0
 _PATIENCE_WITH_A_GUESS = 1.0
+_INDULGENCE = 4
 
 
 class Tier(IntEnum):
@@ -45,10 +47,10 @@ class Order:
     """Of some waiting jobs, at one moment. Call `recount` once a task has been placed."""
 
     def __init__(
-        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], indulged: bool
+        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], indulged: int
     ) -> None:
         self.indulged = indulged
-        """Whether the last task to start was a heavy user's that went first for being overdue."""
+        """How many starts heavy users have had for being overdue, since they last gave way."""
         self._state = state
         self._head = state.head
         self._rules = rules
@@ -56,19 +58,17 @@ class Order:
         self._now = now
         waiting = list(waiting)
         self._top = max((job.spec.priority for job in waiting), default=0)
-        users = {job.user for job in waiting} if self._policy.fair else set()
-        users |= {user for user, usage in self._head.usage.items() if users and usage.held}
-        self._use = {user: self._use_by(user) for user in sorted(users)}
-        self._shares = sum(rules.shares.get(user, 1) for user in self._use)
-        self._fair_use = self._fair()
+        users = (job.user for job in waiting)
+        self.shares = Shares(state, rules.shares, now, users) if self._policy.fair else None
 
     def standing(self, job: Job) -> Standing:
-        policy, use = self._policy, self._use.get(job.user, 0)
+        policy, shares = self._policy, self.shares
         demotion = self._demotion(job) if policy.priority else 0
-        is_over_share = use > self._fair_use
+        use = shares.use_by(job.user) if shares else 0
+        is_over_share = shares is not None and shares.is_over(job.user)
         is_overdue = (policy.short or policy.fair) and self._has_waited(job, PATIENCE)
-        # A flood soon is all overdue, so heavy users get only every other start for that.
-        if is_overdue and not (is_over_share and self.indulged):
+        # A flood soon is all overdue, so that alone cannot win heavy users every start.
+        if is_overdue and not (is_over_share and self.indulged >= _INDULGENCE):
             return Standing(demotion, Tier.OVERDUE, 0, 0, job.id)
         work = self._work(job) if policy.short and not self.has_been_patient(job) else 0
         if is_over_share:
@@ -80,19 +80,17 @@ class Order:
         return self._has_waited(job, _PATIENCE_WITH_A_GUESS if job.limit_s is None else PATIENCE)
 
     def recount(self, job: Job, standing: Standing) -> None:
-        is_over_share = self._use.get(job.user, 0) > self._fair_use
-        self.indulged = standing.tier is Tier.OVERDUE and is_over_share
-        if job.user in self._use:
-            self._use[job.user] = self._use_by(job.user)
-            self._fair_use = self._fair()
-
-    def share_of(self, user: str) -> float:
-        """The part of the cluster that is due to the user while the others want theirs."""
-        return self._rules.shares.get(user, 1) / self._shares if self._shares else 1
+        if not self.shares:
+            return
+        if standing.tier is Tier.OVERDUE and self.shares.is_over(job.user):
+            self.indulged += 1
+        elif self.indulged >= _INDULGENCE:
+            self.indulged = 0
+        self.shares.recount()
 
     def _has_waited(self, job: Job, turnovers: float) -> bool:
         at, then = job.queued
-        return self._head.turnovers - then >= turnovers or self._now - at >= _PATIENCE_S
+        return self._head.turnovers - then >= turnovers or self._now - at >= PATIENCE_S
 
     def _demotion(self, job: Job) -> int:
         """Waiting lifts a job to the highest priority, not past it: among equals it is nothing."""
@@ -104,14 +102,3 @@ class Order:
     def _work(self, job: Job) -> float:
         expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
         return job.width * job.idle_tasks * (expected_s or 1)
-
-    def _use_by(self, user: str) -> float:
-        """For each share. What is held now counts too, or two floods would take turns by hours."""
-        usage = self._state.usage_of(user)
-        average = usage.average_at(self._now, self._head.usage_half_life_s)
-        return (average + usage.held) / self._rules.shares.get(user, 1)
-
-    def _fair(self) -> float:
-        shares = self._rules.shares
-        total = sum(use * shares.get(user, 1) for user, use in self._use.items())
-        return total / self._shares if len(self._use) > 1 else float("inf")

@@ -61,7 +61,7 @@ class Placement:
         self._state = ledger.state
         self._finder = Finder(ledger, self.searches)
         self._claims: dict[int, Claim] = {}
-        self._indulged = False
+        self._indulged = 0
         self._preempt_at = 0.0
         self.latest = Pass(ledger, self._finder, self._order(()), self._claims)
         ledger.observers += [self.queue.observe, self._finder.observe, self._observe]
@@ -84,7 +84,7 @@ class Placement:
         line = [(order.standing(turn.job), _reruns_first(turn), turn) for turn in turns]
         heapq.heapify(line)
         placed = 0
-        while line and (state.open or may_preempt):
+        while line and (may_preempt or (state.open and not self.latest.reservations.leave_nothing)):
             if placed >= _PLACEMENTS_PER_PASS:
                 return True
             standing, _, turn = heapq.heappop(line)

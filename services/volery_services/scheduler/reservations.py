@@ -15,8 +15,8 @@ from volery_services.scheduler.finder import Finder
 from volery_services.scheduler.fit import Fit, Kept, Plan
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.ledger import Ledger
-from volery_services.scheduler.order import PATIENCE, Order
-from volery_services.scheduler.rooms import Basis, Timeline
+from volery_services.scheduler.order import PATIENCE, PATIENCE_S, Order
+from volery_services.scheduler.rooms import Basis, Rooms, Timeline
 
 _HOLDS_PER_PASS = 8
 _CLAIMS_KEPT = 256
@@ -43,7 +43,10 @@ class Hold:
     kept: dict[str, Kept]
     until: float
     basis: Basis
-    trusts_guesses: bool = False
+    leeway_s: float
+    """How far past `until` the time limit of a task may reach that should end in time."""
+    trusts_guesses: bool
+    """Whether a task with no time limit may pass if it should end in time."""
 
 
 class Reservations:
@@ -66,6 +69,13 @@ class Reservations:
     def is_behindhand(self) -> bool:
         return bool(self._blocked)
 
+    @property
+    def leave_nothing(self) -> bool:
+        """Whether no later task could be placed, whatever it is like."""
+        if self._policy.backfill or not self.holds:
+            return False
+        return sum(len(hold.kept) for hold in self.holds) >= len(self._state.open)
+
     def block(self, job: Job, task: int, taken: Selection | None = None) -> None:
         if self._tries_left:
             self._tries_left -= 1
@@ -75,6 +85,9 @@ class Reservations:
         blocked, self._blocked = self._blocked, []
         for job, task, taken in blocked:
             kept = {name: Kept(hold.job) for hold in self.holds for name in hold.kept}
+            if len(kept) == len(self._state.nodes):
+                self._tries_left = 0
+                return
             fit = self._finder.fit_for(job, task, kept)
             if claim := self._claim(fit, taken):
                 self.holds.append(self._hold(fit, claim))
@@ -105,10 +118,16 @@ class Reservations:
                 resources.add(kept[name].spare, job.asked, -1)
 
     def _may_pass(self, job: Job, hold: Hold) -> bool:
-        run_s = job.limit_s
-        if run_s is None and hold.trusts_guesses and not job.spec.service:
-            run_s = self._state.usage_of(job.user).usual_s
-        return self._policy.backfill and run_s is not None and self._now + run_s <= hold.until
+        if not self._policy.backfill or job.spec.service:
+            return False
+        left_s, guess_s = (
+            hold.until - self._now,
+            self._state.usage_of(job.user).expected_s(job.limit_s),
+        )
+        should_end_in_time = guess_s is not None and guess_s <= left_s
+        if job.limit_s is None:
+            return should_end_in_time and hold.trusts_guesses
+        return job.limit_s <= left_s + (hold.leeway_s if should_end_in_time else 0)
 
     def _claim(self, fit: Fit, taken: Selection | None) -> Claim | None:
         job, old = fit.job, self._claims.pop(fit.job.id, None)
@@ -167,27 +186,28 @@ class Reservations:
         state, job = self._state, fit.job
         timeline = Timeline(state, claim.selection.ranks_on, self._now)
         slots = fit.given(timeline.rooms)
-        short = [state.nodes[name] for name in claim.nodes]
-        for node in short:
-            while slots(node) < claim.nodes[node.name] and next(timeline, None):
+        for name, ranks in claim.nodes.items():
+            while slots(state.nodes[name]) < ranks and next(timeline, None):
                 pass
         timeline.settle()
-        # A guess may be wrong again and again, so a job that has waited on and on trusts none.
-        waited = 0 if claim.patient_since is None else state.head.turnovers - claim.patient_since
+        # Guesses may be wrong again and again, so a job that has waited on and on takes none.
+        waited_s = self._now - job.queued.at
+        since = state.head.turnovers if claim.patient_since is None else claim.patient_since
+        is_open = self._policy.short and waited_s < PATIENCE_S
         is_sure = timeline.basis is Basis.LIMITS
-        trusts_guesses = self._policy.short and not is_sure and waited < PATIENCE
+        trusts_guesses = is_open and not is_sure and state.head.turnovers - since < PATIENCE
+        leeway_s = waited_s if is_open and state.head.turnovers - since < 1 else 0
+        rooms = timeline.rooms if is_sure or trusts_guesses else Rooms(state)
+        kept = self._kept(fit, claim, rooms)
+        return Hold(job.id, kept, timeline.at, timeline.basis, leeway_s, trusts_guesses)
+
+    def _kept(self, fit: Fit, claim: Claim, rooms: Rooms) -> dict[str, Kept]:
+        """`rooms` is what can be counted on when the job is due to start."""
+        state, job = self._state, fit.job
         if not self._policy.backfill:
-            kept = {name: Kept(job.id) for name, n in state.open.items() if fit.once_drained(n)}
-        elif job.spec.exclusive:
-            kept = {n: Kept(job.id) for host in claim.selection.ranks_on for n in state.hosts[host]}
-        else:
-            kept = {}
-            for name, ranks in claim.nodes.items():
-                room = (
-                    timeline.rooms.free(name)
-                    if is_sure or trusts_guesses
-                    else state.loads[name].free
-                )
-                kept[name] = Kept(job.id, dict(room))
-                resources.add(kept[name].spare, job.asked, -ranks)
-        return Hold(job.id, kept, timeline.at, timeline.basis, trusts_guesses)
+            return {name: Kept(job.id) for name, n in state.open.items() if fit.once_drained(n)}
+        if job.spec.exclusive:
+            return {n: Kept(job.id) for host in claim.selection.ranks_on for n in state.hosts[host]}
+        for name, ranks in claim.nodes.items():
+            rooms.charge(job, name, ranks)
+        return {name: Kept(job.id, dict(rooms.free(name))) for name in claim.nodes}
