@@ -13,7 +13,16 @@ from volery_services.scheduler.policy import Policy
 from volery_services.scheduler.rules import Rules
 
 KTH, NASA = "KTH-SP2-filtered.swf", "NASA-iPSC-1993-3.1-cln.swf.gz"
-CASES = [(KTH, 1), (KTH, 0.9), (KTH, 0.99), (KTH, 1.01), (KTH, 1.2), (NASA, 1), (NASA, 0.85), (NASA, 0.7)]
+CASES = [
+    (KTH, 1),
+    (KTH, 0.9),
+    (KTH, 0.99),
+    (KTH, 1.01),
+    (KTH, 1.2),
+    (NASA, 1),
+    (NASA, 0.85),
+    (NASA, 0.7),
+]
 
 
 def main():
@@ -25,7 +34,8 @@ def main():
             rules = Rules(policy=Policy.parse(policy), keep_jobs_count=1)
             found = replay.figures(jobs, recorded.cpus, rules)
             print(
-                f"{name[:4]:4} gaps x{gaps:<4} {policy:7}  slowdown {found.mean_bounded_slowdown:8.2f}"
+                f"{name[:4]:4} gaps x{gaps:<4} {policy:7}"
+                f"  slowdown {found.mean_bounded_slowdown:8.2f}"
                 f"  mean wait {found.mean_wait_s:7.0f} s  longest {found.max_wait_s:7.0f} s"
                 f"  in {time.process_time() - began:.0f} s",
                 flush=True,

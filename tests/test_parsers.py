@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from volery import JobSpec, VoleryError, subjects
 from volery.indices import Indices
-from volery.units import parse_duration, parse_size
+from volery.units import parse_duration, parse_rate, parse_size
 from volery.wire import build, decode, encode
 
 MIB = 1 << 20
@@ -25,6 +25,29 @@ MIB = 1 << 20
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+@pytest.mark.parametrize(
+    ("texts", "bits"),
+    [
+        (["10G", "10 Gbit", "10gbps", "10Gb/s", "10000", 10_000, "1.25GB/s", "1250MBps"], 10**10),
+        (["64kbit/s", "8 kB", "64000bit", "0.064"], 64_000),
+    ],
+)
+def test_rates(texts, bits):
+    assert {parse_rate(text) for text in texts} == {bits}
+
+
+@pytest.mark.parametrize("text", ["", "fast", "-1G", "1Gi", "1e9", "10 G bit", "9" * 20 + "T"])
+def test_bad_rates(text):
+    with pytest.raises(ValueError, match=r"rate|negative"):
+        parse_rate(text)
+
+
+@pytest.mark.parametrize("array", ["0-9%", "0-9%0", "%4", "0-9%4%2", "0-9%-1", "0-9%٤"])
+def test_a_bad_throttle_names_the_array(array):
+    with pytest.raises(VoleryError, match=r"^array: "):
+        build(JobSpec, command=["true"], array=array)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +101,7 @@ def test_a_bad_field_is_named_with_its_cause(field, value, cause):
 
 @given(st.text("0123456789.:-dhmsgb ", max_size=30))
 def test_any_text_is_read_or_refused_and_what_is_read_survives_the_wire(text):
-    for field in ("memory", "time", "grace", "array"):
+    for field in ("memory", "bandwidth", "time", "grace", "array"):
         try:
             spec = build(JobSpec, command=["true"], **{field: text})
         except VoleryError as error:

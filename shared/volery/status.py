@@ -78,7 +78,7 @@ class JobStatus(Message):
     measured_at: float | None = None
     """When the oldest of the distances behind `diameter_us` was measured."""
     in_scratch: bool = False
-    """Whether it started in its scratch folder because the node lacks the submitter's."""
+    """Whether it started in its scratch folder: it sent files, or the node lacks its folder."""
     attempts: list[AttemptStatus] = []  # noqa: RUF012
     """The latest attempts, oldest first."""
     failures: list[Failures] = []  # noqa: RUF012

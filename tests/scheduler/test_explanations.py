@@ -90,6 +90,18 @@ def test_why_tells_what_else_a_job_may_be_waiting_for(cluster_of):
     ]
 
 
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"nodes": 3}, "it needs 3 hosts, and 2 would do"),
+        ({"ranks": 5}, "4 of its 5 ranks would fit"),
+        ({"ranks": 3, "single_host": True}, "2 of its 3 ranks would fit"),
+    ],
+)
+def test_a_gang_that_is_wider_than_the_cluster_is_told_so(cluster_of, spec, cause):
+    assert f"ended: {cause} (nodes: 2 free)" in plan(cluster_of("a", "b", cpus=2), **spec).reason
+
+
 def test_a_plan_knows_of_distances_and_dependencies(cluster_of):
     bench = cluster_of()
     racks(bench, 60, 60)

@@ -103,9 +103,18 @@ class Explainer:
         if shortfall := during.finder.searches.last_shortfall((fit.job.needs, "now")):
             return shortfall.reason
         groups = self._groups(fit)[:_CAUSES_IN_A_REASON]
-        could_fit = during.finder.could_fit(fit.job)
-        verdict = "waiting for room" if could_fit else "no room even if all other jobs ended"
+        verdict = "waiting for room" if during.finder.could_fit(fit.job) else self._misfit(fit.job)
         return f"{verdict} (nodes: {', '.join(f'{group.count} {group.cause}' for group in groups)})"
+
+    def _misfit(self, job: Job) -> str:
+        fit, spec = Fit(self._state, job), job.spec
+        verdict = "no room even if all other jobs ended"
+        if not (offers := fit.offers(self._state.nodes.values(), fit.once_drained)):
+            return verdict
+        if spec.nodes:
+            return f"{verdict}: it needs {spec.nodes} hosts, and {len(offers)} would do"
+        room = (max if spec.single_host else sum)([offer.slots for offer in offers])
+        return f"{verdict}: {room} of its {spec.rank_count} ranks would fit"
 
     def _groups(self, fit: Fit) -> list[NodeGroup]:
         by_cause = defaultdict(list)

@@ -87,7 +87,7 @@ class Finder:
             self._surveyed = self.searches.topology
         if job.goes_anywhere:
             return Plan([node.name]) if (node := preference.best(fit)) else None
-        nodes = list(filter(fit.now, self._state.open.values()))
+        nodes = list(filter(fit.now, self._state.open_for(job)))
         if fit.enough(nodes, fit.now):
             nodes.sort(key=lambda node: preference.key(job, node))
         if (remoteness := preference.remoteness(job)) and (enough := fit.enough(nodes, fit.now)):

@@ -149,6 +149,10 @@ class Job:
         return resources.asked_by(self.spec)
 
     @cached_property
+    def special(self) -> frozenset[str]:
+        return frozenset(filter(resources.is_special, self.asked))
+
+    @cached_property
     def needs(self) -> Hashable:
         """Equal for jobs that fit in exactly the same places."""
         spec = self.spec

@@ -36,7 +36,7 @@ class Pass:
             return None
         if reservations.is_behindhand:
             unhindered = Fit(self._state, job)
-            if not unhindered.enough(self._state.open.values(), unhindered.now):
+            if not unhindered.enough(self._state.open_for(job), unhindered.now):
                 reservations.block(job, task)
                 return None
             reservations.catch_up()

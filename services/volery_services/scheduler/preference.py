@@ -49,12 +49,13 @@ class Preference:
                 return found[0] if len(found) == 1 else min(found, key=lambda n: self.key(job, n))
         return None
 
-    def key(self, job: Job, node: Node) -> tuple[Remoteness, bool, float, bool]:
+    def key(self, job: Job, node: Node) -> tuple[Remoteness, int, float, bool]:
+        """The lowest is best: near its data, wasting no GPUs, spread or packed, files at hand."""
         load = self._state.loads[node.name]
         fullness = resources.fullness(load.offered, load.free, job.asked, with_rank=self._pack)
         return (
             self.remoteness(job).get(node.name, _AT_HOME),
-            not load.special <= job.asked.keys(),
+            len(load.special),
             -fullness if self._pack else fullness,
             job.spec.files not in node.condition.cached,
         )
@@ -68,15 +69,13 @@ class Preference:
         return self._maps.get(wanted, {})
 
     def _shortlists(self, job: Job) -> Iterable[Iterable[Node]]:
-        with_room, loads, asked = self._state.open, self._state.loads, job.asked.keys()
+        """A later list is looked at only if the earlier ones have no room."""
+        state = self._state
         if job.spec.prefer_data:
-            yield (with_room[name] for name in self.remoteness(job) if name in with_room)
-            return
+            return [(state.open[name] for name in self.remoteness(job) if name in state.open)]
+        kinds = sorted((special for special in state.open_with if special >= job.special), key=len)
         by_last_use = reversed if self._pack else iter
-        yield (
-            node for node in by_last_use(with_room.values()) if loads[node.name].special <= asked
-        )
-        yield (n for n in by_last_use(with_room.values()) if not loads[n.name].special <= asked)
+        return (by_last_use(state.open_with[special].values()) for special in kinds)
 
     def _survey(self, wanted: tuple[str, ...]) -> dict[str, Remoteness]:
         profiles = [node.profile for node in self._state.nodes.values()]

@@ -1,6 +1,7 @@
 """Everything that the log says, and the indexes that follow from it."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from volery.errors import VoleryError
@@ -66,8 +67,12 @@ class State:
         self.hosts: defaultdict[str, dict[str, Node]] = defaultdict(dict)
         self.exclusive: defaultdict[str, set[str]] = defaultdict(set)
         """For a host that is reserved whole, the keys of the ranks that reserve it."""
-        self.open: OrderedDict[str, Node] = OrderedDict()
-        """The nodes that take work and have some CPU free, least recently used first."""
+        self.open: dict[str, Node] = {}
+        """The nodes that take work and have some CPU free."""
+        self.open_with: defaultdict[frozenset[str], OrderedDict[str, Node]] = defaultdict(
+            OrderedDict
+        )
+        """The same nodes, by the special resources that they have, least recently used first."""
         self.working_millicpus = 0
         """Of the nodes that have ranks."""
         self.holders: dict[str, dict[str, None]] = {}
@@ -99,6 +104,12 @@ class State:
         others = {attempt.job for attempt in self.preemptible.values()}
         return any(self.jobs[other].spec.priority < job.spec.priority for other in others)
 
+    def open_for(self, job: Job) -> Iterator[Node]:
+        """The open nodes that have the special resources that the job asks for."""
+        for special, nodes in self.open_with.items():
+            if special >= job.special:
+                yield from nodes.values()
+
     def children_of(self, parent: Job, *, by_index: bool = False) -> list[Job]:
         children = (self.followers if by_index else self.dependants).get(parent.id, ())
         return [self.jobs[child] for child in sorted(children)]
@@ -123,7 +134,6 @@ class State:
     def drop_node(self, name: str) -> None:
         self._unlist(self.nodes.pop(name))
         del self.loads[name]
-        self.open.pop(name, None)
         self.head.unaccounted.pop(name, None)
 
     def set_condition(self, node: Node, condition: Condition) -> None:
@@ -134,11 +144,11 @@ class State:
 
     def reconsider(self, node: Node) -> None:
         """Call after any change to a node or its load."""
-        free = self.loads[node.name].free
-        if free[resources.CPUS] > 0 and free[resources.RANKS] > 0 and node.takes_work:
-            self.open[node.name] = node
+        load = self.loads[node.name]
+        if load.free[resources.CPUS] > 0 and load.free[resources.RANKS] > 0 and node.takes_work:
+            self.open[node.name] = self.open_with[load.special][node.name] = node
         else:
-            self.open.pop(node.name, None)
+            self._close(node.name)
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
@@ -172,7 +182,7 @@ class State:
                     self.exclusive[rank.host].add(attempt.key(number))
                 self._charge(rank.node, job, +1)
                 if rank.node in self.open:
-                    self.open.move_to_end(rank.node)
+                    self.open_with[self.loads[rank.node].special].move_to_end(rank.node)
 
     def vacate(self, attempt: Attempt, number: int) -> None:
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
@@ -200,7 +210,12 @@ class State:
             if not self.holders[digest]:
                 del self.holders[digest]
 
+    def _close(self, name: str) -> None:
+        if self.open.pop(name, None):
+            del self.open_with[self.loads[name].special][name]
+
     def _unlist(self, node: Node) -> None:
+        self._close(node.name)
         self._drop_cache(node)
         self.working_millicpus -= node.profile.millicpus if self.loads[node.name].ranks else 0
         del self.hosts[node.profile.host][node.name]

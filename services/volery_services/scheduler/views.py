@@ -207,7 +207,7 @@ def _running_reason(state: State, attempt: Attempt) -> str:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
             return f"node {rank.node} is silent, and is waited for through the attempt's grace"
     return _attempt_reason(attempt) + (
-        "; in its scratch folder, as the node lacks the submitter's"
+        "; in its scratch folder, not the submitter's"
         if any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
         else ""
     )
