@@ -37,7 +37,7 @@ async def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, endin
 
     fields = await luggage(None, each_line=path, requirements=path)
 
-    assert fields == {"each_line": ["a b ", "é\f"], "packages": "a b \n\n \né\n"}
+    assert fields == {"each_line": ["a b ", "é\f"], "packages": "a b\n\n\né\n"}
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def progress_bar() -> Iterator["Progress"]:
     """On a terminal, from the first report on. So a job that sends nothing does not load rich."""
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(_new_bar()))
-        row = functools.cache(lambda doing: bar().add_task(doing))
+        row = functools.cache(lambda doing: bar().add_task(doing, total=None))
 
         def show(doing: str, done: int, total: int) -> None:
             if sys.stderr.isatty():

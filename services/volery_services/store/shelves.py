@@ -111,12 +111,10 @@ class Shelf:
             stretches = list(filter(None, rests))
 
     async def remove(self, sequences: list[int]) -> None:
-        """Takes them off the list as they go, so that a failure leaves the rest for next time."""
-        while some := sequences[:_AT_ONCE]:
+        for first in range(0, len(sequences), _AT_ONCE):
             self._check_lead()
-            await gather(map(self._stream.remove, some))
+            await gather(map(self._stream.remove, some := sequences[first : first + _AT_ONCE]))
             self.known.difference_update(some)
-            del sequences[: len(some)]
 
     async def strays(self) -> list[int]:
         """What was stored although its writer timed out or died. Each call looks a bit further."""

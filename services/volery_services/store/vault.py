@@ -79,15 +79,14 @@ class Vault:
     async def keep(self, claim: Claim, chunks: list[tuple[str, int]], data: bytes) -> list[int]:
         """The places of the chunks that are missing. With none, the parcel is kept."""
         catalogue, listed = self.catalogue, [] if data else chunks
-        missing = catalogue.missing(claim, listed, time.time())
-        if not missing and (known := catalogue.find(*claim[:3])):
+        is_whole = not catalogue.missing(claim, listed, now := time.time())
+        if is_whole and (known := catalogue.find(*claim[:3])):
             self._check_lead()
-            catalogue.renew(known, time.time())
-            known.kept_at = time.time()
+            known.kept_at = now
+            catalogue.renew(known, now)
             return []
-        await self._make_room(
-            claim.user, catalogue.cost_of(claim, listed) + limits.SMALL_PARCEL_BYTES
-        )
+        cost = catalogue.cost_of(claim, listed) + limits.SMALL_PARCEL_BYTES
+        await self._make_room(claim.user, cost)  # Which may take chunks away, so look again.
         if missing := catalogue.missing(claim, listed, now := time.time()):
             return missing
         size = sum(size for _, size in chunks)
@@ -109,13 +108,12 @@ class Vault:
         return record.data
 
     async def read_chunk(self, chunk: Chunk) -> bytes:
-        if not (sequence := chunk.sequence) or not (
-            data := await self._chunks.read(_topic(chunk), sequence)
-        ):
-            if chunk.sequence == sequence:
-                chunk.sequence = 0  # So that the next upload sends it again.
-            raise damaged("the bus has lost a part of it")
-        return data
+        sequence = chunk.sequence
+        if sequence and (data := await self._chunks.read(_topic(chunk), sequence)):
+            return data
+        if chunk.sequence == sequence:
+            chunk.sequence = 0  # So that the next upload sends it again.
+        raise damaged("the bus has lost a part of it")
 
     async def reviewed(
         self, holdings: list[Holding]
@@ -131,11 +129,12 @@ class Vault:
     async def remove_dead(self) -> None:
         """Records first: a later leader must never find a record whose chunks may go."""
         async with self._removing:
-            chunks = self.catalogue.dead_chunks[:]
-            await self._records.remove(self.catalogue.dead_records)
-            count = len(chunks)
-            await self._chunks.remove(chunks)
-            del self.catalogue.dead_chunks[:count]
+            records, chunks = self.catalogue.dead_records, self.catalogue.dead_chunks
+            record_count, chunk_count = len(records), len(chunks)
+            await self._records.remove(records[:record_count])
+            del records[:record_count]
+            await self._chunks.remove(chunks[:chunk_count])
+            del chunks[:chunk_count]
 
     async def _load(self) -> None:
         catalogue, now = self.catalogue, time.time()
@@ -163,8 +162,7 @@ class Vault:
         await self._expire()
         self.catalogue.drop_loose(time.time(), is_short_of_room=False)
         self.catalogue.dead_records += await self._records.strays()
-        strays = await self._chunks.strays()
-        self.catalogue.dead_chunks += strays
+        self.catalogue.dead_chunks += await self._chunks.strays()
         await self.remove_dead()
 
     async def _expire(self) -> None:

@@ -53,10 +53,8 @@ class Window:
         finally:
             self._flying -= 1
             self.last_s = time.monotonic() - began_at
-            is_brisk = self.last_s < _BRISK_S
-            self._width = (
-                min(self._width + 1, _WIDEST_WINDOW) if is_brisk else self._width // 2 or 1
-            )
+            width = self._width + 1 if self.last_s < _BRISK_S else self._width // 2
+            self._width = min(max(width, 1), _WIDEST_WINDOW)
             self._landed.set()
 
 

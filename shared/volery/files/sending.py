@@ -74,7 +74,7 @@ async def _send_lines(
 def _read_requirements(path: Path) -> str:
     text, size = [], 0
     for number, line in enumerate(lines_of(path), start=1):
-        text.append(line)
+        text.append(line.rstrip())
         if (size := size + len(lines.encoded(line, path, number)) + 1) > limits.REQUIREMENTS_BYTES:
             cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"
             raise VoleryError("too_large", cause)

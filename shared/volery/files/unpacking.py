@@ -31,6 +31,19 @@ def unpack_whole(parcel: bytes, folder: Path) -> list[Entry]:
         return unpacker.finish()
 
 
+def create(entry: Entry, folder: Path) -> BinaryIO | None:
+    """A file comes back open. Each call fails if the name is taken, so no link is followed."""
+    path = os.path.join(folder, entry.path)
+    if entry.kind == "folder":
+        os.mkdir(path)
+    elif entry.kind == "link":
+        os.symlink(entry.target, path)
+    else:
+        mode = 0o777 if entry.kind == "program" else 0o666
+        return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+    return None
+
+
 def remove(path: Path) -> None:
     """Remove whatever lies at `path`, following no link."""
     try:
@@ -63,7 +76,8 @@ class _Unpacker:
         data = memoryview(chunk)
         while self._file or self._awaited:
             if not self._file:
-                self._make(self._awaited.popleft())
+                entry = self._awaited.popleft()
+                self._file, self._lacking = create(entry, self._folder), entry.size
                 continue
             written = self._file.write(data[: self._lacking])
             data, self._lacking = data[written:], self._lacking - written
@@ -82,15 +96,3 @@ class _Unpacker:
         file, self._file = self._file, None
         if file:
             file.close()
-
-    def _make(self, entry: Entry) -> None:
-        """Each of these calls fails if the name is taken, so none can be led through a link."""
-        path = os.path.join(self._folder, entry.path)
-        if entry.kind == "folder":
-            os.mkdir(path)
-        elif entry.kind == "link":
-            os.symlink(entry.target, path)
-        else:
-            mode = 0o777 if entry.kind == "program" else 0o666
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-            self._file, self._lacking = os.fdopen(file, "wb"), entry.size

@@ -89,9 +89,8 @@ class Porter:
 
     @property
     def cached(self) -> tuple[str, ...]:
-        sent = [
-            key.rpartition("/")[2] for key in self._cache.latest_first() if key.startswith(SENT)
-        ]
+        keys = (key.split("/") for key in self._cache.latest_first())
+        sent = [name for kind, *_, name in keys if kind == SENT]
         return tuple(sorted(set(sent[:CACHED_DIGESTS])))
 
     async def close(self) -> None:
@@ -157,9 +156,7 @@ class Porter:
                     await upload(await self._link(assignment), parcel, Kind.RESULTS)
                 end = end.model_copy(update={"has_results": True})
         except VoleryError as error:
-            log.warning(
-                "could not store results", rank=assignment.key, cause=_fitted(error.message)
-            )
+            log.warning("could not store results", rank=assignment.key, cause=error.message)
             if end.cause is Cause.EXIT and not end.exit_code:  # Any other end is the greater news.
                 cause = Cause.LOST if error.code in _OUR_FAULTS else Cause.UNSTORED
                 detail = _fitted(f"its results could not be stored: {error}")
@@ -245,7 +242,9 @@ def _as_refusal() -> Iterator[None]:
         yield
     except OSError as error:
         name = f"{os.path.basename(error.filename)}: " if error.filename else ""
-        raise VoleryError("invalid", f"{name}{error.strerror}") from None
+        raise VoleryError("invalid", _fitted(f"{name}{error.strerror}")) from None
+    except VoleryError as error:
+        raise VoleryError(error.code, _fitted(error.message)) from None
 
 
 def _fitted(detail: str) -> str:

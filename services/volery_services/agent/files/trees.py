@@ -9,6 +9,7 @@ from pathlib import Path
 from volery import limits
 from volery.files.packing import everything_in
 from volery.files.parcels import off_loop
+from volery.files.unpacking import create
 
 _STEP_BYTES = 16 * limits.MIB
 _SLICE_S = 0.05
@@ -40,22 +41,15 @@ def seal(folder: Path) -> int:
 
 def _copying(source: Path, target: Path) -> Iterator[None]:
     for entry, path in everything_in(source):
-        place = os.path.join(target, entry.path)
-        if entry.kind == "folder":
-            os.mkdir(place)
-        elif entry.kind == "link":
-            os.symlink(entry.target, place)
-        else:
-            mode = 0o777 if entry.kind == "program" else 0o666
-            new = os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-            with os.fdopen(new, "wb", 0), open(path, "rb", 0) as old:
-                while _copy_some(old.fileno(), new):
+        if new := create(entry, target):
+            with new, open(path, "rb", 0) as old:
+                while _copy_some(old.fileno(), new.fileno()):
                     yield
         yield
 
 
 def _copy_some(old: int, new: int) -> int:
-    """XFS, Btrfs and ZFS share the blocks until one side writes, so there a copy is free."""
+    """XFS and Btrfs share the blocks until one side writes, so there a copy is free."""
     try:
         return os.copy_file_range(old, new, _STEP_BYTES)
     except OSError:  # Two file systems, or one that lacks the call.
