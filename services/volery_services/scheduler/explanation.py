@@ -121,7 +121,7 @@ class Explainer:
         for name, node in self._state.nodes.items():
             by_cause[fit.obstacle(node)].append(name)
         return [
-            NodeGroup(cause=cause, count=len(names), names=names[:_NAMES_SHOWN])
+            NodeGroup(cause=cause, count=len(names), names=sorted(names)[:_NAMES_SHOWN])
             for cause, names in sorted(by_cause.items(), key=lambda group: -len(group[1]))
         ]
 
