@@ -66,7 +66,7 @@ def cancel(
 
 @app.command()
 def retry(job: Job) -> None:
-    """Run a job's failures again, under the same id. What has completed is kept."""
+    """Run a job's failures again, or resume it if it was cancelled. What has completed is kept."""
     with Client() as client:
         found = client.retry(job)
     say(f"job {job} is {found.state}: {found.reason}")
