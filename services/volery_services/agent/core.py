@@ -125,8 +125,9 @@ class Agent:
             self._reporter.tell_rank(held.news, now)
 
     def on_gone(self, key: str, now: float) -> None:
-        self._dying.discard(key)
-        self._set_condition(now, clearing=bool(self._dying))
+        if key in self._dying:
+            self._dying.remove(key)
+            self._set_condition(now, clearing=bool(self._dying))
 
     def on_checkup(self, problem: str | None, overloaded: bool, now: float) -> None:
         self._set_condition(now, problem=problem, overloaded=overloaded)

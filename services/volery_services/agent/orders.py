@@ -1,5 +1,6 @@
 """Works out exactly what a keeper is to run for an assignment."""
 
+import functools
 import os
 import signal
 import sys
@@ -90,7 +91,7 @@ def for_rank(
         is_replica=spec.service,
         health_check=_health_check(spec),
     )
-    order = _order(env, cwd or str(folder / SCRATCH), assignment.key, settings) | {
+    order = _order(env, cwd or f"{folder}/{SCRATCH}", assignment.key, settings) | {
         **_command(spec, assignment, entry, folder),
         **_output(spec, assignment),
         **_limits(spec, stands_by=_stands_by(spec, assignment)),
@@ -103,7 +104,7 @@ def for_check(
     command: str, beside: Order | None, timeout_s: float, marker: str, settings: AgentSettings
 ) -> Order:
     """A health command, in the surroundings of the rank that it checks, or else of the node."""
-    env = beside["env"] if beside else _node_environment() | {"VOLERY_NODE": settings.name}
+    env = beside["env"] if beside else {**_node_environment(), "VOLERY_NODE": settings.name}
     return _order(env, beside["cwd"] if beside else "/", marker, settings) | {
         "program": "/bin/sh",
         "argv": ["/bin/sh", "-c", command],
@@ -128,13 +129,14 @@ def _submitters_folder(spec: JobSpec) -> str | None:
     return spec.submit_dir if not spec.files and os.path.isdir(spec.submit_dir or "") else None
 
 
-def _node_environment() -> dict[str, str]:
+@functools.cache
+def _node_environment() -> Mapping[str, str]:
     """A few of the agent's variables. The rest may hold its secrets."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
 def _environment(launch: Launch, prepared: Prepared | None, shares_files: bool) -> dict[str, str]:
-    spec, env = launch.brief.spec, _node_environment()
+    spec, env = launch.brief.spec, dict(_node_environment())
     if shares_files and spec.submit_path:
         env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
     if spec.gpus:

@@ -119,7 +119,7 @@ async def _clear(folder: Path) -> bool:
         present = set(os.listdir(folder))
         for name in present - _KEPT_BETWEEN_RANKS:
             try:
-                os.unlink(folder / name)
+                os.unlink(f"{folder}/{name}")
             except IsADirectoryError:
                 await asyncio.to_thread(remove, folder / name)
         for name in layout.FOLDERS.values():

@@ -91,7 +91,8 @@ class Slot:
             self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
 
     def run(self, order: Order, lease_until: float) -> None:
-        (self.folder / files.ORDER).write_bytes(marshal.dumps(order, files.MARSHAL_VERSION))
+        with open(f"{self.folder}/{files.ORDER}", "wb") as file:
+            file.write(marshal.dumps(order, files.MARSHAL_VERSION))
         self.order = order
         self.send(files.RUN, lease_until)
 

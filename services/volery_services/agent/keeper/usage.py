@@ -24,6 +24,8 @@ _COUNTER_ERROR_BYTES = 1 << 20
 
 
 class Usage:
+    _keepers_peak_bytes = 0
+
     def __init__(self) -> None:
         self._cpu_s = 0.0
         self._largest_bytes = self._touched_bytes = self._sampled_bytes = 0
@@ -44,11 +46,18 @@ class Usage:
 
     def close(self) -> dict[str, float]:
         self._is_over = True
-        if self._largest_bytes > _field(os.getpid(), "status", b"VmHWM") + _COUNTER_ERROR_BYTES:
+        if self._outgrew_the_keeper():
             peak = max(self._largest_bytes, self._sampled_bytes)
         else:
             peak = self._sampled_bytes or min(self._touched_bytes, self._largest_bytes)
         return {"cpu_s": self._cpu_s, "peak_memory_bytes": peak}
+
+    def _outgrew_the_keeper(self) -> bool:
+        """The keeper's peak never falls, so a small rank needs no fresh look at it."""
+        if self._largest_bytes > Usage._keepers_peak_bytes:
+            peak = _field(os.getpid(), "status", b"VmHWM")
+            Usage._keepers_peak_bytes = peak + _COUNTER_ERROR_BYTES
+        return self._largest_bytes > Usage._keepers_peak_bytes
 
     def _sample_until_over(self) -> None:
         began_at = time.monotonic()
