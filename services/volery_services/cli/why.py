@@ -31,7 +31,9 @@ def print_explanation(told: Explanation) -> None:
     print_table((), facts)
     if told.nodes:
         print()
-        print_table(("NODES", "STATE", "SUCH AS"), ((g.count, g.cause, _names(g)) for g in told.nodes))
+        print_table(
+            ("NODES", "STATE", "SUCH AS"), ((g.count, g.cause, _names(g)) for g in told.nodes)
+        )
     if told.ahead:
         print()
         print_table(

@@ -17,12 +17,13 @@ from volery_services.scheduler import (
     views,
 )
 from volery_services.scheduler.dispatch import Dispatch
-from volery_services.scheduler.explanation import Explainer
+from volery_services.scheduler.explanation import DryRun
 from volery_services.scheduler.jobs import Job, Moment, size_of
 from volery_services.scheduler.ledger import Changes, Ledger
 from volery_services.scheduler.mustering import muster_if_ready
 from volery_services.scheduler.nodes import Liveness
 from volery_services.scheduler.placement import Placement
+from volery_services.scheduler.reasons import Reasons
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.searches import Search
 from volery_services.scheduler.state import State
@@ -61,7 +62,7 @@ class Scheduler:
         self.state = state
         self.ledger = Ledger(state, rules, new_token)
         self.placement = Placement(self.ledger)
-        self._explainer = Explainer(self.ledger, self.placement)
+        self._reasons = Reasons(state, self.placement.latest)
         self._dispatch = Dispatch(state)
         self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
         self._tend_at = 0.0
@@ -109,24 +110,26 @@ class Scheduler:
         self._late = membership.on_verdicts(self.ledger, verdicts, self._late)
 
     def summary(self, job: Job) -> JobStatus:
-        return views.job_summary(self.state, job, self._explainer.reason, self.ledger.now)
+        return views.job_summary(self.state, job, self._reasons.of, self.ledger.now)
 
     def status(self, job: Job) -> JobStatus:
-        return views.job_detail(self.state, job, self._explainer.reason, self.ledger.now)
+        return views.job_detail(self.state, job, self._reasons.of, self.ledger.now)
 
     def why(self, job: Job) -> Explanation:
         summary = self.summary(job)
         if job.abandoned or not job.idle_tasks:
             return Explanation(state=summary.state, reason=summary.reason)
-        is_in_line = self.placement.queue.has_turn(job, self.ledger.now)
-        return self._explainer.explain(job, job.state, None if is_in_line else summary.reason)
+        hindrance = None if job.waits_for_room(self.ledger.now) else summary.reason
+        return DryRun(self.ledger, self.placement, job).explain(job.state, hindrance)
 
     def plan(self, user: str, spec: JobSpec) -> Explanation:
         head, now = self.state.head, self.ledger.now
         job = Job(
             head.last_job + 1, "", user, spec, now, size_of(spec), Moment(now, head.turnovers)
         )
-        return self._explainer.explain(job, *dependencies.outlook(self.state, spec))
+        return DryRun(self.ledger, self.placement, job).explain(
+            *dependencies.outlook(self.state, spec)
+        )
 
     def flush(self) -> Outbox:
         """Place what fits and close the batch. Call after inputs, and at least every `TICK_S`."""
@@ -134,7 +137,7 @@ class Scheduler:
         if is_tending := now >= self._tend_at:
             self._tend(now)
         has_more = self.placement.run()
-        self._explainer.forget()
+        self._reasons = Reasons(self.state, self.placement.latest)
         batch, changes = self.ledger.seal()
         for name in changes.nodes.keys() - self.state.nodes.keys():
             self._dispatch.forget(name)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from datetime import timedelta
 
-from volery.topology.selection import Demand, Selection
+from volery.topology.selection import Demand, Selection, Shortfall
 from volery.topology.snapshot import Topology
 from volery_services.scheduler import facts
 from volery_services.scheduler.fit import Census, Fit, Kept, Plan, Slots
@@ -17,6 +17,7 @@ from volery_services.scheduler.searches import Searches
 
 _WAIT_FOR_ANOTHER_NODE_S = 30.0
 _VERDICTS_KEPT = 10_000
+_NOW = "now"
 
 
 class Finder:
@@ -49,13 +50,17 @@ class Finder:
         """Against the nodes that the task would wait for."""
         return Fit(self._state, job, kept, self._refused(job, task))
 
-    def find(self, job: Job, task: int, kept: Mapping[str, Kept]) -> Plan | Selection | None:
+    def find(self, fit: Fit, task: int) -> Plan | Selection | None:
         """A plan, or else hosts that were chosen for the task but have been taken since."""
-        if shunned := self._shunned(job, task):
-            outcome = self._find(Fit(self._state, job, kept, shunned), "elsewhere")
-            if outcome or self._refused(job, task):
+        if shunned := self._shunned(fit.job, task):
+            outcome = self._find(Fit(self._state, fit.job, fit.kept, shunned), "elsewhere")
+            if outcome or fit.barred:
                 return outcome
-        return self._find(Fit(self._state, job, kept), "now")
+        return self._find(fit, _NOW)
+
+    def shortfall(self, job: Job) -> Shortfall | None:
+        """Why the latest search among free hosts found none."""
+        return self.searches.last_shortfall((job.needs, _NOW))
 
     def first_freed(
         self, fit: Fit, purpose: str, nodes: Iterable[Node], rooms: Rooms, freed: Iterator[str]

@@ -47,8 +47,8 @@ class Fit:
         self.job = job
         self._state = state
         self._spec = job.spec
-        self._kept = kept or {}
-        self._barred = barred
+        self.kept = kept or {}
+        self.barred = barred
         replicas = job.running.values() if job.spec.service else ()
         self._replica_hosts = {attempt.ranks[0].host for attempt in replicas}
 
@@ -132,7 +132,7 @@ class Fit:
     def _allowed(self, node: Node, slots: int) -> int:
         if not slots or self._ruled_out(node):
             return 0
-        if self._kept and (kept := self._keeper(node)):
+        if self.kept and (kept := self._keeper(node)):
             return (
                 0 if self._spec.exclusive else min(slots, ranks_within(kept.spare, self.job.asked))
             )
@@ -140,8 +140,8 @@ class Fit:
 
     def _keeper(self, node: Node) -> Kept | None:
         if self._spec.exclusive:
-            return next(filter(None, map(self._kept.get, self._on_host(node))), None)
-        return self._kept.get(node.name)
+            return next(filter(None, map(self.kept.get, self._on_host(node))), None)
+        return self.kept.get(node.name)
 
     def _ruled_out(self, node: Node) -> str | None:
         for label, value in self._spec.require.items():
@@ -154,7 +154,7 @@ class Fit:
             return "out of service"
         if node.profile.host in self._replica_hosts:
             return "on a host that has a replica already"
-        return "where the task has just failed" if node.name in self._barred else None
+        return "where the task has just failed" if node.name in self.barred else None
 
     def _on_host(self, node: Node) -> Iterable[str]:
         return self._state.hosts[node.profile.host]

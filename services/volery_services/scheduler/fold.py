@@ -188,7 +188,7 @@ def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted) -> None
 def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
     task, ends = attempt.task, attempt.ends
     del job.running[task]
-    state.preemptible.pop(attempt.token, None)
+    state.let_go(attempt)
     if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
         state.head.usage[job.user].note_run(at - attempt.placed_at, job.limit_s)
     attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None

@@ -217,6 +217,12 @@ class Job:
     def has_task(self, task: int) -> bool:
         return task in self.indices and self.indices.position(task) < self.size
 
+    def waits_for_room(self, now: float) -> bool:
+        """Whether that is all that one of its tasks waits for."""
+        reruns = (setback for task, setback in self.setbacks.items() if task not in self.running)
+        is_ready = self.next_fresh is not None or any(s.not_before <= now for s in reruns)
+        return is_ready and self.startable > 0
+
     def waits_to_rerun(self, task: int) -> bool:
         return task in self.setbacks and task not in self.running
 

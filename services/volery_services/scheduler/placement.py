@@ -1,17 +1,19 @@
-"""A pass over the queue: in the policy's order, each task is placed or keeps nodes from others."""
+"""Takes the waiting tasks in the policy's order, and places them or makes room for them."""
 
 import heapq
 from collections.abc import Iterable, Set
+from typing import NamedTuple
 
 from volery_services.scheduler import facts
+from volery_services.scheduler.claims import Claims
 from volery_services.scheduler.finder import Finder
 from volery_services.scheduler.fit import Fit, Plan
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.order import Order, Standing
+from volery_services.scheduler.passes import Pass
 from volery_services.scheduler.preemption import Preemption
 from volery_services.scheduler.queue import Queue, Turn
-from volery_services.scheduler.reservations import Claim, Reservations
 from volery_services.scheduler.searches import Searches
 
 _PLACEMENTS_PER_PASS = 2_000
@@ -19,38 +21,13 @@ _PREEMPT_EVERY_S = 1.0
 _PREEMPT_FOR_JOBS = 100
 
 
-class Pass:
-    """It only proposes, so a dry run can use it too."""
+class _Place(NamedTuple):
+    """In line. The turns of one job stand alike, and its reruns go first."""
 
-    def __init__(
-        self, ledger: Ledger, finder: Finder, order: Order, claims: dict[int, Claim]
-    ) -> None:
-        self.finder = finder
-        self.order = order
-        self.reservations = Reservations(ledger, finder, order, claims)
-        self._state = ledger.state
-
-    def propose(self, job: Job, task: int) -> Plan | None:
-        reservations = self.reservations
-        if not self.finder.could_fit(job):
-            return None
-        if reservations.is_behindhand:
-            unhindered = Fit(self._state, job)
-            if not unhindered.enough(self._state.open_for(job), unhindered.now):
-                reservations.block(job, task)
-                return None
-            reservations.catch_up()
-        kept = reservations.kept_from(job)
-        outcome = reservations.claimed_plan(job, kept) or self.finder.find(job, task, kept)
-        if isinstance(outcome, Plan):
-            return outcome
-        reservations.block(job, task, outcome)
-        return None
-
-    def fit_for(self, job: Job, task: int) -> Fit:
-        """With all that the tasks before it keep."""
-        self.reservations.catch_up()
-        return self.finder.fit_for(job, task, self.reservations.kept_from(job))
+    standing: Standing
+    is_fresh: bool
+    task: int
+    turn: Turn
 
 
 class Placement:
@@ -60,67 +37,61 @@ class Placement:
         self._ledger = ledger
         self._state = ledger.state
         self._finder = Finder(ledger, self.searches)
-        self._claims: dict[int, Claim] = {}
-        self._indulged = 0
+        self._claims = Claims(ledger, self._finder)
         self._preempt_at = 0.0
-        self.latest = Pass(ledger, self._finder, self._order(()), self._claims)
+        order = Order(ledger.state, ledger.rules, ledger.now, waiting=(), indulged=0)
+        self.latest = Pass(ledger, self._finder, self._claims, order)
         ledger.observers += [self.queue.observe, self._finder.observe, self._observe]
 
     def run(self) -> bool:
         """Make one pass, and say whether it stopped short of the end."""
-        state, now = self._state, self._ledger.now
-        may_preempt = (
-            bool(state.preemptible)
-            and self._ledger.rules.policy.preempt
-            and now >= self._preempt_at
-        )
-        if state.head.unaccounted or not (state.open or may_preempt):
+        may_preempt = self._is_time_to_preempt()
+        if self._state.head.unaccounted or not (self._state.open or may_preempt):
             return False
-        if may_preempt:
-            self._preempt_at = now + _PREEMPT_EVERY_S
-        turns = self.queue.heads(now)
+        turns = self.queue.heads(self._ledger.now)
         order = self._order(turn.job for turn in turns)
-        self.latest = Pass(self._ledger, self._finder, order, self._claims)
-        line = [(order.standing(turn.job), _reruns_first(turn), turn) for turn in turns]
+        self.latest = Pass(self._ledger, self._finder, self._claims, order)
+        line = list(map(self._place_of, turns))
         heapq.heapify(line)
         placed = 0
-        while line and (may_preempt or (state.open and not self.latest.reservations.leave_nothing)):
-            if placed >= _PLACEMENTS_PER_PASS:
-                return True
-            standing, _, turn = heapq.heappop(line)
-            # What has been placed meanwhile may have lowered its standing, or used up its job.
-            is_current = not placed or (
-                self.queue.head(turn.lane) == turn and order.standing(turn.job) <= standing
-            )
-            if is_current and not self._serve(turn, standing):
-                may_preempt = may_preempt and not self._preempt_for(turn)
-                continue
-            placed += is_current
+        while line and (may_preempt or self.latest.has_room):
+            standing, *_, turn = heapq.heappop(line)
+            if not placed or self._still_stands(turn, standing):
+                if not (plan := self.latest.propose(turn.job, turn.task)):
+                    may_preempt = may_preempt and not self._preempt_for(turn)
+                    continue
+                self._commit(turn, plan, standing)
+                if (placed := placed + 1) == _PLACEMENTS_PER_PASS:
+                    return True
             if following := self.queue.head(turn.lane):
-                heapq.heappush(
-                    line, (order.standing(following.job), _reruns_first(following), following)
-                )
+                heapq.heappush(line, self._place_of(following))
         return False
 
     def dry_pass(self, waiting: Iterable[Job]) -> Pass:
         """One that leaves no trace, and makes its searches at once."""
         finder = Finder(self._ledger, Searches(self.searches.topology, all_inline=True))
-        return Pass(self._ledger, finder, self._order(waiting), dict(self._claims))
+        claims = Claims(self._ledger, finder, known=self._claims)
+        return Pass(self._ledger, finder, claims, self._order(waiting))
 
     def has_room(self, job: Job, barred: Set[str]) -> bool:
         return any(map(Fit(self._state, job, barred=barred).now, self._state.open.values()))
 
     def _order(self, waiting: Iterable[Job]) -> Order:
-        return Order(self._state, self._ledger.rules, self._ledger.now, waiting, self._indulged)
+        ledger = self._ledger
+        return Order(ledger.state, ledger.rules, ledger.now, waiting, self.latest.order.indulged)
 
-    def _observe(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Submitted):
-            self._preempt_at = 0
+    def _place_of(self, turn: Turn) -> _Place:
+        standing = self.latest.order.standing(turn.job)
+        return _Place(standing, turn.task not in turn.job.setbacks, turn.task, turn)
 
-    def _serve(self, turn: Turn, standing: Standing) -> bool:
+    def _still_stands(self, turn: Turn, standing: Standing) -> bool:
+        """What has been placed meanwhile may have used up its job, or its user's share."""
+        return (
+            self.queue.head(turn.lane) == turn and self.latest.order.standing(turn.job) <= standing
+        )
+
+    def _commit(self, turn: Turn, plan: Plan, standing: Standing) -> None:
         job, ledger = turn.job, self._ledger
-        if not (plan := self.latest.propose(job, turn.task)):
-            return False
         fixed_s = None if job.spec.grace is None else job.spec.grace.total_seconds()
         ledger.record(
             facts.Placed(
@@ -133,21 +104,29 @@ class Placement:
                 measured_at=plan.measured_at,
             )
         )
-        self.latest.reservations.note(job, plan)
+        self.latest.note_placed(job, plan)
         self.latest.order.recount(job, standing)
-        self._indulged = self.latest.order.indulged
+
+    def _observe(self, fact: facts.Fact) -> None:
+        if isinstance(fact, facts.Submitted) and self._state.has_victims_for(fact.spec.priority):
+            self._preempt_at = 0
+
+    def _is_time_to_preempt(self) -> bool:
+        now = self._ledger.now
+        if (
+            not (self._state.preemptible and self._ledger.rules.policy.preempt)
+            or now < self._preempt_at
+        ):
+            return False
+        self._preempt_at = now + _PREEMPT_EVERY_S
         return True
 
     def _preempt_for(self, turn: Turn) -> bool:
-        if not self._finder.could_fit(turn.job) or not self._state.can_be_preempted_for(turn.job):
+        job = turn.job
+        if not (self._state.has_victims_for(job.spec.priority) and self._finder.could_fit(job)):
             return False
-        tasks = sum(job.startable for job in self.queue.jobs_in(turn.lane, _PREEMPT_FOR_JOBS))
-        preemption = Preemption(self._ledger, self.latest.fit_for(turn.job, turn.task))
+        tasks = sum(alike.startable for alike in self.queue.jobs_in(turn.lane, _PREEMPT_FOR_JOBS))
+        preemption = Preemption(self._ledger, self.latest.fit_for(job, turn.task))
         if is_coming := preemption.make_room(self._finder, tasks):
-            self._claims.pop(turn.job.id, None)  # Other nodes may be free sooner now.
+            self._claims.drop(job)  # Other nodes may be free sooner now.
         return is_coming
-
-
-def _reruns_first(turn: Turn) -> tuple[bool, int]:
-    """It also tells apart the turns of one job, which stand alike."""
-    return turn.task not in turn.job.setbacks, turn.task

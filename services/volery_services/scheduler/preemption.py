@@ -19,12 +19,9 @@ class Preemption:
         self._ledger = ledger
         self._state = state = ledger.state
         self._fit = fit
-        running, priority = state.preemptible.values(), fit.job.spec.priority
+        running = [attempt for alike in state.preemptible.values() for attempt in alike.values()]
         self._leaving = [attempt for attempt in running if attempt.stopping]
-        self._victims = sorted(
-            (a for a in running if not a.stopping and state.jobs[a.job].spec.priority < priority),
-            key=self._worth,
-        )
+        self._victims = sorted(filter(self._may_evict, running), key=self._worth)
         self._rooms = Rooms(state)
         self._slots = fit.given(self._rooms)
         for attempt in self._leaving:
@@ -71,13 +68,7 @@ class Preemption:
         """Evict until so many ranks fit, or evict nothing if they never would."""
         state, job = self._state, self._fit.job
         here = (a for name in state.hosts[node.profile.host] for a in state.attempts_on(name))
-        chosen = {
-            a.token: a
-            for a in here
-            if a.token in state.preemptible
-            and not a.stopping
-            and state.jobs[a.job].spec.priority < job.spec.priority
-        }
+        chosen = {attempt.token: attempt for attempt in filter(self._may_evict, here)}
         for victim in chosen.values():
             self._rooms.charge_for(victim, -1)
         is_enough = self._slots(node) >= ranks
@@ -88,6 +79,11 @@ class Preemption:
                 attempts.stop(
                     self._ledger, victim, Blame(Fault.EVICTION, f"preempted by job {job.id}")
                 )
+
+    def _may_evict(self, attempt: Attempt) -> bool:
+        spec = self._state.jobs[attempt.job].spec
+        is_lower = spec.priority < self._fit.job.spec.priority
+        return spec.preemptible and is_lower and not attempt.stopping
 
     def _worth(self, attempt: Attempt) -> tuple[int, float]:
         """Among equal priorities, the youngest has the least to lose."""

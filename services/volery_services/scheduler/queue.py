@@ -74,13 +74,6 @@ class Queue:
         self._lanes.pop(lane, None)
         return None
 
-    @staticmethod
-    def has_turn(job: Job, now: float) -> bool:
-        """Whether room is all that one of its tasks waits for."""
-        reruns = (s for task, s in job.setbacks.items() if task not in job.running)
-        is_ready = job.next_fresh is not None or any(s.not_before <= now for s in reruns)
-        return is_ready and job.startable > 0
-
     def jobs_in(self, lane: Hashable, most: int) -> Iterator[Job]:
         """Oldest first."""
         tickets = heapq.nsmallest(most, self._lanes.get(lane, ()))

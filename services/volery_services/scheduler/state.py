@@ -77,7 +77,8 @@ class State:
         """Of the nodes that have ranks."""
         self.holders: dict[str, dict[str, None]] = {}
         """By the digest of sent files, the nodes that have them cached."""
-        self.preemptible: dict[str, Attempt] = {}
+        self.preemptible: dict[int, dict[str, Attempt]] = {}
+        """The attempts that may be evicted, by priority and token."""
 
     def job(self, job_id: int) -> Job:
         if job := self.jobs.get(job_id):
@@ -100,9 +101,8 @@ class State:
     def usage_of(self, user: str) -> Usage:
         return self.head.usage.get(user) or Usage()
 
-    def can_be_preempted_for(self, job: Job) -> bool:
-        others = {attempt.job for attempt in self.preemptible.values()}
-        return any(self.jobs[other].spec.priority < job.spec.priority for other in others)
+    def has_victims_for(self, priority: int) -> bool:
+        return any(lower < priority for lower in self.preemptible)
 
     def open_for(self, job: Job) -> Iterator[Node]:
         """The open nodes that have the special resources that the job asks for."""
@@ -174,7 +174,7 @@ class State:
     def occupy(self, attempt: Attempt) -> None:
         job = self.jobs[attempt.job]
         if job.spec.preemptible:
-            self.preemptible[attempt.token] = attempt
+            self.preemptible.setdefault(job.spec.priority, {})[attempt.token] = attempt
         for number, rank in enumerate(attempt.ranks):
             if rank.end is None:
                 self.loads[rank.node].ranks[attempt.key(number)] = (attempt, number)
@@ -192,6 +192,13 @@ class State:
             if not self.exclusive[rank.host]:
                 del self.exclusive[rank.host]
         self._charge(rank.node, job, -1)
+
+    def let_go(self, attempt: Attempt) -> None:
+        """Call when an attempt is over."""
+        priority = self.jobs[attempt.job].spec.priority
+        alike = self.preemptible.get(priority, {})
+        if alike.pop(attempt.token, None) and not alike:
+            del self.preemptible[priority]
 
     def count_use(self, user: str, cpus: float, at: float) -> None:
         usage = self.head.usage.get(user) or self.head.usage.setdefault(user, Usage(at=at))
