@@ -60,6 +60,10 @@ class Graph(Request):
         settled["submit_path"] = job.submit_path or self.submit_path
         return JobSpec.model_construct(**dict(job) | settled)
 
+    def label_at(self, place: int) -> str:
+        name = self.jobs[place].name
+        return f"job {name}" if name else f"job number {place + 1} of the list"
+
     def order(self) -> list[int]:
         """The places of the jobs in the list, each after its parents and otherwise as listed."""
         parents = self._parents()
@@ -85,5 +89,5 @@ class Graph(Request):
             for name in job.named_parents:
                 if uses[name] != 1:
                     cause = "is the name of several jobs" if uses[name] else "is no job's name"
-                    raise ValueError(f"job {job.name or place + 1}: its parent {name!r} {cause}")
+                    raise ValueError(f"{self.label_at(place)}: its parent {name!r} {cause}")
         return [[places[name] for name in job.named_parents] for job in self.jobs]

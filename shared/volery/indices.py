@@ -10,7 +10,7 @@ from typing import Self
 from volery import limits
 
 _RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", re.ASCII)
-_MOST_TO_SORT = 100_000
+_MOST_TO_SORT = 1_000
 
 
 class Indices:
@@ -26,13 +26,19 @@ class Indices:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read `0-15`, `0,6,16-32` or `0-15:4`. An index that is named twice counts once."""
-        ranges = sorted((_parse_range(part) for part in text.split(",")), key=lambda r: r.start)
+        ranges: list[range] = []
+        for span in sorted(map(_parse_range, text.split(",")), key=lambda span: span.start):
+            if ranges and ranges[-1].step == span.step == 1 and span.start < ranges[-1].stop:
+                ranges[-1] = range(ranges[-1].start, max(ranges[-1].stop, span.stop))
+            else:
+                ranges.append(span)
         count = sum(map(len, ranges))
         if count > limits.TASKS_PER_JOB:
             raise ValueError(f"{count:,} tasks are over the limit of {limits.TASKS_PER_JOB:,}")
         if any(left[-1] >= right.start for left, right in itertools.pairwise(ranges)):
             if count > _MOST_TO_SORT:
-                raise ValueError(f"ranges may not overlap in an array over {_MOST_TO_SORT:,} tasks")
+                where = f"in an array of over {_MOST_TO_SORT:,} tasks"
+                raise ValueError(f"a range with a step may not overlap another {where}")
             return cls.of(set().union(*ranges))
         return cls(ranges)
 

@@ -109,6 +109,7 @@ _CONFLICTS = (
     ("service", "ranks"),
     ("service", "nodes"),
     ("service", "retries"),
+    ("service", "preemptible"),
 )
 _NEEDS = (
     ("replicas", "service"),
@@ -258,8 +259,13 @@ class JobSpec(Request):
         return bool(self.array or self.line_count)
 
     @property
+    def awaited(self) -> set[int]:
+        """The parents that must end before any task starts."""
+        return {*self.after, *self.after_any, *self.after_failure}
+
+    @property
     def parents(self) -> set[int]:
-        return {*self.after, *self.after_any, *self.after_failure, *self.after_each}
+        return self.awaited.union(self.after_each)
 
     @property
     def millicpus(self) -> int:

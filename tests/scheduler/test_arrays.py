@@ -99,6 +99,17 @@ def test_endless_causes_of_failure_are_lumped_together(cluster_of):
     )
 
 
+def test_success_is_never_among_the_other_causes(cluster_of):
+    bench = cluster_of("a")
+    job = bench.submit(array="1-210")
+    for task in range(1, 211):
+        bench.end(job, task, code=task)
+    bench.ask("retry", id=job)
+    run_all(bench, job)
+
+    assert bench.status(job).exit_code == 0
+
+
 def test_cancelled_indices_stop_or_never_run_and_the_others_go_on(cluster_of):
     bench = cluster_of("a", cpus=2)
     job = bench.submit(array="0-18:2", retries=1)
@@ -140,7 +151,8 @@ def test_millions_of_tasks_are_cancelled_and_skipped_without_an_object_each(clus
         "scheduled": 1,
         "queued": 7_999_999,
     }
-    assert list(bench.state.jobs[job].running) == [2_000_000]
+    bench.end(job, 2_000_000)
+    assert sum(map(len, bench.state.jobs[job].table.pages.values())) < 10_000
 
 
 def test_retry_reruns_only_the_failures_under_the_same_id(cluster_of):

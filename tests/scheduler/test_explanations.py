@@ -102,6 +102,18 @@ def test_a_gang_that_is_wider_than_the_cluster_is_told_so(cluster_of, spec, caus
     assert f"ended: {cause} (nodes: 2 free)" in plan(cluster_of("a", "b", cpus=2), **spec).reason
 
 
+def test_a_plan_says_that_a_job_would_preempt_and_evicts_nobody(cluster_of):
+    bench = cluster_of("a")
+    low = bench.submit(time="1d", preemptible=True)
+    told = plan(bench, priority=1)
+
+    assert (minutes_until(bench, told), told.expectation) == (
+        0,
+        "once preempted tasks have stopped",
+    )
+    assert not bench.attempt(low).stopping
+
+
 def test_a_plan_knows_of_distances_and_dependencies(cluster_of):
     bench = cluster_of()
     racks(bench, 60, 60)

@@ -133,6 +133,40 @@ def test_retry_revives_what_was_cancelled_for_the_failure_and_nothing_else(clust
     assert {bench.status(job).state for job in (unwanted, doomed)} == {"cancelled"}
 
 
+def test_dependants_that_have_not_started_wait_again_for_a_parent_that_is_retried(cluster_of):
+    bench = cluster_of("a")
+    parent = bench.submit()
+    always, rescue = (bench.submit(gpus=1, **{kind: [parent]}) for kind in KINDS[1:3])
+    bench.end(parent, code=1)
+    bench.ask("retry", id=parent)
+    bench.join("b", cpus=2, gpus=2)
+    assert [attempt.job for attempt in bench.running()] == [parent]
+
+    bench.end(parent)
+    assert (bench.nodes_of(always), bench.status(rescue).state) == (["b"], "cancelled")
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"jobs": [named("a")] * 200, "submit_path": "x" * 200_000}, "the jobs are over 32 MiB"),
+        (
+            {
+                "jobs": [
+                    named("a", array="1-9999999"),
+                    *[named("b", array="1-9999999", after_each=["a"])] * 4,
+                ]
+            },
+            "after_each: one request may have 30,000,000",
+        ),
+    ],
+    ids=["bytes", "tasks"],
+)
+def test_a_small_request_cannot_grow_without_bound(cluster_of, request_, message):
+    with pytest.raises(VoleryError, match=message):
+        cluster_of().ask("graph", **request_)
+
+
 def test_a_parent_is_kept_until_its_dependants_have_ended(cluster_of):
     bench = cluster_of("a", rules=Rules(keep_jobs_s=10))
     parent = bench.submit()

@@ -150,6 +150,16 @@ def test_a_flood_does_not_hold_up_a_colleague(cluster_of, as_array, age_h, cpus)
     assert len(play(bench, lambda: bench.nodes_of(colleague))) - cpus <= 5
 
 
+def test_nor_does_an_overdue_flood_take_back_the_node_that_is_kept_for_a_colleague(cluster_of):
+    bench = cluster_of("a", "b", cpus=4)
+    for _ in range(300):
+        bench.submit()
+    play(bench, lambda: len(bench.state.ended) >= 80)
+    colleague = bench.submit("bob", cpus=4)
+
+    assert len(play(bench, lambda: bench.nodes_of(colleague))) <= 3 * 8
+
+
 def test_nor_do_two_floods_that_are_long_overdue(cluster_of):
     bench = cluster_of("a", cpus=2)
     for user in ["alice", "bob"] * 40:
@@ -273,6 +283,40 @@ def test_room_is_made_for_a_whole_array_or_gang_at_once(cluster_of, urgent, evic
         bench.wait(5)
 
     assert (bench.status(job).tasks["queued"], stopping(bench)) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "urgent", [{"cpus": 2, "array": "0-3"}, {"ranks": 8}, {"nodes": 2, "cpus": 4}]
+)
+@pytest.mark.parametrize("time", [None, "1m"])
+def test_the_evicted_do_not_take_back_room_that_is_still_being_made(cluster_of, urgent, time):
+    bench = cluster_of("a", "b", "c", cpus=4)
+    low = bench.submit(array="0-999", preemptible=True, time=time)
+    job = bench.submit("bob", priority=1, **urgent)
+    for _ in range(8):
+        bench.obey_stop(*stopping(bench)[0])
+        bench.wait(0.6)
+
+    assert (bench.status(job).tasks["queued"], stopping(bench)) == (0, [])
+    assert len(bench.state.jobs[low].running) == 4
+
+
+def test_a_gang_that_is_evicted_makes_room_on_all_its_nodes(cluster_of):
+    bench = cluster_of("a", "b", "c")
+    gang = bench.submit(nodes=2, priority=-1, preemptible=True)
+    bench.submit(preemptible=True)
+    bench.submit(array="0-1", priority=1)
+
+    assert stopping(bench) == [(gang, 0)]
+
+
+def test_a_job_ages_although_a_preemptible_one_like_it_does_not(cluster_of):
+    bench = cluster_of("a")
+    bench.submit("bob", array="0-999", priority=1)
+    bench.submit(preemptible=True)
+    plain = bench.submit()
+
+    assert len(play(bench, lambda: bench.nodes_of(plain), run_s=HOUR)) < 10
 
 
 def test_a_policy_without_preempt_evicts_nothing(cluster_of):

@@ -85,11 +85,12 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("a.swf", b"; nothing\n", "has no job"),
         ("a.swf", SMALL[:-10].encode(), "line 6: expected 18 numbers"),
         ("a.swf", line("nan", 1, 1).encode(), "line 1: field 2 is 'nan', not a number"),
+        ("a.swf", line("1e20", 1, 1).encode(), "line 1: field 2 is over"),
         ("a.swf", b"1 " * 100_000, "line 1: the limit is"),
         ("a.swf.gz", SMALL.encode(), "not a whole gzip file"),
         ("a.swf.gz", gzip.compress(SMALL.encode())[:-12], "not a whole gzip file"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_trace_is_refused_with_its_place(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

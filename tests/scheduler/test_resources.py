@@ -49,6 +49,17 @@ def test_a_node_that_rejoins_smaller_takes_nothing_until_its_work_has_shrunk(clu
     assert bench.nodes_of(job, 3)
 
 
+def test_a_host_stays_reserved_when_its_node_comes_back_under_another_host_name(cluster_of):
+    bench = cluster_of("a", cpus=4)
+    job = bench.submit(exclusive=True)
+    bench.join("a", cpus=4, host="renamed")
+    other = bench.submit()
+    assert not bench.nodes_of(other)
+
+    bench.end(job)
+    assert bench.nodes_of(other)
+
+
 @pytest.mark.parametrize("policy", ["default", "default+pack"])
 def test_plain_work_goes_to_gpu_nodes_last(cluster_of, policy):
     bench = cluster_of(*(f"gpu{n}" for n in range(20)), policy=policy, cpus=2, gpus=1)

@@ -16,6 +16,7 @@ _SUBMITTED, _RUN, _CPUS_GIVEN, _CPUS_ASKED, _TIME_ASKED, _USER = 1, 3, 4, 7, 8, 
 _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([1-9][0-9]{0,8})\b")
 _LINE_CHARACTERS = 10_000
 _LINES = 10_000_000
+_LARGEST = 1e11
 _LONGEST_S = 10 * 365 * 86400
 
 
@@ -79,4 +80,6 @@ def _job(fields: list[str]) -> Recorded | None:
 def _number(fields: list[str], at: int) -> float:
     if not re.fullmatch(r"[-+]?[0-9]{1,15}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", fields[at]):
         raise ValueError(f"field {at + 1} is {fields[at]!r:.40}, not a number")
-    return float(fields[at])
+    if (number := float(fields[at])) > _LARGEST:
+        raise ValueError(f"field {at + 1} is over {_LARGEST:g}")
+    return number

@@ -1,61 +1,79 @@
 """How jobs enter the state, alone or as a graph, and how long ended ones are kept."""
 
-from collections.abc import Mapping
-
 from volery import limits
 from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
+from volery.units import Size
 from volery_services.scheduler import dependencies, facts
 from volery_services.scheduler.jobs import size_of
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
 
 _FORGOTTEN_PER_BATCH = 5_000
-_TASKS_PER_GRAPH = 10 * limits.TASKS_PER_JOB
+_GRAPH_BYTES = 32 * limits.MIB
+_FOLLOWED_TASKS = 30_000_000
 
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
     if known := _known(ledger.state, user, spec):
         return known
-    check(ledger.state, spec, pending={})
+    Intake(ledger.state).add(spec)
     return _enter(ledger, user, spec)
 
 
 def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
     """Nothing is recorded until every job has passed. The ids are in the order of the request."""
-    state, ids = ledger.state, [0] * len(graph.jobs)
+    intake, ids = Intake(ledger.state), [0] * len(graph.jobs)
     named: dict[str, int] = {}
-    pending: dict[int, JobSpec] = {}
     for place in graph.order():
         spec = graph.spec_at(place, named)
-        if not (job_id := _known(state, user, spec)):
-            try:
-                check(state, spec, pending)
-            except VoleryError as error:
-                raise VoleryError(error.code, f"job {spec.name or place + 1}: {error}") from None
-            job_id = state.head.last_job + len(pending) + 1
-            pending[job_id] = spec
+        try:
+            job_id = _known(ledger.state, user, spec) or intake.add(spec)
+        except VoleryError as error:
+            raise VoleryError(error.code, f"{graph.label_at(place)}: {error}") from None
         ids[place] = named[spec.name or ""] = job_id
-    if (tasks := sum(map(size_of, pending.values()))) > _TASKS_PER_GRAPH:
-        message = f"{tasks:,} tasks are over the limit of {_TASKS_PER_GRAPH:,} for one graph"
-        raise VoleryError("too_large", message)
-    for spec in pending.values():
+    for spec in intake.pending.values():
         _enter(ledger, user, spec)
     return ids
 
 
-def check(state: State, spec: JobSpec, pending: Mapping[int, JobSpec]) -> None:
-    if len(state.jobs) - len(state.ended) + len(pending) >= limits.UNFINISHED_JOBS:
-        raise VoleryError("too_large", f"the queue is full: {limits.UNFINISHED_JOBS:,} jobs")
-    # It may have grown since it was sent: overlapping ranges of an array are spelled out.
-    limits.check_request_size(len(spec.model_dump_json(exclude_defaults=True).encode()))
-    if spec.parents:
-        dependencies.check(state, spec, pending)
-    if isinstance(spec.near, int):
-        state.job(spec.near)
-    elif spec.near and not state.host_named(spec.near):
-        raise VoleryError("not_found", f"near: there is no host, node or address {spec.near!r}")
+class Intake:
+    """Checks the new jobs of one request, each alone and all together."""
+
+    def __init__(self, state: State) -> None:
+        self.pending: dict[int, JobSpec] = {}
+        self._state = state
+        self._bytes = 0
+        self._followed = 0
+
+    def add(self, spec: JobSpec) -> int:
+        """Gives the id that the job will have."""
+        state = self._state
+        self._check_sizes(spec)
+        if spec.parents:
+            dependencies.check(state, spec, self.pending)
+        if isinstance(spec.near, int):
+            state.job(spec.near)
+        elif spec.near and not state.host_named(spec.near):
+            raise VoleryError("not_found", f"near: there is no host, node or address {spec.near!r}")
+        self.pending[job_id := state.head.last_job + len(self.pending) + 1] = spec
+        return job_id
+
+    def _check_sizes(self, spec: JobSpec) -> None:
+        unfinished = len(self._state.jobs) - len(self._state.ended) + len(self.pending)
+        if unfinished >= limits.UNFINISHED_JOBS:
+            raise VoleryError("too_large", f"the queue is full: {limits.UNFINISHED_JOBS:,} jobs")
+        # It may have grown since it was sent: by its graph's PATH, or by ranges spelled out.
+        limits.check_request_size(size := len(spec.model_dump_json(exclude_defaults=True).encode()))
+        self._bytes += size
+        self._followed += size_of(spec) * len(set(spec.after_each)) if spec.after_each else 0
+        if self._bytes > _GRAPH_BYTES:
+            limit = Size(_GRAPH_BYTES)
+            raise VoleryError("too_large", f"with their folder and PATH, the jobs are over {limit}")
+        if self._followed > _FOLLOWED_TASKS:
+            limit_words = f"one request may have {_FOLLOWED_TASKS:,} tasks times parents"
+            raise VoleryError("too_large", f"after_each: {limit_words}")
 
 
 def forget_old_jobs(ledger: Ledger) -> None:

@@ -100,10 +100,9 @@ class Claims:
         """Not if its nodes have left, nor if they are free and have turned out too far apart."""
         if self._finder.shortfall(fit.job) and fit.plan(claim.selection, fit.now):
             return False
-        nodes = self._state.nodes
-        return all(
-            name in nodes
-            and nodes[name].profile.host in claim.selection.ranks_on
-            and fit.once_drained(nodes[name]) >= ranks
-            for name, ranks in claim.nodes.items()
-        ) and all(host in self._state.hosts for host in claim.selection.ranks_on)
+        nodes = [self._state.nodes[name] for name in claim.nodes if name in self._state.nodes]
+        return (
+            len(nodes) == len(claim.nodes)
+            and {node.profile.host for node in nodes} == claim.selection.ranks_on.keys()
+            and all(fit.once_drained(node) >= claim.nodes[node.name] for node in nodes)
+        )

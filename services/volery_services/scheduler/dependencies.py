@@ -16,7 +16,7 @@ def check(state: State, spec: JobSpec, pending: Mapping[int, JobSpec]) -> None:
     """`pending` are the jobs of the same request that come before this one."""
     parents = {job: pending.get(job) or state.job(job).spec for job in sorted(spec.parents)}
     own = indices_of(spec)
-    for job in spec.after_each:
+    for job in sorted(set(spec.after_each)):
         if parents[job].service:
             raise VoleryError("invalid", "after_each: a service's replicas never complete")
         if missing := len(own) - len(own.intersection(indices_of(parents[job]))):

@@ -7,6 +7,7 @@ from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.order import Standing
 from volery_services.scheduler.placement import Placement
+from volery_services.scheduler.preemption import Preemption
 from volery_services.scheduler.reasons import Reasons
 from volery_services.scheduler.rooms import Basis
 
@@ -27,6 +28,7 @@ class DryRun:
     def __init__(self, ledger: Ledger, placement: Placement, job: Job) -> None:
         self._state, self._now = ledger.state, ledger.now
         self._queue = placement.queue
+        self._preempts = ledger.rules.policy.preempt
         self._job = job
         turns = self._queue.heads(ledger.now)
         self._pass = placement.dry_pass([job, *(turn.job for turn in turns)])
@@ -58,7 +60,7 @@ class DryRun:
                 expectation="at once",
             )
         ahead = self._ahead() if self._pass.finder.could_fit(job) else []
-        start, expectation = self._expected_start([other for _, other in ahead])
+        start, expectation = self._by_preempting(fit) or self._expected_start(ahead)
         return Explanation(
             state=state,
             reason=reasons.against(fit),
@@ -92,10 +94,16 @@ class DryRun:
             id=other.id, name=other.name, user=other.user, waiting=other.idle_tasks, cause=cause
         )
 
-    def _expected_start(self, ahead: list[Job]) -> tuple[float | None, str]:
+    def _by_preempting(self, fit: Fit) -> tuple[float, str] | None:
+        if self._preempts and self._state.has_victims_for(self._job.spec.priority):
+            chosen = Preemption(self._state, self._pass.finder, fit, tasks=1)
+            return (self._now, "once preempted tasks have stopped") if chosen.nodes else None
+        return None
+
+    def _expected_start(self, ahead: list[tuple[Standing, Job]]) -> tuple[float | None, str]:
         if not self._pass.finder.could_fit(self._job):
             return None, "not until a node that suits it is in service"
-        tasks = [(other, self._tasks_before(other)) for other in ahead]
+        tasks = [(other, self._tasks_before(other)) for _, other in ahead]
         if sum(count for _, count in tasks) >= _MOST_AHEAD:
             return None, f"{_MOST_AHEAD:,} tasks or more go before it"
         if not ahead and (hold := self._pass.hold_of(self._job)):
@@ -105,7 +113,7 @@ class DryRun:
         else:
             start = forecast.start_of(self._state, self._job, tasks, self._now)
         if start is None:
-            return None, "services that go before it take its room"
+            return None, "too much goes before it to tell"
         at, basis = start
         return None if basis is Basis.NOTHING else at, _EXPECTATIONS[basis]
 

@@ -1,5 +1,6 @@
 """Finds the nodes for one task: now, or as soon as they come free."""
 
+import copy
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -28,6 +29,12 @@ class Finder:
         self._preference = Preference(ledger.state, ledger.rules.policy.pack)
         self._surveyed: Topology | None = None
         self._could_fit: dict[Hashable, bool] = {}
+
+    def dry(self) -> "Finder":
+        """One whose searches are its own, and are made at once."""
+        finder = copy.copy(self)
+        finder.searches = Searches(self.searches.topology, all_inline=True)
+        return finder
 
     def observe(self, fact: facts.Fact) -> None:
         if isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
@@ -95,13 +102,24 @@ class Finder:
         nodes = list(filter(fit.now, self._state.open_for(job)))
         if fit.enough(nodes, fit.now):
             nodes.sort(key=lambda node: preference.key(job, node))
-        if (remoteness := preference.remoteness(job)) and (enough := fit.enough(nodes, fit.now)):
-            nearest = [n for n in nodes if remoteness[n.name] <= remoteness[enough[-1].name]]
-            selection = self.choose(fit, by_data := f"{purpose}, by its data", nearest, fit.now)
-            if not self.searches.last_shortfall((job.needs, by_data)):
-                return selection and (fit.plan(selection, fit.now) or selection)
-        selection = self.choose(fit, purpose, nodes, fit.now)
+        selection = (
+            self._by_its_data(fit, purpose, nodes)
+            if job.spec.prefer_data
+            else self.choose(fit, purpose, nodes, fit.now)
+        )
         return selection and (fit.plan(selection, fit.now) or selection)
+
+    def _by_its_data(self, fit: Fit, purpose: str, nodes: list[Node]) -> Selection | None:
+        """Among the nearest of the sorted nodes that will do, unless those are too far apart."""
+        remoteness, narrowed = self._preference.remoteness(fit.job), f"{purpose}, by its data"
+        if enough := fit.enough(nodes, fit.now):
+            nearest = [
+                node for node in nodes if remoteness[node.name] <= remoteness[enough[-1].name]
+            ]
+            selection = self.choose(fit, narrowed, nearest, fit.now)
+            if not self.searches.last_shortfall((fit.job.needs, narrowed)):
+                return selection
+        return self.choose(fit, purpose, nodes, fit.now)
 
     def _shunned(self, job: Job, task: int) -> set[str]:
         shunned = set(dict(job.setbacks[task].failed_on)) if task in job.setbacks else set()

@@ -4,7 +4,6 @@ import numpy as np
 
 from volery.indices import Indices
 from volery.protocol import Cause, Condition
-from volery.spec import JobSpec
 from volery.status import JobState
 from volery_services.scheduler import facts, gates, resources
 from volery_services.scheduler.jobs import Attempt, Job, Moment, Rank, size_of
@@ -50,16 +49,12 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
 
 def _submit(state: State, fact: facts.Submitted, at: float) -> None:
     spec, now = fact.spec, Moment(at, state.head.turnovers)
-    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, _awaited_by(spec))
+    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, spec.awaited)
     if spec.after_each:
         job.table.set_all(job.table.having(job.size, READY), BLOCKED)
         job.advance()
     state.add_job(job)
     state.head.last_job = fact.job
-
-
-def _awaited_by(spec: JobSpec) -> set[int]:
-    return {*spec.after, *spec.after_any, *spec.after_failure}
 
 
 def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> None:
@@ -71,7 +66,8 @@ def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> Non
         case facts.ParentEnded():
             job.awaited.remove(fact.parent)
         case facts.GatesUpdated():
-            gates.update(job, [state.jobs[parent] for parent in job.spec.after_each], fact.task)
+            parents = [state.jobs[parent] for parent in sorted(set(job.spec.after_each))]
+            gates.update(job, parents, fact.task)
         case facts.Abandoned():
             job.abandoned = fact.ending
             job.awaited.clear()
@@ -111,7 +107,10 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
     job.table.reopen(lambda ending: ending.is_undone_by(fact.origins), to)
     job.advance(back_to=0)
     if job.started_at is None:
-        job.awaited = _awaited_by(job.spec)
+        job.awaited = job.spec.awaited
+    for child in state.children_of(job):
+        if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
+            child.awaited.add(job.id)
     job.abandoned = job.ended_at = None
     job.retry_key = fact.key or job.retry_key
     state.ended.pop(job.id, None)

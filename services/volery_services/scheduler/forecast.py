@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from volery_services.scheduler.fit import Census, Fit
 from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.rooms import Basis, Timeline
 from volery_services.scheduler.state import State
+
+_MOST_STEPS = 200_000
 
 
 @dataclass
@@ -17,26 +20,48 @@ class _Waiting:
     census: Census
 
 
+class _Line:
+    """Jobs only ever leave it, so each node's search for a taker goes on from where it stopped."""
+
+    def __init__(self, waiting: list[_Waiting]) -> None:
+        self.steps = 0
+        self._waiting = waiting
+        self._front = 0
+        self._reached: dict[str, int] = {}
+
+    def first_for(self, node: Node) -> _Waiting | None:
+        while not self._waiting[self._front].tasks:
+            self._front += 1
+        for at in range(max(self._reached.get(node.name, 0), self._front), len(self._waiting)):
+            self.steps += 1
+            self._reached[node.name] = at
+            if self._waiting[at].tasks and self._waiting[at].fit.once_drained(node):
+                return self._waiting[at]
+        return None
+
+
 def start_of(
     state: State, job: Job, ahead: Sequence[tuple[Job, int]], now: float
 ) -> tuple[float, Basis] | None:
-    """Each node that comes free goes to the first job that could use it. Distances are ignored."""
-    line = [_Waiting(Fit(state, j), tasks, Census(j)) for j, tasks in (*ahead, (job, 1))]
-    fits = {waiting.fit.job.needs: waiting.fit for waiting in line}.values()
-    wanted = (node for node in state.nodes.values() if any(fit.once_drained(node) for fit in fits))
-    timeline = Timeline(state, {node.profile.host for node in wanted}, now)
+    """Each node that comes free goes to the first job that could use it. Distances are ignored.
+
+    None if services take its room for good, or if it would take too long to work out.
+    """
+    line = _Line([_Waiting(Fit(state, j), tasks, Census(j)) for j, tasks in (*ahead, (job, 1))])
+    timeline, basis = Timeline(state, state.hosts, now), Basis.LIMITS
     hosts = (state.hosts[state.nodes[name].profile.host] for name in timeline)
     for freed in itertools.chain([state.open], hosts):
         offered = list(freed)
         while offered:
-            node = state.nodes[offered.pop()]
-            first = next((waiting for waiting in line if waiting.fit.once_drained(node)), None)
-            if not first or not first.census.count(node, first.fit.given(timeline.rooms)(node)):
+            if line.steps > _MOST_STEPS:
+                return None
+            if not (first := line.first_for(node := state.nodes[offered.pop()])):
                 continue
-            if first.fit.job is job:
-                return timeline.at, timeline.basis
-            offered += first.census.nodes
-            timeline.start(first.fit.job, first.census.places())
-            first.tasks, first.census = first.tasks - 1, Census(first.fit.job)
-            line = [waiting for waiting in line if waiting.tasks] if not first.tasks else line
+            basis = max(basis, timeline.latest_basis)
+            if first.census.count(node, first.fit.given(timeline.rooms)(node)):
+                if first.fit.job is job:
+                    return timeline.at, basis
+                offered += first.census.nodes
+                timeline.start(first.fit.job, first.census.places())
+                first.tasks, first.census = first.tasks - 1, Census(first.fit.job)
     return None

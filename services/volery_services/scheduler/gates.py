@@ -29,19 +29,25 @@ def _update_all(child: Job, parents: Sequence[Job]) -> None:
     table = child.table
     cleared = table.having(child.size, BLOCKED)
     for parent in parents:
-        completed = parent.table.ended_as(parent.size, lambda e: e.state is JobState.COMPLETED)
-        doomed = _aligned(parent.settled() & ~completed, parent, child)
-        table.set_all(doomed & table.having(child.size, BLOCKED), _doomed_by(parent))
-        cleared &= _aligned(completed, parent, child)
+        completed, settled = _namesakes(child, parent)
+        table.set_all(settled & ~completed & table.having(child.size, BLOCKED), _doomed_by(parent))
+        cleared &= completed
     table.set_all(cleared, READY)
     child.advance(back_to=0)
 
 
-def _aligned(of_parent: Mask, parent: Job, child: Job) -> Mask:
-    of_child = np.zeros(child.size, np.bool_)
+def _namesakes(child: Job, parent: Job) -> tuple[Mask, Mask]:
+    """By the child's positions: which of the parent's tasks have completed, and which ended."""
+    marks = np.zeros(child.size, np.uint8)
     for shared in child.indices.intersection(parent.indices).ranges:
-        of_child[child.indices.places(shared)] = of_parent[parent.indices.places(shared)]
-    return of_child
+        known = np.frombuffer(parent.table.marks[parent.indices.places(shared)], np.uint8)
+        marks[child.indices.places(shared)][: len(known)] = known
+    completed = parent.table.marks_of(lambda ending: ending.state is JobState.COMPLETED)[marks]
+    settled = parent.table.marks_of(lambda _: True)[marks]
+    if parent.abandoned:
+        settled[:] = True
+        settled[[child.indices.position(t) for t in parent.running if t in child.indices]] = False
+    return completed, settled
 
 
 def _doomed_by(parent: Job) -> Ending:

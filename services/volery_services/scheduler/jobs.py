@@ -15,7 +15,7 @@ from volery.spec import JobSpec
 from volery.status import JobState
 from volery.timing import Grace
 from volery_services.scheduler import resources
-from volery_services.scheduler.tasks import Ending, Mask, Origin, TaskTable
+from volery_services.scheduler.tasks import Ending, Origin, TaskTable
 
 _ONE_TASK = Indices([range(1)])
 _REPLICAS = Indices([range(limits.REPLICAS)])
@@ -205,14 +205,6 @@ class Job:
     def ending_of(self, task: int) -> Ending | None:
         own = self.table[self.indices.position(task)].ending
         return own or (None if task in self.running else self.abandoned)
-
-    def settled(self) -> Mask:
-        """By position, whether `ending_of` has an answer."""
-        settled = self.table.ended_as(self.size, lambda _: True)
-        if self.abandoned:
-            settled[:] = True
-            settled[[self.indices.position(task) for task in self.running]] = False
-        return settled
 
     def has_task(self, task: int) -> bool:
         return task in self.indices and self.indices.position(task) < self.size

@@ -11,9 +11,9 @@ from volery_services.scheduler.ledger import Ledger
 def muster_if_ready(ledger: Ledger, attempt: Attempt, topology: Topology) -> None:
     if attempt.muster or attempt.stopping or not all(r.ready or r.start for r in attempt.ranks):
         return
-    if not any(rank.ready for rank in attempt.ranks):
-        return
-    if attempt.has_started:  # On a muster that was lost with the log's tail. No other would do.
+    if (
+        attempt.has_started or attempt.ends
+    ):  # On a muster that was lost with the log's tail. No other would do.
         if not all(rank.start for rank in attempt.ranks):
             attempts.stop(ledger, attempt, Blame(Fault.NOBODY, "the log was restored as it began"))
         return

@@ -82,8 +82,8 @@ class Order:
     def recount(self, job: Job, standing: Standing) -> None:
         if not self.shares:
             return
-        if standing.tier is Tier.OVERDUE and self.shares.is_over(job.user):
-            self.indulged += 1
+        if self.shares.is_over(job.user):
+            self.indulged += standing.tier is Tier.OVERDUE
         elif self.indulged >= _INDULGENCE:
             self.indulged = 0
         self.shares.recount()

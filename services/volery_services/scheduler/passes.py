@@ -4,7 +4,8 @@ A pass only proposes, so a dry run uses the same code.
 """
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from volery.topology.selection import Selection
 from volery_services.scheduler import resources
@@ -15,6 +16,7 @@ from volery_services.scheduler.holds import Hold
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.order import Order
+from volery_services.scheduler.rooms import Basis
 
 _MOST_HOLDS = 8
 
@@ -31,29 +33,35 @@ class Pass:
         self._blocked: list[tuple[Job, int, Selection | None]] = []
         """Their holds are worked out only once a later task could take what they would keep."""
         self._holds_left = _MOST_HOLDS
+        self._shut: set[str] = set()
+        self._misses = 0
 
     @property
     def has_room(self) -> bool:
         """Whether any further task could be placed, whatever it is like."""
-        shut = 0 if self._backfills else sum(len(hold.kept) for hold in self._holds)
-        return len(self._state.open) > shut
+        return not self._state.open.keys() <= self._shut
 
     def propose(self, job: Job, task: int) -> Plan | None:
-        if not self.finder.could_fit(job):
-            return None
         outcome = None
-        if not self._blocked or self._fits_unhindered(job):
+        if self._is_worth_a_look(job):
             fit = self.fit_for(job, task)
             outcome = self._claims.plan_for(fit) or self.finder.find(fit, task)
         if isinstance(outcome, Plan):
             return outcome
+        self._misses += 1
         self.block(job, task, outcome)
         return None
 
     def block(self, job: Job, task: int, taken: Selection | None = None) -> None:
-        if self._holds_left:
+        if self._holds_left and self.finder.could_fit(job):
             self._holds_left -= 1
             self._blocked.append((job, task, taken))
+
+    def keep(self, job: Job, nodes: Iterable[str]) -> None:
+        """Whole nodes that are being cleared for the job, or the evicted would come back."""
+        self._catch_up()
+        kept = {name: Kept(job.id) for name in nodes}
+        self._holds.append(Hold(job.id, kept, self._ledger.now, Basis.LIMITS, 0, False))
 
     def note_placed(self, job: Job, plan: Plan) -> None:
         self._claims.drop(job)
@@ -71,18 +79,32 @@ class Pass:
         return next((hold for hold in self._holds if hold.job == job.id), None)
 
     def kept_from(self, job: Job) -> Mapping[str, Kept]:
-        barriers = []
+        barriers: list[dict[str, Kept]] = []
         for hold in self._holds:
             if hold.job == job.id:
                 break
             expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
             if not (self._backfills and hold.lets_pass(job, expected_s, self._ledger.now)):
-                barriers.append(hold.kept)
+                barriers.insert(0, hold.kept)  # Holds overlap only where a later one is stricter.
         return ChainMap(*barriers) if len(barriers) > 1 else next(iter(barriers), {})
 
-    def _fits_unhindered(self, job: Job) -> bool:
+    def _is_worth_a_look(self, job: Job) -> bool:
+        """Cheap tests that spare a walk over the nodes, or the working out of holds."""
+        if self._misses > _MOST_HOLDS and not resources.ranks_within(self._roomiest, job.asked):
+            return False
+        if not self.finder.could_fit(job):
+            return False
         fit = Fit(self._state, job)
-        return fit.enough(self._state.open_for(job), fit.now) is not None
+        return not self._blocked or fit.enough(self._state.open_for(job), fit.now) is not None
+
+    @cached_property
+    def _roomiest(self) -> resources.Amounts:
+        """The most of each kind that any node has free. During a pass it can only fall."""
+        most: dict[str, int] = {}
+        for name in self._state.open:
+            for kind, amount in self._state.loads[name].free.items():
+                most[kind] = max(most.get(kind, 0), amount)
+        return most
 
     def _catch_up(self) -> None:
         blocked, self._blocked = self._blocked, []
@@ -93,6 +115,7 @@ class Pass:
                 return
             fit = self.finder.fit_for(job, task, kept)
             if claim := self._claims.renew(fit, taken, self.order.has_been_patient(job)):
-                self._holds.append(Hold.of(self._ledger, fit, claim))
+                self._holds.append(hold := Hold.of(self._ledger, fit, claim))
+                self._shut.update(() if self._backfills else hold.kept)
             elif not self._holds:  # It waits for nothing, so it must not use up another's chance.
                 self._holds_left += 1

@@ -1,14 +1,14 @@
 """Takes the waiting tasks in the policy's order, and places them or makes room for them."""
 
 import heapq
-from collections.abc import Iterable, Set
+from collections.abc import Hashable, Iterable, Set
 from typing import NamedTuple
 
-from volery_services.scheduler import facts
+from volery_services.scheduler import attempts, facts
 from volery_services.scheduler.claims import Claims
 from volery_services.scheduler.finder import Finder
 from volery_services.scheduler.fit import Fit, Plan
-from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.jobs import Blame, Fault, Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.order import Order, Standing
 from volery_services.scheduler.passes import Pass
@@ -17,7 +17,8 @@ from volery_services.scheduler.queue import Queue, Turn
 from volery_services.scheduler.searches import Searches
 
 _PLACEMENTS_PER_PASS = 2_000
-_PREEMPT_EVERY_S = 1.0
+_RECONSIDER_S = 1.0
+"""How often to look for victims, and to make a pass when only the time has changed."""
 _PREEMPT_FOR_JOBS = 100
 
 
@@ -39,42 +40,59 @@ class Placement:
         self._finder = Finder(ledger, self.searches)
         self._claims = Claims(ledger, self._finder)
         self._preempt_at = 0.0
+        self._clearing: dict[Hashable, set[str]] = {}
+        """For the lane that preempts, the nodes where room is on its way."""
+        self._rests_until = 0.0
+        self._rests_on: object = None
         order = Order(ledger.state, ledger.rules, ledger.now, waiting=(), indulged=0)
         self.latest = Pass(ledger, self._finder, self._claims, order)
         ledger.observers += [self.queue.observe, self._finder.observe, self._observe]
 
     def run(self) -> bool:
         """Make one pass, and say whether it stopped short of the end."""
+        state, now = self._state, self._ledger.now
         may_preempt = self._is_time_to_preempt()
-        if self._state.head.unaccounted or not (self._state.open or may_preempt):
+        if state.head.unaccounted or not (may_preempt or (state.open and self._has_news())):
             return False
-        turns = self.queue.heads(self._ledger.now)
+        turns = self.queue.heads(now)
         order = self._order(turn.job for turn in turns)
         self.latest = Pass(self._ledger, self._finder, self._claims, order)
-        line = list(map(self._place_of, turns))
-        heapq.heapify(line)
-        placed = 0
-        while line and (may_preempt or self.latest.has_room):
-            standing, *_, turn = heapq.heappop(line)
-            if not placed or self._still_stands(turn, standing):
-                if not (plan := self.latest.propose(turn.job, turn.task)):
-                    may_preempt = may_preempt and not self._preempt_for(turn)
-                    continue
-                self._commit(turn, plan, standing)
-                if (placed := placed + 1) == _PLACEMENTS_PER_PASS:
-                    return True
-            if following := self.queue.head(turn.lane):
-                heapq.heappush(line, self._place_of(following))
-        return False
+        has_more = self._work_through(list(map(self._place_of, turns)), may_preempt)
+        self._rests_until = 0 if has_more else now + _RECONSIDER_S
+        self._rests_on = (self.searches.topology, self.searches.finished)
+        return has_more
 
     def dry_pass(self, waiting: Iterable[Job]) -> Pass:
         """One that leaves no trace, and makes its searches at once."""
-        finder = Finder(self._ledger, Searches(self.searches.topology, all_inline=True))
+        finder = self._finder.dry()
         claims = Claims(self._ledger, finder, known=self._claims)
         return Pass(self._ledger, finder, claims, self._order(waiting))
 
     def has_room(self, job: Job, barred: Set[str]) -> bool:
         return any(map(Fit(self._state, job, barred=barred).now, self._state.open.values()))
+
+    def _has_news(self) -> bool:
+        now, searched = self._ledger.now, (self.searches.topology, self.searches.finished)
+        return (
+            now >= self._rests_until or self.queue.has_come_due(now) or searched != self._rests_on
+        )
+
+    def _work_through(self, line: list[_Place], may_preempt: bool) -> bool:
+        heapq.heapify(line)
+        placed = 0
+        while line and placed < _PLACEMENTS_PER_PASS and (may_preempt or self.latest.has_room):
+            standing, *_, turn = heapq.heappop(line)
+            if not placed or self._still_stands(turn, standing):
+                if not (plan := self.latest.propose(turn.job, turn.task)):
+                    may_preempt = may_preempt and not self._preempt_for(turn)
+                    if nodes := self._clearing.get(turn.lane):
+                        self.latest.keep(turn.job, nodes)
+                    continue
+                self._commit(turn, plan, standing)
+                placed += 1
+            if following := self.queue.head(turn.lane):
+                heapq.heappush(line, self._place_of(following))
+        return placed == _PLACEMENTS_PER_PASS
 
     def _order(self, waiting: Iterable[Job]) -> Order:
         ledger = self._ledger
@@ -108,25 +126,23 @@ class Placement:
         self.latest.order.recount(job, standing)
 
     def _observe(self, fact: facts.Fact) -> None:
+        self._rests_until = 0
         if isinstance(fact, facts.Submitted) and self._state.has_victims_for(fact.spec.priority):
             self._preempt_at = 0
 
     def _is_time_to_preempt(self) -> bool:
-        now = self._ledger.now
-        if (
-            not (self._state.preemptible and self._ledger.rules.policy.preempt)
-            or now < self._preempt_at
-        ):
+        if self._ledger.now < self._preempt_at:
             return False
-        self._preempt_at = now + _PREEMPT_EVERY_S
-        return True
+        self._preempt_at, self._clearing = self._ledger.now + _RECONSIDER_S, {}
+        return self._ledger.rules.policy.preempt and bool(self._state.preemptible)
 
     def _preempt_for(self, turn: Turn) -> bool:
         job = turn.job
         if not (self._state.has_victims_for(job.spec.priority) and self._finder.could_fit(job)):
             return False
         tasks = sum(alike.startable for alike in self.queue.jobs_in(turn.lane, _PREEMPT_FOR_JOBS))
-        preemption = Preemption(self._ledger, self.latest.fit_for(job, turn.task))
-        if is_coming := preemption.make_room(self._finder, tasks):
-            self._claims.drop(job)  # Other nodes may be free sooner now.
-        return is_coming
+        chosen = Preemption(self._state, self._finder, self.latest.fit_for(job, turn.task), tasks)
+        for victim in chosen.victims.values():
+            attempts.stop(self._ledger, victim, Blame(Fault.EVICTION, f"preempted by job {job.id}"))
+        self._clearing = {turn.lane: chosen.nodes}
+        return bool(chosen.nodes)

@@ -54,8 +54,11 @@ class Queue:
         elif isinstance(fact, _FREES_TASKS):
             self._add_fresh(self._state.jobs[fact.job])
 
+    def has_come_due(self, now: float) -> bool:
+        return bool(self._delayed) and self._delayed[0][0] <= now
+
     def heads(self, now: float) -> list[Turn]:
-        while self._delayed and self._delayed[0][0] <= now:
+        while self.has_come_due(now):
             self._enter(heapq.heappop(self._delayed)[1])
         return [turn for lane in list(self._lanes) if (turn := self.head(lane))]
 
@@ -87,6 +90,7 @@ class Queue:
             job.needs,
             frozenset(dict(setback.failed_on) if setback else ()),
             policy.priority and job.spec.priority,
+            policy.preempt and job.spec.preemptible,
             (policy.fair or policy.short) and job.user,
             (policy.backfill or policy.short) and job.limit_s,
             policy.short and job.size > 1,

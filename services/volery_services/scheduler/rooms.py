@@ -50,7 +50,9 @@ class Timeline:
     def __init__(self, state: State, hosts: Iterable[str], now: float) -> None:
         self.rooms = Rooms(state)
         self.at = now
+        self.latest_basis = Basis.LIMITS
         self.basis = Basis.LIMITS
+        """The least sure of all the ends so far."""
         self._state = state
         self._ends = [
             (*self._expected_end(attempt), attempt.job, node)
@@ -68,8 +70,8 @@ class Timeline:
         """End the next rank, and give its node."""
         if not self._ends:
             raise StopIteration
-        self.at, basis, job, node = heapq.heappop(self._ends)
-        self.basis = max(self.basis, basis)
+        self.at, self.latest_basis, job, node = heapq.heappop(self._ends)
+        self.basis = max(self.basis, self.latest_basis)
         self.rooms.charge(self._state.jobs[job], node, -1)
         return node
 

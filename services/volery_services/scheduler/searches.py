@@ -28,6 +28,7 @@ class Search:
 class Searches:
     def __init__(self, topology: Topology | None = None, *, all_inline: bool = False) -> None:
         self.topology = topology or Topology.empty()
+        self.finished = 0
         self._all_inline = all_inline
         self._due: list[Search] = []
         self._under_way: set[Hashable] = set()
@@ -52,6 +53,7 @@ class Searches:
         return result
 
     def finish(self, search: Search, result: Selection | Shortfall, now: float) -> None:
+        self.finished += 1
         self._under_way.discard(search.key)
         self._results[search.key] = (result, now)
         self._shortfalls.pop(search.key, None)

@@ -64,7 +64,7 @@ class State:
         """The dependants that follow a job task by task."""
         self.ended: OrderedDict[int, float] = OrderedDict()
         self.loads: dict[str, Load] = {}
-        self.hosts: defaultdict[str, dict[str, Node]] = defaultdict(dict)
+        self.hosts: dict[str, dict[str, Node]] = {}
         self.exclusive: defaultdict[str, set[str]] = defaultdict(set)
         """For a host that is reserved whole, the keys of the ranks that reserve it."""
         self.open: dict[str, Node] = {}
@@ -120,15 +120,18 @@ class State:
     def add_node(self, node: Node) -> None:
         if known := self.nodes.get(node.name):
             self._unlist(known)
-        self.nodes[node.name] = self.hosts[node.profile.host][node.name] = node
+        self.nodes[node.name] = self.hosts.setdefault(node.profile.host, {})[node.name] = node
         offered = resources.offered_by(node.profile)
         ranks = self.loads[node.name].ranks if known else {}
         special = frozenset(filter(resources.is_special, offered))
         load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks, special)
         self.working_millicpus += node.profile.millicpus if ranks else 0
         self.set_condition(node, node.condition)
-        for attempt, _ in ranks.values():
+        for attempt, number in ranks.values():  # It may have come back under another host name.
             load.charge(self.jobs[attempt.job], 1)
+            self._reserve_host(attempt, number, False)
+            attempt.ranks[number].host = node.profile.host
+            self._reserve_host(attempt, number, True)
         self.reconsider(node)
 
     def drop_node(self, name: str) -> None:
@@ -178,8 +181,7 @@ class State:
         for number, rank in enumerate(attempt.ranks):
             if rank.end is None:
                 self.loads[rank.node].ranks[attempt.key(number)] = (attempt, number)
-                if job.spec.exclusive:
-                    self.exclusive[rank.host].add(attempt.key(number))
+                self._reserve_host(attempt, number, True)
                 self._charge(rank.node, job, +1)
                 if rank.node in self.open:
                     self.open_with[self.loads[rank.node].special].move_to_end(rank.node)
@@ -187,10 +189,7 @@ class State:
     def vacate(self, attempt: Attempt, number: int) -> None:
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
         del self.loads[rank.node].ranks[attempt.key(number)]
-        if job.spec.exclusive:
-            self.exclusive[rank.host].remove(attempt.key(number))
-            if not self.exclusive[rank.host]:
-                del self.exclusive[rank.host]
+        self._reserve_host(attempt, number, False)
         self._charge(rank.node, job, -1)
 
     def let_go(self, attempt: Attempt) -> None:
@@ -203,6 +202,13 @@ class State:
     def count_use(self, user: str, cpus: float, at: float) -> None:
         usage = self.head.usage.get(user) or self.head.usage.setdefault(user, Usage(at=at))
         usage.change(cpus, at, self.head.usage_half_life_s)
+
+    def _reserve_host(self, attempt: Attempt, number: int, is_reserved: bool) -> None:
+        if self.jobs[attempt.job].spec.exclusive:
+            keys = self.exclusive[host := attempt.ranks[number].host]
+            (keys.add if is_reserved else keys.remove)(attempt.key(number))
+            if not keys:
+                del self.exclusive[host]
 
     def _charge(self, node: str, job: Job, ranks: int) -> None:
         load = self.loads[node]

@@ -22,6 +22,7 @@ Mask = NDArray[np.bool_]
 _FIRST_ENDING = 3
 _DISTINCT_ENDINGS = 200
 _EXAMPLES = 10
+_PAGE_ROWS = 1024
 _ROW = struct.Struct("<I8sQ?")
 
 _Packed = Annotated[
@@ -73,24 +74,27 @@ class Tally:
 
 @dataclass(slots=True)
 class TaskTable:
-    """By position in the array. Both columns grow as needed: past its mark, a task is ready."""
+    """By position in the array. It grows as needed: past the last mark, a task is ready."""
 
     marks: _Packed = field(default_factory=bytearray)
-    rows: _Packed = field(default_factory=bytearray)
+    pages: dict[int, _Packed] = field(default_factory=dict)
+    """Of rows. A stretch of tasks that never ran has none."""
+    reach: int = 0
     tallies: list[Tally] = field(default_factory=list)
     ended: int = 0
     blocked: int = 0
 
     def __len__(self) -> int:
         """No task from this position on has ever been placed."""
-        return len(self.rows) // _ROW.size
+        return self.reach
 
     def __getitem__(self, position: int) -> Row:
         mark = self.mark(position)
         ending = self.tallies[mark - _FIRST_ENDING].ending if mark >= _FIRST_ENDING else None
-        if position >= len(self):
+        page, row = divmod(position, _PAGE_ROWS)
+        if row * _ROW.size >= len(self.pages.get(page, b"")):
             return Row(ending)
-        attempt, token, *stored = _ROW.unpack_from(self.rows, position * _ROW.size)
+        attempt, token, *stored = _ROW.unpack_from(self.pages[page], row * _ROW.size)
         return Row(ending, attempt, token.hex(), *stored)
 
     def mark(self, position: int) -> int:
@@ -109,7 +113,7 @@ class TaskTable:
         self.blocked -= self.marks[position] == BLOCKED
         self.marks[position] = self._account(to, 1)
         if to == TAKEN:
-            _grow(self.rows, (position + 1) * _ROW.size)
+            self.reach = max(self.reach, position + 1)
 
     def set_all(self, chosen: Mask, to: int | Ending) -> None:
         """Mark many tasks that have no ending so far, without a step for each."""
@@ -119,18 +123,19 @@ class TaskTable:
             marks[chosen] = self._account(to, count)
 
     def having(self, size: int, *marks: int) -> Mask:
-        is_wanted = np.zeros(256, np.bool_)
-        is_wanted[list(marks)] = True
-        return is_wanted[self._column(size)]
+        return np.isin(np.arange(256), marks)[self._column(size)]
 
-    def ended_as(self, size: int, test: Callable[[Ending], bool]) -> Mask:
+    def marks_of(self, test: Callable[[Ending], bool]) -> Mask:
+        """By mark, whether it stands for an ending that passes the test."""
         tallies = enumerate(self.tallies, _FIRST_ENDING)
-        return self.having(size, *(mark for mark, tally in tallies if test(tally.ending)))
+        return np.isin(np.arange(256), [mark for mark, tally in tallies if test(tally.ending)])
 
     def write(self, position: int, row: Row, entry: str | None) -> None:
         """Note the end of a taken task's attempt."""
         fields = (row.attempt, bytes.fromhex(row.token), row.output_bytes, row.has_results)
-        _ROW.pack_into(self.rows, position * _ROW.size, *fields)
+        page, at = divmod(position, _PAGE_ROWS)
+        _grow(rows := self.pages.setdefault(page, bytearray()), (at + 1) * _ROW.size)
+        _ROW.pack_into(rows, at * _ROW.size, *fields)
         if row.ending:
             self.set(position, row.ending)
         if row.ending and row.ending.state is JobState.FAILED:
@@ -140,7 +145,7 @@ class TaskTable:
 
     def reopen(self, test: Callable[[Ending], bool], to: int) -> None:
         """Take these endings back."""
-        chosen = self.ended_as(len(self.marks), test)
+        chosen = self.marks_of(test)[self._column(len(self.marks))]
         for tally in self.tallies:
             if test(tally.ending):
                 self.ended -= tally.count
@@ -157,7 +162,8 @@ class TaskTable:
             self.blocked += count * (to == BLOCKED)
             return to
         known = [tally.ending for tally in self.tallies]
-        if to not in known and len(known) >= _DISTINCT_ENDINGS:
+        is_one_too_many = to not in known and len(known) >= _DISTINCT_ENDINGS
+        if is_one_too_many and to.state is not JobState.COMPLETED:
             to = Ending(to.state, "other causes", origin=to.origin)
         if to not in known:
             known.append(to)

@@ -44,7 +44,7 @@ def why(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
 
 
 def plan(scheduler: Scheduler, user: str, spec: JobSpec) -> Later:
-    admission.check(scheduler.state, spec, pending={})
+    admission.Intake(scheduler.state).add(spec)
     return lambda: scheduler.plan(user, spec)
 
 
