@@ -63,7 +63,8 @@ def with_volery():
 def across_racks():
     """The same broadcast by the cluster's measurements and by rank numbers alone, in turns."""
     from volery import task
-    from volery.group.joining import connect
+    from volery.group import Group
+    from volery.group.mesh import Mesh
     from volery.group.routing import tree_edges
     from volery.protocol import Link
 
@@ -77,7 +78,7 @@ def across_racks():
     gangs = {"measured": gang, "by rank number": gang.model_copy(update={"links": by_number})}
     times = {name: [] for name in gangs}
     for name in [*gangs] * 3:
-        with connect(gangs[name]) as group:
+        with Group(Mesh(gangs[name]), timeout_s=60) as group:
             times[name] += measure(
                 {name: lambda: group.broadcast(big)},
                 group.barrier,

@@ -9,16 +9,18 @@ import socket
 import subprocess
 import sys
 
-from volery.group.joining import connect
+from volery.group import Group
+from volery.group.mesh import Mesh
 from volery.protocol import Gang, Link, Peer
 
 RACKS = [Link("a1", "a2", 30), Link("a2", "b2", 10_000), Link("b1", "b2", 40)]
 
 _JOIN = """
 import os, signal, sys
-from volery.group.joining import connect
+from volery.group import Group
+from volery.group.mesh import Mesh
 from volery.protocol import Gang
-group = connect(Gang.model_validate_json(sys.argv[1]))
+group = Group(Mesh(Gang.model_validate_json(sys.argv[1])), timeout_s=120)
 """
 
 
@@ -37,6 +39,10 @@ def describe(hosts, links=(), grace_s=60):
             peers.append(Peer(f"n{rank}", host, *claim.getsockname()))
         shared = {"peers": peers, "secret": secrets.token_hex(), "links": links, "grace_s": grace_s}
         yield [Gang(rank=rank, **shared) for rank in range(len(peers))]
+
+
+def connect(gang, timeout_s=120):
+    return Group(Mesh(gang), timeout_s)
 
 
 class Threads:

@@ -1,5 +1,6 @@
 """Ranks that disagree, fail, leave, die or pause. The grace is a minute unless a test needs it."""
 
+import collections
 import os
 import signal
 import time
@@ -66,7 +67,12 @@ def test_a_root_that_takes_no_part_compares_the_others():
     ("call", "words"),
     [
         (lambda g: g.scatter(range(9), counts=[2] * 5), "counts add up to 10, but there are 9"),
-        (lambda g: g.scatter({"a": 1}), "only a sequence or an array can be scattered, not dict"),
+        (lambda g: g.scatter({"a": 1}), "cannot scatter a dict"),
+        (lambda g: g.scatter(collections.deque([1])), "cannot scatter a deque"),
+        (lambda g: g.scatter(np.array(1)), "cannot scatter an array with no axis"),
+        (lambda g: g.allreduce(1, op=max), "op is not a setting; there are root,"),
+        (lambda g: g.allreduce((ONES, 1)), "+ would join the ranks' tuples"),
+        (lambda g: g.allreduce(ONES, reduce=max), "use np.maximum"),
         (lambda g: g.broadcast(1, root=5), "root is 5, but the last rank is 4"),
         (lambda g: g.gather(print if g.rank == 3 else 1), "cannot send a builtin_function"),
     ],
@@ -219,27 +225,19 @@ def test_silence_is_counted_only_while_awake():
 
 def test_a_watcher_ends_with_its_rank_and_not_with_a_signal_that_the_rank_survives():
     program = """
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
+for number in (signal.SIGTERM, signal.SIGXCPU, signal.SIGALRM, signal.SIGRTMIN):
+    signal.signal(number, signal.SIG_IGN)
+    os.killpg(0, number)
 group.barrier()
 input()
 """
     with Threads(2, programs={1: program}) as ranks:
-        rank = ranks.processes[1]
-        (watcher,) = psutil.Process(rank.pid).children()
-        calls = ranks.start(lambda g: g.barrier())
-        calls[0].result()
-        eventually(lambda: ignores(watcher.pid, signal.SIGTERM))
-        os.killpg(rank.pid, signal.SIGTERM)
-        print(file=rank.stdin, flush=True)
+        (watcher,) = psutil.Process(ranks.processes[1].pid).children()
+        ranks.run(lambda g: g.barrier())
+        print(file=ranks.processes[1].stdin, flush=True)
 
         all_say(ranks.fail(lambda g: g.barrier()), "unavailable", "has left the group")
         eventually(lambda: not processes.is_alive(watcher.pid))
-
-
-def ignores(pid, number):
-    with open(f"/proc/{pid}/status") as status:
-        mask = next(line.split()[1] for line in status if line.startswith("SigIgn"))
-    return int(mask, 16) >> (number - 1) & 1
 
 
 def test_a_call_from_inside_another_is_refused():

@@ -7,10 +7,9 @@ import socket
 import psutil
 import pytest
 
-from tests.group.gangs import Threads, describe, errors_of
+from tests.group.gangs import Threads, connect, describe, errors_of
 from tests.support.waiting import eventually
 from volery import VoleryError
-from volery.group.joining import connect
 
 
 @pytest.fixture

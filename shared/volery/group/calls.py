@@ -22,8 +22,8 @@ class Call(NamedTuple):
     codec: str | None = None
     chunker: str | None = None
     reduce: str | None = None
-    counts: list[int] | None = None
-    order: list[int] | None = None
+    counts: str | None = None
+    order: str | None = None
     operand: Operand | None = None
     """None from a root that takes no part, which learns it from the others."""
 

@@ -41,7 +41,7 @@ def packing_for(codec: CodecChoice | None) -> Packing:
             return _NAMED[codec]
     elif isinstance(codec, type):
         if issubclass(codec, BaseModel):
-            return _in_one_buffer(_only(codec, outlines.dump_model), codec.model_validate_json)
+            return _only(codec)
     elif isinstance(codec, Codec):
         return _in_one_buffer(codec.encode, codec.decode)
     choices = f"{', '.join(_NAMED)}, a pydantic model, or an object with encode and decode"
@@ -55,14 +55,14 @@ def _in_one_buffer(encode: Callable[[Any], Any], decode: Callable[[bytes], Any])
     )
 
 
-def _only(kind: type, encode: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def checked(value: Any) -> Any:
+def _only(kind: type) -> Packing:
+    def pack(value: Any) -> list[memoryview]:
         if not isinstance(value, kind):
             message = f"the codec takes {kind.__name__}, not {type(value).__name__}"
             raise VoleryError("invalid", message)
-        return encode(value)
+        return outlines.pack(value)
 
-    return checked
+    return Packing(pack, outlines.unpack)
 
 
 def _pickle(value: Any) -> list[memoryview]:
@@ -74,8 +74,8 @@ def _pickle(value: Any) -> list[memoryview]:
 _BY_TYPE = Packing(outlines.pack, outlines.unpack, takes_lists=True)
 _JSON = _in_one_buffer(lambda value: json.dumps(value).encode(), json.loads)
 _NAMED: dict[str, Packing] = {
-    "numpy": Packing(_only(np.ndarray, outlines.pack), outlines.unpack),
-    "bytes": _in_one_buffer(memoryview, bytes),
+    "numpy": _only(np.ndarray),
+    "bytes": _only(bytes),
     "json": _JSON._replace(takes_lists=True),
     "pickle": Packing(_pickle, lambda b: pickle.loads(b[0], buffers=b[1:]), takes_lists=True),
 }

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.errors import VoleryError
 from volery.group import flows, frames
 from volery.group.calls import Call, Operand
 from volery.group.channel import Channel
@@ -46,6 +47,7 @@ class Reduction:
         self._takers = call.takers(mesh.size)
         self._own: list[Any] = []
         if mesh.rank in self._takers:
+            _refuse_surprises(spec, value)
             self._own = list(self._converter.split(value))
             call = call._replace(operand=self._describe(spec, value))
         call, self.route = mesh.agree(call)
@@ -137,6 +139,17 @@ class Reduction:
                 out[:] = total
             yield from frames.pour(None, as_buffer(total), onward)
         yield from frames.flush(onward)
+
+
+def _refuse_surprises(spec: Spec, value: Any) -> None:
+    if spec.chunker:
+        return
+    if spec.reduce is None and isinstance(value, tuple):
+        message = "+ would join the ranks' tuples: reduce each part by itself, or give `reduce`"
+        raise VoleryError("invalid", message)
+    for builtin, ufunc in ((max, "np.maximum"), (min, "np.minimum")):
+        if spec.reduce is builtin and isinstance(value, np.ndarray) and value.ndim:
+            raise VoleryError("invalid", f"{builtin.__name__} cannot compare arrays: use {ufunc}")
 
 
 def _come_down(parent: Channel, result: memoryview, children: list[Channel]) -> Step[None]:

@@ -10,11 +10,10 @@ from volery.group.mesh import Mesh
 from volery.group.operators import Group
 from volery.protocol import Gang, Peer
 
-_JOIN_S = 600
 _DEFERENCE_S = 1
 
 
-def join(timeout_s: float = _JOIN_S) -> Group:
+def join(timeout_s: float = 600) -> Group:
     """Connect to the other ranks of this task, waiting up to `timeout_s` for them to do the same.
 
     Outside a job the group has this process as its only rank.
@@ -26,15 +25,7 @@ def join(timeout_s: float = _JOIN_S) -> Group:
         gang = Gang(rank=0, peers=[here], secret="", links=[], grace_s=0)
     mesh = Mesh(gang)
     atexit.register(_let_the_cause_exit_first, mesh)
-    mesh.join(timeout_s)
-    return Group(mesh)
-
-
-def connect(gang: Gang, timeout_s: float = _JOIN_S) -> Group:
-    """Join a gang that no agent has described."""
-    mesh = Mesh(gang)
-    mesh.join(timeout_s)
-    return Group(mesh)
+    return Group(mesh, timeout_s)
 
 
 def _let_the_cause_exit_first(mesh: Mesh) -> None:

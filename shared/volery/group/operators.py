@@ -1,7 +1,8 @@
 """The group as its users see it."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
@@ -27,7 +28,9 @@ class Group:
     rank has made it. If it fails on one rank it raises on all, and the group is at an end.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, timeout_s: float) -> None:
+        """Use `join`."""
+        mesh.join(timeout_s)
         self.rank: int = mesh.rank
         self.size: int = mesh.size
         self._mesh = mesh
@@ -150,6 +153,9 @@ class Group:
         """Merge the settings, and put them as the ranks will compare them."""
         if not isinstance(spec, Spec | None):
             raise VoleryError("invalid", f"expected a Spec or settings by keyword, not {spec!r}")
+        if unknown := settings.keys() - Settings.__annotations__.keys():
+            known = ", ".join(Settings.__annotations__)
+            raise VoleryError("invalid", f"{min(unknown)} is not a setting; there are {known}")
         spec = spec | Spec(**settings) if spec else Spec(**settings)
         root, takes_part = int(spec.root or 0), spec.root_takes_part in (None, True)
         if root >= self.size:
@@ -172,15 +178,17 @@ class Group:
 
 
 def _length(items: Any) -> int:
-    can_slice = hasattr(items, "__getitem__") and not isinstance(items, Mapping)
-    if not (can_slice and isinstance(items, Sized)) or getattr(items, "ndim", None) == 0:
-        message = f"only a sequence or an array can be scattered, not {type(items).__name__}"
-        raise VoleryError("invalid", message)
-    return len(items)
+    if not isinstance(items, Mapping):
+        with contextlib.suppress(TypeError, IndexError):
+            items[:0]
+            return len(items)
+    what = "an array with no axis" if isinstance(items, np.ndarray) else f"a {type(items).__name__}"
+    raise VoleryError("invalid", f"cannot scatter {what}: it must have a length and slices")
 
 
-def _listed(numbers: Sequence[int] | None) -> list[int] | None:
-    return None if numbers is None else list(np.asarray(numbers).tolist())
+def _listed(numbers: Any) -> str | None:
+    """The same for a list, a range and an array. Whether they are valid is the root's to say."""
+    return None if numbers is None else str(np.asarray(numbers).tolist())
 
 
 def _name(setting: object) -> str | None:

@@ -6,6 +6,7 @@ only the types named here and pydantic models that the receiver has already defi
 
 import ast
 import collections
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from volery.errors import VoleryError
@@ -20,6 +22,7 @@ from volery.errors import VoleryError
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 """Other subclasses, such as masked arrays, hold more than their elements."""
 
+_LONGEST_DECIMAL_BITS = 2000  # Python refuses to print or read much longer numbers.
 _SCALARS = {type(None), bool, int, float, str}
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, type] = {"dict": dict, "Counter": collections.Counter}
@@ -44,17 +47,13 @@ def as_buffer(data: Any) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
-def dump_model(model: BaseModel) -> bytes:
-    return model.model_dump_json(by_alias=True, round_trip=True).encode()
-
-
 def _outline(value: Any, buffers: list[memoryview]) -> Any:
     """A scalar as it is, and anything else as a list that starts with its kind."""
     kind = type(value)
     if kind in _SCALARS:
-        return value
+        return ["int", hex(value)] if _is_huge(value) else value
     if kind in _COLLECTIONS.values():
-        if _SCALARS.issuperset(map(type, value)):
+        if _SCALARS.issuperset(map(type, value)) and not any(map(_is_huge, value)):
             return ["scalars", kind.__name__, list(value)]
         return ["collection", kind.__name__, [_outline(item, buffers) for item in value]]
     if kind in _MAPPINGS.values():
@@ -64,19 +63,46 @@ def _outline(value: Any, buffers: list[memoryview]) -> Any:
         buffers.append(memoryview(value))
         return [kind.__name__]
     if kind is range:
-        return ["range", value.start, value.stop, value.step]
+        return ["range", _outline([value.start, value.stop, value.step], buffers)]
     if kind is complex:
         return ["complex", value.real, value.imag]
     if isinstance(value, BaseModel):
-        return ["model", _full_name(kind), dump_model(value).decode()]
+        return _outline_model(value, buffers)
     if isinstance(value, np.generic):
         return ["element", _outline(np.asarray(value), buffers)]
-    if kind in PLAIN_ARRAYS and not value.dtype.hasobject:
-        order = "F" if value.flags.fnc else "C"
-        buffers.append(as_buffer(value.T if order == "F" else value))
-        return ["array", repr(dtype_to_descr(value.dtype)), value.shape, order]
-    what = f"an array of {value.dtype}" if kind in PLAIN_ARRAYS else f"a {kind.__name__}"
-    raise VoleryError("invalid", f"cannot send {what}: give a codec, such as codec='pickle'")
+    if kind in PLAIN_ARRAYS:
+        return _outline_array(value, buffers)
+    raise _refusal(f"a {kind.__name__}")
+
+
+def _outline_array(array: NDArray[Any], buffers: list[memoryview]) -> Any:
+    if not array.dtype.hasobject:
+        with contextlib.suppress(ValueError):  # Fields that overlap or are out of order.
+            dtype, order = repr(dtype_to_descr(array.dtype)), "F" if array.flags.fnc else "C"
+            buffers.append(as_buffer(array.T if order == "F" else array))
+            return ["array", dtype, array.shape, order]
+    raise _refusal(f"an array of {array.dtype}")
+
+
+def _outline_model(model: BaseModel, buffers: list[memoryview]) -> Any:
+    """Field by field if we know their types. If not, as its JSON, provided that loses nothing."""
+    name, count = _full_name(type(model)), len(buffers)
+    with contextlib.suppress(VoleryError):
+        return ["model", name, _outline(model.__getstate__(), buffers)]
+    del buffers[count:]
+    with contextlib.suppress(ValueError):
+        text = model.model_dump_json(by_alias=True, round_trip=True)
+        if model.model_validate_json(text) == model:
+            return ["json model", name, text]
+    raise _refusal(f"a {type(model).__name__} that its own JSON does not give back")
+
+
+def _is_huge(value: Any) -> bool:
+    return type(value) is int and value.bit_length() > _LONGEST_DECIMAL_BITS
+
+
+def _refusal(what: str) -> VoleryError:
+    return VoleryError("invalid", f"cannot send {what}: give a codec, such as codec='pickle'")
 
 
 def _restore(
@@ -96,11 +122,17 @@ def _restore(
             return bytes(next(buffers))
         case ["bytearray"]:
             return bytearray(next(buffers))
-        case ["range", *bounds]:
-            return range(*bounds)
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["range", bounds]:
+            return range(*inner(bounds))
         case ["complex", real, imaginary]:
             return complex(real, imaginary)
-        case ["model", name, text]:
+        case ["model", name, state]:
+            model = object.__new__(find_model(name))
+            model.__setstate__(inner(state))
+            return model
+        case ["json model", name, text]:
             return find_model(name).model_validate_json(text)
         case ["element", array]:
             return inner(array)[()]

@@ -2,7 +2,8 @@
 
 import itertools
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from volery.errors import VoleryError
 
@@ -37,7 +38,7 @@ def divide(
 
 def _checked(counts: Sequence[int], length: int, takers: int) -> list[int]:
     if not _are_whole(counts):
-        raise VoleryError("invalid", "counts must be whole numbers, none of them negative")
+        raise VoleryError("invalid", "counts must be a list of whole numbers, none negative")
     if len(counts) != takers:
         raise VoleryError("invalid", f"{len(counts)} counts for the {takers} ranks that take part")
     plain = [int(count) for count in counts]  # A sum of numpy's small integers would wrap.
@@ -46,7 +47,7 @@ def _checked(counts: Sequence[int], length: int, takers: int) -> list[int]:
     return plain
 
 
-def _are_whole(values: object) -> bool:
-    return isinstance(values, Collection) and all(
-        isinstance(value, numbers.Integral) and int(value) >= 0 for value in values
-    )
+def _are_whole(values: Any) -> bool:
+    """And in an order: a dict would be read by its keys."""
+    is_list = isinstance(values, Sequence) or getattr(values, "ndim", None) == 1
+    return is_list and all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in values)

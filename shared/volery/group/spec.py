@@ -1,15 +1,28 @@
 """How an operator is declared."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Protocol, TypedDict, get_args, runtime_checkable
+
+import numpy as np
 
 from volery.errors import VoleryError
 from volery.group.codecs import CodecChoice, packing_for
 
 Routing = Literal["tree", "flat"]
 Reduce = Callable[[Any, Any], Any]
+
+_OF_MANY: dict[str, tuple[object, ...]] = {
+    "np.add": (sum, math.fsum, np.sum, np.nansum, np.mean, np.nanmean, np.average),
+    "np.multiply": (math.prod, np.prod, np.nanprod),
+    "np.maximum": (np.max, np.amax, np.nanmax),
+    "np.minimum": (np.min, np.amin, np.nanmin),
+    "np.logical_or": (any, np.any),
+    "np.logical_and": (all, np.all),
+}
+"""These would take the second value for a start or an axis, and often not complain."""
 
 
 @runtime_checkable
@@ -44,6 +57,10 @@ class Spec:
             raise VoleryError("invalid", f"routing: expected tree or flat, not {self.routing!r}")
         if self.reduce is not None and not callable(self.reduce):
             raise VoleryError("invalid", "reduce: expected a function of two values, such as max")
+        for of_two, functions in _OF_MANY.items():
+            if self.reduce and any(self.reduce is function for function in functions):
+                message = f"reduce: expected a function of two values, such as {of_two}"
+                raise VoleryError("invalid", f"{message}, not one of a whole collection")
         if self.chunker is not None and not _is_chunker(self.chunker):
             raise VoleryError("invalid", "chunker: expected an object with split and join")
         packing_for(self.codec)

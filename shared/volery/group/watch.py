@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from volery.group import watcher
 from volery.group.watcher import Notice
@@ -28,7 +30,7 @@ class Watch:
 
     def start(self, patience_s: float) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
+        with theirs, _signals_blocked():
             arguments = map(str, (theirs.fileno(), os.getpid(), patience_s))
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", watcher.__file__, *arguments],
@@ -69,3 +71,13 @@ class Watch:
                 pass
         self._process.kill()
         self._process.wait()
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """The watcher inherits this, since the rank may survive a signal to the whole task."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

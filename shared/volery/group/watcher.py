@@ -11,7 +11,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import socket
 import sys
 import time
@@ -75,16 +74,14 @@ class Watcher:
 
     def run(self) -> None:
         """Until the rank leaves. If it dies instead, hanging up without a word says so."""
-        death = os.pidfd_open(self._pid)  # A forked child may keep the rank's socket open.
-        self._poll.register(death, select.POLLIN)
         self._poll.register(self._rank, select.POLLIN)
         pulsed_at = time.monotonic()
-        while True:
+        while os.getppid() == self._pid:  # A forked child may keep the rank's socket open.
             wait_s = max(pulsed_at + self._silences.pulse_s - time.monotonic(), 0)
             ready = dict(self._poll.poll(1000 * wait_s))
             for descriptor in ready.keys() & self._neighbours.keys():
                 self._listen(self._neighbours[descriptor])
-            if death in ready or (self._rank.fileno() in ready and not self._obey()):
+            if self._rank.fileno() in ready and not self._obey():
                 return
             if (now := time.monotonic()) >= pulsed_at + self._silences.pulse_s:
                 self._pulse(now - pulsed_at)
@@ -168,9 +165,6 @@ def _is_stopped(pid: int) -> bool:
 
 
 def main() -> None:
-    # What is sent to all of a task's processes is meant for the rank, which may well survive it.
-    for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
     descriptor, pid, patience_s = sys.argv[1:]
     with contextlib.suppress(ProcessLookupError, FileNotFoundError, ConnectionResetError):
         Watcher(socket.socket(fileno=int(descriptor)), int(pid), float(patience_s)).run()
