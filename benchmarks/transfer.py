@@ -1,6 +1,6 @@
 """How fast files and results travel on loopback, and what that costs the cluster.
 
-python -m benchmarks.transfer [gigabyte] [small] [lines]
+python -m benchmarks.transfer [gigabyte] [interleaved] [small] [lines]
 """
 
 import asyncio
@@ -12,13 +12,15 @@ import re
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from nats.aio.msg import Msg
 
 from tests.support.cluster import Cluster
-from volery import AsyncClient, subjects
+from volery import AsyncClient
 from volery.bus import Bus
 from volery.home import CLIENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 
@@ -50,6 +52,7 @@ def write_noise(path: Path) -> None:
     with path.open("wb") as file:
         for _ in range(1000):
             file.write(os.urandom(GIGABYTE // 1000))
+    os.sync()
 
 
 async def gigabyte(client: AsyncClient, folder: Path) -> None:
@@ -71,6 +74,14 @@ async def gigabyte(client: AsyncClient, folder: Path) -> None:
         await client.cancel(await client.submit(["true"], send=[data], require={"no": "node"}))
     sent, fetched = [await asyncio.to_thread(digest, path) for path in (data, folder / "back/data")]
     assert sent == fetched
+
+
+async def interleaved(client: AsyncClient, folder: Path) -> None:
+    """Hard on nats-server's memory, as the nodes' chunks lie mixed on its disk."""
+    script = f'head -c {GIGABYTE // 8} /dev/urandom > "$VOLERY_RESULTS_DIR/data"'
+    job = await complete(client, await client.submit(["sh", "-c", script], array="1-8", cpus=0.5))
+    with timed("fetch what eight tasks on two nodes stored at once", GIGABYTE / 1e6, "MB"):
+        assert (await client.fetch(job, folder / "back")).size == GIGABYTE
 
 
 async def small(client: AsyncClient, folder: Path) -> None:
@@ -103,18 +114,18 @@ def peak_mb(process: psutil.Process) -> float:
 
 
 async def measure(workload, cluster: Cluster) -> None:
-    answered_at: list[float] = []
+    answered_at: defaultdict[str, list[float]] = defaultdict(list)
 
-    async def on_pulse(_message: object) -> None:
-        answered_at.append(time.monotonic())
+    async def on_pulse(message: Msg) -> None:
+        answered_at[message.subject].append(time.monotonic())
 
     async with (
         await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus,
-        bus.subscribed(subjects.to_agent("a", "pulse"), on_pulse),
+        bus.subscribed("volery.agent.*.pulse", on_pulse),
         AsyncClient(cluster.home / CLIENT_CREDENTIAL) as client,
     ):
         await workload(client, cluster.folder)
-    gap_s = max((b - a for a, b in itertools.pairwise(answered_at)), default=0)
+    gap_s = max(b - a for times in answered_at.values() for a, b in itertools.pairwise(times))
     print(f"longest time between answered heartbeats: {gap_s:.2f} s (1 s is due, 2 s is late)")
     processes = {name: service.process for name, service in cluster.services.items()}
     processes |= {"nats-server": processes["bus"].children()[0], "client": psutil.Process()}
@@ -122,11 +133,11 @@ async def measure(workload, cluster: Cluster) -> None:
 
 
 def main() -> None:
-    workloads = {workload.__name__: workload for workload in (gigabyte, small, lines)}
+    workloads = {workload.__name__: workload for workload in (gigabyte, interleaved, small, lines)}
     for name in sys.argv[1:] or workloads:
         with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
             cluster.start_control_plane()
-            cluster.start_nodes("a", cpus=2)
+            cluster.start_nodes("a", "b", cpus=2)
             asyncio.run(measure(workloads[name], cluster))
             print(f"load average {os.getloadavg()[0]:.1f}\n")
             cluster.services.clear()  # Their logs are of no interest here.

@@ -42,7 +42,7 @@ class Store:
             self.put(claim, digests[place], now)
         chunks = [self.catalogue.chunk(claim, digest, 5000) for digest in digests]
         holding = self.catalogue.begin(claim, chunks, 5000 * len(chunks) or 1, now)
-        self.catalogue.file(holding, self.append(claim), now)
+        self.catalogue.file(holding, self.append((claim, [c.sequence for c in chunks])), now)
         return holding
 
     def remove_dead(self):
@@ -82,7 +82,10 @@ def test_no_kept_parcel_loses_a_chunk_and_nothing_is_left_or_owed_in_the_end(ste
             catalogue.drop(holding)
         store.remove_dead()
         for holding in catalogue.holdings:
-            assert store.streams[holding.sequence] == holding.claim
+            assert store.streams[holding.sequence] == (
+                holding.claim,
+                [c.sequence for c in holding.chunks],
+            )
             assert all(store.streams[c.sequence] == (c.scope, c.digest) for c in holding.chunks)
 
     for holding in list(catalogue.holdings):

@@ -79,10 +79,16 @@ def test_a_long_list_of_lines_goes_through_the_store(shared, here):
 def test_packages_are_installed_once_and_a_task_cannot_add_to_them(shared, here):
     write_wheel(here / "wheels", "tool", "def main(): print('tool', __file__)")
     lay_out(here, {"requirements.txt": "--no-index\n--find-links wheels\ntool==1.0\n"})
-    add = "import site, volery.spec; open(site.getsitepackages()[0] + '/mine.py', 'x')"
+    write_wheel(here / "wheels", "extra", "")
     fields = {"send": ".", "requirements": "requirements.txt", "near": "a", "max_running": 2}
+    script = """
+        tool
+        python -c "import tool, volery.spec; tool.main()"
+        python -c "import extra" && exit 1
+        pip install --no-cache --no-index wheels/extra-*.whl
+        python -c "import extra"
+    """
 
-    script = f'tool; python -c "import tool; tool.main()"; python -c "{add}"'
     job = complete(shared.client, shell(shared.client, script, array="0-2", **fields))
 
     lines = shared.output(job).decode().splitlines()
@@ -98,6 +104,17 @@ def test_a_failed_install_fails_the_job_with_the_installers_words(shared, here):
     assert status.state == "failed"
     assert "packages could not be installed" in status.reason
     assert "absent-package was not found" in status.reason
+
+
+def test_large_results_that_were_stored_at_once_come_back_intact(shared, here):
+    script = f"seq {{}} 3 900000 > {RESULTS}/numbers"
+
+    job = complete(shared.client, shell(shared.client, script, array="1-3", ranks=2))
+    shared.client.fetch(job, "out")
+
+    for task in (1, 2, 3):
+        numbers = b"".join(b"%d\n" % number for number in range(task, 900_001, 3))
+        assert tree(here / f"out/{task}") == {"numbers": numbers, "numbers.rank-1": numbers}
 
 
 def test_dependants_read_their_parents_results(shared):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.files.kit import lay_out
 from volery import JobSpec, VoleryError, limits
 from volery.files import lines
 from volery.files.sending import luggage
@@ -63,3 +64,14 @@ async def test_lines_travel_with_the_job_only_while_they_fit(line, count):
 
     assert spec.line_count == count
     assert len(spec.model_dump_json()) < 2 * limits.INLINE_LINES_BYTES
+
+
+async def test_what_a_requirements_file_names_lies_beside_it(tmp_path):
+    dev = "-r base.txt  # shared\n--constraint=pins.txt\n-r https://localhost/r.txt\nb\n"
+    lay_out(tmp_path / "in", {"dev.txt": dev, "base.txt": "a\n", "loop.txt": "-rloop.txt"})
+
+    fields = await luggage(None, requirements="in/dev.txt", base=tmp_path)
+
+    assert fields["packages"] == "a\n-c in/pins.txt\n-r https://localhost/r.txt\nb\n"
+    with pytest.raises(VoleryError, match="includes itself"):
+        await luggage(None, requirements="in/loop.txt", base=tmp_path)

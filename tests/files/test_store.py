@@ -9,7 +9,7 @@ import pytest
 from tests.files.kit import add_user, complete, lay_out, refusal, shell, stored, tree
 from tests.support.confinement import small_disk
 from tests.support.waiting import eventually
-from volery import Client, VoleryError
+from volery import Client
 from volery.bus import Bus
 from volery.files.link import StoreLink
 from volery.files.messages import Keep, Kind, Missing
@@ -114,7 +114,7 @@ def test_an_interrupted_transfer_shows_nothing_and_an_upload_resumes(shared, her
     job = shell(client, f"mv data {RESULTS}", send=".", progress=lambda *told: totals.add(told[2]))
     assert 0 < min(totals) < 9_100_000
     out = lay_out(here / "out", {"data": "old"})
-    with pytest.raises((Interrupted, VoleryError)):
+    with pytest.raises(Interrupted):
         client.fetch(complete(client, job), out, progress=interrupt_after(3_000_000))
     assert tree(out) == {"data": b"old"}
 
@@ -247,20 +247,25 @@ def test_a_standby_takes_over_in_the_middle_of_an_upload_and_clears_up(cluster, 
     eventually(lambda: held(cluster) == [0, 0])
 
 
-def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again(shared, here):
+def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again_for_good(cluster, here):
     async def lose_the_last_chunk():
-        async with await Bus.connect(Credential.read(shared.home / SERVICE_CREDENTIAL)) as bus:
+        async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
             jetstream = bus.connection.jetstream(timeout=60)
             last = (await jetstream.stream_info("VOLERY_CHUNKS")).state.last_seq
             await jetstream.delete_msg("VOLERY_CHUNKS", last)
 
+    client = start(cluster)
     parcel = asyncio.run(pack(everything_in(lay_out(here, {"data": noise(800_000)}))))
-    through(shared.credential, lambda link: upload(link, parcel))
+    through(cluster.credential, lambda link: upload(link, parcel))
     asyncio.run(lose_the_last_chunk())
+    assert "lost a part" in client.wait(shell(client, "true", send=".")).reason
 
-    assert "lost a part" in shared.client.wait(shell(shared.client, "true", send=".")).reason
-    again = complete(shared.client, shell(shared.client, "cat data", send="."))
-    assert shared.output(again) == noise(800_000)
+    through(cluster.credential, lambda link: upload(link, parcel))
+    cluster["store"].stop()
+    cluster["store"].start()
+
+    again = complete(client, shell(client, "cat data", files=parcel.digest))
+    assert cluster.output(again) == noise(800_000)
 
 
 def test_files_never_take_the_room_that_the_log_needs(cluster, here):

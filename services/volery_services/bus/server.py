@@ -130,7 +130,6 @@ class Server:
             await asyncio.sleep(_DISK_CHECK_S)
         self._process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's spawn has no process_group)
             self._command,
-            env={"GOGC": "200"} | os.environ,  # Its heap is small, and files pass through fast.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -51,10 +51,16 @@ class Holding:
     chunks: tuple[Chunk, ...]
     size: int
     kept_at: float
+    recorded: int
+    """The sum of its chunks' sequences in its record. It tells if one was sent again since."""
     sequence: int = 0
     review_at: float = 0
     safe_until: float = 0
     """Time for its sender to submit the job that needs it."""
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.recorded == sum(chunk.sequence for chunk in self.chunks)
 
     @property
     def cost(self) -> int:
@@ -130,16 +136,17 @@ class Catalogue:
         return chunk
 
     def place(self, chunk: Chunk, sequence: int) -> None:
-        """Of two copies of a chunk, the later stays."""
-        if self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
+        """Of two copies of a chunk the first stays, since a record may name it already."""
+        if chunk.sequence or self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
             self.dead_chunks.append(sequence)
-        elif sequence != chunk.sequence:
-            older, chunk.sequence = sorted((chunk.sequence, sequence))
-            self.dead_chunks += [older] if older else []
+        else:
+            chunk.sequence = sequence
 
-    def begin(self, claim: Claim, chunks: Iterable[Chunk], size: int, kept_at: float) -> Holding:
+    def begin(self, claim: Claim, chunks: list[Chunk], size: int, kept_at: float) -> Holding:
         """Hold the chunks while the parcel's record is written. `file` or `abandon` follows."""
-        holding = Holding(claim, tuple(chunks), size, kept_at)
+        holding = Holding(
+            claim, tuple(chunks), size, kept_at, sum(chunk.sequence for chunk in chunks)
+        )
         self.used[claim.user] += holding.cost
         for chunk in holding.chunks:
             chunk.mentions += 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -105,7 +106,9 @@ class Counter:
 
     async def _open(self, subject: str, request: messages.Open) -> messages.Contents:
         if (holding := await self._readable(subject, request)).chunks:
-            return messages.Contents(chunks=[(c.digest, c.size) for c in holding.chunks])
+            chunks = [(chunk.digest, chunk.size) for chunk in holding.chunks]
+            places = itertools.pairwise([0, *(chunk.sequence for chunk in holding.chunks)])
+            return messages.Contents(chunks=chunks, places=[b - a for a, b in places])
         data = await self._vault.read_small(holding)
         return messages.Contents(chunks=[(digest_of(data), len(data))], data=data)
 

@@ -80,7 +80,7 @@ class Vault:
         """The places of the chunks that are missing. With none, the parcel is kept."""
         catalogue, listed = self.catalogue, [] if data else chunks
         is_whole = not catalogue.missing(claim, listed, now := time.time())
-        if is_whole and (known := catalogue.find(*claim[:3])):
+        if is_whole and (known := catalogue.find(*claim[:3])) and known.is_recorded:
             self._check_lead()
             known.kept_at = now
             catalogue.renew(known, now)
@@ -90,7 +90,7 @@ class Vault:
         if missing := catalogue.missing(claim, listed, now := time.time()):
             return missing
         size = sum(size for _, size in chunks)
-        holding = catalogue.begin(claim, (catalogue.chunk(claim, *c) for c in listed), size, now)
+        holding = catalogue.begin(claim, [catalogue.chunk(claim, *c) for c in listed], size, now)
         record = Record(claim, now, [(c.digest, c.size, c.sequence) for c in holding.chunks], data)
         try:
             sequence = await self._records.append(claim.kind, record.encode())
@@ -156,6 +156,7 @@ class Vault:
             chunk.sequence = max(chunk.sequence, stored_at)
         size = len(record.data) + sum(chunk.size for chunk in chunks)
         holding = self.catalogue.begin(record.claim, chunks, size, record.at)
+        holding.recorded = sum(stored_at for *_, stored_at in record.chunks)
         self.catalogue.file(holding, sequence, now)
 
     async def _sweep(self) -> None:

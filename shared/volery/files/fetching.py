@@ -1,12 +1,11 @@
 """Brings a job's results into a folder: for its user, or for a task that depends on it."""
 
-import asyncio
 import contextlib
+import heapq
 import itertools
 import os
 import secrets
 import stat
-from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +15,9 @@ from volery.files.link import StoreLink
 from volery.files.listing import Entry
 from volery.files.messages import Kind, ListResults, Result, ResultPage
 from volery.files.parcels import Progress, off_loop, unwatched
-from volery.files.transfer import Download
-from volery.files.unpacking import remove, unpack, unpack_whole
+from volery.files.transfer import Download, overlapped
+from volery.files.unpacking import Unpacker, remove, unpack_whole
 from volery.wire import build
-
-_AT_ONCE = 4
 
 
 class Fetched(NamedTuple):
@@ -75,21 +72,7 @@ class _Arrival:
         if not page.results:
             return
         self._whole.mkdir(parents=True, exist_ok=True)
-        large = [result for result in page.results if result.data is None]
-        listings: dict[str, list[Entry]] = {}
-
-        async def download() -> None:
-            while large:
-                result = large.pop(0)
-                (folder := self._hidden / result.name).mkdir()
-                listings[result.name] = await unpack(self._chunks(result, page), folder)
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(_AT_ONCE):
-                    group.create_task(download())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        listings = await self._download([r for r in page.results if r.data is None], page)
         await off_loop(self._gather, page.results, listings, by_task)
         self._advance(sum(result.size for result in page.results if result.data), page)
 
@@ -105,12 +88,32 @@ class _Arrival:
             with contextlib.suppress(OSError):
                 self._into.rmdir()
 
-    async def _chunks(self, result: Result, page: ResultPage) -> AsyncGenerator[bytes, None]:
-        download = await Download.open(self._link, Kind.RESULTS, result.name)
-        async with contextlib.aclosing(download.chunks()) as chunks:
-            async for chunk in chunks:
-                yield chunk
-                self._advance(len(chunk), page)
+    async def _download(self, results: list[Result], page: ResultPage) -> dict[str, list[Entry]]:
+        """All at once, since the chunks of tasks that ended together lie mixed in the store."""
+
+        async def start(result: Result) -> None:
+            downloads[result.name] = await Download.open(self._link, Kind.RESULTS, result.name)
+            (self._hidden / result.name).mkdir()
+            unpackers[result.name] = Unpacker(self._hidden / result.name)
+
+        async def get(step: tuple[int, str, int]) -> tuple[str, bytes]:
+            _, name, number = step
+            return name, await downloads[name].chunk(number)
+
+        downloads: dict[str, Download] = {}
+        unpackers: dict[str, Unpacker] = {}
+        async for _ in overlapped(start, results, self._link.window):
+            pass
+        steps = heapq.merge(*map(_steps, downloads, downloads.values()))
+        try:
+            async with contextlib.aclosing(overlapped(get, steps, self._link.window)) as chunks:
+                async for name, chunk in chunks:
+                    await off_loop(unpackers[name].feed, chunk)
+                    self._advance(len(chunk), page)
+            return {name: unpacker.finish() for name, unpacker in unpackers.items()}
+        finally:
+            for unpacker in unpackers.values():
+                unpacker.close()
 
     def _advance(self, size: int, page: ResultPage) -> None:
         self._done += size
@@ -133,6 +136,10 @@ class _Arrival:
             tasks, files, size = self._fetched
             self._fetched = Fetched(tasks + is_first, files + len(sizes), size + sum(sizes))
             self._last_task = result.task
+
+
+def _steps(name: str, download: Download) -> list[tuple[int, str, int]]:
+    return [(place, name, number) for number, place in enumerate(download.places)]
 
 
 def _meetings(source: Path, target: Path) -> list[tuple[Path, Path]]:

@@ -25,6 +25,7 @@ class Window:
     def __init__(self) -> None:
         self.last_s = 0.0
         """How long the latest chunk took."""
+        self.long_upload = asyncio.Lock()
         self._width = 1
         self._flying = 0
         self._waiting = 0

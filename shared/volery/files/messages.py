@@ -71,6 +71,8 @@ class Contents(Message):
     chunks: Chunks
     data: Blob | None = None
     """The whole parcel, if it is small."""
+    places: list[int] = Field(default_factory=list)
+    """Where each chunk lies in the store, as the distance from the one before."""
 
 
 class Get(Open):

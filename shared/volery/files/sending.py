@@ -14,9 +14,8 @@ from volery.files.choosing import chosen
 from volery.files.link import StoreLink
 from volery.files.packing import Found, everything_in, pack
 from volery.files.parcels import Progress, off_loop, unwatched
-from volery.files.text import lines_of
+from volery.files.requirements import read_requirements
 from volery.files.transfer import upload
-from volery.units import Size
 
 PathName = str | os.PathLike[str]
 
@@ -34,7 +33,7 @@ async def luggage(
     base = Path(os.path.normpath(Path.cwd() / (base or "")))  # noqa: ASYNC240
     fields: dict[str, object] = {}
     if requirements is not None:
-        fields["packages"] = _read_requirements(base / requirements)
+        fields["packages"] = read_requirements(base / requirements, base)
     if each_line is not None:
         given = base / each_line if isinstance(each_line, os.PathLike) else each_line
         fields |= await _send_lines(link, lines.chunks_of(given), progress)
@@ -69,13 +68,3 @@ async def _send_lines(
         if link:
             await upload(link, parcel, progress=progress)
     return {"stored_lines": {"digest": parcel.digest, "count": count}}
-
-
-def _read_requirements(path: Path) -> str:
-    text, size = [], 0
-    for number, line in enumerate(lines_of(path), start=1):
-        text.append(line.rstrip())
-        if (size := size + len(lines.encoded(line, path, number)) + 1) > limits.REQUIREMENTS_BYTES:
-            cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"
-            raise VoleryError("too_large", cause)
-    return "\n".join(text).strip() + "\n"

@@ -1,7 +1,12 @@
-"""Moves parcels to and from the store, a few chunks at a time."""
+"""Moves parcels to and from the store, a few chunks at a time.
+
+nats-server reads its disk in blocks of 8 MB, and holds each for seconds unless it was read straight
+through. So a parcel's chunks are stored one after another, and read in the order that they lie in.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
@@ -22,8 +27,10 @@ from volery.files.parcels import (
     unwatched,
 )
 
+S = TypeVar("S")
 T = TypeVar("T")
 
+_FEW_CHUNKS = 4
 _MOST_SETBACKS = 3
 _REMIND_S = 20
 """The store holds the chunks of an unfinished parcel for as long as it is asked about them."""
@@ -37,8 +44,6 @@ async def upload(
     progress: Progress = unwatched,
 ) -> None:
     """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
-
-    # nats-server frees what it has read from disk at once only if it is read in the order stored.
     in_order = asyncio.Lock()
 
     async def put(place: int) -> int:
@@ -56,8 +61,10 @@ async def upload(
         # A store that takes over knows no chunk of an unfinished parcel.
         if (setbacks := setbacks + (left >= fewest)) > _MOST_SETBACKS:
             raise VoleryError("unavailable", "the store keeps losing what is sent to it")
-        total, fewest, began_at = max(total, left), left, time.monotonic()
-        async with contextlib.aclosing(_overlapped(put, missing, link.window)) as sizes:
+        total, fewest = max(total, left), left
+        alone = link.window.long_upload if len(missing) > _FEW_CHUNKS else contextlib.nullcontext()
+        async with alone, contextlib.aclosing(overlapped(put, missing, link.window)) as sizes:
+            began_at = time.monotonic()
             async for size in sizes:
                 progress("sending", total - (left := left - size), total)
                 if time.monotonic() - began_at > _REMIND_S:
@@ -83,6 +90,10 @@ class Download:
             raise damaged("it does not match its hash")
         return cls(link, kind, name, contents)
 
+    @property
+    def places(self) -> list[int]:
+        return list(itertools.accumulate(self._contents.places)) or [0]
+
     def through(self, link: StoreLink) -> "Download":
         return Download(link, self._kind, self._name, self._contents)
 
@@ -97,21 +108,21 @@ class Download:
         return data
 
     def chunks(self) -> AsyncGenerator[bytes, None]:
-        return _overlapped(self.chunk, range(len(self._contents.chunks)), self._link.window)
+        return overlapped(self.chunk, range(len(self._contents.chunks)), self._link.window)
 
 
-async def _overlapped(
-    move: Callable[[int], Coroutine[None, None, T]], numbers: Iterable[int], window: Window
+async def overlapped(
+    move: Callable[[S], Coroutine[None, None, T]], items: Iterable[S], window: Window
 ) -> AsyncGenerator[T, None]:
     """Results in order, with the next few on their way meanwhile."""
 
-    async def in_turn(number: int) -> T:
+    async def in_turn(item: S) -> T:
         async with window.turn():
-            return await move(number)
+            return await move(item)
 
     recycle_buffers()
     ahead: deque[asyncio.Task[T]] = deque()
-    waiting = deque(numbers)
+    waiting = deque(items)
     try:
         while waiting or ahead:
             while waiting and len(ahead) < window.share:

@@ -18,7 +18,7 @@ _FORCE_REMOVE = 'find "$0" -type d ! -perm -700 -exec chmod u+rwx {} ";"; rm -rf
 
 async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entry]:
     """Return what was made. After a failure, the folder is the caller's to clear."""
-    with contextlib.closing(_Unpacker(folder)) as unpacker:
+    with contextlib.closing(Unpacker(folder)) as unpacker:
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
                 await off_loop(unpacker.feed, chunk)
@@ -26,7 +26,7 @@ async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entr
 
 
 def unpack_whole(parcel: bytes, folder: Path) -> list[Entry]:
-    with contextlib.closing(_Unpacker(folder)) as unpacker:
+    with contextlib.closing(Unpacker(folder)) as unpacker:
         unpacker.feed(parcel)
         return unpacker.finish()
 
@@ -54,7 +54,9 @@ def remove(path: Path) -> None:
         subprocess.run(["sh", "-c", _FORCE_REMOVE, path], stderr=subprocess.DEVNULL)
 
 
-class _Unpacker:
+class Unpacker:
+    """Is fed the chunks in order."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._listing = bytearray()
@@ -72,6 +74,7 @@ class _Unpacker:
             if not is_whole:
                 return
             self._entries = decode_listing(bytes(self._listing))
+            self._listing.clear()
             self._awaited.extend(self._entries)
         data = memoryview(chunk)
         while self._file or self._awaited:

@@ -5,12 +5,15 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+
+from uv import find_uv_bin
 
 import volery
 from volery.errors import VoleryError
@@ -50,8 +53,6 @@ class Recipe:
         await self._uv(project, "pip", "install", *options)
 
     async def _uv(self, cwd: Path, *arguments: str) -> None:
-        from uv import find_uv_bin
-
         env = {
             name: value
             for name, value in os.environ.items()
@@ -71,6 +72,9 @@ def overlay(shared: Path, own: Path) -> None:
     (own / "pyvenv.cfg").write_bytes((shared / "pyvenv.cfg").read_bytes())
     for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         (own / "bin" / name).symlink_to((shared / "bin" / "python").resolve())
+    for name in ("pip", "pip3"):  # Or the node's own would be found, and install there.
+        (own / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n')
+        (own / "bin" / name).chmod(0o755)
     job = str(shared / packages.relative_to(own))
     volerys = [str(Path(volery.__file__).parent.parent), *sys.path[1:]]
     script = f"import site, sys; site.addsitedir({job!a}); sys.path += {volerys!a}\n"
