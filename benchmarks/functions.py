@@ -36,14 +36,15 @@ def main() -> None:
 
     def by_executor(calls: int) -> list[int]:
         with Executor(credential=cluster.home / CLIENT_CREDENTIAL) as pool:
-            return list(pool.map(echo, range(calls)))
+            futures = [pool.submit(echo, item) for item in range(calls)]
+            return [future.result() for future in futures]
 
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
         cluster.start_control_plane("scheduler", "detector", "store", "topology")
         cluster.start_nodes("a", "b")
-        for name, work in {"Client.map": by_map, "Executor": by_executor}.items():
+        for name, work in {"Client.map": by_map, "Executor.submit": by_executor}.items():
             print(f"{name}, one call: {1000 * median_s(work, 1):.0f} ms")
-            for calls in (5_000, 100_000):
+            for calls in (5_000, 50_000):
                 print(f"{name}, {calls:,} calls: {calls / median_s(work, calls):,.0f} a second")
         cluster.services.clear()  # Their logs are not wanted.
 

@@ -7,13 +7,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from volery import VoleryError, limits
-from volery.draft import Packer
+from volery.draft import Draft, Packer
 from volery.graph import Graph
 from volery.jobfile.graphs import GraphDraft
 from volery.jobfile.syntax import from_json, from_yaml
@@ -89,6 +90,30 @@ async def test_json_may_give_numbers_and_truth_values_for_text(read):
     assert (found.preemptible, found.after) == (True, (3,))
 
 
+async def test_a_job_can_undo_any_of_the_defaults(read):
+    defaults = "defaults: {command: [x], env: {A: 1, B: 2}, name: 7, output: ~/o}"
+    text = f"{defaults}\njobs: [{{}}, {{name: b, script: y, env: {{A: null}}, after: 7}}]"
+    _, job = (await read(text)).jobs
+
+    assert (job.script, job.command, job.env, job.after) == ("y", (), {"B": "2"}, ("7",))
+    assert job.output == str(Path.home() / "o")
+
+
+def test_python_may_give_ranges_relative_folders_and_numpys_numbers():
+    fields = {"command": ["x"], "array": range(2, 9, 3), "gpus": np.int64(1), "cwd": "here"}
+    spec = Draft.of(fields).spec
+    lines = Draft.of({"command": ["x"], "each_line": np.arange(2)}).luggage["each_line"]
+
+    assert (spec.array, spec.gpus, spec.cwd) == ("2-8:3", 1, str(Path.cwd() / "here"))
+    assert list(lines) == ["0", "1"]
+
+
+@pytest.mark.parametrize("jobs", [[["echo"]], {"jobs": []}])
+def test_a_graph_from_python_must_be_a_list_of_dicts(jobs):
+    with pytest.raises(VoleryError, match="job number 1: expected a dict"):
+        GraphDraft.of(jobs, None)
+
+
 async def test_paths_count_from_the_file(read, tmp_path):
     (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbfa b\r\n\r\nc\r\n")
     (tmp_path / "needs.txt").write_text("six\n")
@@ -120,6 +145,9 @@ CYCLE = """jobs:
         ("jobs: [{name: a, command: [x], each_line: []}]", "job a: each_line: there are no lines"),
         ("jobs: [{command: [x], each_line: [b], array: 1}]", "cannot be combined with array"),
         ("jobs: [{name: a, command: [echo, {}]}]", 'job a: command: write {} in quotes, as "{}"'),
+        ("jobs: [{command: [echo, --x={}]}]", "in [ ], put quotes around text that has {}"),
+        ("jobs: [{command: [x], array: [1, 2]}]", "array: expected a range, such as 0-15 or 1,2"),
+        ("jobs: [{command: [x], after: 'a, b'}]", "after: write several parents as a list"),
         ("jobs: [{name: a}]", "job a: command: a job needs a program"),
         ("jobs: [x]", "job number 1: expected a mapping"),
         ("jobs:\n  - name: a\n    name: b", "line 3, column 5: 'name' is given twice"),

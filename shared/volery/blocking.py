@@ -6,9 +6,10 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from volery.client import AsyncClient
+from volery.draft import drained
 from volery.errors import VoleryError
 
 P = ParamSpec("P")
@@ -21,7 +22,10 @@ def _blocking(
     method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
 ) -> Callable[Concatenate["Client", P], T]:
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._wait_for(lambda: method(self._client, *args, **kwargs))
+        # An iterator, such as a database's cursor, may work only in the caller's thread.
+        positional: Any = [drained(value) for value in args]
+        named: Any = {name: drained(value) for name, value in kwargs.items()}
+        return self._wait_for(lambda: method(self._client, *positional, **named))
 
     return functools.update_wrapper(call, method)
 
@@ -83,9 +87,11 @@ class Client:
     topology = _blocking(AsyncClient.topology)
 
     def _wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
-        async def work() -> T:
+        async def work() -> tuple[T] | Exception:
             try:
-                return await start()
+                return (await start(),)
+            except Exception as error:  # If raised, asyncio would swap some kinds for its own.
+                return error
             finally:
                 finished.set()
 
@@ -94,7 +100,9 @@ class Client:
         finished = threading.Event()
         future = asyncio.run_coroutine_threadsafe(work(), self._loop)
         try:
-            return future.result()
+            if isinstance(outcome := future.result(), Exception):
+                raise outcome
+            return outcome[0]
         finally:
             # After Ctrl-C, a request must not go on being resent, and a map must cancel its job.
             if future.cancel():

@@ -1,9 +1,11 @@
 """A job between its user and the bus: checked first, and only then is its luggage uploaded."""
 
 import contextlib
+import itertools
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral, Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -33,7 +35,7 @@ class Draft(NamedTuple):
     spec: JobSpec
     luggage: dict[str, Any]
     base: Path | None = None
-    """Where the luggage's paths count from, if not from this folder."""
+    """Where relative paths count from, if not from this folder."""
 
     @classmethod
     def of(
@@ -45,7 +47,12 @@ class Draft(NamedTuple):
         strict: bool | None = None,
     ) -> Self:
         """`strict=False` takes numbers and truth values as text."""
-        given = {name: value for name, value in fields.items() if value is not None}
+        given = {name: _plain(value) for name, value in fields.items() if value is not None}
+        if isinstance(indices := given.get("array"), range):
+            given["array"] = f"{indices.start}-{indices.stop - 1}:{indices.step}"
+        for name in given.keys() & {"cwd", "checkpoint_dir"}:
+            if isinstance(given[name], str | os.PathLike):
+                given[name] = os.path.abspath(Path(base or ".", given[name]))
         for name in given.keys() & LISTS:
             if isinstance(given[name], str | int | os.PathLike):
                 given[name] = [given[name]]
@@ -119,6 +126,17 @@ def blaming(culprit: object) -> Iterator[None]:
         raise VoleryError(error.code, f"{culprit}: {error.message}") from None
 
 
+def drained(value: Any) -> Any:
+    """An iterator as a list, cut where it is already too long for any job; all else as it is."""
+    is_iterator = isinstance(value, Iterator)
+    return list(itertools.islice(value, limits.TASKS_PER_JOB + 1)) if is_iterator else value
+
+
+def _plain(value: object) -> Any:
+    """An integer of another kind, such as numpy's, as an `int`."""
+    return int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
+
+
 def _fields_set(spec: JobSpec) -> dict[str, Any]:
     return {name: value for name, value in spec if value != type(spec).model_fields[name].default}
 
@@ -128,4 +146,4 @@ def _lines(given: Any) -> Path | Iterable[object]:
         return Path(given)
     if not isinstance(given, Iterable) or isinstance(given, Mapping | bytes):
         raise VoleryError("invalid", "each_line: expected a file's path, or a list of lines")
-    return (str(item) if isinstance(item, int | float | Path) else item for item in given)
+    return (str(item) if isinstance(item, Number | Path) else item for item in drained(given))

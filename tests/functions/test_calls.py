@@ -2,8 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -15,7 +17,7 @@ import pytest
 
 from tests.support.waiting import eventually
 from volery import AsyncClient, Executor, VoleryError
-from volery.functions import batching, formats
+from volery.functions import batching, formats, jobs
 from volery.home import CLIENT_CREDENTIAL
 
 
@@ -66,6 +68,47 @@ def test_an_exception_comes_back_with_its_traceback_and_stops_the_other_calls(sh
     assert 'return {}["key"]' in shown
     assert 'raise PickyError("no", "good") from error' in shown
     assert f"Raised in task 1 of job {job_named(shared, 'picky')}" in shown
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, concurrent.futures.CancelledError, StopIteration])
+def test_exceptions_that_asyncio_treats_specially_keep_their_traceback(shared, kind):
+    def raiser(_):
+        raise kind("from afar")
+
+    with pytest.raises(VoleryError if kind is StopIteration else kind) as raised:
+        shared.client.map(raiser, [0])
+
+    assert 'raise kind("from afar")' in "".join(traceback.format_exception(raised.value))
+
+
+def test_items_and_lines_are_drawn_in_the_callers_thread(shared):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        assert shared.client.map(sum, database.execute("select 1, 2")) == [3]
+        lines = (n for n in range(20_000) if database.execute("select 1"))
+        shared.client.cancel(shared.client.submit(["true"], each_line=lines, gpus=1))
+
+
+def test_what_c_code_prints_is_in_the_logs(shared):
+    def say(_):
+        import ctypes
+
+        ctypes.CDLL(None).puts(b"from C")
+
+    shared.client.map(say, [0], name="from C")
+
+    assert shared.output(job_named(shared, "from C")) == b"from C\n"
+
+
+def test_a_job_that_does_not_start_is_explained_once(shared, caplog, monkeypatch):
+    monkeypatch.setattr(jobs, "_EXPLAIN_AFTER_S", 0)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(shared.client.map, abs, [1], gpus=1, name="stuck")
+        try:
+            eventually(lambda: "is queued" in caplog.text, timeout_s=30)
+        finally:
+            shared.client.cancel(job_named(shared, "stuck"))
+
+    assert caplog.text.count("GPU") == 1
 
 
 def test_whatever_one_call_does_the_rest_of_its_batch_goes_on(shared):
@@ -192,6 +235,20 @@ def test_an_executor_batches_short_calls_and_answers_each_future(credential):
     assert all("cannot be pickled" in str(future.exception()) for future in unpicklable)
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(abs, 1)
+
+
+def test_a_call_takes_its_function_as_it_was_at_submit(credential):
+    class Model:
+        def get(self):
+            return self.rate
+
+    model, futures = Model(), []
+    with Executor(1, credential=credential) as pool:
+        for model.rate in (1, 2, 3):
+            futures.append(pool.submit(model.get))
+        assert list(pool.map(pow, [2, 3], [2, 2])) == [4, 9]
+
+    assert [future.result() for future in futures] == [1, 2, 3]
 
 
 def test_futures_can_be_cancelled_until_they_are_sent_and_then_by_their_job(shared, credential):

@@ -80,6 +80,12 @@ def test_a_script_is_copied_at_submit_however_it_was_saved(shared, tmp_path, nam
     assert shared.output(job, follow=True) == b"--loud\n"
 
 
+def test_a_job_file_is_not_taken_for_a_script(shared, tmp_path):
+    (file := tmp_path / "jobs.yaml").write_text("jobs: [{command: [ls]}]")
+
+    assert_one_line(shared.cli("submit", file), 2, "--file")
+
+
 def test_only_inherit_env_passes_on_the_submitters_variables(shared):
     env = {"COLOUR": "red", "CUDA_VISIBLE_DEVICES": "3"}
     command = ("--", "sh", "-c", "echo $COLOUR$CUDA_VISIBLE_DEVICES")

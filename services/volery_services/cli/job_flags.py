@@ -92,8 +92,6 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
         fields[name] = pairs(f"--{name}", fields[name])
     for name in fields.keys() & DEPENDENCY_FIELDS:
         fields[name] = _ids(name, fields[name])
-    for name in fields.keys() & {"cwd", "checkpoint_dir"}:
-        fields[name] = os.path.abspath(fields[name])
     if "resource" in fields:
         fields["resource"] = {name: _number(count) for name, count in fields["resource"].items()}
     if "near" in fields:

@@ -29,6 +29,8 @@ def _read(path: Path) -> str:
     except UnicodeError:
         message = f"the script {path} is not UTF-8 text; put -- before a program"
         raise VoleryError("invalid", message) from None
+    if path.suffix.lower() in (".yaml", ".yml", ".json") and not script.startswith("#!"):
+        raise VoleryError("invalid", f"{path} is no script; a job file goes after `submit --file`")
     if path.suffix == ".py" and not script.startswith("#!"):
         return f"#!/usr/bin/env python3\n{script}"
     return script

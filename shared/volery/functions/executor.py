@@ -7,15 +7,15 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from volery.client import AsyncClient, connection_of
 from volery.errors import VoleryError
 from volery.functions import batching
-from volery.functions.calls import Answer, Call, pickled
+from volery.functions.calls import Call, pickled
 from volery.functions.jobs import CallJobs, draft_of, name_of
 
 P = ParamSpec("P")
@@ -25,9 +25,26 @@ _MOST_JOBS = 2_000
 _RECOUNT_S = 10.0
 
 
+class _Function(NamedTuple):
+    """A function as it was when it was given to us."""
+
+    data: bytes
+    name: str
+    kind: Hashable
+    """What calls that should take about equally long have in common."""
+
+    @classmethod
+    def of(cls, function: object) -> "_Function":
+        if isinstance(function, _Function):
+            return function
+        name = name_of(function)
+        code = getattr(getattr(function, "func", function), "__code__", None)
+        return cls(pickled(function, "the function"), name, code or name)
+
+
 class _Pending(NamedTuple):
     future: Future[Any]
-    function: Callable[..., object]
+    function: _Function
     arguments: bytes
 
 
@@ -55,6 +72,8 @@ class Executor(concurrent.futures.Executor):
         self._lock = threading.Lock()
         """Guards the backlog and `_is_open`, which the callers' threads share with the loop's."""
         self._backlog = batching.Backlog[_Pending]()
+        self._functions: dict[_Function, _Function] = {}
+        """Since the last batch left, so that equal ones are held and counted once."""
         self._is_open = True
         self._running: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -67,17 +86,23 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         try:
-            arguments = pickled((args, kwargs), "an argument")
+            function, arguments = _Function.of(fn), pickled((args, kwargs), "an argument")
         except VoleryError as error:
             future.set_exception(error)
             return future
         with self._lock:
             if not self._is_open:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self._backlog.add(_Pending(future, fn, arguments), _kind_of(fn), len(arguments))
+            size = len(arguments) + (0 if function in self._functions else len(function.data))
+            function = self._functions.setdefault(function, function)
+            self._backlog.add(_Pending(future, function, arguments), function.kind, size)
             if len(self._backlog) == 1:
                 self._in_loop(self._changed.set)
         return future
+
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
+        """The function is pickled once for all the calls."""
+        return super().map(cast(Callable[..., T], _Function.of(fn)), *iterables, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
@@ -134,6 +159,7 @@ class Executor(concurrent.futures.Executor):
             while self._backlog and len(self._running) < places:
                 with self._lock:
                     taken = self._backlog.take(min(self._slots, places))
+                    self._functions.clear()
                 if batch := [p for p in taken if p.future.set_running_or_notify_cancel()]:
                     self._running.add(task := asyncio.create_task(self._run(batch)))
                     task.add_done_callback(partial(self._on_end, batch))
@@ -145,15 +171,15 @@ class Executor(concurrent.futures.Executor):
             self._counted_at = time.monotonic()
 
     async def _run(self, batch: list[_Pending]) -> None:
-        sendable = _with_functions(batch)
-        if not sendable:
-            return
-        name = name_of(batch[0].function)
-        answers = await self._jobs.run(name, [[call for _, call in sendable]])
-        for (pending, _), answer in zip(sendable, answers, strict=True):
+        calls = [Call(pending.function.data, pending.arguments) for pending in batch]
+        answers = await self._jobs.run(batch[0].function.name, [calls])
+        for (future, function, _), answer in zip(batch, answers, strict=True):
             if answer.seconds is not None:
-                self._backlog.learn(_kind_of(pending.function), answer.seconds)
-            _settle(pending.future, answer)
+                self._backlog.learn(function.kind, answer.seconds)
+            if answer.error is None:
+                future.set_result(answer.value)
+            else:
+                future.set_exception(answer.error)
 
     def _on_end(self, batch: list[_Pending], task: asyncio.Task[None]) -> None:
         self._running.remove(task)
@@ -163,30 +189,3 @@ class Executor(concurrent.futures.Executor):
             for pending in batch:
                 if not pending.future.done():
                     pending.future.set_exception(error)
-
-
-def _with_functions(batch: list[_Pending]) -> list[tuple[_Pending, Call]]:
-    """Pickles each function once. A call whose function cannot be pickled fails here, alone."""
-    functions: dict[int, bytes] = {}
-    sendable = []
-    for pending in batch:
-        try:
-            if (key := id(pending.function)) not in functions:
-                functions[key] = pickled(pending.function, "the function")
-            sendable.append((pending, Call(functions[key], pending.arguments)))
-        except VoleryError as error:
-            pending.future.set_exception(error)
-    return sendable
-
-
-def _settle(future: Future[Any], answer: Answer) -> None:
-    if answer.error is None:
-        future.set_result(answer.value)
-    else:
-        future.set_exception(answer.error)
-
-
-def _kind_of(function: object) -> Hashable:
-    """What calls that should take about equally long have in common."""
-    function = getattr(function, "func", function)
-    return getattr(function, "__code__", None) or name_of(function)

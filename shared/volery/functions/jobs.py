@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import shlex
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from volery.files.sending import send_plainly
 from volery.functions import formats
 from volery.functions.calls import Answer, Call, own_import_path, read_answers, write_batches
 from volery.spec import JobSpec
-from volery.status import JobStatus
+from volery.status import JobState, JobStatus
 
 if TYPE_CHECKING:
     from volery.client import AsyncClient
@@ -27,6 +28,7 @@ _OURS_TO_SET = {
     *("max_fails", "ranks", "nodes", "service"),
 }
 _UPLOADS_AT_ONCE = 8
+_EXPLAIN_AFTER_S = 5.0
 _LAST_WORDS = 2_000
 
 
@@ -55,6 +57,7 @@ class CallJobs:
         self._connection = connection
         self._draft = draft
         self._spec: JobSpec | None = None
+        self._has_submitted = False
         self._packing = asyncio.Lock()
         self._uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
@@ -68,11 +71,13 @@ class CallJobs:
     ) -> list[Answer]:
         """One answer for each call; or, with `stops_at_failure`, a call's error is raised."""
         fields = await self._upload(name, batches, stops_at_failure)
-        async with self._job(fields) as job:
+        async with self._job(fields) as job, self._explaining(job):
             status = await self._client.wait(job, timeout_s)
         answered = await self._fetch(job, len(batches))
         if stops_at_failure:
             for answer in (answer for answers in answered for answer in answers):
+                if isinstance(answer.error, StopIteration):  # No coroutine can raise it.
+                    raise VoleryError("failed", "a call raised StopIteration") from answer.error
                 if answer.error is not None:
                     raise answer.error
         if any(len(answers) < len(batch) for answers, batch in zip(answered, batches, strict=True)):
@@ -116,6 +121,24 @@ class CallJobs:
                 await self._client.cancel(await submitting)
             raise
 
+    @contextlib.asynccontextmanager
+    async def _explaining(self, job: int) -> AsyncIterator[None]:
+        """Say why our first job does not start. That later ones wait their turn is no news."""
+
+        async def explain() -> None:
+            await asyncio.sleep(_EXPLAIN_AFTER_S)
+            with contextlib.suppress(VoleryError):
+                if (status := await self._client.status(job)).state is JobState.QUEUED:
+                    logging.getLogger("volery").warning("job %d is queued: %s", job, status.reason)
+
+        is_first, self._has_submitted = not self._has_submitted, True
+        task = asyncio.create_task(explain()) if is_first else None
+        try:
+            yield
+        finally:
+            if task:
+                task.cancel()
+
     async def _fetch(self, job: int, tasks: int) -> list[list[Answer]]:
         def read(folder: Path) -> list[list[Answer]]:
             if tasks == 1:
@@ -132,9 +155,9 @@ class CallJobs:
     async def _failure(self, job: JobStatus) -> VoleryError:
         """Why calls got no answer: the job's reason, and what a failed task last wrote."""
         message = f"job {job.id} {job.state}: {job.reason}"
-        if job.state == "completed":
+        if job.state is JobState.COMPLETED:
             return VoleryError("not_found", f"the results of job {job.id} are no longer stored")
-        if job.state == "failed":
+        if job.state is JobState.FAILED:
             task = job.failures[0].first[0].task if job.failures else 0
             words = b""
             with contextlib.suppress(VoleryError):

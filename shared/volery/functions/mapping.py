@@ -1,6 +1,7 @@
 """`Client.map`: all the calls are known at once, so they make one array."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from volery.functions import batching
 from volery.functions.calls import Call, pickled
 from volery.functions.jobs import CallJobs, name_of
 
+_ITEMS_PER_STEP = 2_000
 _BATCHES_PER_JOB = limits.PARCEL_FILES // 2
 
 
@@ -26,7 +28,7 @@ async def map_calls(
 ) -> list[Any]:
     if batch_size is not None and batch_size < 1:
         raise VoleryError("invalid", "batch_size: must be at least 1")
-    calls = await off_loop(_calls, function, items)
+    calls = await _calls(function, items)
     most = batch_size or batching.even_batch_size(len(calls), slots)
     batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], most)]
     sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
@@ -52,12 +54,19 @@ async def map_calls(
     return [answer.value if answer.error is None else answer.error for answer in answers]
 
 
-def _calls(function: Callable[[Any], object], items: Iterable[object]) -> list[Call]:
+async def _calls(function: Callable[[Any], object], items: Iterable[object]) -> list[Call]:
+    """Items are drawn in this thread, and pickled in another by steps, which can be cancelled."""
     if not callable(function):
         raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
-    code, calls = pickled(function, "the function"), []
-    for place, item in enumerate(items):
-        if place == limits.TASKS_PER_JOB:
-            raise VoleryError("too_large", f"the items are over the limit of {place:,}")
-        calls.append(Call(code, pickled(((item,), {}), f"item {place}")))
+    code = await off_loop(pickled, function, "the function")
+
+    def pickle_all(some: list[tuple[int, object]]) -> list[Call]:
+        return [Call(code, pickled(((item,), {}), f"item {place}")) for place, item in some]
+
+    calls: list[Call] = []
+    numbered = enumerate(items)
+    while some := list(itertools.islice(numbered, _ITEMS_PER_STEP)):
+        calls += await off_loop(pickle_all, some)
+        if len(calls) > (most := limits.TASKS_PER_JOB):
+            raise VoleryError("too_large", f"the items are over the limit of {most:,}")
     return calls

@@ -4,6 +4,7 @@ The calls are made in a child. So one that kills its process fails alone, and th
 """
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -82,6 +83,7 @@ def _work(calls: Calls, outcomes: Path, stops_at_failure: bool) -> NoReturn:
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
+        ctypes.CDLL(None).fflush(None)  # What C code has printed.
         os._exit(code)
 
 

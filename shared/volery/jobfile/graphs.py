@@ -39,6 +39,8 @@ class GraphDraft(NamedTuple):
         drafts, size = [], 0
         for job, title in zip(jobs, titles, strict=True):
             with blaming(title):
+                if not isinstance(job, Mapping):
+                    raise VoleryError("invalid", "expected a dict of the arguments of `submit`")
                 drafts.append(Draft.of(job, GraphJob, folder, strict=False if file else None))
                 size += len(as_sent(drafts[-1].spec))
             _check_size(size)

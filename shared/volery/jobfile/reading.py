@@ -35,7 +35,7 @@ def read(path: Path) -> list[dict[str, Any]]:
         raise VoleryError("too_large", f"it is over the limit of {LARGEST}")
     try:
         parse = from_json if path.suffix.lower() == ".json" else from_yaml
-        return list(jobs_in(parse(data.decode("utf-8-sig")), folder_of(path)))
+        return list(jobs_in(parse(data.decode("utf-8-sig"))))
     except UnicodeError:
         raise VoleryError("invalid", "it is not UTF-8 text") from None
     except ValueError as error:
@@ -48,7 +48,7 @@ def folder_of(path: Path) -> Path:
     return Path(os.path.abspath("." if is_stream else path.parent))
 
 
-def jobs_in(tree: Tree, folder: Path) -> Iterator[dict[str, Any]]:
+def jobs_in(tree: Tree) -> Iterator[dict[str, Any]]:
     if not isinstance(tree, dict):
         raise ValueError("expected a mapping that has a list of `jobs`")
     _check_names(tree, _SECTIONS)
@@ -56,11 +56,18 @@ def jobs_in(tree: Tree, folder: Path) -> Iterator[dict[str, Any]]:
         raise ValueError(f"version: this release of Volery reads only version {VERSION}")
     if not (jobs := tree.get("jobs")) or not isinstance(jobs, list):
         raise ValueError("jobs: expected a list of jobs, each with its `name` and `command`")
+    if len(jobs) > limits.JOBS_PER_GRAPH:
+        raise ValueError(f"{len(jobs):,} jobs are over the limit of {limits.JOBS_PER_GRAPH:,}")
     defaults = _fields(tree.get("defaults") or {}, "defaults")
     given = [_fields(job, title_of(job, place)) for place, job in enumerate(jobs)]
-    names = {name for job in given if isinstance(name := job.get("name"), str)}
-    for job in given:
-        yield _resolved(_with_defaults(job, defaults), names, folder)
+    whole = [_with_defaults(job, defaults) for job in given]
+    names = {name for job in whole if isinstance(name := job.get("name"), str)}
+    for place, job in enumerate(whole):
+        for field in job.keys() & DEPENDENCY_FIELDS:
+            if isinstance(text := job[field], str) and "," in text and text not in names:
+                cause = f"{field}: write several parents as a list, as in [a, b]"
+                raise ValueError(f"{title_of(job, place)}: {cause}")
+        yield _resolved(job, names)
 
 
 def title_of(job: object, place: int) -> str:
@@ -77,6 +84,8 @@ def _fields(job: Tree, title: str) -> dict[str, Tree]:
             raise ValueError("command: expected a list, as in [echo, hi]; shell text is a `script`")
         if isinstance(command, list) and {} in command:
             raise ValueError('command: write {} in quotes, as "{}"')
+        if isinstance(job.get("array"), list):
+            raise ValueError("array: expected a range, such as 0-15 or 1,2")
     except ValueError as error:
         raise ValueError(f"{title}: {error}") from None
     return job
@@ -93,27 +102,24 @@ def _check_names(given: Collection[str], known: Collection[str]) -> None:
 def _with_defaults(job: dict[str, Tree], defaults: dict[str, Tree]) -> dict[str, Tree]:
     """A job's mapping, such as its `env`, adds to the default one. Any other value replaces."""
     fields = defaults | job
+    if job.get("script") and "command" not in job:  # The default one is not its arguments.
+        fields["command"] = None
     for name, own in job.items():
         if isinstance(own, dict) and isinstance(shared := defaults.get(name), dict):
-            fields[name] = shared | own
+            fields[name] = {key: item for key, item in (shared | own).items() if item is not None}
     return fields
 
 
-def _resolved(job: dict[str, Any], names: set[str], folder: Path) -> dict[str, Any]:
+def _resolved(job: dict[str, Any], names: set[str]) -> dict[str, Any]:
     def name_or_id(text: str) -> str | int:
         is_id = text.isdecimal() and len(text) <= _LONGEST_ID and text not in names
         return int(text) if is_id else text
 
-    def absolute(path: str) -> str:
-        return os.path.normpath(folder / os.path.expanduser(path))
-
     for field in job.keys() & {*DEPENDENCY_FIELDS, "near"}:
         job[field] = _each(name_or_id, job[field])
-    for field in job.keys() & {"send", "requirements", "each_line"}:
+    for field in job.keys() & {*LUGGAGE, "cwd", "checkpoint_dir", "output"}:
         if field == "send" or isinstance(job[field], str):
             job[field] = _each(os.path.expanduser, job[field])
-    for field in job.keys() & {"cwd", "checkpoint_dir"}:
-        job[field] = _each(absolute, job[field])
     return job
 
 

@@ -32,10 +32,7 @@ def from_yaml(text: str) -> Tree:
     try:
         return _Builder(yaml.parse(text, yaml.CSafeLoader)).document()
     except yaml.MarkedYAMLError as error:
-        cause = " ".join(filter(None, (error.problem, error.context)))
-        if error.problem_mark and text.startswith("\t", error.problem_mark.index):
-            cause = "YAML is indented with spaces, not tabs"
-        raise ValueError(f"{_place(error.problem_mark)}: {cause}") from None
+        raise ValueError(f"{_place(error.problem_mark)}: {_cause(error, text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise ValueError(f"line {line}: {error.reason}") from None
@@ -118,6 +115,15 @@ def _merged(sources: Tree, event: yaml.Event) -> dict[str, Tree]:
             raise _refusal(event, "<< takes mappings")
         merged = source | merged
     return merged
+
+
+def _cause(error: yaml.MarkedYAMLError, text: str) -> str:
+    at = error.problem_mark.index if error.problem_mark else 0
+    if text.startswith("\t", at):
+        return "YAML is indented with spaces, not tabs"
+    if "{}" in text[max(at - 2, 0) : at + 2]:
+        return "in [ ], put quotes around text that has {}"
+    return " ".join(filter(None, (error.problem, error.context)))
 
 
 def _refusal(event: yaml.Event, cause: str) -> ValueError:
