@@ -153,8 +153,8 @@ class JobSpec(Request):
     """The text of a requirements file. The job runs in a virtual environment built from it."""
     calls: Digest | None = None
     """Python calls that were sent to the store, for the tasks to read at `$VOLERY_CALLS`."""
-    checkpoint_by: Literal["all", "first"] = "all"
-    """The ranks that must have committed a checkpoint before it counts."""
+    checkpoint_by: Literal["all", "first"] | None = None
+    """The ranks that must have committed a checkpoint for it to count; by default as `launch`."""
     checkpoint_dir: Folder | None = None
     """A folder that all nodes share, to keep checkpoints in place of the store."""
 
@@ -278,7 +278,7 @@ class JobSpec(Request):
     @property
     def committing_ranks(self) -> int:
         """How many ranks, from rank 0 on, make a checkpoint."""
-        return 1 if "first" in (self.checkpoint_by, self.launch) else self.rank_count
+        return 1 if (self.checkpoint_by or self.launch) == "first" else self.rank_count
 
     @property
     def pauses_when_cut_off(self) -> bool:

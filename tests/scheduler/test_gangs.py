@@ -39,9 +39,12 @@ def lose(bench, job):
 
 def test_a_gang_is_mustered_once_every_rank_is_ready_and_again_by_a_new_leader(cluster_of):
     bench = cluster_of("a", "b")
-    job = bench.submit(nodes=2)
+    job = bench.submit(nodes=2, packages="numpy")
     ready(bench, job, 1)
     assert not musters(bench)
+    assert bench.status(job).reason == (
+        "starting on 2 nodes; getting its packages; rank 0, on node a, is not ready"
+    )
     ready(bench, job, 0)
     (_, muster), _ = musters(bench)
     assert [(peer.node, peer.port) for peer in muster.peers] == [("a", 7000), ("b", 7001)]
@@ -110,14 +113,22 @@ def test_a_checkpoint_counts_once_every_rank_has_committed_it(cluster_of):
     assert restored(bench, job) == ["1.1.0", "1.1.1"]
 
 
-def test_where_rank_0_alone_commits_all_ranks_get_its_checkpoint(cluster_of):
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({"checkpoint_by": "first"}, "1.1.0"),
+        ({"launch": "first"}, "1.1.0"),
+        ({"launch": "first", "checkpoint_by": "all"}, None),
+    ],
+)
+def test_where_rank_0_alone_commits_all_ranks_get_its_checkpoint(cluster_of, spec, expected):
     bench = cluster_of("a", "b")
-    job = bench.submit(nodes=2, checkpoint_by="first")
+    job = bench.submit(nodes=2, **spec)
     commit(bench, job, 0, 1)
     commit(bench, job, 1, 2)
     lose(bench, job)
 
-    assert restored(bench, job) == ["1.1.0", "1.1.0"]
+    assert restored(bench, job) == [expected, expected]
 
 
 def test_a_superseded_attempt_cannot_commit(cluster_of):

@@ -184,7 +184,7 @@ def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
     elif job.size > 1:
         standing = f"{job.table.ended:,} of {job.size:,} tasks ended"
     else:
-        return waiting or _running_reason(state, next(iter(job.running.values())))
+        return waiting or _running_reason(state, job, next(iter(job.running.values())))
     return f"{standing}; {waiting}" if waiting else standing
 
 
@@ -202,15 +202,32 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
     return f"{setback.reason}; {explain(job)}"
 
 
-def _running_reason(state: State, attempt: Attempt) -> str:
+def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
     for rank in attempt.ranks:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
             return f"node {rank.node} is silent, and is waited for through the attempt's grace"
+    if not (attempt.has_started or attempt.stopping):
+        return _attempt_reason(attempt) + _preparing(job, attempt)
     return _attempt_reason(attempt) + (
         "; in its scratch folder, not the submitter's"
         if any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
         else ""
     )
+
+
+def _preparing(job: Job, attempt: Attempt) -> str:
+    """What may take a while before a placed task starts."""
+    spec = job.spec
+    needed = {"files": spec.files, "packages": spec.packages, "checkpoint": attempt.restores}
+    words = (
+        f"; getting its {' and '.join(chosen)}"
+        if (chosen := [w for w in needed if needed[w]])
+        else ""
+    )
+    late = [number for number, rank in enumerate(attempt.ranks) if not rank.ready]
+    if 0 < len(late) < len(attempt.ranks):
+        return f"{words}; rank {late[0]}, on node {attempt.ranks[late[0]].node}, is not ready"
+    return words
 
 
 def _attempt_state(attempt: Attempt) -> JobState:
