@@ -57,8 +57,8 @@ class Placement:
         turns = self.queue.heads(now)
         order = self._order(turn.job for turn in turns)
         self.latest = Pass(self._ledger, self._finder, self._claims, order)
+        self._rests_until = now + _RECONSIDER_S
         has_more = self._work_through(list(map(self._place_of, turns)), may_preempt)
-        self._rests_until = 0 if has_more else now + _RECONSIDER_S
         self._rests_on = (self.searches.topology, self.searches.finished)
         return has_more
 
