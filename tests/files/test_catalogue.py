@@ -13,7 +13,7 @@ from volery.protocol import Commit
 from volery.runtime import custody as questions
 from volery.runtime.custody import Claim
 from volery_services.scheduler import checkpoints, custody
-from volery_services.store.access import Node, User
+from volery_services.store.access import AsRank, AsUser
 from volery_services.store.catalogue import Catalogue, Terms
 
 DAY = 86_400
@@ -78,7 +78,7 @@ def test_no_kept_parcel_loses_a_chunk_and_nothing_is_left_or_owed_in_the_end(ste
             store.put(claim, "p", now)
         elif verb == "tidy":
             catalogue.drop_loose(now, is_short_of_room=True)
-        elif holding := catalogue.find(*claim[:3]):
+        elif holding := catalogue.find(*claim.key):
             catalogue.drop(holding)
         store.remove_dead()
         for holding in catalogue.holdings:
@@ -135,13 +135,13 @@ def needed_until(bench, *claims):
 def node_of(bench, job, task=0, rank=0):
     attempt = bench.attempt(job, task)
     question = questions.Vouch(node=attempt.ranks[rank].node, token=attempt.token, rank=rank)
-    return Node(custody.vouch(bench.state, question), attempt.key(rank))
+    return AsRank(custody.vouch(bench.state, question), attempt.key(rank))
 
 
 def test_sent_files_are_needed_until_their_users_last_job_ends():
     bench = Bench("a")
     running, queued = bench.submit(files=DIGEST), bench.submit(calls=DIGEST)
-    mine, theirs = (User(user).claim(Kind.SENT, 0, DIGEST) for user in ("alice", "bob"))
+    mine, theirs = (AsUser(user).claim(Kind.SENT, 0, DIGEST) for user in ("alice", "bob"))
     bench.finish(running)
     assert needed_until(bench, mine, theirs) == [None, 0]
 
@@ -155,6 +155,7 @@ def test_results_are_needed_while_a_dependant_waits_but_not_once_superseded():
     bench = Bench("a")
     job = bench.submit(retries=1)
     child = bench.submit(after=[job], require={"no": "node"})
+    bench.submit("bob", after=[job], require={"no": "node"})
     first = node_of(bench, job).writes
     assert needed_until(bench, first) == [None]
     bench.end(job, code=1, has_results=True)

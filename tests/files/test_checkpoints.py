@@ -83,6 +83,21 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(shared, tmp_path, harm
     assert restored(shared, job) == ["0 2"]
 
 
+def test_a_node_that_has_not_mounted_the_share_costs_no_checkpoint(shared, tmp_path):
+    (share := tmp_path / "share").mkdir()
+    job = submit(shared, tmp_path, "commit('1'); sys.exit(1)", checkpoint_dir=share, requeues=0)
+    shared.client.wait(job)
+    share.rename(tmp_path / "unmounted")
+    share.mkdir()
+    shared.client.retry(job)
+    assert "is it mounted?" in shared.client.wait(job).reason
+
+    (tmp_path / "unmounted").replace(share)
+    shared.client.retry(job)
+
+    assert restored(shared, job) == ["0 1"]
+
+
 def test_a_shared_folder_that_the_node_lacks_fails_the_job(shared, tmp_path):
     status = shared.client.wait(shared.client.submit(["true"], checkpoint_dir=tmp_path / "nope"))
 

@@ -155,7 +155,7 @@ def test_no_link_leads_a_node_or_a_fetch_outside(shared, here):
     through_folder = shell(client, f"mkdir {RESULTS}/d; echo new | tee {RESULTS}/a {RESULTS}/d/x")
     replacing = shell(client, f"rmdir {RESULTS}; ln -s {outside} {RESULTS}")
 
-    client.fetch(complete(client, linking), "out")
+    assert client.fetch(complete(client, linking), "out").outward_links == 2
     client.fetch(complete(client, through_file), "out")
     with pytest.raises(VoleryError, match="out/d is in the way"):
         client.fetch(complete(client, through_folder), "out")
@@ -165,11 +165,36 @@ def test_no_link_leads_a_node_or_a_fetch_outside(shared, here):
     assert tree(outside) == {"x": b"secret"}
 
 
-def test_results_over_the_limit_fail_their_task(shared):
-    status = shared.client.wait(shell(shared.client, f"truncate -s 5G {RESULTS}/huge"))
+@pytest.mark.parametrize(("code", "start"), [(0, "its results"), (3, "exited with code 3; its")])
+def test_results_over_the_limit_fail_their_task_and_are_named(shared, code, start):
+    job = shell(shared.client, f"truncate -s 5G {RESULTS}/huge; exit {code}")
+    status = shared.client.wait(job)
 
-    assert status.state == "failed"
+    assert (status.state, status.reason[: len(start)]) == ("failed", start)
     assert "with huge, the files are over the limit of 4 GiB" in status.reason
+
+
+def test_discarded_results_fail_a_dependant_but_hold_back_no_others(shared, here):
+    client = shared.client
+    job = shell(client, f"echo > {RESULTS}/n; [ {{}}$VOLERY_ATTEMPT != 11 ]", array="0-1")
+    client.wait(job)
+    client.discard(job)
+    client.retry(job)
+
+    fetched = client.fetch(complete(client, job), "out")
+
+    assert (fetched.tasks, fetched.gone, tree(here / "out")) == (1, 1, {"1/n": b"\n"})
+    assert "were discarded" in client.wait(shell(client, "true", after=job)).reason
+
+
+def test_a_run_that_cannot_write_here_saves_its_results_elsewhere(shared, here):
+    command = ("run", "--", "sh", "-c", f"echo 1 > {RESULTS}/n")
+
+    ran = shared.cli(*command, cwd="/proc", env={"TMPDIR": str(here)})
+
+    (folder,) = here.iterdir()
+    assert (ran.returncode, tree(folder)) == (0, {"n": b"1\n"})
+    assert f"results are in {folder}" in ran.stderr.decode()
 
 
 def test_many_results_and_much_output_come_in_pages(shared, here):
@@ -192,7 +217,7 @@ def test_the_commands_fetch_and_discard_results(shared, here):
     assert tree(here / f"volery-results-{job}") == {"0/n": b"0\n", "1/n": b"1\n"}
 
     one = shared.cli("fetch", job, "--task", 1, "--to", "one", "--json", cwd=here)
-    assert json.loads(one.stdout) == {"folder": "one", "tasks": 1, "files": 1, "size": 2}
+    assert json.loads(one.stdout).items() >= {"folder": "one", "files": 1, "size": 2}.items()
     assert tree(here / "one") == {"1/n": b"1\n"}
 
     shared.client.discard(job)

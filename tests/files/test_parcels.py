@@ -132,7 +132,7 @@ def test_a_later_format_is_named(tmp_path):
 def test_ignore_files_work_as_in_git(tmp_path, encoding):
     rules = "*.log\r\n# a comment\r\n/build/\r\n!keep.log\r\n".encode(encoding)
     files = ["a.py", "a.log", "keep.log", "build/x", "src/build/x", "src/b.log", "src/c.log"]
-    files += [".git/HEAD", "src/__pycache__/a.pyc", "volery-results-3/out"]
+    files += [".git/HEAD", "src/__pycache__/a.pyc", "volery-results-3/out", "env/pyvenv.cfg"]
     lay_out(tmp_path, dict.fromkeys(files, "") | {".voleryignore": rules})
     lay_out(tmp_path, {"src/.voleryignore": "!b.log"})
     in_src = ["src/.voleryignore", "src/b.log", "src/build/x"]

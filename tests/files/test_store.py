@@ -16,7 +16,6 @@ from volery.files.messages import Keep, Kind, Missing
 from volery.files.packing import everything_in, pack
 from volery.files.transfer import Download, upload
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery_services.store import catalogue, service
 from volery_services.store.shelves import Shelf
 
 RESULTS = "$VOLERY_RESULTS_DIR"
@@ -153,29 +152,34 @@ def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
     complete(client, client.submit(["true"], send="fits"))
 
 
-def test_sent_files_give_way_unless_a_job_needs_them(cluster, here, monkeypatch):
-    async def main():
-        async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
-            terms = catalogue.Terms(size=1 << 30, quota=2_500_000, keep_s=3600)
-            store = asyncio.create_task(service.run(bus, 1 << 20, 3600, terms, here))
-            try:
-                return await asyncio.to_thread(send_all)
-            finally:
-                store.cancel()
-                await asyncio.wait([store])
-
-    def send_all():
-        shell(client, "true", send="needed", require=NOWHERE)
-        client.cancel(shell(client, "true", send="spare", require=NOWHERE))
-        shell(client, "true", send="new", require=NOWHERE)
-        return refusal(shell, client, "true", send="spare")
-
-    monkeypatch.setattr(catalogue, "_TO_SUBMIT_S", 0)
-    cluster.start_control_plane("scheduler")
-    client = cluster.client
+def test_sent_files_give_way_once_their_job_has_ended(cluster, here):
+    client = start(cluster, file_quota="2500K")
     lay_out(here, {name: noise(10**6 + len(name)) for name in ("needed", "spare", "new")})
+    shell(client, "true", send="needed", require=NOWHERE)
+    complete(client, shell(client, "true", send="spare"))
 
-    assert "you have 1.9 MiB in the store" in asyncio.run(main()).message
+    shell(client, "true", send="new", require=NOWHERE)
+
+    assert "you have 1.9 MiB in the store" in refusal(shell, client, "true", send="spare").message
+
+
+def test_of_uploads_at_once_as_many_as_fit_succeed_and_the_rest_send_nothing(cluster, here):
+    async def send(link, size):
+        folder = lay_out(here / str(size), {"data": noise(size)})
+        return await upload(link, await pack(everything_in(folder)))
+
+    def send_all(link):
+        sends = (send(link, 1_500_000 + n) for n in range(4))
+        return asyncio.gather(*sends, return_exceptions=True)
+
+    start(cluster, file_quota="4M")
+
+    outcomes = through(cluster.credential, send_all)
+
+    assert (
+        sorted(str(error and error.code) for error in outcomes) == ["None"] * 2 + ["too_large"] * 2
+    )
+    assert held(cluster) == [2, 8]
 
 
 def test_a_lower_size_limit_drops_nothing_that_is_stored(cluster):

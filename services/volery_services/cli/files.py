@@ -1,10 +1,13 @@
 """The commands about results, and the progress bar of any transfer."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
+import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +17,7 @@ import typer
 from volery.blocking import Client
 from volery.client import AsyncClient
 from volery.errors import VoleryError
+from volery.runtime.processes import stop_signals
 from volery.units import Size
 from volery_services.cli.flags import Job, Jobs
 from volery_services.cli.terminal import JsonFlag, print_json, say
@@ -38,6 +42,8 @@ def fetch(
 ) -> None:
     """Copy what ended tasks left in $VOLERY_RESULTS_DIR, and print the folder that has it."""
     folder = to or results_folder(job)
+    for number in stop_signals():  # So that what has half arrived is cleared away.
+        signal.signal(number, signal.default_int_handler)
     with Client() as client:
         status = client.status(job)
         with progress_bar() as progress:
@@ -47,7 +53,7 @@ def fetch(
         so_far = "" if status.state.ended else f" so far; the job is {status.state}"
         raise VoleryError("not_found", f"{whose} has left no results{so_far}")
     if json:
-        print_json({"folder": folder, **fetched._asdict()})
+        print_json({"folder": folder, **dataclasses.asdict(fetched)})
     else:
         print(folder)
     more = "" if status.state.ended or task is not None else f"; the job is still {status.state}"
@@ -72,7 +78,12 @@ async def bring_back(client: AsyncClient, job: int) -> None:
     names = itertools.chain([first], (Path(f"{first}.{number}") for number in itertools.count(2)))
     folder = next(itertools.filterfalse(os.path.lexists, names))
     with progress_bar() as progress:
-        fetched = await client.fetch(job, folder, progress=progress)
+        try:
+            fetched = await client.fetch(job, folder, progress=progress)
+        except OSError as error:  # A temporary cluster is about to go, with the only copy.
+            say(f"cannot write the results to {folder}: {error.strerror}")
+            folder = Path(tempfile.mkdtemp(prefix=f"{first}-"))
+            fetched = await client.fetch(job, folder, progress=progress)
     if fetched.tasks:
         say(f"results are in {folder}: {_summary(fetched)}")
 
@@ -107,5 +118,16 @@ def _new_bar() -> "Bar":
 
 
 def _summary(fetched: "Fetched") -> str:
-    files = f"{fetched.files:,} file{'s' * (fetched.files != 1)} ({Size(fetched.size)})"
-    return f"{files} from {fetched.tasks:,} tasks" if fetched.tasks > 1 else files
+    parts = [f"{_counted(fetched.files, 'file')} ({Size(fetched.size)})"]
+    if fetched.tasks > 1:
+        parts[0] += f" from {fetched.tasks:,} tasks"
+    if fetched.gone:
+        parts.append(f"those of {_counted(fetched.gone, 'task')} have expired or were discarded")
+    if fetched.outward_links:
+        links = _counted(fetched.outward_links, "link")
+        parts.append(f"{links} to files outside the results, which did not come along")
+    return "; ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -117,7 +117,9 @@ def _senders(state: State, claims: list[Claim]) -> dict[tuple[str, str], list[Jo
 
 
 def _family_end(state: State, job: int) -> float | None:
-    return _last_end([state.jobs[job], *state.children_of(state.jobs[job])])
+    """Another user's dependant gets none of its results, and so has no say."""
+    parent = state.jobs[job]
+    return _last_end([parent, *(c for c in state.children_of(parent) if c.user == parent.user)])
 
 
 def _last_end(jobs: Iterable[Job]) -> float | None:

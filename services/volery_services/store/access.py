@@ -8,7 +8,7 @@ from volery.runtime.custody import Claim, Grant
 
 
 @dataclass(frozen=True)
-class User:
+class AsUser:
     """Sends files, and reads those and the results of their own jobs."""
 
     user: str
@@ -31,8 +31,8 @@ class User:
 
 
 @dataclass(frozen=True)
-class Node:
-    """Acts for one rank that is placed on it."""
+class AsRank:
+    """A node, acting for one rank that is placed on it."""
 
     grant: Grant
     rank_key: str
@@ -69,4 +69,4 @@ class Node:
         return any(p.id == job and (is_own or bool(p.version)) for p in self.grant.parents)
 
 
-Party = User | Node
+Party = AsUser | AsRank

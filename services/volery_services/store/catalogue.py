@@ -62,6 +62,10 @@ class Holding:
     def is_recorded(self) -> bool:
         return self.recorded == sum(chunk.sequence for chunk in self.chunks)
 
+    def is_spare(self, needed_until: float | None, now: float) -> bool:
+        """No job needs it, and the one that it was sent for has ended or never came."""
+        return needed_until is not None and (needed_until > self.kept_at or self.safe_until <= now)
+
     @property
     def cost(self) -> int:
         return _LEAST_BYTES + _BYTES_PER_MENTION * len(self.chunks)
@@ -128,11 +132,18 @@ class Catalogue:
         return VoleryError("too_large", f"no room for {Size(size)} more: {cause}")
 
     def chunk(self, claim: Claim, digest: str, size: int) -> Chunk:
-        """It counts from now on, so that writes in flight cannot overrun a quota together."""
+        """It counts from now on, so that uploads under way cannot overrun a quota together."""
         if not (chunk := self._chunks.get(key := (scope_of(claim), digest))):
             chunk = self._chunks[key] = Chunk(claim.user, *key, size)
             self.used[claim.user] += max(size, _LEAST_BYTES)
             self._loose.add(chunk)
+        return chunk
+
+    def expect(self, claim: Claim, digest: str, size: int, now: float) -> Chunk:
+        """Set room aside for a chunk, for as long as its sender goes on asking about it."""
+        if (chunk := self.chunk(claim, digest, size)).size != size:
+            raise VoleryError("invalid", f"chunk {digest} was said to have {chunk.size:,} bytes")
+        chunk.wanted_at = now
         return chunk
 
     def place(self, chunk: Chunk, sequence: int) -> None:
@@ -156,15 +167,16 @@ class Catalogue:
     def file(self, holding: Holding, sequence: int, now: float) -> None:
         """Of two records under one name, the later stays."""
         holding.sequence = sequence
-        if other := self._holdings.get(holding.claim[:3]):
+        if other := self._holdings.get(holding.claim.key):
             if other.sequence > sequence:
-                return self.abandon(holding)
+                self.abandon(holding)
+                return
             self.drop(other)
-        self._holdings[holding.claim[:3]] = holding
+        self._holdings[holding.claim.key] = holding
         if holding.claim.kind is Kind.RESULTS:
             self.results_size[holding.claim.job_token] += holding.size
         self.renew(holding, now)
-        return self._put_off(holding, holding.kept_at + self.terms.keep_s, now)
+        self._put_off(holding, holding.kept_at + self.terms.keep_s, now)
 
     def renew(self, holding: Holding, now: float) -> None:
         for chunk in holding.chunks:
@@ -183,8 +195,8 @@ class Catalogue:
                     self._drop_chunk(chunk)
 
     def drop(self, holding: Holding) -> None:
-        if self._holdings.get(holding.claim[:3]) is holding:
-            del self._holdings[holding.claim[:3]]
+        if self._holdings.get(holding.claim.key) is holding:
+            del self._holdings[holding.claim.key]
             if holding.claim.kind is Kind.RESULTS:
                 self.results_size[job := holding.claim.job_token] -= holding.size
                 if not self.results_size[job]:
@@ -197,18 +209,22 @@ class Catalogue:
     def judge(self, holding: Holding, needed_until: float | None, now: float) -> None:
         """Act on the scheduler's word. What a job still needs stays, whatever its age."""
         if needed_until is None:
-            return self._put_off(holding, now + self.terms.keep_s, now)
+            self._put_off(holding, now + self.terms.keep_s, now)
+            return
         if holding.claim.kind is Kind.SENT:
             expires_at = max(needed_until, holding.kept_at) + self.terms.keep_s
         else:
             expires_at = needed_until + self.terms.keep_s if needed_until else now
         expires_at = max(expires_at, holding.safe_until)
-        return self.drop(holding) if expires_at <= now else self._put_off(holding, expires_at, now)
+        if expires_at <= now:
+            self.drop(holding)
+        else:
+            self._put_off(holding, expires_at, now)
 
-    def spare(self, now: float) -> list[Holding]:
-        """Sent files, which their senders still have, that may give way if no job needs them."""
+    def sent(self) -> list[Holding]:
+        """Oldest first. Their senders still have them, so they may give way to anything new."""
         sent = (holding for holding in self.holdings if holding.claim.kind is Kind.SENT)
-        return sorted((h for h in sent if h.safe_until <= now), key=lambda h: h.kept_at)
+        return sorted(sent, key=lambda holding: holding.kept_at)
 
     def drop_loose(self, now: float, *, is_short_of_room: bool) -> None:
         """What an interrupted upload left is kept for a while, so that it can be resumed."""

@@ -13,7 +13,7 @@ from volery.protocol import OutputChunk
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering
 from volery_services.store.catalogue import Terms
-from volery_services.store.counter import Counter
+from volery_services.store.office import Office
 from volery_services.store.output import Output
 from volery_services.store.pager import Pager
 from volery_services.store.vault import Vault
@@ -58,6 +58,6 @@ async def _serve_files(bus: Bus, leadership: Leadership, terms: Terms, disk: Pat
     while True:
         vault = Vault(bus, leadership, terms, disk)
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in Counter(bus, vault).subscriptions():
+            for subscription in Office(bus, vault).subscriptions():
                 await stack.enter_async_context(subscription)
             await vault.serve_term()

@@ -71,8 +71,9 @@ class Vault:
 
     async def put(self, claim: Claim, digest: str, data: bytes) -> None:
         await self._make_room(claim.user, self.catalogue.cost_of(claim, [(digest, len(data))]))
-        chunk = self.catalogue.chunk(claim, digest, len(data))
-        chunk.wanted_at = time.time()
+        if refusal := self._disk_refusal(len(data)):
+            raise refusal
+        chunk = self.catalogue.expect(claim, digest, len(data), time.time())
         if not chunk.sequence:
             self.catalogue.place(chunk, await self._chunks.append(_topic(chunk), data))
 
@@ -80,7 +81,7 @@ class Vault:
         """The places of the chunks that are missing. With none, the parcel is kept."""
         catalogue, listed = self.catalogue, [] if data else chunks
         is_whole = not catalogue.missing(claim, listed, now := time.time())
-        if is_whole and (known := catalogue.find(*claim[:3])) and known.is_recorded:
+        if is_whole and (known := catalogue.find(*claim.key)) and known.is_recorded:
             self._check_lead()
             known.kept_at = now
             catalogue.renew(known, now)
@@ -88,6 +89,8 @@ class Vault:
         cost = catalogue.cost_of(claim, listed) + limits.SMALL_PARCEL_BYTES
         await self._make_room(claim.user, cost)  # Which may take chunks away, so look again.
         if missing := catalogue.missing(claim, listed, now := time.time()):
+            for place in missing:
+                catalogue.expect(claim, *listed[place], now)
             return missing
         size = sum(size for _, size in chunks)
         holding = catalogue.begin(claim, [catalogue.chunk(claim, *c) for c in listed], size, now)
@@ -115,7 +118,7 @@ class Vault:
             chunk.sequence = 0  # So that the next upload sends it again.
         raise damaged("the bus has lost a part of it")
 
-    async def reviewed(
+    async def _reviewed(
         self, holdings: list[Holding]
     ) -> AsyncIterator[tuple[Holding, float | None]]:
         """Each with the scheduler's word on when it was last needed."""
@@ -167,7 +170,7 @@ class Vault:
         await self.remove_dead()
 
     async def _expire(self) -> None:
-        async for holding, needed_until in self.reviewed(self.catalogue.due(time.time())):
+        async for holding, needed_until in self._reviewed(self.catalogue.due(time.time())):
             self.catalogue.judge(holding, needed_until, time.time())
 
     async def _make_room(self, user: str, size: int) -> None:
@@ -185,21 +188,24 @@ class Vault:
             return
         await self._expire()
         catalogue.drop_loose(time.time(), is_short_of_room=True)
-        async for holding, needed_until in self.reviewed(catalogue.spare(time.time())):
+        async for holding, needed_until in self._reviewed(catalogue.sent()):
             would_help = holding.claim.user == user or catalogue.used[user] + size <= terms.quota
-            is_spare = needed_until is not None and holding.safe_until <= time.time()
+            is_spare = holding.is_spare(needed_until, time.time())
             if is_spare and would_help and self._refusal(user, size):
                 catalogue.drop(holding)
         await self.remove_dead()
 
     def _refusal(self, user: str, size: int) -> VoleryError | None:
+        return self._disk_refusal(size) or self.catalogue.refusal(user, size)
+
+    def _disk_refusal(self, size: int) -> VoleryError | None:
         """The log shares the disk, and must never be crowded out."""
         with contextlib.suppress(OSError):
             free = shutil.disk_usage(self._disk).free
             if free - size < self.catalogue.terms.min_free_disk:
                 cause = f"no room for {Size(size)} more: the bus's disk has {Size(free)} free"
                 return VoleryError("too_large", cause)
-        return self.catalogue.refusal(user, size)
+        return None
 
 
 def _topic(chunk: Chunk) -> str:

@@ -13,7 +13,9 @@ from volery.files.text import lines_of
 
 IGNORE_FILE = ".voleryignore"
 
-_ALWAYS = GitIgnoreSpec.from_lines([".git", ".venv/", "__pycache__/", "volery-results-*/"])
+_ALWAYS = GitIgnoreSpec.from_lines(
+    [".git", "__pycache__/", "volery-results-*/", ".volery-partial-*/"]
+)
 
 _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
 """Patterns, each with the start of the paths that it is about. Later ones overrule earlier."""
@@ -51,7 +53,7 @@ def _below(top: Found, rules: _Rules) -> Iterator[Found]:
         (entry, source), rules = folders.pop()
         rules = _with_rules_of(source, entry.path, rules)
         for found in children(source, entry.path):
-            if not _is_ignored(found.entry, rules):
+            if not _is_ignored(found, rules):
                 yield found
                 if found.entry.kind == "folder":
                     folders.append((found, rules))
@@ -67,7 +69,11 @@ def _with_rules_of(folder: str, path: str, rules: _Rules) -> _Rules:
     return (*rules, (path and f"{path}/", patterns))
 
 
-def _is_ignored(entry: Entry, rules: _Rules) -> bool:
-    path = f"{entry.path}/" if entry.kind == "folder" else entry.path
-    verdicts = (spec.check_file(path.removeprefix(start)).include for start, spec in rules[::-1])
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _is_ignored(found: Found, rules: _Rules) -> bool:
+    """Unless a pattern decides, a virtual environment is: it would not work on a node."""
+    is_folder = found.entry.kind == "folder"
+    path = found.entry.path + "/" * is_folder
+    for start, patterns in reversed(rules):
+        if (verdict := patterns.check_file(path.removeprefix(start)).include) is not None:
+            return verdict
+    return is_folder and os.path.exists(os.path.join(found.source, "pyvenv.cfg"))

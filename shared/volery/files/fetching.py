@@ -6,8 +6,8 @@ import itertools
 import os
 import secrets
 import stat
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from volery import api
 from volery.errors import VoleryError
@@ -20,11 +20,16 @@ from volery.files.unpacking import Unpacker, remove, unpack_whole
 from volery.wire import build
 
 
-class Fetched(NamedTuple):
-    tasks: int
-    files: int
-    size: int
+@dataclass
+class Fetched:
+    tasks: int = 0
+    files: int = 0
+    size: int = 0
     """Of the files, in bytes."""
+    gone: int = 0
+    """Tasks whose results have expired or were discarded."""
+    outward_links: int = 0
+    """Links that lead out of their results, to something that did not come along."""
 
 
 async def fetch(
@@ -33,21 +38,29 @@ async def fetch(
     into: Path,
     *,
     task: int | None = None,
-    always_by_task: bool = False,
+    for_dependant: bool = False,
     progress: Progress = unwatched,
 ) -> Fetched:
-    """Files take the place of those with the same names, once all have arrived and are checked."""
+    """Files take the place of those with the same names, once all have arrived and are checked.
+
+    A dependant gets a folder for each task of any job, and all the results or none.
+    """
     arrival = _Arrival(link, into, progress)
     try:
         cursor: tuple[int, int] | None = (0, 0)
         while cursor:
             request = link.request(ListResults, id=job, task=task, cursor=cursor)
             page = await link.ask("results", request, ResultPage)
-            await arrival.take(page, by_task=always_by_task or page.has_many_tasks)
+            await arrival.take(page, by_task=for_dependant or page.has_many_tasks)
             cursor = page.cursor
-        return await off_loop(arrival.finish)
+        if arrival.fetched.gone and (for_dependant or not arrival.fetched.tasks):
+            raise VoleryError("not_found", f"results of job {job} have expired or were discarded")
+        await off_loop(arrival.finish)
+    except OSError as error:  # It would name the hidden folder.
+        raise OSError(error.errno, error.strerror, str(into)) from None
     finally:
         await off_loop(arrival.clear_up)
+    return arrival.fetched
 
 
 async def discard(link: StoreLink, job: int) -> None:
@@ -58,17 +71,18 @@ class _Arrival:
     """Each rank's results are unpacked alone in a hidden folder, and moved from there."""
 
     def __init__(self, link: StoreLink, into: Path, progress: Progress) -> None:
+        self.fetched = Fetched()
         self._link = link
         self._into = into
         self._progress = progress
         self._was_there = into.exists()
         self._hidden = into / f".volery-partial-{secrets.token_hex(4)}"
         self._whole = self._hidden / "whole"
-        self._fetched = Fetched(0, 0, 0)
         self._last_task: int | None = None
         self._done = 0
 
     async def take(self, page: ResultPage, *, by_task: bool) -> None:
+        self.fetched.gone += len(page.gone)
         if not page.results:
             return
         self._whole.mkdir(parents=True, exist_ok=True)
@@ -76,11 +90,14 @@ class _Arrival:
         await off_loop(self._gather, page.results, listings, by_task)
         self._advance(sum(result.size for result in page.results if result.data), page)
 
-    def finish(self) -> Fetched:
-        if self._fetched.tasks:
-            _check_no_clash(self._whole, self._into)
-            _move_over(self._whole, self._into)
-        return self._fetched
+    def finish(self) -> None:
+        moves = _meetings(self._whole, self._into) if self.fetched.tasks else []
+        for new, old in moves:
+            if _is_folder(old) or (_is_folder(new) and os.path.lexists(old)):
+                what = "a folder" if _is_folder(new) else "a file"
+                raise VoleryError("conflict", f"{old} is in the way of {what} of the same name")
+        for new, old in moves:
+            new.replace(old)
 
     def clear_up(self) -> None:
         remove(self._hidden)
@@ -132,9 +149,11 @@ class _Arrival:
                 folder.replace(home)
             else:
                 _add_rank(folder, home, result.rank)
-            sizes = [entry.size for entry in listings[result.name] if entry.kind != "folder"]
-            tasks, files, size = self._fetched
-            self._fetched = Fetched(tasks + is_first, files + len(sizes), size + sum(sizes))
+            files = [entry for entry in listings[result.name] if entry.kind != "folder"]
+            self.fetched.tasks += is_first
+            self.fetched.files += len(files)
+            self.fetched.size += sum(file.size for file in files)
+            self.fetched.outward_links += sum(f.kind == "link" and _leads_out(f) for f in files)
             self._last_task = result.task
 
 
@@ -161,16 +180,9 @@ def _add_rank(folder: Path, home: Path, rank: int) -> None:
         source.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def _check_no_clash(source: Path, target: Path) -> None:
-    for new, old in _meetings(source, target):
-        if _is_folder(old) or (_is_folder(new) and os.path.lexists(old)):
-            what = "a folder" if _is_folder(new) else "a file"
-            raise VoleryError("conflict", f"{old} is in the way of {what} of the same name")
-
-
-def _move_over(source: Path, target: Path) -> None:
-    for new, old in _meetings(source, target):
-        new.replace(old)
+def _leads_out(link: Entry) -> bool:
+    target = os.path.normpath(os.path.join(os.path.dirname(link.path), link.target))
+    return target.partition("/")[0] in ("", "..")
 
 
 def _is_folder(path: Path) -> bool:

@@ -98,6 +98,8 @@ class Result(Message):
 
 class ResultPage(Message):
     results: list[Result]
+    gone: list[int]
+    """The tasks whose results have expired or were discarded."""
     cursor: tuple[int, int] | None
     has_many_tasks: bool
     """It is an array or a service, so each task's results go in a folder of their own."""

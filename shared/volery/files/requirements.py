@@ -19,6 +19,8 @@ _DEEPEST = 20
 
 def read_requirements(path: Path, base: Path) -> str:
     """`base` is the folder that the job's sent files count from."""
+    if path.suffix in (".toml", ".yml", ".yaml"):
+        raise VoleryError("invalid", f"{path}: expected a requirements file, as pip reads with -r")
     text, size = [], 0
     for line in _flattened(path, base, _DEEPEST):
         text.append(line)

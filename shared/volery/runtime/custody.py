@@ -98,6 +98,10 @@ class Claim(NamedTuple):
     job_token: str = ""
     task: int = 0
 
+    @property
+    def key(self) -> tuple[str, Kind, str]:
+        return self.user, self.kind, self.name
+
 
 class Review(Question):
     topic = "review"

@@ -4,10 +4,13 @@ A checkpoint counts once the scheduler has logged its ref, which is asked for on
 is saved. The ref holds its hash, so one that has changed since is never restored.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import os
-from collections.abc import AsyncGenerator
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from volery import limits
@@ -16,10 +19,13 @@ from volery.files.link import StoreLink
 from volery.files.listing import damaged
 from volery.files.messages import Kind, checkpoint_name
 from volery.files.packing import Stream, everything_in, pack
-from volery.files.parcels import off_loop
+from volery.files.parcels import P, T, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.protocol import Assignment, Commit, Committed
+
+_STEP_BYTES = 4 * limits.MIB
+_SHARE_THREADS = ThreadPoolExecutor(16, "share")
 
 
 class InStore:
@@ -54,57 +60,65 @@ class InFolder:
 
     async def commit(self, folder: Path, number: int) -> None:
         stream = await off_loop(Stream, everything_in(folder), None)
-        await off_loop(self._shelf.mkdir, 0o700, parents=True, exist_ok=True)
+        given_up = threading.Event()
+        try:
+            ref = await on_share(self._write, stream, number, given_up)
+        finally:
+            given_up.set()
         # Listed before the commit is accepted, so none of these is from a later attempt.
-        earlier = await off_loop(os.listdir, self._shelf)
-        ref = await self._write(stream, number)
+        earlier = await on_share(os.listdir, self._shelf)
         committed = await _log(self._link, self._assignment, number, ref)
         for name in set(earlier).difference(committed.kept):
             if name.split(".")[1:2] == [str(self._assignment.rank)]:
-                await off_loop(remove, self._shelf / name)
+                await on_share(remove, self._shelf / name)
 
     async def restore(self, ref: str, folder: Path) -> None:
         path, digest = self._shelf / os.path.basename(ref), hashlib.sha256()
 
+        def read(offset: int) -> bytes:
+            with path.open("rb") as file:
+                digest.update(data := os.pread(file.fileno(), _STEP_BYTES, offset))
+            return data
+
         async def chunks() -> AsyncGenerator[bytes, None]:
-            def read() -> bytes:
-                digest.update(data := file.read(4 * limits.MIB))
-                return data
+            offset = 0
+            while chunk := await on_share(read, offset):
+                offset += len(chunk)
+                yield chunk
 
-            with await off_loop(path.open, "rb") as file:
-                while chunk := await off_loop(read):
-                    yield chunk
-
-        if not await off_loop(path.is_file):
+        if not await on_share(self._shelf.is_dir):  # The fault is this node's, so the refs stay.
+            raise VoleryError("unavailable", f"there is no {self._shelf}; is it mounted?")
+        if not await on_share(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
         await unpack(chunks(), folder)
         if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 
-    async def _write(self, stream: Stream, number: int) -> str:
+    def _write(self, stream: Stream, number: int, given_up: threading.Event) -> str:
         """The file takes its ref as its name once it is all on the disk."""
         key, digest = self._assignment.key, hashlib.sha256()
         partial = self._shelf / checkpoint_name(key, number, "partial")
-
-        def write(place: int) -> None:
-            digest.update(data := stream.read(place))
-            file.write(data)
-
-        def settle() -> str:
-            file.flush()
-            os.fsync(file.fileno())
-            path = partial.replace(self._shelf / checkpoint_name(key, number, digest.hexdigest()))
-            for folder in path.parents[:3]:
-                _sync(folder)
-            return path.name
-
+        self._shelf.mkdir(0o700, parents=True, exist_ok=True)
         try:
-            with await off_loop(partial.open, "wb") as file:
-                for place in range(len(stream.sizes)):
-                    await off_loop(write, place)
-                return await off_loop(settle)
+            with partial.open("wb") as file:
+                for data in map(stream.read, range(len(stream.sizes))):
+                    if given_up.is_set():
+                        raise InterruptedError
+                    digest.update(data)
+                    file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            path = partial.replace(self._shelf / checkpoint_name(key, number, digest.hexdigest()))
         finally:
-            await off_loop(partial.unlink, missing_ok=True)
+            partial.unlink(missing_ok=True)
+        for folder in path.parents[:3]:
+            _sync(folder)
+        return path.name
+
+
+async def on_share(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """A share can hang. So it has threads of its own, and a cancelled caller waits for none."""
+    return await asyncio.wrap_future(_SHARE_THREADS.submit(work, *args, **kwargs))
 
 
 def clear_shelf(shelf: Path) -> None:

@@ -27,7 +27,7 @@ _INSTALL_S = 3600
 _POLL_S = 0.02
 _MESSAGE_CHARACTERS = 450
 _FOR_INSTALLER = re.compile(r"UV_\w+|SSL_CERT_\w+|(?i:\w+_proxy)")
-_FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "TMPDIR", "LD_LIBRARY_PATH")
+_FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH")
 
 
 class Recipe:
@@ -48,19 +48,11 @@ class Recipe:
             await trees.copy(self._files, project)
         (project / ".requirements.txt").write_text(self._text, encoding="utf-8")
         venv = str(folder / _VENV)
-        await self._uv(project, "venv", "--no-project", "--python", sys.executable, venv)
+        (downloads := folder / "tmp").mkdir()  # Here it goes with the rest if uv is killed.
+        env = _installers_environment() | self._env | {"TMPDIR": str(downloads)}
+        await _uv(project, env, "venv", "--no-project", "--python", sys.executable, venv)
         options = ("--python", venv, "--compile-bytecode", "--requirement", ".requirements.txt")
-        await self._uv(project, "pip", "install", *options)
-
-    async def _uv(self, cwd: Path, *arguments: str) -> None:
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _FOR_ANY_PROGRAM or _FOR_INSTALLER.fullmatch(name)
-        }
-        command = [find_uv_bin(), "--quiet", "--no-cache", "--color=never", *arguments]
-        if complaint := await _run(command, cwd, env | self._env):
-            raise VoleryError("invalid", complaint)
+        await _uv(project, env, "pip", "install", *options)
 
 
 def overlay(shared: Path, own: Path) -> None:
@@ -88,6 +80,18 @@ def programs_of(shared: Path, own: Path) -> list[str]:
 def _names_any(requirements: str, files: list[str]) -> bool:
     words = re.split(r"[\s/=:\[]+", requirements)
     return not {".", *files}.isdisjoint(words)
+
+
+def _installers_environment() -> dict[str, str]:
+    """A build runs the user's code, so the agent's other variables are kept from it."""
+    names = (n for n in os.environ if n in _FOR_ANY_PROGRAM or _FOR_INSTALLER.fullmatch(n))
+    return {name: os.environ[name] for name in names}
+
+
+async def _uv(cwd: Path, env: dict[str, str], *arguments: str) -> None:
+    command = [find_uv_bin(), "--quiet", "--no-cache", "--color=never", *arguments]
+    if complaint := await _run(command, cwd, env):
+        raise VoleryError("invalid", complaint)
 
 
 def _run_in_a_group(

@@ -17,7 +17,6 @@ from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.files.messages import AboutTask, Kind, Outcome
 from volery.files.packing import everything_in, pack
-from volery.files.parcels import off_loop
 from volery.files.transfer import upload
 from volery.protocol import (
     CACHED_DIGESTS,
@@ -31,8 +30,9 @@ from volery.protocol import (
 from volery.wire import Message, encode
 from volery_services.agent.files import checkpoints
 from volery_services.agent.files.cache import Cache
+from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
-from volery_services.agent.files.supplies import SENT, FailedInstalls, Supplies
+from volery_services.agent.files.supplies import FailedInstalls, Supplies
 
 log = structlog.get_logger()
 
@@ -90,7 +90,7 @@ class Porter:
     @property
     def cached(self) -> tuple[str, ...]:
         keys = (key.split("/") for key in self._cache.latest_first())
-        sent = [name for kind, *_, name in keys if kind == SENT]
+        sent = [name for kind, *_, name in keys if kind == Kind.SENT]
         return tuple(sorted(set(sent[:CACHED_DIGESTS])))
 
     async def close(self) -> None:
@@ -119,7 +119,7 @@ class Porter:
                 (folder / "parents").mkdir()
                 await supplies.inherit(folder / "parents")
             env["VOLERY_PARENTS_DIR"] = str(folder / "parents")
-        if spec.checkpoint_dir and not await off_loop(os.path.isdir, spec.checkpoint_dir):
+        if spec.checkpoint_dir and not await on_share(os.path.isdir, spec.checkpoint_dir):
             raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {spec.checkpoint_dir}")
         if assignment.checkpoint:
             async with self._doing("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
@@ -157,10 +157,7 @@ class Porter:
                 end = end.model_copy(update={"has_results": True})
         except VoleryError as error:
             log.warning("could not store results", rank=assignment.key, cause=error.message)
-            if end.cause is Cause.EXIT and not end.exit_code:  # Any other end is the greater news.
-                cause = Cause.LOST if error.code in _OUR_FAULTS else Cause.UNSTORED
-                detail = _fitted(f"its results could not be stored: {error}")
-                end = end.model_copy(update={"cause": cause, "detail": detail})
+            end = _without_results(end, error)
         note = self._notes.get(assignment.key)
         if note and note.entry and (end.exit_code or end.cause is not Cause.EXIT):
             return end.model_copy(update={"entry": note.entry})
@@ -174,7 +171,7 @@ class Porter:
             with contextlib.suppress(VoleryError):
                 link = dataclasses.replace(await self._link(assignment), patience_s=_TIDY_S)
                 if (await link.ask("outcome", task, Outcome)).is_completed:
-                    await off_loop(checkpoints.clear_shelf, note.shelf)
+                    await on_share(checkpoints.clear_shelf, note.shelf)
 
     async def _link(self, assignment: Assignment) -> StoreLink:
         """On a connection of its own, so that no heartbeat waits behind a chunk."""
@@ -227,6 +224,16 @@ def _place_of(
     if note.shelf:
         return checkpoints.InFolder(link, assignment, note.shelf)
     return checkpoints.InStore(link, assignment)
+
+
+def _without_results(end: RankEnd, error: VoleryError) -> RankEnd:
+    """A rank that had completed now fails. Any other keeps its cause, and says this too."""
+    cause, detail = end.cause, f"its results could not be stored: {error}"
+    if cause is Cause.EXIT and not end.exit_code:
+        cause = Cause.LOST if error.code in _OUR_FAULTS else Cause.UNSTORED
+    elif before := end.detail or (end.exit_code and f"exited with code {end.exit_code}"):
+        detail = f"{before}; {detail}"
+    return end.model_copy(update={"cause": cause, "detail": _fitted(detail)})
 
 
 def _has_anything(folder: Path) -> bool:

@@ -14,8 +14,6 @@ from volery.runtime import clock
 from volery_services.agent.files import packages, trees
 from volery_services.agent.files.cache import Cache
 
-SENT = "sent"
-
 _REMEMBER_S = 30.0
 
 FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
@@ -37,7 +35,7 @@ class Supplies:
             await self._cache.make_room(parcel.size)
             await unpack(parcel.chunks(), folder)
 
-        return await self._cache.get(self._key(SENT, digest), self._assignment.key, download)
+        return await self._cache.get(self._key(Kind.SENT, digest), self._assignment.key, download)
 
     async def copy_files(self, digest: str, scratch: Path) -> None:
         await trees.copy(await self.sent(digest), scratch)
@@ -69,11 +67,11 @@ class Supplies:
         link, spec = self._link, self._brief.spec
         for parent in (await link.ask("parents", link.request(ForRank), Parents)).parents:
             place = folder / str(parent.id)
-            bring = partial(fetch, link, parent.id, always_by_task=True)
+            bring = partial(fetch, link, parent.id, for_dependant=True)
             if parent.version is None:
                 await bring(place, task=self._assignment.task)
             elif spec.is_array or spec.rank_count > 1:
-                key = self._key("results", parent.version)
+                key = self._key(Kind.RESULTS, parent.version)
                 place.symlink_to(await self._cache.get(key, self._assignment.key, bring))
             else:
                 await bring(place)

@@ -19,7 +19,7 @@ from volery.runtime import clock, custody
 from volery.runtime.requests import answering_bytes
 from volery.units import Size
 from volery.wire import Message, Request, decode
-from volery_services.store.access import Node, Party, User
+from volery_services.store.access import AsRank, AsUser, Party
 from volery_services.store.asking import ask_scheduler, gather
 from volery_services.store.catalogue import Holding
 from volery_services.store.vault import Vault
@@ -38,11 +38,11 @@ _GONE = {
 _Handler = Callable[[str, Any], Awaitable[Message | bytes]]
 
 
-class Counter:
+class Office:
     def __init__(self, bus: Bus, vault: Vault) -> None:
         self._bus = bus
         self._vault = vault
-        self._grants: OrderedDict[tuple[str, str], tuple[Node, float]] = OrderedDict()
+        self._grants: OrderedDict[tuple[str, str], tuple[AsRank, float]] = OrderedDict()
         self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._puts = 0
         recycle_buffers()
@@ -125,32 +125,35 @@ class Counter:
         first = request.cursor[0] if request.task is None else request.task
         found = await self._find_results(party.user, request.id, first, request.task is not None)
         cursor = None if found.next_task is None else (found.next_task, 0)
-        page, room = [], _PAGE_BYTES
-        for task, rank, holding in self._holdings_of(party.user, request.id, found):
-            if (task, rank) >= request.cursor:
-                if (room := room - _RESULT_OVERHEAD - (0 if holding.chunks else holding.size)) < 0:
-                    cursor = task, rank
-                    break
+        page, gone, room = [], [], _PAGE_BYTES
+        for task, rank, holding in self._holdings_of(party.user, found):
+            if (task, rank) < request.cursor:
+                continue
+            if not holding:
+                gone.append(task)
+            elif (room := room - _RESULT_OVERHEAD - (0 if holding.chunks else holding.size)) < 0:
+                cursor = task, rank
+                break
+            else:
                 page.append(partial(self._result, task, rank, holding))
         results = await gather(describe() for describe in page)
         whole_size = self._vault.catalogue.results_size[found.job_token]
         return messages.ResultPage(
             results=results,
+            gone=gone,
             cursor=cursor,
             has_many_tasks=found.has_many_tasks,
             total_size=whole_size if request.task is None else sum(r.size for r in results),
         )
 
     def _holdings_of(
-        self, user: str, job: int, found: custody.FoundResults
-    ) -> Iterator[tuple[int, int, Holding]]:
+        self, user: str, found: custody.FoundResults
+    ) -> Iterator[tuple[int, int, Holding | None]]:
+        """By task and rank. None stands for a task whose results are gone."""
         find = partial(self._vault.catalogue.find, user, Kind.RESULTS)
         for task, token in found.attempts:
-            holdings = [(rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
-            if not (held := [(task, rank, holding) for rank, holding in holdings if holding]):
-                whose = f"task {task} of job {job}" if found.has_many_tasks else f"job {job}"
-                raise VoleryError("not_found", f"{whose}: {_GONE[Kind.RESULTS]}")
-            yield from held
+            holdings = [(task, rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
+            yield from [held for held in holdings if held[2]] or holdings[:1]
 
     async def _result(self, task: int, rank: int, holding: Holding) -> messages.Result:
         data = None if holding.chunks else await self._vault.read_small(holding)
@@ -190,10 +193,10 @@ class Counter:
 
     async def _party(self, subject: str, request: ForRank) -> Party:
         if subject.split(".")[1] == "api":
-            return User(subjects.user_of(subject))
+            return AsUser(subjects.user_of(subject))
         return await self._node(subject, request)
 
-    async def _node(self, subject: str, request: ForRank) -> Node:
+    async def _node(self, subject: str, request: ForRank) -> AsRank:
         """The scheduler's word holds for a moment, so that it is not asked for each chunk."""
         node, token, now = subjects.node_of(subject), request.token or "", clock.now()
         while self._grants and now - next(iter(self._grants.values()))[1] > _GRANT_S:
@@ -201,7 +204,7 @@ class Counter:
         if known := self._grants.get(key := (node, rank_key(token, request.rank))):
             return known[0]
         question = custody.Vouch(node=node, token=token, rank=request.rank)
-        party = Node(await ask_scheduler(self._bus, question, custody.Grant), key[1])
+        party = AsRank(await ask_scheduler(self._bus, question, custody.Grant), key[1])
         self._grants[key] = party, clock.now()
         return party
 
