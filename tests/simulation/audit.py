@@ -71,7 +71,7 @@ class Audit:
         self._tasks[program.token] = (program.task, program.attempt)
         attempt, number, rank = map(int, (program.restored or "0 0 0").split())
         spec, evidence = program.spec, f"{program.name} starts from {program.restored}"
-        by_all = spec.checkpoint_by == "all" and spec.launch == "each"
+        by_all = spec.checkpoint_by != "first" and spec.launch == "each"
         if number:
             owed = set(range(spec.rank_count if by_all else 1))
             given = {p.rank for p in self.ranks_of(program.task, attempt) if number in p.commits}
@@ -138,9 +138,7 @@ class Audit:
 
     def _compare(self, whose, state):
         for name, logged in vars(self.logged).items():
-            held = getattr(state, name)
-            # As plain dicts, since the order of an index is only a preference.
-            is_same = dict(held) == dict(logged) if isinstance(held, dict) else held == logged
+            is_same = _contents(getattr(state, name)) == _contents(logged)
             demand(Promise.REPLAY, is_same, f"{whose} differs from the log in `{name}`")
 
     def _on_fact(self, fact):
@@ -241,3 +239,10 @@ class Audit:
             yield from (f"{name} keeps {key}" for key in node.keepers)
             if name not in self.logged.open:
                 yield f"{name} takes no work"
+
+
+def _contents(value):
+    """The order of an index is only a preference, and a group that has emptied is as none."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _contents(item) for key, item in value.items() if item != {}}
