@@ -38,7 +38,8 @@ def _ask(verb: str) -> Any:
     """Ask again while the agent is being restarted. By `id`, the next one knows a repeat."""
     path, rank = os.environ.get("VOLERY_SOCKET"), os.environ.get("VOLERY_MARKER")
     if not (path and rank):
-        raise VoleryError("invalid", f"{verb} works only inside a task: VOLERY_SOCKET is not set")
+        missing = "VOLERY_MARKER" if path else "VOLERY_SOCKET"
+        raise VoleryError("invalid", f"{verb} works only inside a task: {missing} is not set")
     request = json.dumps({"verb": verb, "rank": rank, "id": os.urandom(8).hex()})
     for _ in range(_TRIES):
         if answer := _exchange(path, request.encode() + b"\n"):

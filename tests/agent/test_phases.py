@@ -150,8 +150,11 @@ def test_the_socket_serves_its_own_attempt_alone(shared):
     assert b"this socket is another attempt's" in shared.output(job, "stderr")
 
 
-def test_outside_a_task_a_checkpoint_is_refused_and_nothing_heavy_was_loaded():
+def test_outside_a_task_a_checkpoint_is_refused_and_nothing_heavy_was_loaded(monkeypatch):
     with pytest.raises(VoleryError, match="only inside a task"):
+        task.checkpoint()
+    monkeypatch.setenv("VOLERY_SOCKET", "/nowhere")
+    with pytest.raises(VoleryError, match="VOLERY_MARKER is not set"):
         task.checkpoint()
     show = "import sys, volery.task; print({'pydantic', 'asyncio', 'nats'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", show]) == b"set()\n"

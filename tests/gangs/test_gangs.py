@@ -67,6 +67,14 @@ def test_a_plain_task_is_a_gang_of_one_and_is_told_of_no_launcher(shared):
     assert shared.output(job) == b"0 1 None\n"
 
 
+def test_there_is_no_group_to_wait_for_when_one_rank_runs_the_command(shared):
+    command = [sys.executable, "-c", "import volery.task; volery.task.gang()"]
+    job = shared.client.submit(command, ranks=2, launch="first")
+
+    assert shared.client.wait(job).exit_code == 1
+    assert b"only one rank runs the command" in shared.output(job, "stderr")
+
+
 @pytest.mark.parametrize("fault", ["a rank fails", "its node dies"])
 def test_all_stop_and_the_task_carries_on_from_its_last_whole_checkpoint(cluster, fault):
     cluster.start_control_plane()

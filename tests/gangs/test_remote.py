@@ -66,3 +66,35 @@ def test_a_host_outside_the_job_is_refused_and_our_own_needs_no_server(command):
 
     assert (outside.returncode, b"not in the job's host file" in outside.stderr) == (255, True)
     assert subprocess.check_output(command("client", CLIENT, "echo", "here")) == b"here\n"
+
+
+def test_input_that_the_command_never_reads_does_not_cost_its_exit_code(server, command):
+    for _ in range(5):
+        rsh = command("client", SERVER, "echo", "said")
+        done = subprocess.run(rsh, input=bytes(1 << 22), capture_output=True)
+
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"said\n", b"")
+
+
+@pytest.mark.parametrize("host", [SERVER, CLIENT])
+def test_options_are_read_as_ssh_reads_them(server, command, host):
+    rsh = command("client", "-o", "BatchMode=yes", "-qn", "-p22", host, "wc", "-c")
+
+    assert subprocess.check_output(rsh, input=b"the caller's") == b"0\n"
+
+
+def test_the_server_listens_on_its_nodes_address_alone(server, command):
+    assert subprocess.run(command("client", SERVER, "true"), input=b"").returncode == 0
+
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((CLIENT, command.port))
+
+
+def test_after_term_the_server_stays_until_its_commands_have_ended(server, command):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command("client", SERVER, "echo up; cat"), **pipes) as rsh:
+        assert rsh.stdout.readline() == b"up\n"
+        server.terminate()
+
+        assert rsh.communicate(b"still heard")[0] == b"still heard"
+    assert (rsh.returncode, server.wait(60)) == (0, 0)

@@ -24,11 +24,25 @@ HOSTS = ("a1", "b1")
 MPIRUN = ("mpirun", "--allow-run-as-root")
 BECOME_A_MACHINE = 'mount -t tmpfs tmpfs "$0" && hostname "$1" && shift && exec "$@"'
 BURN = "import time\nwhile time.process_time() < 0.5: pass"
+# It takes longer to leave than mpirun would allow.
+SAVE = """
+import os, signal, time
+def on_term(*_):
+    time.sleep(3)
+    os.write(1, b"saved\\n")
+    os._exit(0)
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"warned\\n"))
+signal.signal(signal.SIGTERM, on_term)
+os.write(1, b"up\\n")
+while True:
+    signal.pause()
+"""
 
 pytestmark = pytest.mark.skipif(
     "rack-a" not in dict(socket.if_nameindex()).values(), reason="run by test_beds.py"
 )
 needs_mpi = pytest.mark.skipif(not shutil.which("mpicc"), reason="Open MPI is not installed")
+needs_torch = pytest.mark.skipif(not shutil.which("torchrun"), reason="PyTorch is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +106,27 @@ def test_they_die_with_the_job(bed, ending):
     assert not any(map(processes.is_alive, sleepers))
 
 
-@pytest.mark.skipif(not shutil.which("torchrun"), reason="PyTorch is not installed")
+@pytest.mark.parametrize(
+    ("launcher", "launch"),
+    [
+        pytest.param(MPIRUN, "first", marks=needs_mpi),
+        pytest.param(("torchrun", "--no-python"), "each", marks=needs_torch),
+    ],
+)
+def test_each_is_warned_once_and_has_its_time_to_leave(bed, launcher, launch):
+    warn_after_s = 10 if launch == "first" else 30  # They must have set their handlers by then.
+    limits = {"time": "1h", "warn_signal": "USR1", "warn_before": 3600 - warn_after_s}
+    command = [*launcher, sys.executable, "-c", SAVE]
+    job = bed.client.submit(command, nodes=3, launch=launch, kill_wait=200, **limits)
+    eventually(lambda: bed.output(job).count(b"warned") >= 3)
+
+    bed.client.cancel(job)
+
+    bed.client.wait(job)
+    assert sorted(bed.output(job).split()) == sorted(3 * [b"up", b"warned", b"saved"])
+
+
+@needs_torch
 @pytest.mark.parametrize(("flag", "workers"), [("--nodes=3", 3), ("--nodes=2 --gpus=2", 4)])
 def test_torchrun_needs_no_flags(bed, flag, workers):
     said = run(bed, *flag.split(), "--", "torchrun", EXAMPLES / "torchrun/train.py")

@@ -1,6 +1,7 @@
 """Works out exactly what a keeper is to run for an assignment."""
 
 import functools
+import math
 import os
 import signal
 import sys
@@ -51,6 +52,7 @@ class Record(Message):
     pauses: bool
     devices: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
+    has_idle_peers: bool = False
     is_replica: bool = False
     health_check: HealthCheck | None = None
 
@@ -63,6 +65,11 @@ class Setting(NamedTuple):
     meeting: launchers.Meeting | None
     service_port: int | None
 
+    @property
+    def ports(self) -> tuple[int, ...]:
+        own = (self.service_port,) if self.service_port else ()
+        return own + (self.meeting.ports if self.meeting else ())
+
 
 def for_rank(
     launch: Launch, setting: Setting, settings: AgentSettings, now: float
@@ -74,7 +81,8 @@ def for_rank(
     assignment, spec = launch.assignment, launch.brief.spec
     folder, prepared, meeting, port = setting
     cwd = spec.cwd or _submitters_folder(spec)
-    entry = spec.each_line[assignment.task] if spec.each_line else prepared and prepared.entry
+    stored_entry = prepared.entry if prepared else None
+    entry = spec.each_line[assignment.task] if spec.each_line else stored_entry
     env = _environment(launch, prepared, shares_files=cwd is not None)
     env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
     if meeting:
@@ -87,7 +95,8 @@ def for_rank(
         launched_at=now,
         pauses=spec.pauses_when_cut_off,
         devices=launch.devices,
-        ports=meeting.ports if meeting else (port,) if port else (),
+        ports=setting.ports,
+        has_idle_peers=spec.launch == "first" and spec.rank_count > 1,
         is_replica=spec.service,
         health_check=_health_check(spec),
     )
@@ -209,16 +218,16 @@ def _install_script(script: str, path: Path) -> str:
 
 
 def _limits(spec: JobSpec, stands_by: bool) -> Order:
-    """A rank that stands by leaves the time limit, and its warning, to the first."""
+    """A rank that stands by warns its processes, but leaves the time limit to the first."""
     deadlines = {"kill_wait_s": spec.kill_wait.total_seconds()}
-    if spec.time and not stands_by:
-        deadlines["time_limit_s"] = spec.time.total_seconds()
+    if spec.time:
+        deadlines["time_limit_s"] = math.inf if stands_by else spec.time.total_seconds()
         if spec.warn_signal:
             # A signal in the first moments would arrive before the program had set its handler.
             before = spec.warn_before if spec.warn_before < spec.time else spec.time / 2
             deadlines["warn_after_s"] = (spec.time - before).total_seconds()
     warn_signal = int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0
-    return {"deadlines": deadlines, "warn_signal": warn_signal}
+    return {"deadlines": deadlines, "warn_signal": warn_signal, "stands_by": stands_by}
 
 
 def _health_check(spec: JobSpec) -> HealthCheck | None:

@@ -6,6 +6,7 @@ The core decides when each phase may begin. An end is told only once the phase's
 import asyncio
 import contextlib
 from collections.abc import Coroutine
+from functools import partial
 
 import structlog
 
@@ -151,7 +152,7 @@ class Stay:
     def _attend(self, record: orders.Record, shipper: Shipper) -> None:
         self._help(shipper.follow())
         if listener := self._slot.task_listener:
-            self._help(calls.serve(listener, self._key, self._answer))
+            self._help(calls.serve(listener, self._key, partial(self._answer, record)))
         if record.is_replica:
             self._help(self._check_health(record))
 
@@ -203,11 +204,14 @@ class Stay:
         is_unhealthy = end.cause is Cause.UNHEALTHY
         return end.model_copy(update={"detail": self._complaint}) if is_unhealthy else end
 
-    async def _answer(self, call: calls.Call) -> Message:
+    async def _answer(self, record: orders.Record, call: calls.Call) -> Message:
         folder = self._slot.folder
         if call.verb == "checkpoint":
             await self._site.porter.commit(self._assignment, folder, call.id)
             return api.Done()
+        if record.has_idle_peers:
+            cause = "with --launch first only one rank runs the command"
+            raise VoleryError("invalid", f"{cause}, so there is no group to join")
         with contextlib.suppress(FileNotFoundError):
             return decode(Gang, (folder / layout.GANG).read_bytes())
         return launchers.alone(self._assignment, 0, self._site.settings)

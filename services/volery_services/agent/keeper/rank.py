@@ -3,7 +3,7 @@
 import errno
 import os
 
-from volery_services.agent.keeper import files, tree, watch
+from volery_services.agent.keeper import files, middlemen, tree, watch
 from volery_services.agent.keeper.spool import Spool
 from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, Usage
 
@@ -30,6 +30,7 @@ class Rank:
         self.watch = watch.Watch(now, lease_until, **order["deadlines"])
         self.abandon_after_s: float = order["abandon_after_s"]
         self._warn_signal: int = order["warn_signal"]
+        self._stands_by: bool = order.get("stands_by", False)
         self._usage = Usage()
         self._sample_at = now + FIRST_SAMPLE_S
         self._exit: dict[str, object] | None = None
@@ -52,9 +53,9 @@ class Rank:
                 self._repause_at = watch.NEVER
                 tree.thaw(tree.freeze())
             elif action == watch.WARN and self._exit is None:
-                tree.send_once(self._warn_signal)
+                tree.send_once(self._warn_signal, self._not_to_warn)
             elif action == watch.TERMINATE:
-                tree.send_once(tree.SIGTERM)
+                tree.send_once(tree.SIGTERM, self._not_to_terminate)
             elif action == watch.KILL:
                 self._sweep_at = now
 
@@ -75,6 +76,17 @@ class Rank:
         elif now >= self._repause_at:  # Again and again, since anyone may send a SIGCONT.
             tree.freeze()
             self._repause_at = now + _REPAUSE_S
+
+    def _not_to_warn(self, pids: list[int]) -> set[int]:
+        return middlemen.among(pids, self._stands_by) | self._standing_by
+
+    def _not_to_terminate(self, pids: list[int]) -> set[int]:
+        return middlemen.among(pids, self._stands_by) - self._standing_by
+
+    @property
+    def _standing_by(self) -> set[int]:
+        """The server of remote starts would die of a warning, but after TERM it waits for them."""
+        return {self.pid} if self._stands_by else set()
 
     def _spawn(self, order: "dict[str, Any]", folder: str) -> dict[str, object] | None:
         """Start the program, or return the end that says why it would not start."""

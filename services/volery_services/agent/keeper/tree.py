@@ -7,6 +7,10 @@ children are read, and passes are repeated until one finds nothing new.
 import os
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
 
 _AT_REST = b"TtZXD"  # The parent of a vfork stays in D for as long as its child is stopped.
@@ -43,11 +47,13 @@ def thaw(frozen: list[int]) -> None:
         _kill(pid, SIGCONT)
 
 
-def send_once(number: int) -> None:
+def send_once(number: int, to_spare: "Callable[[list[int]], set[int]]") -> None:
     """Signal each process exactly once. What they start in response is left alone."""
     frozen = freeze()
+    spared = to_spare(frozen)
     for pid in frozen:
-        _kill(pid, number)
+        if pid not in spared:
+            _kill(pid, number)
     thaw(frozen)
 
 

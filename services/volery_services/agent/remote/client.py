@@ -1,6 +1,6 @@
-"""`rsh [-OPTION]... HOST WORD...`: as with ssh, a shell on that host runs the joined words."""
+"""`rsh [-OPTION]... ADDRESS WORD...`: as with ssh, a shell there runs the joined words."""
 
-import itertools
+import getopt
 import os
 import socket
 import sys
@@ -11,13 +11,20 @@ from typing import NoReturn
 from volery_services.agent.remote.link import Channel, Link
 from volery_services.agent.remote.plan import Plan
 
+_SSH_OPTIONS = "46ACNTXYaknqtvxE:F:c:i:l:o:p:"
+"""Launchers pass some of these. Only `-n`, for no input, means anything here."""
 _RETRY_S = 0.05
 _OWN_FAILURE = 255
 
 
 def main(gang_file: str, *arguments: str) -> NoReturn:
     plan = Plan.read(gang_file)
-    words = list(itertools.dropwhile(lambda word: word.startswith("-"), arguments))
+    try:
+        options, words = getopt.getopt(list(arguments), _SSH_OPTIONS)
+    except getopt.GetoptError as error:
+        _fail(error.msg)
+    if ("-n", "") in options:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if len(words) < 2:
         _fail("a remote start needs a host and a command")
     host, command = words[0], " ".join(words[1:])

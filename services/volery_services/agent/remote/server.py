@@ -1,6 +1,9 @@
 """Runs the commands that the first rank sends, as descendants of this rank's keeper."""
 
 import contextlib
+import errno
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,15 +20,35 @@ _GREETINGS_AT_ONCE = 16
 def main(gang_file: str) -> None:
     plan = Plan.read(gang_file)
     address, port = plan.address, plan.port
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = socket.create_server(("", port), family=family)
+        listener = _listen(address, port)
     except OSError as error:
         sys.exit(f"volery: cannot wait for remote starts on port {port}: {error.strerror}")
+    signalled, wakeup = os.pipe2(os.O_CLOEXEC)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)  # Any thread may be the one that takes the signal.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=_accept, args=(listener, plan.secret), daemon=True).start()
+    os.read(signalled, 1)
+
+
+def _accept(listener: socket.socket, secret: str) -> None:
+    """A running command holds up our exit, as its launcher needs the link until it ends."""
     greetings = threading.Semaphore(_GREETINGS_AT_ONCE)
     while greetings.acquire():
-        arguments = (listener.accept()[0], plan.secret, greetings)
-        threading.Thread(target=_serve, args=arguments, daemon=True).start()
+        arguments = (listener.accept()[0], secret, greetings)
+        threading.Thread(target=_serve, args=arguments, daemon=False).start()
+
+
+def _listen(address: str, port: int) -> socket.socket:
+    """On every interface only if the node's address is forwarded to it from elsewhere."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        return socket.create_server(("", port), family=family)
 
 
 def _serve(connection: socket.socket, secret: str, greetings: threading.Semaphore) -> None:
@@ -36,26 +59,32 @@ def _serve(connection: socket.socket, secret: str, greetings: threading.Semaphor
         finally:
             greetings.release()
         _, command = next(link.frames())
-        code = _run(command, link)
-        link.send(Channel.EXIT, bytes([code if code >= 0 else 128 - code]))
+        _run(command, link)
 
 
-def _run(command: bytes, link: Link) -> int:
+def _run(command: bytes, link: Link) -> None:
     pipe = subprocess.PIPE
     child = subprocess.Popen(command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe)
     assert child.stdout
     assert child.stderr
-    threading.Thread(target=_feed, args=(link, child.stdin), daemon=True).start()
     with child.stdout, child.stderr, ThreadPoolExecutor() as threads:
-        threads.submit(link.forward, child.stdout.fileno(), Channel.STDOUT)
-        threads.submit(link.forward, child.stderr.fileno(), Channel.STDERR)
-    return child.wait()
+        threads.submit(_feed, link, child.stdin)
+        out = threads.submit(link.forward, child.stdout.fileno(), Channel.STDOUT)
+        link.forward(child.stderr.fileno(), Channel.STDERR)
+        out.result()
+        code = child.wait()
+        link.send(Channel.EXIT, bytes([code if code >= 0 else 128 - code]))
 
 
-def _feed(link: Link, stdin: IO[bytes]) -> None:
+def _feed(link: Link, stdin: IO[bytes] | None) -> None:
+    """Read until the caller hangs up. To close with input unread would reset the connection."""
+    assert stdin
     with contextlib.suppress(OSError), stdin:
         for _, data in link.frames():
             if not data:
-                return
+                break
             stdin.write(data)
             stdin.flush()
+    with contextlib.suppress(OSError):
+        for _ in link.frames():
+            pass

@@ -1,0 +1,35 @@
+"""Finds mpirun, torchrun and their helpers, so that a signal for the job can go round them.
+
+They would die of a warning or pass it on a second time, and cut short the wait after a TERM.
+"""
+
+import os
+
+_MARKS = {b"OMPI_COMM_WORLD_RANK", b"TORCHELASTIC_RUN_ID"}
+
+
+def among(pids: list[int], stands_by: bool) -> set[int]:
+    launched = {pid for pid in pids if _was_launched(pid)}
+    if stands_by and launched:
+        return set(pids) - launched
+    parents = {pid: _parent(pid) for pid in pids}
+    launchers = {parents[pid] for pid in launched} - launched - {os.getpid()}
+    remote_starts = {pid for pid in pids if parents[pid] in launchers} - launched
+    return launchers | remote_starts
+
+
+def _was_launched(pid: int) -> bool:
+    return any(pair.partition(b"=")[0] in _MARKS for pair in _read(pid, "environ").split(b"\0"))
+
+
+def _parent(pid: int) -> int:
+    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    return int(fields[1]) if fields else 0
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
