@@ -25,7 +25,7 @@ FLAGS: dict[str, tuple[Any, str, str]] = {
     "output": (str, "FILE", "Write the output to a file on the node."),
     "send": (list[str], "PATH", "Start among copies of these files and folders."),
     "requirements": (str, "FILE", "Run in a virtual environment with these packages."),
-    "checkpoint_by": (str, "all|first", "The ranks that must commit a checkpoint. Default all."),
+    "checkpoint_by": (str, "all|first", "Which ranks commit a checkpoint. Default: all that run."),
     "checkpoint_dir": (str, "DIR", "Keep checkpoints in this shared folder, not in the store."),
     "cpus": (float, "N", "CPUs for each rank, such as 0.5. Default 1."),
     "memory": (str, "SIZE", "Memory for each rank: 512M, 2.5G."),
