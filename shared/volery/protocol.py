@@ -207,6 +207,8 @@ class Assignment(Message):
     """The ref of the checkpoint to start from."""
     inherits: bool = False
     """A parent of the job has left results."""
+    departed: int | None = None
+    """The first of the attempt's ranks to have ended."""
 
     @property
     def key(self) -> str:
@@ -260,6 +262,8 @@ class Gang(Message):
     links: list[Link]
     grace_s: float
     """The longest that the cluster will wait for a silent peer."""
+    departed: int | None = None
+    """The first rank to have ended so far."""
 
 
 class Wanted(Signal):

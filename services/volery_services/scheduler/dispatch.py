@@ -143,6 +143,7 @@ class Dispatch:
             grace=attempt.grace,
             started=attempt.ranks[rank].start is not None,
             stop=attempt.stopping is not None,
+            departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
             inherits=any(parent.has_results and parent.user == job.user for parent in parents),
         )

@@ -125,6 +125,7 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
             state.vacate(attempt, fact.rank)
             state.count_use(job.user, -attempt.ranks[fact.rank].cost, at)
             attempt.ranks[fact.rank].end = fact.end
+            attempt.departed = fact.rank if attempt.departed is None else attempt.departed
         case facts.AttemptOver():
             _close(state, job, attempt, fact, at)
         case facts.RankStarted():

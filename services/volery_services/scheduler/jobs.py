@@ -67,6 +67,8 @@ class Attempt:
     whole: int = 0
     """The number of its own latest checkpoint that counts."""
     muster: Muster | None = None
+    departed: int | None = None
+    """The first rank to end."""
     stopping: Blame | None = None
     cancelled: Ending | None = None
     ended_at: float | None = None

@@ -1,7 +1,7 @@
 """The one way in which a leader changes the state: by recording a fact."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from volery.status import JobState, NodeState
@@ -43,9 +43,9 @@ class Ledger:
         changes.facts.append(fact)
         if isinstance(fact, facts.Placed | facts.Mustered | facts.Stopping | facts.RankEnded):
             attempt = state.jobs[fact.job].running[fact.task]
-            numbers = (
-                [fact.rank] if isinstance(fact, facts.RankEnded) else range(len(attempt.ranks))
-            )
+            numbers: Iterable[int] = range(len(attempt.ranks))
+            if isinstance(fact, facts.RankEnded) and fact.rank != attempt.departed:
+                numbers = [fact.rank]  # Only the first end is news to the other ranks.
             for number in numbers:
                 changes.ranks[attempt.ranks[number].node].add(attempt.key(number))
         for observe in self.observers:

@@ -37,7 +37,8 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
             return Blame(Fault.EVICTION, f"evicted from node {node}: {end.detail}", end.exit_code)
         case Cause.TIME_LIMIT if spec.time:
             limit = format_seconds(spec.time.total_seconds())
-            return Blame(Fault.TASK, f"ran past its time limit of {limit}", end.exit_code)
+            reason = f"ran past its time limit of {limit}" + (end.detail and f"; {end.detail}")
+            return Blame(Fault.TASK, reason, end.exit_code)
     reason = end.detail or _describe_exit(end)
     if end.was_paused:
         return Blame(Fault.NODE, f"{reason} after node {node} was cut off", end.exit_code)

@@ -23,7 +23,7 @@ def join(timeout_s: float = 600) -> Group:
     else:
         here = Peer(socket.gethostname(), socket.gethostname(), address="", port=0)
         gang = Gang(rank=0, peers=[here], secret="", links=[], grace_s=0)
-    mesh = Mesh(gang)
+    mesh = Mesh(gang, departed=lambda: task.gang().departed)
     atexit.register(_let_the_cause_exit_first, mesh)
     return Group(mesh, timeout_s)
 

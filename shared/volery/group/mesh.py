@@ -7,11 +7,12 @@ measured distance, are connected on first use.
 """
 
 import contextlib
+import itertools
 import os
 import socket
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from volery.errors import VoleryError
@@ -28,6 +29,7 @@ from volery.protocol import Gang
 _LENGTH = struct.Struct("!I")
 _LONGEST_RETRANSMIT_S = 120
 _EXPLANATION_S = 2
+_MOMENTS_PER_LOOK = 10
 _ON_BACKBONE = ("barrier", "reduce", "allreduce", "reduce_scatter")
 
 
@@ -41,10 +43,12 @@ class Route(NamedTuple):
 
 
 class Mesh:
-    def __init__(self, gang: Gang) -> None:
+    def __init__(self, gang: Gang, departed: Callable[[], int | None] = lambda: None) -> None:
+        """`departed` asks the cluster for a rank that has ended."""
         self.rank, self.size = gang.rank, len(gang.peers)
         self.failed_by_peer = False
         self._gang = gang
+        self._departed = departed
         self._backbone = Tree(self.size, tree_edges(gang.peers), root=0)
         self._trees: dict[tuple[str, int], tuple[Tree, bool]] = {}
         self._channels: dict[int, Channel] = {}
@@ -175,12 +179,22 @@ class Mesh:
             while awaited := missing - upward:
                 keep(*(yield from door.admit(awaited)))
 
+        # Until the watchers are connected, nobody else would notice a rank that never comes.
+        lookout = [self._look_out(missing)] if Purpose.WATCH in purposes else []
         try:
-            steps.run([admit(), *map(dial, upward)], self._watch, timeout_s)
+            steps.run([admit(), *map(dial, upward), *lookout], self._watch, timeout_s)
         except steps.Overdue:
             absent = self._name(min(missing)[0])
             message = f"{absent} did not connect with rank {self.rank} within {timeout_s:g} s"
             raise self._alarm("timeout", message) from None
+
+    def _look_out(self, missing: set[Caller]) -> Step[None]:
+        for moments in itertools.count(1):
+            if not missing:
+                return
+            if moments % _MOMENTS_PER_LOOK == 0 and (rank := self._departed()) is not None:
+                raise self._alarm("unavailable", f"{self._name(rank)} ended without joining")
+            yield None
 
     def _alarm(self, code: str, message: str) -> Alarmed:
         return Alarmed(Notice(self._watch.call - 1, code, message))
