@@ -97,8 +97,12 @@ with volery.group.join() as group:
 
 @pytest.mark.parametrize("absent", [0, 3])
 def test_a_rank_that_ends_without_joining_fails_the_others(shared, absent):
-    program = f"import os, volery.group\nos.environ['VOLERY_RANK'] == '{absent}' or volery.group.join()"
+    program = (
+        f"import os, volery.group\nos.environ['VOLERY_RANK'] == '{absent}' or volery.group.join()"
+    )
     job = shared.client.submit([sys.executable, "-c", program], ranks=4)
 
     assert shared.client.wait(job, 120).state == "failed"
-    assert re.search(rf"rank {absent} on . ended without joining", shared.output(job, "stderr").decode())
+    assert re.search(
+        rf"rank {absent} on . ended without joining", shared.output(job, "stderr").decode()
+    )

@@ -97,6 +97,10 @@ class Agent:
             case Refusal():
                 self._effects += self.session.on_refusal(message, now)
 
+    def departed(self, key: str) -> int | None:
+        """The first of a rank's fellows that the scheduler has said has ended."""
+        return assignment.departed if (assignment := self._wanted.get(key)) else None
+
     def on_prepared(self, key: str, ready: RankReady | None, now: float) -> None:
         """With `ready`, the rank is one of several, and starts only when they have mustered."""
         if held := self._held.get(key):

@@ -213,7 +213,8 @@ class Stay:
             cause = "with --launch first only one rank runs the command"
             raise VoleryError("invalid", f"{cause}, so there is no group to join")
         with contextlib.suppress(FileNotFoundError):
-            return decode(Gang, (folder / layout.GANG).read_bytes())
+            gang = decode(Gang, (folder / layout.GANG).read_bytes())
+            return gang.model_copy(update={"departed": self._site.core.departed(self._key)})
         return launchers.alone(self._assignment, 0, self._site.settings)
 
     async def _check_health(self, record: orders.Record) -> None:
