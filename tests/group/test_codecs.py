@@ -211,7 +211,6 @@ def test_specs_merge_unless_they_conflict():
         {"reduce": np.max},
         {"chunker": 4096},
     ],
-    ids=repr,
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(VoleryError, match=f"^{next(iter(setting))}: expected"):

@@ -103,6 +103,7 @@ class Users(Process):
             fields |= pick(_GANGS)
         if world.chance(0.1):
             fields["on_disconnect"] = "continue"
+        fields |= pick([{}, {}, {"preemptible": True}, {"priority": 1}])
         if world.chance(0.25):
             fields["time"] = f"{math.ceil(work_s * pick([0.5, 1.1]))}s"
         if self._acknowledged and world.chance(0.25):

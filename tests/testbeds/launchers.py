@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -114,10 +115,17 @@ def test_they_die_with_the_job(bed, ending):
     ],
 )
 def test_each_is_warned_once_and_has_its_time_to_leave(bed, launcher, launch):
-    warn_after_s = 10 if launch == "first" else 30  # They must have set their handlers by then.
-    limits = {"time": "1h", "warn_signal": "USR1", "warn_before": 3600 - warn_after_s}
     command = [*launcher, sys.executable, "-c", SAVE]
-    job = bed.client.submit(command, nodes=3, launch=launch, kill_wait=200, **limits)
+    for warn_after_s in (5, 15, 45):  # Until they have set their handlers before it comes.
+        limits = {"time": "1h", "warn_signal": "USR1", "warn_before": 3600 - warn_after_s}
+        due_at = time.monotonic() + warn_after_s
+        job = bed.client.submit(command, nodes=3, launch=launch, kill_wait=200, **limits)
+        while bed.output(job).count(b"up") < 3 and time.monotonic() < due_at:
+            time.sleep(0.1)
+        if time.monotonic() < due_at:
+            break
+        bed.client.cancel(job)
+        bed.client.wait(job)
     eventually(lambda: bed.output(job).count(b"warned") >= 3)
 
     bed.client.cancel(job)

@@ -11,8 +11,6 @@ from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
 
 _FORGOTTEN_PER_BATCH = 5_000
-_GRAPH_BYTES = 32 * limits.MIB
-_FOLLOWED_TASKS = 30_000_000
 
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
@@ -68,11 +66,11 @@ class Intake:
         limits.check_request_size(size := len(spec.model_dump_json(exclude_defaults=True).encode()))
         self._bytes += size
         self._followed += size_of(spec) * len(set(spec.after_each)) if spec.after_each else 0
-        if self._bytes > _GRAPH_BYTES:
-            limit = Size(_GRAPH_BYTES)
+        if self._bytes > limits.GRAPH_BYTES:
+            limit = Size(limits.GRAPH_BYTES)
             raise VoleryError("too_large", f"with their folder and PATH, the jobs are over {limit}")
-        if self._followed > _FOLLOWED_TASKS:
-            limit_words = f"one request may have {_FOLLOWED_TASKS:,} tasks times parents"
+        if self._followed > limits.FOLLOWED_TASKS:
+            limit_words = f"one request may have {limits.FOLLOWED_TASKS:,} tasks times parents"
             raise VoleryError("too_large", f"after_each: {limit_words}")
 
 
