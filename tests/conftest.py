@@ -20,6 +20,8 @@ become_subreaper()
 for _name in [name for name in os.environ if name.startswith("VOLERY_")]:
     if _name != "VOLERY_NATS_SERVER":
         del os.environ[_name]
+# Tests start thousands of processes, and each would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture

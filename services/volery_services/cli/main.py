@@ -10,15 +10,20 @@ from volery.errors import VoleryError
 from volery_services.cli import (
     backup,
     cluster,
+    dashboard,
+    events,
     files,
     jobs,
     nodes,
     output,
+    setup,
     simulate,
     status,
     submit,
     task,
     topology,
+    usage,
+    users,
     why,
 )
 from volery_services.cli.terminal import say
@@ -30,7 +35,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (submit, status, why, output, jobs, files, task, nodes, cluster, backup, simulate):
+_FOR_JOBS = (submit, status, why, output, jobs, files, task)
+_FOR_WATCHING = (nodes, dashboard, events, usage)
+_FOR_OPERATING = (setup, cluster, users, backup, simulate)
+for commands in (*_FOR_JOBS, *_FOR_WATCHING, *_FOR_OPERATING):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")
 

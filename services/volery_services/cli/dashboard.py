@@ -1,0 +1,5 @@
+"""The command that logs in to the dashboard."""
+
+import typer
+
+app = typer.Typer()

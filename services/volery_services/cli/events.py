@@ -1,0 +1,5 @@
+"""The command that follows the bus."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The command that accounts for use, by user."""
+
+import typer
+
+app = typer.Typer()
