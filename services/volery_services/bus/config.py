@@ -48,7 +48,10 @@ def initialise(
             Credential.read(path).model_copy(update={"url": url}).write(path)
         else:
             Credential(url=url, user=user, password=secrets.token_hex(24)).write(path)
-    return Credential.read(home / CLIENT_CREDENTIAL)
+    client = Credential.read(home / CLIENT_CREDENTIAL)
+    service = Credential.read(home / SERVICE_CREDENTIAL)
+    service.model_copy(update={"admin": client.user}).write(home / SERVICE_CREDENTIAL)
+    return client
 
 
 def addresses(home: Path) -> list[tuple[str, int]]:
