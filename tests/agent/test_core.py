@@ -241,3 +241,28 @@ def test_under_one_launcher_a_nodes_lowest_rank_holds_its_gpus():
     spec = JobSpec(command=["mpirun"], ranks=3, gpus=2, launch="first")
 
     assert [gpus_for(spec, rank, muster("a", "b", "a")) for rank in range(3)] == [4, 2, 0]
+
+
+def test_a_drain_lets_a_job_finish_and_gives_back_what_comes_after():
+    node = Node()
+    node.welcome(0, rank("running"))
+    node.core.drain(1)
+    effects = node.want(1, 11, 10, rank("late"))
+
+    [report] = only(Report, effects)
+    assert not only(Stop | Launch, effects)
+    assert report.condition.leaving
+    assert [news.end.cause for news in report.ranks if news.end] == [Cause.RETURNED]
+    assert only(Heartbeat, node.core.flush(3))
+    assert not node.core.is_idle
+
+    node.core.on_ended("running.0", EXITED, 3)
+    assert node.core.is_idle
+
+
+def test_a_drain_hands_a_replica_back_at_once():
+    node = Node(service=True)
+    node.welcome(0, rank("x"))
+    node.core.drain(1)
+
+    assert only(Stop, node.core.flush(1)) == [Stop("x.0", Cause.EVICTED)]

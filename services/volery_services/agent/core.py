@@ -47,7 +47,7 @@ class Agent:
         self._dying: set[str] = set()
         self._condition = Condition()
         self._effects: list[Effect] = []
-        self._evicts = False
+        self._evicts = self._drains = False
 
     @property
     def next_deadline(self) -> float:
@@ -62,6 +62,10 @@ class Agent:
     def has_left(self) -> bool:
         """After `leave`: whether the scheduler has heard all that it should."""
         return not self._reporter.has_news and not (self._evicts and self._held)
+
+    @property
+    def is_idle(self) -> bool:
+        return all(held.end for held in self._held.values())
 
     def adopt(
         self,
@@ -139,6 +143,11 @@ class Agent:
     def on_cached(self, digests: tuple[str, ...], now: float) -> None:
         self._set_condition(now, cached=digests)
 
+    def drain(self, now: float) -> None:
+        """Take no more work, and hand back replicas, which would never finish."""
+        self._drains = True
+        self._set_condition(now, leaving=True)
+
     def leave(self, evict: bool, now: float) -> None:
         """Take no more work. With `evict`, also stop what runs and hand it back."""
         self._evicts = evict
@@ -208,9 +217,10 @@ class Agent:
         for key, held in self._held.items():
             if held.is_stopping or held.end:
                 continue
-            if self._evicts or (key in self._wanted and self._wanted[key].stop):
+            is_evicted = self._evicts or (self._drains and self._is_replica(held))
+            if is_evicted or (key in self._wanted and self._wanted[key].stop):
                 held.is_stopping = True
-                self._effects.append(Stop(key, Cause.EVICTED if self._evicts else Cause.STOPPED))
+                self._effects.append(Stop(key, Cause.EVICTED if is_evicted else Cause.STOPPED))
             elif held.phase is Phase.PREPARED and may_start:
                 muster = self._musters.get(held.assignment.token)
                 if held.ready and not muster:
@@ -219,6 +229,10 @@ class Agent:
                     self._launch(held, muster)
         if self._musters.should_ask(lacks_muster, now, self.session.timing.heartbeat_s):
             self._reporter.ask_for_all(now)
+
+    def _is_replica(self, held: Held) -> bool:
+        brief = self._briefs.get(held.assignment.job_token)
+        return bool(brief and brief.spec.service)
 
     def _begin(self, assignment: Assignment, may_start: bool, now: float) -> None:
         brief = self._briefs.get(assignment.job_token)

@@ -34,6 +34,7 @@ log = structlog.get_logger()
 _KINDS: dict[str, type[ToAgent]] = {model.kind: model for model in typing.get_args(ToAgent)}
 _DETACH_S = 1.0
 _EVICT_S = 25.0
+_DRAIN_POLL_S = 0.1
 
 
 async def run(bus: Bus, settings: AgentSettings) -> None:
@@ -48,6 +49,7 @@ async def run(bus: Bus, settings: AgentSettings) -> None:
         try:
             await asyncio.shield(serving)
         except asyncio.CancelledError:
+            await shell.drain(serving)
             await shell.leave()
             raise
         finally:
@@ -102,6 +104,15 @@ class _Shell:
             for work in (site.backstop.run(), probing, self._check_up()):
                 site.group.create_task(work)
             await self._loop()
+
+    async def drain(self, serving: asyncio.Task[None]) -> None:
+        if not (seconds := self._settings.drain_on_exit_s):
+            return
+        log.info("draining", seconds=seconds)
+        self._core.drain(began_at := clock.now())
+        self._wake.set()
+        while not (self._core.is_idle or serving.done()) and clock.now() - began_at < seconds:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def leave(self) -> None:
         evict = self._settings.evict_on_exit

@@ -23,6 +23,8 @@ class AgentSettings:
     """For every task: where the node's data sets are."""
     probe_port: int = 0
     evict_on_exit: bool = False
+    drain_on_exit_s: float = 0
+    """How long running work may take to finish before that eviction."""
     output_cap: int = limits.OUTPUT_BYTES
     abandon_after_s: float = 60
     """How long a keeper with no agent holds a paused rank before it kills it."""

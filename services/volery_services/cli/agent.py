@@ -15,7 +15,7 @@ from volery import limits, subjects
 from volery.bus import Bus
 from volery.protocol import Profile
 from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
-from volery.units import Bandwidth, Bytes
+from volery.units import Bandwidth, Bytes, Duration
 from volery.wire import Request, build
 from volery_services.cli.settings import Settings
 
@@ -55,6 +55,7 @@ class NodeOptions(Request):
     address: Name | None = None
     probe_port: int = 0
     evict_on_exit: bool = False
+    drain_on_exit: Duration | None = None
 
 
 def agent_runner(
@@ -95,7 +96,8 @@ def agent_runner(
             interface=interface,
             variables={_variable_for(data): path for data, path in node.data.items() if path},
             probe_port=node.probe_port,
-            evict_on_exit=node.evict_on_exit,
+            evict_on_exit=node.evict_on_exit or node.drain_on_exit is not None,
+            drain_on_exit_s=node.drain_on_exit.total_seconds() if node.drain_on_exit else 0,
             output_cap=settings.output_limit,
             abandon_after_s=settings.abandon_after.total_seconds(),
             health_command=settings.node_health_command,
