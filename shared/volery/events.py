@@ -1,6 +1,9 @@
 """What is published on `volery.event.>`. Events hold no command, environment or output."""
 
+from typing import Literal
+
 from volery import subjects
+from volery.overview import Alert
 from volery.status import JobState, NodeState
 from volery.wire import Message, Problem
 
@@ -37,6 +40,17 @@ class NodeEvent(Event):
     @property
     def subject(self) -> str:
         return subjects.event("node", self.name, self.state)
+
+
+class AlertEvent(Event):
+    """An alert that stands is raised again when it spreads to more nodes, hosts or jobs."""
+
+    state: Literal["raised", "cleared"]
+    alert: Alert
+
+    @property
+    def subject(self) -> str:
+        return f"{subjects.event('alert')}.{self.alert.kind}.{self.state}"
 
 
 class RefusalEvent(Event):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from volery.home import find_home
+from volery.runtime.listening import DASHBOARD, Address
 from volery.wire import build
 from volery_services.cli.flags import named_as_flags, pairs
 from volery_services.cli.setup import Port
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Cpus = Annotated[float | None, typer.Option(help="The CPUs that a node offers.")]
-Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The memory that it offers.")]
-Gpus = Annotated[int | None, typer.Option(help="How many GPUs. Default: those that NVML finds.")]
+_AGENT = "VOLERY_AGENT_"
+_CPUS = "The CPUs that a node offers."
+_MEMORY = "The memory that it offers."
+_GPUS = "How many GPUs. Default: those that NVML finds."
+
 Disk = Annotated[str | None, typer.Option(metavar="SIZE", help="Scratch. Default: what is free.")]
 Bandwidth = Annotated[str | None, typer.Option(metavar="RATE", help="Default: its link's speed.")]
 Resources = Annotated[
@@ -35,32 +38,74 @@ class Service(StrEnum):
     DETECTOR = "detector"
     TOPOLOGY = "topology"
     STORE = "store"
+    DASHBOARD = "dashboard"
     AGENT = "agent"
 
 
 @app.command()
 def serve(
     services: Annotated[list[Service], typer.Argument(metavar="SERVICE...", show_choices=True)],
-    name: Annotated[str | None, typer.Option(help="The node's name. Default: the host.")] = None,
-    host: Annotated[str | None, typer.Option(help="Its machine. Default: the host name.")] = None,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    gpus: Gpus = None,
+    name: Annotated[
+        str | None, typer.Option(envvar=_AGENT + "NAME", help="The node's. Default: the host.")
+    ] = None,
+    host: Annotated[
+        str | None, typer.Option(envvar=_AGENT + "HOST", help="Default: the host name.")
+    ] = None,
+    cpus: Annotated[float | None, typer.Option(envvar=_AGENT + "CPUS", help=_CPUS)] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", envvar=_AGENT + "MEMORY", help=_MEMORY)
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(envvar=_AGENT + "GPUS", help=_GPUS)] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
-    label: Labels = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="K=V", envvar=_AGENT + "LABELS", help="Repeatable.")
+    ] = None,
     data: Data = None,
-    address: Annotated[str | None, typer.Option(help="Where other nodes reach it.")] = None,
-    probe_port: Annotated[int, typer.Option(min=0, max=65535, help="UDP. 0 is any.")] = 0,
+    address: Annotated[
+        str | None, typer.Option(envvar=_AGENT + "ADDRESS", help="Where other nodes reach it.")
+    ] = None,
+    probe_port: Annotated[
+        int, typer.Option(min=0, max=65535, envvar=_AGENT + "PROBE_PORT", help="UDP. 0 is any.")
+    ] = 0,
+    drain_on_exit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            envvar=_AGENT + "DRAIN_ON_EXIT",
+            help="When stopped, let work finish for this long, then hand it back.",
+        ),
+    ] = None,
     evict_on_exit: Annotated[
         bool, typer.Option("--evict-on-exit", help="Hand back its work when stopped.")
     ] = False,
     server: Annotated[int, typer.Option(help="Which of three bus servers to be.")] = 1,
+    health: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
+    ] = None,
+    dashboard: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS:PORT", envvar="VOLERY_DASHBOARD", help="For the page and /metrics."
+        ),
+    ] = str(DASHBOARD),
+    dashboard_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="VOLERY_DASHBOARD_URL", help="The page's, if behind a proxy."
+        ),
+    ] = None,
 ) -> None:
-    """Run services in this process: bus, scheduler, detector, topology, store, agent."""
+    """Run services in this process: bus, scheduler, detector, topology, store, dashboard, agent."""
     from volery_services.cli import serving
 
+    listeners = serving.Listeners(
+        Address.parse(health, "--health") if health else None,
+        Address.parse(dashboard, "--dashboard"),
+        dashboard_url,
+    )
     node = _node_options(
         resource,
         label,
@@ -74,23 +119,32 @@ def serve(
         bandwidth=bandwidth,
         address=address,
         probe_port=probe_port,
+        drain_on_exit=drain_on_exit,
         evict_on_exit=evict_on_exit,
     )
-    serving.until_stopped(serving.serve(find_home(), set(services), node, server))
+    serving.until_stopped(serving.serve(find_home(), set(services), node, server, listeners))
 
 
 @app.command()
 def up(
     port: Port = None,
     nodes: Annotated[int, typer.Option(min=0, max=100, help="How many nodes to start.")] = 1,
-    cpus: Cpus = None,
-    memory: Memory = None,
-    gpus: Gpus = None,
+    cpus: Annotated[float | None, typer.Option(help=_CPUS)] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help=_MEMORY)] = None,
+    gpus: Annotated[int | None, typer.Option(help=_GPUS)] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
     label: Labels = None,
     data: Data = None,
+    dashboard: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS:PORT",
+            envvar="VOLERY_DASHBOARD",
+            help=f"Default: {DASHBOARD}, or a free port if that is taken.",
+        ),
+    ] = None,
 ) -> None:
     """Run a whole cluster on this machine, in the foreground.
 
@@ -101,7 +155,8 @@ def up(
     each = _node_options(
         resource, label, data, cpus=cpus, memory=memory, gpus=gpus, disk=disk, bandwidth=bandwidth
     )
-    serving.until_stopped(local.up(find_home(), port, nodes, each))
+    page = Address.parse(dashboard, "--dashboard") if dashboard else None
+    serving.until_stopped(local.up(find_home(), port, nodes, each, page))
 
 
 def _node_options(
@@ -117,5 +172,5 @@ def _node_options(
             resource={name: int(n) if n.isdecimal() else n for name, n in counts.items()},
             label=pairs("--label", label),
             data={name: path if has_path else None for name, has_path, path in places},
-            **flags,
+            **{name: value for name, value in flags.items() if value is not None},
         )

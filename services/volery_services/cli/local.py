@@ -17,6 +17,7 @@ from volery.client import AsyncClient
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL
 from volery.runtime import clock, logs
+from volery.runtime.listening import DASHBOARD, Address, listen
 from volery.runtime.processes import die_with_parent
 from volery.spec import JobSpec
 from volery.status import NodeState
@@ -44,23 +45,37 @@ class _Command(NamedTuple):
     env: Mapping[str, str]
 
 
-async def up(home: Path, port: int | None, nodes: int, each: NodeOptions) -> None:
+async def up(
+    home: Path, port: int | None, nodes: int, each: NodeOptions, dashboard: Address | None
+) -> None:
     settings = Settings.load(home)  # A mistake is then told once, not by each child.
     credential = configure(home, port)
     agents = _agents(nodes, _shared_out(each, nodes, home, settings))
-    async with _cluster(home, [[service] for service in CONTROL_PLANE], agents, {}) as tasks:
-        tasks.append(asyncio.create_task(_announce(home, credential.url, nodes)))
-        try:
-            await first_failure(tasks)
-        finally:
-            tasks[-1].cancel()
+    with Claims() as ports:
+        page = dashboard or _free_for_dashboard(ports)
+        control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
+        async with _cluster(home, control, agents, {}) as tasks:
+            tasks.append(asyncio.create_task(_announce(home, credential.url, nodes, page)))
+            try:
+                await first_failure(tasks)
+            finally:
+                tasks[-1].cancel()
+
+
+def _free_for_dashboard(ports: Claims) -> Address:
+    """The claim keeps two clusters that start together from choosing the same port."""
+    if ports.hold(DASHBOARD.port):
+        with contextlib.suppress(VoleryError), listen(DASHBOARD, "--dashboard"):
+            return DASHBOARD
+    return DASHBOARD._replace(port=ports.pick(DASHBOARD.host))
 
 
 @contextlib.asynccontextmanager
 async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     """A quiet cluster that is just big enough for this job."""
     quiet = {"VOLERY_LOG_LEVEL": os.environ.setdefault("VOLERY_LOG_LEVEL", "error")}
-    os.environ.pop("VOLERY_URL", None)
+    for of_another_cluster in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
+        os.environ.pop(of_another_cluster, None)
     logs.configure()
     nodes = spec.nodes or spec.replicas or 1
     agents = _agents(nodes, _sized_for(spec, nodes, home))
@@ -77,6 +92,7 @@ async def _cluster(
 ) -> AsyncIterator[list[asyncio.Task[None]]]:
     """Yield the tasks that fail if the cluster does. Agents stop first, and the bus last."""
     env = {**os.environ, **env, "VOLERY_HOME": str(home)}
+    env.pop("VOLERY_HEALTH", None)  # The children could not all listen there.
     async with contextlib.AsyncExitStack() as stack:
         tasks = []
         for number in range(1, len(addresses(home)) + 1):
@@ -190,10 +206,11 @@ def _agents(count: int, each: NodeOptions) -> list[_Command]:
     ]
 
 
-async def _announce(home: Path, url: str, nodes: int) -> None:
+async def _announce(home: Path, url: str, nodes: int, page: Address) -> None:
     async with AsyncClient(home / CLIENT_CREDENTIAL, timeout_s=_READY_S) as client:
         absent = (NodeState.FAILED, NodeState.UNREACHABLE)
         while sum(node.state not in absent for node in await client.nodes()) < nodes:  # noqa: ASYNC110
             await asyncio.sleep(_WATCH_S)
     log.info("the cluster is up; try `volery run -- hostname`", url=url, nodes=nodes)
+    log.info("log in to the dashboard with `volery dashboard`", url=f"http://{page}/")
     await asyncio.Future()

@@ -5,14 +5,19 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 import uvloop
 
 from volery.bus import Bus
-from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery.runtime import logs
+from volery.errors import VoleryError
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, credential_file
+from volery.runtime import logs, vitals
+from volery.runtime.health import serving_health
+from volery.runtime.listening import Address
 from volery.runtime.processes import stop_signals
+from volery.runtime.vitals import Vitals
 from volery_services.cli.agent import NodeOptions, agent_runner
 from volery_services.cli.settings import Settings
 
@@ -21,6 +26,14 @@ log = structlog.get_logger()
 Runner = Callable[[Bus], Awaitable[None]]
 
 CONTROL_PLANE = ("scheduler", "detector", "store", "topology")
+
+_REDIAL_S = 0.2
+
+
+class Listeners(NamedTuple):
+    health: Address | None
+    dashboard: Address
+    dashboard_url: str | None
 
 
 def until_stopped(work: Coroutine[None, None, None]) -> None:
@@ -39,39 +52,71 @@ def until_stopped(work: Coroutine[None, None, None]) -> None:
         runner.run(main())
 
 
-async def serve(home: Path, services: set[str], node: NodeOptions, server: int) -> None:
+async def serve(
+    home: Path, services: set[str], node: NodeOptions, server: int, listeners: Listeners
+) -> None:
     settings = Settings.load(home)
     # All imports come first: a slow one would stall the services that had already started.
     runners = {
-        name: _runner(name, home, settings, node)
-        for name in (*CONTROL_PLANE, "agent")
+        name: _runner(name, home, settings, node, listeners)
+        for name in (*CONTROL_PLANE, "dashboard", "agent")
         if name in services
     }
+    health = {name: Vitals() for name in sorted(services)}
     async with contextlib.AsyncExitStack() as stack:
+        if listeners.health:
+            await stack.enter_async_context(serving_health(listeners.health, health))
+
+        async def start(name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+            return await stack.enter_async_context(in_background(name, work, health[name]))
+
         tasks = []
         if "bus" in services:
+            from volery_services.bus import checkup
             from volery_services.bus.server import Server
 
             bus = await stack.enter_async_context(Server.running(home, server))
-            tasks.append(await stack.enter_async_context(in_background("bus", bus.watch)))
+            tasks.append(await start("bus", bus.watch))
+            if listeners.health:
+                tasks.append(await start("bus", partial(checkup.run, home, server)))
         for name, runner in runners.items():
-            credential = home / (AGENT_CREDENTIAL if name == "agent" else SERVICE_CREDENTIAL)
-            connection = await Bus.connect(Credential.load(credential), name)
+            connection = await _connect(home, name, health[name] if listeners.health else None)
             await stack.enter_async_context(connection)
-            work = partial(runner, connection)
-            tasks.append(await stack.enter_async_context(in_background(name, work)))
+            tasks.append(await start(name, partial(_run_on, connection, runner)))
             log.info("started", service=name)
         await first_failure(tasks)
 
 
+async def _connect(home: Path, name: str, probed: Vitals | None) -> Bus:
+    """A service that is probed can say what it waits for, and so it waits for an absent bus."""
+    credential = credential_file(AGENT_CREDENTIAL if name == "agent" else SERVICE_CREDENTIAL, home)
+    while True:
+        try:
+            return await Bus.connect(Credential.load(credential), name)
+        except VoleryError as error:
+            if probed is None or error.code != "unavailable":
+                raise
+            if probed.awaited != error.message:
+                log.warning("waiting for the bus", service=name, cause=error.message)
+            probed.awaited = error.message
+            await asyncio.sleep(_REDIAL_S)
+
+
+async def _run_on(bus: Bus, runner: Runner) -> None:
+    if reported := vitals.current.get():
+        reported.bus, reported.awaited = bus, "it is starting"
+    await runner(bus)
+
+
 @contextlib.asynccontextmanager
 async def in_background(
-    service: str, work: Callable[[], Awaitable[None]]
+    service: str, work: Callable[[], Awaitable[None]], reported: Vitals | None = None
 ) -> AsyncIterator[asyncio.Task[None]]:
     """Unlike a task group's, these end one after another: the last to start is the first."""
 
     async def named() -> None:
         structlog.contextvars.bind_contextvars(service=service)
+        vitals.current.set(reported)
         await work()
 
     task = asyncio.create_task(named())
@@ -87,7 +132,9 @@ async def first_failure(tasks: list[asyncio.Task[None]]) -> None:
     done.pop().result()
 
 
-def _runner(name: str, home: Path, settings: Settings, node: NodeOptions) -> Runner:
+def _runner(
+    name: str, home: Path, settings: Settings, node: NodeOptions, listeners: Listeners
+) -> Runner:
     match name:
         case "scheduler":
             from volery_services.scheduler import service as scheduler
@@ -126,4 +173,8 @@ def _runner(name: str, home: Path, settings: Settings, node: NodeOptions) -> Run
             from volery_services.topology import service as topology
 
             return topology.run
+        case "dashboard":
+            from volery_services.dashboard import service as dashboard
+
+            return lambda bus: dashboard.run(bus, listeners.dashboard, listeners.dashboard_url)
     return agent_runner(home, settings, node)

@@ -1,0 +1,46 @@
+"""Learns how this process's nats-server is doing, by being one of its clients."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import nats.errors
+
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
+from volery.runtime import vitals
+
+_ASK_S = 0.5
+_ANSWER_S = 2.0
+
+
+async def run(home: Path, number: int) -> None:
+    """It is live while it answers pings, and ready while its JetStream answers too."""
+    credential = Credential.load(credential_file(SERVICE_CREDENTIAL, home))
+    own = credential.model_copy(update={"url": credential.servers[number - 1]})
+    problem: str | None = "it is starting"
+    with vitals.ready_unless(lambda: problem):
+        vitals.beat("nats-server")
+        async with await _connect(own) as bus:
+            while True:
+                problem = await _examine(bus)
+                await asyncio.sleep(_ASK_S)
+
+
+async def _connect(credential: Credential) -> Bus:
+    while True:
+        with contextlib.suppress(VoleryError):
+            return await Bus.connect(credential, "checkup")
+        await asyncio.sleep(_ASK_S)
+
+
+async def _examine(bus: Bus) -> str | None:
+    if not bus.is_connected:
+        return "nats-server does not answer"
+    vitals.beat("nats-server")
+    try:
+        await bus.connection.jetstream(timeout=_ANSWER_S).account_info()
+    except (nats.errors.Error, OSError, VoleryError):
+        return "JetStream does not answer"
+    return None

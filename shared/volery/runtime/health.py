@@ -1,0 +1,67 @@
+"""Answers `/healthz` and `/readyz`, on the services' own event loop and with no web framework."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from http import HTTPStatus
+
+from volery.runtime import clock
+from volery.runtime.listening import Address, listen
+from volery.runtime.vitals import Vitals
+
+_REQUEST_S = 5.0
+_REQUEST_BYTES = 8192
+_OPEN_REQUESTS = 64
+
+_PROBES: dict[str, Callable[[Vitals], str | None]] = {
+    "/healthz": lambda vitals: vitals.stall(clock.now()),
+    "/readyz": lambda vitals: vitals.stall(clock.now()) or vitals.hindrance(),
+}
+
+
+@contextlib.asynccontextmanager
+async def serving_health(address: Address, services: Mapping[str, Vitals]) -> AsyncIterator[None]:
+    callers: dict[asyncio.StreamWriter, None] = {}
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(callers) >= _OPEN_REQUESTS:  # The oldest goes, or idle callers would block probes.
+            del callers[oldest := next(iter(callers))]
+            oldest.close()
+        callers[writer] = None
+        try:
+            async with asyncio.timeout(_REQUEST_S):
+                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), services))
+        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            pass
+        finally:
+            callers.pop(writer, None)
+            writer.close()
+
+    socket = listen(address, "--health")
+    with contextlib.closing(await asyncio.start_server(answer, sock=socket, limit=_REQUEST_BYTES)):
+        yield
+
+
+def _response(request: bytes, services: Mapping[str, Vitals]) -> bytes:
+    method, _, rest = request.decode("latin-1").partition(" ")
+    path = rest.partition(" ")[0].partition("?")[0]
+    report: dict[str, object]
+    if method in ("GET", "HEAD") and (probe := _PROBES.get(path)):
+        found = {name: _findings(vitals, probe(vitals)) for name, vitals in services.items()}
+        is_well = all(findings["ok"] for findings in found.values())
+        status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
+        report = {"ok": is_well, "services": found}
+    else:
+        status, report = HTTPStatus.NOT_FOUND, {"error": "GET /healthz or /readyz"}
+    body = json.dumps(report).encode() + b"\n"
+    head = (
+        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
+        f"Content-Length: {len(body)}\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n"
+    )
+    return head.encode() + (b"" if method == "HEAD" else body)
+
+
+def _findings(vitals: Vitals, problem: str | None) -> dict[str, object]:
+    standing = vitals.standing()._asdict() if vitals.standing else {}
+    return {"ok": problem is None, "problem": problem, **standing}
