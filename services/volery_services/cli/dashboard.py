@@ -1,5 +1,46 @@
-"""The command that logs in to the dashboard."""
+"""`volery dashboard`: a link that logs in to the dashboard."""
+
+import asyncio
+from typing import Annotated
 
 import typer
 
+from volery.connection import Connection
+from volery.errors import VoleryError
+from volery.home import CLIENT_CREDENTIAL, Credential, find_home
+from volery_services.cli.terminal import printable, say
+from volery_services.dashboard.web.messages import LINK, LINK_LASTS_S, AskLink, Link
+
 app = typer.Typer()
+
+_PATIENCE_S = 5
+
+
+@app.command()
+def dashboard(
+    url: Annotated[
+        str | None,
+        typer.Option(help="Where you reach it, if that is through a port-forward or the like."),
+    ] = None,
+) -> None:
+    """Print a link that logs you in to the dashboard, once."""
+    if url and not url.startswith(("http://", "https://")):
+        raise VoleryError("invalid", "--url: expected an address like http://127.0.0.1:4780")
+    link = asyncio.run(_ask(Credential.load(find_home() / CLIENT_CREDENTIAL)))
+    print(printable(f"{(url or link.url).rstrip('/')}/#ticket={link.ticket}"))
+    say(f"open it within {LINK_LASTS_S // 60} minutes; it works once")
+
+
+async def _ask(credential: Credential) -> Link:
+    """Over the bus, so that the password goes nowhere that it does not go anyway."""
+    connection = Connection(credential, _PATIENCE_S)
+    await connection.open()
+    try:
+        return await connection.ask(LINK, AskLink(password=credential.password), Link)
+    except VoleryError as error:
+        if error.code != "unavailable":
+            raise
+        message = "no dashboard answered; is `volery serve dashboard` running?"
+        raise VoleryError("unavailable", message) from None
+    finally:
+        await connection.close()

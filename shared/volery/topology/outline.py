@@ -63,13 +63,13 @@ def outline(topology: Topology) -> Outline:
             for host, name in zip(table.measurements.hosts, names, strict=True)
         ],
         clusters=clusters,
-        tree=branch(_tree(topology)),
+        tree=branch(tree(topology)),
         pairs=_count_sources(topology),
         unreachable=[(topology.hosts[a], topology.hosts[b]) for a, b in cut],
     )
 
 
-def _tree(topology: Topology) -> Group:
+def tree(topology: Topology) -> Group:
     """The natural clusters, grouped in turn by the shortest ways between them."""
     table = topology._table
     leaves = [Group(table.indices(hosts).tolist()) for hosts in topology.clusterize()]

@@ -1,0 +1,97 @@
+"""The page's files, its login, and the verbs that it may pass on to the bus."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.wire import decode, encode, encode_error
+from volery_services.dashboard.web.guard import Guard
+from volery_services.dashboard.web.messages import Admitted, Login, Redeem
+from volery_services.dashboard.web.sessions import Sessions
+
+SESSION_HEADER = "volery-session"
+"""Not `Authorization`, which a proxy in front may want for itself."""
+
+_QUICK_S, _SLOW_S = 3.0, 8.0
+VERBS = {
+    **dict.fromkeys(("whoami", "overview", "alerts", "jobs", "describe", "why"), _QUICK_S),
+    **dict.fromkeys(("nodes", "node", "cancel", "retry", "drain", "resume"), _QUICK_S),
+    **dict.fromkeys(("logs", "heatmap"), _SLOW_S),
+}
+"""With how long each is waited for. No `submit`: a stolen session cannot run a new program."""
+
+_LOGIN_BYTES = 4 * limits.KIB
+_BODY_S = 10
+_STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "busy": 429}
+
+
+def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) -> Guard:
+    """`routes` are served without a login."""
+
+    async def log_in(request: Request) -> Response:
+        login = decode(Login, await _body(request, _LOGIN_BYTES))
+        return _json(encode(Admitted(session=await sessions.log_in(login))))
+
+    async def redeem(request: Request) -> Response:
+        ticket = decode(Redeem, await _body(request, _LOGIN_BYTES)).ticket
+        return _json(encode(Admitted(session=await sessions.redeem(ticket))))
+
+    async def log_out(request: Request) -> Response:
+        sessions.log_out(request.headers.get(SESSION_HEADER, ""))
+        return _json(b"{}")
+
+    async def relay(request: Request) -> Response:
+        """A service's refusal is passed on as it came, with status 200."""
+        login = sessions.holder(request.headers.get(SESSION_HEADER, ""))
+        if (verb := request.path_params["verb"]) not in VERBS:
+            raise VoleryError("not_found", "the page has no such verb")
+        body = await _body(request, limits.JOB_BYTES)
+        return _json(await sessions.ask(login, verb, body, VERBS[verb]))
+
+    app = Starlette(
+        routes=[
+            *routes,
+            Route("/login", log_in, methods=["POST"]),
+            Route("/redeem", redeem, methods=["POST"]),
+            Route("/logout", log_out, methods=["POST"]),
+            Route("/api/{verb}", relay, methods=["POST"]),
+            Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True)),
+        ],
+        middleware=[Middleware(GZipMiddleware, minimum_size=4 * limits.KIB, compresslevel=1)],
+        exception_handlers={VoleryError: _refuse},
+    )
+    return Guard(app, url)
+
+
+async def _body(request: Request, most: int) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0] != "application/json":
+        raise VoleryError("invalid", "the content type must be application/json")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_S):
+            async for part in request.stream():
+                body += part
+                if len(body) > most:
+                    raise VoleryError("too_large", f"the request is over {most:,} bytes")
+    except (TimeoutError, ClientDisconnect):
+        raise VoleryError("invalid", "the request did not arrive whole") from None
+    return bytes(body)
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    assert isinstance(error, VoleryError)
+    return _json(encode_error(error), _STATUS.get(error.code, 503))
+
+
+def _json(payload: bytes, status: int = 200) -> Response:
+    return Response(payload, status, media_type="application/json")

@@ -1,0 +1,35 @@
+"""Logging in: from the page over HTTP, and for `volery dashboard` over the bus."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from volery.wire import Message, Request
+
+LINK = "link"
+"""The verb that trades a password for a one-time link."""
+LINK_LASTS_S = 120
+
+Secret = Annotated[str, Field(min_length=1, max_length=256, repr=False)]
+
+
+class Login(Request):
+    user: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=256)]
+    password: Secret
+
+
+class AskLink(Request):
+    password: Secret
+
+
+class Link(Message):
+    url: str
+    ticket: str = Field(repr=False)
+
+
+class Redeem(Request):
+    ticket: Secret
+
+
+class Admitted(Message):
+    session: str = Field(repr=False)

@@ -1,0 +1,78 @@
+"""Serves the page, and hands out links to it."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Iterator, Sequence
+
+import uvicorn
+from starlette.routing import BaseRoute
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from volery import subjects
+from volery.bus import Bus
+from volery.home import Credential
+from volery.runtime.requests import answering
+from volery_services.dashboard.web.gateway import application
+from volery_services.dashboard.web.lines import Lines
+from volery_services.dashboard.web.messages import LINK, AskLink, Link, Login
+from volery_services.dashboard.web.sessions import Sessions
+
+CONNECTIONS = 512
+
+
+async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[BaseRoute]) -> None:
+    """Until cancelled. `bus` only hears requests for links, and says where the bus is."""
+
+    def credential_of(login: Login) -> Credential:
+        return bus.credential.model_copy(update={"user": login.user, "password": login.password})
+
+    async def link(subject: str, request: AskLink) -> Link:
+        login = Login(user=subjects.user_of(subject), password=request.password)
+        return Link(url=url, ticket=sessions.ticket_for(login))
+
+    sessions = Sessions(Lines(credential_of))
+    config = uvicorn.Config(
+        application(sessions, url, routes),
+        http=_Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+    )
+    server = _Server(config)
+    async with (
+        answering(bus, subjects.api("*", LINK), AskLink, link),
+        asyncio.TaskGroup() as tasks,
+    ):
+        tasks.create_task(sessions.keep_tidy())
+        try:
+            await server.serve([listener])
+        finally:
+            server.force_exit = True
+            if server.started:
+                await server.shutdown()
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They belong to the process, which may run other services."""
+        yield
+
+
+class _Connection(H11Protocol):
+    """When there are too many the oldest goes, so that idle ones cannot keep people out."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.made_at = time.monotonic()
+        super().connection_made(transport)
+        if len(self.connections) > CONNECTIONS:
+            ours = (other for other in self.connections if isinstance(other, _Connection))
+            oldest = min(ours, key=lambda other: other.made_at)
+            self.connections.discard(oldest)
+            oldest.transport.abort()

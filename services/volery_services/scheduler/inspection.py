@@ -1,0 +1,90 @@
+"""One job or node with all that surrounds it, for `describe` and `node`."""
+
+import heapq
+import itertools
+from collections.abc import Iterable
+
+from volery import limits
+from volery.inspection import Asked, JobDescription, NodeDescription, Relative, Work
+from volery.spec import DEPENDENCY_FIELDS
+from volery_services.scheduler import steering, views
+from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.state import State
+
+_RELATIVES_SHOWN = 30
+_RUNNING_SHOWN = 60
+_WORK_SHOWN = 200
+_WORDS_SHOWN, _WORD_CHARACTERS = 40, 200
+_NODES_OF_ATTEMPTS = 500
+_HOST_BYTES = limits.JOB_BYTES // 2
+
+
+def job_description(scheduler: Scheduler, job: Job, *, with_command: bool) -> JobDescription:
+    state, spec = scheduler.state, job.spec
+    children = state.dependants.get(job.id, set())
+    attempts = [*job.history, *itertools.islice(job.running.values(), _RUNNING_SHOWN)]
+    nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
+    command = [word[:_WORD_CHARACTERS] for word in spec.command[:_WORDS_SHOWN]]
+    return JobDescription(
+        at=scheduler.ledger.now,
+        status=scheduler.status(job).model_copy(update={"attempts": [], "hosts": []}),
+        asked=Asked(
+            ranks=spec.rank_count,
+            cpus=spec.cpus,
+            memory_bytes=spec.memory,
+            gpus=spec.gpus,
+            priority=spec.priority,
+            time_s=job.limit_s,
+        ),
+        command=["(script)"] * bool(spec.script) + command if with_command else None,
+        parents=[_relative(state, parent, job, parent) for parent in _first(spec.parents)],
+        parent_count=len(spec.parents),
+        children=[_relative(state, child, state.jobs[child], job.id) for child in _first(children)],
+        child_count=len(children),
+        attempts=[
+            shown.model_copy(update={"nodes": shown.nodes[:nodes_each]})
+            for shown in map(views.attempt_status, attempts)
+        ],
+        hosts=_hosts(job),
+        can_retry=steering.can_retry(state, job),
+    )
+
+
+def node_description(scheduler: Scheduler, name: str) -> NodeDescription:
+    state = scheduler.state
+    node = state.node(name)
+    placed: dict[int, list[float]] = {}
+    for attempt, _ in state.loads[name].ranks.values():
+        placed.setdefault(attempt.job, []).append(attempt.placed_at)
+    return NodeDescription(
+        at=scheduler.ledger.now,
+        status=views.node_status(state, node),
+        is_held=node.hold is not None,
+        work=[_work(state.jobs[job], placed[job]) for job in sorted(placed)[:_WORK_SHOWN]],
+    )
+
+
+def _first(jobs: Iterable[int]) -> list[int]:
+    return heapq.nsmallest(_RELATIVES_SHOWN, jobs)
+
+
+def _relative(state: State, shown: int, child: Job, parent: int) -> Relative:
+    relation = next(field for field in DEPENDENCY_FIELDS if parent in getattr(child.spec, field))
+    if (job := state.jobs.get(shown)) is None:
+        return Relative(id=shown, relation=relation)
+    return Relative(id=shown, relation=relation, name=job.name, state=job.state)
+
+
+def _hosts(job: Job) -> list[str]:
+    """No more than a request to `heatmap` can name."""
+    attempts = job.running.values() or (job.history if job.size > 1 else job.history[-1:])
+    hosts = list({rank.host: None for attempt in attempts for rank in attempt.ranks})
+    sizes = itertools.accumulate(len(host.encode()) + len('"",') for host in hosts)
+    return [host for host, size in zip(hosts, sizes, strict=True) if size <= _HOST_BYTES]
+
+
+def _work(job: Job, placed_at: list[float]) -> Work:
+    ranks = len(placed_at)
+    cpus = ranks * job.spec.millicpus / 1000
+    return Work(job=job.id, name=job.name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at))
