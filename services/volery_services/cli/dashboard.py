@@ -7,7 +7,7 @@ import typer
 
 from volery.connection import Connection
 from volery.errors import VoleryError
-from volery.home import CLIENT_CREDENTIAL, Credential, find_home
+from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery_services.cli.terminal import printable, say
 from volery_services.dashboard.web.messages import LINK, LINK_LASTS_S, AskLink, Link
 
@@ -26,7 +26,7 @@ def dashboard(
     """Print a link that logs you in to the dashboard, once."""
     if url and not url.startswith(("http://", "https://")):
         raise VoleryError("invalid", "--url: expected an address like http://127.0.0.1:4780")
-    link = asyncio.run(_ask(Credential.load(find_home() / CLIENT_CREDENTIAL)))
+    link = asyncio.run(_ask(Credential.load(credential_file(CLIENT_CREDENTIAL))))
     print(printable(f"{(url or link.url).rstrip('/')}/#ticket={link.ticket}"))
     say(f"open it within {LINK_LASTS_S // 60} minutes; it works once")
 

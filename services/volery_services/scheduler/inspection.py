@@ -44,10 +44,10 @@ def job_description(scheduler: Scheduler, job: Job, *, with_command: bool) -> Jo
         child_count=len(children),
         attempts=[
             shown.model_copy(update={"nodes": shown.nodes[:nodes_each]})
-            for shown in map(views.attempt_status, attempts)
+            for shown in map(views._attempt_status, attempts)
         ],
         hosts=_hosts(job),
-        can_retry=steering.can_retry(state, job),
+        can_retry=not steering._refusal(state, job, steering._UNDONE_BY_A_RETRY),
     )
 
 
@@ -87,4 +87,6 @@ def _hosts(job: Job) -> list[str]:
 def _work(job: Job, placed_at: list[float]) -> Work:
     ranks = len(placed_at)
     cpus = ranks * job.spec.millicpus / 1000
-    return Work(job=job.id, name=job.name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at))
+    return Work(
+        job=job.id, name=job.name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at)
+    )

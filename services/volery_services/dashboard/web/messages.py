@@ -10,7 +10,7 @@ LINK = "link"
 """The verb that trades a password for a one-time link."""
 LINK_LASTS_S = 120
 
-Secret = Annotated[str, Field(min_length=1, max_length=256, repr=False)]
+Secret = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=256, repr=False)]
 
 
 class Login(Request):

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from volery import subjects
 from volery.bus import Bus
+from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime.requests import answering
 from volery_services.dashboard.web.gateway import application
@@ -26,7 +27,12 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
     """Until cancelled. `bus` only hears requests for links, and says where the bus is."""
 
     def credential_of(login: Login) -> Credential:
-        return bus.credential.model_copy(update={"user": login.user, "password": login.password})
+        # Not a copy of the services' own, which would take its password from its file again.
+        own = bus.credential.refreshed()
+        credential = Credential(url=own.url, ca=own.ca, user=login.user, password=login.password)
+        if login.user == own.user or credential.node:
+            raise VoleryError("denied", "only people log in here")
+        return credential
 
     async def link(subject: str, request: AskLink) -> Link:
         login = Login(user=subjects.user_of(subject), password=request.password)
