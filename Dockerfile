@@ -1,0 +1,38 @@
+# One image for every service and for agents. See docs/compose.md.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS libraries
+WORKDIR /inputs
+# The brackets make the folder optional. If it holds wheels, no package index is asked.
+COPY pyproject.toml wheel[s] ./
+RUN if ls ./*.whl >/dev/null 2>&1; then echo --no-index --find-links /inputs; fi >sources \
+    && python -m pip install --quiet --no-cache-dir --target /installer $(cat sources) uv \
+    && python -m venv --without-pip /opt/volery \
+    && /installer/bin/uv pip install --no-cache --python /opt/volery $(cat sources) -r pyproject.toml \
+    && find /opt/volery/lib/*/site-packages/numpy /opt/volery/lib/*/site-packages/scipy \
+        -name tests -prune -exec rm -r {} + \
+    && python -m compileall -q -j 0 /opt/volery/lib
+
+FROM libraries AS package
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY shared shared
+COPY services services
+RUN /installer/bin/uv pip install --no-cache --python /opt/volery $(cat /inputs/sources) \
+        --no-deps --prefix /package . \
+    && python -m compileall -q -j 0 -s /package -p /opt/volery /package/lib
+
+FROM ${BASE_IMAGE}
+# The base has no bytecode, and on a read-only root every process would compile its imports anew.
+RUN python -m compileall -q -j 0 -x '/(idlelib|lib2to3|site-packages|test|tkinter|turtledemo)/' \
+        "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
+    && echo volery:x:10001:10001::/var/lib/volery:/bin/sh >>/etc/passwd \
+    && echo volery:x:10001: >>/etc/group \
+    && install -d -o 10001 -g 10001 /var/lib/volery /data
+COPY --from=libraries /opt/volery /opt/volery
+COPY --from=package /package /opt/volery
+ENV PATH=/opt/volery/bin:$PATH VOLERY_HOME=/var/lib/volery
+USER 10001:10001
+WORKDIR /var/lib/volery
+ENTRYPOINT ["volery"]
+CMD ["--help"]

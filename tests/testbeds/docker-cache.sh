@@ -1,0 +1,20 @@
+# Sourced. Names what install-docker.sh keeps outside the repository, each after its inputs.
+beds=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+repository=$(realpath "$beds/../..")
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/volery-testbeds
+nats_server=$(PATH=$PATH:/usr/sbin command -v "${VOLERY_NATS_SERVER:-nats-server}")
+
+requirements() {
+    python3 -c 'import sys, tomllib
+file = tomllib.load(sys.stdin.buffer)
+print(*file["project"]["dependencies"], *file["build-system"]["requires"], sep="\n")' <"$repository/pyproject.toml"
+    cat "$repository/examples/agent-image/requirements.txt"
+}
+
+digest() { cat "$@" | sha256sum | cut -c1-12; }
+
+compose_plugin=$cache/compose
+python_root=$cache/python-$(digest "$beds/install-docker.sh")
+nats_root=$cache/nats-$(digest "$beds/install-docker.sh" "$nats_server")
+wheels=$cache/wheels-$(requirements | digest)
+node_client=$cache/node-$(digest "$repository/examples/node/package.json")
