@@ -9,11 +9,12 @@ from pydantic import Field
 
 from volery import limits
 from volery.spec import JobId, Name, Ranges, Replicas
-from volery.status import Endpoint, JobState, JobStatus, LogChunk, NodeStatus
+from volery.status import Endpoint, JobState, JobStatus, LogChunk, NodeState, NodeStatus
 from volery.units import Duration
 from volery.wire import Message, Request
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+PageSize = Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)]
 Patience = Annotated[float, Field(ge=0, le=limits.LONG_POLL_S)]
 
 
@@ -31,7 +32,7 @@ class SubmittedGraph(Message):
 
 
 class AboutJob(Request):
-    """For `status`, `why` and `endpoints`."""
+    """For `status`, `spec`, `why` and `endpoints`."""
 
     id: JobId
 
@@ -63,6 +64,9 @@ class Endpoints(Message):
 class ListJobs(Request):
     user: Name | None = None
     states: frozenset[JobState] = frozenset()
+    search: Name | None = None
+    """A job's id, its user, or a part of its name in any case."""
+    limit: PageSize = limits.PAGE_ITEMS
     cursor: JobId | None = None
 
 
@@ -74,6 +78,10 @@ class JobPage(Message):
 
 
 class ListNodes(Request):
+    states: frozenset[NodeState] = frozenset()
+    search: Name | None = None
+    """A part of a node's name, host, address or `label=value`, in any case."""
+    limit: PageSize = limits.PAGE_ITEMS
     cursor: Name | None = None
 
 

@@ -69,6 +69,8 @@ class Client:
     submit_graph = _blocking(AsyncClient.submit_graph)
     map = _blocking(AsyncClient.map)
     plan = _blocking(AsyncClient.plan)
+    whoami = _blocking(AsyncClient.whoami)
+    spec = _blocking(AsyncClient.spec)
     why = _blocking(AsyncClient.why)
     status = _blocking(AsyncClient.status)
     wait = _blocking(AsyncClient.wait)

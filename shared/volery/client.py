@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from volery import api
 from volery.connection import Connection
+from volery.directory import Identity, WhoAmI
 from volery.draft import Draft, Packer, as_sent, new_key
 from volery.errors import VoleryError
-from volery.home import CLIENT_CREDENTIAL, Credential, find_home
+from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery.spec import JobSpec
 from volery.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
 from volery.wire import build
@@ -38,7 +39,7 @@ class AsyncClient:
     def __init__(
         self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
     ) -> None:
-        path = Path(credential or find_home() / CLIENT_CREDENTIAL)
+        path = Path(credential or credential_file(CLIENT_CREDENTIAL))
         self._connection = Connection(Credential.load(path), timeout_s)
         self._ask = self._connection.ask
 
@@ -122,6 +123,14 @@ class AsyncClient:
         draft = Draft.from_here(command if has_program else ["true"], fields)
         spec = await Packer(None, None).pack(draft)
         return await self._ask("plan", as_sent(spec), Explanation)
+
+    async def whoami(self) -> Identity:
+        """Who the cluster takes this credential for, and that user's limits."""
+        return await self._ask("whoami", WhoAmI(), Identity)
+
+    async def spec(self, job: int) -> JobSpec:
+        """The job as it was submitted, with its command and environment."""
+        return await self._ask("spec", build(api.AboutJob, id=job), JobSpec)
 
     async def why(self, job: int) -> Explanation:
         """Which nodes are ruled out for what, who is ahead, and when the job should start."""

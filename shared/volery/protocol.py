@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from volery import limits
+from volery.limits import CPUS
 from volery.spec import Counters, DataSets, Digest, Gpus, JobSpec, Labels, Name
 from volery.status import StreamName
 from volery.timing import Grace, Timing
@@ -46,7 +46,7 @@ class Profile(Message):
 
     host: Name
     address: Name
-    millicpus: Annotated[int, Field(gt=0, le=limits.CPUS * 1000)]
+    millicpus: Annotated[int, Field(gt=0, le=CPUS * 1000)]
     memory_bytes: Annotated[int, Field(gt=0)]
     gpus: Gpus = 0
     disk_bytes: Amount = 0
@@ -55,6 +55,10 @@ class Profile(Message):
     resources: Counters = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
     data: DataSets = ()
+    limits: Name = "watched"
+    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    isolation: Name = "none"
+    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
 
 
 class Join(Signal):
@@ -82,6 +86,7 @@ class Cause(StrEnum):
     UNSTARTABLE = "unstartable"
     """The job's own fault, such as a missing program."""
     TIME_LIMIT = "time_limit"
+    OUT_OF_MEMORY = "out_of_memory"
     UNHEALTHY = "unhealthy"
     STOPPED = "stopped"
     """On the scheduler's word."""
@@ -223,6 +228,12 @@ class Brief(Signal):
     token: str
     user: str
     spec: JobSpec
+    account: str | None = None
+    """The user's Unix account, if the directory names one: a name, `UID` or `UID:GID`."""
+    user_number: int = 0
+    """0 for the first admin, 1 for users whom the directory lacks, then one for each name."""
+    personal: bool = False
+    """The job is the first admin's, and no user or node was ever added."""
 
 
 class Peer(NamedTuple):

@@ -64,6 +64,7 @@ class Failures(Message):
 class JobStatus(Message):
     id: int
     name: str
+    """Empty, as reasons and failures are, for those who may not see the job."""
     user: str
     state: JobState
     reason: str
@@ -143,6 +144,10 @@ class NodeStatus(Message):
     ranks: int
     labels: dict[str, str]
     data: list[str] = []  # noqa: RUF012
+    limits: str = "watched"
+    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    isolation: str = "none"
+    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
 
 
 class Endpoint(Message):

@@ -13,6 +13,7 @@ from volery_services.scheduler.core import TICK_S, Scheduler, Sighting
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.verbs import VERBS
 
+_RULES = Rules(first_admin="users")
 _FOLLOW_S = 1.0  # Slower than a real standby, which is cheaper and leaves more to catch up on.
 
 
@@ -68,7 +69,7 @@ class _Term:
         self._election = process.candidate.term
         clock, state = process.clock, process.log.state
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
-        self._core = Scheduler(state, Rules(), process.world.token, Sighting(), self._now())
+        self._core = Scheduler(state, _RULES, process.world.token, Sighting(), self._now())
         self._inbox = []
         self._mail = Bell(process)
 
@@ -112,7 +113,7 @@ class _Term:
                     reply = _try(checkpoints.commit, core.ledger, sender, message)
                     owed.append((sender, message, reply))
                 case Ask(_, verb, request):
-                    owed.append((sender, message, _try(VERBS[verb].handle, core, sender, request)))
+                    owed.append((sender, message, _try(VERBS[verb].call, core, sender, request)))
         return core.flush(), owed
 
     def _publish(self, outbox, owed):

@@ -33,7 +33,7 @@ class Bench:
 
     def submit(self, **fields):
         spec = JobSpec(command=["work"], **fields)
-        return self.scheduler.state.job(VERBS["submit"].handle(self.scheduler, "ann", spec)().id)
+        return self.scheduler.state.job(VERBS["submit"].call(self.scheduler, "ann", spec)().id)
 
     def settle(self):
         """Pass messages until there are none, and return what each agent did to its ranks."""

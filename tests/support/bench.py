@@ -1,6 +1,7 @@
 """The scheduler's core on a bench: the test plays the agents, the detector and the clock."""
 
 import itertools
+from dataclasses import replace
 
 from volery.protocol import (
     Cause,
@@ -30,7 +31,7 @@ class Bench:
     """Every batch is also replayed from its JSON into `standby`, which `check` compares."""
 
     def __init__(self, *nodes, rules=None, policy="default", **profile):
-        self.rules = rules or Rules(policy=Policy.parse(policy))
+        self.rules = replace(rules or Rules(policy=Policy.parse(policy)), first_admin="alice")
         self.now = 1_000_000.0
         self.standby = State()
         self.sent, self.events = [], []
@@ -77,7 +78,7 @@ class Bench:
         self.flush()
 
     def ask(self, verb, user="alice", **fields):
-        reply = VERBS[verb].handle(self.scheduler, user, VERBS[verb].request(**fields))
+        reply = VERBS[verb].call(self.scheduler, user, VERBS[verb].request(**fields))
         self.flush()
         return reply()
 

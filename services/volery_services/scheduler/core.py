@@ -40,6 +40,7 @@ class Outbox:
     roster: Roster | None
     events: list[Event]
     searches: list[Search]
+    roll_changed: bool
     has_more: bool
     """Flush again without waiting for input."""
 
@@ -66,6 +67,8 @@ class Scheduler:
         self._dispatch = Dispatch(state)
         self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
         self._tend_at = 0.0
+        self._roll: int | None = None
+        """The version of the directory that its followers were last nudged about."""
         self.advance(now)
         head = state.head
         lost_its_tail = seen.lineage == head.lineage and seen.position > head.position
@@ -81,8 +84,14 @@ class Scheduler:
     def reassert(self) -> None:
         """Another may have led since our last write, and only a further write can show it."""
         lineage = self.state.head.lineage or self.ledger.new_token()
-        half_life_s = self.ledger.rules.usage_half_life_s
-        self.ledger.record(facts.Elected(lineage=lineage, usage_half_life_s=half_life_s))
+        rules = self.ledger.rules
+        self.ledger.record(
+            facts.Elected(
+                lineage=lineage,
+                usage_half_life_s=rules.usage_half_life_s,
+                first_admin=rules.first_admin,
+            )
+        )
 
     def on_join(self, node: str, join: Join) -> None:
         if self._dispatch.repeat_welcome(node, join):
@@ -141,12 +150,14 @@ class Scheduler:
         batch, changes = self.ledger.seal()
         for name in changes.nodes.keys() - self.state.nodes.keys():
             self._dispatch.forget(name)
+        roll_was, self._roll = self._roll, self.state.head.directory.version
         return Outbox(
             batch=batch,
             to_agents=self._dispatch.drain(changes.ranks, now),
             roster=self._roster(changes, whole=is_tending),
             events=list(self._events(changes)),
             searches=self.placement.searches.take_due(),
+            roll_changed=roll_was != self._roll,
             has_more=has_more,
         )
 

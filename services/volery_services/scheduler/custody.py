@@ -9,10 +9,11 @@ from volery.files.messages import Kind, Outcome, Parent
 from volery.protocol import rank_key
 from volery.runtime import custody
 from volery.runtime.custody import Claim
+from volery.runtime.roll import ReadRoll
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery.wire import Message
-from volery_services.scheduler import sources
+from volery_services.scheduler import enrolment, sources
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.state import State
 
@@ -21,7 +22,8 @@ _TASKS_PER_LOOK = 5_000
 
 
 def locate(state: State, request: custody.Locate) -> custody.Located:
-    return custody.Located(sources=sources.locate(state.job(request.job), request))
+    job = state.job_for(state.head.directory.caller(request.user), request.job)
+    return custody.Located(sources=sources.locate(job, request))
 
 
 def vouch(state: State, request: custody.Vouch) -> custody.Grant:
@@ -152,5 +154,6 @@ QUESTIONS = {
         Question(custody.FindResults, find_results),
         Question(custody.Review, review),
         Question(custody.Completed, completed),
+        Question(ReadRoll, enrolment.read_roll),
     )
 }

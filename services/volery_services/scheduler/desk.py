@@ -13,7 +13,8 @@ from volery.wire import Problem, decode, encode, encode_error
 from volery_services.scheduler import checkpoints
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.custody import QUESTIONS
-from volery_services.scheduler.verbs import VERBS, Later
+from volery_services.scheduler.rights import Later
+from volery_services.scheduler.verbs import VERBS
 from volery_services.scheduler.waiters import Waiters
 
 log = structlog.get_logger()
@@ -83,7 +84,7 @@ class Desk:
         if verb != "graph":  # The bus bounds a graph, and each of its jobs is checked alone.
             limits.check_request_size(len(message.data))
         request = decode(VERBS[verb].request, message.data)
-        reply = VERBS[verb].handle(self._scheduler, user, request)
+        reply = VERBS[verb].call(self._scheduler, user, request)
         if not message.reply:
             return
         if isinstance(request, api.Wait) and not self._scheduler.state.job(request.id).ended_at:

@@ -19,7 +19,7 @@ from volery.protocol import (
     Welcome,
 )
 from volery_services.scheduler.checkpoints import ref_for
-from volery_services.scheduler.jobs import Attempt
+from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
 
@@ -119,8 +119,7 @@ class Dispatch:
         )
         jobs = {attempt.job for attempt, _ in placed.values()}
         for job_id in sorted(jobs if whole else jobs - channel.briefed):
-            job = self._state.jobs[job_id]
-            yield Brief(id=job.id, token=job.token, user=job.user, spec=job.spec)
+            yield self._brief(self._state.jobs[job_id])
         channel.briefed = jobs
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
@@ -130,6 +129,18 @@ class Dispatch:
         else:
             yield wanted
         yield from _musters(placed[key] for key in keys if key in placed)
+
+    def _brief(self, job: Job) -> Brief:
+        directory = self._state.head.directory
+        return Brief(
+            id=job.id,
+            token=job.token,
+            user=job.user,
+            spec=job.spec,
+            account=directory.account_of(job.user),
+            user_number=directory.number_of(job.user),
+            personal=directory.is_personal_to(job.user),
+        )
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
         job = self._state.jobs[attempt.job]

@@ -7,10 +7,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from volery.directory import Limits
 from volery.protocol import Condition, Muster, Profile, RankEnd, RankReady, RankStart
 from volery.spec import JobSpec
 from volery.timing import Grace, Timing
 from volery.wire import Message
+from volery_services.scheduler.directory import Entry
 from volery_services.scheduler.jobs import Blame, Setback
 from volery_services.scheduler.nodes import Hold, Liveness
 from volery_services.scheduler.tasks import Ending, Origin
@@ -22,6 +24,7 @@ class Elected(Message):
     type: Literal["elected"] = "elected"
     lineage: str
     usage_half_life_s: float
+    first_admin: str | None = None
 
 
 class Restored(Message):
@@ -32,6 +35,21 @@ class Restored(Message):
     last_job: int
     last_epoch: int
     unaccounted: dict[str, float]
+
+
+class Enrolled(Message):
+    """A user or a node was added, changed or revoked."""
+
+    type: Literal["enrolled"] = "enrolled"
+    entry: Entry
+
+
+class DefaultsSet(Message):
+    type: Literal["defaults_set"] = "defaults_set"
+    limits: Limits
+
+
+DirectoryFact = Enrolled | DefaultsSet
 
 
 class JobFact(Message):
@@ -202,6 +220,8 @@ class NodeForgotten(NodeFact):
 Fact = Annotated[
     Elected
     | Restored
+    | Enrolled
+    | DefaultsSet
     | Submitted
     | ParentEnded
     | Abandoned

@@ -6,6 +6,7 @@ from volery.indices import Indices
 from volery.protocol import Cause, Condition
 from volery.status import JobState
 from volery_services.scheduler import facts, gates, resources
+from volery_services.scheduler.directory import Entry
 from volery_services.scheduler.jobs import Attempt, Job, Moment, Rank, size_of
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
@@ -40,11 +41,26 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
             _apply_to_node(state, state.nodes[fact.node], fact, at)
         case facts.Elected():
             head.lineage, head.usage_half_life_s = fact.lineage, fact.usage_half_life_s
+            head.directory.first_admin = fact.first_admin
+        case facts.Enrolled():
+            _enrol(state, fact.entry)
+        case facts.DefaultsSet():
+            head.directory.defaults = fact.limits
+            head.directory.version += 1
         case facts.Restored():
             head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
             head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
             for node in state.nodes.values():
                 node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
+
+
+def _enrol(state: State, entry: Entry) -> None:
+    head, member = state.head, entry.member
+    head.directory.of_kind(member.kind)[member.name] = entry
+    head.directory.version += 1
+    is_revoked_node = member.kind == "node" and member.revoked_at is not None
+    if is_revoked_node and (node := state.nodes.get(member.name)):
+        head.last_epoch = node.epoch = head.last_epoch + 1  # Its agent has lost its voice.
 
 
 def _submit(state: State, fact: facts.Submitted, at: float) -> None:

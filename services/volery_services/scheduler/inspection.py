@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from volery import limits
 from volery.inspection import Asked, JobDescription, NodeDescription, Relative, Work
 from volery.spec import DEPENDENCY_FIELDS
-from volery_services.scheduler import steering, views
+from volery_services.scheduler import privacy, steering, views
 from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.directory import Caller
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.state import State
 
@@ -20,15 +21,18 @@ _NODES_OF_ATTEMPTS = 500
 _HOST_BYTES = limits.JOB_BYTES // 2
 
 
-def job_description(scheduler: Scheduler, job: Job, *, with_command: bool) -> JobDescription:
+def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescription:
     state, spec = scheduler.state, job.spec
     children = state.dependants.get(job.id, set())
     attempts = [*job.history, *itertools.islice(job.running.values(), _RUNNING_SHOWN)]
     nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
+    is_own = caller.may_see(job.user)
+    statuses = (views.attempt_status(attempt) for attempt in attempts)
+    status = scheduler.status(job).model_copy(update={"attempts": [], "hosts": []})
     command = [word[:_WORD_CHARACTERS] for word in spec.command[:_WORDS_SHOWN]]
     return JobDescription(
         at=scheduler.ledger.now,
-        status=scheduler.status(job).model_copy(update={"attempts": [], "hosts": []}),
+        status=privacy.job(caller, status),
         asked=Asked(
             ranks=spec.rank_count,
             cpus=spec.cpus,
@@ -37,21 +41,23 @@ def job_description(scheduler: Scheduler, job: Job, *, with_command: bool) -> Jo
             priority=spec.priority,
             time_s=job.limit_s,
         ),
-        command=["(script)"] * bool(spec.script) + command if with_command else None,
-        parents=[_relative(state, parent, job, parent) for parent in _first(spec.parents)],
+        command=["(script)"] * bool(spec.script) + command if is_own else None,
+        parents=[_relative(state, caller, parent, job, parent) for parent in _first(spec.parents)],
         parent_count=len(spec.parents),
-        children=[_relative(state, child, state.jobs[child], job.id) for child in _first(children)],
+        children=[
+            _relative(state, caller, child, state.jobs[child], job.id) for child in _first(children)
+        ],
         child_count=len(children),
         attempts=[
             shown.model_copy(update={"nodes": shown.nodes[:nodes_each]})
-            for shown in map(views._attempt_status, attempts)
+            for shown in (statuses if is_own else map(privacy.attempt, statuses))
         ],
         hosts=_hosts(job),
-        can_retry=not steering._refusal(state, job, steering._UNDONE_BY_A_RETRY),
+        can_retry=is_own and steering.can_retry(state, job),
     )
 
 
-def node_description(scheduler: Scheduler, name: str) -> NodeDescription:
+def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDescription:
     state = scheduler.state
     node = state.node(name)
     placed: dict[int, list[float]] = {}
@@ -61,7 +67,7 @@ def node_description(scheduler: Scheduler, name: str) -> NodeDescription:
         at=scheduler.ledger.now,
         status=views.node_status(state, node),
         is_held=node.hold is not None,
-        work=[_work(state.jobs[job], placed[job]) for job in sorted(placed)[:_WORK_SHOWN]],
+        work=[_work(caller, state.jobs[job], placed[job]) for job in sorted(placed)[:_WORK_SHOWN]],
     )
 
 
@@ -69,11 +75,11 @@ def _first(jobs: Iterable[int]) -> list[int]:
     return heapq.nsmallest(_RELATIVES_SHOWN, jobs)
 
 
-def _relative(state: State, shown: int, child: Job, parent: int) -> Relative:
+def _relative(state: State, caller: Caller, shown: int, child: Job, parent: int) -> Relative:
     relation = next(field for field in DEPENDENCY_FIELDS if parent in getattr(child.spec, field))
     if (job := state.jobs.get(shown)) is None:
         return Relative(id=shown, relation=relation)
-    return Relative(id=shown, relation=relation, name=job.name, state=job.state)
+    return Relative(id=shown, relation=relation, name=privacy.name(caller, job), state=job.state)
 
 
 def _hosts(job: Job) -> list[str]:
@@ -84,9 +90,8 @@ def _hosts(job: Job) -> list[str]:
     return [host for host, size in zip(hosts, sizes, strict=True) if size <= _HOST_BYTES]
 
 
-def _work(job: Job, placed_at: list[float]) -> Work:
+def _work(caller: Caller, job: Job, placed_at: list[float]) -> Work:
     ranks = len(placed_at)
     cpus = ranks * job.spec.millicpus / 1000
-    return Work(
-        job=job.id, name=job.name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at)
-    )
+    name = privacy.name(caller, job)
+    return Work(job=job.id, name=name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at))

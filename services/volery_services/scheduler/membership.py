@@ -15,6 +15,8 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
     """Give the node a new epoch, unless the name belongs to another agent."""
     state = ledger.state
     known = state.nodes.get(name)
+    if state.head.directory.has_revoked_node(name):
+        return Refusal(run=request.run, reason=f"node {name} has been revoked", name_in_use=False)
     if known and known.identity != request.identity:
         if known.liveness is not Liveness.FAILED:
             reason = f"another agent, on host {known.profile.host}, is already node {name}"

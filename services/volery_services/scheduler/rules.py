@@ -11,6 +11,7 @@ _DAY = 86400.0
 
 @dataclass(frozen=True)
 class Rules:
+    first_admin: str | None = None
     timing: Timing = field(default_factory=Timing)
     policy: Policy = field(default_factory=lambda: Policy.parse("default"))
     age_step_s: float = 3600

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from pathlib import Path
 
 import structlog
@@ -25,6 +26,7 @@ _HANDOVER_S = 0.5
 
 
 async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
+    rules = dataclasses.replace(rules, first_admin=bus.credential.admin)
     journal = Log(bus, snapshot_bytes)
     await journal.open()
     with contextlib.closing(Witness(home)) as witness:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from volery.errors import VoleryError
 from volery.protocol import Condition
 from volery_services.scheduler import resources
+from volery_services.scheduler.directory import Caller, Directory
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.usage import Usage
@@ -29,6 +30,7 @@ class Head:
     usage_half_life_s: float = 1
     turnovers: float = 0
     """How many times over the CPUs of the working nodes have been handed out."""
+    directory: Directory = field(default_factory=Directory)
 
 
 @dataclass(slots=True)
@@ -85,6 +87,14 @@ class State:
             return job
         cause = "is no longer kept" if job_id <= self.head.last_job else "does not exist"
         raise VoleryError("not_found", f"job {job_id} {cause}")
+
+    def job_for(self, caller: Caller, job_id: int) -> Job:
+        """For its owner or an admin only."""
+        job = self.job(job_id)
+        if not caller.may_see(job.user):
+            cause = f"job {job.id} belongs to {job.user}, and {caller.name} is not an admin"
+            raise VoleryError("denied", cause)
+        return job
 
     def node(self, name: str) -> Node:
         if node := self.nodes.get(name):

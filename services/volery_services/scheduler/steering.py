@@ -56,6 +56,10 @@ def retry(ledger: Ledger, job: Job, key: str | None) -> None:
         dependencies.catch_up(ledger, job)
 
 
+def can_retry(state: State, job: Job) -> bool:
+    return _refusal(state, job, _UNDONE_BY_A_RETRY) is None
+
+
 def scale(ledger: Ledger, job: Job, replicas: int) -> None:
     if not job.spec.service:
         raise VoleryError("invalid", f"job {job.id} is not a service")

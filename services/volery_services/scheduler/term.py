@@ -16,6 +16,7 @@ from volery.errors import VoleryError
 from volery.events import NodeEvent
 from volery.runtime import clock
 from volery.runtime.leadership import Leadership
+from volery.runtime.roll import RollChanged
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
 from volery.wire import Message, encode_error
@@ -111,6 +112,8 @@ class Term:
             await self._send(subject, payload)
         if outbox.roster:
             await self._send(subjects.internal(outbox.roster.kind), outbox.roster)
+        if outbox.roll_changed:
+            await self._send(subjects.internal(RollChanged.kind), RollChanged())
         for event in outbox.events:
             await self._send(event.subject, event)
             if isinstance(event, NodeEvent):

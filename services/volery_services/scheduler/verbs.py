@@ -1,155 +1,159 @@
 """The scheduler's side of `volery.api.<user>.<verb>`."""
 
-import heapq
-import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from volery import api, limits
+from volery import api, directory
 from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
-from volery.status import JobStatus, NodeStatus
-from volery.wire import M, Message, Request, encode
-from volery_services.scheduler import admission, membership, steering, views
+from volery.wire import Message
+from volery_services.scheduler import (
+    admission,
+    enrolment,
+    inspection,
+    listing,
+    membership,
+    privacy,
+    steering,
+    views,
+)
 from volery_services.scheduler.core import Scheduler
-
-Later = Callable[[], Message]
-"""A reply that is worked out after placement has run, so that it shows the request's effect."""
-
-
-class Verb(NamedTuple):
-    request: type[Request]
-    handle: Callable[[Scheduler, str, Any], Later]
+from volery_services.scheduler.directory import Caller
+from volery_services.scheduler.ledger import Ledger
+from volery_services.scheduler.rights import Later, Verb, Who
 
 
-def submit(scheduler: Scheduler, user: str, spec: JobSpec) -> Later:
-    job_id = admission.submit(scheduler.ledger, user, spec)
+def submit(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> Later:
+    job_id = admission.submit(scheduler.ledger, caller.name, spec)
     return lambda: api.Submitted(id=job_id)
 
 
-def graph(scheduler: Scheduler, user: str, request: Graph) -> Later:
-    ids = admission.submit_graph(scheduler.ledger, user, request)
+def graph(scheduler: Scheduler, caller: Caller, request: Graph) -> Later:
+    ids = admission.submit_graph(scheduler.ledger, caller.name, request)
     return lambda: api.SubmittedGraph(ids=ids)
 
 
-def status(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
+def status(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
     job = scheduler.state.job(request.id)
-    return lambda: scheduler.status(job)
+    return lambda: privacy.job(caller, scheduler.status(job))
 
 
-def why(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
+def describe(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
     job = scheduler.state.job(request.id)
-    return lambda: scheduler.why(job)
+    return lambda: inspection.job_description(scheduler, caller, job)
 
 
-def plan(scheduler: Scheduler, user: str, spec: JobSpec) -> Later:
+def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> Later:
+    job = scheduler.state.job(request.id)
+    return lambda: job.spec
+
+
+def why(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
+    job = scheduler.state.job(request.id)
+    return lambda: privacy.explanation(caller, scheduler.why(job))
+
+
+def plan(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> Later:
     admission.Intake(scheduler.state).add(spec)
-    return lambda: scheduler.plan(user, spec)
+    return lambda: privacy.explanation(caller, scheduler.plan(caller.name, spec))
 
 
-def cancel(scheduler: Scheduler, user: str, request: api.Cancel) -> Later:
+def cancel(scheduler: Scheduler, caller: Caller, request: api.Cancel) -> Later:
     job = scheduler.state.job(request.id)
     if request.tasks is None:
-        steering.cancel(scheduler.ledger, user, job)
+        steering.cancel(scheduler.ledger, caller.name, job)
     else:
-        steering.cancel_tasks(scheduler.ledger, user, job, request.tasks)
-    return status(scheduler, user, request)
+        steering.cancel_tasks(scheduler.ledger, caller.name, job, request.tasks)
+    return status(scheduler, caller, request)
 
 
-def retry(scheduler: Scheduler, user: str, request: api.Retry) -> Later:
+def retry(scheduler: Scheduler, caller: Caller, request: api.Retry) -> Later:
     steering.retry(scheduler.ledger, scheduler.state.job(request.id), request.key)
-    return status(scheduler, user, request)
+    return status(scheduler, caller, request)
 
 
-def scale(scheduler: Scheduler, user: str, request: api.Scale) -> Later:
+def scale(scheduler: Scheduler, caller: Caller, request: api.Scale) -> Later:
     steering.scale(scheduler.ledger, scheduler.state.job(request.id), request.replicas)
-    return status(scheduler, user, request)
+    return status(scheduler, caller, request)
 
 
-def endpoints(scheduler: Scheduler, _user: str, request: api.AboutJob) -> Later:
+def endpoints(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> Later:
     job = scheduler.state.job(request.id)
     if not job.spec.service:
         raise VoleryError("invalid", f"job {job.id} is not a service")
     return lambda: api.Endpoints(endpoints=views.endpoints(scheduler.state, job))
 
 
-def jobs(scheduler: Scheduler, _user: str, request: api.ListJobs) -> Later:
-    def matches() -> Iterable[JobStatus]:
-        for job in reversed(scheduler.state.jobs.values()):
-            if (
-                (request.cursor is None or job.id < request.cursor)
-                and request.user in (None, job.user)
-                and (not request.states or job.state in request.states)
-            ):
-                yield scheduler.summary(job)
-
-    def page() -> api.JobPage:
-        found, has_more = _page(matches())
-        return api.JobPage(jobs=found, cursor=found[-1].id if has_more else None)
-
-    return page
+def node(scheduler: Scheduler, caller: Caller, request: api.AboutNode) -> Later:
+    return lambda: inspection.node_description(scheduler, caller, request.node)
 
 
-def nodes(scheduler: Scheduler, _user: str, request: api.ListNodes) -> Later:
-    state = scheduler.state
-
-    def page() -> api.NodePage:
-        following = (name for name in state.nodes if name > (request.cursor or ""))
-        names = heapq.nsmallest(limits.PAGE_ITEMS + 1, following)
-        found, has_more = _page(views.node_status(state, state.nodes[name]) for name in names)
-        return api.NodePage(nodes=found, cursor=found[-1].name if has_more else None)
-
-    return page
-
-
-def drain(scheduler: Scheduler, user: str, request: api.Drain) -> Later:
+def drain(scheduler: Scheduler, caller: Caller, request: api.Drain) -> Later:
     deadline_s = None if request.deadline is None else request.deadline.total_seconds()
-    node = scheduler.state.node(request.node)
-    membership.drain(scheduler.ledger, node, request.reason or f"drained by {user}", deadline_s)
+    reason = request.reason or f"drained by {caller.name}"
+    membership.drain(scheduler.ledger, scheduler.state.node(request.node), reason, deadline_s)
     return _node_status(scheduler, request.node)
 
 
-def resume(scheduler: Scheduler, _user: str, request: api.AboutNode) -> Later:
+def resume(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> Later:
     membership.resume(scheduler.ledger, scheduler.state.node(request.node))
     return _node_status(scheduler, request.node)
 
 
-def remove(scheduler: Scheduler, _user: str, request: api.AboutNode) -> Later:
+def remove(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> Later:
     membership.remove(scheduler.ledger, scheduler.state.node(request.node))
     return api.Done
 
 
-VERBS = {
-    "submit": Verb(JobSpec, submit),
-    "graph": Verb(Graph, graph),
-    "status": Verb(api.AboutJob, status),
-    "wait": Verb(api.Wait, status),
-    "why": Verb(api.AboutJob, why),
-    "plan": Verb(JobSpec, plan),
-    "cancel": Verb(api.Cancel, cancel),
-    "retry": Verb(api.Retry, retry),
-    "scale": Verb(api.Scale, scale),
-    "endpoints": Verb(api.AboutJob, endpoints),
-    "jobs": Verb(api.ListJobs, jobs),
-    "nodes": Verb(api.ListNodes, nodes),
-    "drain": Verb(api.Drain, drain),
-    "resume": Verb(api.AboutNode, resume),
-    "remove": Verb(api.AboutNode, remove),
-}
+def whoami(scheduler: Scheduler, caller: Caller, _request: directory.WhoAmI) -> Later:
+    listed = scheduler.state.head.directory
+    return lambda: directory.Identity(
+        name=caller.name,
+        admin=caller.is_admin,
+        account=listed.account_of(caller.name),
+        limits=listed.limits_of(caller.name),
+        now=scheduler.ledger.now,
+    )
 
 
-def _node_status(scheduler: Scheduler, name: str) -> Callable[[], NodeStatus]:
+def _node_status(scheduler: Scheduler, name: str) -> Later:
     return lambda: views.node_status(scheduler.state, scheduler.state.node(name))
 
 
-def _page(items: Iterable[M]) -> tuple[list[M], bool]:
-    """As many items as fit in one reply, and whether any are left."""
-    page: list[M] = []
-    room = limits.MESSAGE_BYTES // 2
-    for item in itertools.islice(items, limits.PAGE_ITEMS + 1):
-        if room < 0 or len(page) == limits.PAGE_ITEMS:
-            return page, True
-        room -= len(encode(item))
-        page.append(item)
-    return page, False
+def _enrolling(change: Callable[[Ledger, Any], Message]) -> Callable[..., Later]:
+    def handle(scheduler: Scheduler, _caller: Caller, request: object) -> Later:
+        reply = change(scheduler.ledger, request)
+        return lambda: reply
+
+    return handle
+
+
+VERBS = {
+    "submit": Verb(Who.ANYONE, JobSpec, submit),
+    "graph": Verb(Who.ANYONE, Graph, graph),
+    "plan": Verb(Who.ANYONE, JobSpec, plan),
+    "status": Verb(Who.ANYONE, api.AboutJob, status),
+    "wait": Verb(Who.ANYONE, api.Wait, status),
+    "describe": Verb(Who.ANYONE, api.AboutJob, describe),
+    "jobs": Verb(Who.ANYONE, api.ListJobs, listing.jobs),
+    "nodes": Verb(Who.ANYONE, api.ListNodes, listing.nodes),
+    "node": Verb(Who.ANYONE, api.AboutNode, node),
+    "whoami": Verb(Who.ANYONE, directory.WhoAmI, whoami),
+    "spec": Verb(Who.OWNER, api.AboutJob, spec),
+    "why": Verb(Who.OWNER, api.AboutJob, why),
+    "cancel": Verb(Who.OWNER, api.Cancel, cancel),
+    "retry": Verb(Who.OWNER, api.Retry, retry),
+    "scale": Verb(Who.OWNER, api.Scale, scale),
+    "endpoints": Verb(Who.OWNER, api.AboutJob, endpoints),
+    "drain": Verb(Who.ADMIN, api.Drain, drain),
+    "resume": Verb(Who.ADMIN, api.AboutNode, resume),
+    "remove": Verb(Who.ADMIN, api.AboutNode, remove),
+    "members": Verb(Who.ADMIN, directory.ListMembers, listing.members),
+    "add-user": Verb(Who.ADMIN, directory.AddUser, _enrolling(enrolment.add_user)),
+    "set-user": Verb(Who.ADMIN, directory.SetUser, _enrolling(enrolment.set_user)),
+    "revoke-user": Verb(Who.ADMIN, directory.RevokeUser, _enrolling(enrolment.revoke_user)),
+    "set-defaults": Verb(Who.ADMIN, directory.SetDefaults, _enrolling(enrolment.set_defaults)),
+    "add-node": Verb(Who.ADMIN, directory.AddNode, _enrolling(enrolment.add_node)),
+    "revoke-node": Verb(Who.ADMIN, directory.RevokeNode, _enrolling(enrolment.revoke_node)),
+}

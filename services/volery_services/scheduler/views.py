@@ -57,7 +57,7 @@ def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatu
             "diameter_us": latest.diameter_us,
             "measured_at": latest.measured_at,
             "in_scratch": any(start.in_scratch for start in starts),
-            "attempts": [_attempt_status(attempt) for attempt in attempts],
+            "attempts": [attempt_status(attempt) for attempt in attempts],
             "failures": _failures(job) if job.spec.is_array else [],
         }
     )
@@ -84,18 +84,14 @@ def endpoints(state: State, job: Job) -> list[Endpoint]:
 
 def node_status(state: State, node: Node) -> NodeStatus:
     load, profile = state.loads[node.name], node.profile
-    node_state, reason = service_state(state, node)
-    if node_state is NodeState.AVAILABLE and profile.host in state.exclusive:
-        node_state, reason = NodeState.BUSY, "its host is reserved whole"
-    elif node_state is NodeState.AVAILABLE and node.name not in state.open:
-        node_state, reason = NodeState.BUSY, "all its CPUs are in use"
+    standing, reason = node_state(state, node)
     used = dict(load.offered)
     resources.add(used, load.free, -1)
     return NodeStatus(
         name=node.name,
         host=profile.host,
         address=profile.address,
-        state=node_state,
+        state=standing,
         reason=reason,
         cpus=profile.millicpus / 1000,
         cpus_used=used[resources.CPUS] / 1000,
@@ -112,16 +108,31 @@ def node_status(state: State, node: Node) -> NodeStatus:
         ranks=len(load.ranks),
         labels=profile.labels,
         data=list(profile.data),
+        limits=profile.limits,
+        isolation=profile.isolation,
     )
+
+
+def node_state(state: State, node: Node) -> tuple[NodeState, str]:
+    standing, reason = service_state(state, node)
+    if standing is NodeState.AVAILABLE and node.profile.host in state.exclusive:
+        return NodeState.BUSY, "its host is reserved whole"
+    if standing is NodeState.AVAILABLE and node.name not in state.open:
+        return NodeState.BUSY, "all its CPUs are in use"
+    return standing, reason
 
 
 def service_state(state: State, node: Node) -> tuple[NodeState, str]:
     """The node's state and reason, with `busy` counted as `available`."""
+    if state.head.directory.has_revoked_node(node.name):
+        is_failed = node.liveness is Liveness.FAILED
+        return NodeState.FAILED if is_failed else NodeState.UNREACHABLE, "it has been revoked"
     if node.liveness is Liveness.FAILED:
         silent = f"silent for over {format_seconds(node.timing.failed_after_s)}"
         return NodeState.FAILED, "its agent was stopped" if node.condition.leaving else silent
     if node.condition.leaving:
-        return NodeState.UNREACHABLE, "its agent is stopping"
+        is_draining = node.liveness is Liveness.HEARD and state.loads[node.name].ranks
+        return NodeState.DRAINING if is_draining else NodeState.UNREACHABLE, "its agent is stopping"
     if node.liveness is Liveness.LATE:
         return NodeState.UNREACHABLE, "its heartbeats are late"
     if reason := node.hold.reason if node.hold else node.condition.problem:
@@ -246,7 +257,7 @@ def _attempt_reason(attempt: Attempt) -> str:
     return f"{'running' if attempt.has_started else 'starting'} on {place}"
 
 
-def _attempt_status(attempt: Attempt) -> AttemptStatus:
+def attempt_status(attempt: Attempt) -> AttemptStatus:
     ends = attempt.ends
     return AttemptStatus(
         task=attempt.task,

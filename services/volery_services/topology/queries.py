@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from volery import limits
+from volery.topology.heatmap import HeatmapRequest, heatmap
 from volery.topology.messages import (
     Closest,
     ClosestRequest,
@@ -49,4 +50,5 @@ VERBS: dict[str, tuple[type[Request], Callable[[Topology, Any], Message]]] = {
     "distances": (DistancesRequest, distances),
     "clusters": (ClustersRequest, clusters),
     "closest": (ClosestRequest, closest),
+    "heatmap": (HeatmapRequest, heatmap),
 }

@@ -6,6 +6,8 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
@@ -16,6 +18,11 @@ T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, how many of its bytes are done, and how many there are."""
+
+around_work: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
+    "around_work", default=nullcontext
+)
+"""What each piece of work is done within. An agent takes on a job's rights there."""
 
 
 def unwatched(_doing: str, _done: int, _total: int) -> None:
@@ -49,7 +56,13 @@ class Parcel:
 
 async def off_loop(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `work` in a thread. A cancelled caller waits for it, so that it can clear up after it."""
-    running = asyncio.wrap_future(_threads(os.getpid()).submit(work, *args, **kwargs))
+    around = around_work.get()
+
+    def within() -> T:
+        with around():
+            return work(*args, **kwargs)
+
+    running = asyncio.wrap_future(_threads(os.getpid()).submit(within))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

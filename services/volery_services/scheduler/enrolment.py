@@ -1,0 +1,167 @@
+"""Adding, changing and revoking users and nodes. A resend of any of these changes nothing."""
+
+import itertools
+import math
+
+from volery import directory, limits
+from volery.directory import Kind, Limits, Member
+from volery.errors import VoleryError
+from volery.runtime.roll import Login, ReadRoll, Roll
+from volery.status import JobState
+from volery_services.scheduler import attempts, facts, membership
+from volery_services.scheduler.directory import UNLISTED, Entry
+from volery_services.scheduler.ledger import Ledger
+from volery_services.scheduler.state import State
+from volery_services.scheduler.tasks import Ending, Origin
+
+_REVOKED = "its credential was revoked"
+_LOGINS_PER_PAGE = 500
+
+
+def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
+    state, name = ledger.state, request.name
+    if name.startswith(directory.RESERVED_PREFIX):
+        raise VoleryError("invalid", f"name: {directory.RESERVED_PREFIX}... is kept for services")
+    _spare_the_first_admin(state, name)
+    if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
+        return known
+    if not request.inherit and (kept := sum(job.user == name for job in state.jobs.values())):
+        cause = f"{kept:,} job(s) of an earlier {name} are kept, with their output and files"
+        raise VoleryError("conflict", f"{cause}; choose another name, or inherit them")
+    given = {field: getattr(request, field) for field in ("admin", "account", "limits")}
+    member = Member(kind="user", name=name, added_at=ledger.now, **given)
+    return _enter(ledger, member, request.password_hash)
+
+
+def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
+    if request.password_hash or request.admin is False:
+        _spare_the_first_admin(ledger.state, request.name)
+    entry = _entry(ledger.state, "user", request.name)
+    if entry.member.revoked_at is not None:
+        raise VoleryError("conflict", f"user {request.name} has been revoked")
+    changes: dict[str, object] = {"limits": entry.member.limits.changed_by(request.limits)}
+    if request.admin is not None:
+        changes["admin"] = request.admin
+    if "account" in request.model_fields_set:
+        changes["account"] = request.account
+    member = entry.member.model_copy(update=changes)
+    return _enter(ledger, member, request.password_hash or entry.password_hash)
+
+
+def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
+    """Their jobs are cancelled: whoever held the credential may have left some behind."""
+    _spare_the_first_admin(ledger.state, name := request.name)
+    member = _revoke(ledger, "user", name, unlisted=request.unlisted)
+    ending = Ending(JobState.CANCELLED, f"user {name} was revoked", origin=Origin.JOB)
+    for job in ledger.state.jobs.values():
+        if job.user == name and job.ended_at is None and not job.abandoned:
+            attempts.abandon(ledger, job, ending)
+    return member
+
+
+def set_defaults(ledger: Ledger, request: directory.SetDefaults) -> Limits:
+    before = ledger.state.head.directory.defaults
+    if (defaults := before.changed_by(request.limits)) != before:
+        ledger.record(facts.DefaultsSet(limits=defaults))
+    return defaults
+
+
+def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
+    state, name = ledger.state, request.node
+    if known := _added_before(
+        state, "node", name, request.password_hash, may_replace=request.replace
+    ):
+        return known
+    if (node := state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
+        membership.resume(ledger, node)
+    member = Member(kind="node", name=name, host=request.host, added_at=ledger.now)
+    return _enter(ledger, member, request.password_hash)
+
+
+def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
+    """It is believed no more, so its work moves only when its leases are sure to have lapsed."""
+    member = _revoke(ledger, "node", request.node, unlisted=request.unlisted)
+    if node := ledger.state.nodes.get(request.node):
+        membership.drain(ledger, node, _REVOKED, deadline_s=None)
+    return member
+
+
+def read_roll(state: State, request: ReadRoll) -> Roll:
+    listed = state.head.directory
+    version = f"{state.head.lineage}.{listed.version}"
+    if request.known == version:
+        return Roll(version=version, logins=[])
+    entries = itertools.chain(listed.users.values(), listed.nodes.values())
+    end = request.start + _LOGINS_PER_PAGE
+    page = list(itertools.islice(entries, request.start, end))
+    return Roll(
+        version=version,
+        logins=[_login(entry) for entry in page if entry.changed_at],
+        next_start=end if end < len(listed.users) + len(listed.nodes) else None,
+        rates={e.member.name: rate for e in page if (rate := e.member.limits.requests_per_s)},
+        default_rate=listed.defaults.requests_per_s,
+    )
+
+
+def _login(entry: Entry) -> Login:
+    member = entry.member
+    valid = entry.password_hash if member.revoked_at is None else None
+    return Login(
+        kind=member.kind, name=member.name, password_hash=valid, changed_at=entry.changed_at
+    )
+
+
+def _added_before(
+    state: State, kind: Kind, name: str, password_hash: str, *, may_replace: bool
+) -> Member | None:
+    """The member, if this is a resend. Raises if the name cannot be given."""
+    entries = state.head.directory.of_kind(kind)
+    if not (entry := entries.get(name)):
+        if len(entries) >= limits.MEMBERS:
+            raise VoleryError("too_large", f"the directory is full: {limits.MEMBERS:,} {kind}s")
+        return None
+    is_live = entry.member.revoked_at is None
+    if entry.password_hash == password_hash:
+        if is_live:
+            return entry.member
+        raise VoleryError("conflict", f"this credential of {kind} {name} has been revoked")
+    if is_live and entry.password_hash and not may_replace:
+        raise VoleryError("conflict", f"there is a {kind} named {name} already")
+    return None
+
+
+def _revoke(ledger: Ledger, kind: Kind, name: str, *, unlisted: bool) -> Member:
+    if unlisted and name not in ledger.state.head.directory.of_kind(kind):
+        return _enter(ledger, Member(kind=kind, name=name, revoked_at=ledger.now), None)
+    entry = _entry(ledger.state, kind, name)
+    revoked = entry.member.model_copy(update={"revoked_at": entry.member.revoked_at or ledger.now})
+    return _enter(ledger, revoked, entry.password_hash)
+
+
+def _entry(state: State, kind: Kind, name: str) -> Entry:
+    listed = state.head.directory
+    if entry := listed.of_kind(kind).get(name):
+        return entry
+    if kind == "user" and name == listed.first_admin:
+        return Entry(Member(kind=kind, name=name), None)
+    raise VoleryError("not_found", f"no {kind} named {name!r} has been added")
+
+
+def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
+    listed = ledger.state.head.directory
+    entries = listed.of_kind(member.kind)
+    known = entries.get(member.name)
+    before = known or Entry(Member(kind=member.kind, name=member.name), None)
+    changed_at = before.changed_at
+    if (password_hash, member.revoked_at) != (before.password_hash, before.member.revoked_at):
+        changed_at = max(ledger.now, math.nextafter(changed_at, math.inf))
+    number = known.number if known else UNLISTED + 1 + len(entries)
+    if (entry := Entry(member, password_hash, changed_at, number)) != known:
+        ledger.record(facts.Enrolled(entry=entry))
+    return listed.user(member.name) if member.kind == "user" else member
+
+
+def _spare_the_first_admin(state: State, name: str) -> None:
+    if name == state.head.directory.first_admin:
+        cause = "whose credential is part of the cluster's configuration"
+        raise VoleryError("conflict", f"{name} is the first admin, {cause}")

@@ -1,0 +1,44 @@
+"""What is left of a job for those who may not see it: enough to understand a shared queue.
+
+Names and reasons are made from commands, files, labels and lines. Each view names what it keeps,
+so a field that is added later stays private until it is listed here.
+"""
+
+from volery.status import AttemptStatus, Explanation, JobAhead, JobStatus
+from volery_services.scheduler.directory import Caller
+from volery_services.scheduler.jobs import Job
+
+_OF_A_JOB = (
+    *("id", "user", "state", "exit_code", "tasks", "submitted_at", "started_at", "ended_at"),
+    *("hosts", "diameter_us", "measured_at"),
+)
+_OF_AN_ATTEMPT = ("task", "attempt", "state", "exit_code", "nodes", "placed_at", "ended_at")
+_OF_A_JOB_AHEAD = ("id", "user", "waiting", "cause")
+
+
+def name(caller: Caller, of: Job) -> str:
+    return of.name if caller.may_see(of.user) else ""
+
+
+def job(caller: Caller, status: JobStatus) -> JobStatus:
+    if caller.may_see(status.user):
+        return status
+    return JobStatus(
+        name="",
+        reason=f"only {status.user} and admins see more",
+        attempts=[attempt(each) for each in status.attempts],
+        **{field: getattr(status, field) for field in _OF_A_JOB},
+    )
+
+
+def attempt(status: AttemptStatus) -> AttemptStatus:
+    return AttemptStatus(reason="", **{field: getattr(status, field) for field in _OF_AN_ATTEMPT})
+
+
+def explanation(caller: Caller, own: Explanation) -> Explanation:
+    def shown(other: JobAhead) -> JobAhead:
+        if caller.may_see(other.user):
+            return other
+        return JobAhead(name="", **{field: getattr(other, field) for field in _OF_A_JOB_AHEAD})
+
+    return own.model_copy(update={"ahead": list(map(shown, own.ahead))})
