@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import re
 import shutil
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import structlog
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.home import Credential
 from volery.runtime.processes import die_with_parent
-from volery_services.bus.config import addresses, initialise, write_server_config
+from volery_services.bus.config import STORE_KEY_VARIABLE, ServerFiles
+from volery_services.bus.follower import Follower
+from volery_services.bus.plan import Plan, endpoint
+from volery_services.bus.setup import initialise, locked, revise
 
 log = structlog.get_logger()
 
@@ -26,6 +28,8 @@ _STOP_S = 10
 _DISK_CHECK_S = 0.2
 _LEAST_FREE_BYTES = 8 * limits.MIB
 _LOG_LINE = re.compile(r"\[\d+\] \S+ \S+ \[(\w+)\] ?(.*)")
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
+_HARMLESS = re.compile(r"^Plaintext passwords|TLS handshake error: .*(EOF|reset by peer)$")
 
 
 def find_program() -> str:
@@ -47,39 +51,22 @@ def version_of(program: str) -> tuple[int, ...]:
 def configure(
     home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
 ) -> Credential:
-    """Write the credentials and each server's configuration, and return the user's credential."""
-    known = addresses(home)[0] if (home / SERVICE_CREDENTIAL).exists() else None
-    moves = known and known != (listen or known[0], port or known[1])
-    with _locked(home, 1) if moves else contextlib.nullcontext():
-        credential = initialise(home, port, servers, listen)
-    try:
-        version = version_of(find_program())
-    except VoleryError:
-        version = ()  # It may be installed later. Each start writes the configuration again.
-    for number in range(1, len(credential.servers) + 1):
-        write_server_config(home, number, version)
-    return credential
-
-
-@contextlib.contextmanager
-def _locked(home: Path, number: int) -> Iterator[None]:
-    """Keeps a server from being started twice, or given a new address while it runs."""
-    with (home / f"bus-{number}.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise VoleryError("conflict", f"the bus of {home} is running; stop it first") from None
-        yield
+    """Set a home up, or keep it as it is, and return its user's credential."""
+    return initialise(home, revise(home, port=port, servers=servers, listen=listen)).admin
 
 
 class Server:
     """One nats-server of the cluster in `home`."""
 
-    def __init__(self, program: str, config: Path, address: str) -> None:
-        self._command = [program, "--config", str(config)]
-        self._folder = config.with_suffix("")
+    def __init__(self, home: Path, program: str, files: ServerFiles, address: str) -> None:
+        self._command = [program, "--config", str(files.config)]
+        key = files.store_key(Plan.read(home))
+        self._env = {**os.environ, **({STORE_KEY_VARIABLE: f'"{key}"'} if key else {})}
+        self._folder = files.store
         self._address = address
+        self._follower = Follower(home, files, self._reload)
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_ready = asyncio.Event()
         self._output = asyncio.StreamReader()
         self._complaint = ""
 
@@ -87,16 +74,18 @@ class Server:
     @contextlib.asynccontextmanager
     async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
         """Enter once the server takes clients, and stop it on leaving."""
-        program = find_program()
-        config = write_server_config(home, number, version := version_of(program))
-        if version < (2, 10) and len(addresses(home)) > 1:
+        program, plan = find_program(), Plan.read(home)
+        address = endpoint(*plan.listener(number))
+        is_current = version_of(program) >= (2, 10)
+        if not is_current and plan.servers > 1:
             log.warning(
                 "on nats-server 2.9, the servers' copies can come to differ after one freezes or "
                 "is cut off; use a current release, or one server"
             )
-        host, port = addresses(home)[number - 1]
-        with _locked(home, number):
-            server = cls(program, config, f"{host}:{port}")
+        files = ServerFiles(home, number, can_sync_always=is_current)
+        with locked(home, number):
+            server = cls(home, program, files, address)
+            files.write_all()
             try:
                 await server._start()
                 yield server
@@ -104,18 +93,25 @@ class Server:
                 await server._stop(signal.SIGINT)
 
     async def watch(self) -> None:
-        """Relay the server's log, and raise if it exits.
+        """Follow the directory, relay the server's log, and raise if it exits.
 
         On a full disk nats-server 2.9 hangs for good and says nothing. So it is kept stopped
         while there is no room.
         """
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_DISK_CHECK_S):
-                    await self._relay_log()
-            if self._is_disk_full():
-                await self._stop(signal.SIGKILL)
-                await self._start()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._follower.run())
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_DISK_CHECK_S):
+                        await self._relay_log()
+                if self._is_disk_full():
+                    await self._stop(signal.SIGKILL)
+                    await self._start()
+
+    async def _reload(self) -> None:
+        await self._is_ready.wait()  # Until then, HUP would end it.
+        assert self._process
+        self._process.send_signal(signal.SIGHUP)
 
     def _is_disk_full(self) -> bool:
         return shutil.disk_usage(self._folder).free < _LEAST_FREE_BYTES
@@ -130,6 +126,7 @@ class Server:
             await asyncio.sleep(_DISK_CHECK_S)
         self._process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's spawn has no process_group)
             self._command,
+            env=self._env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -142,17 +139,18 @@ class Server:
         )
         async with asyncio.timeout(_START_S):
             await self._relay_log(until="Server is ready")
+        self._is_ready.set()
         log.info("bus is listening", address=self._address, pid=self._process.pid)
 
     async def _relay_log(self, until: str | None = None) -> None:
         async for raw in self._output:
-            line = raw.decode(errors="replace").strip()
+            line = _LOGIN_IN_URL.sub("", raw.decode(errors="replace").strip())
             level, text = match.groups() if (match := _LOG_LINE.match(line)) else ("FTL", line)
             if text == until:
                 return
             if level == "FTL":
                 self._complaint = self._complaint or text
-            elif level == "INF" or text.startswith("Plaintext passwords"):
+            elif level == "INF" or _HARMLESS.search(text):
                 log.debug(text)
             else:
                 log.warning(text)
@@ -163,6 +161,7 @@ class Server:
         )
 
     async def _stop(self, number: signal.Signals) -> None:
+        self._is_ready.clear()
         if process := self._process:
             process.send_signal(number)
             try:

@@ -1,47 +1,179 @@
 """The commands that fill a home with credentials."""
 
+import os
+import stat
+import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from volery.blocking import Client
+from volery import subjects
 from volery.errors import VoleryError
-from volery.home import CLIENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, find_home
+from volery.home import (
+    AGENT_CREDENTIAL,
+    CLIENT_CREDENTIAL,
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+    find_home,
+)
+from volery_services.cli.flags import named_as_flags
 from volery_services.cli.terminal import say
 
 app = typer.Typer()
 
 Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
+Url = Annotated[str | None, typer.Option(help="The bus's address, if it differs from there.")]
+Source = Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")]
+
+
+class Secret(StrEnum):
+    SERVICES = "services"
+    AGENTS = "agents"
+    ADMIN = "admin"
+    CERTIFICATE = "certificate"
+
+
+def _file(purpose: str) -> object:
+    return typer.Option(metavar="FILE", exists=True, dir_okay=False, help=purpose)
 
 
 @app.command()
 def init(
     port: Port = None,
-    servers: Annotated[
-        int | None, typer.Option(metavar="1|3", help="Bus servers, on consecutive ports.")
+    servers: Annotated[int | None, typer.Option(metavar="1|3", help="Bus servers.")] = None,
+    advertise: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST", help="How others reach the bus. Three for three hosts."),
     ] = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Not 127.0.0.1. The bus has no TLS.")
+        str | None, typer.Option(metavar="ADDRESS", help="Default: all, once it is advertised.")
     ] = None,
+    alias: Annotated[
+        list[str] | None, typer.Option(metavar="HOST", help="Also in the certificate. Repeatable.")
+    ] = None,
+    cert: Annotated[Path | None, _file("A certificate, in place of a generated one.")] = None,
+    key: Annotated[Path | None, _file("Its key.")] = None,
+    ca: Annotated[Path | None, _file("Its authority, unless systems trust that anyway.")] = None,
+    admin: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The first admin. Default: you.")
+    ] = None,
+    shared_agent: Annotated[
+        bool | None, typer.Option(help="One credential for any node. Default: on loopback only.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy each credential to a folder there.")
+    ] = None,
+    monitor: Annotated[
+        str | None, typer.Option(metavar="ADDRESS:PORT", help="The server's own HTTP port.")
+    ] = None,
+    store_key: Annotated[Path | None, _file("Encrypt the store with this key.")] = None,
+    renew: Annotated[list[Secret] | None, typer.Option(help="Replace it. Repeatable.")] = None,
 ) -> None:
-    """Write the bus's configuration and credentials. It is safe to repeat."""
-    from volery_services.bus.server import configure
+    """Write the bus's configuration and credentials.
+
+    It is safe to repeat, and what is not named stays as it was.
+    """
+    from volery_services.bus.plan import Plan
+    from volery_services.bus.setup import initialise, revise
 
     if servers not in (None, 1, 3):
         raise typer.BadParameter("must be 1 or 3", param_hint="--servers")
     home = find_home()
-    credential = configure(home, port, servers, listen)
-    say(f"{home} is set up for user {credential.user} at {credential.url}")
+    with named_as_flags(Plan.model_fields):
+        plan = revise(
+            home,
+            port=port,
+            servers=servers,
+            advertise=advertise,
+            listen=listen,
+            alias=alias,
+            cert=cert,
+            key=key,
+            ca=ca,
+            shared_agent=shared_agent,
+            monitor=monitor,
+            store_key=store_key,
+        )
+    if shared_agent is None and plan.leaves_loopback and not revise(home).leaves_loopback:
+        plan = plan.model_copy(update={"shared_agent": False})
+    founders = initialise(home, plan, admin=admin, renew=renew or ())
+    if export:
+        founders.export(export)
+    say(f"{home} is set up for user {founders.admin.user} at {founders.admin.url}")
 
 
 @app.command()
-def connect(file: Annotated[Path, typer.Argument(metavar="FILE", exists=True)]) -> None:
+def credential(url: Url = None) -> None:
+    """Print your own credential, for `volery connect` elsewhere. It holds your password."""
+    print_credential(Credential.load(credential_file(CLIENT_CREDENTIAL)).at(url))
+
+
+@app.command()
+def connect(file: Source, url: Url = None) -> None:
     """Use the cluster that this credential file names."""
-    home, credential = find_home(), Credential.read(file)
+    home, given = find_home(), Credential.parse(file, file.name).at(url)
+    if given.user.startswith(subjects.RESERVED_LOGINS):
+        raise VoleryError("invalid", f"{file.name} is not a user's; a node's is for `volery join`")
     if (home / SERVICE_CREDENTIAL).exists():
         raise VoleryError("conflict", f"{home} has a cluster of its own; set another VOLERY_HOME")
-    with Client(file) as client:
-        count = len(client.nodes())
-    credential.write(home / CLIENT_CREDENTIAL)
-    say(f"connected to {credential.url} as {credential.user}; it has {count} node(s)")
+    _try(given)
+    given.write(home / CLIENT_CREDENTIAL)
+    say(f"connected to {given.url} as {given.user}")
+
+
+@app.command()
+def join(file: Source, url: Url = None) -> None:
+    """Make this machine the node that a file from `volery node add` names."""
+    path, given = find_home() / AGENT_CREDENTIAL, Credential.parse(file, file.name).at(url)
+    if not given.node and given.user != subjects.AGENTS_LOGIN:
+        raise VoleryError("invalid", f"{file.name} is not a node's; `volery node add` makes one")
+    if path.with_name(SERVICE_CREDENTIAL).exists() and _is_shared(path):
+        message = f"{path} is this cluster's shared credential, and an agent here can use that"
+        raise VoleryError("conflict", message)
+    _try(given)
+    given.write(path)
+    say(f"joined {given.url} as {given.node or 'any node'}; now run `volery serve agent`")
+
+
+@app.command()
+def follow(
+    server: Annotated[int, typer.Option(help="Which of three bus servers it is beside.")] = 1,
+    accounts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write only this, for your own server to include."),
+    ] = None,
+    reload: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run in a shell after each change.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Write what is known, and exit.")] = False,
+) -> None:
+    """Keep a nats-server's users and certificate current, where `serve bus` does not run it."""
+    from volery_services.bus import sidecar
+    from volery_services.cli.serving import until_stopped
+
+    until_stopped(sidecar.run(find_home(), server, accounts, reload, once=once))
+
+
+def print_credential(secret: Credential) -> None:
+    if stat.S_ISREG((status := os.fstat(1)).st_mode) and status.st_uid == os.getuid():
+        os.fchmod(1, 0o600)  # The shell has made the file as readable as any other.
+    print(secret.as_json(), file=sys.stdout, flush=True)
+
+
+def _is_shared(path: Path) -> bool:
+    return path.exists() and not Credential.read(path).node
+
+
+def _try(given: Credential) -> None:
+    import asyncio
+
+    from volery.bus import Bus
+
+    async def log_in() -> None:
+        bus = await Bus.connect(given.at(os.environ.get("VOLERY_URL"), "$VOLERY_URL"))
+        await bus.close()
+
+    asyncio.run(log_in())

@@ -1,0 +1,52 @@
+"""Who may say and hear what: accounts, allow-lists, nobody anonymous.
+
+Services and JetStream live in one account. Users and agents live in the other, and reach the
+first only through service imports, where the server swaps each reply subject for a private one.
+Within a single account a chosen reply subject could aim a service's answer at the log.
+"""
+
+from collections.abc import Mapping
+
+from volery import subjects
+from volery_services.bus.founders import Founders
+
+_INBOUND = ("volery.api.>", "volery.node.>")
+_OUTBOUND = (subjects.EVENTS, "volery.agent.>")
+
+
+def accounts(founders: Founders, hashes: Mapping[str, str], prefix: str = "") -> dict[str, object]:
+    """`hashes` has the passwords of the logins that were added later."""
+    passwords = {**hashes, **{each.user: each.password for each in founders if each}}
+    services = {"user": subjects.SERVICES_LOGIN, "password": passwords.pop(subjects.SERVICES_LOGIN)}
+    crossings = [("service", s) for s in _INBOUND] + [("stream", s) for s in _OUTBOUND]
+    return {
+        f"{prefix}SERVICES": {
+            "jetstream": "enabled",
+            "users": [services],
+            "exports": [{kind: subject} for kind, subject in crossings],
+        },
+        f"{prefix}CLIENTS": {
+            "users": [_restricted(*each) for each in sorted(passwords.items())],
+            "imports": [
+                {kind: {"account": f"{prefix}SERVICES", "subject": subject}}
+                for kind, subject in crossings
+            ],
+        },
+    }
+
+
+def _restricted(login: str, password: str) -> dict[str, object]:
+    if login == subjects.AGENTS_LOGIN:
+        says, hears = "volery.node.>", "volery.agent.>"
+    elif node := subjects.node_of_login(login):
+        says, hears = subjects.from_node(node, ">"), subjects.to_agent(node, ">")
+    else:
+        says, hears = subjects.api(login, ">"), subjects.EVENTS
+    return {
+        "user": login,
+        "password": password,
+        "permissions": {
+            "publish": {"allow": [says]},
+            "subscribe": {"allow": [hears, f"{subjects.inbox_prefix(login)}.>"]},
+        },
+    }

@@ -1,0 +1,154 @@
+"""The cluster's own certificate authority. It signs one thing: the servers' certificate."""
+
+import ipaddress
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from volery.errors import VoleryError
+from volery.home import write_private
+
+_AUTHORITY_LIFE = timedelta(days=20 * 365)
+_SERVER_LIFE = timedelta(days=365)
+_RENEW_BEFORE = _SERVER_LIFE / 3
+_CLOCK_SKEW = timedelta(days=1)
+
+
+class Pair(NamedTuple):
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        pem = path.read_bytes()
+        try:
+            key = serialization.load_pem_private_key(pem, password=None)
+            if isinstance(key, ec.EllipticCurvePrivateKey):
+                return cls(x509.load_pem_x509_certificate(pem), key)
+        except (ValueError, TypeError):
+            pass
+        raise VoleryError("damaged", f"{path} is not the certificate and key that `init` wrote")
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(serialization.Encoding.PEM) + self.key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+
+
+class Authority:
+    def __init__(self, own: Pair, issued: Path) -> None:
+        self._own = own
+        self._issued = issued
+
+    @classmethod
+    def of(cls, home: Path) -> Self:
+        """The home's authority, which is founded on first use."""
+        path = home / "tls" / "authority.pem"
+        if not path.exists():
+            write_private(path, found(datetime.now(UTC)).pem)
+        return cls(Pair.read(path), home / "tls" / "server.pem")
+
+    @property
+    def certificate_pem(self) -> str:
+        return self._own.certificate.public_bytes(serialization.Encoding.PEM).decode()
+
+    def chain_and_key(self, names: set[str], *, renew: bool) -> bytes:
+        """The present one, unless it is ageing, for other names, or from another authority."""
+        now = datetime.now(UTC)
+        if renew or not self._issued.exists() or not self._will_do(names, now):
+            write_private(self._issued, issue(self._own, names, now).pem)
+        return self._issued.read_bytes()
+
+    def _will_do(self, names: set[str], now: datetime) -> bool:
+        present = Pair.read(self._issued).certificate
+        named = present.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return (
+            present.issuer == self._own.certificate.subject
+            and {str(name.value) for name in named} == names
+            and present.not_valid_before_utc <= now < present.not_valid_after_utc - _RENEW_BEFORE
+        )
+
+
+def found(now: datetime) -> Pair:
+    key, name = _new_key(), _named(f"Volery authority {secrets.token_hex(4)}")
+    certificate = (
+        _draft(name, key, now, _AUTHORITY_LIFE, is_authority=True)
+        .issuer_name(name)
+        .sign(key, hashes.SHA256())
+    )
+    return Pair(certificate, key)
+
+
+def issue(authority: Pair, names: Iterable[str], now: datetime) -> Pair:
+    key = _new_key()
+    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
+    # On a route, each server is also the other's client.
+    roles = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    certificate = (
+        _draft(_named("Volery bus"), key, now, _SERVER_LIFE, is_authority=False)
+        .issuer_name(authority.certificate.subject)
+        .add_extension(signer, critical=False)
+        .add_extension(x509.ExtendedKeyUsage(roles), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(_general, sorted(names))), critical=False)
+        .sign(authority.key, hashes.SHA256())
+    )
+    return Pair(certificate, key)
+
+
+def _draft(
+    name: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    now: datetime,
+    life: timedelta,
+    *,
+    is_authority: bool,
+) -> x509.CertificateBuilder:
+    """With the extensions that strict verifiers, such as Python 3.13's, demand."""
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    constraints = x509.BasicConstraints(is_authority, path_length=0 if is_authority else None)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + life)
+        .add_extension(constraints, critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def _named(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _general(name: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(name))
+    except ValueError:
+        return x509.DNSName(name)

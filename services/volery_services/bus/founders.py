@@ -1,0 +1,92 @@
+"""The logins that a cluster starts with. They are files, since the log is reached through them."""
+
+import getpass
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from volery import subjects
+from volery.errors import VoleryError
+from volery.home import (
+    AGENT_CREDENTIAL,
+    CLIENT_CREDENTIAL,
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+)
+from volery_services.bus.passwords import new_password
+
+FILES = {"services": SERVICE_CREDENTIAL, "admin": CLIENT_CREDENTIAL, "agents": AGENT_CREDENTIAL}
+
+_USER_NAME = re.compile(rf"(?!{subjects.RESERVED_LOGINS})[A-Za-z0-9_-]{{1,64}}")
+
+
+class Founders(NamedTuple):
+    services: Credential
+    admin: Credential
+    agents: Credential | None
+    """For any node that has none of its own."""
+
+    @classmethod
+    def read(cls, home: Path, *, shared_agent: bool) -> Self:
+        paths = {role: credential_file(name, home) for role, name in FILES.items()}
+        services, admin = Credential.read(paths["services"]), Credential.read(paths["admin"])
+        agents = Credential.read(paths["agents"]) if shared_agent else None
+        _check_name(admin.user, f"{paths['admin']}: user")
+        for role, field, found, expected in (
+            ("services", "user", services.user, subjects.SERVICES_LOGIN),
+            ("services", "admin", services.admin, admin.user),
+            ("agents", "user", agents and agents.user, agents and subjects.AGENTS_LOGIN),
+        ):
+            if found != expected:
+                raise VoleryError("invalid", f"{paths[role]}: {field}: must be {expected!r}")
+        return cls(services, admin, agents)
+
+    def export(self, folder: Path) -> None:
+        """A folder for each role, so that a container can mount its own and no other."""
+        for role, credential in self._asdict().items():
+            if credential:
+                credential.write(folder / role / FILES[role])
+            else:
+                (folder / role / FILES[role]).unlink(missing_ok=True)
+
+
+def write_founders(
+    home: Path,
+    url: str,
+    ca: str | None,
+    *,
+    admin: str | None,
+    shared_agent: bool,
+    renew: Collection[str],
+) -> None:
+    """Passwords that exist are kept, unless their role is in `renew`."""
+    paths = {role: home / name for role, name in FILES.items()}
+    known = {role: Credential.read(path) for role, path in paths.items() if path.exists()}
+    if "admin" in known and admin not in (None, known["admin"].user):
+        message = f"--admin: the first admin is {known['admin'].user}; use `volery user add`"
+        raise VoleryError("conflict", message)
+    if "admin" in known or "services" in known:
+        admin = admin or (known["admin"].user if "admin" in known else known["services"].admin)
+    admin = _check_name(admin or re.sub(r"[^A-Za-z0-9_-]", "-", getpass.getuser()), "--admin")
+    users = {"services": subjects.SERVICES_LOGIN, "admin": admin}
+    if "agents" in known and known["agents"].node:  # The head has joined as a node of its own.
+        if shared_agent:
+            raise VoleryError("conflict", f"--shared-agent: {paths['agents']} is a node's own")
+    elif shared_agent:
+        users["agents"] = subjects.AGENTS_LOGIN
+    else:
+        paths["agents"].unlink(missing_ok=True)
+    for role, user in users.items():
+        password = known[role].password if role in known and role not in renew else new_password()
+        first_admin = admin if role == "services" else None
+        credential = Credential(url=url, user=user, password=password, ca=ca, admin=first_admin)
+        credential.write(paths[role])
+
+
+def _check_name(name: str, source: str) -> str:
+    if not _USER_NAME.fullmatch(name):
+        rule = f"up to 64 letters, digits, - and _, not starting with {subjects.RESERVED_LOGINS}"
+        raise VoleryError("invalid", f"{source}: a user's name is {rule}")
+    return name

@@ -1,0 +1,130 @@
+"""Where the bus's servers are and how they are protected: the choices of `volery init`."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+
+from volery.errors import VoleryError
+from volery.home import is_loopback, write_private
+from volery.wire import Message
+
+DEFAULT_PORT = 4747
+"""Not 4222, where a distribution may run a nats-server of its own."""
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
+PLAN_FILE = "bus.json"
+
+_DNS_NAME = re.compile(r"(?=.{1,253}$)[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
+
+
+def _host(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip("[]")))
+    except ValueError:
+        if _DNS_NAME.fullmatch(text):
+            return text.lower()
+    raise ValueError("expected a host name or an IP address, with no port")
+
+
+def _one_host(text: str) -> str:
+    if (host := _host(text)) in EVERY_ADDRESS:
+        raise ValueError(f"nobody can connect to {host}; name the machine")
+    return host
+
+
+def _host_and_port(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise ValueError("expected ADDRESS:PORT")
+    return endpoint(_host(host), int(port))
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+Host = Annotated[str, AfterValidator(_one_host)]
+File = Annotated[Path, AfterValidator(Path.absolute)]
+
+
+class Plan(Message):
+    """The fields are named as the flags of `volery init`."""
+
+    format: Literal[1] = 1
+    advertise: tuple[Host, ...] = ("127.0.0.1",)
+    """One host for all servers, which then take consecutive ports, or one for each."""
+    port: Annotated[int, Field(ge=1, le=65530)] = DEFAULT_PORT
+    servers: Literal[1, 3] = 1
+    listen: Annotated[str, AfterValidator(_host)] | None = None
+    alias: tuple[Host, ...] = ()
+    cert: File | None = None
+    key: File | None = None
+    ca: File | None = None
+    shared_agent: bool = True
+    monitor: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    store_key: File | None = None
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if len(self.advertise) != 1 and len(set(self.advertise)) != self.servers:
+            raise ValueError("advertise: give one host, or three different ones for three servers")
+        if bool(self.cert) != bool(self.key) or (self.ca and not self.cert):
+            raise ValueError("cert: a supplied certificate needs both --cert and --key")
+        if self.monitor and self.servers > len(self.advertise):
+            raise ValueError("monitor: three servers on one host cannot share its port")
+        return self
+
+    @property
+    def addresses(self) -> list[tuple[str, int]]:
+        """Where clients reach each server."""
+        if len(self.advertise) == self.servers:
+            return [(host, self.port) for host in self.advertise]
+        return [(self.advertise[0], self.port + n) for n in range(self.servers)]
+
+    @property
+    def routes(self) -> list[tuple[str, int]]:
+        """Where the servers reach each other."""
+        return [(host, port + self.servers) for host, port in self.addresses]
+
+    @property
+    def leaves_loopback(self) -> bool:
+        return not all(map(is_loopback, (*self.advertise, self.listen or "localhost")))
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.leaves_loopback or self.cert is not None
+
+    @property
+    def url(self) -> str:
+        scheme = "tls" if self.uses_tls else "nats"
+        return ",".join(f"{scheme}://{endpoint(*address)}" for address in self.addresses)
+
+    @property
+    def names(self) -> set[str]:
+        """For a certificate. With loopback's, it holds through a forwarded or published port."""
+        names = {*self.advertise, *self.alias, "localhost", "127.0.0.1", "::1"}
+        return names | ({self.listen or "localhost"} - {*EVERY_ADDRESS})
+
+    def listener(self, number: int) -> tuple[str, int]:
+        """What the `number`th server, counted from 1, binds."""
+        if not 1 <= number <= self.servers:
+            raise VoleryError("invalid", f"--server: this cluster has {self.servers} bus server(s)")
+        host, port = self.addresses[number - 1]
+        return self.listen or (host if is_loopback(host) else "0.0.0.0"), port
+
+    @classmethod
+    def read(cls, home: Path) -> Self:
+        path = home / PLAN_FILE
+        try:
+            return cls.model_validate_json(path.read_text("utf-8-sig", errors="replace"))
+        except FileNotFoundError:
+            message = f"no bus is configured: {path} is missing; run `volery init`"
+            raise VoleryError("not_found", message) from None
+        except ValidationError as error:
+            raise VoleryError.from_validation(error, path) from None
+
+    def write(self, home: Path) -> None:
+        write_private(home / PLAN_FILE, self.model_dump_json(indent=2).encode() + b"\n")

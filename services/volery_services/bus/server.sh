@@ -1,0 +1,33 @@
+# Runs nats-server where there is no Volery, as in the official image, and has it reload when
+# `volery follow` changes its files. `volery init` writes this file, and sets the variables above.
+umask 077
+live=$config.live
+
+case $(nats-server --version) in
+    *v2.9.*) unknown='^ *"sync_interval":' ;;
+    *) unknown='^$' ;;
+esac
+if [ -n "$key_file" ]; then
+    key=$(tr -cd 'A-Za-z0-9+/=_-' <"$key_file") || exit
+    export VOLERY_STORE_KEY="\"$key\""
+fi
+
+fingerprint() { md5sum "$config" "$pem" 2>/dev/null; }
+adapt() { grep -v "$unknown" "$config" >"$live.new" && mv "$live.new" "$live"; }
+
+seen=$(fingerprint)
+adapt || exit
+rm -f "$config.pid"
+nats-server --config "$live" --pid "$config.pid" &
+server=$!
+trap 'kill -INT $server' INT TERM
+
+while kill -0 $server 2>/dev/null; do
+    sleep 0.5
+    [ -s "$config.pid" ] || continue  # Until then, HUP would end it.
+    if now=$(fingerprint); [ "$now" != "$seen" ] && adapt; then
+        seen=$now
+        kill -HUP $server
+    fi
+done
+wait $server
