@@ -43,7 +43,7 @@ class NodeEvent(Event):
 
 
 class AlertEvent(Event):
-    """An alert that stands is raised again when it spreads to more nodes, hosts or jobs."""
+    """An alert that stands is raised again when it spreads to more nodes."""
 
     state: Literal["raised", "cleared"]
     alert: Alert

@@ -83,7 +83,7 @@ class History(Message):
 
 class AskOverview(Request):
     span_s: Annotated[float, Field(ge=0, le=DAY_S)] = 900
-    """How far back the history goes."""
+    """The history covers the first of nothing, 15 minutes, an hour and a day that is as long."""
 
 
 class Overview(Message):

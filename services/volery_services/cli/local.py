@@ -212,5 +212,5 @@ async def _announce(home: Path, url: str, nodes: int, page: Address) -> None:
         while sum(node.state not in absent for node in await client.nodes()) < nodes:  # noqa: ASYNC110
             await asyncio.sleep(_WATCH_S)
     log.info("the cluster is up; try `volery run -- hostname`", url=url, nodes=nodes)
-    log.info("log in to the dashboard with `volery dashboard`", url=f"http://{page}/")
+    log.info("log in to the dashboard with `volery dashboard`", url=page.url)
     await asyncio.Future()

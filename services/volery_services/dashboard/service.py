@@ -2,11 +2,24 @@
 
 import asyncio
 
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
 from volery.bus import Bus
 from volery.runtime import vitals
 from volery.runtime.listening import Address, listen
+from volery_services.dashboard.monitor.metrics import CONTENT_TYPE
+from volery_services.dashboard.monitor.service import Monitor
+from volery_services.dashboard.web import server
 
 
 async def run(bus: Bus, address: Address, url: str | None) -> None:
-    with listen(address, "--dashboard"), vitals.ready_unless(lambda: None):
-        await asyncio.Future()
+    async def metrics(_request: Request) -> Response:
+        return Response(monitor.metrics(), media_type=CONTENT_TYPE)
+
+    monitor = Monitor(bus)
+    with listen(address, "--dashboard") as listener, vitals.ready_unless(lambda: None):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(monitor.run())
+            await server.serve(bus, listener, url or address.url, [Route("/metrics", metrics)])

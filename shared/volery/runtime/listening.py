@@ -19,6 +19,12 @@ class Address(NamedTuple):
             raise VoleryError("invalid", f"{flag}: {text!r} is not like 127.0.0.1:4780")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
 
+    @property
+    def url(self) -> str:
+        """For a browser on this machine."""
+        is_any = self.host in ("0.0.0.0", "::")
+        return f"http://{self._replace(host='127.0.0.1') if is_any else self}/"
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -1,0 +1,1 @@
+"""Watches the cluster with the services' credential: figures, history, alerts and metrics."""

@@ -1,0 +1,96 @@
+"""A reading in Prometheus's text format. No label names a job, a user or a node."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import prometheus_client
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from volery.overview import AlertKind, Alerts
+from volery.runtime.census import Census, Histogram
+from volery_services.dashboard.monitor.reading import Network, Reading
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render(reading: Reading, alerts: Alerts | None) -> bytes:
+    return prometheus_client.generate_latest(_Scrape(reading, alerts))
+
+
+class _Scrape(Collector):
+    def __init__(self, reading: Reading, alerts: Alerts | None) -> None:
+        self._reading = reading
+        self._alerts = alerts
+
+    def collect(self) -> Iterable[Metric]:
+        reading, stores = self._reading, self._reading.stores
+        fresh = {"scheduler": bool(reading.census), "topology": bool(reading.network)}
+        yield _gauge("source_up", "Whether this source's metrics are served.", fresh, "source")
+        led = {role: leader is not None for role, leader in reading.leaders.items()}
+        yield _gauge("leader", "Whether the service has a leader.", led, "service")
+        changes = reading.leader_changes
+        yield _counter("leader_changes", "Changes of leader that were seen.", changes, "service")
+        used = {store: use.used for store, use in stores.items()}
+        yield _gauge("store_used_bytes", "What the store holds.", used, "store")
+        limits = {store: use.total for store, use in stores.items()}
+        yield _gauge("store_limit_bytes", "What the store can hold.", limits, "store")
+        if self._alerts:
+            active = [alert.kind for alert in self._alerts.active]
+            counts = {kind: active.count(kind) for kind in AlertKind}
+            yield _gauge("alerts", "Alerts that stand.", counts, "kind")
+        if reading.census:
+            yield from _of_the_scheduler(reading.census)
+        if reading.network:
+            yield from _of_the_network(reading.network)
+
+
+def _of_the_scheduler(census: Census) -> Iterator[Metric]:
+    figures = census.figures
+    yield _gauge("nodes", "Nodes.", figures.nodes, "state")
+    yield _gauge("jobs", "Jobs that are kept.", figures.jobs, "state")
+    tasks = {"queued": figures.tasks_queued, "running": figures.tasks_running}
+    yield _gauge("tasks", "Tasks that wait, and those that have a node.", tasks, "state")
+    yield _gauge("misfit_jobs", "Jobs that fit no node in service.", {(): census.misfits.count})
+    offered = {name: use.total for name, use in figures.resources.items()}
+    yield _gauge("resource_offered", "By the nodes that take work.", offered, "resource")
+    used = {name: use.used for name, use in figures.resources.items()}
+    yield _gauge("resource_used", "Reserved on the nodes that take work.", used, "resource")
+    longest = {(): figures.longest_wait_s}
+    yield _gauge("longest_wait_seconds", "Of the ready jobs that have not started.", longest)
+    yield _counter("attempts", "Attempts that have ended.", census.attempts, "outcome")
+    yield _counter("requeues", "Tasks that were queued again.", census.requeues, "cause")
+    yield _histogram("queue_wait", "From a job's being ready to its first node.", census.queue_wait)
+    yield _histogram("scheduling", "To take in, place and store one batch.", census.rounds)
+    yield _histogram("start_delay", "From placing a task to its start.", census.start_delay)
+
+
+def _of_the_network(network: Network) -> Iterator[Metric]:
+    about = "Round trips of the probed pairs, within and between clusters."
+    yield _gauge("rtt_seconds", about, network.rtt_s, "scope", "statistic")
+    pairs = {"working": network.working_pairs, "unreachable": len(network.broken)}
+    yield _gauge("probed_pairs", "Pairs of hosts that probe each other.", pairs, "state")
+    yield _gauge("host_clusters", "Natural clusters of hosts.", {(): network.clusters})
+
+
+def _gauge(name: str, about: str, values: Mapping[Any, float], *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"volery_{name}", about, labels=labels), values)
+
+
+def _counter(name: str, about: str, values: Mapping[Any, float], *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"volery_{name}", about, labels=labels), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any, float]) -> Metric:
+    for key, value in values.items():
+        family.add_metric(key if isinstance(key, tuple) else [str(key)], float(value))
+    return family
+
+
+def _histogram(name: str, about: str, histogram: Histogram) -> Metric:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"volery_{name}_seconds", about, buckets, histogram.total)

@@ -1,0 +1,97 @@
+"""The monitor's shell. Every instance takes readings; only the leader alerts and answers."""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+
+import structlog
+
+from volery import subjects
+from volery.bus import Bus
+from volery.overview import AlertKind, Alerts, AskOverview, ListAlerts, Overview
+from volery.runtime import clock, vitals
+from volery.runtime.leadership import Leadership
+from volery.runtime.requests import answering, listening
+from volery_services.dashboard.monitor import metrics
+from volery_services.dashboard.monitor.alarms import DELAYS, Alarms, Delays
+from volery_services.dashboard.monitor.history import Chronicle
+from volery_services.dashboard.monitor.sources import Sources
+
+log = structlog.get_logger()
+
+_ANNOUNCED = subjects.internal("alerts")
+_ALERTS_FRESH_S = 5.0
+
+
+class Monitor:
+    def __init__(
+        self, bus: Bus, every_s: float = 1.0, delays: Mapping[AlertKind, Delays] = DELAYS
+    ) -> None:
+        self._bus = bus
+        self._every_s = every_s
+        self._sources = Sources(bus, every_s)
+        self._alarms = Alarms(delays)
+        self._alerts_at = -math.inf
+        self._chronicle = Chronicle()
+        self._leadership: Leadership | None = None
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        bus = self._bus
+        async with (
+            listening(bus, _ANNOUNCED, Alerts, self._on_announced),
+            answering(bus, subjects.api("*", "overview"), AskOverview, self._overview),
+            answering(bus, subjects.api("*", "alerts"), ListAlerts, self._alerts),
+            asyncio.TaskGroup() as group,
+        ):
+            group.create_task(self._sources.run())
+            # Not vital: when JetStream is away, the page is what people come to look at.
+            async with Leadership.campaign(bus, "dashboard", is_vital=False) as self._leadership:
+                while True:
+                    vitals.beat("monitor")
+                    await self._turn()
+                    await asyncio.sleep(self._every_s)
+
+    def metrics(self) -> bytes:
+        are_fresh = clock.now() - self._alerts_at < _ALERTS_FRESH_S
+        return metrics.render(self._sources.read(), self._alarms.alerts if are_fresh else None)
+
+    @property
+    def _leads(self) -> bool:
+        return bool(self._leadership and self._leadership.holds and self._bus.is_connected)
+
+    async def _turn(self) -> None:
+        reading, at = self._sources.read(), time.time()
+        self._chronicle.add(reading.figures, at)
+        if not self._leads:
+            return
+        events = self._alarms.step(reading, now := clock.now(), at)
+        self._alerts_at = now
+        # Standbys hear first, so that a successor never repeats an event.
+        await self._bus.publish(_ANNOUNCED, self._alarms.alerts)
+        for event in events:
+            tell = log.warning if event.state == "raised" else log.info
+            tell(f"alert {event.state}", kind=str(event.alert.kind), summary=event.alert.summary)
+            await self._bus.publish(event.subject, event)
+
+    async def _on_announced(self, _subject: str, alerts: Alerts) -> None:
+        if not self._leads:
+            self._alarms.adopt(alerts)
+            self._alerts_at = clock.now()
+
+    async def _alerts(self, _subject: str, _request: ListAlerts) -> Alerts | None:
+        return self._alarms.alerts if self._leads else None
+
+    async def _overview(self, _subject: str, request: AskOverview) -> Overview | None:
+        if not self._leads:
+            return None
+        reading = self._sources.read()
+        return Overview(
+            at=time.time(),
+            figures=reading.figures,
+            leaders=dict(reading.leaders),
+            stores=dict(reading.stores),
+            alerts=self._alarms.alerts.active,
+            history=self._chronicle.over(request.span_s),
+        )
