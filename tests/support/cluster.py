@@ -13,7 +13,7 @@ from tests.support import processes
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 from volery import Client, subjects
-from volery.home import CLIENT_CREDENTIAL, Credential
+from volery.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, Credential
 from volery_services.bus.server import configure
 
 VOLERY = [sys.executable, "-m", "volery_services"]
@@ -141,6 +141,8 @@ class Cluster:
     def start_node(self, name, *flags, cpus=1, host=None, env=None, prefix=()):
         """Start an agent without waiting for it to join."""
         flags = ("--name", name, "--host", host or name, "--cpus", cpus, *flags)
+        if (own := self._credentials("node", name)).exists():
+            env = {"VOLERY_CREDENTIALS": str(own)} | (env or {})
         return self.start(name, "serve", "agent", *flags, env=env, prefix=prefix)
 
     def start_nodes(self, *names, flags=(), **options):
@@ -148,6 +150,27 @@ class Cluster:
             self.start_node(name, *flags, **options)
         for name in names:
             self[name].wait_for_log("joined")
+
+    def add_user(self, name, *flags):
+        """`volery user add`, which needs a scheduler. Returns the credential's file."""
+        return self._admit("user", name, flags, CLIENT_CREDENTIAL)
+
+    def add_node(self, name, *flags):
+        """`volery node add`. `start_node(name)` then uses that credential, not the shared one."""
+        return self._admit("node", name, flags, AGENT_CREDENTIAL)
+
+    def as_user(self, name):
+        """The `env` under which a command runs as an added user."""
+        return {"VOLERY_CREDENTIALS": str(self._credentials("user", name))}
+
+    def _credentials(self, kind, name):
+        return self.folder / f"{kind}s" / subjects.token(name)
+
+    def _admit(self, kind, name, flags, file):
+        (folder := self._credentials(kind, name)).mkdir(parents=True, exist_ok=True)
+        done = self.cli(kind, "add", name, *flags, "--out", folder / file)
+        assert done.returncode == 0, done.stderr.decode()
+        return folder / file
 
     def node_processes(self, name):
         """The node's agent, its keepers and their tasks, even if they have lost their parent."""

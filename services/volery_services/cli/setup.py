@@ -1,8 +1,7 @@
 """The commands that fill a home with credentials."""
 
+import asyncio
 import os
-import stat
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 from volery import subjects
+from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import (
     AGENT_CREDENTIAL,
@@ -20,6 +20,7 @@ from volery.home import (
     find_home,
 )
 from volery_services.cli.flags import named_as_flags
+from volery_services.cli.handover import print_credential
 from volery_services.cli.terminal import say
 
 app = typer.Typer()
@@ -157,21 +158,11 @@ def follow(
     until_stopped(sidecar.run(find_home(), server, accounts, reload, once=once))
 
 
-def print_credential(secret: Credential) -> None:
-    if stat.S_ISREG((status := os.fstat(1)).st_mode) and status.st_uid == os.getuid():
-        os.fchmod(1, 0o600)  # The shell has made the file as readable as any other.
-    print(secret.as_json(), file=sys.stdout, flush=True)
-
-
 def _is_shared(path: Path) -> bool:
     return path.exists() and not Credential.read(path).node
 
 
 def _try(given: Credential) -> None:
-    import asyncio
-
-    from volery.bus import Bus
-
     async def log_in() -> None:
         bus = await Bus.connect(given.at(os.environ.get("VOLERY_URL"), "$VOLERY_URL"))
         await bus.close()

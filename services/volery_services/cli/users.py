@@ -1,5 +1,228 @@
 """The commands that add and revoke users and nodes."""
 
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
 import typer
 
+from volery import subjects
+from volery.blocking import Client
+from volery.connection import Connection
+from volery.directory import Limits, Member
+from volery.errors import VoleryError
+from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
+from volery_services.cli.flags import named_as_flags, pairs
+from volery_services.cli.handover import Handover
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from volery.administration import Administration
+
 app = typer.Typer()
+app.add_typer(user := typer.Typer(help="Who may send jobs.", no_args_is_help=True), name="user")
+app.add_typer(node := typer.Typer(help="Which nodes may join.", no_args_is_help=True), name="node")
+
+T = TypeVar("T")
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Account = Annotated[
+    str | None, typer.Option(metavar="NAME|UID[:GID]", help="The Unix account of their jobs.")
+]
+Limit = Annotated[
+    list[str] | None,
+    typer.Option(metavar="K=V", help=f"One of {', '.join(Limits.model_fields)}. Repeatable."),
+]
+Url = Annotated[str | None, typer.Option(help="The bus's address for them. Default: yours.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE|DIR", help="Write it there, or as NAME.json in a folder."),
+]
+Unlisted = Annotated[
+    bool, typer.Option("--unlisted", help="Even if the log has lost the name, as in a restore.")
+]
+
+_PATIENCE_S = 20
+_FLAGS = ("account", "host")
+
+
+@app.command()
+def whoami(as_json: JsonFlag = False) -> None:
+    """Your name on the cluster, and your limits."""
+    with Client() as client:
+        me = client.whoami()
+    if as_json:
+        print_json(me)
+    else:
+        row = (me.name, _role(me.admin), me.account or "-", _spelt(me.limits))
+        print_table(("NAME", "ROLE", "ACCOUNT", "LIMITS"), [row])
+
+
+@user.command("add")
+def add_user(
+    name: Name,
+    admin: Annotated[bool, typer.Option("--admin", help="May do anything.")] = False,
+    account: Account = None,
+    limit: Limit = None,
+    inherit: Annotated[
+        bool, typer.Option("--inherit", help="Take over the jobs kept under this name.")
+    ] = False,
+    url: Url = None,
+    out: Out = None,
+) -> None:
+    """Let a user in, and print the credential for their `volery connect`."""
+    fields = {"admin": admin, "account": account, "limits": _limits(limit), "inherit": inherit}
+    _admit({name: name}, url, out, lambda a, name, hashed: a.add_user(name, hashed, **fields))
+
+
+@user.command("set")
+def set_user(
+    name: Name,
+    admin: Annotated[bool | None, typer.Option(help="May do anything.")] = None,
+    account: Account = None,
+    limit: Limit = None,
+    new_password: Annotated[
+        bool, typer.Option("--new-password", help="Print a new credential, and end the old one.")
+    ] = False,
+    url: Url = None,
+    out: Out = None,
+) -> None:
+    """Change a user. `--limit K=default` and `--account default` undo a choice."""
+    changes: dict[str, object] = {"limits": _limits(limit)}
+    if admin is not None:
+        changes["admin"] = admin
+    if account is not None:
+        changes["account"] = None if account == "default" else account
+    if new_password:
+        _admit(
+            {name: name},
+            url,
+            out,
+            lambda a, name, hashed: a.set_user(name, password_hash=hashed, **changes),
+        )
+    elif url or out:
+        raise VoleryError("invalid", f"--{'url' if url else 'out'} needs --new-password")
+    else:
+        _print_users([_as_admin(lambda a: a.set_user(name, **changes))])
+
+
+@user.command()
+def defaults(limit: Limit = None, as_json: JsonFlag = False) -> None:
+    """Show or change the limits of users who have none of their own. `K=none` lifts one."""
+    limits = _as_admin(lambda a: a.set_defaults(_limits(limit)) if limit else a.defaults())
+    if as_json:
+        print_json(limits)
+    else:
+        print(_spelt(limits))
+
+
+@user.command("revoke")
+def revoke_user(name: Name, unlisted: Unlisted = False) -> None:
+    """Disconnect a user for good, and cancel their jobs."""
+    _as_admin(lambda a: a.revoke_user(name, unlisted=unlisted))
+    say(f"user {name} is revoked")
+
+
+@user.command("list")
+def list_users(as_json: JsonFlag = False) -> None:
+    """The users, with their own limits."""
+    members = _as_admin(lambda a: a.members("user"))
+    if as_json:
+        print_json(members)
+    else:
+        _print_users(members)
+
+
+@node.command("add")
+def add_nodes(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...")],
+    host: Annotated[str | None, typer.Option(help="Needed for several nodes on one host.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Give a node a new password, and end the old one.")
+    ] = False,
+    url: Url = None,
+    out: Out = None,
+) -> None:
+    """Let nodes in, and print the file for each one's `volery join`."""
+    logins = {name: subjects.login_of_node(name) for name in names}
+    _admit(logins, url, out, lambda a, n, hashed: a.add_node(n, hashed, host=host, replace=replace))
+
+
+@node.command("revoke")
+def revoke_node(name: Name, unlisted: Unlisted = False) -> None:
+    """Disconnect a node for good. Its work moves as a failed node's does."""
+    _as_admin(lambda a: a.revoke_node(name, unlisted=unlisted))
+    say(f"node {name} is revoked")
+
+
+@node.command("list")
+def list_nodes(as_json: JsonFlag = False) -> None:
+    """The nodes that have a credential of their own. `volery nodes` shows those that run."""
+    members = _as_admin(lambda a: a.members("node"))
+    if as_json:
+        print_json(members)
+    else:
+        rows = ((m.name, m.host or "-", "revoked" if m.revoked_at else "live") for m in members)
+        print_table(("NAME", "HOST", "CREDENTIAL"), rows)
+
+
+def _admit(
+    logins: Mapping[str, str],
+    url: str | None,
+    out: Path | None,
+    record: Callable[["Administration", str, str], Awaitable[Member]],
+) -> None:
+    """Give each name a new password. The scheduler gets only its hash."""
+    from volery_services.bus.passwords import hashed, new_password
+
+    handover = Handover(_own_credential(), url, out, count=len(logins))
+
+    async def work(administration: "Administration") -> None:
+        for name, login in logins.items():
+            password = new_password()
+            await record(administration, name, hashed(password))
+            handover.give(name, login, password)
+        await handover.wait_until_admitted()
+
+    _as_admin(work)
+
+
+def _own_credential() -> Credential:
+    return Credential.load(credential_file(CLIENT_CREDENTIAL))
+
+
+def _as_admin(work: Callable[["Administration"], Awaitable[T]]) -> T:
+    from volery.administration import Administration
+
+    async def connected() -> T:
+        async with contextlib.AsyncExitStack() as stack:
+            connection = Connection(_own_credential(), _PATIENCE_S)
+            stack.push_async_callback(connection.close)
+            return await work(Administration(connection))
+
+    with named_as_flags(_FLAGS):
+        return asyncio.run(connected())
+
+
+def _limits(given: list[str] | None) -> dict[str, str | None]:
+    limits = pairs("--limit", given).items()
+    return {k.replace("-", "_"): None if v in ("default", "none") else v for k, v in limits}
+
+
+def _spelt(limits: Limits) -> str:
+    values = limits.model_dump(mode="json", exclude_none=True)
+    return " ".join(f"{name}={str(v).removesuffix('.0')}" for name, v in values.items()) or "-"
+
+
+def _role(is_admin: bool) -> str:
+    return "admin" if is_admin else "user"
+
+
+def _print_users(members: list[Member]) -> None:
+    rows = (
+        (m.name, "revoked" if m.revoked_at else _role(m.admin), m.account or "-", _spelt(m.limits))
+        for m in members
+    )
+    print_table(("NAME", "ROLE", "ACCOUNT", "LIMITS"), rows)
