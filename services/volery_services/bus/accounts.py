@@ -2,7 +2,8 @@
 
 Services and JetStream live in one account. Users and agents live in the other, and reach the
 first only through service imports, where the server swaps each reply subject for a private one.
-Within a single account a chosen reply subject could aim a service's answer at the log.
+Within a single account a chosen reply subject could aim a service's answer at the log. It can
+still aim one at another client, which `subjects.NOTICE_MARK` guards against.
 """
 
 from collections.abc import Mapping

@@ -212,8 +212,8 @@ def _limits(given: list[str] | None) -> dict[str, str | None]:
 
 
 def _spelt(limits: Limits) -> str:
-    values = limits.model_dump(mode="json", exclude_none=True)
-    return " ".join(f"{name}={str(v).removesuffix('.0')}" for name, v in values.items()) or "-"
+    values = ((name, str(value).removesuffix(".0")) for name, value in limits if value is not None)
+    return " ".join(f"{name}={value}" for name, value in values) or "-"
 
 
 def _role(is_admin: bool) -> str:
