@@ -1,0 +1,98 @@
+{{- $nats := .Values.nats }}
+{{- if not $nats.existingUrl }}
+{{- $credentials := .Values.agent.sharedCredential | ternary (list "service" "admin" "agent") (list "service" "admin") }}
+{{- $part := dict "root" . "name" "nats" "values" $nats "credentials" $credentials "claimsHome" true }}
+{{- $sidecar := merge (dict "resources" $nats.sidecarResources) $part }}
+{{- $name := include "volery.name" $part }}
+{{- $number := "$((${HOSTNAME##*-} + 1))" }}
+
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- if not (has (int .spec.replicas) (list 0 (int $nats.replicas))) }}
+{{- fail (printf "nats.replicas: this release has %v; to change that, back it up and restore it into a new one" .spec.replicas) }}
+{{- end }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+{{ include "volery.metadata" $part }}
+spec:
+  replicas: {{ int $nats.replicas }}
+  serviceName: {{ $name }}-pods
+  podManagementPolicy: Parallel  {{- /* One server of three is not ready without a second. */}}
+  volumeClaimTemplates:
+    - metadata: {name: home}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ quote $nats.storage.size }}}}
+        {{- with $nats.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- include "volery.pods" $part | nindent 2 }}
+      initContainers:
+        - name: configure
+          {{- include "volery.beside-nats" $sidecar | nindent 10 }}
+          args:
+            - init
+            {{- range include "volery.servers" . | fromYamlArray }}
+            - --advertise={{ . }}
+            {{- end }}
+            - --monitor=0.0.0.0:8222
+            - --cert=/etc/volery-tls/tls.crt
+            - --key=/etc/volery-tls/tls.key
+            - --ca=/etc/volery-tls/ca.crt
+            - --{{ if not .Values.agent.sharedCredential }}no-{{ end }}shared-agent
+            {{- if .Values.existingSecrets.storeKey }}
+            - --store-key=/etc/volery-store/store.key
+            {{- end }}
+      containers:
+        - name: nats
+          {{- include "volery.container" (merge (dict "image" $nats.image) $part) | nindent 10 }}
+          command: [sh, -c, {{ printf "exec sh /var/lib/volery/bus/server-%s.sh" $number | quote }}]
+          ports: [{name: nats, containerPort: 4747}]
+          # Only the first asks whether the streams have caught up, which paces a rolling upgrade.
+          startupProbe: {httpGet: {path: /healthz, port: 8222}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
+          readinessProbe: {httpGet: {path: "/healthz?js-server-only=true", port: 8222}, periodSeconds: 3, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /varz, port: 8222}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          volumeMounts:
+            - {name: home, mountPath: /var/lib/volery}
+            - {name: store-key, mountPath: /etc/volery-store, readOnly: true}
+        # It rewrites the server's configuration when users, credentials or the certificate change.
+        - name: follower
+          {{- include "volery.beside-nats" $sidecar | nindent 10 }}
+          command: [sh, -c, {{ printf "exec volery follow --server %s" $number | quote }}]
+      volumes:
+        {{- include "volery.volumes" $part | nindent 8 }}
+        - name: tls
+          secret:
+            secretName: {{ include "volery.secret" (dict "root" . "name" "tls") | quote }}
+            defaultMode: 0400
+            items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}, {key: ca.crt, path: ca.crt}]
+        - name: store-key
+          {{- with .Values.existingSecrets.storeKey }}
+          secret: {secretName: {{ quote . }}, defaultMode: 0400, items: [{key: store.key, path: store.key}]}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+---
+apiVersion: v1
+kind: Service
+{{ include "volery.metadata" (merge (dict "suffix" "-pods") $part) }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  {{- /* Servers must find each other to become ready. */}}
+  selector:
+    {{- include "volery.selector" $part | nindent 4 }}
+---
+{{ include "volery.service" (merge (dict "service" $nats.service) $part) }}
+---
+{{ include "volery.budget" $part }}
+{{- end }}
+
+{{- define "volery.beside-nats" -}}
+{{ include "volery.container" . }}
+env:
+  {{- include "volery.env" . | nindent 2 }}
+volumeMounts:
+  {{- include "volery.mounts" . | nindent 2 }}
+  - {name: tls, mountPath: /etc/volery-tls, readOnly: true}
+  - {name: store-key, mountPath: /etc/volery-store, readOnly: true}
+{{- end }}

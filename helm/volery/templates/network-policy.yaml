@@ -1,0 +1,36 @@
+{{- $policy := .Values.networkPolicy }}
+{{- if $policy.enabled }}
+{{- $pods := dict }}
+{{- range list "" "nats" "agent" "dashboard" }}
+{{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" (include "volery.selector" (dict "root" $ "name" .) | fromYaml))) }}
+{{- end }}
+
+{{- range $list, $service := dict "busFrom" .Values.nats.service "dashboardFrom" .Values.dashboard.service }}
+{{- if and (ne $service.type "ClusterIP") (not (get $policy $list)) }}
+{{- fail (printf "networkPolicy.%s: say who may reach the %s Service, such as [{ipBlock: {cidr: 10.0.0.0/8}}]" $list $service.type) }}
+{{- end }}
+{{- end }}
+
+{{- /* The first selects all the release's pods and admits nobody. The others add to it. */}}
+{{- $rules := dict "" list }}
+{{- $_ := set $rules "nats" (list
+  (dict "ports" (list (dict "port" 4747)) "from" (append $policy.busFrom (get $pods "")))
+  (dict "ports" (list (dict "port" 4750)) "from" (list $pods.nats))
+) }}
+{{- /* Probes, gangs and services listen on ports of their own choosing. */}}
+{{- $_ := set $rules "agent" (list (dict "from" (append $policy.agentsFrom $pods.agent))) }}
+{{- with $policy.dashboardFrom }}
+{{- $_ := set $rules "dashboard" (list (dict "ports" (list (dict "port" 4780)) "from" .)) }}
+{{- end }}
+
+{{- range $name, $ingress := $rules }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "volery.metadata" (dict "root" $ "name" ($name | default "closed")) }}
+spec:
+  {{- get $pods $name | toYaml | nindent 2 }}
+  policyTypes: [Ingress]
+  ingress: {{ toJson $ingress }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,33 @@
+{{- range $name, $own := omit .Values.services "defaults" }}
+{{- $values := mergeOverwrite (deepCopy $.Values.services.defaults) $own }}
+{{- $part := dict "root" $ "name" $name "values" $values "settings" $.Values.settings "credentials" (list "service") }}
+---
+apiVersion: apps/v1
+kind: Deployment
+{{ include "volery.metadata" $part }}
+spec:
+  replicas: {{ int $values.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- include "volery.pods" $part | nindent 2 }}
+      containers:
+        - name: {{ $name }}
+          {{- include "volery.container" $part | nindent 10 }}
+          {{- include "volery.probes" . | nindent 10 }}
+          {{- if eq $name "dashboard" }}
+          args: [serve, dashboard, "--dashboard=0.0.0.0:4780", {{ print "--dashboard-url=" $.Values.dashboard.url | quote }}]
+          ports: [{name: dashboard, containerPort: 4780}]
+          {{- else }}
+          args: [serve, {{ $name }}]
+          {{- end }}
+          env:
+            {{- include "volery.env" $part | nindent 12 }}
+          volumeMounts:
+            {{- include "volery.mounts" . | nindent 12 }}
+      volumes:
+        {{- include "volery.volumes" $part | nindent 8 }}
+---
+{{ include "volery.budget" $part }}
+{{- end }}
+---
+{{ include "volery.service" (dict "root" . "name" "dashboard" "service" .Values.dashboard.service) }}
