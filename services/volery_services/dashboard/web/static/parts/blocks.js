@@ -1,0 +1,97 @@
+// The pieces that every view is built from.
+
+import { h } from "../core/dom.js";
+import { count, percent, sentence } from "../core/format.js";
+import { isPassing } from "../core/live.js";
+import { adjust, link, varied } from "../core/place.js";
+import { icon } from "./states.js";
+
+export function card(title, ...content) {
+  const [heading, ...extras] = [title].flat();
+  return h("section.card", { key: heading }, h("header", h("h2", heading), extras), content);
+}
+
+export function empty(title, ...advice) {
+  return h("div.empty", h("strong", title), h("p", advice));
+}
+
+/** What stands in for a feed that has no value. */
+export function pending({ error }, service) {
+  if (!error) return h("div.empty.loading", "Loading…");
+  if (error.code === "unavailable") {
+    const advice = ["This fills in by itself once ", h("code", `volery serve ${service}`), " runs."];
+    return empty(`The ${service} service does not answer`, advice);
+  }
+  return empty(sentence(error.message), isPassing(error) && "Trying again.");
+}
+
+/** `columns` are `[heading, cell, class]`. */
+export function table(label, columns, rows, keyOf) {
+  const head = ([heading, , kind]) => h("th", { key: heading, scope: "col", class: kind }, heading);
+  const row = (item) =>
+    h(
+      "tr",
+      { key: keyOf(item) },
+      columns.map(([heading, cell, kind]) => h("td", { key: heading, class: kind }, cell(item))),
+    );
+  const body = h("tbody", rows.map(row));
+  return h("table", { "aria-label": label }, h("thead", h("tr", columns.map(head))), body);
+}
+
+/** Pairs of a term and its value. One with no value is left out. */
+export function facts(...pairs) {
+  const given = pairs.filter(([, value]) => value != null && value !== false);
+  return h("dl.facts", given.map(([term, value]) => h("div", { key: term }, h("dt", term), h("dd", value))));
+}
+
+export function meter(used, total, write = count) {
+  const fill = h("i", { style: { width: `${Math.min((100 * used) / total, 100)}%` } });
+  return h(
+    "div.meter",
+    { title: percent(used, total) },
+    h("span", write(used), h("span.faint", ` of ${write(total)}`)),
+    h("div.track", fill),
+  );
+}
+
+export function searchBox(label, text, name = "search") {
+  const oninput = (event) => adjust({ [name]: event.target.value, cursor: null });
+  const props = { type: "search", "aria-label": label, placeholder: label, maxlength: 200 };
+  return h("input", { ...props, value: text ?? "", spellcheck: "false", oninput });
+}
+
+/** A link that is one of several choices. */
+export function chip(changes, isChosen, ...content) {
+  const href = varied({ ...changes, cursor: null });
+  return h("a.chip", { key: JSON.stringify(changes), href, "aria-current": isChosen && "true" }, content);
+}
+
+export function stateChips(states, chosen, counts) {
+  const isWorthAChip = (state) => !counts || counts[state] || state === chosen;
+  const one = (state) =>
+    chip({ state }, state === chosen, icon(state), state, counts && h("b", count(counts[state] ?? 0)));
+  const all = chip({ state: null }, !chosen, "all");
+  return h("nav.chips", { "aria-label": "State" }, all, states.filter(isWorthAChip).map(one));
+}
+
+export function pager(cursor, next, [firstWords, nextWords]) {
+  const toTop = () => scrollTo(0, 0);
+  const step = (to, words) =>
+    h("a.button", { key: words, href: varied({ cursor: to }), onclick: toTop }, words);
+  const steps = [cursor != null && step(null, firstWords), next != null && step(next, nextWords)];
+  return steps.some(Boolean) && h("nav.pager", { "aria-label": "Pages" }, steps);
+}
+
+export function jobLink({ id, name }) {
+  return h("a.named", { href: link("jobs", id) }, h("span.id", id), " ", h("bdi", name ?? "no longer kept"));
+}
+
+export function nodeLink(name) {
+  return h("a", { key: name, href: link("nodes", name) }, h("bdi", name));
+}
+
+/** The first few of `total` things, with commas. */
+export function several(shown, total = shown.length) {
+  const more = total > shown.length && ` and ${count(total - shown.length)} more`;
+  return [shown.map((thing, number) => [number > 0 && ", ", thing]), more];
+}

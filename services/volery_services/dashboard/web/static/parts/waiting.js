@@ -1,0 +1,44 @@
+// Why a job waits: what each node lacks, who goes first, and when it should start.
+
+import { h } from "../core/dom.js";
+import { clock, count, now, rough, sentence, some, sum } from "../core/format.js";
+import { watch } from "../core/live.js";
+import { card, jobLink, nodeLink, several } from "./blocks.js";
+
+const NOT_FOR_ROOM = "it is not waiting for room";
+const CAUSES_SHOWN = 8;
+
+export function waiting({ id, state }) {
+  const why = watch("why", { id }, { name: `why ${id}`, everyMs: 3000 }).value;
+  if (!why?.expectation || why.expectation === NOT_FOR_ROOM) return null;
+  return card(
+    state === "queued" ? "Why it waits" : "Why the rest wait",
+    h("p", outlook(why)),
+    why.nodes.length > 0 && [h("h3", "The nodes"), causes(why.nodes)],
+    why.ahead.length > 0 && [h("h3", `${some(why.jobs_ahead, "job")} ahead of it`), h("ul.rows", why.ahead.map(ahead))],
+  );
+}
+
+function outlook({ expected_start: start, expectation }) {
+  if (start == null) return [h("b", "No start can be foreseen: "), `${expectation}.`];
+  const when = start > now() + 1 ? `in ${rough(start - now())}, at ${clock(start)}` : "any moment";
+  return [h("b", `It should start ${when}`), expectation === "at once" ? "." : `: ${expectation}.`];
+}
+
+function causes(groups) {
+  const all = sum(groups.map((group) => group.count));
+  const row = ({ cause, count: nodes, names }) =>
+    h(
+      "li.cause",
+      { key: cause },
+      h("b", count(nodes)),
+      h("div.track", h("i", { style: { width: `${(100 * nodes) / all}%` } })),
+      h("span.grow", sentence(cause), h("span.faint", ": ", several(names.map(nodeLink), nodes))),
+    );
+  return h("ul.rows", groups.slice(0, CAUSES_SHOWN).map(row));
+}
+
+function ahead(job) {
+  const about = h("span.faint", `${job.user}, ${some(job.waiting, "task")} waiting`);
+  return h("li", { key: job.id }, h("span.grow", jobLink(job), " ", about), h("span.faint", job.cause));
+}

@@ -1,0 +1,58 @@
+import { h } from "../core/dom.js";
+import { sentence } from "../core/format.js";
+import { Refusal, logIn, session } from "../core/gateway.js";
+import { redraw } from "../core/live.js";
+
+const LONGEST_FILE = 1 << 20;
+
+export function login() {
+  const field = (label, props) => h("label", label, h("input", { required: true, ...props }));
+  return h(
+    "main.login",
+    h("h1.brand", h("img", { src: "icon.svg", alt: "" }), "Log in to Volery"),
+    h("p.problem", { role: "alert" }, session.farewell && `${sentence(session.farewell)}.`),
+    h("p", "The quickest way is a link from your terminal:"),
+    h("pre.command", "volery dashboard"),
+    h("label", "Or choose your credential file", h("input", { type: "file", onchange: withFile })),
+    h(
+      "form",
+      { onsubmit: withPassword },
+      field("Or give your user name", { name: "user", autocomplete: "username", autocapitalize: "none" }),
+      field("and password", { name: "password", type: "password", autocomplete: "current-password" }),
+      h("button.primary", "Log in"),
+    ),
+  );
+}
+
+function withPassword(event) {
+  event.preventDefault();
+  attempt(async () => Object.fromEntries(new FormData(event.target)));
+}
+
+function withFile({ target }) {
+  const [file] = target.files;
+  target.value = "";
+  if (file) attempt(() => read(file));
+}
+
+async function attempt(find) {
+  try {
+    const { user, password } = await find();
+    await logIn(user.trim(), password.trim());
+  } catch (refusal) {
+    session.farewell = refusal.message;
+  }
+  redraw();
+}
+
+async function read(file) {
+  try {
+    const content = new Uint8Array(await file.slice(0, LONGEST_FILE).arrayBuffer());
+    // A Windows shell redirects into UTF-16.
+    const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[content[0]] ?? "utf-8";
+    const { user, password } = JSON.parse(new TextDecoder(encoding).decode(content));
+    return { user: user.toString(), password: password.toString() };
+  } catch {
+    throw new Refusal("invalid", `the file ${file.name} is not a credential, such as client.json`);
+  }
+}
