@@ -14,7 +14,7 @@ from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 from volery import Client, subjects
 from volery.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, Credential
-from volery_services.bus.server import configure
+from volery_services.bus.setup import initialise, revise
 
 VOLERY = [sys.executable, "-m", "volery_services"]
 CONTROL_PLANE = ("scheduler", "detector", "store")
@@ -75,14 +75,15 @@ class Service:
 
 
 class Cluster:
-    def __init__(self, folder: Path, servers=1):
+    def __init__(self, folder: Path, servers=1, **plan):
+        """`plan` has any further flags of `volery init`."""
         self.folder = folder
         self.home = folder / "home"
         self.port, self._claim = claim_ports()
         self.env = {**os.environ, "VOLERY_HOME": str(self.home)}
         self.services: dict[str, Service] = {}
         self._client = None
-        configure(self.home, self.port, servers)
+        initialise(self.home, revise(self.home, port=self.port, servers=servers, **plan))
 
     def __enter__(self):
         return self

@@ -13,6 +13,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
 from volery.runtime.directory import Roll, follow
+from volery.runtime.levels import announce_disk
 from volery_services.bus.config import AccountsFile, ServerFiles
 from volery_services.bus.founders import FILES
 from volery_services.bus.register import Entry, Register
@@ -52,7 +53,9 @@ class Follower:
                 self._complain("users and nodes cannot change until the bus answers", error)
                 await asyncio.sleep(_LOOK_S)
             else:
-                async with bus:
+                async with bus, asyncio.TaskGroup() as group:
+                    if isinstance(self._target, ServerFiles):
+                        group.create_task(announce_disk(bus, self._target.store))
                     await follow(bus, self._learn)
 
     def _learn(self, roll: Roll) -> None:

@@ -95,7 +95,7 @@ class Plan(Message):
 
     @property
     def uses_tls(self) -> bool:
-        return self.leaves_loopback or self.cert is not None
+        return self.leaves_loopback or bool(self.cert or self.alias)
 
     @property
     def url(self) -> str:

@@ -115,20 +115,20 @@ def credential(url: Url = None) -> None:
 @app.command()
 def connect(file: Source, url: Url = None) -> None:
     """Use the cluster that this credential file names."""
-    home, given = find_home(), Credential.parse(file, file.name).at(url)
+    given = Credential.parse(file, file.name).at(url)
     if given.user.startswith(subjects.RESERVED_LOGINS):
         raise VoleryError("invalid", f"{file.name} is not a user's; a node's is for `volery join`")
-    if (home / SERVICE_CREDENTIAL).exists():
-        raise VoleryError("conflict", f"{home} has a cluster of its own; set another VOLERY_HOME")
+    if (own := credential_file(SERVICE_CREDENTIAL)).exists():
+        raise VoleryError("conflict", f"{own.parent} has its own cluster; set another VOLERY_HOME")
     _try(given)
-    given.write(home / CLIENT_CREDENTIAL)
+    given.write(credential_file(CLIENT_CREDENTIAL))
     say(f"connected to {given.url} as {given.user}")
 
 
 @app.command()
 def join(file: Source, url: Url = None) -> None:
     """Make this machine the node that a file from `volery node add` names."""
-    path, given = find_home() / AGENT_CREDENTIAL, Credential.parse(file, file.name).at(url)
+    path, given = credential_file(AGENT_CREDENTIAL), Credential.parse(file, file.name).at(url)
     if not given.node and given.user != subjects.AGENTS_LOGIN:
         raise VoleryError("invalid", f"{file.name} is not a node's; `volery node add` makes one")
     if path.with_name(SERVICE_CREDENTIAL).exists() and _is_shared(path):
