@@ -1,0 +1,56 @@
+"""nats-servers that a test configures for itself, and clients that have no Volery in them."""
+
+import asyncio
+import contextlib
+import subprocess
+
+import nats
+
+from tests.support.waiting import eventually
+from volery import VoleryError, tls
+from volery.bus import Bus
+from volery_services.bus.server import find_program
+
+
+@contextlib.contextmanager
+def running(command, log, env=None):
+    """A command that starts a server, from when that is ready."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+    try:
+        eventually(lambda: "Server is ready" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def own_server(folder, port, config):
+    (path := folder / f"{port}.conf").write_text(f'host: "127.0.0.1"\nport: {port}\n{config}')
+    return running([find_program(), "--config", path], path.with_suffix(".log"))
+
+
+async def bare(credential, errors=None):
+    return await nats.connect(
+        credential.url,
+        user=credential.user,
+        password=credential.password,
+        tls=tls.trusting(credential.ca) if credential.ca else None,
+        inbox_prefix=f"_INBOX_{credential.user}",
+        allow_reconnect=False,
+        error_cb=(errors or asyncio.Queue()).put,
+    )
+
+
+def refusal(credential):
+    """Why the credential does not get us in, or None if it does."""
+
+    async def log_in():
+        await (await Bus.connect(credential)).close()
+
+    try:
+        asyncio.run(log_in())
+    except VoleryError as error:
+        return error.message
+    return None
