@@ -80,7 +80,7 @@ class Cluster:
         self.folder = folder
         self.home = folder / "home"
         self.port, self._claim = claim_ports()
-        self.env = {**os.environ, "VOLERY_HOME": str(self.home)}
+        self.env = {**os.environ, "VOLERY_HOME": str(self.home), "VOLERY_RUN_AS": "agent"}
         self.services: dict[str, Service] = {}
         self._client = None
         initialise(self.home, revise(self.home, port=self.port, servers=servers, **plan))
