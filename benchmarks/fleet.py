@@ -1,0 +1,197 @@
+"""Thousands of nodes in one process, for benchmarks of the real services on a real bus.
+
+Each node is the real agent's core, so it joins, beats and reports as an agent does. Only its ranks
+and probes are pretended: `sleep S` takes S seconds, `false` fails, any other command succeeds at
+once, and round trips are read off generated racks. All nodes share one connection.
+
+    with fleet(cluster, nodes=5_000):
+        cluster.client.submit(["sleep", "60"], array="1-1000000")
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import secrets
+import typing
+from collections.abc import Iterator
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+import psutil
+import uvloop
+from nats.aio.msg import Msg
+
+from benchmarks.topology_networks import racks
+from tests.support.cluster import Cluster
+from tests.support.waiting import eventually
+from volery import limits, protocol, subjects
+from volery.bus import Bus
+from volery.home import AGENT_CREDENTIAL, Credential
+from volery.protocol import Cause, Profile, RankEnd, RankReady, RankStart
+from volery.runtime import clock
+from volery.topology import messages
+from volery.topology.messages import ProbePlan, Sample
+from volery.wire import Message, decode
+from volery_services.agent.core import Agent
+from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Stop
+from volery_services.agent.holding import is_gang
+
+_KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
+_JOINING_AT_ONCE = 100
+_JOIN_PATIENCE_S = 600
+
+
+@contextlib.contextmanager
+def fleet(
+    cluster: Cluster, nodes: int, cpus: int = 8, probes: bool = True
+) -> Iterator[psutil.Process]:
+    """Enter once all have joined. They are `n0000` and so on, each a host of its own."""
+    spawn = multiprocessing.get_context("spawn")
+    joined = spawn.Event()
+    process = spawn.Process(target=_main, args=(cluster.home, nodes, cpus, probes, joined))
+    process.start()
+    try:
+        eventually(lambda: joined.is_set() or not process.is_alive(), _JOIN_PATIENCE_S)
+        assert joined.is_set(), "the fleet's process has died"
+        yield psutil.Process(process.pid)
+    finally:
+        process.kill()
+        process.join()
+
+
+class _Node:
+    def __init__(self, name: str, profile: Profile, outbox: asyncio.Queue) -> None:
+        self.name, self.profile = name, profile
+        self.core = Agent(secrets.token_hex(8), secrets.token_hex(8), profile)
+        self.plan: ProbePlan | None = None
+        self._outbox = outbox
+        self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._due_at = 0.0
+        self._exits: dict[str, asyncio.TimerHandle] = {}
+
+    def send(self, kind: str, message: Message) -> None:
+        self._outbox.put_nowait((subjects.from_node(self.name, kind), message))
+
+    def step(self) -> None:
+        while effects := self.core.flush(now := clock.now()):
+            for effect in effects:
+                self._perform(effect, now)
+        if (due_at := self.core.next_deadline) != self._due_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._due_at = due_at
+            self._alarm = self._loop.call_later(due_at - now + 0.002, self._wake)
+
+    def _wake(self) -> None:
+        self._due_at = 0.0
+        self.step()
+
+    def _perform(self, effect: Effect, now: float) -> None:
+        match effect:
+            case protocol.Signal():
+                self.send(effect.kind, effect)
+            case Prepare(assignment, brief):
+                ready = RankReady(port=1, master_port=2) if is_gang(brief.spec) else None
+                self.core.on_prepared(assignment.key, ready, now)
+            case Launch(assignment, brief):
+                program, *arguments = brief.spec.command or ("true",)
+                seconds = float(arguments[0]) if program == "sleep" else 0
+                end = RankEnd(cause=Cause.EXIT, exit_code=int(program == "false"))
+                self.core.on_started(key := assignment.key, RankStart(), now)
+                self._exits[key] = self._loop.call_later(seconds, self._exit, key, end)
+            case Stop(key, cause):
+                self._kill(key)
+                self.core.on_ended(key, RankEnd(cause=cause), now)
+            case Discard(key):
+                self._kill(key)
+                self.core.on_gone(key, now)
+
+    def _exit(self, key: str, end: RankEnd) -> None:
+        del self._exits[key]
+        self.core.on_ended(key, end, clock.now())
+        self.step()
+
+    def _kill(self, key: str) -> None:
+        if timer := self._exits.pop(key, None):
+            timer.cancel()
+
+
+class _Fleet:
+    def __init__(self, bus: Bus, count: int, cpus: int) -> None:
+        self._bus = bus
+        self._outbox = asyncio.Queue[tuple[str, Message]]()
+        self._matrix, rack_of = racks(count)
+        self._nodes: dict[str, _Node] = {}
+        # Names and addresses run on from rack to rack, as they mostly do.
+        self._rows = {f"n{number:04}": row for number, row in enumerate(rack_of.argsort())}
+        for number, name in enumerate(self._rows):
+            profile = Profile(
+                host=name,
+                address=f"10.0.{number // 256}.{number % 256}",
+                millicpus=1000 * cpus,
+                memory_bytes=4 * limits.GIB * cpus,
+            )
+            self._nodes[name] = _Node(name, profile, self._outbox)
+
+    async def receive(self, raw: Msg) -> None:
+        if node := self._nodes.get(subjects.node_of(raw.subject)):
+            if (kind := subjects.kind_of(raw.subject)) == messages.PROBE_PLAN:
+                node.plan = decode(ProbePlan, raw.data)
+            else:
+                node.core.receive(decode(_KINDS[kind], raw.data), clock.now())
+                node.step()
+
+    async def send(self) -> None:
+        while True:
+            await self._bus.publish(*await self._outbox.get())
+
+    async def join(self) -> None:
+        joining: list[_Node] = []
+        for node in self._nodes.values():
+            node.step()
+            joining.append(node)
+            joining = await _until_fewer(joining, _JOINING_AT_ONCE)
+        await _until_fewer(joining, 1)
+
+    async def probe(self) -> None:
+        """Reports are spread evenly over the period that the plans ask for."""
+        nodes, every_s = list(self._nodes.values()), messages.REPORT_EVERY_S
+        while True:
+            began_at = clock.now()
+            for number, node in enumerate(nodes, start=1):
+                node.send(messages.REPORT, self._report(node))
+                await asyncio.sleep(began_at + every_s * number / len(nodes) - clock.now())
+            every_s = nodes[0].plan.report_every_s if nodes[0].plan else every_s
+
+    def _report(self, node: _Node) -> messages.Report:
+        plan, rtts = node.plan, self._matrix[self._rows[node.name]]
+        hosts = [target.host for target in plan.targets] if plan else []
+        return messages.Report(
+            host=node.name,
+            address=node.profile.address,
+            port=1,
+            plan=plan.digest if plan else "",
+            every_s=plan.report_every_s if plan else messages.REPORT_EVERY_S,
+            samples=[Sample(host=h, rtt_us=rtts[self._rows[h]]) for h in hosts if h in self._rows],
+        )
+
+
+async def _until_fewer(joining: list[_Node], than: int) -> list[_Node]:
+    while len(joining := [node for node in joining if not node.core.session.epoch]) >= than:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    return joining
+
+
+def _main(home: Path, count: int, cpus: int, probes: bool, joined: Event) -> None:
+    async def run() -> None:
+        async with await Bus.connect(Credential.read(home / AGENT_CREDENTIAL), "fleet") as bus:
+            nodes = _Fleet(bus, count, cpus)
+            async with bus.subscribed("volery.agent.>", nodes.receive), asyncio.TaskGroup() as tasks:
+                tasks.create_task(nodes.send())
+                await nodes.join()
+                joined.set()
+                if probes:
+                    await nodes.probe()
+
+    uvloop.run(run())
