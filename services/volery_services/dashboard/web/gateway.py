@@ -32,7 +32,7 @@ VERBS = {
 
 _LOGIN_BYTES = 4 * limits.KIB
 _BODY_S = 10
-_STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "busy": 429}
+_STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "rate_limited": 429}
 
 
 def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) -> Guard:

@@ -43,7 +43,7 @@ class Lines:
         line = self._lines.setdefault(login, _Line(clock.now()))
         line.used_at = clock.now()
         if line.open_requests >= _OPEN_REQUESTS:
-            raise VoleryError("busy", "you have too many requests open; close some tabs")
+            raise VoleryError("rate_limited", "you have too many requests open; close some tabs")
         line.open_requests += 1
         try:
             bus = await self._connected(line, login)
@@ -79,6 +79,8 @@ class Lines:
         return line.bus
 
     async def _dial(self, login: Login) -> Bus:
+        if login.user.startswith(subjects.RESERVED_LOGINS):
+            raise VoleryError("denied", f"{login.user} is not a person's login")
         try:
             return await Bus.connect(self._credential_of(login), "page")
         except VoleryError as error:

@@ -12,7 +12,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from volery import subjects
 from volery.bus import Bus
-from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime.requests import answering
 from volery_services.dashboard.web.gateway import application
@@ -29,10 +28,7 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
     def credential_of(login: Login) -> Credential:
         # Not a copy of the services' own, which would take its password from its file again.
         own = bus.credential.refreshed()
-        credential = Credential(url=own.url, ca=own.ca, user=login.user, password=login.password)
-        if login.user == own.user or credential.node:
-            raise VoleryError("denied", "only people log in here")
-        return credential
+        return Credential(url=own.url, ca=own.ca, user=login.user, password=login.password)
 
     async def link(subject: str, request: AskLink) -> Link:
         login = Login(user=subjects.user_of(subject), password=request.password)

@@ -5,6 +5,7 @@ import secrets
 
 from volery.errors import VoleryError
 from volery.runtime import clock
+from volery.wire import ErrorReply, decode
 from volery_services.dashboard.web.lines import Lines
 from volery_services.dashboard.web.messages import LINK_LASTS_S, Login
 from volery_services.dashboard.web.passes import Passes
@@ -25,7 +26,7 @@ class Sessions:
     async def log_in(self, login: Login) -> str:
         """A refusal keeps its turn for a while, which bounds the pace of guesses."""
         if self._logins.locked():
-            raise VoleryError("busy", "too many logins at once; try again")
+            raise VoleryError("rate_limited", "too many logins at once; try again")
         async with self._logins:
             try:
                 await self._lines.check(login)
@@ -54,11 +55,18 @@ class Sessions:
 
     async def ask(self, login: Login, verb: str, request: bytes, timeout_s: float) -> bytes:
         try:
-            return await self._lines.ask(login, verb, request, timeout_s)
+            reply = await self._lines.ask(login, verb, request, timeout_s)
+            # The scheduler knows of a revocation before the bus does, which may never hear of it.
+            if _denial(reply) and (denial := _denial(await self._whoami(login, timeout_s))):
+                raise denial
         except VoleryError as error:
             if error.code == "denied":
                 self._sessions.prune(clock.now(), refused=login)
             raise
+        return reply
+
+    async def _whoami(self, login: Login, timeout_s: float) -> bytes:
+        return await self._lines.ask(login, "whoami", b"", timeout_s)
 
     async def keep_tidy(self) -> None:
         try:
@@ -69,6 +77,15 @@ class Sessions:
                 await self._lines.hang_up()
         finally:
             await self._lines.hang_up(idle_s=0)
+
+
+def _denial(reply: bytes) -> VoleryError | None:
+    if (
+        reply.startswith(b'{"error":')
+        and (error := decode(ErrorReply, reply).error).code == "denied"
+    ):
+        return VoleryError(error.code, error.message)
+    return None
 
 
 def _issue(passes: Passes, login: Login) -> str:

@@ -7,7 +7,7 @@ const EVERY_MS = 1000;
 const SLOWEST_MS = 5000;
 // A slow answer is a busy service, so it is asked less often.
 const REST_PER_WAIT = 8;
-const PASSING = new Set(["dashboard_away", "bus_away", "unavailable", "busy"]);
+const PASSING = new Set(["dashboard_away", "bus_away", "unavailable", "rate_limited"]);
 
 const kept = new Map();
 let draw, asked, frame;

@@ -12,7 +12,7 @@ const toast = document.getElementById("toast");
 let toastTimer;
 
 export function owns(me, job) {
-  return Boolean(me && (me.admin || me.user === job.user));
+  return Boolean(me && (me.admin || me.name === job.user));
 }
 
 export function jobButtons(me, { status, can_retry }) {

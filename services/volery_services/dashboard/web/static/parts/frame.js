@@ -48,7 +48,7 @@ export function frame({ place, me, health }, content) {
       h("span.brand", h("img", { src: "icon.svg", alt: "" }), "Volery"),
       h("nav", { "aria-label": "Views" }, Object.entries(TABS).map(tab)),
       h("a.badge.health", { href: link("overview"), class: tone(health.state) }, icon(health.state), health.words),
-      me && h("span.me", me.user, me.admin && h("span.faint", " (admin)")),
+      me && h("span.me", me.name, me.admin && h("span.faint", " (admin)")),
       themeButton(),
       h("button.quiet", { onclick: () => logOut().then(redraw) }, "Log out"),
     ),

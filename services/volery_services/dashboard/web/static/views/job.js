@@ -43,7 +43,7 @@ export function job({ subject, query, me }) {
         "div",
         standing(status),
         status.failures.length > 0 && failures(status, mayRead),
-        waitsForRoom && waiting(status),
+        waitsForRoom && mayRead && waiting(status),
         described.attempts.length > 0 && timeline(described, mayRead),
         me && (mayRead ? output(described, query) : card("Output", h("p.faint", `Only ${status.user} and admins may read it.`))),
       ),

@@ -26,14 +26,14 @@ export function jobs({ query, me, health }) {
   const feed = watch("jobs", { search, user, states: state ? [state] : [], cursor: cursor ?? heldAt, limit: PAGE });
   newest.id = feed.value?.jobs[0]?.id;
   const isFiltered = Boolean(search || user);
-  const whose = user ?? me?.user;
+  const whose = user ?? me?.name;
   return [
     h("header.between", h("h1", "Jobs"), heldAt && !cursor && h("span.faint", "New jobs are held back while you are in the list.")),
     h(
       "div.filters",
       searchBox("Search by name, id or user", query.search),
       stateChips(JOB_STATES, state, isFiltered ? null : health.figures?.jobs),
-      whose && chip({ user: user ? null : whose }, Boolean(user), whose === me?.user ? "only mine" : `only ${whose}`),
+      whose && chip({ user: user ? null : whose }, Boolean(user), whose === me?.name ? "only mine" : `only ${whose}`),
     ),
     h("section.card.flush", list(feed, isFiltered || state || cursor)),
     pager(cursor, feed.value?.cursor, ["Newest", "Older"]),
