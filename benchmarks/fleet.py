@@ -187,7 +187,10 @@ def _main(home: Path, count: int, cpus: int, probes: bool, joined: Event) -> Non
     async def run() -> None:
         async with await Bus.connect(Credential.read(home / AGENT_CREDENTIAL), "fleet") as bus:
             nodes = _Fleet(bus, count, cpus)
-            async with bus.subscribed("volery.agent.>", nodes.receive), asyncio.TaskGroup() as tasks:
+            async with (
+                bus.subscribed("volery.agent.>", nodes.receive),
+                asyncio.TaskGroup() as tasks,
+            ):
                 tasks.create_task(nodes.send())
                 await nodes.join()
                 joined.set()

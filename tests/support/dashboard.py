@@ -1,0 +1,22 @@
+"""A dashboard on a test's cluster."""
+
+from tests.support.cluster import Cluster
+
+_PORT_OFFSET = 7
+
+
+def url_of(cluster: Cluster) -> str:
+    return f"http://127.0.0.1:{cluster.port + _PORT_OFFSET}/"
+
+
+def start_dashboard(cluster: Cluster, *flags: str) -> None:
+    address = f"127.0.0.1:{cluster.port + _PORT_OFFSET}"
+    service = cluster.start("dashboard", "serve", "dashboard", "--dashboard", address, *flags)
+    service.wait_for_log("leading")
+
+
+def link_for(cluster: Cluster, user: str | None = None) -> str:
+    """What `volery dashboard` prints for an added user, or for the first admin."""
+    done = cluster.cli("dashboard", env=cluster.as_user(user) if user else None)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode().strip()
