@@ -1,20 +1,19 @@
 """A user's connection to the bus. It is made on first use, and resends through a failover."""
 
 import asyncio
-import time
 from typing import TYPE_CHECKING
 
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import Credential
+from volery.resending import Resending
 from volery.wire import M, Message
 
 if TYPE_CHECKING:
     from volery.files.link import StoreLink
 
 _FIRST_TRY_S, _LONGEST_TRY_S = 1.0, 3.0
-_RESEND_PAUSE_S = 0.2
 
 
 class Connection:
@@ -50,17 +49,14 @@ class Connection:
         """`wait_s` is how long the service may hold the request before it answers."""
         bus = self._bus or await self.open()
         subject = subjects.api(self._credential.user, verb)
-        give_up_at = time.monotonic() + (patience_s or self.patience_s)
+        resending = Resending(bus, patience_s or self.patience_s)
         try_s = _FIRST_TRY_S
         while True:
             try:
                 answer = await bus.request(subject, request, reply, wait_s + try_s)
             except VoleryError as error:
-                if error.code != "unavailable" or time.monotonic() >= give_up_at:
-                    raise
-                bus.note_silence()
+                await resending.pause_after(error)
             else:
                 bus.note_answer()
                 return answer
-            await asyncio.sleep(_RESEND_PAUSE_S)
             try_s = min(try_s + 0.1, _LONGEST_TRY_S)

@@ -14,7 +14,7 @@ RESERVED_PREFIX = "volery-"
 
 Kind = Literal["user", "node"]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-PasswordHash = Annotated[str, Field(pattern=r"^\$2[ab]\$04\$[./A-Za-z0-9]{53}$", repr=False)]
+PasswordHash = Annotated[str, Field(pattern=r"^\$2[ab]\$04\$[./A-Za-z0-9]{53}$")]
 """bcrypt. Passwords are random, and a higher cost would only let a stranger keep the bus busy."""
 Account = Annotated[
     str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_.@-]{0,63}|[0-9]{1,10}(:[0-9]{1,10})?)$")
@@ -81,7 +81,7 @@ class AddUser(Request):
     """A resend is known by its hash."""
 
     name: UserName
-    password_hash: PasswordHash
+    password_hash: PasswordHash = Field(repr=False)
     admin: bool = False
     account: Account | None = None
     limits: Limits = Limits()
@@ -93,7 +93,7 @@ class SetUser(Request):
     """Only the fields that are sent change, also within `limits`."""
 
     name: UserName
-    password_hash: PasswordHash | None = None
+    password_hash: PasswordHash | None = Field(default=None, repr=False)
     admin: bool | None = None
     account: Account | None = None
     limits: Limits = Limits()
@@ -113,7 +113,7 @@ class SetDefaults(Request):
 
 class AddNode(Request):
     node: Name
-    password_hash: PasswordHash
+    password_hash: PasswordHash = Field(repr=False)
     host: Name | None = None
     replace: bool = False
     """Give a node that exists a new password."""

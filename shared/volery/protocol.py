@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from volery.limits import CPUS
+from volery.limits import CPUS, OUTPUT_CHUNK_BYTES
 from volery.spec import Counters, DataSets, Digest, Gpus, JobSpec, Labels, Name
 from volery.status import StreamName
 from volery.timing import Grace, Timing
@@ -24,6 +24,7 @@ Count = Annotated[int, Field(ge=0, lt=1 << 48)]
 Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Status = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 Amount = Annotated[int, Field(ge=0, le=1 << 60)]
 
 
@@ -47,7 +48,7 @@ class Profile(Message):
     host: Name
     address: Name
     millicpus: Annotated[int, Field(gt=0, le=CPUS * 1000)]
-    memory_bytes: Annotated[int, Field(gt=0)]
+    memory_bytes: Annotated[Amount, Field(gt=0)]
     gpus: Gpus = 0
     disk_bytes: Amount = 0
     bandwidth: Amount = 0
@@ -106,12 +107,12 @@ class RankEnd(Message):
 
     cause: Cause
     detail: Detail = ""
-    exit_code: int | None = None
+    exit_code: Status | None = None
     """As a shell gives it: 128 plus the signal's number after a signal."""
-    signal: int | None = None
+    signal: Status | None = None
     was_paused: bool = False
     output_bytes: Count = 0
-    cpu_s: float = 0
+    cpu_s: Annotated[float, Field(ge=0, le=1e15)] = 0
     peak_memory_bytes: Count = 0
     has_results: bool = False
     entry: Annotated[str, Field(max_length=ENTRY_CHARACTERS)] | None = None
@@ -129,7 +130,7 @@ class RankReady(Message):
 
 class RankStart(Message):
     in_scratch: bool = False
-    port: int | None = None
+    port: Port | None = None
 
 
 class RankReport(Message):
@@ -192,7 +193,7 @@ class OutputChunk(Message):
     rank: Count
     stream: StreamName
     offset: Count
-    data: Blob
+    data: Annotated[Blob, Field(max_length=OUTPUT_CHUNK_BYTES)]
 
 
 # To an agent.
@@ -305,7 +306,7 @@ class Refusal(Signal):
     run: str
     reason: str
     name_in_use: bool
-    """Another agent is alive under the name. Otherwise the refusal will pass in time."""
+    """The name or the host is not this agent's to take. Otherwise the refusal passes in time."""
 
 
 class Pulse(Signal):

@@ -5,7 +5,7 @@ from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
 from volery.units import Size
-from volery_services.scheduler import dependencies, facts
+from volery_services.scheduler import allowances, dependencies, facts
 from volery_services.scheduler.jobs import size_of
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
@@ -16,13 +16,13 @@ _FORGOTTEN_PER_BATCH = 5_000
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
     if known := _known(ledger.state, user, spec):
         return known
-    Intake(ledger.state).add(spec)
+    Intake(ledger.state, user).add(spec)
     return _enter(ledger, user, spec)
 
 
 def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
     """Nothing is recorded until every job has passed. The ids are in the order of the request."""
-    intake, ids = Intake(ledger.state), [0] * len(graph.jobs)
+    intake, ids = Intake(ledger.state, user), [0] * len(graph.jobs)
     named: dict[str, int] = {}
     for place in graph.order():
         spec = graph.spec_at(place, named)
@@ -39,8 +39,9 @@ def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
 class Intake:
     """Checks the new jobs of one request, each alone and all together."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, user: str) -> None:
         self.pending: dict[int, JobSpec] = {}
+        self._user = user
         self._state = state
         self._bytes = 0
         self._followed = 0
@@ -49,6 +50,7 @@ class Intake:
         """Gives the id that the job will have."""
         state = self._state
         self._check_sizes(spec)
+        check_limits(state, self._user, spec, new_jobs=len(self.pending) + 1)
         if spec.parents:
             dependencies.check(state, spec, self.pending)
         if isinstance(spec.near, int):
@@ -72,6 +74,18 @@ class Intake:
         if self._followed > limits.FOLLOWED_TASKS:
             limit_words = f"one request may have {limits.FOLLOWED_TASKS:,} tasks times parents"
             raise VoleryError("too_large", f"after_each: {limit_words}")
+
+
+def check_limits(state: State, user: str, spec: JobSpec, new_jobs: int) -> None:
+    allowed = state.head.directory.limits_of(user)
+    if allowed.priority is not None and spec.priority > allowed.priority:
+        raise VoleryError("denied", f"priority: {user} may use {allowed.priority} at most")
+    queued, most = state.unfinished[user], allowed.queued_jobs
+    if most is not None and new_jobs and queued + new_jobs > most:
+        cause = f"{user} may have {most:,} job(s) queued or running, and has {queued:,}"
+        raise VoleryError("denied", cause)
+    if excess := allowances.excess(state, user, allowed, spec):
+        raise VoleryError("denied", f"it could never run: {excess}")
 
 
 def forget_old_jobs(ledger: Ledger) -> None:

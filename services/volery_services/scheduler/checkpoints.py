@@ -1,7 +1,7 @@
 """Which checkpoint a task's next attempt starts from. The nodes and the store hold the bytes."""
 
 from volery.errors import VoleryError
-from volery.protocol import Commit, Committed, rank_key
+from volery.protocol import Commit, Committed
 from volery_services.scheduler import facts
 from volery_services.scheduler.ledger import Ledger
 
@@ -9,8 +9,7 @@ _MOST_AHEAD = 16
 
 
 def commit(ledger: Ledger, node: str, request: Commit) -> Committed:
-    load = ledger.state.loads.get(node)
-    if not load or not (placed := load.ranks.get(rank_key(request.token, request.rank))):
+    if not (placed := ledger.state.rank_on(node, request.token, request.rank)):
         raise VoleryError("conflict", "this attempt has been superseded")
     attempt, rank = placed
     job = ledger.state.jobs[attempt.job]

@@ -119,16 +119,17 @@ class Scheduler:
         self._late = membership.on_verdicts(self.ledger, verdicts, self._late)
 
     def summary(self, job: Job) -> JobStatus:
-        return views.job_summary(self.state, job, self._reasons.of, self.ledger.now)
+        return views.job_summary(self.state, job, self._wait_reason, self.ledger.now)
 
     def status(self, job: Job) -> JobStatus:
-        return views.job_detail(self.state, job, self._reasons.of, self.ledger.now)
+        return views.job_detail(self.state, job, self._wait_reason, self.ledger.now)
 
     def why(self, job: Job) -> Explanation:
         summary = self.summary(job)
         if job.abandoned or not job.idle_tasks:
             return Explanation(state=summary.state, reason=summary.reason)
-        hindrance = None if job.waits_for_room(self.ledger.now) else summary.reason
+        may_start = job.waits_for_room(self.ledger.now) and not self._held_by_limit(job)
+        hindrance = None if may_start else summary.reason
         return DryRun(self.ledger, self.placement, job).explain(job.state, hindrance)
 
     def plan(self, user: str, spec: JobSpec) -> Explanation:
@@ -136,9 +137,9 @@ class Scheduler:
         job = Job(
             head.last_job + 1, "", user, spec, now, size_of(spec), Moment(now, head.turnovers)
         )
-        return DryRun(self.ledger, self.placement, job).explain(
-            *dependencies.outlook(self.state, spec)
-        )
+        state, hindrance = dependencies.outlook(self.state, spec)
+        hindrance = hindrance or self._held_by_limit(job)
+        return DryRun(self.ledger, self.placement, job).explain(state, hindrance)
 
     def flush(self) -> Outbox:
         """Place what fits and close the batch. Call after inputs, and at least every `TICK_S`."""
@@ -160,6 +161,12 @@ class Scheduler:
             roll_changed=roll_was != self._roll,
             has_more=has_more,
         )
+
+    def _held_by_limit(self, job: Job) -> str | None:
+        return self.placement.queue.allowances.hindrance(job)
+
+    def _wait_reason(self, job: Job) -> str:
+        return self._held_by_limit(job) or self._reasons.of(job)
 
     def _tend(self, now: float) -> None:
         self._tend_at = now + self.ledger.rules.timing.heartbeat_s / 2

@@ -1,4 +1,4 @@
-"""Answers the store, which knows nothing of jobs: who may read what, and what is still needed."""
+"""Answers the services that know nothing of jobs: who may read what, and what is still needed."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from volery.errors import VoleryError
 from volery.files.messages import Kind, Outcome, Parent
-from volery.protocol import rank_key
 from volery.runtime import custody
 from volery.runtime.custody import Claim
-from volery.runtime.roll import ReadRoll
+from volery.runtime.roll import ReadRoll, VouchForHost
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery.wire import Message
-from volery_services.scheduler import enrolment, sources
+from volery_services.scheduler import enrolment, membership, sources
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.state import State
 
@@ -27,8 +26,7 @@ def locate(state: State, request: custody.Locate) -> custody.Located:
 
 
 def vouch(state: State, request: custody.Vouch) -> custody.Grant:
-    load = state.loads.get(request.node)
-    if not load or not (placed := load.ranks.get(rank_key(request.token, request.rank))):
+    if not (placed := state.rank_on(request.node, request.token, request.rank)):
         raise VoleryError("denied", "this node has no such attempt, or it has been superseded")
     job = state.jobs[placed[0].job]
     spec = job.spec
@@ -49,9 +47,7 @@ def vouch(state: State, request: custody.Vouch) -> custody.Grant:
 
 
 def find_results(state: State, request: custody.FindResults) -> custody.FoundResults:
-    job = state.job(request.job)
-    if job.user != request.user:
-        raise VoleryError("denied", f"job {job.id} belongs to another user")
+    job = state.job_for(state.head.directory.caller(request.user), request.job)
     positions = sources.positions(job, request.task, request.only_this_task)
     placed = range(positions.start, min(positions.stop, len(job.table) if job.has_results else 0))
     attempts: list[tuple[int, str]] = []
@@ -65,6 +61,7 @@ def find_results(state: State, request: custody.FindResults) -> custody.FoundRes
             if job.ending_of(task) or position >= job.size:
                 attempts.append((task, row.token))
     return custody.FoundResults(
+        owner=job.user,
         job_token=job.token,
         ranks=job.spec.rank_count,
         has_many_tasks=job.spec.is_array or job.spec.service,
@@ -155,5 +152,6 @@ QUESTIONS = {
         Question(custody.Review, review),
         Question(custody.Completed, completed),
         Question(ReadRoll, enrolment.read_roll),
+        Question(VouchForHost, membership.vouch_for_host),
     )
 }

@@ -9,6 +9,7 @@ from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
 from volery.protocol import Commit, Join, Report, Verdicts
+from volery.runtime.fairness import Seats, Throttle, sender_of
 from volery.wire import Problem, decode, encode, encode_error
 from volery_services.scheduler import checkpoints
 from volery_services.scheduler.core import Scheduler
@@ -35,6 +36,8 @@ class Desk:
         self._owed: list[tuple[Msg, Later]] = []
         self._refused: list[tuple[str, bytes]] = []
         self._waiters: Waiters[tuple[Msg, Later]] = Waiters()
+        self._seats = Seats(limits.OPEN_POLLS, "`wait` requests open")
+        self._complaints = Throttle()
 
     def take(self, message: Msg) -> None:
         """Anything but a `VoleryError` is left to end the term: the state may be half changed."""
@@ -46,12 +49,14 @@ class Desk:
     def replies(self, events: list[Event]) -> list[tuple[str, bytes]]:
         """Subjects and payloads, to be sent once the batch that has these events is stored."""
         owed, self._owed = self._owed, []
+        woken = self._waiters.take_overdue(self._scheduler.ledger.now)
         for event in events:
             if isinstance(event, JobEvent) and event.state.ended:
-                owed += self._waiters.take_for(event.id)
-        owed += self._waiters.take_overdue(self._scheduler.ledger.now)
+                woken += self._waiters.take_for(event.id)
+        for message, _ in woken:
+            self._seats.leave(subjects.user_of(message.subject), _seats_for(message))
         replies = []
-        for message, reply in owed:
+        for message, reply in owed + woken:
             try:
                 replies.append((message.reply, encode(reply())))
             except VoleryError as error:
@@ -65,9 +70,9 @@ class Desk:
             case [_, "api", user, verb]:
                 self._on_request(message, user, verb)
             case [_, "node", _, Report.kind]:
-                scheduler.on_report(subjects.node_of(subject), decode(Report, payload))
+                scheduler.on_report(_node_of(subject), decode(Report, payload))
             case [_, "node", _, Join.kind]:
-                scheduler.on_join(subjects.node_of(subject), decode(Join, payload))
+                scheduler.on_join(_node_of(subject), decode(Join, payload))
             case [_, "node", _, Commit.kind] if message.reply:
                 node, request = subjects.node_of(subject), decode(Commit, payload)
                 committed = checkpoints.commit(scheduler.ledger, node, request)
@@ -88,22 +93,37 @@ class Desk:
         if not message.reply:
             return
         if isinstance(request, api.Wait) and not self._scheduler.state.job(request.id).ended_at:
-            if len(self._waiters) >= limits.OPEN_POLLS:
-                raise VoleryError("unavailable", "too many `wait` requests are open")
+            self._seats.take(user, _seats_for(message))
             until = self._scheduler.ledger.now + request.wait_s
             self._waiters.add(request.id, (message, reply), until)
         else:
             self._owed.append((message, reply))
 
     def _refuse(self, message: Msg, error: VoleryError) -> None:
-        if message.reply:
-            self._refused.append((message.reply, encode_error(error)))
-        elif subjects.kind_of(message.subject) == "submit":
-            event = RefusalEvent(
-                at=self._scheduler.ledger.now,
-                user=subjects.user_of(message.subject),
-                error=Problem(code=error.code, message=error.message),
-            )
-            self._refused.append((event.subject, encode(event)))
-        else:
+        if answer := refusal(message, error, self._scheduler.ledger.now):
+            self._refused.append(answer)
+        elif self._complaints.admits(sender_of(message.subject), 1, self._scheduler.ledger.now):
             log.warning("dropped a message", subject=message.subject, cause=error.message)
+
+
+def refusal(message: Msg, error: VoleryError, now: float) -> tuple[str, bytes] | None:
+    """Where to send what, if the sender can be told at all."""
+    if message.reply:
+        return message.reply, encode_error(error)
+    if subjects.kind_of(message.subject) != "submit":
+        return None
+    # Everyone hears events, and the fault may lie in a variable, whose name the message gives.
+    start, in_env, _ = error.message.partition("env.")
+    cause = f"{start}env: a variable's name or value is not allowed" if in_env else start
+    problem = Problem(code=error.code, message=cause)
+    event = RefusalEvent(at=now, user=subjects.user_of(message.subject), error=problem)
+    return event.subject, encode(event)
+
+
+def _seats_for(wait: Msg) -> int:
+    return 1 + len(wait.data) // limits.KIB
+
+
+def _node_of(subject: str) -> str:
+    limits.check_node_name(name := subjects.node_of(subject))
+    return name

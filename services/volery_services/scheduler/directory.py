@@ -73,5 +73,10 @@ class Directory:
         entry = self.users.get(user)
         return entry.member.limits.over(self.defaults) if entry else self.defaults
 
-    def has_revoked_node(self, name: str) -> bool:
-        return (entry := self.nodes.get(name)) is not None and entry.member.revoked_at is not None
+    def rate_of(self, user: str) -> float | None:
+        own = entry.member.limits.requests_per_s if (entry := self.users.get(user)) else None
+        return own or self.defaults.requests_per_s
+
+    def has_revoked(self, kind: Kind, name: str) -> bool:
+        entry = self.of_kind(kind).get(name)
+        return entry is not None and entry.member.revoked_at is not None

@@ -56,7 +56,7 @@ class Dispatch:
 
     def repeat_welcome(self, node: str, join: Join) -> bool:
         """Resend a missed welcome: a new epoch for each join would keep a deaf node alive."""
-        welcome = channel.welcome if (channel := self._channels.get(node)) else None
+        welcome = self._channels[node].welcome if self._believed(node) else None
         if not welcome or welcome.run != join.run or welcome.wanted.epoch <= join.last_epoch:
             return False
         self.tell(node, welcome)
@@ -64,7 +64,7 @@ class Dispatch:
 
     def admit(self, name: str, report: Report) -> bool:
         """Take a report as an acknowledgement, and say whether its news may be believed."""
-        node = self._state.nodes.get(name)
+        node = self._believed(name)
         if not node or node.epoch != report.epoch or report.version > self._state.head.position:
             self.tell(name, Rejoin(epoch=report.epoch))
             return False
@@ -95,11 +95,15 @@ class Dispatch:
         """The messages that are due, given the ranks that the sealed batch has changed."""
         messages, self._queued = self._queued, []
         for name in {**changed, **self._owed_all, **self._owed_receipt}:
-            node = self._state.nodes.get(name)
+            node = self._believed(name)
             if node and node.liveness is not Liveness.FAILED:
                 messages += [(name, m) for m in self._update(node, changed.get(name), now)]
         self._joins, self._owed_all, self._owed_receipt = {}, {}, {}
         return messages
+
+    def _believed(self, name: str) -> Node | None:
+        is_revoked = self._state.head.directory.has_revoked("node", name)
+        return None if is_revoked else self._state.nodes.get(name)
 
     def _update(self, node: Node, changed: set[str] | None, now: float) -> Iterator[ToAgent]:
         channel, placed = self._channels[node.name], self._state.loads[node.name].ranks

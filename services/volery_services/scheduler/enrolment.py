@@ -72,18 +72,20 @@ def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
         state, "node", name, request.password_hash, may_replace=request.replace
     ):
         return known
+    member = Member(kind="node", name=name, host=request.host, added_at=ledger.now)
+    _enter(ledger, member, request.password_hash)
     if (node := state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
         membership.resume(ledger, node)
-    member = Member(kind="node", name=name, host=request.host, added_at=ledger.now)
-    return _enter(ledger, member, request.password_hash)
+    return member
 
 
 def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
     """It is believed no more, so its work moves only when its leases are sure to have lapsed."""
-    member = _revoke(ledger, "node", request.node, unlisted=request.unlisted)
-    if node := ledger.state.nodes.get(request.node):
+    if not request.unlisted:
+        _entry(ledger.state, "node", request.node)
+    if (node := ledger.state.nodes.get(request.node)) and not node.hold:
         membership.drain(ledger, node, _REVOKED, deadline_s=None)
-    return member
+    return _revoke(ledger, "node", request.node, unlisted=request.unlisted)
 
 
 def read_roll(state: State, request: ReadRoll) -> Roll:
@@ -99,6 +101,7 @@ def read_roll(state: State, request: ReadRoll) -> Roll:
         logins=[_login(entry) for entry in page if entry.changed_at],
         next_start=end if end < len(listed.users) + len(listed.nodes) else None,
         rates={e.member.name: rate for e in page if (rate := e.member.limits.requests_per_s)},
+        admins=frozenset(e.member.name for e in page if e.member.admin and not e.member.revoked_at),
         default_rate=listed.defaults.requests_per_s,
     )
 

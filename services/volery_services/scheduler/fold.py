@@ -127,6 +127,7 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
     for child in state.children_of(job):
         if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
             child.awaited.add(job.id)
+    state.unfinished[job.user] += job.ended_at is not None
     job.abandoned = job.ended_at = None
     job.retry_key = fact.key or job.retry_key
     state.ended.pop(job.id, None)
@@ -236,6 +237,7 @@ def _end_if_finished(state: State, job: Job, at: float) -> None:
     if job.ended_at is None and job.is_finished:
         job.awaited.clear()
         job.ended_at = state.ended[job.id] = at
+        state.unfinished[job.user] -= 1
 
 
 def _join(state: State, fact: facts.NodeJoined) -> None:

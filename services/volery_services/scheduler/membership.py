@@ -1,22 +1,30 @@
 """Nodes joining, falling silent, being drained and being forgotten."""
 
+import itertools
+
+from volery import limits
+from volery.api import Done
 from volery.errors import VoleryError
 from volery.protocol import Cause, Join, RankEnd, Refusal, Silence, Verdicts
-from volery.units import format_seconds
+from volery.runtime.roll import VouchForHost
+from volery.units import Size, format_seconds
+from volery.wire import encode
 from volery_services.scheduler import attempts, facts
 from volery_services.scheduler.jobs import Blame, Fault
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.nodes import Hold, Liveness, Node
+from volery_services.scheduler.state import State
 
 _IDS_SKIPPED = 1_000_000
+_HIGHEST_UNSEEN_EPOCH = 1 << 40
 
 
 def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
-    """Give the node a new epoch, unless the name belongs to another agent."""
+    """Give the node a new epoch, unless its name or its host belongs to another."""
     state = ledger.state
     known = state.nodes.get(name)
-    if state.head.directory.has_revoked_node(name):
-        return Refusal(run=request.run, reason=f"node {name} has been revoked", name_in_use=False)
+    if reason := _objection(state, name, request):
+        return Refusal(run=request.run, reason=reason, name_in_use=True)
     if known and known.identity != request.identity:
         if known.liveness is not Liveness.FAILED:
             reason = f"another agent, on host {known.profile.host}, is already node {name}"
@@ -33,6 +41,49 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
             timing=ledger.rules.timing,
         )
     )
+    return None
+
+
+def vouch_for_host(state: State, question: VouchForHost) -> Done:
+    """The shared credential can speak as any node, so only those with their own are held to it."""
+    name, host = question.node, question.host
+    if name in state.head.directory.nodes:
+        if state.head.directory.has_revoked("node", name):
+            raise VoleryError("denied", f"node {name} has been revoked")
+        if name not in state.hosts.get(host, ()):
+            raise VoleryError("denied", f"node {name} has not joined as host {host}")
+    return Done()
+
+
+def _objection(state: State, name: str, request: Join) -> str | None:
+    if state.head.directory.has_revoked("node", name):
+        return f"node {name} has been revoked"
+    if name not in state.nodes and len(state.nodes) >= limits.NODES:
+        return f"the cluster is full: {limits.NODES:,} nodes"
+    if len(encode(request.profile)) > limits.PROFILE_BYTES:
+        return f"its labels, resources and data sets take over {Size(limits.PROFILE_BYTES)}"
+    # Later epochs count on from this one, so it must leave them room.
+    if request.last_epoch > max(state.head.last_epoch, _HIGHEST_UNSEEN_EPOCH):
+        return f"it has never had epoch {request.last_epoch}"
+    return _objection_to_host(state, name, request.profile.host)
+
+
+def _objection_to_host(state: State, name: str, host: str) -> str | None:
+    """Nodes of one host are at distance 0 and are reserved together, so an admin must allow it."""
+    listed = state.head.directory.nodes
+    if not (entry := listed.get(name)):
+        return None
+    if given := entry.member.host:
+        return None if host == given else f"node {name} was added for host {given}, not {host}"
+    if host == name or name in (present := state.hosts.get(host, {})):
+        return None
+    # Those that were added for it, or are named after it, keep it while they are away too.
+    live = (e.member for e in listed.values() if e.member.revoked_at is None)
+    entitled = (member.name for member in live if (member.host or member.name) == host)
+    staying = (other for other in present if not state.head.directory.has_revoked("node", other))
+    if other := next(itertools.chain(staying, entitled), None):
+        remedy = "give this agent its own --host, or add the node for that host"
+        return f"host {host} belongs to node {other}: {remedy}"
     return None
 
 
@@ -74,6 +125,8 @@ def drain(ledger: Ledger, node: Node, reason: str, deadline_s: float | None) -> 
 
 
 def resume(ledger: Ledger, node: Node) -> None:
+    if ledger.state.head.directory.has_revoked("node", node.name):
+        raise VoleryError("conflict", f"node {node.name} has been revoked; add it again")
     if node.hold:
         ledger.record(facts.NodeHeld(node=node.name, hold=None))
 

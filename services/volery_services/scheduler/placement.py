@@ -39,6 +39,7 @@ class Placement:
         self._state = ledger.state
         self._finder = Finder(ledger, self.searches)
         self._claims = Claims(ledger, self._finder)
+        self._limits_version = ledger.state.head.directory.version
         self._preempt_at = 0.0
         self._clearing: dict[Hashable, set[str]] = {}
         """For the lane that preempts, the nodes where room is on its way."""
@@ -51,6 +52,9 @@ class Placement:
     def run(self) -> bool:
         """Make one pass, and say whether it stopped short of the end."""
         state, now = self._state, self._ledger.now
+        if self._limits_version != state.head.directory.version:
+            self._limits_version = state.head.directory.version
+            self.queue.heed_new_limits()
         may_preempt = self._is_time_to_preempt()
         if state.head.unaccounted or not (may_preempt or (state.open and self._has_news())):
             return False
@@ -141,6 +145,7 @@ class Placement:
         if not (self._state.has_victims_for(job.spec.priority) and self._finder.could_fit(job)):
             return False
         tasks = sum(alike.startable for alike in self.queue.jobs_in(turn.lane, _PREEMPT_FOR_JOBS))
+        tasks = min(tasks, self.queue.allowances.tasks_left(job) or tasks)
         chosen = Preemption(self._state, self._finder, self.latest.fit_for(job, turn.task), tasks)
         for victim in chosen.victims.values():
             attempts.stop(self._ledger, victim, Blame(Fault.EVICTION, f"preempted by job {job.id}"))

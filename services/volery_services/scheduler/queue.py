@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from volery_services.scheduler import facts
+from volery_services.scheduler.allowances import Allowances
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.policy import Policy
 from volery_services.scheduler.state import State
@@ -35,6 +36,12 @@ class Queue:
     def __init__(self, state: State, policy: Policy) -> None:
         self._state = state
         self._policy = policy
+        self._line_up()
+
+    def _line_up(self) -> None:
+        """Anew whenever a limit changes, since a user who has one has lanes of their own."""
+        state = self._state
+        self.allowances = Allowances(state)
         self._lanes: dict[Hashable, list[Ticket]] = {}
         self._delayed: list[tuple[float, Ticket]] = []
         self._has_fresh_ticket: set[int] = set()
@@ -45,6 +52,8 @@ class Queue:
                 self._add_rerun(job, task)
 
     def observe(self, fact: facts.Fact) -> None:
+        if self.allowances.is_in_force:
+            self.allowances.observe(fact)
         if isinstance(fact, facts.AttemptOver):
             job = self._state.jobs[fact.job]
             for ticket in self._throttled.pop(job.id, ()):
@@ -53,6 +62,10 @@ class Queue:
                 self._add_rerun(job, fact.task)
         elif isinstance(fact, _FREES_TASKS):
             self._add_fresh(self._state.jobs[fact.job])
+
+    def heed_new_limits(self) -> None:
+        if not self.allowances.is_current:
+            self._line_up()
 
     def has_come_due(self, now: float) -> bool:
         return bool(self._delayed) and self._delayed[0][0] <= now
@@ -63,12 +76,16 @@ class Queue:
         return [turn for lane in list(self._lanes) if (turn := self.head(lane))]
 
     def head(self, lane: Hashable) -> Turn | None:
-        """Tickets are not removed when they are served or void, but when they come up."""
+        """Tickets are not removed when they are served or void, but when they come up.
+
+        A lane that its user's limit holds back has no turn, and so keeps nothing from others.
+        """
         tickets = self._lanes.get(lane)
         while tickets:
             job, task = self._state.jobs.get(tickets[0].job), self._task_of(tickets[0])
             if job and task is not None and not job.is_throttled:
-                return Turn(job, task, lane)
+                is_held = self.allowances.is_in_force and self.allowances.tasks_left(job) == 0
+                return None if is_held else Turn(job, task, lane)
             ticket = heapq.heappop(tickets)
             if task is not None:
                 self._throttled.setdefault(ticket.job, []).append(ticket)
@@ -91,7 +108,7 @@ class Queue:
             frozenset(dict(setback.failed_on) if setback else ()),
             policy.priority and job.spec.priority,
             policy.preempt and job.spec.preemptible,
-            (policy.fair or policy.short) and job.user,
+            (policy.fair or policy.short or bool(self.allowances.caps_of(job.user))) and job.user,
             (policy.backfill or policy.short) and job.limit_s,
             policy.short and job.size > 1,
         )

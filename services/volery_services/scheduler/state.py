@@ -1,11 +1,11 @@
 """Everything that the log says, and the indexes that follow from it."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from volery.errors import VoleryError
-from volery.protocol import Condition
+from volery.protocol import Condition, rank_key
 from volery_services.scheduler import resources
 from volery_services.scheduler.directory import Caller, Directory
 from volery_services.scheduler.jobs import Attempt, Job
@@ -65,6 +65,8 @@ class State:
         self.followers: dict[int, set[int]] = {}
         """The dependants that follow a job task by task."""
         self.ended: OrderedDict[int, float] = OrderedDict()
+        self.unfinished = Counter[str]()
+        """How many jobs, by user."""
         self.loads: dict[str, Load] = {}
         self.hosts: dict[str, dict[str, Node]] = {}
         self.exclusive: defaultdict[str, set[str]] = defaultdict(set)
@@ -124,6 +126,12 @@ class State:
         children = (self.followers if by_index else self.dependants).get(parent.id, ())
         return [self.jobs[child] for child in sorted(children)]
 
+    def rank_on(self, node: str, token: str, rank: int) -> tuple[Attempt, int] | None:
+        """If the rank is placed on that node, and the node may still speak for it."""
+        if node not in self.loads or self.head.directory.has_revoked("node", node):
+            return None
+        return self.loads[node].ranks.get(rank_key(token, rank))
+
     def attempts_on(self, node: str) -> list[Attempt]:
         return list({a.token: a for a, _ in self.loads[node].ranks.values()}.values())
 
@@ -165,6 +173,7 @@ class State:
 
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
+        self.unfinished[job.user] += job.ended_at is None
         if job.spec.key:
             self.keys[job.user, job.spec.key] = job.id
         for parent in filter(self.jobs.__contains__, job.spec.parents):

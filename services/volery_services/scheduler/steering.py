@@ -5,7 +5,7 @@ import heapq
 from volery.errors import VoleryError
 from volery.indices import Indices
 from volery.status import JobState
-from volery_services.scheduler import attempts, dependencies, facts, outcomes
+from volery_services.scheduler import admission, attempts, dependencies, facts, outcomes
 from volery_services.scheduler.jobs import Blame, Fault, Job
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
@@ -41,6 +41,7 @@ def retry(ledger: Ledger, job: Job, key: str | None) -> None:
         return
     if refusal := _refusal(ledger.state, job, _UNDONE_BY_A_RETRY):
         raise VoleryError("conflict", f"job {job.id} cannot be retried: {refusal}")
+    admission.check_limits(ledger.state, job.user, job.spec, new_jobs=job.ended_at is not None)
     ledger.record(facts.Reopened(job=job.id, origins=_UNDONE_BY_A_RETRY, key=key))
     reopened, seen = [job], set()
     children = sorted(ledger.state.dependants.get(job.id, ()))
@@ -72,6 +73,8 @@ def scale(ledger: Ledger, job: Job, replicas: int) -> None:
 
 
 def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
+    if state.head.directory.has_revoked("user", job.user):
+        return f"user {job.user} has been revoked"
     if job.abandoned and job.running:
         return "it is still stopping"
     if job.abandoned and job.abandoned.origin not in origins:

@@ -4,24 +4,25 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 
 import structlog
 from nats.aio.msg import Msg
 
-from volery import limits, subjects
+from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.events import NodeEvent
 from volery.runtime import clock
+from volery.runtime.fairness import Throttle, sender_of
 from volery.runtime.leadership import Leadership
 from volery.runtime.roll import RollChanged
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
-from volery.wire import Message, encode_error
+from volery.wire import Message
 from volery_services.scheduler import desk
 from volery_services.scheduler.core import TICK_S, Outbox, Scheduler, Sighting
+from volery_services.scheduler.inbox import Inbox
 from volery_services.scheduler.log import Log
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.searches import Search
@@ -29,8 +30,6 @@ from volery_services.scheduler.state import Head
 
 log = structlog.get_logger()
 
-_INBOX_BYTES = 64 * limits.MIB
-_INBOX_MESSAGES = 50_000
 _MESSAGES_PER_BATCH = 2_000
 
 
@@ -46,8 +45,8 @@ class Term:
         self._clock_offset = max(time.time(), journal.state.head.at) - clock.now()
         self._scheduler = Scheduler(journal.state, rules, _new_token, seen, self._now())
         self._desk = desk.Desk(self._scheduler)
-        self._inbox: deque[Msg] = deque()
-        self._inbox_bytes = 0
+        self._inbox: Inbox[Msg] = Inbox()
+        self._throttle = Throttle()
         self._wake = asyncio.Event()
         if self._scheduler.was_set_back:
             log.error(
@@ -76,16 +75,22 @@ class Term:
                     await self._rest()
 
     async def _receive(self, message: Msg) -> None:
-        is_full = len(self._inbox) >= _INBOX_MESSAGES or self._inbox_bytes >= _INBOX_BYTES
-        if is_full or (self._journal.trouble and message.reply):
-            cause = self._journal.trouble or "it is overloaded"
-            error = VoleryError("unavailable", f"the scheduler cannot take requests: {cause}")
-            if self._leadership.holds:
-                await self._bus.reply(message, encode_error(error))
-            return
-        self._inbox.append(message)
-        self._inbox_bytes += len(message.data)
-        self._wake.set()
+        try:
+            self._let_in(message)
+        except VoleryError as error:
+            if self._leadership.holds and (refusal := desk.refusal(message, error, self._now())):
+                await self._send(*refusal)
+        else:
+            self._wake.set()
+
+    def _let_in(self, message: Msg) -> None:
+        """Before it is decoded, so that a refusal costs little."""
+        if (trouble := self._journal.trouble) and message.reply:
+            raise VoleryError("unavailable", f"the scheduler cannot take requests: {trouble}")
+        if (subject := message.subject).startswith("volery.api."):
+            user, directory = subjects.user_of(subject), self._scheduler.state.head.directory
+            self._throttle.check(user, directory.rate_of(user), clock.now())
+        self._inbox.put(sender_of(subject), message, len(message.data))
 
     def _step(self) -> Outbox:
         self._wake.clear()
@@ -93,10 +98,10 @@ class Term:
         if self._election != self._leadership.term:
             self._election = self._leadership.term
             self._scheduler.reassert()
-        for _ in range(min(len(self._inbox), _MESSAGES_PER_BATCH)):
-            message = self._inbox.popleft()
-            self._inbox_bytes -= len(message.data)
-            self._desk.take(message)
+        for _ in range(_MESSAGES_PER_BATCH):
+            if not self._inbox:
+                break
+            self._desk.take(self._inbox.take())
         return self._scheduler.flush()
 
     async def _publish(self, outbox: Outbox) -> None:

@@ -55,7 +55,7 @@ def why(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
 
 
 def plan(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> Later:
-    admission.Intake(scheduler.state).add(spec)
+    admission.Intake(scheduler.state, caller.name).add(spec)
     return lambda: privacy.explanation(caller, scheduler.plan(caller.name, spec))
 
 

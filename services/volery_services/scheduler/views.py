@@ -124,7 +124,7 @@ def node_state(state: State, node: Node) -> tuple[NodeState, str]:
 
 def service_state(state: State, node: Node) -> tuple[NodeState, str]:
     """The node's state and reason, with `busy` counted as `available`."""
-    if state.head.directory.has_revoked_node(node.name):
+    if state.head.directory.has_revoked("node", node.name):
         is_failed = node.liveness is Liveness.FAILED
         return NodeState.FAILED if is_failed else NodeState.UNREACHABLE, "it has been revoked"
     if node.liveness is Liveness.FAILED:

@@ -13,21 +13,14 @@ class Waiters(Generic[T]):
         self._by_job: defaultdict[int, dict[int, T]] = defaultdict(dict)
         self._deadlines: list[tuple[float, int, int]] = []
         self._numbers = itertools.count()
-        self._open = 0
-
-    def __len__(self) -> int:
-        return self._open
 
     def add(self, job: int, waiter: T, until: float) -> None:
         number = next(self._numbers)
         self._by_job[job][number] = waiter
-        self._open += 1
         heapq.heappush(self._deadlines, (until, job, number))
 
     def take_for(self, job: int) -> list[T]:
-        taken = list(self._by_job.pop(job, {}).values())
-        self._open -= len(taken)
-        return taken
+        return list(self._by_job.pop(job, {}).values())
 
     def take_overdue(self, now: float) -> list[T]:
         taken = []
@@ -37,5 +30,4 @@ class Waiters(Generic[T]):
                 taken.append(self._by_job[job].pop(number))
                 if not self._by_job[job]:
                     del self._by_job[job]
-        self._open -= len(taken)
         return taken

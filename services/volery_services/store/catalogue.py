@@ -101,6 +101,9 @@ class Catalogue:
     def find(self, user: str, kind: Kind, name: str) -> Holding | None:
         return self._holdings.get((user, kind, name))
 
+    def find_anyones(self, kind: Kind, name: str) -> Holding | None:
+        return next(filter(None, (self.find(user, kind, name) for user in self.used)), None)
+
     def missing(self, claim: Claim, chunks: list[tuple[str, int]], now: float) -> list[int]:
         """The places of the chunks to send, each once. The others are held for the sender."""
         scope = scope_of(claim)

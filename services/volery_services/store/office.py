@@ -16,6 +16,8 @@ from volery.files.messages import ForRank, Kind, is_small
 from volery.files.parcels import digest_of, name_of, recycle_buffers
 from volery.protocol import rank_key
 from volery.runtime import clock, custody
+from volery.runtime.doorman import Doorman
+from volery.runtime.fairness import Seats, sender_of
 from volery.runtime.requests import answering_bytes
 from volery.units import Size
 from volery.wire import Message, Request, decode
@@ -39,12 +41,13 @@ _Handler = Callable[[str, Any], Awaitable[Message | bytes]]
 
 
 class Office:
-    def __init__(self, bus: Bus, vault: Vault) -> None:
+    def __init__(self, bus: Bus, vault: Vault, doorman: Doorman) -> None:
+        self._doorman = doorman
         self._bus = bus
         self._vault = vault
         self._grants: OrderedDict[tuple[str, str], tuple[AsRank, float]] = OrderedDict()
         self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
-        self._puts = 0
+        self._puts = Seats(_CHUNKS_AT_ONCE, "chunks on their way to the store")
         recycle_buffers()
 
     def subscriptions(self) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:
@@ -70,6 +73,8 @@ class Office:
         """Silent unless it leads, since a quick refusal would beat the leader's answer."""
         if not self._vault.leads:
             return None
+        if _is_from_a_user(subject):
+            self._doorman.admit(subjects.user_of(subject))
         if not self._vault.is_open.is_set():
             try:
                 await asyncio.wait_for(self._vault.is_open.wait(), _OPENING_S)
@@ -89,19 +94,17 @@ class Office:
         return messages.Missing(chunks=await self._vault.keep(claim, chunks, data or b""))
 
     async def _put(self, subject: str, payload: bytes) -> api.Done:
-        if self._puts >= _CHUNKS_AT_ONCE:  # To queue them would be to hold them all in memory.
-            raise VoleryError("unavailable", "the store is busy")
         line, _, data = payload.partition(b"\n")
         request = decode(messages.Put, line)
         if not 0 < len(data) <= limits.CHUNK_BYTES:
             raise VoleryError("invalid", f"a chunk has from 1 to {limits.CHUNK_BYTES:,} bytes")
-        self._puts += 1
+        self._puts.take(sender := sender_of(subject))  # A queue would hold them all in memory.
         try:
             party = await self._party(subject, request)
             _check(data, request.digest, len(data))
             await self._vault.put(party.writes, request.digest, data)
         finally:
-            self._puts -= 1
+            self._puts.leave(sender)
         return api.Done()
 
     async def _open(self, subject: str, request: messages.Open) -> messages.Contents:
@@ -126,7 +129,7 @@ class Office:
         found = await self._find_results(party.user, request.id, first, request.task is not None)
         cursor = None if found.next_task is None else (found.next_task, 0)
         page, gone, room = [], [], _PAGE_BYTES
-        for task, rank, holding in self._holdings_of(party.user, found):
+        for task, rank, holding in self._holdings_of(found):
             if (task, rank) < request.cursor:
                 continue
             if not holding:
@@ -147,10 +150,10 @@ class Office:
         )
 
     def _holdings_of(
-        self, user: str, found: custody.FoundResults
+        self, found: custody.FoundResults
     ) -> Iterator[tuple[int, int, Holding | None]]:
         """By task and rank. None stands for a task whose results are gone."""
-        find = partial(self._vault.catalogue.find, user, Kind.RESULTS)
+        find = partial(self._vault.catalogue.find, found.owner, Kind.RESULTS)
         for task, token in found.attempts:
             holdings = [(task, rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
             yield from [held for held in holdings if held[2]] or holdings[:1]
@@ -187,13 +190,15 @@ class Office:
         """What is not for this party is refused in the same words as what does not exist."""
         party = await self._party(subject, request)
         holding = self._vault.catalogue.find(party.user, request.kind, request.name)
+        if not holding and isinstance(party, AsUser) and party.is_admin:
+            holding = self._vault.catalogue.find_anyones(request.kind, request.name)
         if not holding or not party.may_read(holding.claim):
             raise VoleryError("not_found", _GONE[request.kind])
         return holding
 
     async def _party(self, subject: str, request: ForRank) -> Party:
-        if subject.split(".")[1] == "api":
-            return AsUser(subjects.user_of(subject))
+        if _is_from_a_user(subject):
+            return AsUser(user := subjects.user_of(subject), self._doorman.is_admin(user))
         return await self._node(subject, request)
 
     async def _node(self, subject: str, request: ForRank) -> AsRank:
@@ -207,6 +212,10 @@ class Office:
         party = AsRank(await ask_scheduler(self._bus, question, custody.Grant), key[1])
         self._grants[key] = party, clock.now()
         return party
+
+
+def _is_from_a_user(subject: str) -> bool:
+    return subject.startswith("volery.api.")
 
 
 def _check(data: bytes, digest: str, size: int) -> None:

@@ -7,9 +7,11 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from volery import api, subjects
+from volery import api, limits, subjects
 from volery.bus import Bus
 from volery.protocol import OutputChunk
+from volery.runtime import directory
+from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering
 from volery_services.store.catalogue import Terms
@@ -17,47 +19,55 @@ from volery_services.store.office import Office
 from volery_services.store.output import Output
 from volery_services.store.pager import Pager
 from volery_services.store.vault import Vault
+from volery_services.store.writers import Writers
 
 
 async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, disk: Path) -> None:
     """`disk` is where the bus keeps its streams, if it is on this machine."""
     output = Output(bus, output_bytes, keep_output_s)
     await output.open()
+    doorman = Doorman(bus)
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
     async with (
         await Bus.connect(bus.credential, "store-files") as bulk,
         Leadership.campaign(bus, "store") as leadership,
         asyncio.TaskGroup() as group,
     ):
+        group.create_task(directory.follow(bus, doorman.use))
         while True:
             await leadership.until(holds=True)
-            files = group.create_task(_serve_files(bulk, leadership, terms, disk))
-            await _serve_output(bus, output, leadership)
+            files = group.create_task(_serve_files(bulk, leadership, doorman, terms, disk))
+            await _serve_output(bus, output, leadership, doorman)
             files.cancel()
 
 
-async def _serve_output(bus: Bus, output: Output, leadership: Leadership) -> None:
+async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorman: Doorman) -> None:
     """Nothing of it is kept in memory, so a moment with two leaders does no harm."""
+    writers = Writers(bus)
 
-    async def put(_subject: str, chunk: OutputChunk) -> api.Done:
+    async def put(subject: str, chunk: OutputChunk) -> api.Done:
+        await writers.check(subjects.node_of(subject), chunk.token, chunk.rank)
         await output.put(chunk)
         return api.Done()
 
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
-        return await Pager(bus, output, subjects.user_of(subject), request).read()
+        doorman.admit(user := subjects.user_of(subject))
+        return await Pager(bus, output, user, request).read()
 
     async with (
         answering(bus, subjects.from_any_node("output"), OutputChunk, put),
-        answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs),
+        answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs, limits.OPEN_LOGS),
     ):
         await leadership.until(holds=False)
 
 
-async def _serve_files(bus: Bus, leadership: Leadership, terms: Terms, disk: Path) -> None:
+async def _serve_files(
+    bus: Bus, leadership: Leadership, doorman: Doorman, terms: Terms, disk: Path
+) -> None:
     """The catalogue is read anew whenever another instance may have written."""
     while True:
         vault = Vault(bus, leadership, terms, disk)
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in Office(bus, vault).subscriptions():
+            for subscription in Office(bus, vault, doorman).subscriptions():
                 await stack.enter_async_context(subscription)
             await vault.serve_term()

@@ -10,7 +10,9 @@ import structlog
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.runtime import clock
+from volery.runtime import clock, directory
+from volery.runtime.doorman import Doorman
+from volery.runtime.fairness import Seats
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering, listening
 from volery.topology import messages
@@ -21,6 +23,7 @@ from volery.topology.snapshot import Topology
 from volery.wire import Message, Request
 from volery_services.topology import core, queries
 from volery_services.topology.roster import Roster
+from volery_services.topology.vetting import Vetting
 
 log = structlog.get_logger()
 
@@ -38,8 +41,11 @@ async def run(bus: Bus) -> None:
         service = _Service(
             bus, await stack.enter_async_context(Leadership.campaign(bus, "topology"))
         )
+        group = await stack.enter_async_context(asyncio.TaskGroup())
+        group.create_task(directory.follow(bus, service.doorman.use))
+        vetting = Vetting(bus, group, service.hear)
         reports = subjects.from_any_node(messages.REPORT)
-        await stack.enter_async_context(listening(bus, reports, Report, service.hear))
+        await stack.enter_async_context(listening(bus, reports, Report, vetting.hear))
         for subject in messages.PAGES, subjects.api("*", "topology"):
             await stack.enter_async_context(answering(bus, subject, PageRequest, service.page))
         for verb, (request, _) in queries.VERBS.items():
@@ -63,7 +69,8 @@ class _Service:
         self._topology: Topology | None = None
         self._pages: dict[int, list[Page]] = {}
         self._search_turn = asyncio.Lock()
-        self._searches = 0
+        self._searches = Seats(_WAITING_SEARCHES, "topology queries waiting")
+        self.doorman = Doorman(bus)
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:
@@ -96,16 +103,17 @@ class _Service:
                 announced_at = now
             await self._tick()
 
-    async def hear(self, subject: str, report: Report) -> None:
-        node = subjects.node_of(subject)
+    async def hear(self, node: str, report: Report) -> None:
         if self._roster.hear(node, report, clock.now()) is None:
             log.warning("ignored a node beyond the limits", node=node, host=report.host)
         elif (plan := self._memory.plans.get(node)) and plan.digest != report.plan:
             await self._bus.publish(subjects.to_agent(node, messages.PROBE_PLAN), plan)
 
-    async def page(self, _: str, request: PageRequest) -> Page | None:
+    async def page(self, subject: str, request: PageRequest) -> Page | None:
         if self._topology is None:
             return None
+        if subject != messages.PAGES:
+            self.doorman.admit(subjects.user_of(subject))
         version = self._topology.version if request.version is None else request.version
         if (pages := self._pages.get(version)) is None:
             raise VoleryError("conflict", f"version {version} is not kept; start again without one")
@@ -116,18 +124,17 @@ class _Service:
     async def query(self, subject: str, request: Request) -> Message | None:
         if (topology := self._topology) is None:
             return None
+        self.doorman.admit(user := subjects.user_of(subject))
         _, answer = queries.VERBS[verb := subjects.kind_of(subject)]
         if verb in ("distance", "distances"):
             return answer(topology, request)
         # One search at a time: clustering 5,000 hosts takes hundreds of megabytes.
-        if self._searches >= _WAITING_SEARCHES:
-            raise VoleryError("unavailable", "too many topology queries are waiting")
-        self._searches += 1
+        self._searches.take(user)
         try:
             async with self._search_turn:
                 return await asyncio.to_thread(answer, self._topology or topology, request)
         finally:
-            self._searches -= 1
+            self._searches.leave(user)
 
     async def _tick(self) -> None:
         started = clock.now()

@@ -11,10 +11,10 @@ from typing import Any, Self
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.resending import Resending
 from volery.wire import M, Message, Request, build, decode_reply, encode
 
 _FIRST_TRY_S, _LONGEST_TRY_S = 2.0, 15.0
-_RESEND_PAUSE_S = 0.2
 _WIDEST_WINDOW = 8
 _BRISK_S = 0.4
 
@@ -89,7 +89,7 @@ class StoreLink:
 
     async def exchange(self, verb: str, request: Message | bytes) -> bytes:
         """The answer as it came, unless it is an error."""
-        give_up_at = time.monotonic() + self.patience_s
+        resending = Resending(self.bus, self.patience_s)
         try_s = min(_FIRST_TRY_S + self.window.last_s, _LONGEST_TRY_S)
         while True:
             try:
@@ -97,11 +97,8 @@ class StoreLink:
                 if answer.startswith(b'{"error":'):
                     decode_reply(Message, answer)
             except VoleryError as error:
-                if error.code != "unavailable" or time.monotonic() >= give_up_at:
-                    raise
-                self.bus.note_silence()
+                await resending.pause_after(error)
             else:
                 self.bus.note_answer()
                 return answer
-            await asyncio.sleep(_RESEND_PAUSE_S)
             try_s = min(1.5 * try_s, _LONGEST_TRY_S)

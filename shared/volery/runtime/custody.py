@@ -78,6 +78,7 @@ class FindResults(Question):
 
 
 class FoundResults(Message):
+    owner: str
     job_token: str
     ranks: int
     has_many_tasks: bool

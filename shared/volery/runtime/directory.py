@@ -54,6 +54,10 @@ async def _fetch(bus: Bus, known: str | None) -> Roll:
         more = await page(roll.next_start)
         if more.version != roll.version:
             raise VoleryError("unavailable", "it changed meanwhile, and a nudge will follow")
-        whole = {"logins": roll.logins + more.logins, "rates": roll.rates | more.rates}
+        whole = {
+            "logins": roll.logins + more.logins,
+            "rates": roll.rates | more.rates,
+            "admins": roll.admins | more.admins,
+        }
         roll = more.model_copy(update=whole)
     return roll

@@ -33,6 +33,15 @@ class Roll(Message):
     rates: dict[str, float] = Field(default_factory=dict)
     """The requests a second of the users who have a limit of their own."""
     default_rate: float | None = None
+    admins: frozenset[str] = frozenset()
+
+
+class VouchForHost(Question):
+    """Whether this node may speak for this host. If not, the answer is `denied`."""
+
+    topic = "host"
+    node: str
+    host: str
 
 
 class RollChanged(Signal):

@@ -1,0 +1,124 @@
+"""Holds each user's running tasks to the CPUs, memory and GPUs that the directory allows them."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from volery.directory import Limits
+from volery.spec import JobSpec
+from volery_services.scheduler import facts, resources
+from volery_services.scheduler.jobs import Attempt, Job
+from volery_services.scheduler.resources import CPUS, GPUS, MEMORY, Amounts
+from volery_services.scheduler.state import State
+
+
+def caps_in(limits: Limits) -> Amounts:
+    millicpus = None if limits.cpus is None else round(limits.cpus * 1000)
+    caps = {CPUS: millicpus, MEMORY: limits.memory, GPUS: limits.gpus}
+    return {kind: int(cap) for kind, cap in caps.items() if cap is not None}
+
+
+def excess(state: State, user: str, limits: Limits, spec: JobSpec) -> str | None:
+    """Why not even one task of this job could ever run."""
+    caps = caps_in(limits)
+    return _excess(user, caps, _width(state, spec)) if caps else None
+
+
+class Allowances:
+    """For the caps as they were when it was made. Without any, it has nothing to keep up."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._default, self._own = self._caps_now()
+        self.is_in_force = bool(self._default or self._own)
+        self._held: dict[str, dict[str, int]] = {}
+        self._charges: dict[str, Amounts] = {}
+        """By the token of the attempt, since a host may change under one that has all of it."""
+        self._widths: dict[Hashable, Amounts] = {}
+        for job in state.jobs.values() if self.is_in_force else ():
+            for attempt in job.running.values():
+                self._charge(job, attempt)
+
+    @property
+    def is_current(self) -> bool:
+        return (self._default, self._own) == self._caps_now()
+
+    def observe(self, fact: facts.Fact) -> None:
+        if isinstance(fact, facts.Placed):
+            job = self._state.jobs[fact.job]
+            self._charge(job, job.running[fact.task])
+        elif isinstance(fact, facts.AttemptOver):
+            job = self._state.jobs[fact.job]
+            if charge := self._charges.pop(job.history[-1].token, None):
+                resources.add(self._held[job.user], charge, -1)
+        elif isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
+            self._widths.clear()
+
+    def caps_of(self, user: str) -> Amounts:
+        return self._own.get(user, self._default)
+
+    def tasks_left(self, job: Job) -> int | None:
+        """How many more tasks like the job's its user may start, or None for any number."""
+        if not (caps := self.caps_of(job.user)):
+            return None
+        width, held = self._width(job), self._held.get(job.user, {})
+        room = ((caps[kind] - held.get(kind, 0)) // width[kind] for kind in caps if width.get(kind))
+        return None if (least := min(room, default=None)) is None else max(least, 0)
+
+    def hindrance(self, job: Job) -> str | None:
+        if self.tasks_left(job) != 0:
+            return None
+        caps, width, held = self.caps_of(job.user), self._width(job), self._held.get(job.user, {})
+        if never := _excess(job.user, caps, width):
+            return f"held by its user's limit: {never}"
+        kind = next(k for k in caps if width.get(k) and held.get(k, 0) + width[k] > caps[k])
+        cap, used = resources.describe(kind, caps[kind]), resources.describe(kind, held[kind])
+        return f"held by its user's limit: {job.user} may use {cap} at once, and is using {used}"
+
+    def _caps_now(self) -> tuple[Amounts, dict[str, Amounts]]:
+        directory = self._state.head.directory
+        special = (name for name, entry in directory.users.items() if caps_in(entry.member.limits))
+        own = {name: caps_in(directory.limits_of(name)) for name in special}
+        return caps_in(directory.defaults), own
+
+    def _width(self, job: Job) -> Amounts:
+        if not job.spec.exclusive:
+            return {kind: amount * job.spec.rank_count for kind, amount in job.asked.items()}
+        if job.needs not in self._widths:
+            self._widths[job.needs] = _width(self._state, job.spec)
+        return self._widths[job.needs]
+
+    def _charge(self, job: Job, attempt: Attempt) -> None:
+        if self.caps_of(job.user):
+            hosts = {rank.host for rank in attempt.ranks}
+            charge = _offered(self._state, hosts) if job.spec.exclusive else self._width(job)
+            self._charges[attempt.token] = charge
+            resources.add(self._held.setdefault(job.user, {}), charge)
+
+
+def _width(state: State, spec: JobSpec) -> Amounts:
+    """Of one task. Whole hosts are taken to be the smallest that would do, until it has some."""
+    asked = resources.asked_by(spec)
+    width = {kind: amount * spec.rank_count for kind, amount in asked.items()}
+    if spec.exclusive:
+        hosts = (_offered(state, [host]) for host in state.hosts)
+        suitable = [offer for offer in hosts if not resources.lacking(offer, asked)]
+        for kind in (CPUS, MEMORY, GPUS):
+            smallest = min((offer.get(kind, 0) for offer in suitable), default=0)
+            width[kind] = max(width.get(kind, 0), smallest * (spec.nodes or 1))
+    return width
+
+
+def _offered(state: State, hosts: Iterable[str]) -> Amounts:
+    total = Counter[str]()
+    for host in hosts:
+        for node in state.hosts.get(host, ()):
+            total.update(state.loads[node].offered)
+    return total
+
+
+def _excess(user: str, caps: Amounts, width: Amounts) -> str | None:
+    for kind, cap in caps.items():
+        if width.get(kind, 0) > cap:
+            needed, allowed = resources.describe(kind, width[kind]), resources.describe(kind, cap)
+            return f"a task takes {needed}, and {user} may use {allowed} at once"
+    return None

@@ -1,0 +1,75 @@
+"""Lets a node report only for the host that the scheduler has accepted from it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import structlog
+
+from volery import api, limits, subjects
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.runtime import clock
+from volery.runtime.roll import VouchForHost
+from volery.topology.messages import Report
+
+log = structlog.get_logger()
+
+_ANSWER_S = 1.0
+_BELIEVED_S = 60.0
+
+
+class _Verdict(NamedTuple):
+    host: str | None
+    """None after a refusal."""
+    at: float
+
+
+class Vetting:
+    """Distances outlast the scheduler: while it is away, a node keeps the host that it has."""
+
+    def __init__(
+        self, bus: Bus, group: asyncio.TaskGroup, accept: Callable[[str, Report], Awaitable[None]]
+    ) -> None:
+        self._bus = bus
+        self._group = group
+        self._accept = accept
+        self._verdicts: dict[str, _Verdict] = {}
+        """Oldest first."""
+        self._waiting: dict[str, Report] = {}
+
+    async def hear(self, subject: str, report: Report) -> None:
+        verdict = self._verdicts.get(node := subjects.node_of(subject))
+        if verdict and verdict.host == report.host and clock.now() - verdict.at < _BELIEVED_S:
+            await self._accept(node, report)
+        elif node in self._waiting:
+            self._waiting[node] = report
+        elif len(self._waiting) < limits.TOPOLOGY_NODES:
+            self._waiting[node] = report
+            self._group.create_task(self._vet(node, report.host))
+
+    async def _vet(self, node: str, host: str) -> None:
+        is_believed = await self._ask(node, host)
+        if (latest := self._waiting.pop(node)).host == host and is_believed:
+            await self._accept(node, latest)
+
+    async def _ask(self, node: str, host: str) -> bool:
+        question, earlier = VouchForHost(node=node, host=host), self._verdicts.get(node)
+        try:
+            subject = subjects.internal(question.topic)
+            await self._bus.request(subject, question, api.Done, _ANSWER_S)
+        except VoleryError as error:
+            if error.code != "denied":
+                return earlier is None or earlier.host == host
+            if earlier is None or earlier.host:
+                log.warning("ignoring a node's distances", node=node, cause=error.message)
+            self._note(node, None)
+            return False
+        self._note(node, host)
+        return True
+
+    def _note(self, node: str, host: str | None) -> None:
+        self._verdicts.pop(node, None)
+        self._verdicts[node] = _Verdict(host, clock.now())
+        if len(self._verdicts) > 2 * limits.TOPOLOGY_NODES:
+            del self._verdicts[next(iter(self._verdicts))]
