@@ -73,6 +73,10 @@ class JobStatus(Message):
     submitted_at: float
     started_at: float | None = None
     ended_at: float | None = None
+    speedup: float | None = None
+    """Of an array or a gang that has ended: how many times as fast as on one worker it was."""
+    efficiency: float | None = None
+    """The speed-up for each worker, from 0 to 1."""
     hosts: list[str] = []  # noqa: RUF012
     """Of the latest attempt, or of all replicas. This and the rest are empty in a list of jobs."""
     diameter_us: float | None = None

@@ -5,7 +5,7 @@ import asyncio
 from volery import subjects
 from volery.bus import Bus
 from volery.protocol import Heartbeat, Roster, Verdicts
-from volery.runtime import clock
+from volery.runtime import clock, vitals
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import listening
 from volery_services.detector.core import TICK_S, Detector
@@ -34,6 +34,7 @@ class _Shell:
 
     async def _judge(self) -> None:
         while self._leadership.holds:
+            vitals.beat("judging")
             if self._may_act(now := clock.now()) and (verdicts := self._detector.tick(now)):
                 await self._bus.publish(subjects.internal(Verdicts.kind), verdicts)
             await asyncio.sleep(TICK_S)

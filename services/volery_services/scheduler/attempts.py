@@ -9,6 +9,7 @@ from volery_services.scheduler.nodes import Hold, Liveness
 from volery_services.scheduler.tasks import Ending, Origin
 
 STRIKES_TO_QUARANTINE = 5
+QUARANTINED = "quarantined: "
 
 
 def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankReport) -> None:
@@ -86,5 +87,5 @@ def _strike(ledger: Ledger, name: str, failed_at: float) -> None:
         return
     ledger.record(facts.NodeStruck(node=name))
     if node.strikes >= STRIKES_TO_QUARANTINE:
-        reason = f"quarantined: {node.strikes} tasks in a row failed here and completed elsewhere"
-        ledger.record(facts.NodeHeld(node=name, hold=Hold(reason)))
+        reason = f"{node.strikes} tasks in a row failed here and completed elsewhere"
+        ledger.record(facts.NodeHeld(node=name, hold=Hold(QUARANTINED + reason)))

@@ -9,9 +9,11 @@ from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
 from volery.protocol import Commit, Join, Report, Verdicts
+from volery.runtime import census
 from volery.runtime.fairness import Seats, Throttle, sender_of
 from volery.wire import Problem, decode, encode, encode_error
 from volery_services.scheduler import checkpoints
+from volery_services.scheduler.census import CensusTaker
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.custody import QUESTIONS
 from volery_services.scheduler.rights import Later
@@ -26,12 +28,14 @@ SUBJECTS = (
     subjects.from_any_node(Report.kind),
     subjects.from_any_node(Commit.kind),
     subjects.internal(Verdicts.kind),
+    subjects.internal(census.TOPIC),
     *map(subjects.internal, QUESTIONS),
 )
 
 
 class Desk:
     def __init__(self, scheduler: Scheduler) -> None:
+        self.census = CensusTaker(scheduler)
         self._scheduler = scheduler
         self._owed: list[tuple[Msg, Later]] = []
         self._refused: list[tuple[str, bytes]] = []
@@ -79,6 +83,8 @@ class Desk:
                 self._owed.append((message, lambda: committed))
             case [_, "internal", Verdicts.kind]:
                 scheduler.on_verdicts(decode(Verdicts, payload))
+            case [_, "internal", census.TOPIC]:
+                self._owed.append((message, self.census.take))
             case [_, "internal", topic]:
                 model, answer = QUESTIONS[topic]
                 self._owed.append(

@@ -7,6 +7,7 @@ from volery.protocol import Cause, Condition
 from volery.status import JobState
 from volery_services.scheduler import facts, gates, resources
 from volery_services.scheduler.directory import Entry
+from volery_services.scheduler.effort import Effort
 from volery_services.scheduler.jobs import Attempt, Job, Moment, Rank, size_of
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
@@ -69,7 +70,10 @@ def _submit(state: State, fact: facts.Submitted, at: float) -> None:
     if spec.after_each:
         job.table.set_all(job.table.having(job.size, READY), BLOCKED)
         job.advance()
+    if not spec.service and (job.size > 1 or spec.rank_count > 1):
+        job.effort = Effort()
     state.add_job(job)
+    state.head.accounts.on_submitted(job, at)
     state.head.last_job = fact.job
 
 
@@ -141,6 +145,7 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
         case facts.RankEnded():
             state.vacate(attempt, fact.rank)
             state.count_use(job.user, -attempt.ranks[fact.rank].cost, at)
+            state.head.accounts.on_rank_ended(job, attempt.ranks[fact.rank], fact.end.cpu_s, at)
             attempt.ranks[fact.rank].end = fact.end
             attempt.departed = fact.rank if attempt.departed is None else attempt.departed
         case facts.AttemptOver():
@@ -175,6 +180,9 @@ def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
         restores=checkpoints[-1] if checkpoints else None,
     )
     state.occupy(attempt)
+    state.head.accounts.on_placed(job, attempt.ranks, at)
+    if job.effort:
+        job.effort.on_placed(job, at)
     state.count_use(job.user, cost := sum(rank.cost for rank in attempt.ranks), at)
     state.head.turnovers += 1000 * cost / state.working_millicpus
     job.queued = Moment(at, state.head.turnovers)
@@ -212,6 +220,10 @@ def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at
     job.history = [*job.history[1 - HISTORY :], attempt]
     # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.
     ending = None if fact.setback or job.spec.service else fact.outcome
+    if ending:
+        state.head.accounts.on_task_ended(job, ending.state, at)
+    if job.effort:
+        job.effort.on_over(job, attempt, at)
     has_results = any(end.has_results for end in ends)
     job.has_results |= has_results
     row = Row(ending, attempt.number, attempt.token, attempt.output_bytes, has_results)

@@ -15,6 +15,7 @@ from volery.spec import JobSpec
 from volery.status import JobState
 from volery.timing import Grace
 from volery_services.scheduler import resources
+from volery_services.scheduler.effort import Effort
 from volery_services.scheduler.tasks import Ending, Origin, TaskTable
 
 _ONE_TASK = Indices([range(1)])
@@ -135,6 +136,7 @@ class Job:
     history: list[Attempt] = field(default_factory=list)
     checkpoints: dict[int, list[list[str]]] = field(default_factory=dict)
     """By task, its latest checkpoints, oldest first, each with a ref for each committing rank."""
+    effort: Effort | None = None
     has_results: bool = False
     retry_key: str | None = None
     abandoned: Ending | None = None

@@ -47,7 +47,7 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
 
 def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | None]:
     """For an attempt that is over: its outcome, and the task's setback if it is to run again."""
-    blame = _blame_for_attempt(job.spec, attempt)
+    blame = blame_for_attempt(job.spec, attempt)
     if blame is None:
         return COMPLETED, None
     if imposed := attempt.cancelled or job.abandoned:
@@ -61,7 +61,7 @@ def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | 
     return Ending(state, blame.reason, blame.exit_code), setback
 
 
-def _blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
+def blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
     ends = [(rank.node, rank.end) for rank in attempt.ranks if rank.end]
     blames = [blame for node, end in ends if (blame := blame_for(spec, node, end))]
     if not blames or (spec.launch == "first" and not blame_for(spec, *ends[0])):

@@ -9,6 +9,7 @@ import structlog
 
 from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.runtime import vitals
 from volery.runtime.leadership import Leadership
 from volery.topology.fetch import follow
 from volery.topology.snapshot import Topology
@@ -37,7 +38,8 @@ async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
             asyncio.TaskGroup() as group,
         ):
             group.create_task(follow(bus, instance.use_topology))
-            await instance.serve(leadership)
+            with vitals.ready_unless(instance.hindrance):
+                await instance.serve(leadership)
 
 
 class _Instance:
@@ -49,6 +51,12 @@ class _Instance:
         self._topology = Topology.empty()
         self._term: Term | None = None
         self._doubts = 0
+        self._trouble: str | None = None
+
+    def hindrance(self) -> str | None:
+        if self._term:
+            return self._journal.trouble and f"it cannot write the log: {self._journal.trouble}"
+        return self._trouble and f"it has not caught up with the log: {self._trouble}"
 
     def use_topology(self, topology: Topology) -> None:
         self._topology = topology
@@ -67,11 +75,14 @@ class _Instance:
     async def catch_up(self) -> Sighting:
         """Read the log to its end, and return how far it was known to have come before."""
         while True:
+            vitals.beat("scheduling")
             try:
-                return await self._read_log()
+                seen, self._trouble = await self._read_log(), None
+                return seen
             except VoleryError as error:
                 if error.code != "unavailable":
                     raise
+                self._trouble = error.message
                 await asyncio.sleep(_FOLLOW_S)
 
     async def _read_log(self) -> Sighting:
@@ -109,5 +120,5 @@ class _Instance:
             await self._term.run(self._witness.note)
         except Deposed:
             log.warning("the log has another writer; reading it again")
-        self._term = None
+        self._term, self._trouble = None, "it is reading it again"
         self._journal.forget()  # The term may have decided more than it stored.

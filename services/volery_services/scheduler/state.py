@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from volery.errors import VoleryError
 from volery.protocol import Condition, rank_key
 from volery_services.scheduler import resources
+from volery_services.scheduler.accounts import Accounts
 from volery_services.scheduler.directory import Caller, Directory
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Node
@@ -28,6 +29,7 @@ class Head:
     """After a restore: nodes that may run work the log has never seen, with that work's grace."""
     usage: dict[str, Usage] = field(default_factory=dict)
     usage_half_life_s: float = 1
+    accounts: Accounts = field(default_factory=Accounts)
     turnovers: float = 0
     """How many times over the CPUs of the working nodes have been handed out."""
     directory: Directory = field(default_factory=Directory)

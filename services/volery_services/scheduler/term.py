@@ -13,7 +13,7 @@ from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.events import NodeEvent
-from volery.runtime import clock
+from volery.runtime import clock, vitals
 from volery.runtime.fairness import Throttle, sender_of
 from volery.runtime.leadership import Leadership
 from volery.runtime.roll import RollChanged
@@ -64,10 +64,12 @@ class Term:
             for subject in desk.SUBJECTS:
                 await stack.enter_async_context(self._bus.subscribed(subject, self._receive))
             while self._leadership.holds:
-                outbox = self._step()
+                vitals.beat("scheduling")
+                began_at, outbox = clock.now(), self._step()
                 if outbox.batch:
                     await self._journal.append(outbox.batch)
                     on_stored(self._journal.state.head)
+                    self._desk.census.meters.rounds.add(clock.now() - began_at)
                 await self._publish(outbox)
                 if self._journal.wants_snapshot:
                     await self._journal.compact()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from volery import api, directory
+from volery import accounting, api, directory
 from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
@@ -15,6 +15,7 @@ from volery_services.scheduler import (
     listing,
     membership,
     privacy,
+    statements,
     steering,
     views,
 )
@@ -139,6 +140,7 @@ VERBS = {
     "jobs": Verb(Who.ANYONE, api.ListJobs, listing.jobs),
     "nodes": Verb(Who.ANYONE, api.ListNodes, listing.nodes),
     "node": Verb(Who.ANYONE, api.AboutNode, node),
+    "usage": Verb(Who.ANYONE, accounting.AskUsage, statements.usage),
     "whoami": Verb(Who.ANYONE, directory.WhoAmI, whoami),
     "spec": Verb(Who.OWNER, api.AboutJob, spec),
     "why": Verb(Who.OWNER, api.AboutJob, why),

@@ -41,6 +41,8 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
+        speedup=job.effort.speedup if job.effort and job_state.ended else None,
+        efficiency=job.effort.efficiency if job.effort and job_state.ended else None,
     )
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from volery import api, limits, subjects
 from volery.bus import Bus
 from volery.protocol import OutputChunk
-from volery.runtime import directory
+from volery.runtime import directory, vitals
 from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
+from volery.runtime.levels import announce_level
 from volery.runtime.requests import answering
 from volery_services.store.catalogue import Terms
 from volery_services.store.office import Office
@@ -70,4 +71,6 @@ async def _serve_files(
         async with contextlib.AsyncExitStack() as stack:
             for subscription in Office(bus, vault, doorman).subscriptions():
                 await stack.enter_async_context(subscription)
+            stack.enter_context(vitals.ready_unless(vault.hindrance))
+            stack.callback(asyncio.create_task(announce_level(bus, "files", vault.level)).cancel)
             await vault.serve_term()

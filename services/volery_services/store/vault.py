@@ -13,6 +13,8 @@ from volery import limits
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.files.listing import damaged
+from volery.overview import Use
+from volery.runtime import vitals
 from volery.runtime.custody import Claim, Review, Reviewed
 from volery.runtime.leadership import Leadership
 from volery.units import Size
@@ -48,12 +50,20 @@ class Vault:
     def leads(self) -> bool:
         return self._leadership.term == self._term and self._leadership.leads()
 
+    def hindrance(self) -> str | None:
+        return None if self.is_open.is_set() else "it has not read the list of files"
+
+    def level(self) -> Use | None:
+        used, size = self.catalogue.used.total(), self.catalogue.terms.size
+        return Use(used=used, total=size) if self.is_open.is_set() else None
+
     def _check_lead(self) -> None:
         if not self.leads:
             raise VoleryError("unavailable", "the store is changing its leader")
 
     async def serve_term(self) -> None:
         """Return when the catalogue can no longer be trusted."""
+        vitals.beat("sweeping")
         try:
             await self._load()
         except VoleryError as error:
@@ -62,6 +72,7 @@ class Vault:
         self.is_open.set()
         sweep_s, swept_at = min(_SWEEP_S, self.catalogue.terms.keep_s / 2), time.monotonic()
         while self._leadership.term == self._term:
+            vitals.beat("sweeping")
             await asyncio.sleep(_LOOK_S)
             if time.monotonic() - swept_at >= sweep_s:
                 with contextlib.suppress(VoleryError):  # The next sweep makes up for it.

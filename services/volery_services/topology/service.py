@@ -10,7 +10,7 @@ import structlog
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.runtime import clock, directory
+from volery.runtime import clock, directory, vitals
 from volery.runtime.doorman import Doorman
 from volery.runtime.fairness import Seats
 from volery.runtime.leadership import Leadership
@@ -137,6 +137,7 @@ class _Service:
             self._searches.leave(user)
 
     async def _tick(self) -> None:
+        vitals.beat("measuring")
         started = clock.now()
         await asyncio.sleep(_TICK_S)
         now, bus = clock.now(), self._bus
