@@ -80,7 +80,7 @@ async def test_a_resend_with_the_same_key_gives_the_same_id(bare):
         ("submit", {"command": ["true"], "cpus": -1}, "invalid", "cpus: Input should be greater"),
         ("submit", {"command": ["true"], "memory": -1}, "invalid", "memory: must not be negative"),
         ("submit", {"command": ["x" * 300_000]}, "too_large", "over the limit of 262,144"),
-        ("submit", {"command": ["x"], "array": "1000000-1199990:2,1000000"}, "too_large", "limit"),
+        ("submit", {"command": ["x"], "array": "1000000-1199990:2,1000000"}, "invalid", "overlap"),
         ("submit", {"command": ["true"], "near": "mars"}, "not_found", "near: there is no host"),
         ("submit", {"command": ["true"], "after": [10**9]}, "not_found", "does not exist"),
         ("status", {"id": 10**9}, "not_found", "job 1000000000 does not exist"),
