@@ -29,7 +29,7 @@ def nodes(json: JsonFlag = False) -> None:
         return
     rows = [_row(node) for node in found]
     offered = [name for name in _RESOURCES if any(row[name] for row in rows)]
-    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "REASON"]
+    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "LIMITS", "ISOLATION", "REASON"]
     print_table(header, ([row[name] or "-" for name in header] for row in rows))
 
 
@@ -83,6 +83,8 @@ def _row(node: NodeStatus) -> dict[str, str]:
         "BANDWIDTH": _share(Rate(node.bandwidth_used), Rate(node.bandwidth)),
         "RESOURCES": ", ".join(counters),
         "DATA": ", ".join(node.data),
+        "LIMITS": node.limits,
+        "ISOLATION": node.isolation,
         "REASON": node.reason,
     }
 

@@ -19,9 +19,17 @@ _HOSTS_SHOWN = 16
 
 
 @app.command()
-def status(job: Job, json: JsonFlag = False) -> None:
+def status(
+    job: Job,
+    spec: Annotated[
+        bool, typer.Option("--spec", help="Print what was submitted, with its environment.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
     """Show a job's state, reason, failures and attempts."""
     with Client() as client:
+        if spec:
+            return print_json(client.spec(job).model_dump(mode="json", exclude_defaults=True))
         found = client.status(job)
     if json:
         return print_json(found)
@@ -49,12 +57,17 @@ def jobs(
         return print_json(found)
     return print_table(
         ("ID", "NAME", "USER", "STATE", "TIME", "REASON"),
-        ((job.id, job.name, job.user, job.state, _run_time(job), job.reason) for job in found),
+        map(_job_row, found),
     )
 
 
+def _job_row(job: JobStatus) -> tuple[object, ...]:
+    """Another user's job has no name."""
+    return job.id, job.name or "-", job.user, job.state, _run_time(job), job.reason
+
+
 def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
-    yield "job", f"{job.id} ({job.name}), by {job.user}"
+    yield "job", f"{job.id} ({job.name}), by {job.user}" if job.name else f"{job.id}, by {job.user}"
     yield "state", job.state
     yield "reason", job.reason
     if job.exit_code is not None:
@@ -65,6 +78,8 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
     if job.started_at is not None:
         yield "waited", format_seconds(job.started_at - job.submitted_at)
         yield "ran", _run_time(job)
+    if job.speedup is not None:
+        yield "speed-up", f"{job.speedup:.1f} times, with an efficiency of {job.efficiency:.0%}"
     if len(job.attempts) == 1 and job.attempts[0].cpu_s is not None:
         yield from zip(("CPU time", "peak memory"), _use(job.attempts[0]), strict=True)
     if job.hosts:

@@ -1,31 +1,49 @@
 """Printing for people and for programs. Data goes to stdout, and all else to stderr."""
 
+import json
+import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import pydantic_core
 import typer
 
+from volery.runtime.plain import printable as printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+_BEYOND_PLAIN_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 def say(message: str) -> None:
     print(f"volery: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def print_json(value: object) -> None:
-    print(pydantic_core.to_json(value, indent=2).decode())
+def print_json(value: object, indent: int | None = 2) -> None:
+    """JSON itself escapes only the first 32 control characters, and a terminal obeys more."""
+
+    def escaped(found: re.Match[str]) -> str:
+        return found[0] if found[0].isprintable() else json.dumps(found[0]).strip('"')
+
+    text = pydantic_core.to_json(value, indent=indent).decode()
+    print(_BEYOND_PLAIN_ASCII.sub(escaped, text), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never wrapped or cut, so that grep and awk work on them."""
     table = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        cells = (
+            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        print("  ".join(cells).rstrip())
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

@@ -38,7 +38,7 @@ def print_explanation(told: Explanation) -> None:
         print()
         print_table(
             ("AHEAD", "NAME", "USER", "TASKS", "WHY"),
-            ((job.id, job.name, job.user, f"{job.waiting:,}", job.cause) for job in told.ahead),
+            ((j.id, j.name or "-", j.user, f"{j.waiting:,}", j.cause) for j in told.ahead),
         )
     if more := told.jobs_ahead - len(told.ahead):
         print(f"and {more:,} more")
