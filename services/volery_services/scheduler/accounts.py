@@ -6,10 +6,10 @@ These classes are also the snapshot's format.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from volery.overview import DAY_S
 from volery.status import JobState
 from volery_services.scheduler.jobs import Job, Rank
 
-DAY_S = 86_400
 DAYS_KEPT = 400
 
 _GIB = 1 << 30
@@ -74,7 +74,7 @@ class Accounts:
             self.today = today
             self._forget_before(today - DAYS_KEPT + 1)
         account = self.users.get(user) or self.users.setdefault(user, Account(at))
-        if account.millicpus:
+        if account.millicpus and at > account.at:  # The facts of a batch share one time.
             for day in range(max(int(account.at // DAY_S), today - DAYS_KEPT + 1), today + 1):
                 account.charge(account.day(day), day * DAY_S, min(at, (day + 1) * DAY_S))
         account.at = at
@@ -89,7 +89,9 @@ class Accounts:
 
 
 def _hold(account: Account, job: Job, rank: Rank, times: int) -> None:
+    """A rank may end that was placed before there were accounts, so nothing falls below 0."""
     spec = job.spec
-    account.millicpus += times * (round(rank.cost * 1000) if spec.exclusive else spec.millicpus)
-    account.gpus += times * spec.gpus
-    account.memory_bytes += times * spec.memory
+    millicpus = round(rank.cost * 1000) if spec.exclusive else spec.millicpus
+    account.millicpus = max(account.millicpus + times * millicpus, 0)
+    account.gpus = max(account.gpus + times * spec.gpus, 0)
+    account.memory_bytes = max(account.memory_bytes + times * spec.memory, 0)

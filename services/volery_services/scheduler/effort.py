@@ -1,4 +1,4 @@
-"""What a job gained by running side by side. `docs/jobs.md` says what the figures mean."""
+"""What a job gained by running side by side. `docs/monitoring.md` says what the figures mean."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -28,14 +28,14 @@ class Meters:
         ledger.observers.append(self._observe)
 
     def _observe(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Placed):
+        if type(fact) is facts.Placed:
             job = self._jobs[fact.job]
             if len(job.running) == 1 and not job.history:
                 self.queue_wait.add(self._ledger.now - self._ready_at(job))
-        elif isinstance(fact, facts.RankStarted) and fact.rank == 0:
+        elif type(fact) is facts.RankStarted and fact.rank == 0:
             attempt = self._jobs[fact.job].running[fact.task]
             self.start_delay.add(self._ledger.now - attempt.placed_at)
-        elif isinstance(fact, facts.AttemptOver):
+        elif type(fact) is facts.AttemptOver:
             self.attempts[fact.outcome.state] += 1
             job = self._jobs[fact.job]
             if fact.setback and (blame := outcomes.blame_for_attempt(job.spec, job.history[-1])):

@@ -6,7 +6,8 @@ from datetime import date
 
 from volery.accounting import AskUsage, Usage, UserUsage
 from volery.errors import VoleryError
-from volery_services.scheduler.accounts import DAY_S, DAYS_KEPT, Account, Spent
+from volery.overview import DAY_S
+from volery_services.scheduler.accounts import DAYS_KEPT, Account, Spent
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.directory import Caller
 from volery_services.scheduler.rights import Later
@@ -49,7 +50,7 @@ def _period(request: AskUsage, today: int) -> range:
         raise VoleryError("invalid", f"since: it is after the period's end, {_date_of(last)}")
     if days := range(max(first, today - DAYS_KEPT + 1), min(last, today) + 1):
         return days
-    field = "since" if first > today else "until"
+    field = "since" if request.since and first > today else "until"
     raise VoleryError("invalid", f"{field}: usage is known for the last {DAYS_KEPT} days only")
 
 

@@ -33,15 +33,19 @@ class Affected(Message):
     count: int = 0
     first: list[str] = []  # noqa: RUF012
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.first) == self.count
+
 
 class Census(Message):
     """The counters and histograms start from zero with each leader."""
 
     figures: Figures
     silent: Affected
-    """Nodes that are unreachable or have failed, for whatever cause. Many more are named."""
+    """Nodes that are unreachable or have failed, for whatever cause. As many are named as fit."""
     failed: Affected
-    """Nodes that were neither stopped nor drained on purpose."""
+    """Those of them that have failed, and that nobody stopped, drained or revoked."""
     quarantined: Affected
     misfits: Affected
     """Jobs that no nodes in service could hold, even if all others ended."""
