@@ -26,7 +26,7 @@ class Alert(Message):
 
     kind: AlertKind
     about: str = ""
-    """The service, store or resource, for the kinds that have an alert for each."""
+    """The service, store, resource or cluster, for the kinds that have an alert for each."""
     severity: Literal["warning", "critical"]
     summary: str
     since: float

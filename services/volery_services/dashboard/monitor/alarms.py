@@ -1,7 +1,6 @@
 """Raises an alert once its trouble has lasted, and clears it once that has stayed away. Pure."""
 
 from collections import deque
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from volery.events import AlertEvent
@@ -27,15 +26,18 @@ DELAYS = {
 }
 
 _CLEARED_KEPT = 50
+_RELAPSE_S = 900
+_MOST_DOUBLINGS = 3
 
 
 class Alarms:
-    def __init__(self, delays: Mapping[AlertKind, Delays] = DELAYS) -> None:
-        self._delays = delays
+    def __init__(self) -> None:
         self._active: dict[Key, Alert] = {}
         self._cleared: deque[Alert] = deque(maxlen=_CLEARED_KEPT)
         self._differs_since: dict[Key, float] = {}
         """Since when each reading has said other than `_active` does."""
+        self._widest: dict[Key, tuple[int, float]] = {}
+        """The most nodes that an alert has lately been about, and when."""
 
     @property
     def alerts(self) -> Alerts:
@@ -51,6 +53,7 @@ class Alarms:
         self._active = {(alert.kind, alert.about): alert for alert in alerts.active}
         self._cleared = deque(alerts.cleared, maxlen=_CLEARED_KEPT)
         self._differs_since.clear()
+        self._widest.clear()
 
     def step(self, reading: Reading, now: float, at: float) -> list[AlertEvent]:
         """`now` is on a steady clock, and `at` the time of day."""
@@ -64,15 +67,29 @@ class Alarms:
         for key in sorted(seen.found.keys() & self._active.keys()):
             before = self._active[key]
             alert = self._active[key] = seen.found[key].model_copy(update={"since": before.since})
-            if alert.nodes and alert.count > before.count:
+            if alert.nodes and self._has_spread(key, before.count, now, at):
                 events.append(AlertEvent(at=at, state="raised", alert=alert))
         for key, since in list(self._differs_since.items()):
-            delays, lasted_s = self._delays[key[0]], now - since
-            if key in seen.found and lasted_s >= delays.raise_s:
+            lasted_s = now - since
+            if key in seen.found and lasted_s >= DELAYS[key[0]].raise_s:
                 events.append(self._raise(key, seen.found[key], at, lasted_s))
-            elif key not in seen.found and lasted_s >= delays.clear_s:
+            elif key not in seen.found and lasted_s >= self._clear_after_s(key, at):
                 events.append(self._clear(key, at))
         return events
+
+    def _has_spread(self, key: Key, count_before: int, now: float, at: float) -> bool:
+        """A node that comes and goes beside one that stays away is news only once."""
+        count = self._active[key].count
+        most, seen_at = self._widest.setdefault(key, (count_before, now))
+        if count >= most or now - seen_at >= self._clear_after_s(key, at):
+            self._widest[key] = (count, now)
+        return count > most
+
+    def _clear_after_s(self, key: Key, at: float) -> float:
+        """Longer for a trouble that keeps coming back, so that its alert comes to stand."""
+        ends = (past.cleared_at or 0 for past in self._cleared if (past.kind, past.about) == key)
+        relapses = sum(at - end < _RELAPSE_S for end in ends)
+        return DELAYS[key[0]].clear_s * (1 << min(relapses, _MOST_DOUBLINGS))
 
     def _raise(self, key: Key, alert: Alert, at: float, lasted_s: float) -> AlertEvent:
         del self._differs_since[key]
@@ -81,5 +98,6 @@ class Alarms:
 
     def _clear(self, key: Key, at: float) -> AlertEvent:
         del self._differs_since[key]
+        self._widest.pop(key, None)
         self._cleared.appendleft(self._active.pop(key).model_copy(update={"cleared_at": at}))
         return AlertEvent(at=at, state="cleared", alert=self._cleared[0])

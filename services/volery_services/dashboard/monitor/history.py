@@ -7,6 +7,8 @@ from volery.overview import DAY_S, Figures, History
 POINTS = 450
 SPANS_S = (900, 3600, DAY_S)
 
+_RESOURCES = 24
+
 _Series = tuple[str, str]
 
 
@@ -43,8 +45,8 @@ class Chronicle:
             point = points.setdefault(step, _Point())
             if figures:
                 point.add(figures)
-        if figures:
-            self._resources = list(figures.resources) or self._resources
+        if figures:  # One whose nodes have all gone keeps its past.
+            self._resources = [*dict.fromkeys([*figures.resources, *self._resources])][:_RESOURCES]
 
     def over(self, span_s: float) -> History:
         if not span_s:
@@ -62,13 +64,15 @@ class Chronicle:
         def column(group: str, name: str) -> list[float | None]:
             return [point.mean((group, name)) for point in row]
 
+        totals = {name: column("total", name) for name in self._resources}
+        offered = {name: total for name, total in totals.items() if any(total)}
         return History(
             step_s=span_s / POINTS,
             at=[step * span_s / POINTS for step in steps],
             tasks_queued=column("tasks", "queued"),
             tasks_running=column("tasks", "running"),
-            used={name: column("used", name) for name in self._resources},
-            total={name: column("total", name) for name in self._resources},
+            used={name: column("used", name) for name in offered},
+            total=offered,
         )
 
 

@@ -30,10 +30,11 @@ class _Scrape(Collector):
         reading, stores = self._reading, self._reading.stores
         fresh = {"scheduler": bool(reading.census), "topology": bool(reading.network)}
         yield _gauge("source_up", "Whether this source's metrics are served.", fresh, "source")
+        # Not `service`: the Prometheus Operator gives every target a label of that name.
         led = {role: leader is not None for role, leader in reading.leaders.items()}
-        yield _gauge("leader", "Whether the service has a leader.", led, "service")
+        yield _gauge("leader", "Whether the service has a leader.", led, "role")
         changes = reading.leader_changes
-        yield _counter("leader_changes", "Changes of leader that were seen.", changes, "service")
+        yield _counter("leader_changes", "Changes of leader that were seen.", changes, "role")
         used = {store: use.used for store, use in stores.items()}
         yield _gauge("store_used_bytes", "What the store holds.", used, "store")
         limits = {store: use.total for store, use in stores.items()}
@@ -73,7 +74,7 @@ def _of_the_network(network: Network) -> Iterator[Metric]:
     yield _gauge("rtt_seconds", about, network.rtt_s, "scope", "statistic")
     pairs = {"working": network.working_pairs, "unreachable": len(network.broken)}
     yield _gauge("probed_pairs", "Pairs of hosts that probe each other.", pairs, "state")
-    yield _gauge("host_clusters", "Natural clusters of hosts.", {(): network.clusters})
+    yield _gauge("host_clusters", "Natural clusters of hosts.", {(): len(network.clusters)})
 
 
 def _gauge(name: str, about: str, values: Mapping[Any, float], *labels: str) -> Metric:

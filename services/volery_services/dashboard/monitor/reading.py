@@ -18,11 +18,13 @@ _PERCENTILES = {"min": 0, "median": 50, "p99": 99, "max": 100}
 
 @dataclass(frozen=True)
 class Network:
-    clusters: int = 0
+    clusters: Mapping[str, list[str]] = field(default_factory=dict)
+    """The hosts of each."""
     working_pairs: int = 0
     broken: list[tuple[str, str]] = field(default_factory=list)
     """Pairs of hosts."""
     nodes_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By host."""
     rtt_s: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """By `within` or `between` clusters, and by statistic."""
 
@@ -30,11 +32,11 @@ class Network:
     def of(cls, measured: Measurements) -> Self:
         hosts, working, broken = measured.hosts, measured.links.working, measured.links.broken
         cluster = np.array([host.cluster or "" for host in hosts])
-        is_within = cluster[working.a] == cluster[working.b]
+        is_within = (cluster[working.a] == cluster[working.b]) & (cluster[working.a] != "")
         scopes = {"within": working.rtt_us[is_within], "between": working.rtt_us[~is_within]}
         ends = zip(broken.a.tolist(), broken.b.tolist(), strict=True)
         return cls(
-            clusters=len(measured.clusters()),
+            clusters=measured.clusters(),
             working_pairs=len(working),
             broken=[(hosts[a].name, hosts[b].name) for a, b in ends],
             nodes_on={host.name: host.nodes for host in hosts},

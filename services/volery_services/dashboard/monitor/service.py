@@ -3,20 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import Mapping
 
 import structlog
 
 from volery import subjects
 from volery.bus import Bus
-from volery.overview import AlertKind, Alerts, AskOverview, ListAlerts, Overview
+from volery.overview import Alerts, AskOverview, ListAlerts, Overview
 from volery.runtime import clock, vitals
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering, listening
 from volery_services.dashboard.monitor import metrics
-from volery_services.dashboard.monitor.alarms import DELAYS, Alarms, Delays
+from volery_services.dashboard.monitor.alarms import Alarms
 from volery_services.dashboard.monitor.history import Chronicle
-from volery_services.dashboard.monitor.sources import Sources
+from volery_services.dashboard.monitor.sources import EVERY_S, Sources
 
 log = structlog.get_logger()
 
@@ -25,13 +24,10 @@ _ALERTS_FRESH_S = 5.0
 
 
 class Monitor:
-    def __init__(
-        self, bus: Bus, every_s: float = 1.0, delays: Mapping[AlertKind, Delays] = DELAYS
-    ) -> None:
+    def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._every_s = every_s
-        self._sources = Sources(bus, every_s)
-        self._alarms = Alarms(delays)
+        self._sources = Sources(bus)
+        self._alarms = Alarms()
         self._alerts_at = -math.inf
         self._chronicle = Chronicle()
         self._leadership: Leadership | None = None
@@ -51,7 +47,7 @@ class Monitor:
                 while True:
                     vitals.beat("monitor")
                     await self._turn()
-                    await asyncio.sleep(self._every_s)
+                    await asyncio.sleep(EVERY_S)
 
     def metrics(self) -> bytes:
         are_fresh = clock.now() - self._alerts_at < _ALERTS_FRESH_S

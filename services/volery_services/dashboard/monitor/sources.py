@@ -26,6 +26,8 @@ from volery_services.dashboard.monitor.reading import ROLES, STORES, Network, Re
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
+EVERY_S = 1.0
+
 _CENSUS_S = 3.0
 _FRESH_S = 5.0
 _NETWORK_FRESH_S = 60.0
@@ -72,9 +74,8 @@ class _Seat:
 
 
 class Sources:
-    def __init__(self, bus: Bus, every_s: float) -> None:
+    def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._every_s = every_s
         self._census: _Recent[None, census.Census] = _Recent(_FRESH_S)
         self._network: _Recent[None, Network] = _Recent(_NETWORK_FRESH_S)
         self._silent: _Recent[str, None] = _Recent(_SILENCE_LINGERS_S)
@@ -113,7 +114,7 @@ class Sources:
             vitals.beat("polling")
             with contextlib.suppress(VoleryError):  # What is not heard goes stale by itself.
                 await poll()
-            await asyncio.sleep(self._every_s)
+            await asyncio.sleep(EVERY_S)
 
     async def _take_census(self) -> None:
         subject, taken = subjects.internal(census.TOPIC), None

@@ -1,20 +1,22 @@
 """What is wrong in one reading. Pure. `alarms` decides when that is worth telling."""
 
-from collections import Counter
-from collections.abc import Container, Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from volery import limits
 from volery.overview import Alert, AlertKind, Use
 from volery.runtime.census import EXAMPLES, Affected, Census
 from volery.status import NodeState
 from volery.units import Size
-from volery_services.dashboard.monitor.reading import ROLES, STORES, Network, Reading
+from volery_services.dashboard.monitor import partitions
+from volery_services.dashboard.monitor.reading import ROLES, STORES, Reading
 
 Key = tuple[AlertKind, str]
 
-RAISE_AT = 0.9
-CLEAR_BELOW = 0.8
-
+_LOW_SHARE = 0.1
+_AMPLE_BYTES = 20 * limits.GIB
+"""A large disk can be nine tenths full and have room for years."""
 _NAMED_IN_SUMMARY = 3
 _WITHOUT_A_LEADER = {
     "scheduler": "no job is taken or placed",
@@ -38,25 +40,27 @@ class Troubles(NamedTuple):
         return key in self.unknown or key[0] in self.unknown
 
 
-def find(reading: Reading, standing: Container[Key], at: float) -> Troubles:
+def find(reading: Reading, standing: Mapping[Key, Alert], at: float) -> Troubles:
     """A level whose alert is `standing` must fall further before it counts as well again."""
 
-    def is_high(kind: AlertKind, about: str, use: Use) -> bool:
-        return use.used >= use.total * (CLEAR_BELOW if (kind, about) in standing else RAISE_AT)
+    def is_high(key: Key, use: Use, ample: float = math.inf) -> bool:
+        margin = min(use.total * _LOW_SHARE, ample)
+        return use.total - use.used <= margin * (2 if key in standing else 1)
 
     found = [_no_leader(role, at) for role, leader in reading.leaders.items() if leader is None]
     for store, use in reading.stores.items():
-        if is_high(AlertKind.STORE_FILLING, store, use):
+        if is_high((AlertKind.STORE_FILLING, store), use, _AMPLE_BYTES):
             found.append(_store_filling(store, use, at))
-    unknown = _unknown_in(reading)
     if census := reading.census:
         found += _of_nodes_and_jobs(census, at)
         for resource, use in census.figures.resources.items():
-            if is_high(AlertKind.CAPACITY, resource, use):
+            if is_high((AlertKind.CAPACITY, resource), use):
                 found.append(_capacity(resource, use, census.figures.tasks_queued, at))
-    if reading.network and AlertKind.PARTITION not in unknown:
-        found += _partition(reading.network, reading.lately_silent, at)
-    return Troubles({(alert.kind, alert.about): alert for alert in found}, unknown)
+        cuts = [alert for alert in standing.values() if alert.kind is AlertKind.PARTITION]
+        found += partitions.off_the_bus(reading, census, cuts, at)
+        found += partitions.among_the_living(reading, census, at)
+    by_key = {(alert.kind, alert.about): alert for alert in found}
+    return Troubles(by_key, _unknown_in(reading) - by_key.keys())
 
 
 def _unknown_in(reading: Reading) -> set[Key | AlertKind]:
@@ -66,8 +70,10 @@ def _unknown_in(reading: Reading) -> set[Key | AlertKind]:
     }
     if (census := reading.census) is None:
         unknown.update(set(AlertKind) - {AlertKind.NO_LEADER, AlertKind.STORE_FILLING})
-    elif reading.network is None or census.silent.count > len(census.silent.first):
+    elif not census.failed.is_whole:
         unknown.add(AlertKind.PARTITION)
+    elif partitions.is_unclear(reading, census):
+        unknown.add((AlertKind.PARTITION, ""))
     return unknown
 
 
@@ -119,7 +125,7 @@ def _of_nodes_and_jobs(census: Census, at: float) -> Iterator[Alert]:
                 summary=_sentence("node", affected, *verbs),
                 since=at,
                 count=affected.count,
-                nodes=affected.first,
+                nodes=affected.first[:EXAMPLES],
             )
     if (misfits := census.misfits).count:
         yield Alert(
@@ -129,23 +135,6 @@ def _of_nodes_and_jobs(census: Census, at: float) -> Iterator[Alert]:
             since=at,
             count=misfits.count,
             jobs=list(map(int, misfits.first)),
-        )
-
-
-def _partition(network: Network, silent: frozenset[str], at: float) -> Iterator[Alert]:
-    down = {host for host, nodes in network.nodes_on.items() if silent.issuperset(nodes)}
-    if pairs := [pair for pair in network.broken if down.isdisjoint(pair)]:
-        cut_off = Counter(host for pair in pairs for host in pair)
-        who = " and ".join(pairs[0])
-        if len(pairs) > 1:
-            who = f"{len(pairs):,} pairs of hosts, such as {who},"
-        yield Alert(
-            kind=AlertKind.PARTITION,
-            severity="critical",
-            summary=f"{who} are up but cannot reach each other",
-            since=at,
-            count=len(cut_off),
-            hosts=[host for host, _ in cut_off.most_common(EXAMPLES)],
         )
 
 
