@@ -123,6 +123,8 @@ async def in_background(
     try:
         yield task
     finally:
+        if reported:
+            reported.awaited = "it is stopping"
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
 

@@ -54,6 +54,7 @@ class Vitals:
 
 
 current: ContextVar[Vitals | None] = ContextVar("vitals", default=None)
+_beating: ContextVar[asyncio.Task[object] | None] = ContextVar("beating", default=None)
 
 
 def beat(loop: str) -> None:
@@ -61,12 +62,16 @@ def beat(loop: str) -> None:
     if (vitals := current.get()) and (task := asyncio.current_task()):
         if task not in vitals.loops:
             task.add_done_callback(lambda _: _forget_unless_crashed(vitals, task))
+            _beating.set(task)
         vitals.loops[task] = (loop, clock.now())
 
 
 def note_attempt() -> None:
-    """A loop that keeps trying the bus is alive, whether or not the bus is."""
-    if (vitals := current.get()) and (task := asyncio.current_task()) in vitals.loops:
+    """A loop that keeps trying the bus is alive, whether or not the bus is.
+
+    So is one whose tasks do, as when it reads a long stream many messages at a time.
+    """
+    if (vitals := current.get()) and (task := _beating.get()) in vitals.loops:
         vitals.loops[task] = (vitals.loops[task][0], clock.now())
 
 
