@@ -19,7 +19,7 @@ from volery.client import AsyncClient, connection_of
 from volery.errors import VoleryError
 from volery.overview import Alert, Alerts, ListAlerts
 from volery.units import format_seconds
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say, some
 
 app = typer.Typer()
 
@@ -47,14 +47,17 @@ class Filter:
     users: list[str]
 
     def passes(self, kind: str, body: Body) -> bool:
+        """It must be of one of the kinds, and about any one of the jobs, nodes and users."""
+        if self.kinds and kind not in self.kinds:
+            return False
         alert = body.get("alert", {})
-        tests: list[tuple[list[Any], list[Any]]] = [
-            (self.kinds, [kind]),
+        topics: list[tuple[list[Any], list[Any]]] = [
             (self.jobs, [body.get("id"), *alert.get("jobs", ())]),
             (self.nodes, [body.get("name"), *alert.get("nodes", ())]),
             (self.users, [body.get("user")]),
         ]
-        return all(set(wanted) & set(found) for wanted, found in tests if wanted)
+        matches = [any(map(wanted.__contains__, found)) for wanted, found in topics if wanted]
+        return not matches or any(matches)
 
 
 @app.command()
@@ -105,13 +108,22 @@ async def _heard(bus: Bus) -> AsyncIterator[Msg]:
     async with bus.subscribed(subjects.EVENTS, backlog.put):
         await bus.connection.flush()
         say("following events")
-        connection = bus.connections
-        while True:
-            if (present := bus.connections if bus.is_connected else 0) != connection:
-                connection = present
-                say("back; events may have been missed" if present else "the bus is away")
-            with contextlib.suppress(TimeoutError):
-                yield await asyncio.wait_for(backlog.get(), _LOOK_S)
+        telling = asyncio.create_task(_tell_of_gaps(bus))
+        try:
+            while True:
+                yield await backlog.get()
+        finally:
+            telling.cancel()
+
+
+async def _tell_of_gaps(bus: Bus) -> None:
+    told: int | str = bus.connections
+    while True:
+        await asyncio.sleep(_LOOK_S)
+        present = bus.connections if bus.is_connected else str(bus.refusal or "the bus is away")
+        if present != told:
+            say(present if isinstance(present, str) else "back; events may have been missed")
+            told = present
 
 
 def describe(kind: str, body: Body) -> str:
@@ -128,13 +140,13 @@ def describe(kind: str, body: Body) -> str:
         case Kind.TOPOLOGY, {"cluster": cluster, "size": size, "joined": joined, "left": left}:
             return f"cluster {cluster}: {size} host(s){_listed(joined=joined, left=left)}"
         case Kind.TOPOLOGY, {"unreachable_pairs": count, "broken": broken, "healed": healed}:
-            pairs = _listed(broken=[*map("-".join, broken)], healed=[*map("-".join, healed)])
+            pairs = _listed(broken=[*map("/".join, broken)], healed=[*map("/".join, healed)])
             return f"reach: {count} unreachable pair(s){pairs}"
     return jsonlib.dumps(body)
 
 
 def _listed(**groups: list[str]) -> str:
-    return "".join(f"; {name}: {', '.join(items)}" for name, items in groups.items() if items)
+    return "".join(f"; {name}: {some(items)}" for name, items in groups.items() if items)
 
 
 async def _ask_for_alerts() -> Alerts:

@@ -11,11 +11,9 @@ from volery.blocking import Client
 from volery.status import AttemptStatus, Failures, JobState, JobStatus
 from volery.units import Size, format_seconds
 from volery_services.cli.flags import Job
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, some
 
 app = typer.Typer()
-
-_HOSTS_SHOWN = 16
 
 
 @app.command()
@@ -83,7 +81,7 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
     if len(job.attempts) == 1 and job.attempts[0].cpu_s is not None:
         yield from zip(("CPU time", "peak memory"), _use(job.attempts[0]), strict=True)
     if job.hosts:
-        yield "hosts", _some(job.hosts)
+        yield "hosts", some(job.hosts)
     if len(job.hosts) > 1 and len(job.attempts[-1].nodes) > 1:
         yield "diameter", _diameter(job)
     if job.in_scratch:
@@ -98,7 +96,7 @@ def _print_failures(failures: Failures) -> None:
 
 
 def _attempt_row(attempt: AttemptStatus) -> tuple[object, ...]:
-    nodes = _some(attempt.nodes)
+    nodes = some(attempt.nodes)
     return (attempt.task, attempt.attempt, attempt.state, nodes, *_use(attempt), attempt.reason)
 
 
@@ -122,8 +120,3 @@ def _run_time(job: JobStatus) -> str:
     if job.started_at is None:
         return "-"
     return format_seconds(max((job.ended_at or time.time()) - job.started_at, 0))
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _HOSTS_SHOWN} more" if len(names) > _HOSTS_SHOWN else ""
-    return ", ".join(names[:_HOSTS_SHOWN]) + more

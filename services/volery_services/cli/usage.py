@@ -1,9 +1,11 @@
 """The command that accounts for use, by user."""
 
 import asyncio
+from datetime import datetime
 from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
 from volery.accounting import AskUsage, Usage, UserUsage
 from volery.client import AsyncClient, connection_of
@@ -13,23 +15,28 @@ from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 
-_HEADER = ("USER", "CPU HOURS", "USED", "GPU HOURS", "GiB HOURS", "JOBS", "COMPLETED", "FAILED")
+_HEADER = (
+    *("USER", "JOBS", "TASKS COMPLETED", "TASKS FAILED"),
+    *("CPU RESERVED", "CPU USED", "GPU RESERVED", "GiB HOURS"),
+)
+
+
+def _day(about: str) -> OptionInfo:
+    option: OptionInfo = typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=about)
+    return option
 
 
 @app.command()
 def usage(
-    since: Annotated[
-        str | None, typer.Option(metavar="YYYY-MM-DD", help="Default: 30 days in all.")
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="YYYY-MM-DD", help="The last day. Default: today.")
-    ] = None,
+    since: Annotated[datetime | None, _day("The first day. Default: 30 days in all.")] = None,
+    until: Annotated[datetime | None, _day("The last day. Default: today.")] = None,
     user: Annotated[str | None, typer.Option(help="Only this user.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Show what each user has had of the cluster. Only admins see others. Days are UTC's."""
     with named_as_flags(AskUsage.model_fields):
-        found = asyncio.run(_ask(build(AskUsage, since=since, until=until, user=user)))
+        request = build(AskUsage, since=since, until=until, user=user)
+        found = asyncio.run(_ask(request))
     if json:
         return print_json(found.model_dump(exclude={"cursor"}))
     say(f"from {found.since} to {found.until}, UTC")
@@ -48,6 +55,12 @@ async def _ask(request: AskUsage) -> Usage:
 
 
 def _row(its: UserUsage) -> tuple[object, ...]:
-    times = (its.cpu_s, its.cpu_used_s, its.gpu_s, its.memory_gib_s)
-    hours = (f"{seconds / 3600:.2f}" for seconds in times)
-    return its.user, *hours, its.jobs, its.tasks_completed, its.tasks_failed
+    counts = (its.jobs, its.tasks_completed, its.tasks_failed)
+    times = map(_hours, (its.cpu_s, its.cpu_used_s, its.gpu_s))
+    return its.user, *counts, *times, f"{its.memory_gib_s / 3600:.2f}"
+
+
+def _hours(seconds: float) -> str:
+    """As `1234:05:06`, which is one word, and shows a first small job as well as a year's work."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
