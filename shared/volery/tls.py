@@ -19,18 +19,21 @@ def trusting(ca: str | None) -> ssl.SSLContext:
         raise VoleryError("invalid", "ca: not a certificate in PEM format") from None
 
 
-def explain(error: ssl.SSLError, host: str) -> str:
+def explain(
+    error: ssl.SSLError,
+    host: str,
+    *,
+    if_misnamed: str = "use a name that it has, or add this one with `volery init --alias`",
+    if_unknown: str = "is the credential another cluster's, or older than its TLS?",
+) -> str:
     if not isinstance(error, ssl.SSLCertVerificationError):
         return f"the TLS handshake failed ({error.reason})"
     if error.verify_code in _WRONG_NAME:
-        return (
-            f"its certificate is not for {host}; "
-            f"use a name that it has, or add this one with `volery init --alias {host}`"
-        )
+        return f"the certificate is not for {host}; {if_misnamed}"
     if error.verify_code in _UNKNOWN_ISSUER:
-        return "its certificate comes from an unknown authority; is the `ca` another cluster's?"
+        return f"the certificate comes from an unknown authority; {if_unknown}"
     if error.verify_code == _EXPIRED:
-        return "its certificate has expired; renew it, or correct this machine's clock"
+        return "the certificate has expired; renew it, or correct this machine's clock"
     if error.verify_code == _NOT_YET_VALID:
-        return "its certificate is not valid yet; is this machine's clock behind?"
-    return f"its certificate is refused: {error.verify_message}"
+        return "the certificate is not valid yet; is this machine's clock behind?"
+    return f"the certificate is refused: {error.verify_message}"

@@ -5,14 +5,14 @@ import shlex
 
 from tests.support.proxy import Proxy
 from volery.home import SERVICE_CREDENTIAL, Credential
-from volery_services.bus.config import addresses
+from volery_services.bus.plan import Plan
 from volery_services.bus.server import find_program
 
 
 class Network:
     def __init__(self, cluster):
         self._cluster = cluster
-        self._ports = [port for _, port in addresses(cluster.home)]
+        self._ports = [port for _, port in Plan.read(cluster.home).addresses]
         self.servers = [f"bus-{number}" for number in range(1, len(self._ports) + 1)]
         self._links: dict[tuple[str, str], Proxy] = {}
         self._cuts: list[set[tuple[str, str]]] = []

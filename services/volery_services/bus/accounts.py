@@ -12,7 +12,8 @@ from volery import subjects
 from volery_services.bus.founders import Founders
 
 _INBOUND = ("volery.api.>", "volery.node.>")
-_OUTBOUND = (subjects.EVENTS, "volery.agent.>")
+_OUTBOUND = tuple(f"{start}>" for start in subjects.NOTICES)
+"""Derived, so that nothing can reach a client unasked and go without the mark."""
 
 
 def accounts(founders: Founders, hashes: Mapping[str, str], prefix: str = "") -> dict[str, object]:

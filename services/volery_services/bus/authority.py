@@ -14,7 +14,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from volery.errors import VoleryError
 from volery.home import write_private
+from volery_services.bus.plan import ISSUED_FILE
 
+_AUTHORITY_FILE = "tls/authority.pem"
 _AUTHORITY_LIFE = timedelta(days=20 * 365)
 _SERVER_LIFE = timedelta(days=365)
 _RENEW_BEFORE = _SERVER_LIFE / 3
@@ -52,11 +54,15 @@ class Authority:
 
     @classmethod
     def of(cls, home: Path) -> Self:
-        """The home's authority, which is founded on first use."""
-        path = home / "tls" / "authority.pem"
-        if not path.exists():
-            write_private(path, found(datetime.now(UTC)).pem)
-        return cls(Pair.read(path), home / "tls" / "server.pem")
+        if not (path := home / _AUTHORITY_FILE).exists():
+            message = f"{path} is missing; put it back, since every credential trusts it alone"
+            raise VoleryError("not_found", message)
+        return cls(Pair.read(path), home / ISSUED_FILE)
+
+    @staticmethod
+    def found_in(home: Path) -> None:
+        if not (home / _AUTHORITY_FILE).exists():
+            write_private(home / _AUTHORITY_FILE, found(datetime.now(UTC)).pem)
 
     @property
     def certificate_pem(self) -> str:

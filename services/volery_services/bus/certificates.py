@@ -1,13 +1,22 @@
 """The certificate that the servers show: supplied, or issued by an authority of our own."""
 
 import contextlib
+import os
 import ssl
-import tempfile
 from pathlib import Path
 
+from volery import tls
 from volery.errors import VoleryError
-from volery.tls import explain, trusting
 from volery_services.bus.plan import Plan
+
+
+def prepare(home: Path, plan: Plan, *, renew: bool) -> None:
+    """For `init`, which alone may found an authority: no client would trust another's."""
+    if not plan.cert:
+        from volery_services.bus.authority import Authority
+
+        Authority.found_in(home)
+    chain_and_key(home, plan, renew=renew)
 
 
 def authority(home: Path, plan: Plan) -> str | None:
@@ -42,25 +51,59 @@ def _read(path: Path) -> str:
 
 
 def _rehearse(pem: bytes, ca: str | None, plan: Plan) -> None:
-    """Shake hands in memory as a client would, so that a mistake shows here and not there."""
+    """Shake hands in memory as the peers would, so that a mistake shows here and not there."""
     if ca and "PRIVATE KEY" in ca:
         raise VoleryError("invalid", f"{plan.ca} holds a private key, and every client gets it")
-    serving = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with tempfile.TemporaryFile() as file:
+    server, client = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
+    for context in (server, client):
+        _equip(context, pem, ca, plan)
+    for host in plan.advertise:
+        try:
+            _shake_hands(client, server, host)
+        except ssl.SSLError as error:
+            raise VoleryError("invalid", f"{plan.cert}: {_explain(error, host)}") from None
+    if plan.servers > 1:
+        server.verify_mode = ssl.CERT_REQUIRED
+        try:
+            _shake_hands(client, server, plan.advertise[0])
+        except ssl.SSLError:
+            cause = "three servers show it to each other, so it must allow client authentication"
+            raise VoleryError("invalid", f"{plan.cert}: {cause}") from None
+
+
+def _equip(context: ssl.SSLContext, pem: bytes, ca: str | None, plan: Plan) -> None:
+    try:
+        if ca:
+            context.load_verify_locations(cadata=ca)
+        else:
+            context.load_default_certs()
+    except ssl.SSLError:
+        raise VoleryError("invalid", f"{plan.ca} is not a certificate in PEM format") from None
+    with open(os.memfd_create("pem"), "wb") as file:  # The key must not touch a disk.
         file.write(pem)
         file.flush()
         try:
-            serving.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         except ssl.SSLError:
             message = f"{plan.key} is not the key of {plan.cert}, or it has a passphrase"
             raise VoleryError("invalid", message) from None
-    for host in plan.advertise:
-        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-        client = trusting(ca).wrap_bio(down, up, server_hostname=host)
-        server = serving.wrap_bio(up, down, server_side=True)
-        try:
-            for end in (client, server, client):
-                with contextlib.suppress(ssl.SSLWantReadError):
-                    end.do_handshake()
-        except ssl.SSLError as error:
-            raise VoleryError("invalid", f"{plan.cert}: {explain(error, host)}") from None
+
+
+def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext, host: str) -> None:
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(down, up, server_hostname=host), server.wrap_bio(up, down, True)
+    for end in ends * 2:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+
+
+def _explain(error: ssl.SSLError, host: str) -> str:
+    return tls.explain(
+        error,
+        host,
+        if_misnamed="it must name each host of --advertise",
+        if_unknown="give that with --ca, and put any intermediates after the certificate",
+    )

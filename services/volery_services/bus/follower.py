@@ -25,7 +25,6 @@ _CHECK_AGE_S = 3600
 _REST_PER_LOGIN_S = 0.001
 """What a server takes at a reload to check one client's hash again."""
 
-
 Target = ServerFiles | AccountsFile
 
 
@@ -100,7 +99,8 @@ class Follower:
 
     async def _apply(self, register: Register) -> bool:
         """A step that fails holds up no other: a bad certificate must not delay a revocation."""
-        steps: dict[str, Callable[[], bool]] = {
+        steps: dict[str, Callable[[], bool | None]] = {
+            "the plan and the founders' credentials": self._target.reread,
             "the list of logins": lambda: self._save(register),
             "the certificate": self._target.write_certificate,
             "the configuration": lambda: self._target.write_config(register.hashes),
@@ -109,19 +109,18 @@ class Follower:
         for name, step in steps.items():
             try:
                 outcomes.append(await asyncio.to_thread(step))
-                self._complaints.pop(f"{name} stays as it was", None)
+                self._complaints.pop(f"cannot update {name}", None)
             except (VoleryError, OSError) as error:
-                self._complain(f"{name} stays as it was", error)
+                self._complain(f"cannot update {name}", error)
         if any(outcomes):
             await self._reload()
             log.info("the bus's configuration has changed", added_logins=len(register.hashes))
         return len(outcomes) == len(steps)
 
-    def _save(self, register: Register) -> bool:
+    def _save(self, register: Register) -> None:
         if register is not self._saved:
             register.write(self._target.register)
             self._saved = register
-        return False
 
     def _complain(self, event: str, error: Exception) -> None:
         if self._complaints.get(event) != str(error):

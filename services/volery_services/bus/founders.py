@@ -69,7 +69,7 @@ def write_founders(
         raise VoleryError("conflict", message)
     if "admin" in known or "services" in known:
         admin = admin or (known["admin"].user if "admin" in known else known["services"].admin)
-    admin = _check_name(admin or re.sub(r"[^A-Za-z0-9_-]", "-", getpass.getuser()), "--admin")
+    admin = _check_name(admin or _own_name(), "--admin")
     users = {"services": subjects.SERVICES_LOGIN, "admin": admin}
     if "agents" in known and known["agents"].node:  # The head has joined as a node of its own.
         if shared_agent:
@@ -83,6 +83,13 @@ def write_founders(
         first_admin = admin if role == "services" else None
         credential = Credential(url=url, user=user, password=password, ca=ca, admin=first_admin)
         credential.write(paths[role])
+
+
+def _own_name() -> str:
+    try:
+        return re.sub(r"[^A-Za-z0-9_-]", "-", getpass.getuser())
+    except (KeyError, OSError):  # In a container, a uid need not have a name.
+        return "admin"
 
 
 def _check_name(name: str, source: str) -> str:

@@ -16,7 +16,9 @@ DEFAULT_PORT = 4747
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 PLAN_FILE = "bus.json"
+ISSUED_FILE = "tls/server.pem"
 
+_FIXED_AT_START = ("advertise", "port", "servers", "listen", "monitor", "store_key", "uses_tls")
 _DNS_NAME = re.compile(r"(?=.{1,253}$)[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
 
 
@@ -107,6 +109,9 @@ class Plan(Message):
         """For a certificate. With loopback's, it holds through a forwarded or published port."""
         names = {*self.advertise, *self.alias, "localhost", "127.0.0.1", "::1"}
         return names | ({self.listen or "localhost"} - {*EVERY_ADDRESS})
+
+    def takes_a_restart_from(self, running: Self) -> bool:
+        return any(getattr(self, name) != getattr(running, name) for name in _FIXED_AT_START)
 
     def listener(self, number: int) -> tuple[str, int]:
         """What the `number`th server, counted from 1, binds."""

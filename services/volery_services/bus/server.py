@@ -16,7 +16,8 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime.processes import die_with_parent
-from volery_services.bus.config import STORE_KEY_VARIABLE, ServerFiles
+from volery_services.bus import store_key
+from volery_services.bus.config import ServerFiles
 from volery_services.bus.follower import Follower
 from volery_services.bus.plan import Plan, endpoint
 from volery_services.bus.setup import initialise, locked, revise
@@ -55,15 +56,28 @@ def configure(
     return initialise(home, revise(home, port=port, servers=servers, listen=listen)).admin
 
 
+def _warn_of_an_old_server(plan: Plan) -> None:
+    if plan.servers > 1:
+        log.warning(
+            "on nats-server 2.9, the servers' copies can come to differ after one freezes or "
+            "is cut off; use a current release, or one server"
+        )
+    if plan.uses_tls:
+        log.warning(
+            "nats-server 2.9 lacks later security fixes, and any user or node can crash 2.9.10; "
+            "for a team, name a current release in $VOLERY_NATS_SERVER"
+        )
+
+
 class Server:
     """One nats-server of the cluster in `home`."""
 
-    def __init__(self, home: Path, program: str, files: ServerFiles, address: str) -> None:
+    def __init__(self, home: Path, program: str, files: ServerFiles) -> None:
         self._command = [program, "--config", str(files.config)]
-        key = files.store_key(Plan.read(home))
-        self._env = {**os.environ, **({STORE_KEY_VARIABLE: f'"{key}"'} if key else {})}
+        key = store_key.fitting(files.store, files.plan.store_key)
+        self._env = {**os.environ, **({store_key.VARIABLE: f'"{key}"'} if key else {})}
         self._folder = files.store
-        self._address = address
+        self._address = endpoint(*files.listener)
         self._follower = Follower(home, files, self._reload)
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = asyncio.Event()
@@ -74,17 +88,13 @@ class Server:
     @contextlib.asynccontextmanager
     async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
         """Enter once the server takes clients, and stop it on leaving."""
-        program, plan = find_program(), Plan.read(home)
-        address = endpoint(*plan.listener(number))
+        program = find_program()
         is_current = version_of(program) >= (2, 10)
-        if not is_current and plan.servers > 1:
-            log.warning(
-                "on nats-server 2.9, the servers' copies can come to differ after one freezes or "
-                "is cut off; use a current release, or one server"
-            )
         files = ServerFiles(home, number, can_sync_always=is_current)
+        if not is_current:
+            _warn_of_an_old_server(files.plan)
         with locked(home, number):
-            server = cls(home, program, files, address)
+            server = cls(home, program, files)
             files.write_all()
             try:
                 await server._start()

@@ -12,7 +12,7 @@ if [ -n "$key_file" ]; then
     export VOLERY_STORE_KEY="\"$key\""
 fi
 
-fingerprint() { md5sum "$config" "$pem" 2>/dev/null; }
+fingerprint() { md5sum "$config" "$pem" "$ca" 2>/dev/null; }
 adapt() { grep -v "$unknown" "$config" >"$live.new" && mv "$live.new" "$live"; }
 
 seen=$(fingerprint)

@@ -2,29 +2,27 @@
 
 import contextlib
 import fcntl
+import os
 import socket
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from volery.errors import VoleryError
-from volery.home import (
-    CLIENT_CREDENTIAL,
-    SERVICE_CREDENTIAL,
-    credential_file,
-    is_loopback,
-)
+from volery.home import SERVICE_CREDENTIAL, credential_file, is_loopback
 from volery.wire import build
-from volery_services.bus import certificates
-from volery_services.bus.config import ServerFiles
-from volery_services.bus.founders import Founders, write_founders
+from volery_services.bus import certificates, store_key
+from volery_services.bus.config import ServerFiles, store_of
+from volery_services.bus.founders import FILES, Founders, write_founders
 from volery_services.bus.plan import EVERY_ADDRESS, PLAN_FILE, Plan
 
-_NEED_A_RESTART = {"advertise", "port", "listen", "monitor", "store_key"}
+
+def present_plan(home: Path) -> Plan | None:
+    return Plan.read(home) if (home / PLAN_FILE).exists() else None
 
 
 def revise(home: Path, **choices: object) -> Plan:
     """The home's plan with these fields changed. None leaves one as it is."""
-    known = Plan.read(home) if (home / PLAN_FILE).exists() else None
+    known = present_plan(home)
     changes = {name: value for name, value in choices.items() if value is not None}
     if isinstance(hosts := changes.get("advertise"), list) and len(hosts) > 1:
         changes.setdefault("servers", 3)
@@ -38,9 +36,9 @@ def revise(home: Path, **choices: object) -> Plan:
             "to change that, back it up and restore it into a new home",
         )
     if "listen" in changes and "advertise" not in changes:
-        plan = plan.model_copy(update={"advertise": _reached_at(plan, known or Plan())})
-    if plan.listen and is_loopback(plan.listen) and "advertise" in changes.keys() - {"listen"}:
-        plan = plan.model_copy(update={"listen": changes.get("listen")})
+        return plan.model_copy(update={"advertise": _reached_at(plan, known or Plan())})
+    if "advertise" in changes and "listen" not in changes and is_loopback(plan.listen or ""):
+        return plan.model_copy(update={"listen": None})
     return plan
 
 
@@ -61,38 +59,30 @@ def initialise(
     are_supplied = credential_file(SERVICE_CREDENTIAL, home).parent != home
     if are_supplied and (admin or {*renew} - {"certificate"}):
         raise VoleryError("invalid", "the credentials come from $VOLERY_CREDENTIALS; change those")
-    if (home / CLIENT_CREDENTIAL).exists() and not any(
-        (home / name).exists() for name in (PLAN_FILE, SERVICE_CREDENTIAL)
-    ):
-        raise VoleryError("conflict", f"{home} belongs to a cluster whose bus runs elsewhere")
     if plan.cert and "certificate" in renew:
         raise VoleryError("invalid", f"--renew: {plan.cert} is supplied; replace that file")
-    servers = [ServerFiles(home, number) for number in range(1, plan.servers + 1)]
+    known, numbers = present_plan(home), range(1, plan.servers + 1)
+    is_a_head = known or (home / SERVICE_CREDENTIAL).exists()
+    if not is_a_head and any((home / name).exists() for name in FILES.values()):
+        raise VoleryError("conflict", f"{home} belongs to a cluster whose bus runs elsewhere")
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stopped:
-        for number in range(1, plan.servers + 1) if _needs_a_restart(home, plan) else ():
-            stopped.enter_context(locked(home, number))
+        for number in numbers:
+            if known and plan.takes_a_restart_from(known):
+                stopped.enter_context(locked(home, number))
+            store_key.fitting(store_of(home, number), plan.store_key)
         if plan.uses_tls:
-            certificates.chain_and_key(home, plan, renew="certificate" in renew)
-        for files in servers:
-            files.store_key(plan)
+            certificates.prepare(home, plan, renew="certificate" in renew)
         if not are_supplied:
             ca, shared = certificates.authority(home, plan), plan.shared_agent
             write_founders(home, plan.url, ca, admin=admin, shared_agent=shared, renew=renew)
         founders = Founders.read(home, shared_agent=plan.shared_agent)
         plan.write(home)
-    for number, files in enumerate(servers, start=1):
+    for number in numbers:
         # A server that runs has a follower, which sees the change and knows the latest users.
         with contextlib.suppress(Running), locked(home, number):
-            files.write_all()
+            ServerFiles(home, number).write_all()
     return founders
-
-
-def _needs_a_restart(home: Path, plan: Plan) -> bool:
-    if not (home / PLAN_FILE).exists():
-        return False
-    known = Plan.read(home)
-    moves = known.model_dump(include=_NEED_A_RESTART) != plan.model_dump(include=_NEED_A_RESTART)
-    return moves or known.uses_tls != plan.uses_tls
 
 
 class Running(VoleryError):
@@ -102,7 +92,7 @@ class Running(VoleryError):
 @contextlib.contextmanager
 def locked(home: Path, number: int) -> Iterator[None]:
     """Keeps a server from being started twice, or given a new address while it runs."""
-    with (home / f"bus-{number}.lock").open("w") as lock:
+    with open(os.open(home / f"bus-{number}.lock", os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

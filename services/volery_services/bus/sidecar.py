@@ -9,7 +9,6 @@ import structlog
 
 from volery_services.bus.config import AccountsFile, ServerFiles
 from volery_services.bus.follower import Follower
-from volery_services.bus.plan import Plan
 from volery_services.bus.setup import locked
 
 log = structlog.get_logger()
@@ -32,9 +31,8 @@ async def run(
         if accounts:
             target = AccountsFile(home, accounts)
         else:
-            Plan.read(home).listener(number)
-            stack.enter_context(locked(home, number))
             target = ServerFiles(home, number)
+            stack.enter_context(locked(home, number))
         target.write_all()
         if not once:
             await reload()

@@ -8,7 +8,7 @@ import typer
 
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.home import SERVICE_CREDENTIAL, Credential, find_home, write_private
+from volery.home import SERVICE_CREDENTIAL, Credential, credential_file, write_private
 from volery_services.cli.terminal import say
 
 app = typer.Typer()
@@ -59,4 +59,4 @@ async def _connect() -> Bus:
     from volery.runtime import logs
 
     logs.configure("error")
-    return await Bus.connect(Credential.load(find_home() / SERVICE_CREDENTIAL), "backup")
+    return await Bus.connect(Credential.load(credential_file(SERVICE_CREDENTIAL)), "backup")

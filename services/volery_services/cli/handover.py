@@ -4,12 +4,14 @@ import asyncio
 import os
 import stat
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import Credential
+from volery_services.cli.terminal import say
 
 _ADMITTED_S = 60
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
@@ -24,26 +26,34 @@ def print_credential(credential: Credential) -> None:
 class Handover:
     """What can be refused is refused here at once, since a password is shown only one time."""
 
-    def __init__(self, own: Credential, url: str | None, out: Path | None, count: int) -> None:
+    def __init__(
+        self, own: Credential, url: str | None, out: Path | None, logins: Mapping[str, str]
+    ) -> None:
         self._own = own
         self._url = own.at(url).url
         self._out = out
         self._latest = own
-        if count > 1 and not (out and out.is_dir()):
+        if len(logins) > 1 and not (out and out.is_dir()):
             raise VoleryError("invalid", "--out: several credentials need a folder that exists")
-        if out and not out.is_dir() and (out.is_symlink() or (out.exists() and not out.is_file())):
-            raise VoleryError("invalid", f"--out: {out} is not a plain file")
         if out and not os.access(folder := out if out.is_dir() else out.parent, os.W_OK):
             raise VoleryError("invalid", f"--out: cannot write in {folder}")
+        for name, login in logins.items():
+            if (path := self._path(name)) and os.path.lexists(path) and not _is_for(login, path):
+                raise VoleryError(
+                    "invalid", f"--out: {path} exists, and is not {name}'s credential"
+                )
+
+    def _path(self, name: str) -> Path | None:
+        if self._out and self._out.is_dir():
+            return self._out / f"{quote(name, safe='')}.json"
+        return self._out
 
     def give(self, name: str, login: str, password: str) -> None:
         self._latest = Credential(url=self._url, user=login, password=password, ca=self._own.ca)
-        if not self._out:
-            print_credential(self._latest)
-        elif self._out.is_dir():
-            self._latest.write(self._out / f"{quote(name, safe='')}.json")
+        if path := self._path(name):
+            self._latest.write(path)
         else:
-            self._latest.write(self._out)
+            print_credential(self._latest)
 
     async def wait_until_admitted(self) -> None:
         """By each server that is up. One that knows the latest knows those before it."""
@@ -51,6 +61,15 @@ class Handover:
         outcomes = await asyncio.gather(*(_admits(self._latest.at(url)) for url in servers))
         if not any(outcomes):
             raise VoleryError("unavailable", f"it is in the log, but {self._own.url} is away")
+        if not self._latest.uses_tls:
+            say("it works on this machine only; for others, see `volery init --advertise HOST`")
+
+
+def _is_for(login: str, path: Path) -> bool:
+    try:
+        return path.is_file() and not path.is_symlink() and Credential.read(path).user == login
+    except VoleryError:
+        return False
 
 
 async def _admits(credential: Credential) -> bool:

@@ -24,7 +24,7 @@ from volery.status import NodeState
 from volery.units import Rate, Size
 from volery_services.agent import capacity, gpus
 from volery_services.agent.ports import Claims
-from volery_services.bus.config import addresses
+from volery_services.bus.plan import Plan
 from volery_services.bus.server import Server, configure
 from volery_services.cli.agent import NodeOptions
 from volery_services.cli.serving import CONTROL_PLANE, first_failure, in_background
@@ -50,6 +50,9 @@ async def up(
 ) -> None:
     settings = Settings.load(home)  # A mistake is then told once, not by each child.
     credential = configure(home, port)
+    if nodes and not Plan.read(home).shared_agent:
+        remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
+        raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
     agents = _agents(nodes, _shared_out(each, nodes, home, settings))
     with Claims() as ports:
         page = dashboard or _free_for_dashboard(ports)
@@ -95,7 +98,7 @@ async def _cluster(
     env.pop("VOLERY_HEALTH", None)  # The children could not all listen there.
     async with contextlib.AsyncExitStack() as stack:
         tasks = []
-        for number in range(1, len(addresses(home)) + 1):
+        for number in range(1, Plan.read(home).servers + 1):
             server = await stack.enter_async_context(Server.running(home, number))
             tasks.append(await stack.enter_async_context(in_background("bus", server.watch)))
         services = [_Command(words, {}) for words in control]

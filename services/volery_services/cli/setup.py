@@ -78,7 +78,7 @@ def init(
     It is safe to repeat, and what is not named stays as it was.
     """
     from volery_services.bus.plan import Plan
-    from volery_services.bus.setup import initialise, revise
+    from volery_services.bus.setup import initialise, present_plan, revise
 
     if servers not in (None, 1, 3):
         raise typer.BadParameter("must be 1 or 3", param_hint="--servers")
@@ -98,9 +98,12 @@ def init(
             monitor=monitor,
             store_key=store_key,
         )
-    if shared_agent is None and plan.leaves_loopback and not revise(home).leaves_loopback:
+    before = present_plan(home)
+    if shared_agent is None and plan.uses_tls and not (before and before.uses_tls):
         plan = plan.model_copy(update={"shared_agent": False})
     founders = initialise(home, plan, admin=admin, renew=renew or ())
+    if before and before.shared_agent and not plan.shared_agent:
+        say("the agents' shared credential has ended; `volery node add` gives each node its own")
     if export:
         founders.export(export)
     say(f"{home} is set up for user {founders.admin.user} at {founders.admin.url}")

@@ -1,7 +1,6 @@
 """The commands that add and revoke users and nodes."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -177,7 +176,7 @@ def _admit(
     """Give each name a new password. The scheduler gets only its hash."""
     from volery_services.bus.passwords import hashed, new_password
 
-    handover = Handover(_own_credential(), url, out, count=len(logins))
+    handover = Handover(_own_credential(), url, out, logins)
 
     async def work(administration: "Administration") -> None:
         for name, login in logins.items():
@@ -197,10 +196,11 @@ def _as_admin(work: Callable[["Administration"], Awaitable[T]]) -> T:
     from volery.administration import Administration
 
     async def connected() -> T:
-        async with contextlib.AsyncExitStack() as stack:
-            connection = Connection(_own_credential(), _PATIENCE_S)
-            stack.push_async_callback(connection.close)
+        connection = Connection(_own_credential(), _PATIENCE_S)
+        try:
             return await work(Administration(connection))
+        finally:
+            await connection.close()
 
     with named_as_flags(_FLAGS):
         return asyncio.run(connected())
