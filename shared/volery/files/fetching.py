@@ -85,7 +85,7 @@ class _Arrival:
         self.fetched.gone += len(page.gone)
         if not page.results:
             return
-        self._whole.mkdir(parents=True, exist_ok=True)
+        await off_loop(self._whole.mkdir, parents=True, exist_ok=True)
         listings = await self._download([r for r in page.results if r.data is None], page)
         await off_loop(self._gather, page.results, listings, by_task)
         self._advance(sum(result.size for result in page.results if result.data), page)
@@ -110,7 +110,7 @@ class _Arrival:
 
         async def start(result: Result) -> None:
             downloads[result.name] = await Download.open(self._link, Kind.RESULTS, result.name)
-            (self._hidden / result.name).mkdir()
+            await off_loop((self._hidden / result.name).mkdir)
             unpackers[result.name] = Unpacker(self._hidden / result.name)
 
         async def get(step: tuple[int, str, int]) -> tuple[str, bytes]:

@@ -1,12 +1,12 @@
 """A stream of bytes as a list of chunks, and the hashes that name both."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
@@ -19,10 +19,7 @@ T = TypeVar("T")
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, how many of its bytes are done, and how many there are."""
 
-around_work: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
-    "around_work", default=nullcontext
-)
-"""What each piece of work is done within. An agent takes on a job's rights there."""
+_chosen_threads: ContextVar[Executor | None] = ContextVar("threads", default=None)
 
 
 def unwatched(_doing: str, _done: int, _total: int) -> None:
@@ -56,18 +53,27 @@ class Parcel:
 
 async def off_loop(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `work` in a thread. A cancelled caller waits for it, so that it can clear up after it."""
-    around = around_work.get()
-
-    def within() -> T:
-        with around():
-            return work(*args, **kwargs)
-
-    running = asyncio.wrap_future(_threads(os.getpid()).submit(within))
+    threads = chosen_threads() or _threads(os.getpid())
+    running = asyncio.wrap_future(threads.submit(work, *args, **kwargs))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
         await asyncio.gather(running, return_exceptions=True)
         raise
+
+
+@contextlib.contextmanager
+def working_in(threads: Executor | None) -> Iterator[None]:
+    """Have `off_loop` use these threads, or the usual ones. An agent's have a job's rights."""
+    token = _chosen_threads.set(threads)
+    try:
+        yield
+    finally:
+        _chosen_threads.reset(token)
+
+
+def chosen_threads() -> Executor | None:
+    return _chosen_threads.get()
 
 
 @functools.cache

@@ -53,7 +53,7 @@ async def upload(
         await link.ask("put", b"\n".join((head, data)), api.Done)
         return len(data)
 
-    whole = parcel.read(0) if is_small(parcel.chunks) else None
+    whole = await off_loop(parcel.read, 0) if is_small(parcel.chunks) else None
     keep = link.request(Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole)
     total, fewest, setbacks = 0, parcel.size + 1, 0
     while missing := (await link.ask("keep", keep, Missing)).chunks:

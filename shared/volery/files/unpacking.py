@@ -2,18 +2,15 @@
 
 import contextlib
 import os
-import shutil
-import subprocess
+import stat
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from volery import limits
 from volery.files.listing import Entry, damaged, decode_listing
 from volery.files.parcels import off_loop
-
-_FORCE_REMOVE = 'find "$0" -type d ! -perm -700 -exec chmod u+rwx {} ";"; rm -rf "$0"'
 
 
 async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entry]:
@@ -45,13 +42,53 @@ def create(entry: Entry, folder: Path) -> BinaryIO | None:
 
 
 def remove(path: Path) -> None:
-    """Remove whatever lies at `path`, following no link."""
+    """Remove all that can be at `path`, however deep or read-only.
+
+    No link is followed, even if it is put there meanwhile, so root may use this on anyone's files.
+    """
+    with contextlib.suppress(OSError):
+        if not stat.S_ISDIR(path.lstat().st_mode):
+            path.unlink()
+            return
+        with _opened(path, None) as top:
+            folders = _thin_out(top, top)
+            for name in folders:
+                with contextlib.suppress(OSError):
+                    with _opened(name, top) as inner:
+                        folders += _thin_out(inner, top)
+                    os.rmdir(name, dir_fd=top)
+        path.rmdir()
+
+
+def _thin_out(folder: int, top: int) -> list[str]:
+    """Remove its files, and move its folders to the top, so that no depth is too great."""
+    raised = []
+    for name in os.listdir(folder):
+        with contextlib.suppress(OSError):
+            try:
+                os.unlink(name, dir_fd=folder)
+            except IsADirectoryError:
+                with _opened(name, folder):  # A read-only folder cannot be moved.
+                    os.rename(name, new := os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=top)
+                raised.append(new)
+    return raised
+
+
+@contextlib.contextmanager
+def _opened(name: str | Path, parent: int | None) -> Iterator[int]:
+    """A real folder, made writable."""
+    flags = os.O_DIRECTORY | os.O_NOFOLLOW
     try:
-        shutil.rmtree(path)
-    except FileNotFoundError:
-        pass
-    except (OSError, RecursionError):  # A file, a link, read-only folders, or a very deep tree.
-        subprocess.run(["sh", "-c", _FORCE_REMOVE, path], stderr=subprocess.DEVNULL)
+        folder = os.open(name, os.O_RDONLY | flags, dir_fd=parent)
+    except PermissionError:  # It is not even readable. Root never comes here.
+        os.chmod(name, 0o700, dir_fd=parent)
+        folder = os.open(name, os.O_RDONLY | flags, dir_fd=parent)
+    try:
+        if ~os.fstat(folder).st_mode & 0o700:
+            os.fchmod(folder, 0o700)
+        yield folder
+    finally:
+        os.close(folder)
 
 
 class Unpacker:
