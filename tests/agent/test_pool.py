@@ -8,48 +8,48 @@ import pytest
 
 from volery.protocol import Cause, Profile
 from volery_services.agent import orders
+from volery_services.agent.cgroups import Cgroups
 from volery_services.agent.keeper import files
 from volery_services.agent.pool import Pool
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.tenancy import Premises, Terms
 
 
-async def end_of(pool, slot):
-    while (status := await slot.next_status()) and not status["end"]:
-        pass
-    return await pool.end_of(slot, status)
+def pool_in(folder):
+    return Pool(folder / "keepers", Premises(folder, Terms()), Cgroups())
 
 
 @pytest.fixture
 def order(tmp_path):
     profile = Profile(host="h", address="127.0.0.1", millicpus=1, memory_bytes=1)
     settings = AgentSettings("n", tmp_path, profile, cache_bytes=0)
-    return lambda marker: orders.for_check("true", None, 60, marker, settings)
+    return lambda marker: orders.for_check("true", None, 60, settings).order(marker)
 
 
 @pytest.mark.parametrize("keeper_has_left", [True, False])
 async def test_an_order_that_never_ran_does_not_inherit_the_last_ones_success(
     tmp_path, order, keeper_has_left
 ):
-    pool = Pool(tmp_path)
+    pool = pool_in(tmp_path)
     (slot := pool.take()).run(order("first"), math.inf)
-    assert (await end_of(pool, slot)).exit_code == 0
+    assert (await pool.see_to_end(slot)).exit_code == 0
     await pool.release(slot)
     (slot.folder / files.ORDER).write_bytes(marshal.dumps(order("second")))
     while keeper_has_left and not (slot.folder / files.END).exists():
         slot.disconnect()
         await asyncio.sleep(0.01)
 
-    [inherited] = (successor := Pool(tmp_path)).inherit()
+    [inherited] = (successor := pool_in(tmp_path)).inherit()
 
-    assert (await end_of(successor, inherited)).cause is Cause.RETURNED
+    assert (await successor.see_to_end(inherited)).cause is Cause.RETURNED
     await successor.release(inherited)
-    pool.close()
+    await pool.close()
 
 
 async def test_an_empty_program_name_fails_the_task_and_not_its_keeper(tmp_path, order):
-    pool = Pool(tmp_path)
+    pool = pool_in(tmp_path)
     (slot := pool.take()).run(order("empty") | {"argv": [""]}, math.inf)
 
-    assert (await end_of(pool, slot)).cause is Cause.UNSTARTABLE
+    assert (await pool.see_to_end(slot)).cause is Cause.UNSTARTABLE
     await pool.release(slot)
-    pool.close()
+    await pool.close()

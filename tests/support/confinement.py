@@ -43,6 +43,7 @@ def cgroup(cpu_quota, memory_bytes):
 
 
 def _remove(group):
-    with contextlib.suppress(OSError):
-        group.rmdir()
+    for folder in (*group.glob("volery-*"), group):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
     return not group.exists()

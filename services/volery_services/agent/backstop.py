@@ -57,7 +57,8 @@ class Backstop:
         while True:
             await asyncio.sleep(_PASS_S)
             if overdue := self._overdue():
-                found = await asyncio.to_thread(strays.marked_with, overdue)
+                slots = [self._leases[key].slot for key in overdue]
+                found = await asyncio.to_thread(strays.processes_of, slots)
                 for key in found.keys() & self._overdue():  # Some may have resumed meanwhile.
                     self._revoke(key)
                     strays.suspend(found[key])

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def cpus(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+def cpus(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """The smaller of the CPU affinity and any cgroup quota, in thousandths and never zero."""
     bounds = [float(len(os.sched_getaffinity(0)))]
     for group in _groups("cpu", root, membership):
@@ -24,7 +24,7 @@ def cpus(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     return max(round(min(bounds), 3), 0.001)
 
 
-def memory_bytes(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+def memory_bytes(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     bounds = [psutil.virtual_memory().total]
     for group in _groups("memory", root, membership):
         bounds += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
@@ -44,14 +44,18 @@ def labels() -> dict[str, str]:
     }
 
 
+def own_cgroups(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> dict[str, Path]:
+    """The folders of ours: by controller in v1, and under the empty name in v2."""
+    lines = membership.read_text().splitlines() if membership.exists() else ()
+    fields = (line.split(":", 2) for line in lines)
+    return {n: root / n / path.lstrip("/") for _, names, path in fields for n in names.split(",")}
+
+
 def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
     """Our cgroup and those above it, under v1 and v2: a limit on any of them binds us."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            mount = root / controller if controllers else root
-            yield from (mount / level for level in (group, *group.parents))
+    for name, folder in own_cgroups(root, membership).items():
+        if name in ("", controller):
+            yield from (level for level in (folder, *folder.parents) if level.is_relative_to(root))
 
 
 def _numbers(path: Path) -> list[int]:

@@ -4,7 +4,7 @@ Inputs change the core's picture. `flush` then returns what must be done about i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from volery.protocol import (
     Assignment,
@@ -34,11 +34,17 @@ _QUIET_START_S = 0.05  # A rank that ends sooner needs one report, not two.
 
 class Agent:
     def __init__(
-        self, identity: str, run: str, profile: Profile, devices: Sequence[str] = ()
+        self,
+        identity: str,
+        run: str,
+        profile: Profile,
+        devices: Sequence[str] = (),
+        is_tenant: Callable[[Brief], bool] = lambda _: False,
     ) -> None:
         self.session = Session(identity, run, profile)
         self._reporter = Reporter()
         self._devices = devices
+        self._is_tenant = is_tenant
         self._version = 0
         self._wanted: dict[str, Assignment] = {}
         self._briefs: dict[str, Brief] = {}
@@ -243,7 +249,7 @@ class Agent:
             return
         elif brief is None:
             self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
-        elif is_gang(brief.spec) or has_luggage(brief.spec, assignment):
+        elif is_gang(brief.spec) or has_luggage(brief.spec, assignment) or self._is_tenant(brief):
             self._held[assignment.key] = Held(assignment, now, Phase.PREPARING, brief)
             self._effects.append(Prepare(assignment, brief))
         else:

@@ -3,17 +3,17 @@
 import asyncio
 import math
 import os
-import secrets
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from volery.protocol import DETAIL_CHARACTERS, Cause
 from volery.runtime import clock
 from volery.units import Size
-from volery_services.agent import orders
-from volery_services.agent.keeper import files
+from volery_services.agent import errands, orders
 from volery_services.agent.pool import Pool
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.slot import Order
 
 _FAILED_CHECKS_TO_RESTART = 3
 _SHORTEST_TIMEOUT_S = 10.0
@@ -25,10 +25,11 @@ class Checks:
         self._pool = pool
         self._settings = settings
 
-    async def node_problem(self) -> str | None:
+    async def node_problem(self, premises: Path | None) -> str | None:
         settings = self._settings
         try:
-            if shutil.disk_usage(settings.folder).free < settings.min_free_disk:
+            disks = [settings.folder, *([premises.parent] if premises else [])]
+            if min(shutil.disk_usage(folder).free for folder in disks) < settings.min_free_disk:
                 return f"its disk is full: under {Size(settings.min_free_disk)} is free"
             if settings.health_command:
                 command, interval_s = settings.health_command, settings.health_interval_s
@@ -42,7 +43,7 @@ class Checks:
         return os.getloadavg()[0] / (os.cpu_count() or 1) >= self._settings.overload_at
 
     async def watch_replica(
-        self, check: orders.HealthCheck, beside: orders.Order, tell: Callable[[bool], None]
+        self, check: orders.HealthCheck, beside: Order, tell: Callable[[bool], None]
     ) -> str:
         """Tell each result, and return with the complaint once the replica should be restarted."""
         failures, starting_until = 0, clock.now() + check.start_s
@@ -61,26 +62,12 @@ class Checks:
             elif not is_starting and (failures := failures + 1) >= _FAILED_CHECKS_TO_RESTART:
                 return f"its health command {complaint}"[:DETAIL_CHARACTERS]
 
-    async def _run(
-        self, command: str, beside: orders.Order | None, interval_s: float
-    ) -> str | None:
+    async def _run(self, command: str, beside: Order | None, interval_s: float) -> str | None:
         """None if the command succeeds, else what it did."""
         timeout_s = max(interval_s, _SHORTEST_TIMEOUT_S)
-        order = orders.for_check(command, beside, timeout_s, secrets.token_hex(8), self._settings)
-        slot = self._pool.take()
-        try:
-            slot.run(order, math.inf)
-            while (status := await slot.next_status()) and not status["end"]:
-                pass
-            end = await self._pool.end_of(slot, status)
-            spools = (slot.folder / name for name in (files.STDOUT, files.STDERR))
-            said = " ".join(p.read_text(errors="replace") for p in spools if p.exists()).split()
-        except BaseException:
-            slot.send(files.KILL, Cause.STOPPED.value)
-            slot.is_reusable = False
-            raise
-        finally:
-            await self._pool.release(slot)
+        errand = orders.for_check(command, beside, timeout_s, self._settings)
+        end, output = await errands.run(self._pool, errand)
+        said = (output or end.detail).split()
         if end.cause is Cause.TIME_LIMIT:
             return f"took over {timeout_s:g} s"
         if end.exit_code == 0:

@@ -13,6 +13,7 @@ from volery_services.agent import interfaces, layout, mpi
 from volery_services.agent.effects import Launch
 from volery_services.agent.interfaces import Interface
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.tenant import Tenant
 
 Variables = dict[str, str]
 
@@ -51,6 +52,13 @@ def alone(assignment: Assignment, port: int, settings: AgentSettings) -> Gang:
     return Gang(rank=0, peers=[peer], secret=secret, links=[], grace_s=grace_s)
 
 
+def write_files(gang: Gang, spec: JobSpec, folder: Path, tenant: Tenant) -> None:
+    tenant.write(folder / layout.GANG, encode(gang))
+    tenant.write(folder / layout.HOSTS, host_file(gang, spec).encode())
+    if spec.launch == "first":
+        mpi.install_remote_start(folder, tenant)
+
+
 def introduce(
     meeting: Meeting,
     spec: JobSpec,
@@ -59,10 +67,8 @@ def introduce(
     interface: Interface | None,
     starts_in_scratch: bool,
 ) -> Variables:
-    """Write the gang's files into `folder`, and return `env` with what leads launchers to them."""
+    """Return `env` with what leads launchers to the gang, and to its files in `folder`."""
     gang, master_port = meeting
-    (folder / layout.GANG).write_bytes(encode(gang))
-    (folder / layout.HOSTS).write_text(host_file(gang, spec))
     facts = {
         "VOLERY_HOSTFILE": str(folder / layout.HOSTS),
         "MASTER_ADDR": gang.peers[0].address,
@@ -74,7 +80,6 @@ def introduce(
         return {**advice, **env, **facts, **_for_torch(gang, master_port)}
     if gang.rank and starts_in_scratch:  # mpirun turns to HOME if a node lacks its own folder.
         facts["HOME"] = env["VOLERY_SCRATCH"]
-    mpi.install_remote_start(folder)
     return mpi.environment({**advice, **env, **facts}, gang, folder, interface)
 
 

@@ -1,7 +1,8 @@
-"""What the agent puts in a keeper's folder for a rank. See also `keeper.files` and the porter."""
+"""What the agent puts in a keeper's folder for a rank. See also `keeper.files`."""
 
-from volery_services.agent.files.porter import CHECKPOINT, RESULTS, SCRATCH
-
+SCRATCH = "scratch"
+RESULTS = "results"
+CHECKPOINT = "checkpoint"
 FOLDERS = {
     "VOLERY_SCRATCH": SCRATCH,
     "VOLERY_RESULTS_DIR": RESULTS,
@@ -9,6 +10,11 @@ FOLDERS = {
 }
 """Every rank finds these, empty unless they were prepared. They are reused, as is its socket."""
 TASK_SOCKET = "task"
+
+VENV = "venv"
+PARENTS = "parents"
+MPI_SESSION = "mpi"
+WRITABLE = (*FOLDERS.values(), VENV, PARENTS, MPI_SESSION)
 
 SCRIPT = "script"
 GANG = "gang.json"

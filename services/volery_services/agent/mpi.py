@@ -9,6 +9,7 @@ from volery.protocol import Gang
 from volery_services.agent import layout
 from volery_services.agent.interfaces import Interface
 from volery_services.agent.programs import bare_python
+from volery_services.agent.tenant import Tenant
 
 _HOST_FILE = ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile")
 _REMOTE_START = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
@@ -23,12 +24,13 @@ def stand_by(folder: Path) -> list[str]:
     return [*bare_python("remote.server"), str(folder / layout.GANG)]
 
 
-def install_remote_start(folder: Path) -> None:
+def install_remote_start(folder: Path, tenant: Tenant) -> None:
     command = shlex.join([*bare_python("remote.client"), str(folder / layout.GANG)])
-    (folder / layout.PROGRAMS).mkdir()
+    (folder / layout.PROGRAMS).mkdir(0o700)
     program = folder / layout.PROGRAMS / layout.REMOTE_START
-    program.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
-    program.chmod(0o700)
+    tenant.write(program, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
+    tenant.hand_over(program.parent)
+    tenant.make_folder(folder / layout.MPI_SESSION)
 
 
 def environment(
@@ -52,7 +54,7 @@ def _advice(gang: Gang, folder: Path, interface: Interface | None) -> dict[str, 
     # Shared memory in files is named by host name, which nodes may share, and outlives a KILL.
     advice["OMPI_MCA_shmem"] = "sysv"
     if gang.rank:  # Rank 0's would be passed on to nodes that have no such folder.
-        advice |= dict.fromkeys(_SESSION_FOLDER, str(folder))
+        advice |= dict.fromkeys(_SESSION_FOLDER, str(folder / layout.MPI_SESSION))
     # It would also try networks that lead to no peer, such as Docker's bridge.
     addresses = {peer.address for peer in gang.peers}
     if interface and len(addresses) > 1 and all(map(interface.is_beside, addresses)):

@@ -8,28 +8,28 @@ import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.protocol import Assignment, RankStart
+from volery.protocol import Assignment, Gang, RankStart
 from volery.spec import JobSpec
 from volery.wire import Message
 from volery_services.agent import gpus, launchers, layout, mpi
 from volery_services.agent.effects import Launch
-from volery_services.agent.files.porter import SCRATCH, Prepared
+from volery_services.agent.errands import Errand
+from volery_services.agent.files.porter import Prepared
 from volery_services.agent.settings import AgentSettings
-
-Order = dict[str, Any]
-"""Plain data for `marshal`, as `keeper.rank` reads it."""
-
-MARKER = "VOLERY_MARKER"
-"""Set to a value that only one order has, so that its strays can be told from all else."""
+from volery_services.agent.slot import Order
+from volery_services.agent.strays import MARKER
+from volery_services.agent.tenant import AGENT, Tenant
 
 _OWN_PROGRAMS = sysconfig.get_path("scripts")
 """Last on a task's PATH, so that it finds `volery` however the agent was started."""
 
 _EXPANDED_CHARACTERS = 2 * limits.MIB
+_MOST_PROCESSES = 1 << 22
+_LEAST_MEMORY_BYTES = 32 * limits.MIB  # The keeper must fit in too, as it starts the rank.
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"),
     *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ"),
@@ -52,6 +52,7 @@ class Record(Message):
     pauses: bool
     devices: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
+    gang: Gang | None = None
     has_idle_peers: bool = False
     is_replica: bool = False
     health_check: HealthCheck | None = None
@@ -64,6 +65,8 @@ class Setting(NamedTuple):
     prepared: Prepared | None
     meeting: launchers.Meeting | None
     service_port: int | None
+    tenant: Tenant
+    has_submit_dir: bool
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -79,15 +82,16 @@ def for_rank(
     Raises `VoleryError` if the job cannot start as it is.
     """
     assignment, spec = launch.assignment, launch.brief.spec
-    folder, prepared, meeting, port = setting
-    cwd = spec.cwd or _submitters_folder(spec)
+    folder, prepared, meeting, port, tenant, has_submit_dir = setting
+    cwd = spec.cwd or (spec.submit_dir if has_submit_dir else None)
     stored_entry = prepared.entry if prepared else None
     entry = spec.each_line[assignment.task] if spec.each_line else stored_entry
-    env = _environment(launch, prepared, shares_files=cwd is not None)
+    env = _environment(launch, setting, shares_files=cwd is not None)
     env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
     if meeting:
         if obstacle := launchers.unreachable_peer(meeting.gang):
             raise VoleryError("invalid", obstacle)
+        launchers.write_files(meeting.gang, spec, folder, tenant)
         env = launchers.introduce(meeting, spec, env, folder, settings.interface, cwd is None)
     record = Record(
         assignment=assignment,
@@ -96,46 +100,62 @@ def for_rank(
         pauses=spec.pauses_when_cut_off,
         devices=launch.devices,
         ports=setting.ports,
+        gang=meeting and meeting.gang,
         has_idle_peers=spec.launch == "first" and spec.rank_count > 1,
         is_replica=spec.service,
         health_check=_health_check(spec),
     )
-    order = _order(env, cwd or f"{folder}/{SCRATCH}", assignment.key, settings) | {
-        **_command(spec, assignment, entry, folder),
+    cwd = cwd or f"{folder}/{layout.SCRATCH}"
+    order = {
+        "id": assignment.key,
+        "env": {**env, "PWD": cwd, MARKER: assignment.key},
+        "cwd": cwd,
+        "ids": tenant.ids,
+        "walls": tenant.walls,
+        "limits": _share(spec, meeting, settings),
+        "output_cap": int(settings.output_cap),
+        "abandon_after_s": settings.abandon_after_s,
+        "dies_with_agent": False,
+        **_command(spec, assignment, entry, setting),
         **_output(spec, assignment),
-        **_limits(spec, stands_by=_stands_by(spec, assignment)),
+        **_deadlines(spec, stands_by=_stands_by(spec, assignment)),
         "record": record.model_dump_json(),
     }
     return order, record
 
 
+def may_start_in_submit_dir(spec: JobSpec) -> bool:
+    return spec.submit_dir is not None and not (spec.files or spec.cwd)
+
+
+def can_start_in_submit_dir(spec: JobSpec) -> bool:
+    """With the rights of the calling thread."""
+    return may_start_in_submit_dir(spec) and os.path.isdir(f"{spec.submit_dir}/.")
+
+
 def for_check(
-    command: str, beside: Order | None, timeout_s: float, marker: str, settings: AgentSettings
-) -> Order:
+    command: str, beside: Order | None, timeout_s: float, settings: AgentSettings
+) -> Errand:
     """A health command, in the surroundings of the rank that it checks, or else of the node."""
-    env = beside["env"] if beside else {**_node_environment(), "VOLERY_NODE": settings.name}
-    return _order(env, beside["cwd"] if beside else "/", marker, settings) | {
-        "program": "/bin/sh",
-        "argv": ["/bin/sh", "-c", command],
-        "deadlines": {"kill_wait_s": 0, "time_limit_s": timeout_s},
-        "output_cap": 4096,
-    }
+    argv = ["/bin/sh", "-c", command]
+    if beside is None:
+        return Errand(argv, "/", {**_node_environment(), "VOLERY_NODE": settings.name}, timeout_s)
+    alike = {name: beside[name] for name in ("cwd", "env", "ids", "walls", "limits")}
+    return Errand(argv, timeout_s=timeout_s, **alike)
 
 
-def _order(env: Mapping[str, str], cwd: str, marker: str, settings: AgentSettings) -> Order:
-    return {
-        "id": marker,
-        "env": {**env, "PWD": cwd, MARKER: marker},
-        "cwd": cwd,
-        "output": None,
-        "output_cap": int(settings.output_cap),
-        "warn_signal": 0,
-        "abandon_after_s": settings.abandon_after_s,
-    }
-
-
-def _submitters_folder(spec: JobSpec) -> str | None:
-    return spec.submit_dir if not spec.files and os.path.isdir(spec.submit_dir or "") else None
+def _share(
+    spec: JobSpec, meeting: launchers.Meeting | None, settings: AgentSettings
+) -> tuple[float, int, int]:
+    """CPUs, memory and processes. `mpirun` starts all that a machine runs under one rank."""
+    ranks = 1
+    if meeting and spec.launch == "first":
+        peers, rank = meeting.gang.peers, meeting.gang.rank
+        ranks = sum(peer.address == peers[rank].address for peer in peers)
+    cpus = settings.profile.millicpus / 1000 if spec.exclusive else spec.cpus * ranks
+    processes = min(settings.processes_per_cpu * math.ceil(cpus), _MOST_PROCESSES)
+    memory = max(spec.memory * ranks, _LEAST_MEMORY_BYTES) if spec.memory else 0
+    return 0 if spec.exclusive else cpus, int(memory), processes
 
 
 @functools.cache
@@ -144,8 +164,11 @@ def _node_environment() -> Mapping[str, str]:
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-def _environment(launch: Launch, prepared: Prepared | None, shares_files: bool) -> dict[str, str]:
-    spec, env = launch.brief.spec, dict(_node_environment())
+def _environment(launch: Launch, setting: Setting, shares_files: bool) -> dict[str, str]:
+    spec, prepared, env = launch.brief.spec, setting.prepared, dict(_node_environment())
+    if setting.tenant != AGENT:
+        env.pop("TMPDIR", None)
+        env |= setting.tenant.surroundings(setting.folder / layout.SCRATCH)
     if shares_files and spec.submit_path:
         env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
     if spec.gpus:
@@ -182,16 +205,17 @@ def _stands_by(spec: JobSpec, assignment: Assignment) -> bool:
     return spec.launch == "first" and assignment.rank > 0
 
 
-def _command(spec: JobSpec, assignment: Assignment, entry: str | None, folder: Path) -> Order:
+def _command(spec: JobSpec, assignment: Assignment, entry: str | None, setting: Setting) -> Order:
     if _stands_by(spec, assignment):
-        return {"program": sys.executable, "argv": mpi.stand_by(folder)}
+        return {"program": sys.executable, "argv": mpi.stand_by(setting.folder)}
     argv = list(spec.command)
     if spec.is_array:
         argv = _filled_in(argv, str(assignment.task) if entry is None else entry)
     if spec.script is None:
         return {"program": argv[0], "argv": argv}
-    script = folder / layout.SCRIPT
-    return {"program": _install_script(spec.script, script), "argv": [str(script), *argv]}
+    script = setting.folder / layout.SCRIPT
+    program = _install_script(spec.script, script, setting.tenant)
+    return {"program": program, "argv": [str(script), *argv]}
 
 
 def _filled_in(words: list[str], text: str) -> list[str]:
@@ -209,15 +233,14 @@ def _output(spec: JobSpec, assignment: Assignment) -> Order:
     return {"output": path, "truncate": assignment.attempt == 1 and not is_shared}
 
 
-def _install_script(script: str, path: Path) -> str:
+def _install_script(script: str, path: Path, tenant: Tenant) -> str:
     """Write the script and return the name to blame if it will not start."""
     text = script if script.startswith("#!") else f"#!/bin/sh\n{script}"
-    path.write_text(text, encoding="utf-8")
-    path.chmod(0o700)
+    tenant.write(path, text.encode(), 0o700)
     return "the script's interpreter " + text.partition("\n")[0].removeprefix("#!").strip()
 
 
-def _limits(spec: JobSpec, stands_by: bool) -> Order:
+def _deadlines(spec: JobSpec, stands_by: bool) -> Order:
     """A rank that stands by warns its processes, but leaves the time limit to the first."""
     deadlines = {"kill_wait_s": spec.kill_wait.total_seconds()}
     if spec.time:

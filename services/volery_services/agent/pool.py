@@ -11,27 +11,35 @@ from pathlib import Path
 from volery.files.unpacking import remove
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
-from volery_services.agent import layout
+from volery.units import Size
+from volery_services.agent import cgroups, layout
 from volery_services.agent.keeper import files
 from volery_services.agent.programs import bare_python
-from volery_services.agent.slot import Slot
+from volery_services.agent.slot import Order, Slot
 from volery_services.agent.strays import kill_strays
+from volery_services.agent.tenancy import Premises
 
 _IDLE_S = 30
+_EXIT_S = 0.5
+_IDLE_FOR_OTHERS = 8
+_NEARLY = 0.9  # The kernel refuses the charge that would pass the limit.
 _PRIVATE_FOLDER = stat.S_IFDIR | 0o700
 _KEPT_BETWEEN_RANKS = {files.SOCKET, layout.TASK_SOCKET, *layout.FOLDERS.values()}
 
 
 class Pool:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, premises: Premises, groups: cgroups.Cgroups) -> None:
         self._folder = folder
+        self._premises = premises
+        self._cgroups = groups
         self._idle: dict[Slot, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         folder.mkdir(exist_ok=True)
 
     def inherit(self) -> list[Slot]:
         """The slots that an earlier agent left behind, whether or not their keepers live."""
-        slots = [Slot(folder) for folder in sorted(self._folder.iterdir())]
+        places = filter(None, (self._folder, self._premises.keepers))
+        slots = [Slot(folder) for place in places for folder in sorted(place.glob("*"))]
         for slot in slots:
             slot.read_order()
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
@@ -40,30 +48,45 @@ class Pool:
                 slot.listen_for_tasks()
         return slots
 
-    def take(self) -> Slot:
-        while self._idle:
-            slot, _ = self._idle.popitem()
+    def take(self, user: str | None = None) -> Slot:
+        """With a `user`, one for a tenant. No folder ever passes from one user to another."""
+        while slot := next((slot for slot in reversed(self._idle) if slot.user == user), None):
+            del self._idle[slot]
             if slot.is_alive():
                 return slot
             self._retire(slot)
-        return self._start_keeper()
+        if len(self._idle) >= _IDLE_FOR_OTHERS:
+            del self._idle[oldest := next(iter(self._idle))]
+            self._retire(oldest)
+        return self._start_keeper(user)
 
     async def release(self, slot: Slot) -> None:
         """Clear up after a rank whose processes are all gone."""
         is_clean = await _clear(slot.folder)
         slot.order = None
-        if is_clean and slot.is_reusable:
+        if is_clean and slot.is_reusable and not cgroups.has_residue(slot.cgroup):
             self._idle[slot] = clock.now()
         else:
             self._retire(slot)
+
+    async def see_to_end(self, slot: Slot) -> RankEnd:
+        while (status := await slot.next_status()) and not status["end"]:
+            pass
+        return await self.end_of(slot, status)
 
     async def end_of(self, slot: Slot, status: dict[str, object] | None) -> RankEnd:
         """The end in a keeper's last status. Without one, first kill what it left running."""
         if status is None:
             if slot.order:
-                await kill_strays(slot.order["id"], self._children)
+                await kill_strays(slot, self._children)
+                if cgroups.has_killed(slot.order["cgroup"]):  # It had yet to step out.
+                    return _out_of_memory(slot.order, RankEnd(cause=Cause.OUT_OF_MEMORY))
             return RankEnd(cause=Cause.LOST, detail="the task's keeper died")
         end = RankEnd.model_validate(status["end"])
+        if end.cause not in (Cause.EXIT, Cause.UNSTARTABLE):
+            slot.is_reusable = False  # Its cgroup may have counted a kill, which is this rank's.
+        if end.cause is Cause.OUT_OF_MEMORY and slot.order:
+            return _out_of_memory(slot.order, end)
         if end.cause is Cause.LOST:
             return end.model_copy(update={"detail": "its agent was away for too long"})
         return end
@@ -76,19 +99,27 @@ class Pool:
                 self._retire(slot)
         for pid in [pid for pid, child in self._children.items() if child.poll() is not None]:
             del self._children[pid]
+        self._cgroups.sweep()
         if not self._idle:
             with contextlib.suppress(OSError):
-                self._idle[self._start_keeper()] = clock.now()
+                self._idle[self._start_keeper(None)] = clock.now()
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Idle keepers are waited for, so that their cgroups can go."""
+        leaving = [self._children[s.keeper] for s in self._idle if s.keeper in self._children]
         while self._idle:
             self._retire(self._idle.popitem()[0])
+        give_up_at = clock.now() + _EXIT_S
+        while any(child.poll() is None for child in leaving) and clock.now() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self._cgroups.sweep()
 
-    def _start_keeper(self) -> Slot:
-        slot = Slot(self._folder / secrets.token_hex(4))
+    def _start_keeper(self, user: str | None) -> Slot:
+        slot = Slot((self._premises.open() if user else self._folder) / secrets.token_hex(4), user)
         try:
+            slot.folder.mkdir(mode=0o700, parents=True)
             for name in layout.FOLDERS.values():
-                (slot.folder / name).mkdir(mode=0o700, parents=True)
+                (slot.folder / name).mkdir(mode=0o700)
             slot.listen_for_tasks()
             with slot.listen() as listener:
                 child = subprocess.Popen(
@@ -101,16 +132,30 @@ class Pool:
                     env={},
                     start_new_session=True,
                 )
+            self._children[child.pid] = child
+            slot.cgroup = self._cgroups.make(child.pid, slot.folder.name)
+            if user:
+                slot.folder.chmod(0o711)
         except OSError:
             self._retire(slot)
             raise
-        self._children[child.pid] = child
-        slot.is_reusable = True
+        slot.keeper, slot.is_reusable = child.pid, True
         return slot
 
     def _retire(self, slot: Slot) -> None:
         slot.close()
         remove(slot.folder)
+
+
+def _out_of_memory(order: Order, end: RankEnd) -> RankEnd:
+    limit = order["limits"][1]
+    peak = end.peak_memory_bytes or limit
+    if limit and peak >= _NEARLY * limit:
+        detail = f"its peak was {Size(peak)}, and its limit is {Size(limit)}"
+    else:
+        detail = f"its peak was {Size(peak)} when the node ran short"
+    news = {"detail": f"out of memory: {detail}", "peak_memory_bytes": peak, "exit_code": 137}
+    return end.model_copy(update=news)
 
 
 async def _clear(folder: Path) -> bool:

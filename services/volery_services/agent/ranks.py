@@ -28,13 +28,13 @@ class Ranks:
             if slot.order and "record" in slot.order:
                 self._adopt(orders.Record.model_validate_json(slot.order["record"]), slot)
                 log.info("adopted a rank", job=slot.order["env"]["VOLERY_JOB_ID"])
-            else:  # An idle keeper, one with a health command, or one that was being prepared.
+            else:  # An idle keeper, one on an errand, or one that was being prepared.
                 slot.send(files.KILL, Cause.STOPPED.value)
                 self._site.group.create_task(self._site.pool.release(slot))
 
     def perform(self, effect: RankEffect) -> None:
         if isinstance(effect, Prepare | Launch):
-            stay = self._stays.get(effect.assignment.key) or self._admit(effect.assignment)
+            stay = self._stays.get(effect.assignment.key) or self._admit(effect)
         else:
             stay = self._stays.get(effect.key)
         match effect:
@@ -58,10 +58,11 @@ class Ranks:
         for stay in self._stays.values():
             stay.kill()
 
-    def _admit(self, assignment: Assignment) -> Stay | None:
-        site = self._site
+    def _admit(self, effect: Prepare | Launch) -> Stay | None:
+        site, assignment, brief = self._site, effect.assignment, effect.brief
+        user = brief.user if site.settings.terms.apply_to(brief) else None
         try:
-            return self._lodge(assignment, site.pool.take())
+            return self._lodge(assignment, site.pool.take(user))
         except OSError as error:
             site.core.on_ended(assignment.key, site.give_back(error.strerror), clock.now())
             site.wake()
@@ -81,7 +82,7 @@ class Ranks:
         async def see_through() -> None:
             await stay.see_through()
             await self._site.pool.release(slot)
-            await self._site.porter.release(assignment)
+            await self._site.porter.release(assignment, stay.tenant)
 
         stay = self._stays[assignment.key] = Stay(self._site, assignment, slot)
         self._site.group.create_task(see_through())

@@ -16,18 +16,20 @@ from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.protocol import Heartbeat, Join, Report, ToAgent
-from volery.runtime import clock
+from volery.runtime import clock, vitals
 from volery.runtime.processes import become_subreaper
 from volery.wire import decode
 from volery_services.agent import probe
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import GiveUp, TryAnotherServer
+from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.porter import Porter
 from volery_services.agent.health import Checks
 from volery_services.agent.pool import Pool
 from volery_services.agent.ranks import Ranks
 from volery_services.agent.settings import AgentSettings
 from volery_services.agent.site import Site
+from volery_services.agent.tenancy import Premises
 
 log = structlog.get_logger()
 
@@ -43,7 +45,8 @@ async def run(bus: Bus, settings: AgentSettings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _identity(settings.name, settings.folder) as identity:
-        core = Agent(identity, secrets.token_hex(8), settings.profile, settings.devices)
+        run, is_tenant = secrets.token_hex(8), settings.terms.apply_to
+        core = Agent(identity, run, settings.profile, settings.devices, is_tenant)
         shell = _Shell(bus, settings, core)
         serving = asyncio.create_task(shell.serve())
         try:
@@ -80,9 +83,11 @@ class _Shell:
         self._settings = settings
         self._core = core
         self._wake = asyncio.Event()
-        pool = Pool(settings.folder / "keepers")
-        porter = Porter(bus, settings.name, settings.folder / "cache", settings.cache_bytes)
-        self._site = Site(bus, core, settings, pool, porter, self._wake.set)
+        premises = Premises(settings.folder, settings.terms)
+        pool = Pool(settings.folder / "keepers", premises, settings.cgroups)
+        cache = Cache(settings.folder / "cache", settings.cache_bytes, premises.caches)
+        porter = Porter(bus, settings.name, cache, pool)
+        self._site = Site(bus, core, settings, pool, porter, premises, self._wake.set)
         self._ranks = Ranks(self._site)
 
     async def serve(self) -> None:
@@ -96,9 +101,11 @@ class _Shell:
             labels=profile.labels,
         )
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(site.pool.close)
+            stack.callback(site.premises.close)
+            stack.push_async_callback(site.pool.close)
             stack.push_async_callback(site.porter.close)
             await stack.enter_async_context(site.group)
+            stack.enter_context(vitals.ready_unless(self._hindrance))
             await stack.enter_async_context(self._bus.subscribed(self._inbound, self._receive))
             self._ranks.adopt_all()
             for work in (site.backstop.run(), probing, self._check_up()):
@@ -133,6 +140,11 @@ class _Shell:
     def _inbound(self) -> str:
         return subjects.to_agent(self._settings.name, "*")
 
+    def _hindrance(self) -> str | None:
+        if self._core.session.is_live(clock.now()):
+            return None
+        return "its lease has lapsed" if self._core.session.epoch else "it has not joined yet"
+
     async def _receive(self, message: Msg) -> None:
         if model := _KINDS.get(subjects.kind_of(message.subject)):
             epoch = self._core.session.epoch
@@ -147,6 +159,7 @@ class _Shell:
     async def _loop(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
+            vitals.beat("agent")
             self._wake.clear()
             for effect in self._core.flush(clock.now()):
                 match effect:
@@ -170,7 +183,7 @@ class _Shell:
         checks = Checks(site.pool, self._settings)
         while True:
             site.pool.tend()
-            problem = await checks.node_problem()
+            problem = await checks.node_problem(site.premises.folder)
             if (trouble := site.trouble) and clock.now() - trouble[1] < interval_s:
                 problem = problem or trouble[0]
             self._core.on_checkup(problem, checks.is_overloaded(), clock.now())

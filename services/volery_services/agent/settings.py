@@ -6,7 +6,9 @@ from pathlib import Path
 
 from volery import limits
 from volery.protocol import Profile
+from volery_services.agent.cgroups import Cgroups
 from volery_services.agent.interfaces import Interface
+from volery_services.agent.tenancy import Terms
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,9 @@ class AgentSettings:
     """The one that has the profile's address."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """For every task: where the node's data sets are."""
+    terms: Terms = field(default_factory=Terms)
+    cgroups: Cgroups = field(default_factory=Cgroups)
+    processes_per_cpu: int = 0
     probe_port: int = 0
     evict_on_exit: bool = False
     drain_on_exit_s: float = 0

@@ -12,6 +12,7 @@ from volery_services.agent.core import Agent
 from volery_services.agent.files.porter import Porter
 from volery_services.agent.pool import Pool
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.tenancy import Premises
 
 _CHUNKS_IN_FLIGHT = 2
 
@@ -23,6 +24,7 @@ class Site:
     settings: AgentSettings
     pool: Pool
     porter: Porter
+    premises: Premises
     wake: Callable[[], None]
     """Has the core flushed, after it was told something."""
     group: asyncio.TaskGroup = field(default_factory=asyncio.TaskGroup)

@@ -3,23 +3,31 @@
 import asyncio
 import contextlib
 import marshal
+import os
 import socket
 from pathlib import Path
 from typing import Any
 
 from volery.runtime.sockets import short_path
 from volery_services.agent import layout
+from volery_services.agent.cgroups import Cgroup
 from volery_services.agent.keeper import files
-from volery_services.agent.orders import Order
 
+Order = dict[str, Any]
+"""Plain data for `marshal`, as `keeper.rank` reads it."""
 Status = dict[str, Any]
 
 _NEVER_BEGAN = {"pid": 0, "end": {"cause": "returned", "detail": "its agent died in launching it"}}
 
 
 class Slot:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, user: str | None = None) -> None:
         self.folder = folder
+        self.user = user
+        """The only one whose ranks it takes, if they are tenants."""
+        self.keeper = 0
+        """Its process, if that is our child and has not been seen to die."""
+        self.cgroup: Cgroup = {}
         self.order: Order | None = None
         self.is_reusable = False
         """False for an inherited keeper, which may be of an older release, and for a dead one."""
@@ -42,6 +50,7 @@ class Slot:
         try:
             with short_path(self.folder / files.SOCKET) as path:
                 listener.bind(path)
+                os.chmod(path, 0o600)
             listener.listen()
             self.connect()
         except OSError:
@@ -56,6 +65,9 @@ class Slot:
         with contextlib.ExitStack() as on_failure, short_path(draft) as path:
             listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(path)
+            draft.chmod(0o600)
+            if self.order and (ids := self.order["ids"]):
+                os.chown(draft, *ids[:2])
             listener.listen()
             listener.setblocking(False)
             draft.replace(self.folder / layout.TASK_SOCKET)
@@ -83,7 +95,7 @@ class Slot:
         if self._socket:
             asyncio.get_running_loop().remove_reader(self._socket)
             self._socket.close()
-            self._socket, self.is_reusable = None, False
+            self._socket, self.is_reusable, self.keeper = None, False, 0
 
     def read_order(self) -> None:
         self._is_inherited = True
@@ -91,7 +103,8 @@ class Slot:
             self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
 
     def run(self, order: Order, lease_until: float) -> None:
-        with open(f"{self.folder}/{files.ORDER}", "wb") as file:
+        order = order | {"cgroup": self.cgroup, "keeper": self.keeper}
+        with open(f"{self.folder}/{files.ORDER}", "wb", opener=open_privately) as file:
             file.write(marshal.dumps(order, files.MARSHAL_VERSION))
         self.order = order
         self.send(files.RUN, lease_until)
@@ -126,6 +139,11 @@ class Slot:
     def _is_about_our_order(self, status: Status) -> bool:
         """A keeper that was never told to run the order still speaks of the one before."""
         return self.order is not None and status.get("id") == self.order["id"]
+
+
+def open_privately(path: str, flags: int) -> int:
+    """Other accounts may pass through a tenant's folder."""
+    return os.open(path, flags, 0o600)
 
 
 def _new_socket() -> socket.socket:

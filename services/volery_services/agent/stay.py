@@ -4,7 +4,6 @@ The core decides when each phase may begin. An end is told only once the phase's
 """
 
 import asyncio
-import contextlib
 from collections.abc import Coroutine
 from functools import partial
 
@@ -12,11 +11,13 @@ import structlog
 
 from volery import api
 from volery.errors import VoleryError
-from volery.protocol import Assignment, Brief, Cause, Gang, RankEnd, RankReady
+from volery.protocol import Assignment, Brief, Cause, RankEnd, RankReady
 from volery.runtime import clock
-from volery.wire import Message, decode
-from volery_services.agent import calls, launchers, layout, orders
+from volery.wire import Message
+from volery_services.agent import calls, launchers, orders
+from volery_services.agent.accounts import Account
 from volery_services.agent.effects import Launch
+from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.porter import Prepared, Unprepared
 from volery_services.agent.health import Checks
 from volery_services.agent.holding import STOPPED_EARLY, has_luggage, is_gang
@@ -25,6 +26,7 @@ from volery_services.agent.ports import Claims
 from volery_services.agent.shipping import Shipper
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
+from volery_services.agent.tenant import AGENT, Tenant
 
 log = structlog.get_logger()
 
@@ -35,6 +37,7 @@ class Stay:
     def __init__(self, site: Site, assignment: Assignment, slot: Slot) -> None:
         self.has_ended = False
         """Whether its processes are all gone, or will never start."""
+        self.tenant = AGENT
         self._site = site
         self._assignment = assignment
         self._key = assignment.key
@@ -42,6 +45,7 @@ class Stay:
         self._ports = Claims()
         self._ready: RankReady | None = None
         self._prepared: Prepared | None = None
+        self._has_submit_dir = False
         self._outset: asyncio.Future[orders.Record | RankEnd] = asyncio.Future()
         """The record of its launch, or the end that it came to without one."""
         self._helpers: list[asyncio.Task[None]] = []
@@ -57,7 +61,11 @@ class Stay:
         try:
             meeting = launchers.meeting(launch, self._ready, settings)
             port = self._ports.pick(settings.profile.address) if launch.brief.spec.service else None
-            setting = orders.Setting(folder, self._prepared, meeting, port)
+            if self.tenant == AGENT:
+                self._has_submit_dir = orders.can_start_in_submit_dir(launch.brief.spec)
+            setting = orders.Setting(
+                folder, self._prepared, meeting, port, self.tenant, self._has_submit_dir
+            )
             order, record = orders.for_rank(launch, setting, settings, clock.now())
             self._slot.run(order, launch.lease_until)
         except VoleryError as error:
@@ -69,6 +77,9 @@ class Stay:
             self._outset.set_result(record)
 
     def adopt(self, record: orders.Record) -> None:
+        assert self._slot.order
+        ids, walls = self._slot.order["ids"], self._slot.order["walls"]
+        self.tenant = Tenant(ids and Account("", ids), walls)
         self._site.porter.adopt(self._assignment, self._slot.folder)
         self._outset.set_result(record)
 
@@ -117,15 +128,19 @@ class Stay:
     async def _prepare(self, brief: Brief) -> None:
         site, address = self._site, self._site.settings.profile.address
         try:
+            if self._slot.user:
+                await self._admit(brief)
             if has_luggage(brief.spec, self._assignment):
                 self._prepared = await site.porter.prepare(
-                    self._assignment, brief, self._slot.folder
+                    self._assignment, brief, self._slot.folder, self.tenant
                 )
             if is_gang(brief.spec):
                 pick = self._ports.pick
                 self._ready = RankReady(port=pick(address), master_port=pick(address))
         except Unprepared as failure:
             self._end_early(failure.end)
+        except VoleryError as error:
+            self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=error.message))
         except OSError as error:
             self._end_early(site.give_back(error.strerror))
         else:
@@ -133,6 +148,12 @@ class Stay:
             site.core.on_prepared(self._key, self._ready if awaits_others else None, clock.now())
             site.core.on_cached(site.porter.cached, clock.now())
             site.wake()
+
+    async def _admit(self, brief: Brief) -> None:
+        self.tenant = await self._site.premises.admit(brief, self._slot.folder)
+        if orders.may_start_in_submit_dir(brief.spec):
+            with self.tenant.at_work():
+                self._has_submit_dir = await on_share(orders.can_start_in_submit_dir, brief.spec)
 
     async def _run(self, record: orders.Record) -> RankEnd:
         site, folder = self._site, self._slot.folder
@@ -162,7 +183,8 @@ class Stay:
         if not self._discarded.is_set():
             try:
                 async with asyncio.timeout(None) as self._finishing:
-                    return await self._site.porter.finish(self._assignment, self._slot.folder, end)
+                    porter, folder = self._site.porter, self._slot.folder
+                    return await porter.finish(self._assignment, folder, self.tenant, end)
             except TimeoutError:
                 self._slot.is_reusable = False
             finally:
@@ -205,15 +227,15 @@ class Stay:
         return end.model_copy(update={"detail": self._complaint}) if is_unhealthy else end
 
     async def _answer(self, record: orders.Record, call: calls.Call) -> Message:
-        folder = self._slot.folder
         if call.verb == "checkpoint":
-            await self._site.porter.commit(self._assignment, folder, call.id)
+            await self._site.porter.commit(
+                self._assignment, self._slot.folder, self.tenant, call.id
+            )
             return api.Done()
         if record.has_idle_peers:
             cause = "with --launch first only one rank runs the command"
             raise VoleryError("invalid", f"{cause}, so there is no group to join")
-        with contextlib.suppress(FileNotFoundError):
-            gang = decode(Gang, (folder / layout.GANG).read_bytes())
+        if gang := record.gang:
             return gang.model_copy(update={"departed": self._site.core.departed(self._key)})
         return launchers.alone(self._assignment, 0, self._site.settings)
 

@@ -8,15 +8,19 @@ from collections.abc import Container, Iterable
 
 import psutil
 
-from volery_services.agent.orders import MARKER
+from volery_services.agent import cgroups
+from volery_services.agent.slot import Slot
+
+MARKER = "VOLERY_MARKER"
+"""Set to a value that only one order has, so that its strays can be told from all else."""
 
 _PASS_S = 0.02
 
 
-async def kill_strays(marker: str, keepers: Container[int]) -> None:
+async def kill_strays(slot: Slot, keepers: Container[int]) -> None:
     """Return once they are all gone. `keepers` are the children that are not strays."""
     while True:
-        suspects = await asyncio.to_thread(_find, marker)
+        suspects = await asyncio.to_thread(_find, slot)
         if not (strays := [process for process in suspects if process.pid not in keepers]):
             return
         for stray in strays:
@@ -25,13 +29,19 @@ async def kill_strays(marker: str, keepers: Container[int]) -> None:
         await asyncio.to_thread(psutil.wait_procs, strays, _PASS_S)
 
 
-def marked_with(markers: Container[str]) -> dict[str, set[psutil.Process]]:
-    """The processes that carry each of the markers, and their descendants."""
+def processes_of(slots: Iterable[Slot]) -> dict[str, set[psutil.Process]]:
+    """By order: those in its cgroup, below its keeper or with its marker, and their descendants."""
+    orders = {slot.order["id"]: (slot.order, slot.keeper) for slot in slots if slot.order}
+    members = {pid: key for key, (it, _) in orders.items() for pid in cgroups.members(it["cgroup"])}
+    keepers = {keeper: key for key, (_, keeper) in orders.items() if keeper}
     found: defaultdict[str, set[psutil.Process]] = defaultdict(set)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if (marker := process.environ().get(MARKER, "")) in markers:
-                found[marker] |= {process, *process.children(recursive=True)}
+            key = members.get(process.pid) or keepers.get(process.ppid())
+            if (key := key or process.environ().get(MARKER, "")) in orders:
+                found[key] |= {process, *process.children(recursive=True)}
+    for key, processes in found.items():  # A keeper waits in its rank's cgroup.
+        processes -= {process for process in processes if process.pid == orders[key][0]["keeper"]}
     return dict(found)
 
 
@@ -41,13 +51,9 @@ def suspend(processes: Iterable[psutil.Process]) -> None:
             process.suspend()
 
 
-def _find(marker: str) -> set[psutil.Process]:
-    """The orphans that came to us as subreaper, and those that carry the rank's marker.
-
-    The orphans of an adopted keeper go to init instead, so only the marker can show them to be
-    descendants of this node's agent.
-    """
-    found = marked_with({marker}).get(marker, set())
+def _find(slot: Slot) -> set[psutil.Process]:
+    """Also the orphans that came to us as subreaper. Those of an adopted keeper go to init."""
+    found = set().union(*processes_of([slot]).values())
     for child in psutil.Process().children():
         with contextlib.suppress(ProcessLookupError):
             if os.getsid(child.pid) != os.getsid(0):

@@ -1,11 +1,12 @@
 """From the flags of `volery serve agent` to a running agent."""
 
+import logging
 import os
 import re
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
 import structlog
@@ -13,11 +14,18 @@ from pydantic import AfterValidator, Field
 
 from volery import limits, subjects
 from volery.bus import Bus
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, credential_file
 from volery.protocol import Profile
 from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
 from volery.units import Bandwidth, Bytes, Duration
 from volery.wire import Request, build
 from volery_services.cli.settings import Settings
+
+if TYPE_CHECKING:
+    from volery_services.agent.findings import Finding
+    from volery_services.agent.tenancy import Terms
+
+log = structlog.get_logger()
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 
@@ -61,32 +69,29 @@ class NodeOptions(Request):
 def agent_runner(
     home: Path, settings: Settings, node: NodeOptions
 ) -> Callable[[Bus], Awaitable[None]]:
-    from volery_services.agent import capacity, gpus, interfaces, service
+    from volery_services.agent import findings, gpus, interfaces, service
     from volery_services.agent.settings import AgentSettings
 
-    host = node.host or socket.gethostname()
-    name = node.name or host
+    name = node.name or node.host or socket.gethostname()
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)
     devices = gpus.find(node.gpus)
+    terms = _terms(home, settings)
+    findings.require_accounts(terms)
+    cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
+    on_accounts = findings.on_accounts(terms, _credentials(home))
+    modes = {"limits": cgroups.mode, "isolation": terms.mode}
 
     async def run(bus: Bus) -> None:
         structlog.contextvars.bind_contextvars(node=name)
+        for finding in (on_limits, on_accounts):
+            advice = {"advice": finding.advice} if finding.advice else {}
+            level = logging.WARNING if finding.is_fault else logging.INFO
+            log.log(level, finding.text, mode=modes[finding.topic], **advice)
         address = node.address or await _address_for_peers(bus)
         interface = interfaces.holding(address)
-        link_speed = interface.bandwidth if interface else 0
-        free_disk = capacity.disk_bytes(home, settings.min_free_disk)
-        profile = build(
-            Profile,
-            host=host,
-            address=address,
-            millicpus=round(1000 * (node.cpus or capacity.cpus())),
-            memory_bytes=capacity.memory_bytes() if node.memory is None else node.memory,
-            gpus=len(devices),
-            disk_bytes=free_disk if node.disk is None else node.disk,
-            bandwidth=link_speed if node.bandwidth is None else node.bandwidth,
-            resources=node.resource,
-            labels=capacity.labels() | node.label,
-            data=sorted(node.data),
-        )
+        disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
+        offer = _offer(node, disks, settings, interface.bandwidth if interface else 0)
+        profile = build(Profile, address=address, gpus=len(devices), **offer, **modes)
         agent = AgentSettings(
             name=name,
             folder=home / "nodes" / subjects.token(name),
@@ -95,6 +100,9 @@ def agent_runner(
             devices=devices,
             interface=interface,
             variables={_variable_for(data): path for data, path in node.data.items() if path},
+            terms=terms,
+            cgroups=cgroups,
+            processes_per_cpu=settings.processes_per_cpu,
             probe_port=node.probe_port,
             evict_on_exit=node.evict_on_exit or node.drain_on_exit is not None,
             drain_on_exit_s=node.drain_on_exit.total_seconds() if node.drain_on_exit else 0,
@@ -108,6 +116,45 @@ def agent_runner(
         await service.run(bus, agent)
 
     return run
+
+
+def examine(home: Path, settings: Settings) -> "list[Finding]":
+    """How an agent that was started from here would isolate its jobs. Changes nothing."""
+    from volery_services.agent import findings
+
+    on_accounts = findings.on_accounts(_terms(home, settings), _credentials(home))
+    return [findings.on_limits(settings.cgroup)[1], on_accounts]
+
+
+def _terms(home: Path, settings: Settings) -> "Terms":
+    from volery_services.agent.tenancy import Terms
+
+    secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
+    hidden = tuple(sorted({os.path.realpath(path) for path in secret})) if settings.hide else ()
+    work_dir = Path(settings.work_dir)
+    return Terms(settings.run_as, settings.min_uid, settings.guest_uid, work_dir, hidden)
+
+
+def _credentials(home: Path) -> list[Path]:
+    return [credential_file(name, home) for name in (AGENT_CREDENTIAL, SERVICE_CREDENTIAL)]
+
+
+def _offer(
+    node: NodeOptions, disks: list[Path], settings: Settings, link_speed: int
+) -> dict[str, object]:
+    from volery_services.agent import capacity
+
+    free = [capacity.disk_bytes(disk, settings.min_free_disk) for disk in disks if disk.is_dir()]
+    return {
+        "host": node.host or socket.gethostname(),
+        "millicpus": round(1000 * (node.cpus or capacity.cpus())),
+        "memory_bytes": capacity.memory_bytes() if node.memory is None else node.memory,
+        "disk_bytes": min(free, default=0) if node.disk is None else node.disk,
+        "bandwidth": link_speed if node.bandwidth is None else node.bandwidth,
+        "resources": node.resource,
+        "labels": capacity.labels() | node.label,
+        "data": sorted(node.data),
+    }
 
 
 async def _address_for_peers(bus: Bus) -> str:

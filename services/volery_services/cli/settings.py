@@ -1,16 +1,17 @@
 """The cluster's settings: `volery.toml` in the home, overridden by `VOLERY_*` variables."""
 
+import os
 import tomllib
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.spec import Span
+from volery.spec import Folder, Span
 from volery.timing import Timing
 from volery.units import Bytes, Duration, Size
 
@@ -19,6 +20,22 @@ def _at_least_a_mebibyte(size: Size) -> Size:
     if size < limits.MIB:
         raise ValueError("must be at least 1M")
     return size
+
+
+def _split_at_colons(paths: object) -> object:
+    return [path for path in paths.split(":") if path] if isinstance(paths, str) else paths
+
+
+def _not_the_root(path: str) -> str:
+    if os.path.realpath(path) == "/":
+        raise ValueError("cannot be /, which holds all that a job could run")
+    return path
+
+
+def _names_a_cgroup(text: str) -> str:
+    if text in ("auto", "off") or (text.startswith("/") and ".." not in text.split("/")):
+        return text
+    raise ValueError("expected auto, off, or a path as in /proc/self/cgroup")
 
 
 class Settings(BaseSettings):
@@ -55,6 +72,17 @@ class Settings(BaseSettings):
     node_health_interval: Span = timedelta(seconds=5)
     min_free_disk: Bytes = Size(256 * limits.MIB)
     overload_at: Annotated[float, Field(ge=0)] = 2.0
+    run_as: Literal["auto", "submitter", "agent"] = "auto"
+    min_uid: Annotated[int, Field(ge=0)] = 1000
+    guest_uid: Annotated[int, Field(ge=1000, le=2_100_000_000)] = 2_000_000_000
+    work_dir: Folder = "/var/tmp"
+    hide: Annotated[
+        list[Annotated[Folder, AfterValidator(_not_the_root)]],
+        NoDecode,
+        BeforeValidator(_split_at_colons),
+    ] = Field(default_factory=list)
+    cgroup: Annotated[str, AfterValidator(_names_a_cgroup)] = "auto"
+    processes_per_cpu: Annotated[int, Field(ge=16)] = 4096
 
     @classmethod
     def load(cls, home: Path) -> Self:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from volery.files.parcels import off_loop
+from volery.files.parcels import off_loop, working_in
 from volery.files.unpacking import remove
 from volery.wire import Message, encode
 from volery_services.agent.files import trees
+from volery_services.agent.tenant import AGENT, Tenant
 
 Build = Callable[[Path], Awaitable[object]]
 
@@ -23,30 +24,29 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _Label(Message):
-    """Written beside a folder once it is whole."""
+    """Written once a folder is whole, under the same name, where no tenant can reach it."""
 
     format: int
     boot: str
     """Nothing here is synced to disk, so nothing is trusted after a restart of the machine."""
     key: str
+    folder: Path
     size: int
 
 
 @dataclass
 class _Entry:
     folder: Path
+    label: Path
     size: int
     users: set[str] = field(default_factory=set)
-
-    @property
-    def label(self) -> Path:
-        return self.folder.with_suffix(".json")
 
 
 class Cache:
     """What a rank uses stays until the rank is released, even if that is over the bound."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
+    def __init__(self, folder: Path, most_bytes: int, annex: Path | None = None) -> None:
+        """`annex` has a folder for each tenant's user, if an earlier agent had any."""
         self._folder = folder
         self._most_bytes = most_bytes
         self._boot = _BOOT_ID.read_text().strip()
@@ -54,7 +54,7 @@ class Cache:
         self._used_by: dict[str, set[str]] = {}
         self._builds = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._rubbish: list[Path] = []
-        self._recover()
+        self._recover(annex)
 
     def latest_first(self) -> Iterable[str]:
         return reversed(self._entries)
@@ -62,11 +62,12 @@ class Cache:
     def used_by(self, user: str) -> list[str]:
         return sorted(self._used_by.get(user, ()))
 
-    async def get(self, key: str, user: str, build: Build) -> Path:
+    async def get(self, key: str, user: str, build: Build, tenant: Tenant = AGENT) -> Path:
         """`build` fills an empty folder. If it does not succeed, the next caller's is tried."""
         async with self._builds.setdefault(key, asyncio.Lock()):
-            if is_new := key not in self._entries or not self._entries[key].label.exists():
-                self._entries[key] = await self._build(key, build)
+            entry = self._entries.get(key)
+            if is_new := not (entry and entry.label.exists() and entry.folder.exists()):
+                self._entries[key] = await self._build(key, build, tenant)
             self.pin(key, user)
         if is_new:
             await self.make_room(0)
@@ -91,30 +92,41 @@ class Cache:
                 entry.label.unlink(missing_ok=True)
                 self._rubbish.append(entry.folder)
         while self._rubbish:
-            await off_loop(remove, self._rubbish.pop())
+            await _throw_away(self._rubbish.pop())
 
     async def empty(self) -> None:
         await self.make_room(self._most_bytes)
 
-    async def _build(self, key: str, build: Build) -> _Entry:
+    async def _build(self, key: str, build: Build, tenant: Tenant) -> _Entry:
         """In its final place, since a virtual environment cannot be moved."""
-        entry = _Entry(self._folder / secrets.token_hex(6), 0)
+        name = secrets.token_hex(6)
+        entry = _Entry((tenant.cache or self._folder) / name, self._folder / f"{name}.json", 0)
         try:
-            entry.folder.mkdir(parents=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tenant.make_folder(entry.folder)
             await build(entry.folder)
             entry.size = await off_loop(trees.seal, entry.folder)
-            label = _Label(format=_FORMAT, boot=self._boot, key=key, size=entry.size)
+            label = _Label(
+                format=_FORMAT, boot=self._boot, key=key, folder=entry.folder, size=entry.size
+            )
             entry.label.write_bytes(encode(label))
         except BaseException:
-            await off_loop(remove, entry.folder)
+            await _throw_away(entry.folder)
             raise
         return entry
 
-    def _recover(self) -> None:
+    def _recover(self, annex: Path | None) -> None:
+        present = {*self._folder.glob("*"), *(annex.glob("*/*") if annex else ())}
         for path in sorted(self._folder.glob("*.json"), key=lambda path: path.lstat().st_mtime):
             with contextlib.suppress(OSError, ValidationError):
                 label = _Label.model_validate_json(path.read_bytes())
-                if (label.format, label.boot) == (_FORMAT, self._boot):
-                    self._entries[label.key] = _Entry(path.with_suffix(""), label.size)
-        whole = {entry.folder for entry in self._entries.values()}
-        self._rubbish = [p for p in self._folder.glob("*") if p.with_suffix("") not in whole]
+                if (label.format, label.boot) == (_FORMAT, self._boot) and label.folder in present:
+                    self._entries[label.key] = _Entry(label.folder, path, label.size)
+                    present -= {label.folder, path}
+        self._rubbish = list(present)
+
+
+async def _throw_away(path: Path) -> None:
+    """With the agent's rights, as it may be any user's."""
+    with working_in(None):
+        await off_loop(remove, path)

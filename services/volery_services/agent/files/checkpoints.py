@@ -19,7 +19,7 @@ from volery.files.link import StoreLink
 from volery.files.listing import damaged
 from volery.files.messages import Kind, checkpoint_name
 from volery.files.packing import Stream, everything_in, pack
-from volery.files.parcels import P, T, off_loop
+from volery.files.parcels import P, T, chosen_threads, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.protocol import Assignment, Commit, Committed
@@ -118,7 +118,8 @@ class InFolder:
 
 async def on_share(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """A share can hang. So it has threads of its own, and a cancelled caller waits for none."""
-    return await asyncio.wrap_future(_SHARE_THREADS.submit(work, *args, **kwargs))
+    threads = chosen_threads() or _SHARE_THREADS
+    return await asyncio.wrap_future(threads.submit(work, *args, **kwargs))
 
 
 def clear_shelf(shelf: Path) -> None:

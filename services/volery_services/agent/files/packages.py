@@ -1,30 +1,30 @@
 """Builds a job's virtual environment with uv, and gives each rank a layer of its own over it."""
 
-import asyncio
-import contextlib
 import json
 import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
 import sysconfig
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from uv import find_uv_bin
 
 import volery
+from volery import limits
 from volery.errors import VoleryError
-from volery.files.parcels import digest_of
-from volery.runtime.processes import die_with_parent
+from volery.files.parcels import digest_of, off_loop
+from volery.protocol import Cause
 from volery.spec import JobSpec
+from volery_services.agent import errands
+from volery_services.agent.errands import Errand
 from volery_services.agent.files import trees
+from volery_services.agent.pool import Pool
+from volery_services.agent.tenant import AGENT, Tenant
 
 _VENV = "venv"
 _INSTALL_S = 3600
-_POLL_S = 0.02
 _MESSAGE_CHARACTERS = 450
 _FOR_INSTALLER = re.compile(r"UV_\w+|SSL_CERT_\w+|(?i:\w+_proxy)")
 _FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH")
@@ -41,18 +41,29 @@ class Recipe:
         facts = [self._text, self._env, self._files and spec.files, sys.version, sys.base_prefix]
         self.digest = digest_of(json.dumps(facts, sort_keys=True).encode())
 
-    async def build(self, folder: Path) -> None:
+    async def build(self, folder: Path, pool: Pool, tenant: Tenant) -> None:
         """Among a copy of the sent files if the requirements name one, as `./tool.whl` does."""
-        (project := folder / "project").mkdir()
+        project, downloads, venv = folder / "project", folder / "tmp", str(folder / _VENV)
+        await off_loop(project.mkdir)
+        await off_loop(downloads.mkdir)  # Here they go with the rest if uv is killed.
         if self._files:
             await trees.copy(self._files, project)
-        (project / ".requirements.txt").write_text(self._text, encoding="utf-8")
-        venv = str(folder / _VENV)
-        (downloads := folder / "tmp").mkdir()  # Here it goes with the rest if uv is killed.
-        env = _installers_environment() | self._env | {"TMPDIR": str(downloads)}
-        await _uv(project, env, "venv", "--no-project", "--python", sys.executable, venv)
+        await off_loop((project / ".requirements.txt").write_text, self._text, encoding="utf-8")
+        env = _installers_environment() | (
+            {} if tenant == AGENT else tenant.surroundings(downloads)
+        )
+        installer = Errand(
+            [find_uv_bin(), "--quiet", "--no-cache", "--color=never"],
+            cwd=str(project),
+            env=env | self._env | {"TMPDIR": str(downloads)},
+            timeout_s=_INSTALL_S,
+            output_cap=limits.MIB,
+            ids=tenant.ids,
+            walls=tenant.may_write(folder).walls,
+        )
+        await _uv(pool, installer, "venv", "--no-project", "--python", sys.executable, venv)
         options = ("--python", venv, "--compile-bytecode", "--requirement", ".requirements.txt")
-        await _uv(project, env, "pip", "install", *options)
+        await _uv(pool, installer, "pip", "install", *options)
 
 
 def overlay(shared: Path, own: Path) -> None:
@@ -88,50 +99,14 @@ def _installers_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
-async def _uv(cwd: Path, env: dict[str, str], *arguments: str) -> None:
-    command = [find_uv_bin(), "--quiet", "--no-cache", "--color=never", *arguments]
-    if complaint := await _run(command, cwd, env):
-        raise VoleryError("invalid", complaint)
-
-
-def _run_in_a_group(
-    command: list[str], cwd: Path, env: dict[str, str], output: int
-) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        command,
-        cwd=cwd,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        process_group=0,
-        preexec_fn=die_with_parent(signal.SIGKILL),
-    )
-
-
-async def _run(command: list[str], cwd: Path, env: dict[str, str]) -> str | None:
-    """The program's complaint, if it fails."""
-    with tempfile.TemporaryFile(dir=cwd) as output:
-        process = _run_in_a_group(command, cwd, env, output.fileno())
-        try:
-            async with asyncio.timeout(_INSTALL_S):
-                while not _has_exited(process.pid):  # noqa: ASYNC110
-                    await asyncio.sleep(_POLL_S)
-        except TimeoutError:
-            return "the installer took over an hour"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        if not process.returncode:
-            return None
-        output.seek(0)
-        return _gist(output.read(1 << 20).decode(errors="replace")) or "the installer was killed"
-
-
-def _has_exited(pid: int) -> bool:
-    """It is not collected here, so that its id goes on naming its group."""
-    return bool(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
+    end, output = await errands.run(pool, replace(installer, argv=[*installer.argv, *arguments]))
+    if end.cause in (Cause.RETURNED, Cause.LOST):
+        raise VoleryError("unavailable", end.detail)
+    if end.cause is Cause.TIME_LIMIT:
+        raise VoleryError("invalid", "the installer took over an hour")
+    if end.exit_code:
+        raise VoleryError("invalid", _gist(output) or end.detail or "the installer was killed")
 
 
 def _gist(output: str) -> str:

@@ -27,18 +27,19 @@ from volery.protocol import (
     Cause,
     RankEnd,
 )
+from volery.spec import JobSpec
 from volery.wire import Message, encode
 from volery_services.agent.files import checkpoints
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
 from volery_services.agent.files.supplies import FailedInstalls, Supplies
+from volery_services.agent.layout import CHECKPOINT, PARENTS, RESULTS, SCRATCH, VENV
+from volery_services.agent.pool import Pool
+from volery_services.agent.slot import open_privately
+from volery_services.agent.tenant import Tenant
 
 log = structlog.get_logger()
-
-SCRATCH = "scratch"
-RESULTS = "results"
-CHECKPOINT = "checkpoint"
 
 _NOTE = "luggage.json"
 _PATIENCE_S = 600.0
@@ -76,10 +77,11 @@ class _Note(Message):
 
 
 class Porter:
-    def __init__(self, bus: Bus, node: str, cache_folder: Path, cache_bytes: int) -> None:
+    def __init__(self, bus: Bus, node: str, cache: Cache, pool: Pool) -> None:
         self._credential = bus.credential
         self._node = node
-        self._cache = Cache(cache_folder, cache_bytes)
+        self._cache = cache
+        self._pool = pool
         self._entries = Entries()
         self._failed_installs: FailedInstalls = {}
         self._notes: dict[str, _Note] = {}
@@ -97,34 +99,29 @@ class Porter:
         if self._node_link:
             await self._node_link.bus.close()
 
-    async def prepare(self, assignment: Assignment, brief: Brief, folder: Path) -> Prepared:
-        spec, link = brief.spec, await self._link(assignment)
-        supplies = Supplies(self._cache, link, assignment, brief)
-        env, path, entry = {}, [], None
-        if lines := spec.stored_lines:
+    async def prepare(
+        self, assignment: Assignment, brief: Brief, folder: Path, tenant: Tenant
+    ) -> Prepared:
+        link, entry = await self._link(assignment), None
+        if lines := brief.spec.stored_lines:
             async with self._doing("its line could not be read"):
                 entry = await self._entries.line(link, brief.user, lines.digest, assignment.task)
         self._notes[assignment.key] = note = _first_note(assignment, brief, entry)
-        async with self._doing("its files could not be fetched"):
-            if spec.files:
-                await supplies.copy_files(spec.files, folder / SCRATCH)
-            if spec.calls:
-                env["VOLERY_CALLS"] = str(await supplies.sent(spec.calls))
-        if spec.packages is not None:
-            async with self._doing("its packages could not be installed"):
-                path = await supplies.install(folder / "venv", self._failed_installs)
-            env["VIRTUAL_ENV"] = str(folder / "venv")
-        if assignment.inherits:
-            async with self._doing("its parents' results could not be fetched"):
-                (folder / "parents").mkdir()
-                await supplies.inherit(folder / "parents")
-            env["VOLERY_PARENTS_DIR"] = str(folder / "parents")
-        if spec.checkpoint_dir and not await on_share(os.path.isdir, spec.checkpoint_dir):
-            raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {spec.checkpoint_dir}")
-        if assignment.checkpoint:
-            async with self._doing("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
-                place = _place_of(link, assignment, note)
-                await place.restore(assignment.checkpoint, folder / CHECKPOINT)
+        async with self._doing("its folder could not be written"):
+            if brief.spec.packages is not None:
+                tenant.make_folder(folder / VENV)
+            if assignment.inherits:
+                tenant.make_folder(folder / PARENTS)
+        with tenant.at_work():
+            supplies = Supplies(self._cache, link, assignment, brief, tenant)
+            env, path = await self._supply(supplies, brief.spec, assignment, folder)
+            if (shared := brief.spec.checkpoint_dir) and not await on_share(os.path.isdir, shared):
+                raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {shared}")
+            if ref := assignment.checkpoint:
+                async with self._doing(
+                    "its checkpoint could not be restored", Cause.BAD_CHECKPOINT
+                ):
+                    await _place_of(link, assignment, note).restore(ref, folder / CHECKPOINT)
         async with self._doing("its folder could not be written"):
             self._note(assignment, folder, cached=self._cache.used_by(assignment.key))
         return Prepared(env, path, entry)
@@ -136,22 +133,24 @@ class Porter:
             for key in note.cached:
                 self._cache.pin(key, assignment.key)
 
-    async def commit(self, assignment: Assignment, folder: Path, call: str) -> None:
+    async def commit(self, assignment: Assignment, folder: Path, tenant: Tenant, call: str) -> None:
         """A call takes a number even if it fails, so that the ranks' numbers stay in step."""
         async with self._commits.setdefault(assignment.key, asyncio.Lock()):
             note = self._notes.get(assignment.key) or _Note()
-            with _as_refusal():
+            with _as_refusal(), tenant.at_work():
                 if call != note.last_call:
                     note = self._note(assignment, folder, commits=note.commits + 1, last_call=call)
                 if note.commits_count:
                     place = _place_of(await self._link(assignment), assignment, note)
                     await place.commit(folder / CHECKPOINT, note.commits)
 
-    async def finish(self, assignment: Assignment, folder: Path, end: RankEnd) -> RankEnd:
+    async def finish(
+        self, assignment: Assignment, folder: Path, tenant: Tenant, end: RankEnd
+    ) -> RankEnd:
         """Store the results of a rank whose processes are gone, and say so in its end."""
         try:
             if _has_anything(folder / RESULTS):
-                with _as_refusal():
+                with _as_refusal(), tenant.at_work():
                     parcel = await pack(everything_in(folder / RESULTS))
                     await upload(await self._link(assignment), parcel, Kind.RESULTS)
                 end = end.model_copy(update={"has_results": True})
@@ -163,15 +162,34 @@ class Porter:
             return end.model_copy(update={"entry": note.entry})
         return end
 
-    async def release(self, assignment: Assignment) -> None:
+    async def release(self, assignment: Assignment, tenant: Tenant) -> None:
         self._cache.release(assignment.key)
         self._commits.pop(assignment.key, None)
         if (note := self._notes.pop(assignment.key, None)) and note.shelf:
             task = AboutTask(job=note.job, job_token=assignment.job_token, task=assignment.task)
-            with contextlib.suppress(VoleryError):
+            with contextlib.suppress(VoleryError, OSError), tenant.at_work():
                 link = dataclasses.replace(await self._link(assignment), patience_s=_TIDY_S)
                 if (await link.ask("outcome", task, Outcome)).is_completed:
                     await on_share(checkpoints.clear_shelf, note.shelf)
+
+    async def _supply(
+        self, supplies: Supplies, spec: JobSpec, assignment: Assignment, folder: Path
+    ) -> tuple[dict[str, str], list[str]]:
+        env, path = {}, []
+        async with self._doing("its files could not be fetched"):
+            if spec.files:
+                await supplies.copy_files(spec.files, folder / SCRATCH)
+            if spec.calls:
+                env["VOLERY_CALLS"] = str(await supplies.sent(spec.calls))
+        if spec.packages is not None:
+            async with self._doing("its packages could not be installed"):
+                path = await supplies.install(folder / VENV, self._failed_installs, self._pool)
+            env["VIRTUAL_ENV"] = str(folder / VENV)
+        if assignment.inherits:
+            async with self._doing("its parents' results could not be fetched"):
+                await supplies.inherit(folder / PARENTS)
+            env["VOLERY_PARENTS_DIR"] = str(folder / PARENTS)
+        return env, path
 
     async def _link(self, assignment: Assignment) -> StoreLink:
         """On a connection of its own, so that no heartbeat waits behind a chunk."""
@@ -188,7 +206,8 @@ class Porter:
     def _note(self, assignment: Assignment, folder: Path, **news: object) -> _Note:
         note = (self._notes.get(assignment.key) or _Note()).model_copy(update=news)
         self._notes[assignment.key] = note
-        (draft := folder / f"{_NOTE}.new").write_bytes(encode(note))
+        with open(draft := folder / f"{_NOTE}.new", "wb", opener=open_privately) as file:
+            file.write(encode(note))
         draft.replace(folder / _NOTE)
         return note
 

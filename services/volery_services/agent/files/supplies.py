@@ -7,12 +7,15 @@ from volery.errors import VoleryError
 from volery.files.fetching import fetch
 from volery.files.link import StoreLink
 from volery.files.messages import ForRank, Kind, Parents
+from volery.files.parcels import off_loop
 from volery.files.transfer import Download
 from volery.files.unpacking import unpack
 from volery.protocol import Assignment, Brief
 from volery.runtime import clock
 from volery_services.agent.files import packages, trees
-from volery_services.agent.files.cache import Cache
+from volery_services.agent.files.cache import Build, Cache
+from volery_services.agent.pool import Pool
+from volery_services.agent.tenant import Tenant
 
 _REMEMBER_S = 30.0
 
@@ -23,11 +26,14 @@ FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
 class Supplies:
     """Keys in the cache name the user, so that knowing a hash gives nobody another's files."""
 
-    def __init__(self, cache: Cache, link: StoreLink, assignment: Assignment, brief: Brief) -> None:
+    def __init__(
+        self, cache: Cache, link: StoreLink, assignment: Assignment, brief: Brief, tenant: Tenant
+    ) -> None:
         self._cache = cache
         self._link = link
         self._assignment = assignment
         self._brief = brief
+        self._tenant = tenant
 
     async def sent(self, digest: str) -> Path:
         async def download(folder: Path) -> None:
@@ -35,12 +41,12 @@ class Supplies:
             await self._cache.make_room(parcel.size)
             await unpack(parcel.chunks(), folder)
 
-        return await self._cache.get(self._key(Kind.SENT, digest), self._assignment.key, download)
+        return await self._cached(Kind.SENT, digest, download)
 
     async def copy_files(self, digest: str, scratch: Path) -> None:
         await trees.copy(await self.sent(digest), scratch)
 
-    async def install(self, venv: Path, failed: FailedInstalls) -> list[str]:
+    async def install(self, venv: Path, failed: FailedInstalls, pool: Pool) -> list[str]:
         """Return the folders of its programs."""
         spec = self._brief.spec
         recipe = packages.Recipe(spec, await self.sent(spec.files) if spec.files else None)
@@ -52,14 +58,13 @@ class Supplies:
             if attempt in failed and self._assignment.attempt == 1:
                 raise VoleryError(*failed[attempt][0].args)
             try:
-                await recipe.build(folder)
+                await recipe.build(folder, pool, self._tenant)
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
                 raise
 
-        key = self._key("packages", recipe.digest)
-        shared = await self._cache.get(key, self._assignment.key, build)
-        packages.overlay(shared, venv)
+        shared = await self._cached("packages", recipe.digest, build)
+        await off_loop(packages.overlay, shared, venv)
         return packages.programs_of(shared, venv)
 
     async def inherit(self, folder: Path) -> None:
@@ -71,10 +76,13 @@ class Supplies:
             if parent.version is None:
                 await bring(place, task=self._assignment.task)
             elif spec.is_array or spec.rank_count > 1:
-                key = self._key(Kind.RESULTS, parent.version)
-                place.symlink_to(await self._cache.get(key, self._assignment.key, bring))
+                shared = await self._cached(Kind.RESULTS, parent.version, bring)
+                await off_loop(place.symlink_to, shared)
             else:
                 await bring(place)
 
-    def _key(self, kind: str, name: str) -> str:
-        return f"{kind}/{self._brief.user}/{name}"
+    async def _cached(self, kind: str, name: str, build: Build) -> Path:
+        """A user's account can change, and what the old one owns is then of no use."""
+        ids, is_apart = self._tenant.ids, self._tenant.cache is not None
+        key = f"{kind}/{self._brief.user}/{ids[0] if ids else is_apart}/{name}"
+        return await self._cache.get(key, self._assignment.key, build, self._tenant)

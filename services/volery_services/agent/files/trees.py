@@ -35,7 +35,7 @@ def seal(folder: Path) -> int:
         size += max(entry.size, _BLOCK_BYTES)
         if entry.kind != "link":
             os.chmod(source, stat.S_IMODE(os.stat(source).st_mode) & ~0o222)
-    folder.chmod(0o555)
+    folder.chmod(0o500)
     return size
 
 

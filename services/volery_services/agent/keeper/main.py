@@ -9,7 +9,9 @@ import select
 import time
 
 from volery_services.agent.keeper import files, tree
+from volery_services.agent.keeper.bounds import Bounds
 from volery_services.agent.keeper.rank import Rank
+from volery_services.agent.keeper.watch import NEVER
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_SLEEP_S = 0.25  # poll() does not count a machine's suspend, and leases do.
@@ -29,6 +31,7 @@ class Keeper:
         self._agent: _socket.socket | None = None
         self._agent_left_at = 0.0
         self._rank: Rank | None = None
+        self._bounds: Bounds | None = None
         self._told: dict[str, object] | None = None
         self._child_died, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -89,7 +92,9 @@ class Keeper:
         verb, argument = marshal.loads(message)
         if verb == files.RUN:
             with open(f"{self._folder}/{files.ORDER}", "rb") as file:
-                self._rank = Rank(marshal.loads(file.read()), self._folder, argument, now)
+                order = marshal.loads(file.read())
+            self._bounds = self._bounds or Bounds(order["cgroup"])
+            self._rank = Rank(order, self._folder, self._bounds, argument, now)
         elif rank := self._running:
             if verb == files.RENEW:
                 rank.watch.renew(argument, now)
@@ -104,9 +109,11 @@ class Keeper:
 
     def _kill_if_abandoned(self, rank: Rank, now: float) -> None:
         """Without an agent a paused rank can never resume, and would hold its memory for good."""
-        if self._agent or rank.watch.paused_at is None:
+        if self._agent:
             return
-        if now - max(rank.watch.paused_at, self._agent_left_at) >= rank.abandon_after_s:
+        paused_at = NEVER if rank.watch.paused_at is None else rank.watch.paused_at
+        alone_s = now - max(paused_at, self._agent_left_at)
+        if rank.dies_with_agent or alone_s >= rank.abandon_after_s:
             rank.perform(rank.watch.kill("lost"), now)
 
     def _status(self) -> dict[str, object]:
@@ -125,7 +132,7 @@ class Keeper:
 
     def _leave_word(self) -> None:
         draft = f"{self._folder}/{files.END}.draft"
-        with open(draft, "wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(marshal.dumps(self._status(), files.MARSHAL_VERSION))
         os.replace(draft, f"{self._folder}/{files.END}")
 

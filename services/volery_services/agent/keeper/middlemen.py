@@ -5,11 +5,15 @@ They would die of a warning or pass it on a second time, and cut short the wait 
 
 import os
 
+from volery_services.agent.keeper import rights
+
 _MARKS = {b"OMPI_COMM_WORLD_RANK", b"TORCHELASTIC_RUN_ID"}
 
 
-def among(pids: list[int], stands_by: bool) -> set[int]:
+def among(pids: list[int], stands_by: bool, ids: rights.Ids | None) -> set[int]:
+    rights.look_as(ids)
     launched = {pid for pid in pids if _was_launched(pid)}
+    rights.look_as(None)
     if stands_by and launched:
         return set(pids) - launched
     parents = {pid: _parent(pid) for pid in pids}

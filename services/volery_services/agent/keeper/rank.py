@@ -1,9 +1,10 @@
 """One rank's processes, from the spawn until the last of them is gone."""
 
-import errno
+import marshal
 import os
 
-from volery_services.agent.keeper import files, middlemen, tree, watch
+from volery_services.agent.keeper import files, launch, middlemen, tree, watch
+from volery_services.agent.keeper.bounds import Bounds
 from volery_services.agent.keeper.spool import Spool
 from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, Usage
 
@@ -11,17 +12,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_NODE_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-_ALL_SIGNALS = set(range(1, 32)) - {tree.SIGKILL, tree.SIGSTOP}
+_OUT_OF_MEMORY = "out_of_memory"
 _LINGER_S = 0.25  # For helpers, such as a `tee`, that finish just after the main process.
 _DOUBT_S = 1.0
 _SWEEP_S = 0.01
 _REPAUSE_S = 0.1
+_LOOK_S = 0.1
 
 
 class Rank:
     def __init__(
-        self, order: "dict[str, Any]", folder: str, lease_until: float, now: float
+        self, order: "dict[str, Any]", folder: str, bounds: Bounds, lease_until: float, now: float
     ) -> None:
         self.id: str = order["id"]
         self.pid = 0
@@ -29,17 +30,24 @@ class Rank:
         self.spools: list[Spool] = []
         self.watch = watch.Watch(now, lease_until, **order["deadlines"])
         self.abandon_after_s: float = order["abandon_after_s"]
+        self.dies_with_agent: bool = order["dies_with_agent"]
         self._warn_signal: int = order["warn_signal"]
         self._stands_by: bool = order.get("stands_by", False)
-        self._usage = Usage()
+        self._ids = order["ids"]
+        self._bounds = bounds
+        self._memory_limit: int = order["limits"][1]
+        self._usage = Usage(self._ids, 0 if bounds.are_enforced else self._memory_limit)
+        self._complaints: tuple[int, ...] = ()
         self._sample_at = now + FIRST_SAMPLE_S
         self._exit: dict[str, object] | None = None
-        self._end_after = now
+        self._end_after = self._look_at = now
         self._sweep_at = self._repause_at = watch.NEVER
         if now >= lease_until:
             self._finish({"cause": "returned", "detail": "its lease lapsed before it could start"})
-        elif failure := self._spawn(order, folder):
-            self._finish(failure)
+        elif isinstance(outcome := self._launch(order, folder), int):
+            self.pid = outcome
+        else:
+            self._finish(outcome)
 
     @property
     def next_deadline(self) -> float:
@@ -57,18 +65,24 @@ class Rank:
             elif action == watch.TERMINATE:
                 tree.send_once(tree.SIGTERM, self._not_to_terminate)
             elif action == watch.KILL:
+                self._bounds.lift_quota()
                 self._sweep_at = now
 
     def tick(self, now: float) -> None:
         has_processes = self._reap(now)
         if now >= self._sample_at:
             self._sample_at = watch.NEVER
+            self._bounds.step_out()
             self._usage.start_sampling()
         if not has_processes and self._exit is not None:
             self._sweep_at = self._end_after
             if now >= self._end_after:
                 self._finish(self._exit)
             return
+        if self._sample_at == watch.NEVER and now >= self._look_at:
+            self._look_at = now + _LOOK_S
+            if self._is_out_of_memory():
+                self.perform(self.watch.kill(_OUT_OF_MEMORY), now)
         self.perform(self.watch.tick(now), now)
         if now >= self._sweep_at:
             tree.send(tree.SIGKILL)
@@ -78,60 +92,46 @@ class Rank:
             self._repause_at = now + _REPAUSE_S
 
     def _not_to_warn(self, pids: list[int]) -> set[int]:
-        return middlemen.among(pids, self._stands_by) | self._standing_by
+        return middlemen.among(pids, self._stands_by, self._ids) | self._standing_by
 
     def _not_to_terminate(self, pids: list[int]) -> set[int]:
-        return middlemen.among(pids, self._stands_by) - self._standing_by
+        return middlemen.among(pids, self._stands_by, self._ids) - self._standing_by
 
     @property
     def _standing_by(self) -> set[int]:
         """The server of remote starts would die of a warning, but after TERM it waits for them."""
         return {self.pid} if self._stands_by else set()
 
-    def _spawn(self, order: "dict[str, Any]", folder: str) -> dict[str, object] | None:
-        """Start the program, or return the end that says why it would not start."""
-        argv, step = order["argv"], f"cannot start in {order['cwd']}"
+    def _launch(self, order: "dict[str, Any]", folder: str) -> int | launch.Failure:
+        step = "cannot set the job's limits"
         try:
-            os.chdir(order["cwd"])
-            step = f"cannot write to {order['output']}"
-            outputs = self._open_outputs(order, folder)
-            step = f"cannot run {order['program']}"
-            os.putenv("PATH", order["env"].get("PATH", os.defpath))  # posix_spawnp searches ours.
-            try:
-                self.pid = os.posix_spawnp(
-                    argv[0],
-                    argv,
-                    order["env"],
-                    file_actions=[(os.POSIX_SPAWN_DUP2, fd, n + 1) for n, fd in enumerate(outputs)],
-                    setsid=True,
-                    setsigdef=_ALL_SIGNALS,
-                )
-            finally:
-                if order["output"]:
-                    os.close(outputs[0])
+            self._bounds.step_in(*order["limits"])
+            step = "cannot start a process"
+            for name in () if order["output"] else (files.STDOUT, files.STDERR):
+                self.spools.append(Spool(f"{folder}/{name}", order["output_cap"]))
+            inlets = [spool.inlet for spool in self.spools]
+            if not (order["ids"] or order["walls"]):
+                return launch.directly(order, inlets)
+            self._complaints = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            return launch.confined(order, inlets, self._complaints[1])
         except OSError as error:
-            is_missing = error.errno == errno.ENOENT and step.startswith("cannot run")
-            cause = "program not found" if is_missing else error.strerror
-            return {
-                "cause": "returned" if error.errno in _NODE_FAULTS else "unstartable",
-                "detail": f"{step[:400]}: {cause}",
-                "exit_code": 127 if is_missing else 126,
-            }
-        except ValueError as error:  # A task's line was empty where a program should be named.
-            return {"cause": "unstartable", "detail": f"{step[:400]}: {error}", "exit_code": 126}
-        finally:
-            os.chdir("/")
-        return None
+            return launch.node_fault(step, error)
 
-    def _open_outputs(self, order: "dict[str, Any]", folder: str) -> list[int]:
-        if order["output"]:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK  # A FIFO must not block.
-            file = os.open(order["output"], flags | (os.O_TRUNC if order["truncate"] else 0), 0o666)
-            os.set_blocking(file, True)
-            return [file, file]
-        for name in (files.STDOUT, files.STDERR):
-            self.spools.append(Spool(f"{folder}/{name}", order["output_cap"]))
-        return [spool.inlet for spool in self.spools]
+    def _complaint(self) -> launch.Failure | None:
+        """Why a confined child did not become the program, if it did not."""
+        try:
+            return marshal.loads(os.read(self._complaints[0], 4096)) if self._complaints else None
+        except BlockingIOError:
+            return None
+
+    def _is_out_of_memory(self) -> bool:
+        return self._usage.is_over_limit or (
+            self._bounds.are_enforced and self._bounds.has_killed()
+        )
+
+    def _was_overrun(self, outcome: dict[str, object]) -> bool:
+        """A shell may outlive a child that was killed for memory, and even exit with 0."""
+        return outcome["cause"] == "exit" and self._is_out_of_memory()
 
     def _reap(self, now: float) -> bool:
         """Collect the dead, and say whether any process is left."""
@@ -147,7 +147,9 @@ class Rank:
                 self._on_exit(os.waitstatus_to_exitcode(status), now)
 
     def _on_exit(self, code: int, now: float) -> None:
-        self._exit = {
+        if code == -tree.SIGKILL and not self.watch.cause and self._bounds.has_killed():
+            self.perform(self.watch.kill(_OUT_OF_MEMORY), now)
+        self._exit = self._complaint() or {
             "cause": self.watch.cause or "exit",
             "exit_code": code if code >= 0 else 128 - code,
             "signal": None if code >= 0 else -code,
@@ -163,7 +165,15 @@ class Rank:
     def _finish(self, outcome: dict[str, object]) -> None:
         for spool in self.spools:
             spool.close()
-        self.end = outcome | self._usage.close()
+        for descriptor in self._complaints:
+            os.close(descriptor)
+        usage = self._usage.close()
+        if outcome["cause"] == _OUT_OF_MEMORY or self._was_overrun(outcome):
+            outcome = {"cause": _OUT_OF_MEMORY, "exit_code": 137, "signal": tree.SIGKILL}
+            if self._bounds.are_enforced:  # Files in /dev/shm count too, and are no process's.
+                charged = min(self._bounds.peak_bytes() or self._memory_limit, self._memory_limit)
+                usage["peak_memory_bytes"] = max(usage["peak_memory_bytes"], charged)
+        self.end = outcome | usage
         self.end["was_paused"] = self.watch.was_paused
         self.end["output_bytes"] = sum(spool.size for spool in self.spools)
         self.spools = []

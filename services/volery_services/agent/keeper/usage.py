@@ -1,14 +1,14 @@
 """The CPU time and the peak memory of a rank's processes, taken together.
 
 The kernel keeps a peak for each process alone, and starts it at the keeper's own size. So a rank
-that lasts is also sampled.
+that lasts is also sampled. With no cgroup, that is also how it is held to its memory.
 """
 
 import _thread
 import os
 import time
 
-from volery_services.agent.keeper import tree
+from volery_services.agent.keeper import rights, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 FIRST_SAMPLE_S = 0.02
 
 _LONGEST_REST_S = 1.0
+_LONGEST_REST_WITH_LIMIT_S = 0.1
 _REST_PER_AGE = 0.25
 _REST_PER_EFFORT = 100
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -26,7 +27,10 @@ _COUNTER_ERROR_BYTES = 1 << 20
 class Usage:
     _keepers_peak_bytes = 0
 
-    def __init__(self) -> None:
+    def __init__(self, ids: rights.Ids | None, limit_bytes: int) -> None:
+        self.is_over_limit = False
+        self._ids = ids
+        self._limit_bytes = limit_bytes
         self._cpu_s = 0.0
         self._largest_bytes = self._touched_bytes = self._sampled_bytes = 0
         self._is_over = False
@@ -60,13 +64,15 @@ class Usage:
         return self._largest_bytes > Usage._keepers_peak_bytes
 
     def _sample_until_over(self) -> None:
+        rights.look_as(self._ids)
         began_at = time.monotonic()
+        longest_s = _LONGEST_REST_WITH_LIMIT_S if self._limit_bytes else _LONGEST_REST_S
         while not self._is_over:
             spent_s = time.thread_time()
             self._sample()
             affordable_s = _REST_PER_EFFORT * (time.thread_time() - spent_s)
             age_s = FIRST_SAMPLE_S + time.monotonic() - began_at
-            wanted_s = min(max(_REST_PER_AGE * age_s, FIRST_SAMPLE_S), _LONGEST_REST_S)
+            wanted_s = min(max(_REST_PER_AGE * age_s, FIRST_SAMPLE_S), longest_s)
             time.sleep(max(wanted_s, affordable_s))
 
     def _sample(self) -> None:
@@ -75,15 +81,28 @@ class Usage:
             size = _field(pids[0], "status", b"VmHWM")
         # Resident sizes are cheap, but count a shared page once for each process that has it.
         elif (size := sum(_field(pid, "status", b"VmRSS") for pid in pids)) > self._sampled_bytes:
-            size = sum(_field(pid, "smaps_rollup", b"Pss") for pid in pids)
+            size = sum(_share(pid, (b"Pss",), (b"VmRSS",)) for pid in pids)
         self._sampled_bytes = max(self._sampled_bytes, size)
+        if 0 < self._limit_bytes < size and (held := _held_bytes(pids)) > self._limit_bytes:
+            self._sampled_bytes, self.is_over_limit = max(self._sampled_bytes, held), True
 
 
-def _field(pid: int, file: str, name: bytes) -> int:
-    """A size in bytes from /proc, or 0 for a process that is dead or not ours to read."""
+def _held_bytes(pids: list[int]) -> int:
+    """Mapped files are left out, since the kernel can drop those, as it would in a cgroup."""
+    return sum(_share(pid, (b"Pss_Anon", b"Pss_Shmem"), (b"RssAnon", b"RssShmem")) for pid in pids)
+
+
+def _share(pid: int, shared_out: tuple[bytes, ...], resident: tuple[bytes, ...]) -> int:
+    """A process can keep its memory map from us, and then has all its pages counted."""
+    return _field(pid, "smaps_rollup", *shared_out) or _field(pid, "status", *resident)
+
+
+def _field(pid: int, file: str, *names: bytes) -> int:
+    """A sum in bytes from /proc, or 0 for a process that is dead or not ours to read."""
     try:
         with open(f"/proc/{pid}/{file}", "rb", buffering=0) as source:
-            words = source.read().partition(b"\n%s:" % name)[2].split(maxsplit=1)
+            text = source.read()
     except OSError:
         return 0
-    return int(words[0]) * 1024 if words else 0
+    lines = (text.partition(b"\n%s:" % name)[2].split(maxsplit=1) for name in names)
+    return sum(int(words[0]) * 1024 for words in lines if words)

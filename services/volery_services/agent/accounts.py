@@ -1,0 +1,60 @@
+"""Which Unix account a user's jobs run as, on a node whose agent is root."""
+
+import contextlib
+import os
+import pwd
+import re
+from typing import NamedTuple
+
+from volery.errors import VoleryError
+from volery_services.agent.keeper.rights import Ids
+
+_NUMBERS = re.compile(r"([0-9]{1,10})(?::([0-9]{1,10}))?")
+_NO_ID = (1 << 32) - 1  # To the kernel it means "leave as it is", which would be root.
+
+
+class Account(NamedTuple):
+    name: str
+    ids: Ids
+    home: str | None = None
+    shell: str = "/bin/sh"
+
+
+def guest(user: str, uid: int) -> Account:
+    """For a user with no account. A name alone gives none: a user may be called `postgres`."""
+    with contextlib.suppress(KeyError):
+        owner = pwd.getpwuid(uid).pw_name
+        raise VoleryError("denied", f"its guest uid {uid} is {owner}'s; change `guest_uid`")
+    return Account(user, (uid, uid, ()))
+
+
+def named(user: str, account: str, min_uid: int) -> Account:
+    """`account` is a name, `UID` or `UID:GID`. This can take long, where accounts are in LDAP."""
+    found = _numbered(user, *n.groups()) if (n := _NUMBERS.fullmatch(account)) else _listed(account)
+    uid, gid, _ = found.ids
+    if max(uid, gid) >= _NO_ID:
+        raise VoleryError("invalid", f"its account {account} has an impossible number")
+    if uid < min_uid or (min_uid and not gid):
+        cause = f"its account {account} is one of the system's"
+        raise VoleryError("denied", f"{cause}, and the node's `min_uid` is {min_uid}")
+    return found
+
+
+def _numbered(user: str, uid: str, gid: str | None) -> Account:
+    try:
+        found = _of(pwd.getpwuid(int(uid)))
+    except KeyError:
+        found = Account(user, (int(uid), int(uid), ()))
+    return found if gid is None else found._replace(ids=(int(uid), int(gid), ()))
+
+
+def _listed(name: str) -> Account:
+    try:
+        return _of(pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        raise VoleryError("not_found", f"the node has no account {name}") from None
+
+
+def _of(entry: pwd.struct_passwd) -> Account:
+    ids = (entry.pw_uid, entry.pw_gid, tuple(os.getgrouplist(entry.pw_name, entry.pw_gid)))
+    return Account(entry.pw_name, ids, entry.pw_dir, entry.pw_shell or "/bin/sh")

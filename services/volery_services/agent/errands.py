@@ -1,0 +1,64 @@
+"""Runs a health command or an installer under a keeper, which leaves none of it behind."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from volery.protocol import Cause, RankEnd
+from volery_services.agent.keeper import files, rights
+from volery_services.agent.pool import Pool
+from volery_services.agent.strays import MARKER
+
+_DYING_S = 2.0
+
+
+@dataclass(frozen=True)
+class Errand:
+    argv: Sequence[str]
+    cwd: str
+    env: Mapping[str, str]
+    timeout_s: float
+    output_cap: int = 4096
+    ids: rights.Ids | None = None
+    walls: rights.Walls | None = None
+    limits: tuple[float, int, int] = (0, 0, 0)
+
+    def order(self, marker: str) -> dict[str, object]:
+        return {
+            "id": marker,
+            "program": self.argv[0],
+            "argv": list(self.argv),
+            "cwd": self.cwd,
+            "env": {**self.env, "PWD": self.cwd, MARKER: marker},
+            "ids": self.ids,
+            "walls": self.walls,
+            "limits": self.limits,
+            "output": None,
+            "output_cap": self.output_cap,
+            "deadlines": {"kill_wait_s": 0, "time_limit_s": self.timeout_s},
+            "warn_signal": 0,
+            "abandon_after_s": 0,
+            "dies_with_agent": True,
+        }
+
+
+async def run(pool: Pool, errand: Errand) -> tuple[RankEnd, str]:
+    """Its end, and what it wrote."""
+    slot = pool.take()
+    try:
+        slot.run(errand.order(secrets.token_hex(8)), math.inf)
+        end = await pool.see_to_end(slot)
+        spools = (slot.folder / name for name in (files.STDOUT, files.STDERR))
+        return end, " ".join(p.read_text(errors="replace") for p in spools if p.exists())
+    except BaseException:
+        slot.send(files.KILL, Cause.STOPPED.value)
+        slot.is_reusable = False
+        if slot.order:  # The caller may be about to remove what it is writing to.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(pool.see_to_end(slot), _DYING_S)
+        raise
+    finally:
+        await pool.release(slot)
