@@ -1,0 +1,59 @@
+"""Which account a user's jobs get, and the settings that decide it."""
+
+import pwd
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.files.kit import refusal
+from volery_services.agent import accounts
+from volery_services.cli.settings import Settings
+
+NUMBER = st.sampled_from([0, 1, 999, 1000, 2**32 - 1, 2**32, 2**32 + 1000]) | st.integers(0, 2**33)
+
+
+@given(st.builds("{}:{}".format, NUMBER, NUMBER) | NUMBER.map(str) | st.text() | st.just("root"))
+def test_no_spelling_of_an_account_gives_the_systems_rights(account):
+    if not refusal(accounts.named, "alice", account, 1000):
+        uid, gid, _ = accounts.named("alice", account, 1000).ids
+        assert 1000 <= uid < 2**32 - 1
+        assert 0 < gid < 2**32 - 1
+
+
+def test_root_takes_both_a_named_account_and_the_nodes_consent():
+    assert "`min_uid` is 1000" in refusal(accounts.named, "alice", "root", 1000).message
+    assert accounts.named("alice", "root", 0).ids[:2] == (0, 0)
+
+
+def test_a_guest_never_borrows_an_account_of_the_machine():
+    taken = max(pwd.getpwall(), key=lambda entry: entry.pw_uid)
+
+    assert f"is {taken.pw_name}'s" in refusal(accounts.guest, "alice", taken.pw_uid).message
+    assert accounts.guest("root", taken.pw_uid + 1).ids == (taken.pw_uid + 1, taken.pw_uid + 1, ())
+
+
+def test_folders_to_hide_are_a_list_or_like_a_path(tmp_path, monkeypatch):
+    (tmp_path / "volery.toml").write_text('hide = ["/a b"]\r\n', encoding="utf-8-sig")
+    assert Settings.load(tmp_path).hide == ["/a b"]
+
+    monkeypatch.setenv("VOLERY_HIDE", "/a::/b")
+    assert Settings.load(tmp_path).hide == ["/a", "/b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("hide", "/"),
+        ("hide", "relative"),
+        ("run_as", "root"),
+        ("guest_uid", "0"),
+        ("work_dir", "relative"),
+        ("cgroup", "on"),
+        ("cgroup", "/../../tmp"),
+    ],
+)
+def test_an_unsafe_setting_is_refused_by_name(tmp_path, monkeypatch, name, value):
+    monkeypatch.setenv(f"VOLERY_{name.upper()}", value)
+
+    assert name in refusal(Settings.load, tmp_path).message

@@ -1,0 +1,175 @@
+"""A root agent runs each user's jobs as another account, and all that jobs use still works."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.files.kit import complete, lay_out, tree, write_wheel
+from tests.isolation.team import ALICE, COMMIT, HER_GROUP
+from tests.support.waiting import eventually
+
+FIRST_GUEST = 2_000_000_000
+WHO = 'echo $(id -u) $(id -G) $USER $HOME; grep -E "^(Uid|CapPrm)" /proc/$$/status'
+
+
+@pytest.fixture
+def secret(team, request):
+    """A file that only root and root's group can read, in a folder that all can enter."""
+    (path := team.commons / request.node.originalname).write_text("secret")
+    path.chmod(0o660)
+    yield path
+    assert path.read_text() == "secret"
+    assert (path.stat().st_uid, path.stat().st_mode & 0o777) == (0, 0o660)
+
+
+def test_jobs_are_their_owners_until_the_cluster_is_a_teams(team):
+    assert team.uid_while_alone == "0"
+    assert team.run("admin", "id -u") == str(FIRST_GUEST)
+    assert team.cluster.node("a").isolation == "accounts"
+
+
+def test_a_job_has_its_users_account_and_no_way_back(team):
+    assert team.run("alice", WHO).split() == [
+        *map(str, (ALICE, ALICE, HER_GROUP, "alice", "/home/alice")),
+        *("Uid:", *[str(ALICE)] * 4, "CapPrm:", "0" * 16),
+    ]
+
+
+def test_a_user_with_no_account_is_the_same_guest_on_every_node(team):
+    [(uid, groups)] = {tuple(team.run("bob", "id -u; id -G", on=node).split()) for node in "ab"}
+
+    assert int(uid) > FIRST_GUEST
+    assert groups == uid
+
+
+def test_a_job_is_refused_rather_than_run_as_root(team):
+    status = team.users["eve"].wait(team.submit("eve", "true"))
+
+    assert status.state == "failed"
+    assert "its account root is one of the system's" in status.reason
+
+
+def test_a_job_reaches_neither_the_agent_nor_another_users_job(team):
+    script = "cd $VOLERY_SCRATCH; echo mine > file; echo $$ $PWD; exec sleep 200"
+    hers = team.submit("alice", script)
+    pid, scratch = eventually(lambda: team.output("alice", hers)).split()
+    agent = team.cluster["a"].process.pid
+    tries = [
+        f"cat {team.cluster.home}/agent.json",
+        f"cat /proc/{agent}/environ",
+        f"cat /proc/{pid}/environ",
+        *(f"cat {scratch}/{name}" for name in ("file", "../stdout", "../order")),
+        *(f"test -w {scratch}/../{name}" for name in ("task", "socket")),
+        "test -w $VOLERY_SCRATCH/../socket",
+        "mv $VOLERY_RESULTS_DIR $VOLERY_SCRATCH/moved",
+        *(f"kill -0 {target}" for target in (agent, pid, "$PPID")),
+    ]
+    script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)
+
+    assert team.run("bob", script) == ""
+    assert team.run("alice", f"cat {scratch}/file") == "mine"
+    team.users["alice"].cancel(hers)
+
+
+def test_scratch_starts_empty_and_is_cleared_without_following_links(team, secret):
+    script = f"""
+    cd $VOLERY_SCRATCH; test -z "$(ls -A)"; test $(stat -c %a:%u .) = 700:$(id -u); pwd
+    mkdir -p a/b; ln -s {secret} a/file; ln -s {secret.parent} a/b/folder; chmod 0 a; chmod 777 .
+    """
+    job = complete(team.users["bob"], team.submit("bob", script, array="1-4", max_running=1))
+
+    scratch = Path(team.cluster.output(job, task=4).decode().strip())
+    eventually(lambda: not list(scratch.glob("*")))
+
+
+def test_files_packages_and_results_travel(team, tmp_path, monkeypatch, secret):
+    monkeypatch.chdir(tmp_path)
+    write_wheel(tmp_path / "wheels", "tool", "def main():\n    print('from the package')\n")
+    lay_out(tmp_path, {"requirements.txt": "--no-index\n--find-links wheels\ntool\n", "in": "in "})
+    script = f"tool >> in; cp in $VOLERY_RESULTS_DIR; ln -s {secret} $VOLERY_RESULTS_DIR/link"
+    parent = team.submit("bob", script, send=".", requirements="requirements.txt")
+    complete(team.users["bob"], parent)
+
+    team.users["bob"].fetch(parent, tmp_path / "out")
+
+    assert tree(tmp_path / "out") == {"in": b"in from the package\n", "link": str(secret)}
+    script = f"cat $VOLERY_PARENTS_DIR/{parent}/0/in"
+    for fields in ({}, {"array": "0-0"}):
+        assert team.run("bob", script, after=[parent], **fields) == "in from the package"
+
+
+@pytest.mark.parametrize("on_a_share", [False, True])
+def test_checkpoints_outlast_an_attempt(team, on_a_share):
+    script = f"cd $VOLERY_CHECKPOINT_DIR; echo $VOLERY_ATTEMPT >> n; {COMMIT}; grep 2 n; cat n"
+    place = {"checkpoint_dir": team.commons} if on_a_share else {}
+
+    assert team.run("alice", script, retries=1, **place).split() == ["2", "1", "2"]
+
+
+def test_paths_that_a_job_names_are_used_with_its_rights(team, secret):
+    (link := team.commons / "link").symlink_to(secret)
+    (closed := team.commons / "closed").mkdir(0o700)
+    for fields in ({"output": str(link)}, {"cwd": str(closed)}):
+        status = team.users["bob"].wait(team.submit("bob", "echo hello", **fields))
+        assert status.reason.endswith("Permission denied")
+    job = team.submit("bob", COMMIT, checkpoint_dir=closed)
+    assert team.users["bob"].wait(job).state == "failed"
+    assert not os.listdir(closed)
+
+    team.run("alice", "echo hello > /dev/stdout", output=str(output := team.commons / "output"))
+    assert (output.read_text(), output.stat().st_uid) == ("hello\n", ALICE)
+
+
+def test_a_job_starts_in_the_submitters_folder_only_if_it_may_enter(team, monkeypatch):
+    (folder := team.commons / "hers").mkdir(0o700)
+    os.chown(folder, ALICE, ALICE)
+    monkeypatch.chdir(folder)
+
+    assert team.run("alice", "pwd") == str(folder)
+    assert team.run("bob", "pwd").endswith("/scratch")
+
+
+def test_a_script_and_a_missing_program_behave_as_ever(team):
+    bob = team.users["bob"]
+
+    assert team.output("bob", complete(bob, bob.submit(script="echo hi > /dev/stderr"))) == "hi"
+    assert bob.wait(bob.submit(["no-such-program"])).exit_code == 127
+
+
+def test_a_gangs_ranks_find_each_other(team):
+    script = '$VOLERY_PYTHON -c "import volery.task as t; print(len(t.gang().peers))"'
+
+    assert team.run("bob", f"test -s $VOLERY_HOSTFILE; {script}", on=None, nodes=2) == "2\n2"
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_mpirun_runs_as_the_user(team):
+    said = team.run("alice", "mpirun -n 2 id -u", on=None, nodes=2, launch="first")
+
+    assert said.split() == [str(ALICE)] * 2
+
+
+def test_an_overrun_fails_the_job_and_a_tiny_limit_does_not(team):
+    status = team.users["bob"].wait(team.submit("bob", "tail /dev/zero", memory="40M"))
+
+    assert status.state == "failed"
+    assert "out of memory: its peak was " in status.reason
+    assert team.run("bob", "echo fits", memory="1K") == "fits"
+
+
+def test_a_restarted_agent_carries_on_with_the_jobs_rights(team):
+    go = team.commons / "go"
+    script = f"echo up; until [ -e {go} ]; do sleep 0.1; done; {COMMIT}; id -u > ../results/uid"
+    job = team.submit("alice", f"cd $VOLERY_SCRATCH; {script}", on="b", grace="2m")
+    eventually(lambda: team.output("alice", job))
+
+    team.cluster["b"].stop()
+    team.cluster["b"].start()
+    team.cluster["b"].wait_for_log("adopted a rank")
+    go.touch()
+
+    assert len(team.users["alice"].wait(job).attempts) == 1
+    team.users["alice"].fetch(job, fetched := team.cluster.folder / "fetched")
+    assert tree(fetched) == {"uid": b"%d\n" % ALICE}
