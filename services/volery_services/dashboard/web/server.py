@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import uvicorn
 from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from volery import subjects
@@ -35,8 +36,25 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
         return Link(url=url, ticket=sessions.ticket_for(login))
 
     sessions = Sessions(Lines(credential_of))
-    config = uvicorn.Config(
-        application(sessions, url, routes),
+    server = _Server(_config(application(sessions, url, routes)))
+    async with (
+        answering(bus, subjects.api("*", LINK), AskLink, link),
+        asyncio.TaskGroup() as tasks,
+    ):
+        tasks.create_task(sessions.keep_tidy())
+        try:
+            await server.serve([listener])
+        finally:
+            await server.stop_at_once()
+
+
+def _config(app: ASGIApp) -> uvicorn.Config:
+    async def until_cancelled(scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(asyncio.CancelledError):  # uvicorn would log it as a crash.
+            await app(scope, receive, send)
+
+    return uvicorn.Config(
+        until_cancelled,
         http=_Connection,
         ws="none",
         lifespan="off",
@@ -46,18 +64,6 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
         proxy_headers=False,
         server_header=False,
     )
-    server = _Server(config)
-    async with (
-        answering(bus, subjects.api("*", LINK), AskLink, link),
-        asyncio.TaskGroup() as tasks,
-    ):
-        tasks.create_task(sessions.keep_tidy())
-        try:
-            await server.serve([listener])
-        finally:
-            server.force_exit = True
-            if server.started:
-                await server.shutdown()
 
 
 class _Server(uvicorn.Server):
@@ -65,6 +71,16 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """They belong to the process, which may run other services."""
         yield
+
+    async def stop_at_once(self) -> None:
+        """Pages always have requests open, and ask again by themselves."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        self.force_exit = True
+        if self.started:
+            await self.shutdown()
+        for request in self.server_state.tasks:
+            request.cancel()
 
 
 class _Connection(H11Protocol):
