@@ -19,6 +19,7 @@ class Asked(Message):
     """What each of a task's `ranks` takes."""
 
     ranks: int
+    one_per_host: bool
     cpus: float
     memory_bytes: int
     gpus: int

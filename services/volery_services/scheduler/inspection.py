@@ -35,6 +35,7 @@ def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescri
         status=privacy.job(caller, status),
         asked=Asked(
             ranks=spec.rank_count,
+            one_per_host=bool(spec.nodes),
             cpus=spec.cpus,
             memory_bytes=spec.memory,
             gpus=spec.gpus,

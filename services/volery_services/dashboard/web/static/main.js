@@ -25,11 +25,12 @@ let lastPath = pathOf(here());
 
 function draw() {
   if (!session.token) {
+    document.getElementById("dialog").close();
     document.title = "Log in · Volery";
     return patch(page, login());
   }
   const place = here();
-  const me = watch("whoami", {}, { everyMs: 10_000 }).value;
+  const me = watch("whoami", {}, { name: `whoami ${session.token}`, everyMs: 10_000 }).value;
   const health = watchHealth();
   const view = VIEWS.get(place.view)?.[place.subject ? 1 : 0] ?? lost;
   patch(page, frame({ place, me, health }, view({ ...place, me, health })));

@@ -15,6 +15,7 @@ export const count = (number) => GROUPED.format(number);
 export const brief = (number) => BRIEF.format(number);
 export const some = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const ago = (at) => (now() - at < 2 ? "just now" : `${rough(now() - at)} ago`);
 export const bytes = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
@@ -57,5 +58,5 @@ function scaled(value, base, units, digits = 3) {
   let step = 0;
   for (; value >= base - 0.5 && step < units.length - 1; step++) value /= base;
   const rounded = value >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits));
-  return `${rounded} ${units[step]}`;
+  return `${rounded}\u00a0${units[step]}`;
 }

@@ -82,8 +82,13 @@ export function pager(cursor, next, [firstWords, nextWords]) {
   return steps.some(Boolean) && h("nav.pager", { "aria-label": "Pages" }, steps);
 }
 
-export function jobLink({ id, name }) {
-  return h("a.named", { href: link("jobs", id) }, h("span.id", id), " ", h("bdi", name ?? "no longer kept"));
+/** Another user's job comes with an empty name. */
+export function jobName({ id, name }) {
+  return [h("span.id", id), " ", name ? h("bdi", name) : h("i", name == null ? "no longer kept" : "private")];
+}
+
+export function jobLink(job) {
+  return h("a.named", { href: link("jobs", job.id) }, jobName(job));
 }
 
 export function nodeLink(name) {

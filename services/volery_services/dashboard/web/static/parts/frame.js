@@ -12,6 +12,7 @@ const TABS = { overview: "Overview", topology: "Topology", jobs: "Jobs", nodes: 
 const OUTAGES = {
   dashboard_away: ["The dashboard does not answer", "Check your connection, or your port-forward."],
   bus_away: ["The bus does not answer", "The dashboard runs, but cannot reach the cluster."],
+  unavailable: ["The cluster's health is not known", "The bus answers, but no dashboard leads on it."],
   scheduler_away: ["No scheduler answers", "Nothing new starts until one does."],
 };
 

@@ -40,8 +40,14 @@ export function output({ status, asked, attempts }, query) {
   return card(
     ["Output", h("span.faint.grow", reader.standing), latest, picker],
     dropped > 0 && h("p.faint", `The first ${count(dropped)} lines are left out. `, h("code", `volery logs ${id}`), " has them all."),
-    lines.length ? h("div.output", props, lines.map(line)) : h("p.faint", reader.isDone ? "It wrote nothing." : "Nothing yet."),
+    h("div.transcript", lines.length ? h("div.output", props, lines.map(line)) : h("p.faint", reader.isDone ? "It wrote nothing." : "Nothing yet.")),
   );
+}
+
+/** The properties of a link that shows this attempt's output. */
+export function toOutput(task, attempt) {
+  const onclick = () => document.querySelector(".transcript")?.scrollIntoView({ block: "nearest" });
+  return { href: varied({ task, attempt }), onclick };
 }
 
 function mostTelling({ failures }, attempts) {

@@ -1,9 +1,9 @@
 // A job's attempts over time, in a row for each node.
 
 import { h } from "../core/dom.js";
-import { bytes, clock, count, now, some, span, sum } from "../core/format.js";
-import { varied } from "../core/place.js";
+import { byName, bytes, clock, count, now, some, span, sum } from "../core/format.js";
 import { card, nodeLink } from "./blocks.js";
+import { toOutput } from "./output.js";
 import { icon, tone } from "./states.js";
 
 const NODES_SHOWN = 12;
@@ -26,9 +26,9 @@ export function timeline({ status, attempts }, mayRead) {
   const bar = ([attempt, lane]) => {
     const words = `${nameOf(attempt)}: ${account(attempt, end)}`;
     const props = { key: nameOf(attempt), class: tone(attempt.state), title: words, "aria-label": words };
-    const href = mayRead && varied({ task: isArray ? attempt.task : null, attempt: attempt.attempt });
+    const way = mayRead && toOutput(isArray ? attempt.task : null, attempt.attempt);
     const style = place(attempt.placed_at, attempt.ended_at ?? end, lane);
-    return h("a.bar", { ...props, href, style }, h("span", icon(attempt.state), nameOf(attempt)));
+    return h("a.bar", { ...props, ...way, style }, h("span", icon(attempt.state), nameOf(attempt)));
   };
   const row = ([node, own]) => {
     const packed = inLanes(own);
@@ -39,9 +39,9 @@ export function timeline({ status, attempts }, mayRead) {
   const queued = h("span.bar.idle", { style: place(start, firstPlaced) }, h("span", span(firstPlaced - start)));
   const setbacks = isArray ? [] : attempts.filter(({ state }) => state === "failed" || state === "cancelled");
   const setback = (attempt) =>
-    h("li", { key: attempt.attempt }, icon(attempt.state), h("span.grow", h("b", nameOf(attempt)), ` ${attempt.reason}`), h("span.faint.when", clock(attempt.ended_at)));
+    h("li", { key: attempt.attempt }, icon(attempt.state), h("span.grow", h("b", nameOf(attempt)), `: ${attempt.reason}`), h("span.faint.when", clock(attempt.ended_at)));
   return card(
-    ["Attempts", isPart && h("span.faint", `${attempts.length} of the latest`)],
+    ["Attempts", isPart && h("span.faint", `${attempts.length} of ${count(placed)} tasks, among the latest`)],
     h(
       "ul.timeline",
       firstPlaced - start > (end - start) / 100 && h("li", { key: "/queue" }, h("span.faint", "queued"), h("div.lanes", queued)),
@@ -63,7 +63,7 @@ function byNode(attempts) {
   for (const attempt of attempts) {
     for (const node of attempt.nodes) found.set(node, [...(found.get(node) ?? []), attempt]);
   }
-  return [...found].sort(([one], [other]) => one.localeCompare(other, "en", { numeric: true }));
+  return [...found].sort(([one], [other]) => byName(one, other));
 }
 
 /** Each attempt with the first lane that is free when it begins. */

@@ -1,12 +1,12 @@
 // One job. Why it waits or failed comes first.
 
 import { h } from "../core/dom.js";
-import { bytes, clock, count, now, percent, rtt, sentence, some, span, sum } from "../core/format.js";
+import { byName, bytes, clock, count, now, percent, rtt, sentence, some, span, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
-import { link, varied, whole } from "../core/place.js";
+import { link, whole } from "../core/place.js";
 import { jobButtons, owns } from "../parts/actions.js";
-import { card, empty, facts, jobLink, pending, several } from "../parts/blocks.js";
-import { output } from "../parts/output.js";
+import { card, empty, facts, jobLink, jobName, pending, several } from "../parts/blocks.js";
+import { output, toOutput } from "../parts/output.js";
 import { badge, hasEnded, icon, shares, tally, tone } from "../parts/states.js";
 import { timeline } from "../parts/timeline.js";
 import { waiting } from "../parts/waiting.js";
@@ -30,11 +30,12 @@ export function job({ subject, query, me }) {
   const { status } = described;
   const waitsForRoom = status.tasks.queued > 0 && !hasEnded(status.state);
   const mayRead = owns(me, status);
+  const history = [described.attempts.length > 0 && timeline(described, mayRead), mayRead && output(described, query)];
   return [
     back,
     h(
       "header.between",
-      h("div.title", h("h1", h("span.id", id), " ", h("bdi", status.name)), badge(status.state)),
+      h("div.title", h("h1", jobName(status)), badge(status.state)),
       h("div.actions", jobButtons(me, described)),
     ),
     h(
@@ -44,8 +45,7 @@ export function job({ subject, query, me }) {
         standing(status),
         status.failures.length > 0 && failures(status, mayRead),
         waitsForRoom && mayRead && waiting(status),
-        described.attempts.length > 0 && timeline(described, mayRead),
-        me && (mayRead ? output(described, query) : card("Output", h("p.faint", `Only ${status.user} and admins may read it.`))),
+        status.state === "failed" ? history.toReversed() : history,
       ),
       h("aside", details(described), dependencies(described)),
     ),
@@ -66,7 +66,7 @@ function standing({ state, reason, tasks, speedup, efficiency }) {
 
 function failures(status, mayRead) {
   const example = ({ task, entry }) => [
-    mayRead ? h("a", { key: task, href: varied({ task, attempt: null }) }, `task ${task}`) : `task ${task}`,
+    mayRead ? h("a", { key: task, ...toOutput(task, null) }, `task ${task}`) : `task ${task}`,
     entry && [" ", h("code", entry)],
   ];
   const row = ({ reason, count: tasks, first }) =>
@@ -87,14 +87,15 @@ function details({ status, asked, command, hosts }) {
     "Details",
     facts(
       ["User", h("a", { href: link("jobs", "", { user: status.user }) }, status.user)],
-      ["Asks for", `${asked.ranks > 1 ? `${count(asked.ranks)} ranks, each ` : ""}${each.filter(Boolean).join(", ")}`],
+      [asked.one_per_host ? "Nodes" : "Ranks", asked.ranks > 1 && count(asked.ranks)],
+      [asked.ranks > 1 ? "Each takes" : "Takes", each.filter(Boolean).join(", ")],
       ["Priority", asked.priority || null],
       ["Time limit", asked.time_s && span(asked.time_s)],
       ["Submitted", clock(submitted_at)],
       ["Waited", span((started_at ?? ended_at ?? now()) - submitted_at)],
       ["Ran for", started_at && span(runTime(status))],
       ["Exit code", status.exit_code],
-      ["Hosts", hosts.length > 0 && [h("p", several(hosts.slice(0, HOSTS_SHOWN), hosts.length)), onMap]],
+      ["Hosts", hosts.length > 0 && [h("p", several(hosts.toSorted(byName).slice(0, HOSTS_SHOWN), hosts.length)), onMap]],
       ["Diameter", diameter_us > 0 && `${rtt(diameter_us)}, ${status.measured_at ? "measured" : "estimated"}`],
     ),
     command && h("pre.command", { tabindex: 0, "aria-label": "Command" }, command.map(quoted).join(" ")),

@@ -60,5 +60,5 @@ function list(feed, isFiltered) {
 
 function progress({ tasks }) {
   const [all, ended] = [sum(Object.values(tasks)), tasks.completed + tasks.failed + tasks.cancelled];
-  return all > 1 && h("div.progress", shares(tasks, BY_PROGRESS), h("span.faint", percent(ended, all)));
+  return all > 1 && h("div.progress", shares(tasks, BY_PROGRESS), ended > 0 && h("span.faint", percent(ended, all)));
 }

@@ -11,6 +11,7 @@ export function login() {
     "main.login",
     h("h1.brand", h("img", { src: "icon.svg", alt: "" }), "Log in to Volery"),
     h("p.problem", { role: "alert" }, session.farewell && `${sentence(session.farewell)}.`),
+    !isSecureContext && h("p.faint", "This page is not encrypted: others on the network can read what you send."),
     h("p", "The quickest way is a link from your terminal:"),
     h("pre.command", "volery dashboard"),
     h("label", "Or choose your credential file", h("input", { type: "file", onchange: withFile })),

@@ -18,6 +18,7 @@ const RESOURCES = new Map([
 ]);
 const STORES = { files: "Files", output: "Output", disk: "The bus's disk" };
 const SHOWN = 4;
+const CHARTS_ACROSS = 5;
 
 export function overview({ query, health }) {
   const span = SPANS.has(query.span) ? query.span : "15 min";
@@ -29,18 +30,20 @@ export function overview({ query, health }) {
   if (!feed.value || !health.alerts) return pending(feed, "dashboard");
   const { figures } = health;
   const spans = [...SPANS.keys()].map((words) => chip({ span: words }, words === span, words));
+  const charts = [...queueCharts(feed.value.history, figures), ...resourceCharts(feed.value.history, figures)];
   return [
     verdict(health),
     figures && h("div.pair", nodeStates(figures), jobStates(figures)),
     h("header.between", h("h2", "Use over time"), h("nav.chips", { "aria-label": "Span" }, spans)),
-    h("div.charts", queueCharts(feed.value.history, figures), resourceCharts(feed.value.history, figures)),
+    h("div.charts", { style: { "--across": across(charts.length) } }, charts),
     h(
       "div.pair",
       latest("Waiting", waiting, "queued", "No job waits."),
       latest("Failed lately", failed, "failed", "No job has failed."),
       services(health),
-      card("Alerts that have cleared", history(cleared)),
+      storage(health),
     ),
+    cleared?.length > 0 && card("Alerts that have cleared", h("ul.rows", cleared.slice(0, SHOWN).map(clearedRow))),
   ];
 }
 
@@ -70,7 +73,7 @@ function alertRow({ kind, about, severity, summary, since, nodes, jobs, count: t
     "li",
     { key: `${kind} ${about}` },
     icon(severity),
-    h("span.grow", h("span.unseen", `${severity}: `), sentence(summary)),
+    h("span.grow", h("span.unseen", `${severity}: `), summary),
     h("span", links),
     h("span.faint.when", ago(since)),
   );
@@ -93,6 +96,11 @@ function census(title, counts, states) {
   return total ? card(heading, shares(counts, states), tally(counts, states, linkTo)) : null;
 }
 
+/** As many to a row as leaves the rows even. */
+function across(charts) {
+  return Math.ceil(charts / Math.ceil(charts / CHARTS_ACROSS));
+}
+
 function queueCharts({ at, tasks_running, tasks_queued }, figures) {
   const common = { at, write: brief, read: (value) => [count(Math.round(value)), ""] };
   return [
@@ -103,8 +111,8 @@ function queueCharts({ at, tasks_running, tasks_queued }, figures) {
 
 function resourceCharts({ at, used, total }, figures) {
   const names = new Set([...RESOURCES.keys(), ...Object.keys(total).sort()]);
-  // Every node has a disk, so that chart would mostly be a flat line.
-  const matters = (name) => (name === "disk" ? used : total)[name]?.some(Boolean);
+  // Every node offers these two and few jobs ask for them, so their charts would mostly be flat.
+  const matters = (name) => (["disk", "bandwidth"].includes(name) ? used : total)[name]?.some(Boolean);
   return [...names].filter(matters).map((name) => {
     const [title, write] = RESOURCES.get(name) ?? [name.replace(/^resource:/, ""), count];
     const read = (part, whole) => [percent(part, whole), `${write(part)} of ${write(whole)}`];
@@ -123,22 +131,20 @@ function latest(title, feed, state, otherwise) {
   return card([title, more], jobs.length ? h("ul.rows", jobs.map(row)) : h("p.faint", otherwise));
 }
 
-function services({ leaders, stores }) {
+function services({ leaders }) {
   const leader = ([name, who]) => [
     sentence(name),
     h("span.inline", icon(who ? "well" : "critical"), who ? `led by ${who}` : "has no leader"),
   ];
-  const store = ([name, use]) => [STORES[name] ?? name, meter(use.used, use.total, bytes)];
-  return card("Services and stores", facts(...Object.entries(leaders).map(leader), ...Object.entries(stores).map(store)));
+  return card("Services", facts(...Object.entries(leaders).map(leader)));
 }
 
-function history(cleared = []) {
-  const row = ({ kind, about, summary, since, cleared_at }) =>
-    h(
-      "li.stacked",
-      { key: `${kind} ${about} ${since}` },
-      h("div", sentence(summary)),
-      h("p.faint", `lasted ${rough(cleared_at - since)}, cleared ${ago(cleared_at)}`),
-    );
-  return cleared.length ? h("ul.rows", cleared.slice(0, SHOWN).map(row)) : h("p.faint", "None lately.");
+function storage({ stores }) {
+  const store = ([name, use]) => [STORES[name] ?? name, meter(use.used, use.total, bytes)];
+  return card("Storage", facts(...Object.entries(stores).sort().map(store)));
+}
+
+function clearedRow({ kind, about, summary, since, cleared_at }) {
+  const when = `lasted ${rough(cleared_at - since)}, cleared ${ago(cleared_at)}`;
+  return h("li", { key: `${kind} ${about} ${since}` }, h("span.grow", summary), h("span.faint", when));
 }

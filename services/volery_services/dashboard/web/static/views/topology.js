@@ -4,7 +4,7 @@ import { h } from "../core/dom.js";
 import { ago, count, rtt, some, sum } from "../core/format.js";
 import { keep, watch } from "../core/live.js";
 import { link, varied, whole } from "../core/place.js";
-import { card, empty, facts, jobLink, pending, searchBox } from "../parts/blocks.js";
+import { card, empty, facts, jobLink, jobName, pending, searchBox } from "../parts/blocks.js";
 import { cellAt, legend } from "../parts/cells.js";
 import { WHOLE_MAP, heatmap, nameOf } from "../parts/heatmap.js";
 import { icon } from "../parts/states.js";
@@ -60,11 +60,11 @@ function readout(map, place) {
 function jobChooser(query, chosen) {
   const search = query.search?.trim() || null;
   const request = { search, states: search ? [] : ["running"], limit: JOBS_SHOWN };
-  const found = watch("jobs", request, { everyMs: 3000 }).value?.jobs;
+  const found = watch("jobs", request, { name: "choices", everyMs: 3000 }).value?.jobs;
   const row = ({ id, name, state }) => {
     const isChosen = id === whole(query.job);
     const props = { href: varied({ job: isChosen ? null : id, host: null }), "aria-current": isChosen && "true" };
-    return h("li", { key: id }, h("a.choice", props, icon(state), h("span.id", id), " ", h("bdi", name)));
+    return h("li", { key: id }, h("a.choice", props, icon(state), jobName({ id, name })));
   };
   const clear = (chosen || query.host) && h("a", { href: varied({ job: null, host: null }) }, "clear");
   return card(
