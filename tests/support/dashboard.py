@@ -1,6 +1,7 @@
 """A dashboard on a test's cluster."""
 
 from tests.support.cluster import Cluster
+from tests.support.waiting import eventually
 
 _PORT_OFFSET = 7
 
@@ -15,8 +16,6 @@ def start_dashboard(cluster: Cluster, *flags: str) -> None:
     service.wait_for_log("leading")
 
 
-def link_for(cluster: Cluster, user: str | None = None) -> str:
-    """What `volery dashboard` prints for an added user, or for the first admin."""
-    done = cluster.cli("dashboard", env=cluster.as_user(user) if user else None)
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout.decode().strip()
+def link_for(cluster: Cluster) -> str:
+    """What `volery dashboard` prints for the first admin."""
+    return eventually(lambda: cluster.cli("dashboard").stdout).decode().strip()
