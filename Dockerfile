@@ -28,7 +28,7 @@ RUN python -m compileall -q -j 0 -x '/(idlelib|lib2to3|site-packages|test|tkinte
         "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && echo volery:x:10001:10001::/var/lib/volery:/bin/sh >>/etc/passwd \
     && echo volery:x:10001: >>/etc/group \
-    && install -d -o 10001 -g 10001 /var/lib/volery /data
+    && install -d -o 10001 -g 10001 /var/lib/volery /data /etc/volery/services /etc/volery/agents /etc/volery/admin
 COPY --from=libraries /opt/volery /opt/volery
 COPY --from=package /package /opt/volery
 ENV PATH=/opt/volery/bin:$PATH VOLERY_HOME=/var/lib/volery

@@ -45,7 +45,7 @@ nats:
   replicas: 1  # 1 or 3, for the life of the release.
   image:
     repository: nats
-    tag: 2.15.1-alpine  # It needs a shell.
+    tag: 2.15.3-alpine  # It needs a shell.
     pullPolicy: IfNotPresent
   storage:
     size: 30Gi  # Keep it well above output_store_size and file_store_size together: 21G by default.

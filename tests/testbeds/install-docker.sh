@@ -25,7 +25,7 @@ unpack() {
 
 # Like python:3.11-slim, it has pip and no bytecode.
 make_python_root() {
-    unpack "$1" python3 python3-pip bash coreutils dash findutils grep hostname sed
+    unpack "$1" python3 python3-pip bash coreutils dash findutils grep hostname libstdc++6 sed util-linux
     rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED
     ln -s /usr/bin/python3 "$1/usr/local/bin/python"
 }
@@ -46,9 +46,10 @@ make_node_client() {
     npm install --prefix "$1" --silent --no-audit --no-fund --ignore-scripts
 }
 
-# Debian 12 has only the retired Compose 1.
+# Debian 12 has only the retired Compose 1. Compose 5 leaves BuildKit to buildx, which Debian lacks,
+# and conda-forge's does not know its own version.
 make_compose_plugin() {
-    micromamba create --quiet --yes --prefix "$1/conda" --channel conda-forge docker-compose >/dev/null
+    micromamba create --quiet --yes --prefix "$1/conda" --channel conda-forge "docker-compose=$compose_version" >/dev/null
     cp "$1/conda/bin/docker-compose" "$1"
     rm -rf "$1/conda"
 }

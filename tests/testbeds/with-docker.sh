@@ -13,10 +13,12 @@ done
 export BASE_IMAGE=stand-in/python:test NATS_IMAGE=stand-in/nats:test
 export TESTBED_WHEELS=$wheels TESTBED_NODE_MODULES=$node_client/node_modules
 export DOCKER_HOST=unix:///run/docker.sock DOCKER_CONFIG=$SANDBOX/docker-config
-export DOCKER_BUILDKIT=0  # Compose takes neither Debian's buildx, which is none, nor conda-forge's.
+export DOCKER_BUILDKIT=1 COMPOSE_BAKE=false
 export OTEL_SDK_DISABLED=true TESTCONTAINERS_RYUK_DISABLED=true TESTCONTAINERS_HOST_OVERRIDE=127.0.0.1
 
-mkdir -p "$DOCKER_CONFIG/cli-plugins"
+mkdir -p "$DOCKER_CONFIG/cli-plugins" "$SANDBOX/bin"
+ln -s /usr/bin/docker "$SANDBOX/bin"  # The engine's own client. A newer one would need buildx.
+PATH=$SANDBOX/bin:$PATH
 ln -s "$compose_plugin/docker-compose" "$DOCKER_CONFIG/cli-plugins"
 dockerd --data-root "$SANDBOX/docker" --host "$DOCKER_HOST" --dns 127.0.0.1 &>"$SANDBOX/dockerd.log" &
 for _ in $(seq 600); do

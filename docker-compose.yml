@@ -1,0 +1,146 @@
+# A whole cluster on one machine: `docker compose up`. See docs/compose.md.
+
+x-restricted: &restricted
+  user: "10001:10001"
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  init: true
+  logging: {driver: local} # It rotates its files.
+
+x-volery: &volery
+  <<: *restricted
+  image: ${VOLERY_IMAGE:-volery:local}
+  pull_policy: never # `init` builds it. What a registry has under this name is someone else's.
+  env_file: [{path: volery.env, required: false}]
+
+x-environment: &environment
+  VOLERY_HEALTH: 127.0.0.1:4790
+  VOLERY_CREDENTIALS: /etc/volery/services
+
+x-checked: &checked
+  interval: 5s
+  timeout: 5s
+  start_period: 2m
+
+x-service: &service
+  <<: *volery
+  restart: unless-stopped
+  depends_on: [nats]
+  environment: *environment
+  volumes: ["services-credential:/etc/volery/services:ro"]
+  healthcheck:
+    <<: *checked
+    test: # The image has no curl.
+      - CMD
+      - bash
+      - -c
+      - exec 3<>/dev/tcp/127.0.0.1/4790 && printf 'GET /readyz HTTP/1.0\r\n\r\n' >&3 && grep -q '^HTTP/1.. 200' <&3
+
+services:
+  # Makes the certificates and credentials at the first start, and keeps them at later ones.
+  init:
+    <<: *volery
+    build: {context: ., args: [BASE_IMAGE]}
+    command: init --advertise nats --admin admin --shared-agent --monitor 127.0.0.1:8222 --export /etc/volery
+    network_mode: none
+    volumes:
+      - bus:/var/lib/volery
+      - services-credential:/etc/volery/services
+      - agents-credential:/etc/volery/agents
+      - admin-credential:/etc/volery/admin
+
+  nats:
+    <<: *restricted
+    image: ${NATS_IMAGE:-nats:2.15.3-alpine}
+    command: sh /var/lib/volery/bus/server-1.sh
+    restart: unless-stopped
+    stop_grace_period: 30s
+    depends_on: {init: {condition: service_completed_successfully}}
+    ports: ["127.0.0.1:${BUS_PORT:-4747}:4747"]
+    volumes: ["bus:/var/lib/volery"]
+    healthcheck:
+      <<: *checked
+      test: wget -q -Y off -O /dev/null http://127.0.0.1:8222/healthz
+
+  # Writes added and revoked users into the server's configuration.
+  follower:
+    <<: *volery
+    command: follow
+    restart: unless-stopped
+    depends_on: [nats]
+    volumes: ["bus:/var/lib/volery"]
+
+  scheduler:
+    <<: *service
+    command: serve scheduler
+    volumes: ["services-credential:/etc/volery/services:ro", "scheduler:/var/lib/volery"]
+
+  detector:
+    <<: *service
+    command: serve detector
+
+  store:
+    <<: *service
+    command: serve store
+
+  topology:
+    <<: *service
+    command: serve topology
+
+  dashboard:
+    <<: *service
+    command: serve dashboard --dashboard 0.0.0.0:4780
+    environment:
+      <<: *environment
+      VOLERY_DASHBOARD_URL: http://127.0.0.1:${DASHBOARD_PORT:-4780}
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-4780}:4780"]
+
+  agent:
+    <<: *service
+    image: ${AGENT_IMAGE:-${VOLERY_IMAGE:-volery:local}}
+    scale: ${AGENTS:-3}
+    # Compose does not tell a replica its number, so each locks the first that is free. A container
+    # that replaces another is then the same node, with its cache, and leaves no dead one behind.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        n=1
+        until exec 9>"node-$$n.lock" && flock --nonblock 9; do n=$$((n + 1)); done
+        exec volery "$$@" --name "node-$$n"
+      - agent
+    command: serve agent --evict-on-exit
+    stop_grace_period: 40s
+    # They stop after the agents, which need them to hand their work back.
+    depends_on: [scheduler, detector, store]
+    environment:
+      <<: *environment
+      VOLERY_CREDENTIALS: /etc/volery/agents
+      VOLERY_HIDE: /etc/volery
+      VOLERY_RUN_AS: submitter
+    cpus: ${AGENT_CPUS:-1}
+    mem_limit: ${AGENT_MEMORY:-2g}
+    memswap_limit: ${AGENT_MEMORY:-2g}
+    pids_limit: 4096
+    tmpfs: ["/tmp:exec,mode=1777"]
+    volumes:
+      - agents-credential:/etc/volery/agents:ro
+      - agents:/var/lib/volery
+      - ${DATA:-data}:/data
+
+  # The command line as the first admin: `docker compose run --rm admin nodes`.
+  admin:
+    <<: *volery
+    profiles: [admin]
+    environment: {VOLERY_CREDENTIALS: /etc/volery/admin}
+    volumes: ["admin-credential:/etc/volery/admin:ro"]
+
+volumes:
+  bus: # The log, output and files, and the originals of the keys.
+  scheduler: # How far the log had come, so that damage to it is noticed.
+  agents: # Scratch folders and caches.
+  data:
+  services-credential:
+  agents-credential:
+  admin-credential:
