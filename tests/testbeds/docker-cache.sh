@@ -13,8 +13,7 @@ print(*file["project"]["dependencies"], *file["build-system"]["requires"], sep="
 
 digest() { cat "$@" | sha256sum | cut -c1-12; }
 
-compose_version=2.40
-compose_plugin=$cache/compose-$compose_version
+clients=$cache/clients-$(digest "$beds/install-docker.sh")
 python_root=$cache/python-$(digest "$beds/install-docker.sh")
 nats_root=$cache/nats-$(digest "$beds/install-docker.sh" "$nats_server")
 wheels=$cache/wheels-$(requirements | digest)

@@ -38,7 +38,7 @@ make_nats_root() {
 }
 
 make_wheels() {
-    python3 -m pip download --quiet --dest "$1" --only-binary :all: --python-version 3.11 -r <(requirements)
+    python3 -m pip download --quiet --quiet --dest "$1" --only-binary :all: --python-version 3.11 -r <(requirements)
 }
 
 make_node_client() {
@@ -48,9 +48,10 @@ make_node_client() {
 
 # Debian 12 has only the retired Compose 1. Compose 5 leaves BuildKit to buildx, which Debian lacks,
 # and conda-forge's does not know its own version.
-make_compose_plugin() {
-    micromamba create --quiet --yes --prefix "$1/conda" --channel conda-forge "docker-compose=$compose_version" >/dev/null
-    cp "$1/conda/bin/docker-compose" "$1"
+make_clients() {
+    micromamba create --quiet --yes --prefix "$1/conda" --channel conda-forge \
+        docker-compose=2.40 kubernetes-helm=4 >/dev/null
+    cp "$1"/conda/bin/{docker-compose,helm} "$1"
     rm -rf "$1/conda"
 }
 
@@ -76,5 +77,5 @@ exec 9>"$cache/lock"
 flock 9
 makers=()
 from_debian & makers+=($!)
-for name in wheels node_client compose_plugin; do provide $name & makers+=($!); done
+for name in wheels node_client clients; do provide $name & makers+=($!); done
 for maker in "${makers[@]}"; do wait "$maker"; done

@@ -8,12 +8,12 @@ python=$1
 shift
 
 tools=$cache/kubernetes
-export PATH=$tools/bin:$PATH:/usr/sbin:/sbin
+export PATH=$tools/bin:$clients:$PATH:/usr/sbin:/sbin
 "$beds/install-docker.sh"
-[ -x /usr/lib/cni/bridge ] && command -v conntrack openssl >/dev/null ||
+[ -x /usr/lib/cni/bridge ] && type conntrack openssl &>/dev/null ||
     "$repository/scripts/install-package" conntrack containernetworking-plugins openssl
 [ -x "$tools/bin/kubelet" ] || micromamba create --quiet --yes --prefix "$tools" --channel conda-forge \
-    kubernetes-helm kubernetes-server kubernetes-node kubernetes-client etcd coredns
+    kubernetes-{server,node,client}=1.34 etcd coredns
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

@@ -233,7 +233,7 @@ def make_secret(release, host, subject):
 
 def test_existing_secrets_and_an_encrypted_store(tmp_path):
     with Release(tmp_path, "secrets") as release:
-        server = "volery-nats-0.volery-nats-pods.secrets.svc"
+        server = "volery-nats-0.secrets.svc"
         make_secret(release, server, f"DNS:{server}")
 
         release.deploy({"existingSecrets": EXISTING["existingSecrets"] | {"storeKey": "mine"}})

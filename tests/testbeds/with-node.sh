@@ -48,8 +48,10 @@ END
 cat >"$kube/Corefile" <<END
 .:53 {
     bind 10.88.0.1
+    cache 30
     kubernetes cluster.local in-addr.arpa {
         kubeconfig $KUBECONFIG bed
+        ttl 30
     }
 }
 END
