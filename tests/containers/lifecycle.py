@@ -1,4 +1,4 @@
-"""Scaling, restarts, upgrades and users. They are slow, so only `make test-compose-all` runs them."""
+"""Scaling, restarts, upgrades and users: slow, so only `make test-compose-all` runs them."""
 
 import os
 import shutil

@@ -44,21 +44,29 @@ metadata:
 {{ get .root.Values.existingSecrets .name | default (include "volery.name" .) }}
 {{- end -}}
 
-{{/* The agents' tag. Left empty, it stays: following the chart's version would restart jobs. */}}
+{{/*
+The agents' tag. Left empty, it stays: following the chart's version would restart jobs. One that no
+pod could pull does not, so that a mistake at the install can be mended.
+*/}}
 {{- define "volery.agentTag" -}}
 {{- $name := include "volery.name" (dict "root" . "name" "agent") -}}
 {{- $tag := include "volery.tag" . -}}
 {{- with lookup "apps/v1" .Values.agent.kind .Release.Namespace $name -}}
-{{- $tag = (first .spec.template.spec.containers).image | regexFind "[^:/@]+(@.*)?$" -}}
+{{- $image := (first .spec.template.spec.containers).image -}}
+{{- range (lookup "v1" "Pod" $.Release.Namespace "").items -}}
+{{- $isAlike := and (hasPrefix $name .metadata.name) (eq (first .spec.containers).image $image) -}}
+{{- if and $isAlike .status.containerStatuses (first .status.containerStatuses).imageID -}}
+{{- $tag = regexFind "[^:/@]+(@.*)?$" $image -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 {{ .Values.agent.image.tag | default $tag }}
 {{- end -}}
 
 {{/* Each server by its own name: clients then choose among them, and streams get three copies. */}}
 {{- define "volery.servers" -}}
-{{- $nats := include "volery.name" (dict "root" . "name" "nats") -}}
 {{- range until (int .Values.nats.replicas) }}
-- {{ $nats }}-{{ . }}.{{ $nats }}-pods.{{ $.Release.Namespace }}.svc
+- {{ include "volery.name" (dict "root" $ "name" "nats") }}-{{ . }}.{{ $.Release.Namespace }}.svc
 {{- end -}}
 {{- end -}}
 
@@ -155,7 +163,7 @@ securityContext:
 - {name: VOLERY_HOME, value: /var/lib/volery}
 - {name: VOLERY_CREDENTIALS, value: /etc/volery}
 - {name: VOLERY_URL, value: {{ include "volery.url" .root | quote }}}
-- {name: VOLERY_HEALTH, value: "0.0.0.0:4748"}
+- {name: VOLERY_HEALTH, value: "0.0.0.0:4790"}
 {{- range $key, $value := .settings }}
 - name: VOLERY_{{ upper $key }}
   value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | quote }}
@@ -163,9 +171,9 @@ securityContext:
 {{- end -}}
 
 {{- define "volery.probes" -}}
-startupProbe: {httpGet: {path: /healthz, port: 4748}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
-readinessProbe: {httpGet: {path: /readyz, port: 4748}, periodSeconds: 3, timeoutSeconds: 5}
-livenessProbe: {httpGet: {path: /healthz, port: 4748}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+startupProbe: {httpGet: {path: /healthz, port: 4790}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+readinessProbe: {httpGet: {path: /readyz, port: 4790}, periodSeconds: 3, timeoutSeconds: 5}
+livenessProbe: {httpGet: {path: /healthz, port: 4790}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
 {{- end -}}
 
 {{- define "volery.mounts" -}}

@@ -16,7 +16,7 @@ kind: StatefulSet
 {{ include "volery.metadata" $part }}
 spec:
   replicas: {{ int $nats.replicas }}
-  serviceName: {{ $name }}-pods
+  serviceName: {{ $name }}
   podManagementPolicy: Parallel  {{- /* One server of three is not ready without a second. */}}
   volumeClaimTemplates:
     - metadata: {name: home}
@@ -27,6 +27,10 @@ spec:
         storageClassName: {{ quote . }}
         {{- end }}
   {{- include "volery.pods" $part | nindent 2 }}
+      {{- if eq (int $nats.replicas) 1 }}
+      # Some networks keep a pod from its own Service, and the follower has no other server to try.
+      hostAliases: [{ip: 127.0.0.1, hostnames: {{ include "volery.servers" . | fromYamlArray | toJson }}}]
+      {{- end }}
       initContainers:
         - name: configure
           {{- include "volery.beside-nats" $sidecar | nindent 10 }}
@@ -35,7 +39,7 @@ spec:
             {{- range include "volery.servers" . | fromYamlArray }}
             - --advertise={{ . }}
             {{- end }}
-            - --monitor=0.0.0.0:8222
+            - --monitor=127.0.0.1:8222
             - --cert=/etc/volery-tls/tls.crt
             - --key=/etc/volery-tls/tls.key
             - --ca=/etc/volery-tls/ca.crt
@@ -49,9 +53,9 @@ spec:
           command: [sh, -c, {{ printf "exec sh /var/lib/volery/bus/server-%s.sh" $number | quote }}]
           ports: [{name: nats, containerPort: 4747}]
           # Only the first asks whether the streams have caught up, which paces a rolling upgrade.
-          startupProbe: {httpGet: {path: /healthz, port: 8222}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
-          readinessProbe: {httpGet: {path: "/healthz?js-server-only=true", port: 8222}, periodSeconds: 3, timeoutSeconds: 5}
-          livenessProbe: {httpGet: {path: /varz, port: 8222}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          startupProbe: { {{- include "volery.ask-nats" "healthz" }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
+          readinessProbe: { {{- include "volery.ask-nats" "healthz?js-server-only=true" }}, periodSeconds: 5, timeoutSeconds: 5}
+          livenessProbe: { {{- include "volery.ask-nats" "varz" }}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           volumeMounts:
             - {name: home, mountPath: /var/lib/volery}
             - {name: store-key, mountPath: /etc/volery-store, readOnly: true}
@@ -72,19 +76,31 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+{{- /*
+Each server has an address that outlives its pod. A headless Service's names are cached for half a
+minute, so the detector could find a new pod long before an agent did, and move that agent's jobs.
+*/}}
+{{- range until (int $nats.replicas) }}
 ---
 apiVersion: v1
 kind: Service
-{{ include "volery.metadata" (merge (dict "suffix" "-pods") $part) }}
+{{ include "volery.metadata" (merge (dict "suffix" (printf "-%d" .)) $part) }}
 spec:
-  clusterIP: None
   publishNotReadyAddresses: true  {{- /* Servers must find each other to become ready. */}}
+  ports: [{name: nats, port: 4747}, {name: routes, port: 4750}]
   selector:
     {{- include "volery.selector" $part | nindent 4 }}
+    statefulset.kubernetes.io/pod-name: {{ $name }}-{{ . }}
+{{- end }}
 ---
 {{ include "volery.service" (merge (dict "service" $nats.service) $part) }}
 ---
 {{ include "volery.budget" $part }}
+{{- end }}
+
+{{/* From inside the pod: the monitoring port has no login, and not every network enforces policies. */}}
+{{- define "volery.ask-nats" -}}
+exec: {command: [wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8222/{{ . }}"]}
 {{- end }}
 
 {{- define "volery.beside-nats" -}}
