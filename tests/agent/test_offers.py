@@ -13,9 +13,9 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 def test_up_gives_each_node_what_was_declared_and_devices_of_its_own(cluster):
     sizes = ("--disk=1G", "--bandwidth=10Gbit", "--resource=licence=3", "--label=rack=7")
     data = (f"--data=image-net={cluster.folder}", "--data=nfs")
-    cluster.start(
-        "up", "up", "--nodes=2", *sizes, *data, env={"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"}
-    )
+    devices = {"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b"}
+    cluster.start("up", "up", "--nodes=2", *sizes, *data, env=devices)
+    cluster["up"].wait_for_log("bus is listening")
     eventually(lambda: len(cluster.client.nodes()) == 2)
 
     for node in json.loads(cluster.cli("nodes", "--json").stdout):

@@ -34,7 +34,7 @@ async def test_a_connection_that_dies_without_a_word_is_replaced(bus):
 async def test_a_message_counts_as_missing_only_if_it_stays_so(
     cluster, bus, monkeypatch, denials, is_damage
 ):
-    job = cluster.client.submit(["true"])
+    job = await asyncio.to_thread(cluster.client.submit, ["true"])  # Or `bus` would miss pings.
     real_get, left = Stream.get, iter(range(denials))
 
     async def get(stream, sequence):

@@ -18,7 +18,6 @@ import pytest
 from tests.support import processes
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
-from volery_services.bus.server import configure
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTS = ("a1", "b1")
@@ -50,7 +49,7 @@ needs_torch = pytest.mark.skipif(not shutil.which("torchrun"), reason="PyTorch i
 def bed(tmp_path_factory):
     """Node `head` is beside the bus, and so reaches it over loopback."""
     with Cluster(tmp_path_factory.mktemp("launchers")) as cluster:
-        configure(cluster.home, listen="0.0.0.0")
+        cluster.cli("init", "--listen=0.0.0.0", "--alias=10.77.0.1").check_returncode()
         cluster.start_bus()
         cluster.start("control", "serve", "scheduler", "detector", "store", "topology")
         (nodes := cluster.home / "nodes").mkdir()
