@@ -1,14 +1,26 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+BED := tests/testbeds
+ON_DOCKER := $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
 
-.PHONY: demo test lint format bench chaos simulate nats-server
+.PHONY: demo test test-compose test-compose-all test-kubernetes lint format bench chaos simulate nats-server
 
 demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev nats-server
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# These three need root, and start their own Docker or Kubernetes in a sandbox.
+test-compose: $(VENV)/.dev nats-server
+	$(ON_DOCKER) $(BIN)/pytest tests/containers
+
+test-compose-all: $(VENV)/.dev nats-server
+	$(ON_DOCKER) $(BIN)/pytest tests/containers/test_compose.py tests/containers/lifecycle.py
+
+test-kubernetes: $(VENV)/.dev nats-server
+	$(BED)/kubernetes.sh $(BIN)/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
