@@ -81,6 +81,13 @@ class Heartbeat(Signal):
     sent_at: float
 
 
+class Clock(Message):
+    """The scheduler's answer to an empty request of this kind, for `volery doctor`."""
+
+    kind: ClassVar[str] = "clock"
+    now: float
+
+
 class Cause(StrEnum):
     EXIT = "exit"
     """The program ended by itself."""

@@ -87,7 +87,7 @@ def agent_runner(
             advice = {"advice": finding.advice} if finding.advice else {}
             level = logging.WARNING if finding.is_fault else logging.INFO
             log.log(level, finding.text, mode=modes[finding.topic], **advice)
-        address = node.address or await _address_for_peers(bus)
+        address = node.address or await address_for_peers(bus)
         interface = interfaces.holding(address)
         disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
         offer = _offer(node, disks, settings, interface.bandwidth if interface else 0)
@@ -157,7 +157,7 @@ def _offer(
     }
 
 
-async def _address_for_peers(bus: Bus) -> str:
+async def address_for_peers(bus: Bus) -> str:
     """Beside a bus that listens everywhere, our way to it is loopback, which is no use to them."""
     from volery_services.agent import interfaces
 

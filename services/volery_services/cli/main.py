@@ -11,6 +11,7 @@ from volery_services.cli import (
     backup,
     cluster,
     dashboard,
+    doctor,
     events,
     files,
     jobs,
@@ -37,7 +38,7 @@ app = typer.Typer(
 )
 _FOR_JOBS = (submit, status, why, output, jobs, files, task)
 _FOR_WATCHING = (nodes, dashboard, events, usage)
-_FOR_OPERATING = (setup, cluster, users, backup, simulate)
+_FOR_OPERATING = (setup, cluster, users, doctor, backup, simulate)
 for commands in (*_FOR_JOBS, *_FOR_WATCHING, *_FOR_OPERATING):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")

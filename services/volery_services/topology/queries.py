@@ -16,9 +16,12 @@ from volery.topology.messages import (
     DistanceRequest,
     Distances,
     DistancesRequest,
+    Reach,
 )
 from volery.topology.snapshot import Topology
 from volery.wire import Message, Request
+
+_LISTED = 100
 
 
 def distance(topology: Topology, request: DistanceRequest) -> Distance:
@@ -43,6 +46,16 @@ def clusters(topology: Topology, request: ClustersRequest) -> Clusters:
 def closest(topology: Topology, request: ClosestRequest) -> Closest:
     within_us = None if request.within is None else request.within / timedelta(microseconds=1)
     return topology.closest(request.k, within_us)
+
+
+def reach(topology: Topology, node: str) -> Reach:
+    host, measurements = topology.host_of(node), topology._table.measurements
+    sources = {other: found.source for other, found in topology.distances(host).items()}
+    return Reach(
+        measured=list(sources.values()).count("measured"),
+        unreachable=[other for other in sources if sources[other] == "unreachable"][:_LISTED],
+        udp_blocked=measurements.hosts[topology.hosts.index(host)].udp_blocked,
+    )
 
 
 VERBS: dict[str, tuple[type[Request], Callable[[Topology, Any], Message]]] = {

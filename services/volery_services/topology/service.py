@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import time
+from collections.abc import Callable
 
 import structlog
 
@@ -12,7 +13,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock, directory, vitals
 from volery.runtime.doorman import Doorman
-from volery.runtime.fairness import Seats
+from volery.runtime.fairness import Seats, sender_of
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering, listening
 from volery.topology import messages
@@ -51,6 +52,8 @@ async def run(bus: Bus) -> None:
         for verb, (request, _) in queries.VERBS.items():
             subject = subjects.api("*", verb)
             await stack.enter_async_context(answering(bus, subject, request, service.query))
+        reaches = subjects.from_any_node(messages.REACH)
+        await stack.enter_async_context(answering(bus, reaches, Request, service.reach))
         while True:
             await service.stand_by()
             await service.lead()
@@ -124,17 +127,26 @@ class _Service:
     async def query(self, subject: str, request: Request) -> Message | None:
         if (topology := self._topology) is None:
             return None
-        self.doorman.admit(user := subjects.user_of(subject))
+        self.doorman.admit(subjects.user_of(subject))
         _, answer = queries.VERBS[verb := subjects.kind_of(subject)]
         if verb in ("distance", "distances"):
             return answer(topology, request)
-        # One search at a time: clustering 5,000 hosts takes hundreds of megabytes.
-        self._searches.take(user)
+        return await self._in_turn(subject, lambda: answer(self._topology or topology, request))
+
+    async def reach(self, subject: str, _request: Request) -> Message | None:
+        if (topology := self._topology) is None:
+            return None
+        node = subjects.node_of(subject)
+        return await self._in_turn(subject, lambda: queries.reach(topology, node))
+
+    async def _in_turn(self, subject: str, search: Callable[[], Message]) -> Message:
+        """One search at a time: clustering 5,000 hosts takes hundreds of megabytes."""
+        self._searches.take(sender := sender_of(subject))
         try:
             async with self._search_turn:
-                return await asyncio.to_thread(answer, self._topology or topology, request)
+                return await asyncio.to_thread(search)
         finally:
-            self._searches.leave(user)
+            self._searches.leave(sender)
 
     async def _tick(self) -> None:
         vitals.beat("measuring")

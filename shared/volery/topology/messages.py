@@ -13,6 +13,8 @@ REPORT = "rtt"
 """The kind of an agent's `Report`."""
 PROBE_PLAN = "probes"
 """The kind of the `ProbePlan` that an agent is sent."""
+REACH = "reach"
+"""The kind of a node's empty request for its `Reach`."""
 VERSIONS = subjects.internal("topology.version")
 PAGES = subjects.internal("topology.page")
 
@@ -83,6 +85,14 @@ class ProbePlan(Message):
     key: Blob = Field(repr=False)
     report_every_s: Period
     targets: Annotated[tuple[Target, ...], Field(max_length=limits.PROBE_TARGETS)]
+
+
+class Reach(Message):
+    """How the probes of one node's host fare."""
+
+    measured: int
+    unreachable: list[str]
+    udp_blocked: bool
 
 
 class Host(Message):

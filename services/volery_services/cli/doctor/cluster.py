@@ -1,0 +1,108 @@
+"""The checks that ask the cluster: as a user about all of it, and as a node about itself."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+
+from volery import subjects
+from volery.bus import Bus
+from volery.client import AsyncClient, connection_of
+from volery.directory import Identity
+from volery.errors import VoleryError
+from volery.overview import AskOverview, Overview
+from volery.protocol import Clock
+from volery.resending import Resending
+from volery.topology.messages import REACH, Reach
+from volery.units import format_seconds
+from volery.wire import M
+from volery_services.cli.doctor import findings
+from volery_services.cli.doctor.findings import Finding, ok, problem, warning
+
+PATIENCE_S = 5.0
+"""Long enough for a standby to take over."""
+_ANSWER_S = 2.0
+
+
+async def check_bus(bus: Bus) -> Finding:
+    started = time.perf_counter()
+    await bus.connection.flush()
+    round_trip = format_seconds(time.perf_counter() - started)
+    way = "under TLS" if bus.credential.uses_tls else "on loopback"
+    return ok("bus", f"{bus.credential.url} answers in {round_trip}, {way}")
+
+
+async def check_as_user(client: AsyncClient) -> list[Finding]:
+    async def clock_and_nodes() -> list[Finding]:
+        return [await _clock(client.whoami()), *findings.on_nodes(await client.nodes())]
+
+    return await _gather(
+        dashboard=_leaders(client), scheduler=clock_and_nodes(), topology=_network(client)
+    )
+
+
+async def check_as_node(bus: Bus, node: str) -> list[Finding]:
+    """There is no finding on probes unless the node's agent is running."""
+
+    async def clock() -> list[Finding]:
+        return [await _clock(_ask(bus, node, Clock.kind, Clock))]
+
+    return await _gather(scheduler=clock(), topology=_reach(bus, node))
+
+
+async def _gather(**by_service: Awaitable[list[Finding]]) -> list[Finding]:
+    async def run(service: str, check: Awaitable[list[Finding]]) -> list[Finding]:
+        try:
+            return await check
+        except VoleryError as error:
+            if error.code == "unavailable":
+                return [_absent(service)]
+            return [problem("services", f"the {service} refuses: {error.message}")]
+
+    found = await asyncio.gather(*(run(*each) for each in by_service.items()))
+    return [finding for some in found for finding in some]
+
+
+async def _clock(answer: Awaitable[Clock | Identity]) -> Finding:
+    return findings.on_clock(time.time(), (await answer).now, time.time())
+
+
+async def _leaders(client: AsyncClient) -> list[Finding]:
+    overview = await connection_of(client).ask("overview", AskOverview(span_s=0), Overview)
+    if absent := [service for service, leader in overview.leaders.items() if not leader]:
+        return [_absent(service) for service in absent]
+    return [ok("services", f"these have a leader: {', '.join(overview.leaders) or 'none yet'}")]
+
+
+async def _network(client: AsyncClient) -> list[Finding]:
+    from volery.topology.outline import outline  # It loads scipy.
+
+    found = outline(await client.topology())
+    blocked = [host.name for host in found.hosts if host.udp_blocked]
+    return [findings.on_probes(found.pairs["measured"], blocked, found.unreachable)]
+
+
+async def _reach(bus: Bus, node: str) -> list[Finding]:
+    try:
+        reach = await _ask(bus, node, REACH, Reach)
+    except VoleryError as error:
+        if error.code == "not_found":
+            return []
+        raise
+    broken = [(node, host) for host in reach.unreachable]
+    return [findings.on_probes(reach.measured, [node] if reach.udp_blocked else [], broken)]
+
+
+async def _ask(bus: Bus, node: str, kind: str, reply: type[M]) -> M:
+    resending = Resending(bus, PATIENCE_S)
+    while True:
+        try:
+            return await bus.request(subjects.from_node(node, kind), b"", reply, _ANSWER_S)
+        except VoleryError as error:
+            await resending.pause_after(error)
+
+
+def _absent(service: str) -> Finding:
+    text, fix = f"no {service} service answers", f"run `volery serve {service}` on the head"
+    if service == "dashboard":
+        return warning("services", f"{text}, so the detector and the store went unchecked", fix)
+    return problem("services", text, fix)

@@ -1,0 +1,95 @@
+"""Chooses the checks by what this machine is: a user's, a node, a head, or several of those."""
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+
+from volery.bus import Bus
+from volery.client import AsyncClient
+from volery.errors import VoleryError
+from volery.home import (
+    AGENT_CREDENTIAL,
+    CLIENT_CREDENTIAL,
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+)
+from volery_services.bus.plan import PLAN_FILE
+from volery_services.cli.agent import address_for_peers
+from volery_services.cli.doctor import cluster, machine
+from volery_services.cli.doctor.findings import Finding, ok, problem
+from volery_services.cli.doctor.machine import Prober
+from volery_services.cli.settings import Settings
+
+_NEW_CREDENTIAL = {
+    CLIENT_CREDENTIAL: "ask an admin for a new file, and give it to `volery connect`",
+    AGENT_CREDENTIAL: "run `volery node add` on the head, and `volery join` here",
+    SERVICE_CREDENTIAL: "copy the file from the head again",
+}
+_TO_REACH = "start `volery serve bus` on the head, and let its TCP port through the firewalls"
+_TO_BEGIN = "run `volery init` on a head, `volery join FILE` on a node, or `volery connect FILE`"
+
+
+async def examine(home: Path, prober: Prober) -> list[Finding]:
+    """Grouped by check. What is found by two ways is said once."""
+    paths = {name: credential_file(name, home) for name in _NEW_CREDENTIAL}
+    files = {name: path for name, path in paths.items() if path.exists()}
+    found = [] if files else [problem("credentials", f"there are none in {home}", _TO_BEGIN)]
+    logins = await asyncio.gather(*(_log_in(name, path) for name, path in files.items()))
+    async with contextlib.AsyncExitStack() as stack:
+        buses = {}
+        for (name, path), (bus, finding) in zip(files.items(), logins, strict=True):
+            found += [finding, *machine.check_privacy(path)]
+            if bus:
+                buses[name] = await stack.enter_async_context(bus)
+        if buses:
+            found += await _check_cluster(buses, files, prober)
+    if (home / PLAN_FILE).exists():
+        found += machine.check_server(home)
+    found += _check_settings(home, is_node=AGENT_CREDENTIAL in files or not files)
+    order = [finding.check for finding in found]
+    return sorted(dict.fromkeys(found), key=lambda finding: order.index(finding.check))
+
+
+async def _log_in(name: str, path: Path) -> tuple[Bus | None, Finding]:
+    try:
+        credential = Credential.load(path)
+        bus = await Bus.connect(credential, "doctor")
+    except VoleryError as error:
+        if error.code == "unavailable":
+            return None, problem("bus", f"nothing answers at {credential.url}", _TO_REACH)
+        return None, problem("credentials", error.message, _NEW_CREDENTIAL[name])
+    return bus, ok("credentials", f"{path} logs in as {credential.user}")
+
+
+async def _check_cluster(
+    buses: dict[str, Bus], files: dict[str, Path], prober: Prober
+) -> list[Finding]:
+    async def as_user() -> list[Finding]:
+        if CLIENT_CREDENTIAL not in buses:
+            return []
+        async with AsyncClient(files[CLIENT_CREDENTIAL], timeout_s=cluster.PATIENCE_S) as client:
+            return await cluster.check_as_user(client)
+
+    async def as_node() -> list[Finding]:
+        if not (bus := buses.get(AGENT_CREDENTIAL) or buses.get(SERVICE_CREDENTIAL)):
+            return []
+        node = prober.node or bus.credential.node or socket.gethostname()
+        return await cluster.check_as_node(bus, node)
+
+    on_bus = await cluster.check_bus(next(iter(buses.values())))
+    of_all, of_own = await asyncio.gather(as_user(), as_node())
+    found = [on_bus, *(of_all or of_own)]
+    if AGENT_CREDENTIAL in buses and not any(finding.check == "probes" for finding in of_own):
+        address = prober.address or await address_for_peers(buses[AGENT_CREDENTIAL])
+        found.append(machine.check_probe_port(address, prober.port))
+    return found
+
+
+def _check_settings(home: Path, *, is_node: bool) -> list[Finding]:
+    try:
+        settings = Settings.load(home)
+    except VoleryError as error:
+        return [problem("settings", error.message)]
+    return list(machine.check_isolation(home, settings)) if is_node else []
