@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import Cluster
 from volery.runtime.processes import become_subreaper
+from volery_services.agent import findings
 
 settings.register_profile(
     "volery",
@@ -22,6 +23,11 @@ for _name in [name for name in os.environ if name.startswith("VOLERY_")]:
         del os.environ[_name]
 # Tests start thousands of processes, and each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_sessionfinish():
+    """Agents that were killed left their empty cgroups for a next one to remove."""
+    findings.on_limits("auto")[0].sweep()
 
 
 @pytest.fixture

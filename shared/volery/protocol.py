@@ -81,11 +81,13 @@ class Heartbeat(Signal):
     sent_at: float
 
 
-class Clock(Message):
+class Checkup(Message):
     """The scheduler's answer to an empty request of this kind, for `volery doctor`."""
 
-    kind: ClassVar[str] = "clock"
+    kind: ClassVar[str] = "checkup"
     now: float
+    limits: str | None
+    """As in the node's profile, while its agent is heard."""
 
 
 class Cause(StrEnum):

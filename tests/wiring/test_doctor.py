@@ -40,7 +40,7 @@ def doctor(cluster, *flags, home=None, **env):
 def test_a_sound_head_has_no_problem(team):
     eventually(lambda: team.client.topology().distance("a", "b").source == "measured")
 
-    code, found = doctor(team, "--name=a", VOLERY_CGROUP="off")
+    code, found = doctor(team, "--name=a")
 
     assert code == 0, found
     assert found["credentials"].count("ok: ") == 3
@@ -49,7 +49,6 @@ def test_a_sound_head_has_no_problem(team):
     assert found["probes"].startswith("ok: no path is broken, and 1 measured")
     assert "scheduler" in found["services"]
     assert "nats-server 2." in found["server"]
-    assert found["limits"].startswith("warning: the agent watches jobs' memory")
 
 
 def test_a_node_that_is_not_running_is_told_of_a_taken_probe_port(team):
@@ -57,21 +56,23 @@ def test_a_node_that_is_not_running_is_told_of_a_taken_probe_port(team):
     with socket.socket(type=socket.SOCK_DGRAM) as taken:
         taken.bind(("127.0.0.1", 0))
         port = taken.getsockname()[1]
-        code, found = doctor(team, f"--probe-port={port}", home=home)
+        code, found = doctor(team, f"--probe-port={port}", home=home, VOLERY_CGROUP="off")
 
     assert code == 1
     assert f"problem: cannot listen for probes on 127.0.0.1, UDP port {port}" in found["probes"]
     assert "logs in as volery-node-new" in found["credentials"]
+    assert found["limits"].startswith("warning: the agent watches jobs' memory")
     assert found["clock"].startswith("ok: ")
 
 
-def test_a_running_node_is_told_how_its_probes_fare(team, tmp_path):
+def test_a_running_node_is_told_how_its_agent_fares(team, tmp_path):
     eventually(lambda: team.client.topology().distance("a", "b").source == "measured")
     (tmp_path / "agent.json").symlink_to(team.home / "agent.json")
 
-    _, found = doctor(team, "--name=b", home=tmp_path)
+    _, found = doctor(team, "--name=b", home=tmp_path, VOLERY_CGROUP="off")
 
     assert found["probes"] == "ok: no path is broken, and 1 measured [None]\n"
+    assert found["limits"].startswith("warning" if team.node("b").limits == "watched" else "ok")
 
 
 def test_a_refused_and_exposed_credential_is_named_without_its_password(team, tmp_path):

@@ -8,11 +8,11 @@ from nats.aio.msg import Msg
 from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
-from volery.protocol import Clock, Commit, Join, Report, Verdicts
+from volery.protocol import Checkup, Commit, Join, Report, Verdicts
 from volery.runtime import census
 from volery.runtime.fairness import Seats, Throttle, sender_of
 from volery.wire import Problem, decode, encode, encode_error
-from volery_services.scheduler import checkpoints
+from volery_services.scheduler import checkpoints, membership
 from volery_services.scheduler.census import CensusTaker
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.custody import QUESTIONS
@@ -27,7 +27,7 @@ SUBJECTS = (
     subjects.from_any_node(Join.kind),
     subjects.from_any_node(Report.kind),
     subjects.from_any_node(Commit.kind),
-    subjects.from_any_node(Clock.kind),
+    subjects.from_any_node(Checkup.kind),
     subjects.internal(Verdicts.kind),
     subjects.internal(census.TOPIC),
     *map(subjects.internal, QUESTIONS),
@@ -82,8 +82,9 @@ class Desk:
                 node, request = subjects.node_of(subject), decode(Commit, payload)
                 committed = checkpoints.commit(scheduler.ledger, node, request)
                 self._owed.append((message, lambda: committed))
-            case [_, "node", _, Clock.kind] if message.reply:
-                self._owed.append((message, lambda: Clock(now=scheduler.ledger.now)))
+            case [_, "node", _, Checkup.kind] if message.reply:
+                node = _node_of(subject)
+                self._owed.append((message, partial(membership.checkup, scheduler.ledger, node)))
             case [_, "internal", Verdicts.kind]:
                 scheduler.on_verdicts(decode(Verdicts, payload))
             case [_, "internal", census.TOPIC]:

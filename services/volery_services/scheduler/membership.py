@@ -5,7 +5,7 @@ import itertools
 from volery import limits
 from volery.api import Done
 from volery.errors import VoleryError
-from volery.protocol import Cause, Join, RankEnd, Refusal, Silence, Verdicts
+from volery.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
 from volery.runtime.roll import VouchForHost
 from volery.units import Size, format_seconds
 from volery.wire import encode
@@ -182,3 +182,9 @@ def _evict_due(ledger: Ledger, node: Node) -> None:
         if is_due or ledger.state.jobs[attempt.job].spec.service:
             reason = f"evicted from node {node.name}: {node.hold.reason}"
             attempts.stop(ledger, attempt, Blame(Fault.EVICTION, reason))
+
+
+def checkup(ledger: Ledger, name: str) -> Checkup:
+    node = ledger.state.nodes.get(name)
+    limits = node.profile.limits if node and node.liveness is Liveness.HEARD else None
+    return Checkup(now=ledger.now, limits=limits)

@@ -7,12 +7,12 @@ from collections.abc import Awaitable
 from volery import subjects
 from volery.bus import Bus
 from volery.client import AsyncClient, connection_of
-from volery.directory import Identity
 from volery.errors import VoleryError
 from volery.overview import AskOverview, Overview
-from volery.protocol import Clock
+from volery.protocol import Checkup
 from volery.resending import Resending
 from volery.topology.messages import REACH, Reach
+from volery.topology.outline import outline
 from volery.units import format_seconds
 from volery.wire import M
 from volery_services.cli.doctor import findings
@@ -33,7 +33,8 @@ async def check_bus(bus: Bus) -> Finding:
 
 async def check_as_user(client: AsyncClient) -> list[Finding]:
     async def clock_and_nodes() -> list[Finding]:
-        return [await _clock(client.whoami()), *findings.on_nodes(await client.nodes())]
+        clock = findings.on_clock(time.time(), (await client.whoami()).now, time.time())
+        return [clock, *findings.on_nodes(await client.nodes())]
 
     return await _gather(
         dashboard=_leaders(client), scheduler=clock_and_nodes(), topology=_network(client)
@@ -41,12 +42,8 @@ async def check_as_user(client: AsyncClient) -> list[Finding]:
 
 
 async def check_as_node(bus: Bus, node: str) -> list[Finding]:
-    """There is no finding on probes unless the node's agent is running."""
-
-    async def clock() -> list[Finding]:
-        return [await _clock(_ask(bus, node, Clock.kind, Clock))]
-
-    return await _gather(scheduler=clock(), topology=_reach(bus, node))
+    """There is no finding on probes or limits unless the node's agent is running."""
+    return await _gather(scheduler=_checkup(bus, node), topology=_reach(bus, node))
 
 
 async def _gather(**by_service: Awaitable[list[Finding]]) -> list[Finding]:
@@ -62,8 +59,12 @@ async def _gather(**by_service: Awaitable[list[Finding]]) -> list[Finding]:
     return [finding for some in found for finding in some]
 
 
-async def _clock(answer: Awaitable[Clock | Identity]) -> Finding:
-    return findings.on_clock(time.time(), (await answer).now, time.time())
+async def _checkup(bus: Bus, node: str) -> list[Finding]:
+    asked_at, answer = time.time(), await _ask(bus, node, Checkup.kind, Checkup)
+    found = [findings.on_clock(asked_at, answer.now, time.time())]
+    if answer.limits not in (None, "watched"):
+        found.append(ok("limits", f"the running agent limits jobs by {answer.limits}"))
+    return found
 
 
 async def _leaders(client: AsyncClient) -> list[Finding]:
@@ -74,8 +75,6 @@ async def _leaders(client: AsyncClient) -> list[Finding]:
 
 
 async def _network(client: AsyncClient) -> list[Finding]:
-    from volery.topology.outline import outline  # It loads scipy.
-
     found = outline(await client.topology())
     blocked = [host.name for host in found.hosts if host.udp_blocked]
     return [findings.on_probes(found.pairs["measured"], blocked, found.unreachable)]

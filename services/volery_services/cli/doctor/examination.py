@@ -47,7 +47,10 @@ async def examine(home: Path, prober: Prober) -> list[Finding]:
             found += await _check_cluster(buses, files, prober)
     if (home / PLAN_FILE).exists():
         found += machine.check_server(home)
-    found += _check_settings(home, is_node=AGENT_CREDENTIAL in files or not files)
+    # Under systemd, the agent has cgroups that a shell has not.
+    known = {finding.check for finding in found}
+    local = _check_settings(home, is_node=AGENT_CREDENTIAL in files or not files)
+    found += [finding for finding in local if finding.check not in known]
     order = [finding.check for finding in found]
     return sorted(dict.fromkeys(found), key=lambda finding: order.index(finding.check))
 
@@ -80,7 +83,8 @@ async def _check_cluster(
 
     on_bus = await cluster.check_bus(next(iter(buses.values())))
     of_all, of_own = await asyncio.gather(as_user(), as_node())
-    found = [on_bus, *(of_all or of_own)]
+    known = {finding.check for finding in of_all}
+    found = [on_bus, *of_all, *(finding for finding in of_own if finding.check not in known)]
     if AGENT_CREDENTIAL in buses and not any(finding.check == "probes" for finding in of_own):
         address = prober.address or await address_for_peers(buses[AGENT_CREDENTIAL])
         found.append(machine.check_probe_port(address, prober.port))
