@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import socket
+import ssl
 import subprocess
+from urllib.parse import urlsplit
 
 import nats
 
@@ -43,6 +46,23 @@ async def bare(credential, errors=None):
     )
 
 
+async def until(probe):
+    """As `eventually`, while our connections go on answering the server's pings."""
+    return await asyncio.to_thread(eventually, probe)
+
+
+def shown_certificate(credential):
+    url = urlsplit(credential.url)
+    with socket.create_connection((url.hostname, url.port), 60) as plain:
+        plain.makefile("rb").readline()
+        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+            with tls.trusting(credential.ca).wrap_socket(
+                plain, server_hostname=url.hostname
+            ) as end:
+                return end.getpeercert()["serialNumber"]
+    return None
+
+
 def refusal(credential):
     """Why the credential does not get us in, or None if it does."""
 
@@ -54,3 +74,12 @@ def refusal(credential):
     except VoleryError as error:
         return error.message
     return None
+
+
+def is_admitted(credential):
+    return refusal(credential) is None
+
+
+def is_refused(credential):
+    """And not merely unanswered."""
+    return "refused the credential" in (refusal(credential) or "")

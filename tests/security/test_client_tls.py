@@ -1,0 +1,93 @@
+"""What a client sends to a server that is not the one it expects."""
+
+import asyncio
+import contextlib
+import json
+import ssl
+
+import pytest
+
+from tests.security.certificates import supply
+from volery import VoleryError
+from volery.bus import Bus
+from volery.home import Credential
+
+PASSWORD = "the-password"
+
+
+@contextlib.asynccontextmanager
+async def impostor(greeting, certificates=None):
+    """Yields its port, and a queue with what it could read of each connection."""
+    heard = asyncio.Queue()
+
+    async def serve(reader, writer):
+        line = b""
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            info = {"auth_required": True, "max_payload": 1 << 20, **greeting}
+            writer.write(f"INFO {json.dumps(info)}\r\n".encode())
+            if certificates:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(certificates / "cert", certificates / "key")
+                await writer.start_tls(context)
+            line = await reader.readline()
+            if line.startswith(b"CONNECT"):
+                await reader.readline()
+                writer.write(b"-ERR 'Authorization Violation'\r\n")
+        heard.put_nowait(line)
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield server.sockets[0].getsockname()[1], heard
+
+
+async def outcome(url, ca, heard):
+    """The client's complaint, and whether the server learnt its password."""
+    message = "no bus answers"
+    while "no bus answers" in message:  # A busy machine can miss the client's deadline.
+        with pytest.raises(VoleryError) as raised:
+            await Bus.connect(Credential(url=url, user="ann", password=PASSWORD, ca=ca))
+        message = raised.value.message
+    lines = [await heard.get(), *(heard.get_nowait() for _ in range(heard.qsize()))]
+    return message, PASSWORD.encode() in b"".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("address", "has_ca", "is_sent"),
+    [
+        ("nats://127.0.0.1", False, True),
+        ("tls://127.0.0.1", False, False),
+        ("nats://127.0.0.1", True, False),
+        ("nats://127.1", False, False),  # It is loopback, but only a resolver says so.
+    ],
+)
+async def test_clear_text_is_for_loopback_alone(tmp_path, address, has_ca, is_sent):
+    supply(tmp_path)
+    ca = (tmp_path / "ca").read_text() if has_ca else None
+
+    async with impostor({}) as (port, heard):
+        message, was_sent = await outcome(f"{address}:{port}", ca, heard)
+
+    assert was_sent == is_sent
+    assert ("offers no TLS" in message) != is_sent
+
+
+@pytest.mark.parametrize(
+    ("options", "trusted", "cause"),
+    [
+        ({}, "shown", "refused the credential"),
+        ({}, "other", "unknown authority"),
+        ({}, None, "unknown authority"),
+        ({"names": ["other.test"]}, "shown", "is not for 127.0.0.1"),
+        ({"age_days": 400}, "shown", "has expired"),
+        ({"age_days": -9}, "shown", "not valid yet"),
+    ],
+)
+async def test_only_the_right_certificate_earns_the_password(tmp_path, options, trusted, cause):
+    supply(tmp_path / "other")
+    supply(tmp_path / "shown", **options)
+    ca = trusted and (tmp_path / trusted / "ca").read_text()
+
+    async with impostor({"tls_required": True}, tmp_path / "shown") as (port, heard):
+        message, was_sent = await outcome(f"tls://127.0.0.1:{port}", ca, heard)
+
+    assert cause in message
+    assert was_sent == (cause == "refused the credential")
