@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import ssl
 
 import pytest
@@ -16,7 +17,7 @@ PASSWORD = "the-password"
 
 
 @contextlib.asynccontextmanager
-async def impostor(greeting, certificates=None):
+async def impostor(greeting, certificates=None, refusals=math.inf):
     """Yields its port, and a queue with what it could read of each connection."""
     heard = asyncio.Queue()
 
@@ -32,7 +33,8 @@ async def impostor(greeting, certificates=None):
             line = await reader.readline()
             if line.startswith(b"CONNECT"):
                 await reader.readline()
-                writer.write(b"-ERR 'Authorization Violation'\r\n")
+                is_refused = heard.qsize() < refusals
+                writer.write(b"-ERR 'Authorization Violation'\r\n" if is_refused else b"PONG\r\n")
         heard.put_nowait(line)
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
@@ -91,3 +93,12 @@ async def test_only_the_right_certificate_earns_the_password(tmp_path, options, 
 
     assert cause in message
     assert was_sent == (cause == "refused the credential")
+
+
+async def test_being_turned_away_once_during_a_reload_is_no_refusal():
+    async with impostor({}, refusals=1) as (port, heard):
+        credential = Credential(url=f"nats://127.0.0.1:{port}", user="ann", password=PASSWORD)
+
+        await (await Bus.connect(credential)).close()
+
+        assert PASSWORD.encode() in await heard.get()
