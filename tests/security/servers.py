@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import ssl
 import subprocess
 from urllib.parse import urlsplit
 
@@ -12,7 +11,7 @@ import nats
 from tests.support.waiting import eventually
 from volery import VoleryError, tls
 from volery.bus import Bus
-from volery_services.bus.server import find_program
+from volery_services.bus.server import find_program, version_of
 
 
 @contextlib.contextmanager
@@ -27,6 +26,10 @@ def running(command, log, env=None):
     finally:
         process.terminate()
         process.wait(60)
+
+
+def is_old_server():
+    return version_of(find_program()) < (2, 10)
 
 
 def own_server(folder, port, config):
@@ -52,14 +55,12 @@ async def until(probe):
 
 
 def shown_certificate(credential):
-    url = urlsplit(credential.url)
-    with socket.create_connection((url.hostname, url.port), 60) as plain:
+    """Its serial number, or None if the handshake failed."""
+    url, context = urlsplit(credential.url), tls.trusting(credential.ca)
+    with contextlib.suppress(OSError), socket.create_connection((url.hostname, url.port)) as plain:
         plain.makefile("rb").readline()
-        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
-            with tls.trusting(credential.ca).wrap_socket(
-                plain, server_hostname=url.hostname
-            ) as end:
-                return end.getpeercert()["serialNumber"]
+        with context.wrap_socket(plain, server_hostname=url.hostname) as secure:
+            return secure.getpeercert()["serialNumber"]
     return None
 
 

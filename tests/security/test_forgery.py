@@ -13,11 +13,11 @@ import nats.errors
 import pytest
 from nats.aio.client import Client
 
-from tests.security.servers import bare, own_server
+from tests.security.servers import bare, is_old_server, own_server
 from tests.support.cluster import Cluster
 from volery import subjects
 from volery.bus import Bus
-from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.passwords import hashed
 from volery_services.bus.register import Entry, Register
@@ -31,7 +31,7 @@ ORDERS = "volery.agent.n1_2Eexample_2Eorg.>"
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    """The services' credential on our server, and on the naive one."""
+    """The services' credential on our server, and on the naive one; and the agents' on ours."""
     with Cluster(tmp_path_factory.mktemp("forgery")) as cluster:
         entry = Entry(changed_at=1, password_hash=hashed(PASSWORD))
         logins = dict.fromkeys(("alice", "bob", NODE, OTHER_NODE), entry)
@@ -43,7 +43,8 @@ def servers(tmp_path_factory):
         config += f"authorization {{ users: {json.dumps(users)} }}"
         with own_server(cluster.folder, port := cluster.port + 1, config):
             naive = Credential(url=f"nats://127.0.0.1:{port}", user=ours.user, password=PASSWORD)
-            yield {"ours": ours, "naive": naive}
+            shared = Credential.read(cluster.home / AGENT_CREDENTIAL)
+            yield {"ours": ours, "naive": naive, "shared": shared}
 
 
 def login(service, name):
@@ -208,8 +209,8 @@ async def overhear(scene):
 )
 async def test_what_works_on_a_naive_server_is_refused_on_ours(servers, attempt, who):
     outcomes = {}
-    for name, credential in servers.items():
-        async with scene_on(credential, who) as scene:
+    for name in ("ours", "naive"):
+        async with scene_on(servers[name], who) as scene:
             outcomes[name] = await attempt(scene)
 
     assert outcomes == {"ours": False, "naive": True}
@@ -243,6 +244,40 @@ async def test_a_node_hears_no_events(servers):
         send = scene.service.publish("volery.event.job.1.queued")
 
         assert not await scene.gets_through(send, subjects.EVENTS, scene.intruder)
+
+
+@pytest.mark.parametrize("queue", ["", "workers"])
+async def test_the_shared_credential_is_no_node_that_has_its_own(servers, queue):
+    if queue and is_old_server():
+        pytest.skip("on nats-server 2.9, a queue subscription may get round a deny rule")
+    async with await bare(servers["ours"]) as service, await bare(servers["shared"]) as agent:
+        said = await service.subscribe("volery.node.>")
+        heard = await agent.subscribe("volery.agent.>", queue)
+        for connection in (service, agent) * 2:
+            await connection.flush(60)
+        for node in ("n1", "any"):
+            await agent.publish(f"volery.node.{node}.report")
+            await service.publish(f"volery.agent.{node}.wanted")
+
+        assert (await said.next_msg(60)).subject == "volery.node.any.report"
+        assert (await heard.next_msg(60)).subject == "volery.agent.any.wanted"
+
+
+@pytest.mark.parametrize("spelling", ["n_31", "n%31", "n1_2eexample", "é"])
+def test_a_node_has_one_spelling_so_none_gets_round_its_rules(spelling):
+    assert subjects.node_of(subjects.from_node(spelling, "report")) == spelling
+    assert subjects.node_of(f"volery.node.{spelling}.report") == ""
+
+
+@pytest.mark.parametrize("who", OWN)
+async def test_a_wildcard_for_a_reply_subject_does_no_harm(servers, who):
+    if is_old_server():
+        pytest.skip("it crashes nats-server 2.9.10, as docs/security.md warns")
+    async with scene_on(servers["ours"], who) as scene:
+        await scene.intruder.publish(f"{scene.own}.echo", b"x", "anything.*")
+        await scene.settle()
+
+        assert (await scene.intruder.request(f"{scene.own}.echo", b"y", 60)).data == b"y"
 
 
 async def test_a_hash_is_no_password(servers):

@@ -28,7 +28,7 @@ def accounts(founders: Founders, hashes: Mapping[str, str], prefix: str = "") ->
             "exports": [{kind: subject} for kind, subject in crossings],
         },
         f"{prefix}CLIENTS": {
-            "users": [_restricted(*each) for each in sorted(passwords.items())],
+            "users": [_restricted(login, passwords) for login in sorted(passwords)],
             "imports": [
                 {kind: {"account": f"{prefix}SERVICES", "subject": subject}}
                 for kind, subject in crossings
@@ -37,18 +37,19 @@ def accounts(founders: Founders, hashes: Mapping[str, str], prefix: str = "") ->
     }
 
 
-def _restricted(login: str, password: str) -> dict[str, object]:
+def _restricted(login: str, passwords: Mapping[str, str]) -> dict[str, object]:
+    taken: list[str] = []
     if login == subjects.AGENTS_LOGIN:
         says, hears = "volery.node.>", "volery.agent.>"
+        taken = sorted(filter(None, map(subjects.node_of_login, passwords)))
     elif node := subjects.node_of_login(login):
         says, hears = subjects.from_node(node, ">"), subjects.to_agent(node, ">")
     else:
         says, hears = subjects.api(login, ">"), subjects.EVENTS
-    return {
-        "user": login,
-        "password": password,
-        "permissions": {
-            "publish": {"allow": [says]},
-            "subscribe": {"allow": [hears, f"{subjects.inbox_prefix(login)}.>"]},
-        },
-    }
+    publish = {"allow": [says]}
+    subscribe = {"allow": [hears, f"{subjects.inbox_prefix(login)}.>"]}
+    if taken:  # The shared credential is for any node but those that have their own.
+        publish["deny"] = [subjects.from_node(name, ">") for name in taken]
+        subscribe["deny"] = [subjects.to_agent(name, ">") for name in taken]
+    permissions = {"publish": publish, "subscribe": subscribe}
+    return {"user": login, "password": passwords[login], "permissions": permissions}
