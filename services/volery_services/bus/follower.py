@@ -12,6 +12,7 @@ from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
+from volery.runtime import vitals
 from volery.runtime.directory import Roll, follow
 from volery.runtime.levels import announce_disk
 from volery_services.bus.config import AccountsFile, ServerFiles
@@ -20,6 +21,7 @@ from volery_services.bus.register import Entry, Register
 
 log = structlog.get_logger()
 
+_NO_BUS = "users and nodes cannot change until the bus answers"
 _LOOK_S = 1.0
 _CHECK_AGE_S = 3600
 _REST_PER_LOGIN_S = 0.001
@@ -37,25 +39,32 @@ class Follower:
         self._has_news = asyncio.Event()
         self._strangers: set[str] = set()
         self._complaints: dict[str, str] = {}
+        self._bus: Bus | None = None
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._listen())
-            await self._keep_current()
+        with vitals.ready_unless(self._hindrance):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._listen())
+                await self._keep_current()
+
+    def _hindrance(self) -> str | None:
+        if not (self._bus and self._bus.is_connected):
+            return _NO_BUS
+        return next((f"{event}: {cause}" for event, cause in self._complaints.items()), None)
 
     async def _listen(self) -> None:
-        while True:
+        while not self._bus:
             try:
                 credential = Credential.load(credential_file(SERVICE_CREDENTIAL, self._home))
-                bus = await Bus.connect(credential, "follower")
+                self._bus = await Bus.connect(credential, "follower")
             except VoleryError as error:
-                self._complain("users and nodes cannot change until the bus answers", error)
+                self._complain(_NO_BUS, error)
                 await asyncio.sleep(_LOOK_S)
-            else:
-                async with bus, asyncio.TaskGroup() as group:
-                    if isinstance(self._target, ServerFiles):
-                        group.create_task(announce_disk(bus, self._target.store))
-                    await follow(bus, self._learn)
+        self._complaints.pop(_NO_BUS, None)
+        async with self._bus as bus, asyncio.TaskGroup() as group:
+            if isinstance(self._target, ServerFiles):
+                group.create_task(announce_disk(bus, self._target.store))
+            await follow(bus, self._learn)
 
     def _learn(self, roll: Roll) -> None:
         news = {
@@ -78,6 +87,7 @@ class Follower:
     async def _keep_current(self) -> None:
         done = None
         while True:
+            vitals.beat("follower")
             self._has_news.clear()
             wanted = self._register, self._glance()
             if wanted != done and await self._apply(wanted[0]):

@@ -3,12 +3,17 @@
 import asyncio
 import contextlib
 import subprocess
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
 
+from volery.runtime import vitals
+from volery.runtime.health import serving_health
+from volery.runtime.listening import Address
 from volery_services.bus.config import AccountsFile, ServerFiles
-from volery_services.bus.follower import Follower
+from volery_services.bus.follower import Follower, Target
 from volery_services.bus.setup import locked
 
 log = structlog.get_logger()
@@ -17,27 +22,32 @@ _COMMAND_S = 30
 _RETRY_S = 2
 
 
-async def run(
-    home: Path, number: int, accounts: Path | None, command: str | None, *, once: bool
-) -> None:
-    async def reload() -> None:
-        """Again until it works, or a revoked user would stay in."""
+@contextlib.contextmanager
+def written(home: Path, number: int, accounts: Path | None) -> Iterator[Target]:
+    """Enter with the files as they should be, by what is known without the bus."""
+    target = AccountsFile(home, accounts) if accounts else ServerFiles(home, number)
+    with contextlib.nullcontext() if accounts else locked(home, number):
+        target.write_all()
+        yield target
+
+
+async def run(home: Path, target: Target, command: str | None, health: Address | None) -> None:
+    vitals.current.set(reported := vitals.Vitals())
+    async with (
+        serving_health(health, {"follower": reported}) if health else contextlib.nullcontext()
+    ):
+        await _reload(command)
+        log.info("following")
+        await Follower(home, target, partial(_reload, command)).run()
+
+
+async def _reload(command: str | None) -> None:
+    """Again until it works, or a revoked user would stay in."""
+    failure = None
+    with vitals.ready_unless(lambda: failure and f"the reload command failed: {failure}"):
         while command and (failure := await asyncio.to_thread(_run, command)):
             log.warning("the reload command failed", cause=failure)
             await asyncio.sleep(_RETRY_S)
-
-    with contextlib.ExitStack() as stack:
-        target: AccountsFile | ServerFiles
-        if accounts:
-            target = AccountsFile(home, accounts)
-        else:
-            target = ServerFiles(home, number)
-            stack.enter_context(locked(home, number))
-        target.write_all()
-        if not once:
-            await reload()
-            log.info("following")
-            await Follower(home, target, reload).run()
 
 
 def _run(command: str) -> str | None:

@@ -9,7 +9,7 @@ from volery.home import find_home
 from volery.runtime.listening import DASHBOARD, Address
 from volery.wire import build
 from volery_services.cli.flags import named_as_flags, pairs
-from volery_services.cli.setup import Port
+from volery_services.cli.setup import Health, Port
 
 if TYPE_CHECKING:
     from volery_services.cli.agent import NodeOptions
@@ -46,7 +46,7 @@ class Service(StrEnum):
 def serve(
     services: Annotated[list[Service], typer.Argument(metavar="SERVICE...", show_choices=True)],
     name: Annotated[
-        str | None, typer.Option(envvar=_AGENT + "NAME", help="The node's. Default: the host.")
+        str | None, typer.Option(envvar=_AGENT + "NAME", help="Default: as joined, or the host.")
     ] = None,
     host: Annotated[
         str | None, typer.Option(envvar=_AGENT + "HOST", help="Default: the host name.")
@@ -81,10 +81,7 @@ def serve(
         bool, typer.Option("--evict-on-exit", help="Hand back its work when stopped.")
     ] = False,
     server: Annotated[int, typer.Option(help="Which of three bus servers to be.")] = 1,
-    health: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
-    ] = None,
+    health: Health = None,
     dashboard: Annotated[
         str,
         typer.Option(

@@ -19,6 +19,7 @@ from volery.home import (
     credential_file,
     find_home,
 )
+from volery.runtime.listening import Address
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.handover import print_credential
 from volery_services.cli.terminal import say
@@ -27,6 +28,10 @@ app = typer.Typer()
 
 Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
 Url = Annotated[str | None, typer.Option(help="The bus's address, if it differs from there.")]
+Health = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
+]
 Source = Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")]
 
 
@@ -153,12 +158,16 @@ def follow(
         str | None, typer.Option(metavar="COMMAND", help="Run in a shell after each change.")
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Write what is known, and exit.")] = False,
+    health: Health = None,
 ) -> None:
     """Keep a nats-server's users and certificate current, where `serve bus` does not run it."""
     from volery_services.bus import sidecar
     from volery_services.cli.serving import until_stopped
 
-    until_stopped(sidecar.run(find_home(), server, accounts, reload, once=once))
+    address = Address.parse(health, "--health") if health else None
+    with sidecar.written(home := find_home(), server, accounts) as target:
+        if not once:
+            until_stopped(sidecar.run(home, target, reload, address))
 
 
 def _is_shared(path: Path) -> bool:
