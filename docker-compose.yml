@@ -22,6 +22,7 @@ x-checked: &checked
   interval: 5s
   timeout: 5s
   start_period: 2m
+  retries: 24 # Agents wait out an upgrade of the services, and `up --wait` must too.
 
 x-service: &service
   <<: *volery
@@ -65,10 +66,9 @@ services:
 
   # Writes added and revoked users into the server's configuration.
   follower:
-    <<: *volery
+    <<: *service
     command: follow
-    restart: unless-stopped
-    depends_on: [nats]
+    environment: {VOLERY_HEALTH: "127.0.0.1:4790"}
     volumes: ["bus:/var/lib/volery"]
 
   scheduler:

@@ -127,15 +127,36 @@ def _but_tabulate(files):
     return [file for file in files if not file.startswith("tabulate")]
 
 
-def test_settings_reach_the_services_and_a_backup_leaves_by_copy(stack):
-    (stack.clone / "volery.env").write_text("VOLERY_KEEP_JOBS=30d\n")
+def test_settings_saved_on_windows_and_a_folder_of_the_host_reach_the_containers(stack):
+    (stack.clone / "volery.env").write_bytes(b"\xef\xbb\xbfVOLERY_KEEP_JOBS=30d\r\n")
+    (data := stack.clone / "data").mkdir()
+    data.chmod(0o777)
+    (data / "in").write_text("from the host")
+    stack.set(DATA="./data")
     stack.compose("up", "--wait")
 
+    stack.shell("cp /data/in /data/out")
+
+    assert (data / "out").read_text() == "from the host"
+    assert stack.compose("exec", "-T", "scheduler", "printenv", "VOLERY_KEEP_JOBS") == "30d\n"
+
+
+def test_a_backup_is_taken_and_restored(stack):
+    saved = stack.client.wait(stack.client.submit(["true"])).id
     stack.compose("exec", "-T", "scheduler", "volery", "backup", "backup")
     stack.compose("cp", "scheduler:/var/lib/volery/backup", "backup")
+    later = stack.client.wait(stack.client.submit(["true"])).id
 
-    assert stack.compose("exec", "-T", "scheduler", "printenv", "VOLERY_KEEP_JOBS") == "30d\n"
-    assert (stack.clone / "backup").stat().st_size
+    stack.compose("stop", "scheduler")
+    with (stack.clone / "backup").open("rb") as backup:
+        restore = ["scheduler", "restore", "--replace", "/dev/stdin"]
+        stack.compose("run", "--rm", "-T", *restore, stdin=backup)
+    stack.compose("up", "--wait")
+
+    assert stack.client.status(saved).state == "completed"
+    with pytest.raises(VoleryError, match=str(later)):
+        stack.client.status(later)
+    assert stack.shell("echo restored") == "restored\n"
 
 
 def test_it_scales_to_ten_agents_and_back(stack):

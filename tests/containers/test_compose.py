@@ -10,6 +10,7 @@ import httpx
 import nats
 import pytest
 
+from tests.containers.browser import nodes_on_the_page
 from tests.containers.stack import AGENT_CPUS, AGENT_MEMORY, REPOSITORY, run
 from tests.support.waiting import eventually
 
@@ -26,8 +27,8 @@ def test_it_starts_every_service_and_three_agents_that_offer_their_limits(stack)
     health = sorted((each.Service, each.Health) for each in stack.containers.get_containers())
     nodes = stack.await_nodes(3)
 
-    checked = ["nats", *CONTROL_PLANE, "agent", "agent", "agent"]
-    assert health == sorted([("follower", ""), *((name, "healthy") for name in checked)])
+    services = ["nats", "follower", *CONTROL_PLANE, "agent", "agent", "agent"]
+    assert health == sorted((name, "healthy") for name in services)
     assert sorted(nodes) == ["node-1", "node-2", "node-3"]
     assert {(n.cpus, n.memory_bytes) for n in nodes.values()} == {(AGENT_CPUS, AGENT_MEMORY)}
 
@@ -116,10 +117,10 @@ def test_a_job_brings_its_files_and_its_results_come_back(stack):
     assert Path(stack.folder, results, "total").read_text() == "12"
 
 
-def test_the_dashboard_is_published(stack):
-    with httpx.Client(base_url=stack.dashboard, trust_env=False) as browser:
-        assert "<title>" in browser.get("/").raise_for_status().text
-        eventually(lambda: "volery_nodes" in browser.get("/metrics").text, every_s=0.5)
+def test_the_dashboard_logs_the_host_in_and_has_metrics(stack):
+    assert nodes_on_the_page(stack.volery("dashboard")) == sorted(stack.await_nodes(3))
+    with httpx.Client(base_url=stack.dashboard, trust_env=False, timeout=60) as scraper:
+        eventually(lambda: "volery_nodes{" in scraper.get("/metrics").text, every_s=0.5)
 
 
 def test_a_job_finishes_elsewhere_when_its_agents_container_is_killed(stack):

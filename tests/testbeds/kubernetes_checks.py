@@ -6,11 +6,11 @@ import json
 import shutil
 import socket
 import subprocess
-import urllib.request
 from pathlib import Path
 
 import pytest
 
+from tests.containers.browser import nodes_on_the_page
 from tests.testbeds.kubernetes_release import CHART, Release, run, until
 from volery_services.bus.server import find_program
 
@@ -84,6 +84,12 @@ def add_user(release, name):
     release.volery("connect", "-", home=name, stdin=release.volery("user", "add", name))
 
 
+def attempt(action, *arguments, **options):
+    """What it returns, or None if its command failed."""
+    with contextlib.suppress(AssertionError):
+        return action(*arguments, **options)
+
+
 def next_chart(folder):
     """The chart's next version, with the control plane's image under that version's tag."""
     image = run("ctr", "--namespace=k8s.io", "images", "list", "--quiet", "name~=/volery:test")
@@ -111,6 +117,9 @@ def test_nothing_is_lost_with_pods_or_in_an_upgrade(tmp_path):
         assert jobs.finish(moved) == [f"start {lost}", f"start {refuge}", f"end {refuge}"]
         assert jobs.finish(queued) == [f"start {refuge}", f"end {refuge}"]
 
+        # This one has the shortest grace there is.
+        young = jobs.submit()
+        assert jobs.node_of(young) == refuge
         before, kept = processes(release.pods()), secrets(release)
         upgrade = {"image": {"tag": ""}, "settings": {"keep_jobs_count": 2_000_000}}
         release.deploy(upgrade, next_chart(tmp_path))
@@ -121,9 +130,10 @@ def test_nothing_is_lost_with_pods_or_in_an_upgrade(tmp_path):
 
         release.connect()
         assert jobs.finish(steady) == [f"start {home}", f"end {home}"]
+        assert jobs.finish(young) == [f"start {refuge}", f"end {refuge}"]
         assert release.volery("logs", "1") == "first\n"
         assert release.volery("run", "--", "echo", "last", home="alice") == "last\n"
-        assert [job["state"] for job in release.query("jobs")] == ["completed"] * 5
+        assert [job["state"] for job in release.query("jobs")] == ["completed"] * 6
 
 
 def test_a_release_from_install_to_reinstall(tmp_path):
@@ -133,10 +143,9 @@ def test_a_release_from_install_to_reinstall(tmp_path):
         release.deploy({"agent": {"resources": limits, "sharedMemory": "96Mi", **DATA}})
         assert "http://localhost:4780" in release.connect()
         assert "Volery ran a job" in release.helm("test", "volery", "--logs")
-        with urllib.request.urlopen("http://localhost:4780") as page:
-            assert b"Volery" in page.read()
 
         [node] = release.query("nodes")
+        assert nodes_on_the_page(release.volery("dashboard")) == [node["name"]]
         assert ([node["name"]], node["host"]) == (list(release.pods("agent")), HOST)
         assert node["cpus"] == 1.5
         assert 500 << 20 < node["memory_bytes"] <= 700 << 20
@@ -198,9 +207,9 @@ def test_three_servers_and_a_root_daemon_set_with_gpus(tmp_path):
         add_user(release, "alice")
         accounts = {release.volery("run", "--", "id", "-u", home=h) for h in ("admin", "alice")}
         assert len(accounts - {"0\n"}) == 2
-        for attempt in ("cat /etc/volery/agent.json", "touch /var/lib/volery/volery.toml"):
+        for forbidden in ("cat /etc/volery/agent.json", "touch /var/lib/volery/volery.toml"):
             with pytest.raises(AssertionError, match="Permission denied"):
-                release.volery("run", "--", *attempt.split())
+                release.volery("run", "--", *forbidden.split())
         assert (
             release.volery("run", "--gpus=2", "--", "printenv", "CUDA_VISIBLE_DEVICES") == "0,1\n"
         )
@@ -208,12 +217,61 @@ def test_three_servers_and_a_root_daemon_set_with_gpus(tmp_path):
         job = jobs.submit("--grace=5m", "--cpus=0.5")
         node = jobs.node_of(job)
         for server in release.pods("nats"):
+            if server.endswith("-1"):
+                release.kubectl("delete", "pvc", f"home-{server}", "--wait=false")
             release.kubectl("delete", "pod", server, "--grace-period=1")
-            release.kubectl("wait", "--for=create", "pod", server)
+            release.kubectl("wait", "--for=create", "pod", server, "--timeout=4m")
             release.kubectl("wait", "--for=condition=Ready", "pod", server, "--timeout=4m")
         release.connect()
         assert jobs.finish(job) == [f"start {node}", f"end {node}"]
         assert release.volery("run", "--", "echo", "hi", home="alice") == "hi\n"
+
+
+def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):
+    with Release(tmp_path, "restored") as release:
+        release.deploy({})
+        release.connect()
+        add_user(release, "alice")
+        release.volery("run", "--", "true", home="alice")
+        kubectl, backup = "kubectl --namespace restored", tmp_path / "backup"
+        save = "sh -c 'volery backup /tmp/backup && cat /tmp/backup'"
+        run("sh", "-c", f"{kubectl} exec deployment/volery-store -- {save} >{backup}")
+
+        release.helm("uninstall", "volery", "--wait", "--cascade=foreground")
+        release.kubectl("delete", "pvc", "--all")
+        release.deploy({"nats": {"replicas": 3}})
+        release.kubectl("scale", "deployment/volery-scheduler", "--replicas=0")
+        until(lambda: not release.pods("scheduler"))
+        load = "volery restore --replace /dev/stdin"
+        run("sh", "-c", f"{kubectl} exec -i deployment/volery-store -- {load} <{backup}")
+        release.kubectl("scale", "deployment/volery-scheduler", "--replicas=1")
+        release.kubectl("rollout", "status", "deployment/volery-scheduler")
+
+        release.connect()
+        assert release.query("status", "1")["user"] == "alice"
+        assert until(lambda: attempt(release.volery, "run", "--", "hostname", home="alice"))
+
+
+def test_a_wrong_tag_is_mended_and_secrets_are_replaced_under_running_pods(tmp_path):
+    with Release(tmp_path, "renewed") as release:
+        release.helm("install", "volery", CHART, *release.flags({"image": {"tag": "typo"}}))
+        until(lambda: release.pods("agent"))
+        release.kubectl("delete", "statefulset", "volery-nats")
+        release.deploy({})
+        release.connect()
+        add_user(release, "alice")
+        until(lambda: len(release.pods()) == 7)
+        before, old = processes(release.pods()), secrets(release)
+
+        renewed = [f"volery-{name}" for name in ("admin", "agent", "service", "tls")]
+        release.kubectl("delete", "secrets", *renewed)
+        release.deploy({})
+
+        assert sorted(name for name, new in secrets(release).items() if new != old[name]) == renewed
+        until(lambda: not attempt(release.volery, "nodes"))
+        until(lambda: attempt(release.connect))
+        assert until(lambda: attempt(release.volery, "run", "--", "hostname", home="alice"))
+        assert processes(release.pods()) == before
 
 
 def make_secret(release, host, subject):

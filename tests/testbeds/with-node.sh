@@ -1,7 +1,7 @@
 #!/bin/bash
 # sandbox.sh with-kube.sh with-node.sh IMAGES.tar CMD...: run CMD with one real Kubernetes node.
 #
-# That is containerd, kubelet, kube-proxy, CoreDNS and eight volumes to claim. IMAGES.tar must hold
+# That is containerd, kubelet, kube-proxy, CoreDNS and volumes to claim. IMAGES.tar must hold
 # stand-in/pause:test. Nothing lowers an OOM score or raises a limit, which root in a container may not.
 set -euo pipefail
 
@@ -41,6 +41,7 @@ authorization: {mode: AlwaysAllow}
 clusterDNS: [10.88.0.1]
 clusterDomain: cluster.local
 oomScoreAdj: 0
+syncFrequency: 10s
 maxOpenFiles: $(ulimit -Hn)
 imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 100Mi}
@@ -65,7 +66,7 @@ kube-proxy --kubeconfig "$KUBECONFIG" --cluster-cidr 10.89.0.0/24 --oom-score-ad
     --conntrack-max-per-core 0 >"$kube/proxy.log" 2>&1 &
 coredns -conf "$kube/Corefile" >"$kube/coredns.log" 2>&1 &
 
-for volume in volume-{1..8}; do
+for volume in volume-{1..32}; do
     mkdir -m 777 "$kube/$volume"  # Kubernetes applies no fsGroup to a host path.
     cat <<END
 ---

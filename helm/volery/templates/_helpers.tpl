@@ -171,8 +171,12 @@ securityContext:
 {{- end -}}
 
 {{- define "volery.probes" -}}
-startupProbe: {httpGet: {path: /healthz, port: 4790}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+{{ include "volery.liveness" . }}
 readinessProbe: {httpGet: {path: /readyz, port: 4790}, periodSeconds: 3, timeoutSeconds: 5}
+{{- end -}}
+
+{{- define "volery.liveness" -}}
+startupProbe: {httpGet: {path: /healthz, port: 4790}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
 livenessProbe: {httpGet: {path: /healthz, port: 4790}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
 {{- end -}}
 

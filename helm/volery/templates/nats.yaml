@@ -62,6 +62,8 @@ spec:
         # It rewrites the server's configuration when users, credentials or the certificate change.
         - name: follower
           {{- include "volery.beside-nats" $sidecar | nindent 10 }}
+          {{- /* No readiness: its trouble must not take the server out of the Service. */}}
+          {{- include "volery.liveness" . | nindent 10 }}
           command: [sh, -c, {{ printf "exec volery follow --server %s" $number | quote }}]
       volumes:
         {{- include "volery.volumes" $part | nindent 8 }}
