@@ -9,9 +9,6 @@ from volery.spec import Name, Priority
 from volery.units import Bytes
 from volery.wire import Message, Request
 
-RESERVED_PREFIX = "volery-"
-"""Of the names under which services and agents log in."""
-
 Kind = Literal["user", "node"]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 PasswordHash = Annotated[str, Field(pattern=r"^\$2[ab]\$04\$[./A-Za-z0-9]{53}$")]

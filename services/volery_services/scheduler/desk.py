@@ -9,13 +9,15 @@ from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
 from volery.protocol import Checkup, Commit, Join, Report, Verdicts
-from volery.runtime import census
+from volery.runtime import census, clock
+from volery.runtime.custody import ForUser
 from volery.runtime.fairness import Seats, Throttle, sender_of
-from volery.wire import Problem, decode, encode, encode_error
-from volery_services.scheduler import checkpoints, membership
+from volery.wire import decode, encode, encode_error
+from volery_services.scheduler import checkpoints, membership, privacy
 from volery_services.scheduler.census import CensusTaker
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.custody import QUESTIONS
+from volery_services.scheduler.inbox import Lines
 from volery_services.scheduler.rights import Later
 from volery_services.scheduler.verbs import VERBS
 from volery_services.scheduler.waiters import Waiters
@@ -30,15 +32,21 @@ SUBJECTS = (
     subjects.from_any_node(Checkup.kind),
     subjects.internal(Verdicts.kind),
     subjects.internal(census.TOPIC),
-    *map(subjects.internal, QUESTIONS),
+    *(
+        subjects.internal(f"{topic}.*" if issubclass(question.request, ForUser) else topic)
+        for topic, question in QUESTIONS.items()
+    ),
 )
+
+_COMPLAINTS_PER_S = 10
 
 
 class Desk:
     def __init__(self, scheduler: Scheduler) -> None:
         self.census = CensusTaker(scheduler)
+        self.owed = Lines[tuple[Msg, Later]](clock.now)
+        """The replies that have yet to be worked out."""
         self._scheduler = scheduler
-        self._owed: list[tuple[Msg, Later]] = []
         self._refused: list[tuple[str, bytes]] = []
         self._waiters: Waiters[tuple[Msg, Later]] = Waiters()
         self._seats = Seats(limits.OPEN_POLLS, "`wait` requests open")
@@ -53,21 +61,34 @@ class Desk:
 
     def replies(self, events: list[Event]) -> list[tuple[str, bytes]]:
         """Subjects and payloads, to be sent once the batch that has these events is stored."""
-        owed, self._owed = self._owed, []
         woken = self._waiters.take_overdue(self._scheduler.ledger.now)
         for event in events:
             if isinstance(event, JobEvent) and event.state.ended:
                 woken += self._waiters.take_for(event.id)
-        for message, _ in woken:
+        for message, reply in woken:
             self._seats.leave(subjects.user_of(message.subject), _seats_for(message))
+            self._owe(message, reply)
         replies = []
-        for message, reply in owed + woken:
+        for message, reply in self.owed.round():
             try:
                 replies.append((message.reply, encode(reply())))
             except VoleryError as error:
                 self._refuse(message, error)
         refused, self._refused = self._refused, []
         return replies + refused
+
+    def refusal(self, message: Msg, error: VoleryError) -> tuple[str, bytes] | None:
+        """Where to send what. Events and the log are everyone's, so a flood gets few of either."""
+        if message.reply:
+            return message.reply, encode_error(error)
+        subject, now = message.subject, self._scheduler.ledger.now
+        if not self._complaints.admits(sender_of(subject), _COMPLAINTS_PER_S, now):
+            return None
+        if subjects.kind_of(subject) != "submit":
+            log.warning("dropped a message", subject=subject, cause=error.message)
+            return None
+        event = RefusalEvent(at=now, user=subjects.user_of(subject), error=privacy.problem(error))
+        return event.subject, encode(event)
 
     def _route(self, message: Msg) -> None:
         scheduler, subject, payload = self._scheduler, message.subject, message.data
@@ -81,19 +102,16 @@ class Desk:
             case [_, "node", _, Commit.kind] if message.reply:
                 node, request = subjects.node_of(subject), decode(Commit, payload)
                 committed = checkpoints.commit(scheduler.ledger, node, request)
-                self._owed.append((message, lambda: committed))
+                self._owe(message, lambda: committed)
             case [_, "node", _, Checkup.kind] if message.reply:
-                node = _node_of(subject)
-                self._owed.append((message, partial(membership.checkup, scheduler.ledger, node)))
+                self._owe(message, partial(membership.checkup, scheduler.ledger, _node_of(subject)))
             case [_, "internal", Verdicts.kind]:
                 scheduler.on_verdicts(decode(Verdicts, payload))
             case [_, "internal", census.TOPIC]:
-                self._owed.append((message, self.census.take))
-            case [_, "internal", topic]:
+                self._owe(message, self.census.take)
+            case [_, "internal", topic, *_]:
                 model, answer = QUESTIONS[topic]
-                self._owed.append(
-                    (message, partial(answer, scheduler.state, decode(model, payload)))
-                )
+                self._owe(message, partial(answer, scheduler.state, decode(model, payload)))
 
     def _on_request(self, message: Msg, user: str, verb: str) -> None:
         if verb != "graph":  # The bus bounds a graph, and each of its jobs is checked alone.
@@ -107,27 +125,14 @@ class Desk:
             until = self._scheduler.ledger.now + request.wait_s
             self._waiters.add(request.id, (message, reply), until)
         else:
-            self._owed.append((message, reply))
+            self._owe(message, reply)
+
+    def _owe(self, message: Msg, reply: Later) -> None:
+        self.owed.put(sender_of(message.subject), (message, reply))
 
     def _refuse(self, message: Msg, error: VoleryError) -> None:
-        if answer := refusal(message, error, self._scheduler.ledger.now):
+        if answer := self.refusal(message, error):
             self._refused.append(answer)
-        elif self._complaints.admits(sender_of(message.subject), 1, self._scheduler.ledger.now):
-            log.warning("dropped a message", subject=message.subject, cause=error.message)
-
-
-def refusal(message: Msg, error: VoleryError, now: float) -> tuple[str, bytes] | None:
-    """Where to send what, if the sender can be told at all."""
-    if message.reply:
-        return message.reply, encode_error(error)
-    if subjects.kind_of(message.subject) != "submit":
-        return None
-    # Everyone hears events, and the fault may lie in a variable, whose name the message gives.
-    start, in_env, _ = error.message.partition("env.")
-    cause = f"{start}env: a variable's name or value is not allowed" if in_env else start
-    problem = Problem(code=error.code, message=cause)
-    event = RefusalEvent(at=now, user=subjects.user_of(message.subject), error=problem)
-    return event.subject, encode(event)
 
 
 def _seats_for(wait: Msg) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from volery import directory, limits
+from volery import directory, limits, subjects
 from volery.directory import Kind, Limits, Member
 from volery.errors import VoleryError
 from volery.runtime.roll import Login, ReadRoll, Roll
@@ -20,8 +20,8 @@ _LOGINS_PER_PAGE = 500
 
 def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     state, name = ledger.state, request.name
-    if name.startswith(directory.RESERVED_PREFIX):
-        raise VoleryError("invalid", f"name: {directory.RESERVED_PREFIX}... is kept for services")
+    if name.startswith(subjects.RESERVED_LOGINS):
+        raise VoleryError("invalid", f"name: {subjects.RESERVED_LOGINS}... is kept for services")
     _spare_the_first_admin(state, name)
     if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
         return known

@@ -4,7 +4,9 @@ Names and reasons are made from commands, files, labels and lines. Each view nam
 so a field that is added later stays private until it is listed here.
 """
 
+from volery.errors import VoleryError
 from volery.status import AttemptStatus, Explanation, JobAhead, JobStatus
+from volery.wire import Problem
 from volery_services.scheduler.directory import Caller
 from volery_services.scheduler.jobs import Job
 
@@ -33,6 +35,13 @@ def job(caller: Caller, status: JobStatus) -> JobStatus:
 
 def attempt(status: AttemptStatus) -> AttemptStatus:
     return AttemptStatus(reason="", **{field: getattr(status, field) for field in _OF_AN_ATTEMPT})
+
+
+def problem(error: VoleryError) -> Problem:
+    """A refusal as everyone may hear it. The fault may lie in a variable, which it would name."""
+    start, in_env, _ = error.message.partition("env.")
+    cause = f"{start}env: a variable's name or value is not allowed" if in_env else start
+    return Problem(code=error.code, message=cause)
 
 
 def explanation(caller: Caller, own: Explanation) -> Explanation:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -31,6 +32,7 @@ from volery_services.scheduler.state import Head
 log = structlog.get_logger()
 
 _MESSAGES_PER_BATCH = 2_000
+_BREATH_S = 0.001
 
 
 class Term:
@@ -45,7 +47,7 @@ class Term:
         self._clock_offset = max(time.time(), journal.state.head.at) - clock.now()
         self._scheduler = Scheduler(journal.state, rules, _new_token, seen, self._now())
         self._desk = desk.Desk(self._scheduler)
-        self._inbox: Inbox[Msg] = Inbox()
+        self._inbox = Inbox[Msg](clock.now)
         self._throttle = Throttle()
         self._wake = asyncio.Event()
         if self._scheduler.was_set_back:
@@ -73,14 +75,16 @@ class Term:
                 await self._publish(outbox)
                 if self._journal.wants_snapshot:
                     await self._journal.compact()
-                if not (self._inbox or outbox.has_more):
+                if not (self._inbox or self._desk.owed or outbox.has_more):
                     await self._rest()
+                elif not outbox.batch:  # Nothing has been waited for, so nothing has been read.
+                    await asyncio.sleep(_BREATH_S)
 
     async def _receive(self, message: Msg) -> None:
         try:
             self._let_in(message)
         except VoleryError as error:
-            if self._leadership.holds and (refusal := desk.refusal(message, error, self._now())):
+            if self._leadership.holds and (refusal := self._desk.refusal(message, error)):
                 await self._send(*refusal)
         else:
             self._wake.set()
@@ -89,7 +93,7 @@ class Term:
         """Before it is decoded, so that a refusal costs little."""
         if (trouble := self._journal.trouble) and message.reply:
             raise VoleryError("unavailable", f"the scheduler cannot take requests: {trouble}")
-        if (subject := message.subject).startswith("volery.api."):
+        if subjects.is_from_a_user(subject := message.subject):
             user, directory = subjects.user_of(subject), self._scheduler.state.head.directory
             self._throttle.check(user, directory.rate_of(user), clock.now())
         self._inbox.put(sender_of(subject), message, len(message.data))
@@ -100,10 +104,9 @@ class Term:
         if self._election != self._leadership.term:
             self._election = self._leadership.term
             self._scheduler.reassert()
-        for _ in range(_MESSAGES_PER_BATCH):
-            if not self._inbox:
-                break
-            self._desk.take(self._inbox.take())
+        waiting = self._inbox.round(passed_over=self._desk.owed)
+        for message in itertools.islice(waiting, _MESSAGES_PER_BATCH):
+            self._desk.take(message)
         return self._scheduler.flush()
 
     async def _publish(self, outbox: Outbox) -> None:

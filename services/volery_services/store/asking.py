@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
-from volery import subjects
 from volery.bus import Bus
 from volery.runtime.custody import Question
 from volery.wire import M
@@ -17,7 +16,7 @@ _ANSWER_S = 1.0
 async def ask_scheduler(
     bus: Bus, question: Question, reply: type[M], timeout_s: float = _ANSWER_S
 ) -> M:
-    return await bus.request(subjects.internal(question.topic), question, reply, timeout_s)
+    return await bus.request(question.subject, question, reply, timeout_s)
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

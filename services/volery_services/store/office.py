@@ -65,7 +65,8 @@ class Office:
         for verb, model, handle, callers in verbs:
             for subject_of in callers:
                 answer = partial(self._answer, model, handle)
-                yield answering_bytes(self._bus, subject_of(verb), answer)
+                doorman = self._doorman if subject_of is user else None
+                yield answering_bytes(self._bus, subject_of(verb), answer, doorman=doorman)
 
     async def _answer(
         self, model: type[Request] | None, handle: _Handler, subject: str, payload: bytes
@@ -73,8 +74,6 @@ class Office:
         """Silent unless it leads, since a quick refusal would beat the leader's answer."""
         if not self._vault.leads:
             return None
-        if _is_from_a_user(subject):
-            self._doorman.admit(subjects.user_of(subject))
         if not self._vault.is_open.is_set():
             try:
                 await asyncio.wait_for(self._vault.is_open.wait(), _OPENING_S)
@@ -197,7 +196,7 @@ class Office:
         return holding
 
     async def _party(self, subject: str, request: ForRank) -> Party:
-        if _is_from_a_user(subject):
+        if subjects.is_from_a_user(subject):
             return AsUser(user := subjects.user_of(subject), self._doorman.is_admin(user))
         return await self._node(subject, request)
 
@@ -212,10 +211,6 @@ class Office:
         party = AsRank(await ask_scheduler(self._bus, question, custody.Grant), key[1])
         self._grants[key] = party, clock.now()
         return party
-
-
-def _is_from_a_user(subject: str) -> bool:
-    return subject.startswith("volery.api.")
 
 
 def _check(data: bytes, digest: str, size: int) -> None:

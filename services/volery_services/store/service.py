@@ -10,7 +10,7 @@ from pathlib import Path
 from volery import api, limits, subjects
 from volery.bus import Bus
 from volery.protocol import OutputChunk
-from volery.runtime import directory, vitals
+from volery.runtime import vitals
 from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
@@ -27,14 +27,13 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
     """`disk` is where the bus keeps its streams, if it is on this machine."""
     output = Output(bus, output_bytes, keep_output_s)
     await output.open()
-    doorman = Doorman(bus)
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
     async with (
         await Bus.connect(bus.credential, "store-files") as bulk,
         Leadership.campaign(bus, "store") as leadership,
+        Doorman.on_duty(bus) as doorman,
         asyncio.TaskGroup() as group,
     ):
-        group.create_task(directory.follow(bus, doorman.use))
         while True:
             await leadership.until(holds=True)
             files = group.create_task(_serve_files(bulk, leadership, doorman, terms, disk))
@@ -52,12 +51,12 @@ async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorma
         return api.Done()
 
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
-        doorman.admit(user := subjects.user_of(subject))
-        return await Pager(bus, output, user, request).read()
+        return await Pager(bus, output, subjects.user_of(subject), request).read()
 
+    readers = subjects.api("*", "logs")
     async with (
         answering(bus, subjects.from_any_node("output"), OutputChunk, put),
-        answering(bus, subjects.api("*", "logs"), api.ReadLogs, logs, limits.OPEN_LOGS),
+        answering(bus, readers, api.ReadLogs, logs, doorman=doorman, most=limits.OPEN_LOGS),
     ):
         await leadership.until(holds=False)
 

@@ -5,13 +5,14 @@ import contextlib
 import hmac
 import time
 from collections.abc import Callable
+from functools import partial
 
 import structlog
 
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.runtime import clock, directory, vitals
+from volery.runtime import clock, vitals
 from volery.runtime.doorman import Doorman
 from volery.runtime.fairness import Seats, sender_of
 from volery.runtime.leadership import Leadership
@@ -43,15 +44,18 @@ async def run(bus: Bus) -> None:
             bus, await stack.enter_async_context(Leadership.campaign(bus, "topology"))
         )
         group = await stack.enter_async_context(asyncio.TaskGroup())
-        group.create_task(directory.follow(bus, service.doorman.use))
         vetting = Vetting(bus, group, service.hear)
         reports = subjects.from_any_node(messages.REPORT)
         await stack.enter_async_context(listening(bus, reports, Report, vetting.hear))
-        for subject in messages.PAGES, subjects.api("*", "topology"):
-            await stack.enter_async_context(answering(bus, subject, PageRequest, service.page))
+        await stack.enter_async_context(answering(bus, messages.PAGES, PageRequest, service.page))
+        doorman = await stack.enter_async_context(Doorman.on_duty(bus))
+        for_users = partial(answering, bus, doorman=doorman)
+        await stack.enter_async_context(
+            for_users(subjects.api("*", "topology"), PageRequest, service.page)
+        )
         for verb, (request, _) in queries.VERBS.items():
             subject = subjects.api("*", verb)
-            await stack.enter_async_context(answering(bus, subject, request, service.query))
+            await stack.enter_async_context(for_users(subject, request, service.query))
         reaches = subjects.from_any_node(messages.REACH)
         await stack.enter_async_context(answering(bus, reaches, Request, service.reach))
         while True:
@@ -73,7 +77,6 @@ class _Service:
         self._pages: dict[int, list[Page]] = {}
         self._search_turn = asyncio.Lock()
         self._searches = Seats(_WAITING_SEARCHES, "topology queries waiting")
-        self.doorman = Doorman(bus)
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:
@@ -112,11 +115,9 @@ class _Service:
         elif (plan := self._memory.plans.get(node)) and plan.digest != report.plan:
             await self._bus.publish(subjects.to_agent(node, messages.PROBE_PLAN), plan)
 
-    async def page(self, subject: str, request: PageRequest) -> Page | None:
+    async def page(self, _: str, request: PageRequest) -> Page | None:
         if self._topology is None:
             return None
-        if subject != messages.PAGES:
-            self.doorman.admit(subjects.user_of(subject))
         version = self._topology.version if request.version is None else request.version
         if (pages := self._pages.get(version)) is None:
             raise VoleryError("conflict", f"version {version} is not kept; start again without one")
@@ -127,7 +128,6 @@ class _Service:
     async def query(self, subject: str, request: Request) -> Message | None:
         if (topology := self._topology) is None:
             return None
-        self.doorman.admit(subjects.user_of(subject))
         _, answer = queries.VERBS[verb := subjects.kind_of(subject)]
         if verb in ("distance", "distances"):
             return answer(topology, request)

@@ -56,8 +56,7 @@ class Vetting:
     async def _ask(self, node: str, host: str) -> bool:
         question, earlier = VouchForHost(node=node, host=host), self._verdicts.get(node)
         try:
-            subject = subjects.internal(question.topic)
-            await self._bus.request(subject, question, api.Done, _ANSWER_S)
+            await self._bus.request(question.subject, question, api.Done, _ANSWER_S)
         except VoleryError as error:
             if error.code != "denied":
                 return earlier is None or earlier.host == host

@@ -1,10 +1,8 @@
-"""What the store asks the scheduler: who may read what, and what is still needed.
-
-A question's `topic` is the last token of its internal subject.
-"""
+"""What the store asks the scheduler: who may read what, and what is still needed."""
 
 from typing import ClassVar, NamedTuple
 
+from volery import subjects
 from volery.files.messages import Kind, Parent
 from volery.wire import Message
 
@@ -12,12 +10,25 @@ from volery.wire import Message
 class Question(Message):
     topic: ClassVar[str]
 
+    @property
+    def subject(self) -> str:
+        return subjects.internal(self.topic)
 
-class Locate(Question):
+
+class ForUser(Question):
+    """Its subject names the user, so that it waits in a line of theirs and delays nobody else."""
+
+    user: str
+
+    @property
+    def subject(self) -> str:
+        return subjects.internal(f"{self.topic}.{self.user}")
+
+
+class Locate(ForUser):
     """Where a job's output is, from task `task` on."""
 
     topic = "locate"
-    user: str
     job: int
     task: int
     only_this_task: bool
@@ -69,9 +80,8 @@ class Grant(Message):
     parents: list[Parent]
 
 
-class FindResults(Question):
+class FindResults(ForUser):
     topic = "results"
-    user: str
     job: int
     task: int
     only_this_task: bool

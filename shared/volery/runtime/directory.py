@@ -47,7 +47,7 @@ async def follow(bus: Bus, use: Callable[[Roll], None]) -> NoReturn:
 async def _fetch(bus: Bus, known: str | None) -> Roll:
     async def page(start: int) -> Roll:
         question = ReadRoll(known=known, start=start)
-        return await bus.request(subjects.internal(question.topic), question, Roll, _ANSWER_S)
+        return await bus.request(question.subject, question, Roll, _ANSWER_S)
 
     roll = await page(0)
     while roll.next_start is not None:

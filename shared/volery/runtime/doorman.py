@@ -1,31 +1,50 @@
-"""For a service that answers users but does not keep the directory."""
+"""Lets users' requests in, for a service that does not keep the directory."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+from weakref import WeakValueDictionary
 
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.runtime import clock
+from volery.runtime import clock, directory
 from volery.runtime.fairness import Throttle
 from volery.runtime.roll import Roll
 
 
 class Doorman:
-    """Give `use` to `directory.follow`. Until a scheduler answers, nobody is held back."""
+    """Until a scheduler has answered, it knows of no limit and of no admin but the first."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._roll = Roll(version="", logins=[])
         self._revoked: set[str] = set()
         self._throttle = Throttle()
+        self._turnstiles = WeakValueDictionary[str, asyncio.Lock]()
 
-    def use(self, roll: Roll) -> None:
-        users = (login for login in roll.logins if login.kind == "user")
-        self._revoked = {user.name for user in users if user.password_hash is None}
-        self._roll = roll.model_copy(update={"logins": []})
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def on_duty(cls, bus: Bus) -> AsyncIterator[Self]:
+        doorman = cls(bus)
+        async with asyncio.TaskGroup() as group:
+            following = group.create_task(directory.follow(bus, doorman._learn))
+            yield doorman
+            following.cancel()
 
-    def admit(self, user: str) -> None:
-        """Count one request, or raise."""
+    async def admit(self, user: str) -> None:
+        """Count one request and wait for its turn, or raise."""
         if user in self._revoked and user != self._bus.credential.admin:
             raise VoleryError("denied", f"user {user} has been revoked")
         self._throttle.check(user, self._roll.rates.get(user, self._roll.default_rate), clock.now())
+        # One for each user in each turn of the loop, so that others' requests are read meanwhile.
+        async with self._turnstiles.setdefault(user, asyncio.Lock()):
+            await asyncio.sleep(0)
 
     def is_admin(self, user: str) -> bool:
         return user == self._bus.credential.admin or user in self._roll.admins
+
+    def _learn(self, roll: Roll) -> None:
+        users = (login for login in roll.logins if login.kind == "user")
+        self._revoked = {user.name for user in users if user.password_hash is None}
+        self._roll = roll.model_copy(update={"logins": []})

@@ -9,7 +9,7 @@ _SENDERS_KEPT = 100_000
 
 
 def sender_of(subject: str) -> str:
-    """The start of a user's or a node's subject. Among services, each topic is a sender."""
+    """The start of a user's or a node's subject. Among services, each subject is a sender."""
     return subject if subject.startswith("volery.internal.") else subject.rpartition(".")[0]
 
 

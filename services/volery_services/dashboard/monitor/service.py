@@ -10,6 +10,7 @@ from volery import subjects
 from volery.bus import Bus
 from volery.overview import Alerts, AskOverview, ListAlerts, Overview
 from volery.runtime import clock, vitals
+from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import answering, listening
 from volery_services.dashboard.monitor import metrics
@@ -37,8 +38,11 @@ class Monitor:
         bus = self._bus
         async with (
             listening(bus, _ANNOUNCED, Alerts, self._on_announced),
-            answering(bus, subjects.api("*", "overview"), AskOverview, self._overview),
-            answering(bus, subjects.api("*", "alerts"), ListAlerts, self._alerts),
+            Doorman.on_duty(bus) as door,
+            answering(
+                bus, subjects.api("*", "overview"), AskOverview, self._overview, doorman=door
+            ),
+            answering(bus, subjects.api("*", "alerts"), ListAlerts, self._alerts, doorman=door),
             asyncio.TaskGroup() as group,
         ):
             group.create_task(self._sources.run())

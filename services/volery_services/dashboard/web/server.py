@@ -14,6 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from volery import subjects
 from volery.bus import Bus
 from volery.home import Credential
+from volery.runtime.doorman import Doorman
 from volery.runtime.requests import answering
 from volery_services.dashboard.web.gateway import application
 from volery_services.dashboard.web.lines import Lines
@@ -38,7 +39,8 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
     sessions = Sessions(Lines(credential_of))
     server = _Server(_config(application(sessions, url, routes)))
     async with (
-        answering(bus, subjects.api("*", LINK), AskLink, link),
+        Doorman.on_duty(bus) as doorman,
+        answering(bus, subjects.api("*", LINK), AskLink, link, doorman=doorman),
         asyncio.TaskGroup() as tasks,
     ):
         tasks.create_task(sessions.keep_tidy())
