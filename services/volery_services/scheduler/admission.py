@@ -83,9 +83,8 @@ def check_limits(state: State, user: str, spec: JobSpec, new_jobs: int) -> None:
     queued, most = state.unfinished[user], allowed.queued_jobs
     if most is not None and new_jobs and queued + new_jobs > most:
         cause = f"{user} may have {most:,} job(s) queued or running, and has {queued:,}"
-        raise VoleryError("denied", cause)
-    if excess := allowances.excess(state, user, allowed, spec):
-        raise VoleryError("denied", f"it could never run: {excess}")
+        raise VoleryError("denied", cause + (f"; this adds {new_jobs:,}" if new_jobs > 1 else ""))
+    allowances.check(user, allowed, spec)
 
 
 def forget_old_jobs(ledger: Ledger) -> None:

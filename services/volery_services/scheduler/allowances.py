@@ -1,9 +1,10 @@
 """Holds each user's running tasks to the CPUs, memory and GPUs that the directory allows them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from volery.directory import Limits
+from volery.errors import VoleryError
 from volery.spec import JobSpec
 from volery_services.scheduler import facts, resources
 from volery_services.scheduler.jobs import Attempt, Job
@@ -17,10 +18,15 @@ def caps_in(limits: Limits) -> Amounts:
     return {kind: int(cap) for kind, cap in caps.items() if cap is not None}
 
 
-def excess(state: State, user: str, limits: Limits, spec: JobSpec) -> str | None:
-    """Why not even one task of this job could ever run."""
-    caps = caps_in(limits)
-    return _excess(user, caps, _width(state, spec)) if caps else None
+def check(user: str, limits: Limits, spec: JobSpec) -> None:
+    """Refuse a job of which not even one task could ever run, or that no limit would hold."""
+    if not (caps := caps_in(limits)):
+        return
+    if excess := _excess(user, caps, _times(resources.asked_by(spec), spec.rank_count)):
+        raise VoleryError("denied", f"it could never run: {excess}")
+    if MEMORY in caps and not (spec.memory or spec.exclusive):
+        cap = resources.describe(MEMORY, caps[MEMORY])
+        raise VoleryError("denied", f"memory: {user} may use {cap}, so each job must ask for some")
 
 
 class Allowances:
@@ -33,7 +39,7 @@ class Allowances:
         self._held: dict[str, dict[str, int]] = {}
         self._charges: dict[str, Amounts] = {}
         """By the token of the attempt, since a host may change under one that has all of it."""
-        self._widths: dict[Hashable, Amounts] = {}
+        self._kinds_of_host: list[Amounts] | None = None
         for job in state.jobs.values() if self.is_in_force else ():
             for attempt in job.running.values():
                 self._charge(job, attempt)
@@ -51,7 +57,7 @@ class Allowances:
             if charge := self._charges.pop(job.history[-1].token, None):
                 resources.add(self._held[job.user], charge, -1)
         elif isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
-            self._widths.clear()
+            self._kinds_of_host = None
 
     def caps_of(self, user: str) -> Amounts:
         return self._own.get(user, self._default)
@@ -81,11 +87,21 @@ class Allowances:
         return caps_in(directory.defaults), own
 
     def _width(self, job: Job) -> Amounts:
-        if not job.spec.exclusive:
-            return {kind: amount * job.spec.rank_count for kind, amount in job.asked.items()}
-        if job.needs not in self._widths:
-            self._widths[job.needs] = _width(self._state, job.spec)
-        return self._widths[job.needs]
+        """Of one task. Whole hosts are taken to be the smallest that would do, until placed."""
+        width = _times(job.asked, job.spec.rank_count)
+        if job.spec.exclusive:
+            suitable = [offer for offer in self._hosts() if not resources.lacking(offer, job.asked)]
+            for kind in (CPUS, MEMORY, GPUS):
+                smallest = min((offer.get(kind, 0) for offer in suitable), default=0)
+                width[kind] = max(width.get(kind, 0), smallest * (job.spec.nodes or 1))
+        return width
+
+    def _hosts(self) -> list[Amounts]:
+        """What hosts offer, each kind of host once."""
+        if self._kinds_of_host is None:
+            offers = (_offered(self._state, [host]) for host in self._state.hosts)
+            self._kinds_of_host = list({frozenset(o.items()): o for o in offers}.values())
+        return self._kinds_of_host
 
     def _charge(self, job: Job, attempt: Attempt) -> None:
         if self.caps_of(job.user):
@@ -95,17 +111,8 @@ class Allowances:
             resources.add(self._held.setdefault(job.user, {}), charge)
 
 
-def _width(state: State, spec: JobSpec) -> Amounts:
-    """Of one task. Whole hosts are taken to be the smallest that would do, until it has some."""
-    asked = resources.asked_by(spec)
-    width = {kind: amount * spec.rank_count for kind, amount in asked.items()}
-    if spec.exclusive:
-        hosts = (_offered(state, [host]) for host in state.hosts)
-        suitable = [offer for offer in hosts if not resources.lacking(offer, asked)]
-        for kind in (CPUS, MEMORY, GPUS):
-            smallest = min((offer.get(kind, 0) for offer in suitable), default=0)
-            width[kind] = max(width.get(kind, 0), smallest * (spec.nodes or 1))
-    return width
+def _times(asked: Amounts, ranks: int) -> dict[str, int]:
+    return {kind: amount * ranks for kind, amount in asked.items()}
 
 
 def _offered(state: State, hosts: Iterable[str]) -> Amounts:

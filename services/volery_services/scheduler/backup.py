@@ -1,13 +1,17 @@
 """Saving the scheduler's state to a file, and putting it back."""
 
 import asyncio
+import secrets
+from functools import partial
 
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime.election import TAKEOVER_S
 from volery.runtime.leadership import Leadership
-from volery_services.scheduler import snapshot
+from volery_services.scheduler import enrolment, snapshot
+from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.log import Log
+from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.state import State
 
 _JETSTREAM_S = 30
@@ -42,6 +46,8 @@ async def restore(bus: Bus, state: State, *, replace: bool) -> None:
         if (present := len(journal.state.jobs)) and not replace:
             raise VoleryError("conflict", f"the log holds {present} job(s); --replace drops them")
         state.head.last_job = max(state.head.last_job, journal.state.head.last_job)
+        ledger = Ledger(state, Rules(), partial(secrets.token_hex, 8))
+        enrolment.carry_over(ledger, journal.state.head.directory)
         await journal.replace(state)
 
 

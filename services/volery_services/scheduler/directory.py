@@ -51,11 +51,10 @@ class Directory:
 
     def caller(self, name: str) -> Caller:
         """The bus shuts a revoked user out too, but a moment later."""
-        if name == self.first_admin or not (entry := self.users.get(name)):
-            return Caller(name, name == self.first_admin)
-        if entry.member.revoked_at is not None:
+        if self.has_revoked("user", name):
             raise VoleryError("denied", f"user {name} has been revoked")
-        return Caller(name, entry.member.admin)
+        entry = self.users.get(name)
+        return Caller(name, name == self.first_admin or bool(entry and entry.member.admin))
 
     def account_of(self, user: str) -> str | None:
         return entry.member.account if (entry := self.users.get(user)) else None
@@ -78,5 +77,7 @@ class Directory:
         return own or self.defaults.requests_per_s
 
     def has_revoked(self, kind: Kind, name: str) -> bool:
+        if kind == "user" and name == self.first_admin:
+            return False
         entry = self.of_kind(kind).get(name)
         return entry is not None and entry.member.revoked_at is not None

@@ -32,6 +32,8 @@ class _Channel:
     heard: int = 0
     briefed: set[int] = field(default_factory=set)
     """The jobs that the node had ranks of at `version`, and so has the brief of."""
+    briefed_under: int = 0
+    """The directory's version then. A brief says whose account its job runs as."""
     welcome: Welcome | None = None
     """The welcome to this epoch, until the agent shows that it has it."""
 
@@ -122,9 +124,11 @@ class Dispatch:
             heard=channel.heard,
         )
         jobs = {attempt.job for attempt, _ in placed.values()}
-        for job_id in sorted(jobs if whole else jobs - channel.briefed):
+        directory_version = self._state.head.directory.version
+        are_stale = whole or channel.briefed_under != directory_version
+        for job_id in sorted(jobs if are_stale else jobs - channel.briefed):
             yield self._brief(self._state.jobs[job_id])
-        channel.briefed = jobs
+        channel.briefed, channel.briefed_under = jobs, directory_version
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
                 run=join.run, sent_at=join.sent_at, timing=node.timing, wanted=wanted

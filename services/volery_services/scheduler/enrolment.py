@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Sized
+from dataclasses import replace
 
 from volery import directory, limits, subjects
 from volery.directory import Kind, Limits, Member
@@ -9,7 +11,7 @@ from volery.errors import VoleryError
 from volery.runtime.roll import Login, ReadRoll, Roll
 from volery.status import JobState
 from volery_services.scheduler import attempts, facts, membership
-from volery_services.scheduler.directory import UNLISTED, Entry
+from volery_services.scheduler.directory import UNLISTED, Directory, Entry
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
 from volery_services.scheduler.tasks import Ending, Origin
@@ -52,10 +54,7 @@ def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
     """Their jobs are cancelled: whoever held the credential may have left some behind."""
     _spare_the_first_admin(ledger.state, name := request.name)
     member = _revoke(ledger, "user", name, unlisted=request.unlisted)
-    ending = Ending(JobState.CANCELLED, f"user {name} was revoked", origin=Origin.JOB)
-    for job in ledger.state.jobs.values():
-        if job.user == name and job.ended_at is None and not job.abandoned:
-            attempts.abandon(ledger, job, ending)
+    _cancel_jobs_of_the_revoked(ledger)
     return member
 
 
@@ -74,8 +73,7 @@ def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
         return known
     member = Member(kind="node", name=name, host=request.host, added_at=ledger.now)
     _enter(ledger, member, request.password_hash)
-    if (node := state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
-        membership.resume(ledger, node)
+    _readmit(ledger, name)
     return member
 
 
@@ -83,9 +81,24 @@ def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
     """It is believed no more, so its work moves only when its leases are sure to have lapsed."""
     if not request.unlisted:
         _entry(ledger.state, "node", request.node)
-    if (node := ledger.state.nodes.get(request.node)) and not node.hold:
-        membership.drain(ledger, node, _REVOKED, deadline_s=None)
+    _bar(ledger, request.node)
     return _revoke(ledger, "node", request.node, unlisted=request.unlisted)
+
+
+def carry_over(ledger: Ledger, later: Directory) -> None:
+    """Into a backup, from the log that it replaces: a restore must give no rights back."""
+    listed = ledger.state.head.directory
+    is_ahead = later.version > listed.version  # Not if it was emptied, or was itself restored.
+    if is_ahead:
+        ledger.record(facts.DefaultsSet(limits=later.defaults))
+    for entry in (*later.users.values(), *later.nodes.values()):
+        member, entries = entry.member, listed.of_kind(entry.member.kind)
+        known = entries.get(member.name)
+        if not known or (entry.changed_at, is_ahead) > (known.changed_at, False):
+            ledger.record(facts.Enrolled(entry=replace(entry, number=_number(entries, known))))
+    for name, entry in listed.nodes.items():
+        (_bar if entry.member.revoked_at else _readmit)(ledger, name)
+    _cancel_jobs_of_the_revoked(ledger)
 
 
 def read_roll(state: State, request: ReadRoll) -> Roll:
@@ -104,6 +117,25 @@ def read_roll(state: State, request: ReadRoll) -> Roll:
         admins=frozenset(e.member.name for e in page if e.member.admin and not e.member.revoked_at),
         default_rate=listed.defaults.requests_per_s,
     )
+
+
+def _cancel_jobs_of_the_revoked(ledger: Ledger) -> None:
+    listed = ledger.state.head.directory
+    for job in ledger.state.jobs.values():
+        is_live = job.ended_at is None and not job.abandoned
+        if is_live and listed.has_revoked("user", job.user):
+            ending = Ending(JobState.CANCELLED, f"user {job.user} was revoked", origin=Origin.JOB)
+            attempts.abandon(ledger, job, ending)
+
+
+def _bar(ledger: Ledger, name: str) -> None:
+    if (node := ledger.state.nodes.get(name)) and not node.hold:
+        membership.drain(ledger, node, _REVOKED, deadline_s=None)
+
+
+def _readmit(ledger: Ledger, name: str) -> None:
+    if (node := ledger.state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
+        membership.resume(ledger, node)
 
 
 def _login(entry: Entry) -> Login:
@@ -158,10 +190,13 @@ def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
     changed_at = before.changed_at
     if (password_hash, member.revoked_at) != (before.password_hash, before.member.revoked_at):
         changed_at = max(ledger.now, math.nextafter(changed_at, math.inf))
-    number = known.number if known else UNLISTED + 1 + len(entries)
-    if (entry := Entry(member, password_hash, changed_at, number)) != known:
+    if (entry := Entry(member, password_hash, changed_at, _number(entries, known))) != known:
         ledger.record(facts.Enrolled(entry=entry))
     return listed.user(member.name) if member.kind == "user" else member
+
+
+def _number(entries: Sized, known: Entry | None) -> int:
+    return known.number if known else UNLISTED + 1 + len(entries)
 
 
 def _spare_the_first_admin(state: State, name: str) -> None:

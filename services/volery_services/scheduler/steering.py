@@ -36,18 +36,19 @@ def cancel_tasks(ledger: Ledger, user: str, job: Job, tasks: str) -> None:
 
 
 def retry(ledger: Ledger, job: Job, key: str | None) -> None:
-    """Reopen what did not complete, and after it each dependant that was cancelled for that."""
+    """Reopen what did not complete, then its owner's dependants that were cancelled for that."""
     if key and key == job.retry_key:
         return
     if refusal := _refusal(ledger.state, job, _UNDONE_BY_A_RETRY):
         raise VoleryError("conflict", f"job {job.id} cannot be retried: {refusal}")
-    admission.check_limits(ledger.state, job.user, job.spec, new_jobs=job.ended_at is not None)
+    _check_limits(ledger.state, job)
     ledger.record(facts.Reopened(job=job.id, origins=_UNDONE_BY_A_RETRY, key=key))
     reopened, seen = [job], set()
     children = sorted(ledger.state.dependants.get(job.id, ()))
     while children:  # By id, so that a job's parents have all been dealt with before it.
         child = ledger.state.jobs[heapq.heappop(children)]
-        if child.id not in seen and not _refusal(ledger.state, child, [Origin.PARENT]):
+        is_due = child.id not in seen and child.user == job.user
+        if is_due and not _refusal(ledger.state, child, [Origin.PARENT]):
             ledger.record(facts.Reopened(job=child.id, origins=[Origin.PARENT]))
             reopened.append(child)
             for grandchild in ledger.state.dependants.get(child.id, ()):
@@ -70,6 +71,23 @@ def scale(ledger: Ledger, job: Job, replicas: int) -> None:
     for task, attempt in job.running.items():
         if task >= replicas:
             attempts.stop(ledger, attempt, Blame(Fault.NOBODY, outcomes.SCALED_DOWN))
+
+
+def _check_limits(state: State, job: Job) -> None:
+    """Before anything is reopened, so the count is of the dependants that may come back."""
+    family, unvisited = {job.id: job}, [job]
+    while unvisited:
+        for child in state.children_of(unvisited.pop()):
+            is_undone = any(ending.is_undone_by([Origin.PARENT]) for ending in child.endings())
+            if is_undone and child.user == job.user and child.id not in family:
+                family[child.id] = child
+                unvisited.append(child)
+    returning = sum(member.ended_at is not None for member in family.values())
+    for member in family.values():
+        try:
+            admission.check_limits(state, job.user, member.spec, new_jobs=returning)
+        except VoleryError as error:
+            raise VoleryError(error.code, f"job {member.id} cannot be retried: {error}") from None
 
 
 def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
