@@ -1,0 +1,32 @@
+"""What the tests of rights share."""
+
+import contextlib
+import hashlib
+
+import pytest
+
+from volery import VoleryError
+
+
+def hash_of(password):
+    """It has the form of a bcrypt hash, which is all that the scheduler looks at."""
+    return "$2a$04$" + hashlib.sha256(password.encode()).hexdigest()[:53]
+
+
+def add_user(bench, name, password=None, **fields):
+    return bench.ask("add-user", name=name, password_hash=hash_of(password or name), **fields)
+
+
+def add_node(bench, name, password=None, **fields):
+    return bench.ask("add-node", node=name, password_hash=hash_of(password or name), **fields)
+
+
+def limit(bench, name, **limits):
+    return bench.ask("set-user", name=name, limits=limits)
+
+
+@contextlib.contextmanager
+def refused(code, words=None):
+    with pytest.raises(VoleryError, match=words) as caught:
+        yield
+    assert caught.value.code == code, caught.value
