@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rights.kit import add_node, refused
-from volery import limits
+from volery import limits, subjects
 from volery.protocol import (
     Cause,
     Commit,
@@ -149,6 +149,12 @@ def test_a_node_with_its_own_credential_cannot_claim_anothers_host(team, added_f
     else:
         assert team.node("n").host == claimed
         membership.vouch_for_host(team.state, question)
+
+
+@pytest.mark.parametrize("spelling", ["n_31", "n" * 201])
+def test_a_name_that_the_bus_would_not_recognise_is_refused(spelling):
+    with refused("invalid", "a node's name"):
+        limits.check_node_name(subjects.node_of(f"volery.node.{spelling}.join"))
 
 
 def test_a_second_agent_cannot_take_a_live_nodes_name(team):
