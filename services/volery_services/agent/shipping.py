@@ -50,7 +50,9 @@ class Shipper:
             try:
                 if not any([await self._ship_chunk(stream) for stream in self._shipped]):
                     return
-            except (VoleryError, OSError):
+            except (VoleryError, OSError) as error:
+                if isinstance(error, VoleryError) and error.code == "denied":
+                    return  # The attempt has been superseded.
                 await asyncio.sleep(_RETRY_S)
 
     async def _ship_chunk(self, stream: StreamName) -> bool:

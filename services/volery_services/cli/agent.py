@@ -14,7 +14,8 @@ from pydantic import AfterValidator, Field
 
 from volery import limits, subjects
 from volery.bus import Bus
-from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, credential_file
+from volery.errors import VoleryError
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, credential_file, is_loopback
 from volery.protocol import Profile
 from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
 from volery.units import Bandwidth, Bytes, Duration
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from volery_services.agent.tenancy import Terms
 
 log = structlog.get_logger()
-
-_EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 def _variable_for(data_set: str) -> str:
@@ -72,7 +71,6 @@ def agent_runner(
     from volery_services.agent import findings, gpus, interfaces, service
     from volery_services.agent.settings import AgentSettings
 
-    name = node.name or node.host or socket.gethostname()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     devices = gpus.find(node.gpus)
     terms = _terms(home, settings)
@@ -82,6 +80,7 @@ def agent_runner(
     modes = {"limits": cgroups.mode, "isolation": terms.mode}
 
     async def run(bus: Bus) -> None:
+        name = _name(node, bus.credential.node)
         structlog.contextvars.bind_contextvars(node=name)
         for finding in (on_limits, on_accounts):
             advice = {"advice": finding.advice} if finding.advice else {}
@@ -126,6 +125,13 @@ def examine(home: Path, settings: Settings) -> "list[Finding]":
     return [findings.on_limits(settings.cgroup)[1], on_accounts]
 
 
+def _name(node: NodeOptions, credited: str | None) -> str:
+    """A node's own credential speaks for one name only."""
+    if credited and node.name not in (None, credited):
+        raise VoleryError("invalid", f"--name: this credential is node {credited}'s")
+    return node.name or credited or node.host or socket.gethostname()
+
+
 def _terms(home: Path, settings: Settings) -> "Terms":
     from volery_services.agent.tenancy import Terms
 
@@ -158,10 +164,11 @@ def _offer(
 
 
 async def address_for_peers(bus: Bus) -> str:
-    """Beside a bus that listens everywhere, our way to it is loopback, which is no use to them."""
+    """On the head, the bus's name may lead to loopback, which is no use to them."""
     from volery_services.agent import interfaces
 
-    is_beside_it = urlsplit(bus.credential.servers[0]).hostname in _EVERY_ADDRESS
-    if is_beside_it and (outward := interfaces.first_outward()):
+    address = await bus.local_address()
+    is_for_others = not is_loopback(urlsplit(bus.credential.servers[0]).hostname or "")
+    if is_for_others and is_loopback(address) and (outward := interfaces.first_outward()):
         return str(outward.address.ip)
-    return await bus.local_address()
+    return address
