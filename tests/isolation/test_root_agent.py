@@ -135,7 +135,17 @@ def test_a_script_and_a_missing_program_behave_as_ever(team):
     bob = team.users["bob"]
 
     assert team.output("bob", complete(bob, bob.submit(script="echo hi > /dev/stderr"))) == "hi"
+    assert int(team.run("bob", "grep SigIgn /proc/$$/status").split()[1], 16) & 0x7FFFFFFF == 0
     assert bob.wait(bob.submit(["no-such-program"])).exit_code == 127
+
+
+def test_a_replicas_health_command_has_its_account(team):
+    check = f"id -u > {team.commons}/checker"
+    job = team.submit("alice", "sleep 200", service=True, health_command=check)
+
+    eventually(lambda: [path for path in team.commons.glob("checker") if path.read_text()])
+    assert (team.commons / "checker").stat().st_uid == ALICE
+    team.users["alice"].cancel(job)
 
 
 def test_a_gangs_ranks_find_each_other(team):
@@ -157,6 +167,15 @@ def test_an_overrun_fails_the_job_and_a_tiny_limit_does_not(team):
     assert status.state == "failed"
     assert "out of memory: its peak was " in status.reason
     assert team.run("bob", "echo fits", memory="1K") == "fits"
+
+
+def test_an_agent_that_must_switch_accounts_and_cannot_does_not_start(team):
+    env = {"VOLERY_RUN_AS": "submitter", "VOLERY_WORK_DIR": str(team.cluster.home)}
+
+    done = team.cluster.cli("serve", "agent", "--name", "shut", env=env)
+
+    assert done.returncode
+    assert b"other accounts cannot enter" in done.stderr
 
 
 def test_a_restarted_agent_carries_on_with_the_jobs_rights(team):

@@ -20,6 +20,7 @@ from volery.runtime import clock, vitals
 from volery.runtime.processes import become_subreaper
 from volery.wire import decode
 from volery_services.agent import probe
+from volery_services.agent.admissions import Admissions
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import GiveUp, TryAnotherServer
 from volery_services.agent.files.cache import Cache
@@ -87,7 +88,8 @@ class _Shell:
         pool = Pool(settings.folder / "keepers", premises, settings.cgroups)
         cache = Cache(settings.folder / "cache", settings.cache_bytes, premises.caches)
         porter = Porter(bus, settings.name, cache, pool)
-        self._site = Site(bus, core, settings, pool, porter, premises, self._wake.set)
+        admissions = Admissions(settings.terms)
+        self._site = Site(bus, core, settings, pool, porter, premises, admissions, self._wake.set)
         self._ranks = Ranks(self._site)
 
     async def serve(self) -> None:
@@ -180,8 +182,11 @@ class _Shell:
 
     async def _check_up(self) -> None:
         site, interval_s = self._site, self._settings.health_interval_s
-        checks = Checks(site.pool, self._settings)
+        checks, was_refused = Checks(site.pool, self._settings), False
         while True:
+            if (refusal := self._bus.refusal) and not was_refused:
+                log.error("the bus refuses this node", cause=refusal.message)
+            was_refused = refusal is not None
             site.pool.tend()
             problem = await checks.node_problem(site.premises.folder)
             if (trouble := site.trouble) and clock.now() - trouble[1] < interval_s:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from volery.bus import Bus
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
+from volery_services.agent.admissions import Admissions
 from volery_services.agent.backstop import Backstop
 from volery_services.agent.core import Agent
 from volery_services.agent.files.porter import Porter
@@ -25,6 +26,7 @@ class Site:
     pool: Pool
     porter: Porter
     premises: Premises
+    admissions: Admissions
     wake: Callable[[], None]
     """Has the core flushed, after it was told something."""
     group: asyncio.TaskGroup = field(default_factory=asyncio.TaskGroup)

@@ -17,7 +17,6 @@ from volery.wire import Message
 from volery_services.agent import calls, launchers, orders
 from volery_services.agent.accounts import Account
 from volery_services.agent.effects import Launch
-from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.porter import Prepared, Unprepared
 from volery_services.agent.health import Checks
 from volery_services.agent.holding import STOPPED_EARLY, has_luggage, is_gang
@@ -146,14 +145,13 @@ class Stay:
         else:
             awaits_others = brief.spec.rank_count > 1
             site.core.on_prepared(self._key, self._ready if awaits_others else None, clock.now())
-            site.core.on_cached(site.porter.cached, clock.now())
+            if self._prepared:
+                site.core.on_cached(site.porter.cached, clock.now())
             site.wake()
 
     async def _admit(self, brief: Brief) -> None:
-        self.tenant = await self._site.premises.admit(brief, self._slot.folder)
-        if orders.may_start_in_submit_dir(brief.spec):
-            with self.tenant.at_work():
-                self._has_submit_dir = await on_share(orders.can_start_in_submit_dir, brief.spec)
+        account, self._has_submit_dir = await self._site.admissions.of(brief)
+        self.tenant = self._site.premises.admit(brief.user, account, self._slot.folder)
 
     async def _run(self, record: orders.Record) -> RankEnd:
         site, folder = self._site, self._slot.folder

@@ -1,6 +1,5 @@
 """Decides whose jobs are kept apart from the agent and from each other, and by what."""
 
-import asyncio
 import contextlib
 import fcntl
 import functools
@@ -14,9 +13,12 @@ from typing import Literal
 from volery import subjects
 from volery.files.unpacking import remove
 from volery.protocol import Brief
-from volery_services.agent import accounts, layout
+from volery_services.agent import layout
+from volery_services.agent.accounts import Account
 from volery_services.agent.keeper import landlock
 from volery_services.agent.tenant import Tenant
+
+_KEEPERS, _CACHES = "keepers", "cache"
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,21 @@ class Premises:
         """None until the first tenant comes."""
         with contextlib.suppress(OSError):
             self._occupy(self._link.resolve())
-        if (old := self.folder) and old.parent != self._parent and not any(old.glob("keepers/*")):
+        if (
+            (old := self.folder)
+            and old.parent != self._parent
+            and not any(old.glob(f"{_KEEPERS}/*"))
+        ):
             remove(old)  # The settings have changed, and no rank is left there.
             self._vacate()
 
     @property
     def keepers(self) -> Path | None:
-        return self.folder and self.folder / "keepers"
+        return self.folder and self.folder / _KEEPERS
 
     @property
     def caches(self) -> Path | None:
-        return self.folder and self.folder / "cache"
+        return self.folder and self.folder / _CACHES
 
     def open(self) -> Path:
         """Return the folder for tenants' keepers."""
@@ -88,30 +94,24 @@ class Premises:
     def close(self) -> None:
         """They stay while they hold a running rank or something cached."""
         if folder := self.folder:
-            for empty in (*folder.glob("cache/*"), *folder.glob("*"), folder):
+            for empty in (*folder.glob(f"{_CACHES}/*"), *folder.glob("*"), folder):
                 with contextlib.suppress(OSError):
                     empty.rmdir()
         self._vacate()
 
-    async def admit(self, brief: Brief, folder: Path) -> Tenant:
-        """Hand a keeper's folder to the job. Raises `VoleryError` if it can have no account."""
-        assert self.folder
-        terms, account, walls = self._terms, None, None
-        if terms.switch_account_for(brief):
-            account = await asyncio.to_thread(self._account, brief)
-        cache = _passage(_passage(self.folder / "cache") / subjects.token(brief.user))
-        if terms.has_walls:
-            own = [str(folder / name) for name in layout.WRITABLE]
-            walls = (list(terms.hidden), [str(folder), str(cache)], own)
+    def admit(self, user: str, account: Account | None, folder: Path) -> Tenant:
+        """Hand a keeper's folder to a rank."""
+        cache, walls = folder.parent.parent / _CACHES / subjects.token(user), None
+        if not cache.is_dir():
+            _passage(cache.parent)
+            _passage(cache)
+        if self._terms.has_walls:
+            own = [f"{folder}/{name}" for name in layout.WRITABLE]
+            walls = (list(self._terms.hidden), [str(folder), str(cache)], own)
         tenant = Tenant(account, walls, cache)
         for name in (*layout.FOLDERS.values(), layout.TASK_SOCKET):
-            tenant.hand_over(folder / name)
+            tenant.hand_over(f"{folder}/{name}")
         return tenant
-
-    def _account(self, brief: Brief) -> accounts.Account:
-        if brief.account:
-            return accounts.named(brief.user, brief.account, self._terms.min_uid)
-        return accounts.guest(brief.user, self._terms.guest_uid + brief.user_number)
 
     def _occupy(self, folder: Path) -> None:
         """In a folder open to all, another may have taken the name since it was cleared away."""

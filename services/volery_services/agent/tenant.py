@@ -45,7 +45,7 @@ class Tenant(NamedTuple):
             file.write(content)
         self.hand_over(path)
 
-    def hand_over(self, path: Path) -> None:
+    def hand_over(self, path: Path | str) -> None:
         if self.account:
             os.chown(path, *self.account.ids[:2], follow_symlinks=False)
 

@@ -6,6 +6,7 @@ Landlock can only allow. So a folder is hidden by allowing all that lies beside 
 import ctypes
 import os
 import stat
+import time
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
@@ -15,6 +16,7 @@ _WRITE, _READ, _TRUNCATE, _CONNECT = 1 << 1, 1 << 2, 1 << 14, 1 << 16
 _MAKE_REMOVE_AND_MOVE = (1 << 14) - (1 << 4)
 _OF_A_FILE = _WRITE | _READ | _TRUNCATE | _CONNECT
 _SIGNALS_STAY_INSIDE = 1 << 1
+_FRESH_S = 2.0  # A new mount shows in no folder's time of change.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,34 +26,73 @@ def is_available() -> bool:
     return _version() >= 2
 
 
-def confine(hidden: list[str], readable: list[str], writable: list[str]) -> None:
-    """For good. The last two are exceptions inside the hidden folders, and need not exist."""
+class Rules:
+    """Gathering them costs several launches, so a keeper keeps them while they stay true."""
+
+    def __init__(self) -> None:
+        self._ruleset: int | None = None
+        self._basis: object = None
+        self._good_until = 0.0
+
+    def ruleset_for(self, hidden: list[str], readable: list[str], writable: list[str]) -> int:
+        """The last two are exceptions inside the hidden folders, and need not exist."""
+        above = sorted({path[:n] for path in hidden for n, c in enumerate(path) if c == "/"})
+        basis = (
+            [os.stat(f"{path}/").st_mtime_ns for path in above if os.path.isdir(f"{path}/")],
+            [(path, _inode(path)) for path in (*hidden, *readable, *writable)],
+        )
+        if self._ruleset is None or basis != self._basis or time.monotonic() > self._good_until:
+            self.close()
+            beside = [path for folder in above for path in _entries(folder, hidden)]
+            allowed = [*set(beside).difference(hidden, above), *writable]
+            self._ruleset = _new_ruleset(readable, allowed)
+            self._basis, self._good_until = basis, time.monotonic() + _FRESH_S
+        return self._ruleset
+
+    def close(self) -> None:
+        if self._ruleset is not None:
+            os.close(self._ruleset)
+            self._ruleset = None
+
+
+def confine(ruleset: int) -> None:
+    """For good."""
+    _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(_RESTRICT_SELF, ruleset, 0)
+
+
+def _new_ruleset(readable: list[str], writable: list[str]) -> int:
     version = _version()
     rights = _WRITE | _READ | _MAKE_REMOVE_AND_MOVE
     rights |= (_TRUNCATE if version >= 3 else 0) | (_CONNECT if version >= 9 else 0)
     rules = (ctypes.c_uint64 * 3)(rights, 0, _SIGNALS_STAY_INSIDE if version >= 6 else 0)
     ruleset = _call(_CREATE_RULESET, ctypes.addressof(rules), ctypes.sizeof(rules), 0)
     try:
-        for path in (*_all_but(hidden, ""), *writable):
+        for path in writable:
             _allow(ruleset, path, rights)
         for path in readable:
             _allow(ruleset, path, rights & (_READ | _CONNECT))
-        _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-        _call(_RESTRICT_SELF, ruleset, 0)
-    finally:
+    except OSError:
         os.close(ruleset)
+        raise
+    return ruleset
 
 
-def _all_but(hidden: list[str], path: str) -> list[str]:
-    if path in hidden:
+def _entries(folder: str, hidden: list[str]) -> list[str]:
+    """None if it lies in a hidden folder itself."""
+    if any(f"{folder}/".startswith(f"{path}/") for path in hidden):
         return []
-    if not any(folder.startswith(f"{path}/") for folder in hidden):
-        return [path]
     try:
-        names = os.listdir(path or "/")
+        return [f"{folder}/{name}" for name in os.listdir(f"{folder}/")]
     except OSError:
         return []
-    return [found for name in names for found in _all_but(hidden, f"{path}/{name}")]
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return None
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:

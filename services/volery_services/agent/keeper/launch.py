@@ -5,7 +5,7 @@ import errno
 import marshal
 import os
 
-from volery_services.agent.keeper import files, rights, tree
+from volery_services.agent.keeper import files, landlock, rights, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +19,10 @@ Failure = dict[str, object]
 
 _NODE_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _ALL_SIGNALS = set(range(1, 32)) - {tree.SIGKILL, tree.SIGSTOP}
+_IGNORED_SIGNALS = [n for n in _ALL_SIGNALS if _signal.getsignal(n) == _signal.SIG_IGN]
+"""By Python, and perhaps by `nohup` or `&`. They would stay so across an exec."""
+
+_rules = landlock.Rules()
 
 
 def directly(order: "Order", inlets: list[int]) -> int | Failure:
@@ -33,12 +37,13 @@ def confined(order: "Order", inlets: list[int], complaints: int) -> int:
     """A failure is left in `complaints`. We never wait for it: the job can stop our child."""
     for inlet in inlets if order["ids"] else ():
         os.fchown(inlet, *order["ids"][:2])  # Or it could not open /dev/stdout.
+    ruleset = _rules.ruleset_for(*order["walls"]) if order["walls"] else None
     if pid := os.fork():
         return pid
     try:
         try:
             os.setsid()
-            rights.take_in_process(order["ids"], order["walls"])
+            rights.take_in_process(order["ids"], ruleset)
             outcome = _start(order, inlets, _become)
         except OSError as error:
             outcome = node_fault("cannot take on the job's rights", error)
@@ -99,14 +104,8 @@ def _spawn(order: "Order", outputs: list[int]) -> int:
 def _become(order: "Order", outputs: list[int]) -> "NoReturn":
     for number, output in enumerate(outputs, start=1):
         os.dup2(output, number)
-    for number in (
-        _signal.SIGPIPE,
-        _signal.SIGXFSZ,
-        _signal.SIGHUP,
-        _signal.SIGINT,
-        _signal.SIGQUIT,
-    ):
-        _signal.signal(number, _signal.SIG_DFL)  # Python, `nohup` and `&` leave these ignored.
+    for number in _IGNORED_SIGNALS:
+        _signal.signal(number, _signal.SIG_DFL)
     os.execve(_find(order["argv"][0], order["env"]), order["argv"], order["env"])
 
 

@@ -1,6 +1,6 @@
 """Gives up the agent's rights for a job's: in a process about to run it, or in a thread.
 
-`ids` are a uid, a gid and the further groups. `walls` are the arguments of `landlock.confine`.
+`ids` are a uid, a gid and the further groups. `walls` are as `landlock.Rules` takes them.
 """
 
 import ctypes
@@ -23,9 +23,9 @@ _SYSTEM_CALLS = {
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def take_in_process(ids: Ids | None, walls: Walls | None) -> None:
-    if walls:
-        landlock.confine(*walls)
+def take_in_process(ids: Ids | None, ruleset: int | None) -> None:
+    if ruleset is not None:
+        landlock.confine(ruleset)
     if ids:
         uid, gid, groups = ids
         os.setgroups(groups)
@@ -36,7 +36,11 @@ def take_in_process(ids: Ids | None, walls: Walls | None) -> None:
 def take_in_thread(ids: Ids | None, walls: Walls | None) -> None:
     """The real uid stays, so that the job cannot signal it. So it must start no program."""
     if walls:
-        landlock.confine(*walls)
+        rules = landlock.Rules()
+        try:
+            landlock.confine(rules.ruleset_for(*walls))
+        finally:
+            rules.close()
     if ids:
         uid, gid, groups = ids
         if not (numbers := _SYSTEM_CALLS.get(machine := os.uname().machine)):

@@ -1,0 +1,52 @@
+"""What must be looked up before a tenant starts. That can hang on LDAP or NFS, so it takes threads.
+
+The answer is kept for a moment, which spares the other tasks of an array that cost.
+"""
+
+import asyncio
+from typing import NamedTuple
+
+from volery.protocol import Brief
+from volery.runtime import clock
+from volery_services.agent import accounts, orders
+from volery_services.agent.files.checkpoints import on_share
+from volery_services.agent.tenancy import Terms
+from volery_services.agent.tenant import Tenant
+
+_KEPT_S = 2.0
+
+
+class Admission(NamedTuple):
+    account: accounts.Account | None
+    has_submit_dir: bool
+
+
+class Admissions:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._recent: dict[str, tuple[Brief, Admission]] = {}
+        self._kept_until = 0.0
+
+    async def of(self, brief: Brief) -> Admission:
+        """Raises `VoleryError` if the job can have no account."""
+        if (now := clock.now()) > self._kept_until:
+            self._recent, self._kept_until = {}, now + _KEPT_S
+        # A brief is sent anew when its user's account changes.
+        if not (known := self._recent.get(brief.token)) or known[0] is not brief:
+            known = brief, await self._look_up(brief)
+            self._recent[brief.token] = known
+        return known[1]
+
+    async def _look_up(self, brief: Brief) -> Admission:
+        account = None
+        if self._terms.switch_account_for(brief):
+            account = await asyncio.to_thread(self._account, brief)
+        if not orders.may_start_in_submit_dir(brief.spec):
+            return Admission(account, has_submit_dir=False)
+        with Tenant(account).at_work():
+            return Admission(account, await on_share(orders.can_start_in_submit_dir, brief.spec))
+
+    def _account(self, brief: Brief) -> accounts.Account:
+        if brief.account:
+            return accounts.named(brief.user, brief.account, self._terms.min_uid)
+        return accounts.guest(brief.user, self._terms.guest_uid + brief.user_number)
