@@ -107,6 +107,8 @@ def test_an_account_with_no_name_founds_a_cluster_as_admin(home, monkeypatch):
         ("--advertise a.test --advertise b.test", "--advertise: give one host, or three"),
         ("--servers 3", "has 1 bus server"),
         ("--admin bob", "the first admin is ann"),
+        ("--renew certificate", "has no certificate"),
+        ("--no-shared-agent --renew agents", "share no credential"),
         ("--monitor 8222", "--monitor: expected ADDRESS:PORT"),
         (f"--cert {__file__}", "needs both --cert and --key"),
         (f"--store-key {__file__}", "must hold one line"),

@@ -59,8 +59,7 @@ def initialise(
     are_supplied = credential_file(SERVICE_CREDENTIAL, home).parent != home
     if are_supplied and (admin or {*renew} - {"certificate"}):
         raise VoleryError("invalid", "the credentials come from $VOLERY_CREDENTIALS; change those")
-    if plan.cert and "certificate" in renew:
-        raise VoleryError("invalid", f"--renew: {plan.cert} is supplied; replace that file")
+    _check_renewal(plan, renew)
     known, numbers = present_plan(home), range(1, plan.servers + 1)
     is_a_head = known or (home / SERVICE_CREDENTIAL).exists()
     if not is_a_head and any((home / name).exists() for name in FILES.values()):
@@ -83,6 +82,16 @@ def initialise(
         with contextlib.suppress(Running), locked(home, number):
             ServerFiles(home, number).write_all()
     return founders
+
+
+def _check_renewal(plan: Plan, renew: Collection[str]) -> None:
+    if "certificate" in renew and plan.cert:
+        raise VoleryError("invalid", f"--renew: {plan.cert} is supplied; replace that file")
+    if "certificate" in renew and not plan.uses_tls:
+        raise VoleryError("invalid", "--renew: a bus on loopback has no certificate")
+    if "agents" in renew and not plan.shared_agent:
+        cause = "the agents share no credential; for a node's own, use `volery node add --replace`"
+        raise VoleryError("invalid", f"--renew: {cause}")
 
 
 class Running(VoleryError):
