@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 TOOLS = ("unshare", "ip", "bridge", "nft", "vde_switch", "wirefilter")
 
 
-@pytest.mark.parametrize("file", ["two_racks.py", "launchers.py"])
+@pytest.mark.parametrize("file", ["two_racks.py", "launchers.py", "plain_hosts.py"])
 def test_on_two_racks(file: str, tmp_path: Path) -> None:
     env = os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
     if os.geteuid() != 0:
