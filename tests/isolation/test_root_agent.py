@@ -139,6 +139,10 @@ def test_a_script_and_a_missing_program_behave_as_ever(team):
     assert bob.wait(bob.submit(["no-such-program"])).exit_code == 127
 
 
+def test_python_calls_run_as_the_user(team):
+    assert team.users["alice"].map(lambda _: os.getuid(), [0]) == [ALICE]
+
+
 def test_a_replicas_health_command_has_its_account(team):
     check = f"id -u > {team.commons}/checker"
     job = team.submit("alice", "sleep 200", service=True, health_command=check)

@@ -34,6 +34,7 @@ class Pool:
         self._cgroups = groups
         self._idle: dict[Slot, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._removals: set[asyncio.Task[None]] = set()
         folder.mkdir(exist_ok=True)
 
     def inherit(self) -> list[Slot]:
@@ -109,6 +110,7 @@ class Pool:
         leaving = [self._children[s.keeper] for s in self._idle if s.keeper in self._children]
         while self._idle:
             self._retire(self._idle.popitem()[0])
+        await asyncio.gather(*self._removals)
         give_up_at = clock.now() + _EXIT_S
         while any(child.poll() is None for child in leaving) and clock.now() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
@@ -143,8 +145,18 @@ class Pool:
         return slot
 
     def _retire(self, slot: Slot) -> None:
-        slot.close()
-        remove(slot.folder)
+        """A tenant's folders take a thread: its other jobs may have filled them since."""
+        if slot.user and slot.keeper:
+            self._removals.add(removal := asyncio.create_task(_take_down(slot)))
+            removal.add_done_callback(self._removals.discard)
+        else:
+            slot.close()
+            remove(slot.folder)
+
+
+async def _take_down(slot: Slot) -> None:
+    with contextlib.closing(slot):  # Last, or the keeper would leave word there meanwhile.
+        await asyncio.to_thread(remove, slot.folder)
 
 
 def _out_of_memory(order: Order, end: RankEnd) -> RankEnd:

@@ -48,7 +48,8 @@ class Terms:
         return self.has_walls or self.switch_account_for(brief)
 
     def switch_account_for(self, brief: Brief) -> bool:
-        return self.has_accounts and not (self.run_as == "auto" and brief.personal)
+        is_own = self.run_as == "auto" and brief.personal and not brief.account
+        return self.has_accounts and not is_own
 
 
 class Premises:
@@ -65,7 +66,7 @@ class Premises:
         self.folder: Path | None = None
         """None until the first tenant comes."""
         with contextlib.suppress(OSError):
-            self._occupy(self._link.resolve())
+            self._occupy(self._link.readlink())
         if (
             (old := self.folder)
             and old.parent != self._parent

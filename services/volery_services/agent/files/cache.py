@@ -41,6 +41,9 @@ class _Entry:
     size: int
     users: set[str] = field(default_factory=set)
 
+    def lies_in(self, place: Path) -> bool:
+        return self.folder.parent == place and self.label.exists() and self.folder.exists()
+
 
 class Cache:
     """What a rank uses stays until the rank is released, even if that is over the bound."""
@@ -66,7 +69,7 @@ class Cache:
         """`build` fills an empty folder. If it does not succeed, the next caller's is tried."""
         async with self._builds.setdefault(key, asyncio.Lock()):
             entry = self._entries.get(key)
-            if is_new := not (entry and entry.label.exists() and entry.folder.exists()):
+            if is_new := not (entry and entry.lies_in(tenant.cache or self._folder)):
                 self._entries[key] = await self._build(key, build, tenant)
             self.pin(key, user)
         if is_new:

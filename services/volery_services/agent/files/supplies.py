@@ -83,6 +83,6 @@ class Supplies:
 
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
         """A user's account can change, and what the old one owns is then of no use."""
-        ids, is_apart = self._tenant.ids, self._tenant.cache is not None
-        key = f"{kind}/{self._brief.user}/{ids[0] if ids else is_apart}/{name}"
+        owner = ids[0] if (ids := self._tenant.ids) else "walled" if self._tenant.cache else "agent"
+        key = f"{kind}/{self._brief.user}/{owner}/{name}"
         return await self._cache.get(key, self._assignment.key, build, self._tenant)
