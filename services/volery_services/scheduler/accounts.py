@@ -70,11 +70,13 @@ class Accounts:
         spent.tasks_failed += state is JobState.FAILED
 
     def _made_up(self, user: str, at: float) -> Account:
+        if (account := self.users.get(user)) and account.at == at:  # As a batch's facts all are.
+            return account
         if (today := int(at // DAY_S)) > self.today:
             self.today = today
             self._forget_before(today - DAYS_KEPT + 1)
         account = self.users.get(user) or self.users.setdefault(user, Account(at))
-        if account.millicpus and at > account.at:  # The facts of a batch share one time.
+        if account.millicpus:
             for day in range(max(int(account.at // DAY_S), today - DAYS_KEPT + 1), today + 1):
                 account.charge(account.day(day), day * DAY_S, min(at, (day + 1) * DAY_S))
         account.at = at

@@ -37,9 +37,12 @@ class Effort:
     def on_over(self, job: "Job", attempt: "Attempt", at: float) -> None:
         """A rank is placed for the whole run even if it only waits, so its CPU time counts."""
         self._recount(job, at)
-        if attempt.outcome and attempt.outcome.state is JobState.COMPLETED:
-            cpu_s = sum(end.cpu_s for end in attempt.ends)
-            self.work_s += at - attempt.placed_at if job.size > 1 else cpu_s / job.spec.cpus
+        if not (attempt.outcome and attempt.outcome.state is JobState.COMPLETED):
+            return
+        if job.size > 1:
+            self.work_s += at - attempt.placed_at
+        else:
+            self.work_s += sum(end.cpu_s for end in attempt.ends) / job.spec.cpus
 
     def _recount(self, job: "Job", at: float) -> None:
         self.active_s += at - self.at if self.workers else 0
