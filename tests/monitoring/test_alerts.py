@@ -73,6 +73,12 @@ def test_one_alert_stands_for_many_nodes_and_is_told_again_as_it_spreads(watch):
     alert = watch.events[-1].alert
     assert (alert.severity, alert.count, alert.nodes) == ("critical", 30, names[:10])
 
+    for name in names:
+        bench.join(name)
+        watch.see(bench.reading())
+    watch.see(bench.reading(), 30)
+    assert [(past.count, past.since) for past in watch.alarms.alerts.cleared] == [(30, alert.since)]
+
 
 def test_a_node_that_comes_and_goes_beside_a_dead_one_is_news_once(watch):
     bench = Counting("dead", "shaky", "well")

@@ -38,6 +38,8 @@ class Alarms:
         """Since when each reading has said other than `_active` does."""
         self._widest: dict[Key, tuple[int, float]] = {}
         """The most nodes that an alert has lately been about, and when."""
+        self._worst: dict[Key, Alert] = {}
+        """As it will be remembered: nodes come back one by one, and the last is not the story."""
 
     @property
     def alerts(self) -> Alerts:
@@ -54,6 +56,7 @@ class Alarms:
         self._cleared = deque(alerts.cleared, maxlen=_CLEARED_KEPT)
         self._differs_since.clear()
         self._widest.clear()
+        self._worst.clear()
 
     def step(self, reading: Reading, now: float, at: float) -> list[AlertEvent]:
         """`now` is on a steady clock, and `at` the time of day."""
@@ -67,6 +70,7 @@ class Alarms:
         for key in sorted(seen.found.keys() & self._active.keys()):
             before = self._active[key]
             alert = self._active[key] = seen.found[key].model_copy(update={"since": before.since})
+            self._worst[key] = max(alert, self._worst.get(key, before), key=lambda its: its.count)
             if alert.nodes and self._has_spread(key, before.count, now, at):
                 events.append(AlertEvent(at=at, state="raised", alert=alert))
         for key, since in list(self._differs_since.items()):
@@ -99,5 +103,6 @@ class Alarms:
     def _clear(self, key: Key, at: float) -> AlertEvent:
         del self._differs_since[key]
         self._widest.pop(key, None)
-        self._cleared.appendleft(self._active.pop(key).model_copy(update={"cleared_at": at}))
+        worst = self._worst.pop(key, self._active.pop(key))
+        self._cleared.appendleft(worst.model_copy(update={"cleared_at": at}))
         return AlertEvent(at=at, state="cleared", alert=self._cleared[0])
