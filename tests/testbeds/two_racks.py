@@ -1,6 +1,7 @@
 """A real cluster across the racks of `with-racks.sh`. These change the network, in this order."""
 
 import contextlib
+import json
 import socket
 import subprocess
 import time
@@ -27,7 +28,7 @@ def bed(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     with Cluster(tmp_path_factory.mktemp("racks")) as cluster:
         configure(cluster.home, listen="10.77.0.1")
         cluster.start_bus()
-        cluster.start("control", "serve", "scheduler", "detector", "store", "topology")
+        cluster.start("control", "serve", "scheduler", "detector", "store", "topology", "dashboard")
         # In turns, so that the order of joining is no hint.
         for host in ("a1", "b1", "a2", "b2", "a3", "b3"):
             cluster.start_node(host, prefix=("ip", "netns", "exec", host))
@@ -93,11 +94,17 @@ def test_a_job_waits_rather_than_break_its_bound(bed: Cluster) -> None:
     bed.client.cancel(job)
 
 
-def test_a_partition_shows_as_unreachable_and_heals(bed: Cluster) -> None:
+def partitioned(bed: Cluster) -> list[list[str]]:
+    alerts = json.loads(bed.cli("alerts", "--json").stdout)
+    return [alert["hosts"] for alert in alerts if alert["kind"] == "partition"]
+
+
+def test_a_partition_shows_as_unreachable_and_as_an_alert_and_heals(bed: Cluster) -> None:
     names = bed.client.topology().clusters()
 
     with dropping('iifname "up-*"'):
         cut = until(bed, "partition seen", lambda seen: sources(seen, A, B) == {"unreachable"})
+        eventually(lambda: B in partitioned(bed), every_s=4)
     healed = until(bed, "healing seen", is_whole)
 
     assert sources(cut, A, A) == {"measured"}
