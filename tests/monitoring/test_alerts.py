@@ -231,3 +231,14 @@ def test_neither_a_rack_that_was_stopped_nor_the_end_of_all_nodes_is_a_partition
     assert watch.see(stopped.reading(network=CUT, lately_silent=frozenset(B)), 60) == []
     told = watch.see(all_dead.reading(network=CUT, lately_silent=frozenset(A + B)), 60)
     assert told == [(0, "node_failed.raised")]
+
+
+def test_however_many_racks_fall_silent_the_alerts_stay_few(watch):
+    racks = {f"c{number}": [f"{number}a", f"{number}b"] for number in range(40)}
+    hosts = [host for its in racks.values() for host in its]
+    bench = Counting(*hosts)
+    bench.fail(*hosts[1:])
+    network = Network(clusters=racks, nodes_on={host: (host,) for host in hosts})
+
+    told = [subject for _, subject in watch.see(bench.reading(network=network), 60)]
+    assert told == ["node_failed.raised"] + ["partition.raised"] * 10

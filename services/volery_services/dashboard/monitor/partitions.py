@@ -11,6 +11,9 @@ from volery.overview import Alert, AlertKind
 from volery.runtime.census import EXAMPLES, Census
 from volery_services.dashboard.monitor.reading import Network, Reading
 
+_MOST_CLUSTERS = 10
+"""That have an alert of their own. The alert for failed nodes counts them all."""
+
 
 def is_unclear(reading: Reading, census: Census) -> bool:
     """Whether a partition that is not found may be there all the same."""
@@ -52,9 +55,11 @@ def off_the_bus(
     if not reading.network or census.silent.count == sum(census.figures.nodes.values()):
         return
     nodes_on = reading.network.nodes_on
+    room = _MOST_CLUSTERS - len(kept)
     for name, hosts in reading.network.clusters.items():
         nodes = [node for host in hosts for node in nodes_on[host]]
-        if name not in kept and len(hosts) > 1 and failed.issuperset(nodes):
+        if room > 0 and name not in kept and len(hosts) > 1 and failed.issuperset(nodes):
+            room -= 1
             yield Alert(
                 kind=AlertKind.PARTITION,
                 about=name,
