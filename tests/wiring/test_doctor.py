@@ -84,8 +84,29 @@ def test_a_refused_and_exposed_credential_is_named_without_its_password(team, tm
 
     assert done.returncode == 1
     assert b"refused the credential" in done.stdout
+    assert b"fix: ask an admin" in done.stdout
     assert f"fix: chmod 600 {path}".encode() in done.stdout
     assert b"not-the-one" not in done.stdout + done.stderr
+
+
+def test_each_server_is_judged_alone_and_as_it_runs(team):
+    absent, claim = claim_ports()
+    with claim:
+        urls = f"{team.credential.url},nats://127.0.0.1:{absent}"
+        code, found = doctor(team, VOLERY_URL=urls, VOLERY_NATS_SERVER="/absent")
+
+    assert code == 1
+    assert f"ok: {team.credential.url} answers" in found["bus"]
+    assert f"problem: nothing answers at nats://127.0.0.1:{absent} [" in found["bus"]
+    assert "nats-server 2." in found["server"]
+
+
+def test_a_failure_of_tls_is_not_blamed_on_the_credential(team):
+    code, found = doctor(team, VOLERY_URL=f"tls://127.0.0.1:{team.port}")
+
+    assert code == 1
+    assert "offers no TLS" in found["bus"]
+    assert "credentials" not in found
 
 
 def test_an_absent_bus_is_said_once_and_the_machine_is_still_checked(cluster):
@@ -124,7 +145,7 @@ def test_an_empty_home_is_told_how_to_begin_and_stays_empty(cluster, tmp_path):
         (1002, "ok", "within 2 s"),
         (999.5, "ok", "within 4.5 s"),
         (998, "warning", "2 s ahead of"),
-        (1064, "problem", "1 min 00 s behind"),
+        (1064, "warning", "1 min 00 s behind"),
     ],
 )
 def test_a_clock_is_blamed_only_for_what_the_round_trip_cannot_explain(theirs, verdict, text):
@@ -140,7 +161,8 @@ def test_a_clock_is_blamed_only_for_what_the_round_trip_cannot_explain(theirs, v
         ((2, 7, 4), 1, "problem"),
         ((2, 9, 10), 1, "warning"),
         ((2, 9, 10), 3, "problem"),
-        ((2, 10, 0), 3, "ok"),
+        ((2, 10, 0), 3, "warning"),
+        ((2, 12, 6), 3, "ok"),
     ],
 )
 def test_an_old_server_is_judged_by_what_it_can_lose(version, servers, verdict):

@@ -8,6 +8,7 @@ from volery import subjects
 from volery.bus import Bus
 from volery.client import AsyncClient, connection_of
 from volery.errors import VoleryError
+from volery.home import Credential
 from volery.overview import AskOverview, Overview
 from volery.protocol import Checkup
 from volery.resending import Resending
@@ -23,12 +24,29 @@ PATIENCE_S = 5.0
 _ANSWER_S = 2.0
 
 
-async def check_bus(bus: Bus) -> Finding:
-    started = time.perf_counter()
-    await bus.connection.flush()
-    round_trip = format_seconds(time.perf_counter() - started)
-    way = "under TLS" if bus.credential.uses_tls else "on loopback"
-    return ok("bus", f"{bus.credential.url} answers in {round_trip}, {way}")
+async def check_server(credential: Credential, url: str) -> list[Finding]:
+    """One of the credential's servers, alone."""
+    try:
+        async with await Bus.connect(credential.at(url), "doctor") as bus:
+            started = time.perf_counter()
+            await bus.connection.flush()
+            round_trip = format_seconds(time.perf_counter() - started)
+            version = bus.connection.connected_server_version
+    except VoleryError as error:
+        return [on_refusal(error, url)]
+    way = "under TLS" if credential.uses_tls else "on loopback"
+    return [
+        ok("bus", f"{url} answers in {round_trip}, {way}"),
+        findings.on_server((version.major, version.minor, version.patch), len(credential.servers)),
+    ]
+
+
+def on_refusal(error: VoleryError, url: str) -> Finding:
+    """A failure of TLS comes with its own advice."""
+    if error.code != "unavailable":
+        return problem("bus", error.message)
+    fix = "start `volery serve bus` there, and let its TCP port through the firewalls"
+    return problem("bus", f"nothing answers at {url}", fix)
 
 
 async def check_as_user(client: AsyncClient) -> list[Finding]:
@@ -71,7 +89,9 @@ async def _leaders(client: AsyncClient) -> list[Finding]:
     overview = await connection_of(client).ask("overview", AskOverview(span_s=0), Overview)
     if absent := [service for service, leader in overview.leaders.items() if not leader]:
         return [_absent(service) for service in absent]
-    return [ok("services", f"these have a leader: {', '.join(overview.leaders) or 'none yet'}")]
+    if not overview.leaders:
+        return [warning("services", "the dashboard has only just started", "ask again")]
+    return [ok("services", f"these have a leader: {', '.join(overview.leaders)}")]
 
 
 async def _network(client: AsyncClient) -> list[Finding]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from itertools import chain
 from pathlib import Path
 
 from volery.bus import Bus
@@ -27,14 +28,16 @@ _NEW_CREDENTIAL = {
     AGENT_CREDENTIAL: "run `volery node add` on the head, and `volery join` here",
     SERVICE_CREDENTIAL: "copy the file from the head again",
 }
-_TO_REACH = "start `volery serve bus` on the head, and let its TCP port through the firewalls"
 _TO_BEGIN = "run `volery init` on a head, `volery join FILE` on a node, or `volery connect FILE`"
 
 
 async def examine(home: Path, prober: Prober) -> list[Finding]:
     """Grouped by check. What is found by two ways is said once."""
     paths = {name: credential_file(name, home) for name in _NEW_CREDENTIAL}
-    files = {name: path for name, path in paths.items() if path.exists()}
+    try:
+        files = {name: path for name, path in paths.items() if path.exists()}
+    except PermissionError as error:
+        return [problem("credentials", f"cannot reach {error.filename}", "run this as its owner")]
     found = [] if files else [problem("credentials", f"there are none in {home}", _TO_BEGIN)]
     logins = await asyncio.gather(*(_log_in(name, path) for name, path in files.items()))
     async with contextlib.AsyncExitStack() as stack:
@@ -46,7 +49,7 @@ async def examine(home: Path, prober: Prober) -> list[Finding]:
         if buses:
             found += await _check_cluster(buses, files, prober)
     if (home / PLAN_FILE).exists():
-        found += machine.check_server(home)
+        found += machine.check_head(home, is_bus_up=bool(buses))
     # Under systemd, the agent has cgroups that a shell has not.
     known = {finding.check for finding in found}
     local = _check_settings(home, is_node=AGENT_CREDENTIAL in files or not files)
@@ -58,11 +61,14 @@ async def examine(home: Path, prober: Prober) -> list[Finding]:
 async def _log_in(name: str, path: Path) -> tuple[Bus | None, Finding]:
     try:
         credential = Credential.load(path)
+    except VoleryError as error:
+        return None, problem("credentials", error.message, _NEW_CREDENTIAL[name])
+    try:
         bus = await Bus.connect(credential, "doctor")
     except VoleryError as error:
-        if error.code == "unavailable":
-            return None, problem("bus", f"nothing answers at {credential.url}", _TO_REACH)
-        return None, problem("credentials", error.message, _NEW_CREDENTIAL[name])
+        if "refused the credential" in error.message:
+            return None, problem("credentials", error.message, _NEW_CREDENTIAL[name])
+        return None, cluster.on_refusal(error, credential.url)
     return bus, ok("credentials", f"{path} logs in as {credential.user}")
 
 
@@ -81,10 +87,11 @@ async def _check_cluster(
         node = prober.node or bus.credential.node or socket.gethostname()
         return await cluster.check_as_node(bus, node)
 
-    on_bus = await cluster.check_bus(next(iter(buses.values())))
-    of_all, of_own = await asyncio.gather(as_user(), as_node())
+    credential = next(iter(buses.values())).credential
+    servers = (cluster.check_server(credential, url) for url in credential.servers)
+    of_all, of_own, *of_servers = await asyncio.gather(as_user(), as_node(), *servers)
     known = {finding.check for finding in of_all}
-    found = [on_bus, *of_all, *(finding for finding in of_own if finding.check not in known)]
+    found = [*chain(*of_servers), *of_all, *(each for each in of_own if each.check not in known)]
     if AGENT_CREDENTIAL in buses and not any(finding.check == "probes" for finding in of_own):
         address = prober.address or await address_for_peers(buses[AGENT_CREDENTIAL])
         found.append(machine.check_probe_port(address, prober.port))

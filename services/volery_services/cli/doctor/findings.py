@@ -8,8 +8,7 @@ from volery.status import NodeStatus
 from volery.units import format_seconds
 from volery.wire import Message
 
-_CLOCK_WARNING_S = 1.0
-_CLOCK_PROBLEM_S = 5.0
+_CLOCK_SLACK_S = 1.0
 _RENEW_WITHIN = timedelta(days=30)
 _NAMES_SHOWN = 5
 _OPEN_THE_PORT = (
@@ -40,20 +39,23 @@ def problem(check: str, text: str, fix: str | None = None) -> Finding:
 def on_clock(asked_at: float, theirs: float, answered_at: float) -> Finding:
     """The scheduler read its clock at some time between ours, so a slow answer accuses nobody."""
     ahead_s, behind_s = asked_at - theirs, theirs - answered_at
-    if (off_s := max(ahead_s, behind_s)) < _CLOCK_WARNING_S:
+    if (off_s := max(ahead_s, behind_s)) < _CLOCK_SLACK_S:
         bound = format_seconds(-min(ahead_s, behind_s))
         return ok("clock", f"this machine's is within {bound} of the scheduler's")
     side = "ahead of" if ahead_s > 0 else "behind"
     text = f"this machine's is {format_seconds(off_s)} {side} the scheduler's"
-    judge = warning if off_s < _CLOCK_PROBLEM_S else problem
-    fix = "run `timedatectl set-ntp true` on both, and restart the scheduler if its own was wrong"
-    return judge("clock", text, fix)
+    fix = "run `timedatectl set-ntp true` on both hosts"
+    if behind_s > 0:
+        fix += "; the scheduler's time never goes back, so it stays ahead if its host once was"
+    return warning("clock", text, fix)
 
 
 def on_server(version: tuple[int, ...], servers: int) -> Finding:
     name, fix = f"nats-server {'.'.join(map(str, version))}", "install a current release"
-    if version >= (2, 10):
+    if version >= (2, 11, 15):
         return ok("server", name)
+    if version >= (2, 10):
+        return warning("server", f"{name} lacks later security fixes", fix)
     if version < (2, 9, 10):
         return problem("server", f"{name} is older than 2.9.10, the first that Volery runs on", fix)
     if servers > 1:
@@ -88,6 +90,8 @@ def on_probes(measured: int, blocked: Sequence[str], broken: Sequence[tuple[str,
     if broken:
         pairs = _some([" and ".join(pair) for pair in broken])
         return warning("probes", f"none gets through between {pairs}", _OPEN_THE_PORT)
+    if not measured:
+        return ok("probes", "no path has been measured, which takes two hosts")
     return ok("probes", f"no path is broken, and {measured} measured")
 
 

@@ -40,14 +40,15 @@ def check_privacy(credential: Path) -> Iterator[Finding]:
         yield problem("credentials", f"anyone may read {credential}", f"chmod 600 {credential}")
 
 
-def check_server(home: Path) -> Iterator[Finding]:
+def check_head(home: Path, *, is_bus_up: bool) -> Iterator[Finding]:
     try:
         plan = Plan.read(home)
         if plan.cert:  # A generated one is renewed in time.
             pem = certificates.chain_and_key(home, plan)
             expiry = x509.load_pem_x509_certificate(pem).not_valid_after_utc
             yield on_certificate(expiry - datetime.now(UTC))
-        yield on_server(version_of(find_program()), plan.servers)
+        if not is_bus_up:
+            yield on_server(version_of(find_program()), plan.servers)
     except VoleryError as error:
         yield problem("server", error.message)
 
