@@ -112,6 +112,17 @@ def test_jobs_are_found_by_name_id_or_user_a_page_at_a_time():
     assert found(search="train", cursor=cursor) == [train]
 
 
+def test_a_retried_job_is_listed_by_its_new_end():
+    bench = Bench("a")
+    bench.end(job := bench.submit(), code=1)
+    assert [found.id for found in bench.ask("jobs", states=["failed"]).jobs] == [job]
+
+    bench.ask("retry", id=job)
+    bench.finish(job)
+
+    assert bench.ask("jobs", states=["failed"]).jobs == []
+
+
 def test_nodes_are_found_by_name_or_label_and_state():
     bench = Bench("gpu-1", "gpu-2")
     bench.join("cpu-1", labels={"rack": "B"})

@@ -132,7 +132,7 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
         if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
             child.awaited.add(job.id)
     state.unfinished[job.user] += job.ended_at is not None
-    job.abandoned = job.ended_at = None
+    job.reopen()
     job.retry_key = fact.key or job.retry_key
     state.ended.pop(job.id, None)
 

@@ -244,15 +244,24 @@ class Job:
     @property
     def state(self) -> JobState:
         if self.ended_at is not None:
-            states = {ending.state for ending in self.endings()}
-            was_stopped = self.abandoned and self.abandoned.origin is not Origin.MAX_FAILS
-            if was_stopped and JobState.CANCELLED in states:
-                return JobState.CANCELLED
-            return next((s for s in _WORST_FIRST if s in states), JobState.COMPLETED)
+            return self._outcome
         if not self.running:
             return JobState.QUEUED
         under_way = self.table.ended or any(a.has_started for a in self.running.values())
         return JobState.RUNNING if under_way else JobState.SCHEDULED
+
+    def reopen(self) -> None:
+        self.abandoned = self.ended_at = None
+        vars(self).pop("_outcome", None)
+
+    @cached_property
+    def _outcome(self) -> JobState:
+        """Kept, since a list of the jobs in one state asks every job."""
+        states = {ending.state for ending in self.endings()}
+        was_stopped = self.abandoned and self.abandoned.origin is not Origin.MAX_FAILS
+        if was_stopped and JobState.CANCELLED in states:
+            return JobState.CANCELLED
+        return next((s for s in _WORST_FIRST if s in states), JobState.COMPLETED)
 
 
 _WORST_FIRST = (JobState.FAILED, JobState.CANCELLED)
