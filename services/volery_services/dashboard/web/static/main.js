@@ -2,24 +2,20 @@
 
 import { patch } from "./core/dom.js";
 import { redeem, session } from "./core/gateway.js";
-import { drawNow, start, watch } from "./core/live.js";
+import { drawNow, redraw, start, watch } from "./core/live.js";
 import { here, link } from "./core/place.js";
-import { empty } from "./parts/blocks.js";
+import { empty, pending } from "./parts/blocks.js";
 import { frame, watchHealth } from "./parts/frame.js";
-import { job } from "./views/job.js";
-import { jobs } from "./views/jobs.js";
-import { login } from "./views/login.js";
-import { node } from "./views/node.js";
-import { nodes } from "./views/nodes.js";
-import { overview } from "./views/overview.js";
-import { topology } from "./views/topology.js";
 
+/** For each place, its view, and the view of one subject there. */
 const VIEWS = new Map([
-  ["overview", [overview]],
-  ["topology", [topology]],
-  ["jobs", [jobs, job]],
-  ["nodes", [nodes, node]],
+  ["overview", ["overview"]],
+  ["topology", ["topology"]],
+  ["jobs", ["jobs", "job"]],
+  ["nodes", ["nodes", "node"]],
 ]);
+const FETCH_THE_REST_MS = 3000;
+const views = new Map();
 const page = document.getElementById("page");
 let lastPath = pathOf(here());
 
@@ -27,15 +23,28 @@ function draw() {
   if (!session.token) {
     document.getElementById("dialog").close();
     document.title = "Log in · Volery";
-    return patch(page, login());
+    return patch(page, viewNamed("login")());
   }
   const place = here();
   const me = watch("whoami", {}, { name: `whoami ${session.token}`, everyMs: 10_000 }).value;
   const health = watchHealth();
-  const view = VIEWS.get(place.view)?.[place.subject ? 1 : 0] ?? lost;
+  const name = VIEWS.get(place.view)?.[place.subject ? 1 : 0];
+  const view = name ? viewNamed(name) : lost;
   patch(page, frame({ place, me, health }, view({ ...place, me, health })));
   const heading = page.querySelector("h1")?.textContent;
   document.title = [heading, "Volery"].filter(Boolean).join(" · ");
+}
+
+/** A view's code is fetched when it is first wanted, so that the first one shows sooner. */
+function viewNamed(name) {
+  if (!views.has(name)) {
+    const unloaded = () => empty("This view did not load", "Reload the page once the dashboard answers.");
+    views.set(name, () => pending({}));
+    import(`./views/${name}.js`)
+      .then((module) => module[name], () => unloaded)
+      .then((view) => redraw(views.set(name, view)));
+  }
+  return views.get(name);
 }
 
 function lost() {
@@ -72,3 +81,4 @@ addEventListener("storage", drawNow);
 
 await takeTicket();
 start(draw);
+setTimeout(() => ["login", ...VIEWS.values()].flat().forEach(viewNamed), FETCH_THE_REST_MS);

@@ -18,6 +18,7 @@ export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const ago = (at) => (now() - at < 2 ? "just now" : `${rough(now() - at)} ago`);
+export const runTime = (job) => (job.ended_at ?? now()) - job.started_at;
 export const bytes = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
 export const rate = (bits) => scaled(bits, 1000, ["bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"]);
 export const rtt = (micros) => scaled(micros, 1000, ["µs", "ms", "s"], 2);

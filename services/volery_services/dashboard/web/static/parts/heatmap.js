@@ -9,7 +9,7 @@ import { dendrogram } from "./dendrogram.js";
 
 export const WHOLE_MAP = { top: null, bottom: null, left: null, right: null };
 const LABELS = 24;
-const FIGURES_UP_TO = 12;
+const FIGURES_UP_TO = 10;
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 export function nameOf(band) {
@@ -37,7 +37,7 @@ export function heatmap(map, cursor, isLit) {
         "svg.cells",
         { viewBox: `0 0 ${wide} ${high}`, preserveAspectRatio: "none", class: wide > LABELS && "fine" },
         cells(map),
-        h("path.seams", { d: seams(high, wide) }),
+        wide <= LABELS && h("path.seams", { d: seams(high, wide) }),
         isLit && spotlight(map),
         pointed && h("path.pointed", { d: square(pointed) }),
       ),
@@ -90,7 +90,7 @@ function spotlight(map) {
 
 function figure(cell, isLit) {
   const isShown = cell.pairs > 0 && cell.rttUs != null;
-  const look = isShown && (isLit && !isMarked(cell) ? "veiled" : `on-step-${stepOf(cell.rttUs)}`);
+  const look = isShown && (isLit && !isMarked(cell) ? "veiled" : `step-${stepOf(cell.rttUs)}`);
   return h("span", { class: look }, isShown && `${cell.estimated ? "~" : ""}${rtt(cell.rttUs)}`);
 }
 

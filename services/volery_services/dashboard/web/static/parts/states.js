@@ -6,8 +6,8 @@ import { count, sum } from "../core/format.js";
 const RING = "M8 2.25a5.75 5.75 0 1 0 0 11.5a5.75 5.75 0 0 0 0-11.5";
 const CROSS = "M4 4l8 8M12 4l-8 8";
 const TICK = "M3 8.5l3.5 3.5L13 4.5";
-const PLAY = "M5 3.5v9l7.5-4.5zM7 6.5v3l2.5-1.50z";
-const ALARM = "M8 2.50l6 10.75H2zM8 7v2.25M8 11.25v.01";
+const PLAY = "M5 3.5v9l7.5-4.5zM7 6.5v3l2.5-1.5z";
+const ALARM = "M8 2.5l6 10.75H2zM8 7v2.25M8 11.25v.01";
 
 const LOOKS = {
   queued: ["idle", RING],
@@ -18,8 +18,8 @@ const LOOKS = {
   cancelled: ["off", `${RING}M4 12l8-8`],
   available: ["good", TICK],
   busy: ["active", PLAY],
-  draining: ["warn", "M8 2.50v8M4.5 7.50l3.5 3.5 3.5-3.50M3.5 13.50h9"],
-  maintenance: ["off", "M5.5 3.50v9M10.5 3.50v9"],
+  draining: ["warn", "M8 2.5v8M4.5 7.5l3.5 3.5 3.5-3.5M3.5 13.5h9"],
+  maintenance: ["off", "M5.5 3.5v9M10.5 3.5v9"],
   unreachable: ["warn", ALARM],
   well: ["good", TICK],
   warning: ["warn", ALARM],
@@ -28,6 +28,7 @@ const LOOKS = {
 };
 
 export const JOB_STATES = ["running", "scheduled", "queued", "completed", "failed", "cancelled"];
+export const BY_PROGRESS = ["completed", "failed", "cancelled", "running", "scheduled", "queued"];
 export const NODE_STATES = ["available", "busy", "draining", "maintenance", "unreachable", "failed"];
 
 export const hasEnded = (state) => ["completed", "failed", "cancelled"].includes(state);

@@ -37,11 +37,11 @@ export function timeline({ status, attempts }, mayRead) {
   };
   const nodes = byNode(attempts);
   const queued = h("span.bar.idle", { style: place(start, firstPlaced) }, h("span", span(firstPlaced - start)));
-  const setbacks = isArray ? [] : attempts.filter(({ state }) => state === "failed" || state === "cancelled");
+  const setbacks = isArray || !mayRead ? [] : attempts.filter(({ state }) => state === "failed" || state === "cancelled");
   const setback = (attempt) =>
     h("li", { key: attempt.attempt }, icon(attempt.state), h("span.grow", h("b", nameOf(attempt)), `: ${attempt.reason}`), h("span.faint.when", clock(attempt.ended_at)));
   return card(
-    ["Attempts", isPart && h("span.faint", `${attempts.length} of ${count(placed)} tasks, among the latest`)],
+    ["Attempts", isPart && h("span.faint", `a sample of the ${count(placed)} tasks so far`)],
     h(
       "ul.timeline",
       firstPlaced - start > (end - start) / 100 && h("li", { key: "/queue" }, h("span.faint", "queued"), h("div.lanes", queued)),

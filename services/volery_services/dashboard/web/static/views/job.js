@@ -1,16 +1,15 @@
 // One job. Why it waits or failed comes first.
 
 import { h } from "../core/dom.js";
-import { byName, bytes, clock, count, now, percent, rtt, sentence, some, span, sum } from "../core/format.js";
+import { byName, bytes, clock, count, now, percent, rtt, runTime, sentence, some, span, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
 import { link, whole } from "../core/place.js";
 import { jobButtons, owns } from "../parts/actions.js";
 import { card, empty, facts, jobLink, jobName, pending, several } from "../parts/blocks.js";
 import { output, toOutput } from "../parts/output.js";
-import { badge, hasEnded, icon, shares, tally, tone } from "../parts/states.js";
+import { BY_PROGRESS, badge, hasEnded, icon, shares, tally, tone } from "../parts/states.js";
 import { timeline } from "../parts/timeline.js";
 import { waiting } from "../parts/waiting.js";
-import { BY_PROGRESS, runTime } from "./jobs.js";
 
 const RELATIONS = {
   after: "on completion",

@@ -1,11 +1,10 @@
 import { h } from "../core/dom.js";
-import { ago, clock, now, percent, span, sum } from "../core/format.js";
+import { ago, clock, percent, runTime, span, sum } from "../core/format.js";
 import { keep, watch } from "../core/live.js";
 import { link, varied, whole } from "../core/place.js";
 import { chip, empty, jobLink, pager, pending, searchBox, stateChips, table } from "../parts/blocks.js";
-import { JOB_STATES, badge, shares } from "../parts/states.js";
+import { BY_PROGRESS, JOB_STATES, badge, shares } from "../parts/states.js";
 
-export const BY_PROGRESS = ["completed", "failed", "cancelled", "running", "scheduled", "queued"];
 const PAGE = 50;
 
 const COLUMNS = [
@@ -38,10 +37,6 @@ export function jobs({ query, me, health }) {
     h("section.card.flush", list(feed, isFiltered || state || cursor)),
     pager(cursor, feed.value?.cursor, ["Newest", "Older"]),
   ];
-}
-
-export function runTime(job) {
-  return (job.ended_at ?? now()) - job.started_at;
 }
 
 /** Whether new rows would push away the one that has the focus, or the text that is selected. */

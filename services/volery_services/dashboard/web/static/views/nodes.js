@@ -11,7 +11,7 @@ const COLUMNS = [
   ["Node", (node) => nodeLink(node.name), "lead"],
   ["State", (node) => badge(node.state), "state"],
   ["Why", (node) => h("span.clamp", { title: node.reason }, node.reason), "why"],
-  ["CPUs", (node) => meter(node.cpus_used, node.cpus), "gauge"],
+  ["CPUs", (node) => meter(node.cpus_used, node.cpus), "gauge cpus"],
   ["Memory", (node) => meter(node.memory_bytes_used, node.memory_bytes, bytes), "gauge wide-only"],
   GPUS,
   ["Ranks", (node) => count(node.ranks), "figure wide-only"],

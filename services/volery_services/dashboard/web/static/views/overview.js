@@ -20,12 +20,9 @@ const STORES = { files: "Files", output: "Output", disk: "The bus's disk" };
 const SHOWN = 4;
 const CHARTS_ACROSS = 5;
 
-export function overview({ query, health }) {
+export function overview({ query, me, health }) {
   const span = SPANS.has(query.span) ? query.span : "15 min";
   const feed = watch("overview", { span_s: SPANS.get(span) }, { everyMs: 2000 });
-  const [waiting, failed] = ["queued", "failed"].map((state) =>
-    watch("jobs", { states: [state], limit: SHOWN }, { name: state, everyMs: 3000 }),
-  );
   const cleared = watch("alerts", {}, { everyMs: 5000 }).value?.cleared;
   if (!feed.value || !health.alerts) return pending(feed, "dashboard");
   const { figures } = health;
@@ -38,8 +35,7 @@ export function overview({ query, health }) {
     h("div.charts", { style: { "--across": across(charts.length) } }, charts),
     h(
       "div.pair",
-      latest("Waiting", waiting, "queued", "No job waits."),
-      latest("Failed lately", failed, "failed", "No job has failed."),
+      me && [latest("waiting jobs", "queued", me), latest("failed jobs", "failed", me)],
       services(health),
       storage(health),
     ),
@@ -122,13 +118,16 @@ function resourceCharts({ at, used, total }, figures) {
   });
 }
 
-function latest(title, feed, state, otherwise) {
+/** Only an admin would learn anything from other people's. */
+function latest(kind, state, me) {
+  const [title, user] = me.admin ? [sentence(kind), null] : [`Your ${kind}`, me.name];
+  const feed = watch("jobs", { user, states: [state], limit: SHOWN }, { name: state, everyMs: 3000 });
   const row = (job) =>
     h("li.stacked", { key: job.id }, h("div", jobLink(job), h("span.faint", job.user)), h("p.faint", job.reason));
   if (!feed.value) return card(title, pending(feed, "scheduler"));
   const { jobs, cursor } = feed.value;
-  const more = cursor != null && h("a", { href: link("jobs", "", { state }) }, "more");
-  return card([title, more], jobs.length ? h("ul.rows", jobs.map(row)) : h("p.faint", otherwise));
+  const more = cursor != null && h("a", { href: link("jobs", "", { state, user }) }, "more");
+  return card([title, more], jobs.length ? h("ul.rows", jobs.map(row)) : h("p.faint", "None."));
 }
 
 function services({ leaders }) {
