@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 import uvloop
 from nats.aio.msg import Msg
+from pydantic_core import from_json, to_json
 
 from benchmarks.topology_networks import racks
 from tests.support.cluster import Cluster
@@ -30,13 +31,14 @@ from volery.home import AGENT_CREDENTIAL, Credential
 from volery.protocol import Cause, Profile, RankEnd, RankReady, RankStart
 from volery.runtime import clock
 from volery.topology import messages
-from volery.topology.messages import ProbePlan, Sample
 from volery.wire import Message, decode
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Stop
 from volery_services.agent.holding import is_gang
+from volery_services.topology.core import period_s
 
 _KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
+_NO_PLAN = to_json({"digest": "", "targets": []})
 _JOINING_AT_ONCE = 100
 _JOIN_PATIENCE_S = 600
 
@@ -63,14 +65,14 @@ class _Node:
     def __init__(self, name: str, profile: Profile, outbox: asyncio.Queue) -> None:
         self.name, self.profile = name, profile
         self.core = Agent(secrets.token_hex(8), secrets.token_hex(8), profile)
-        self.plan: ProbePlan | None = None
+        self.plan = _NO_PLAN
         self._outbox = outbox
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
         self._due_at = 0.0
         self._exits: dict[str, asyncio.TimerHandle] = {}
 
-    def send(self, kind: str, message: Message) -> None:
+    def send(self, kind: str, message: Message | bytes) -> None:
         self._outbox.put_nowait((subjects.from_node(self.name, kind), message))
 
     def step(self) -> None:
@@ -120,7 +122,7 @@ class _Node:
 class _Fleet:
     def __init__(self, bus: Bus, count: int, cpus: int) -> None:
         self._bus = bus
-        self._outbox = asyncio.Queue[tuple[str, Message]]()
+        self._outbox = asyncio.Queue[tuple[str, Message | bytes]]()
         self._matrix, rack_of = racks(count)
         self._nodes: dict[str, _Node] = {}
         # Names and addresses run on from rack to rack, as they mostly do.
@@ -137,7 +139,7 @@ class _Fleet:
     async def receive(self, raw: Msg) -> None:
         if node := self._nodes.get(subjects.node_of(raw.subject)):
             if (kind := subjects.kind_of(raw.subject)) == messages.PROBE_PLAN:
-                node.plan = decode(ProbePlan, raw.data)
+                node.plan = raw.data
             else:
                 node.core.receive(decode(_KINDS[kind], raw.data), clock.now())
                 node.step()
@@ -155,25 +157,30 @@ class _Fleet:
         await _until_fewer(joining, 1)
 
     async def probe(self) -> None:
-        """Reports are spread evenly over the period that the plans ask for."""
-        nodes, every_s = list(self._nodes.values()), messages.REPORT_EVERY_S
+        """Reports are spread evenly over the period that the service asks for."""
+        nodes = list(self._nodes.values())
+        every_s = period_s(len(nodes))
         while True:
             began_at = clock.now()
             for number, node in enumerate(nodes, start=1):
                 node.send(messages.REPORT, self._report(node))
                 await asyncio.sleep(began_at + every_s * number / len(nodes) - clock.now())
-            every_s = nodes[0].plan.report_every_s if nodes[0].plan else every_s
 
-    def _report(self, node: _Node) -> messages.Report:
-        plan, rtts = node.plan, self._matrix[self._rows[node.name]]
-        hosts = [target.host for target in plan.targets] if plan else []
-        return messages.Report(
-            host=node.name,
-            address=node.profile.address,
-            port=1,
-            plan=plan.digest if plan else "",
-            every_s=plan.report_every_s if plan else messages.REPORT_EVERY_S,
-            samples=[Sample(host=h, rtt_us=rtts[self._rows[h]]) for h in hosts if h in self._rows],
+    def _report(self, node: _Node) -> bytes:
+        """As plain JSON, since models would cost more here than all else together."""
+        plan, rtts = from_json(node.plan), self._matrix[self._rows[node.name]]
+        hosts = [target["host"] for target in plan["targets"] if target["host"] in self._rows]
+        return to_json(
+            {
+                "host": node.name,
+                "address": node.profile.address,
+                "port": 1,
+                "plan": plan["digest"],
+                "every_s": period_s(len(self._nodes)),
+                "samples": [
+                    {"host": host, "rtt_us": rtts.item(self._rows[host])} for host in hosts
+                ],
+            }
         )
 
 
