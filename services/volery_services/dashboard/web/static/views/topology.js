@@ -80,6 +80,6 @@ function placement({ value, error }) {
   if (!value) return error?.message;
   const { status, hosts } = value;
   if (!hosts.length) return [jobLink(status), " has no host yet."];
-  const width = status.diameter_us > 0 && `, at most ${rtt(status.diameter_us)} apart`;
+  const width = status.diameter_us > 0 && `, within ${rtt(status.diameter_us)} when it was placed`;
   return [jobLink(status), ` ${status.state === "running" ? "runs" : "ran"} on ${some(hosts.length, "host")}`, width, "."];
 }
