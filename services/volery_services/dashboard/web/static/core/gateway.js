@@ -4,7 +4,7 @@ const STORED = `volery-session ${location.pathname}`;
 const PATIENCE_MS = 15_000;
 
 /** `code` is one of the bus's, or `dashboard_away` or `bus_away`. */
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(code, message) {
     super(message);
     this.code = code;

@@ -1,9 +1,10 @@
 import { h } from "../core/dom.js";
 import { sentence } from "../core/format.js";
-import { Refusal, logIn, session } from "../core/gateway.js";
+import { logIn, session } from "../core/gateway.js";
 import { redraw } from "../core/live.js";
 
 const LONGEST_FILE = 1 << 20;
+const MISSHAPEN = "a user name has only letters, digits, - and _, and a password has no spaces";
 
 export function login() {
   const field = (label, props) => h("label", label, h("input", { required: true, ...props }));
@@ -41,7 +42,7 @@ async function attempt(find) {
     const { user, password } = await find();
     await logIn(user.trim(), password.trim());
   } catch (refusal) {
-    session.farewell = refusal.message;
+    session.farewell = refusal.code === "invalid" ? MISSHAPEN : refusal.message;
   }
   redraw();
 }
@@ -54,6 +55,6 @@ async function read(file) {
     const { user, password } = JSON.parse(new TextDecoder(encoding).decode(content));
     return { user: user.toString(), password: password.toString() };
   } catch {
-    throw new Refusal("invalid", `the file ${file.name} is not a credential, such as client.json`);
+    throw new Error(`the file ${file.name} is not a credential, such as client.json`);
   }
 }
