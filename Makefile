@@ -33,7 +33,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.dev nats-server
-	for name in latency recovery retention transfer functions topology_placement topology_scale topology_live; do \
+	for name in latency launch flood recovery retention transfer functions monitor dashboard \
+		topology_placement topology_scale topology_live; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev nats-server
