@@ -10,6 +10,7 @@ from tests.support.bench import GIB, Bench
 from volery.errors import VoleryError
 from volery.overview import DAY_S
 from volery_services.scheduler.accounts import DAYS_KEPT, Accounts
+from volery_services.scheduler.core import Sighting
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.verbs import VERBS
 
@@ -88,6 +89,18 @@ def test_usage_outlasts_the_job_a_restart_and_the_leader(bench):
 
     assert usage(bench)["alice"].cpu_s == 40
     assert bench.standby.head.accounts == bench.state.head.accounts
+
+
+def test_nobody_pays_for_the_time_that_a_restored_log_has_lost(bench):
+    bench.submit()
+    bench.wait(10)
+    bench.join("c")
+    head = bench.state.head
+    bench.now += DAY_S
+    bench.elect(bench.state, Sighting(head.lineage, head.position + 100))
+    bench.wait(5)
+
+    assert usage(bench)["alice"].cpu_s == 15
 
 
 def test_a_rank_from_before_there_were_accounts_leaves_no_debt():

@@ -69,6 +69,11 @@ class Accounts:
         spent.tasks_completed += state is JobState.COMPLETED
         spent.tasks_failed += state is JobState.FAILED
 
+    def on_restored(self, known_until: float, at: float) -> None:
+        """Nobody pays for the time that the log has lost."""
+        for user in list(self.users):
+            self._made_up(user, known_until).at = at
+
     def _made_up(self, user: str, at: float) -> Account:
         if (account := self.users.get(user)) and account.at == at:  # As a batch's facts all are.
             return account

@@ -51,6 +51,7 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
         case facts.Restored():
             head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
             head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
+            head.accounts.on_restored(head.at, at)
             for node in state.nodes.values():
                 node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
 
