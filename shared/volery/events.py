@@ -43,7 +43,7 @@ class NodeEvent(Event):
 
 
 class AlertEvent(Event):
-    """An alert that stands is raised again when it spreads to more nodes."""
+    """An alert that stands is raised again when it spreads, or becomes critical."""
 
     state: Literal["raised", "cleared"]
     alert: Alert

@@ -65,7 +65,7 @@ class Figures(Message):
     tasks_queued: int
     tasks_running: int
     longest_wait_s: float
-    """Of the jobs that have not started and wait only for room."""
+    """Of the jobs that have not started, and wait only for room or for their user's limit."""
     resources: dict[str, Use]
     """Of the nodes that take work."""
 

@@ -1,5 +1,6 @@
 """When alerts are raised and cleared. Each test plays the monitor's loop, a reading a second."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ import pytest
 
 from tests.monitoring.kit import LEADERS, Counting
 from tests.support.bench import GIB
+from tests.topology.networks import racks
+from tests.topology.simulation import Simulation, name
 from volery.overview import Alerts, Use
 from volery.wire import decode, encode
 from volery_services.dashboard.monitor.alarms import Alarms
@@ -73,10 +76,11 @@ def test_one_alert_stands_for_many_nodes_and_is_told_again_as_it_spreads(watch):
     alert = watch.events[-1].alert
     assert (alert.severity, alert.count, alert.nodes) == ("critical", 30, names[:10])
 
-    for name in names:
-        bench.join(name)
+    for node in names:
+        bench.join(node)
         watch.see(bench.reading())
     watch.see(bench.reading(), 30)
+    assert [event.state for event in watch.events] == ["raised", "raised", "cleared"]
     assert [(past.count, past.since) for past in watch.alarms.alerts.cleared] == [(30, alert.since)]
 
 
@@ -93,6 +97,41 @@ def test_a_node_that_comes_and_goes_beside_a_dead_one_is_news_once(watch):
 
     watch.see(one, 60)
     assert watch.see(both) == [(0, "node_failed.raised")]
+
+
+def test_another_node_or_job_in_the_same_trouble_is_news(watch):
+    bench = Counting("a", "b", "c")
+    bench.fail("a")
+    bench.submit(gpus=1)
+    watch.see(bench.reading(), 30)
+    bench.join("a")
+    watch.see(bench.reading(), 5)
+    bench.fail("b")
+    job = bench.submit(gpus=2)
+
+    told = watch.see(bench.reading(), 60)
+    assert told == [(0, "node_failed.raised"), (10, "job_fits_no_node.raised")]
+    assert (watch.events[-2].alert.nodes, watch.events[-1].alert.jobs[-1]) == (["b"], job)
+
+
+def test_an_alert_that_becomes_critical_is_told_again(watch):
+    bench = Counting("a", "b")
+    bench.fail("a")
+    watch.see(bench.reading(), 30)
+    bench.ask("drain", node="b")
+    watch.see(bench.reading(), 30)
+
+    assert [event.alert.severity for event in watch.events] == ["warning", "critical"]
+
+
+def test_stopped_nodes_are_no_alert_until_none_is_left(watch):
+    bench, told = Counting("a", "b"), []
+    for node in "ab":
+        bench.report(node, leaving=True)
+        bench.fail(node)
+        told.append(watch.see(bench.reading(), 30))
+
+    assert told == [[], [(0, "node_failed.raised")]]
 
 
 def test_an_alert_that_keeps_coming_back_comes_to_stand(watch):
@@ -159,9 +198,15 @@ def test_what_is_not_heard_neither_raises_nor_clears(watch):
 
 def test_a_failover_is_no_alert_but_a_service_without_a_leader_is(watch):
     leaderless = Reading(leaders=LEADERS | {"scheduler": None})
-    assert watch.see(leaderless, 4) + watch.see(Reading(leaders=LEADERS)) == []
+    counting = Reading(leaders=LEADERS, is_counting=True)
+    assert watch.see(leaderless, 4) + watch.see(counting, 60) == []
     assert watch.see(leaderless, 30) == [(5, "no_leader.raised")]
-    assert watch.see(Reading(leaders=LEADERS), 30) == [(5, "no_leader.cleared")]
+    assert watch.see(counting, 30) == [(5, "no_leader.cleared")]
+
+
+def test_a_scheduler_that_leads_and_does_not_answer_is_an_alert(watch):
+    assert watch.see(Reading(leaders=LEADERS), 30) == [(5, "no_leader.raised")]
+    assert "has a leader that does not answer" in watch.summaries[0]
 
 
 def test_a_successor_repeats_nothing_and_clears_what_it_took_over(watch):
@@ -221,6 +266,42 @@ def test_a_rack_that_falls_silent_is_a_partition_until_one_of_it_is_back(watch):
     assert watch.see(bench.reading(network=forgotten), 30) == [(10, "partition.cleared")]
 
 
+@pytest.mark.parametrize("silent", [[], [3, 4, 5]])
+def test_a_cut_that_the_real_topology_measures_is_raised_and_cleared_once(watch, silent):
+    world, bench = Simulation(racks(3, 3)), Counting(*map(name, range(6)))
+
+    def run(seconds, lately_silent=()):
+        for _ in range(seconds):
+            world.run(1)
+            network = Network.of(world.memory.measurements)
+            watch.see(bench.reading(network=network, lately_silent=frozenset(lately_silent)))
+
+    run(20)
+    world.matrix[:3, 3:] = world.matrix[3:, :3] = math.inf
+    world.mute, nodes = set(silent), list(map(name, silent))
+    bench.fail(*nodes)
+    run(90, nodes)
+    assert watch.alarms.alerts.active[0].kind == "partition"
+    world.matrix, world.mute = racks(3, 3), set()
+    for node in nodes:
+        bench.join(node)
+    run(30, nodes)
+
+    told = [event.state for event in watch.events if event.alert.kind == "partition"]
+    assert told == ["raised", "cleared"]
+
+
+def test_a_drained_node_does_not_hide_its_racks_partition(watch):
+    bench = Counting(*A, *(rack := [*B, "b3"]))
+    bench.ask("drain", node="b3")
+    bench.fail(*rack)
+    network = Network(clusters={"c1": A, "c2": rack}, nodes_on={h: (h,) for h in A + rack})
+    assert (10, "partition.raised") in watch.see(bench.reading(network=network), 30)
+
+    bench.ask("drain", node="b2")
+    assert watch.see(bench.reading(network=network), 30) == []
+
+
 def test_neither_a_rack_that_was_stopped_nor_the_end_of_all_nodes_is_a_partition(watch):
     stopped, all_dead = Counting(*A, *B), Counting(*A, *B)
     for node in B:
@@ -234,11 +315,11 @@ def test_neither_a_rack_that_was_stopped_nor_the_end_of_all_nodes_is_a_partition
 
 
 def test_however_many_racks_fall_silent_the_alerts_stay_few(watch):
-    racks = {f"c{number}": [f"{number}a", f"{number}b"] for number in range(40)}
-    hosts = [host for its in racks.values() for host in its]
+    pairs = {f"c{number}": [f"{number}a", f"{number}b"] for number in range(40)}
+    hosts = [host for its in pairs.values() for host in its]
     bench = Counting(*hosts)
     bench.fail(*hosts[1:])
-    network = Network(clusters=racks, nodes_on={host: (host,) for host in hosts})
+    network = Network(clusters=pairs, nodes_on={host: (host,) for host in hosts})
 
     told = [subject for _, subject in watch.see(bench.reading(network=network), 60)]
     assert told == ["node_failed.raised"] + ["partition.raised"] * 10

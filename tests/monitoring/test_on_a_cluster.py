@@ -73,15 +73,17 @@ def none_well(services):
     return not any(findings["ok"] for findings in services.values())
 
 
-def heard(follower, subject, **fields):
-    """Wait for an event that `volery events --json` prints, and return it."""
+def heard(follower, subject, since=0, **fields):
+    """Wait for an event that `volery events --json` prints, of this time or later."""
 
-    def matching():
-        events = (json.loads(line) for line in follower.lines() if line.startswith("{"))
-        found = (event for event in events if event["subject"] == f"volery.event.{subject}")
-        return [each for each in found if fields.items() <= each.get("alert", each).items()]
+    def matches(event):
+        is_wanted = event["subject"] == f"volery.event.{subject}" and event["at"] >= since
+        return is_wanted and fields.items() <= event.get("alert", event).items()
 
-    return eventually(matching, every_s=0.2)[0]
+    def events():
+        return (json.loads(line) for line in follower.lines() if line.startswith("{"))
+
+    eventually(lambda: any(map(matches, events())), every_s=0.2)
 
 
 def test_a_cluster_is_watched_through_its_troubles(cluster):
@@ -90,7 +92,8 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
     cluster.start_bus()
     head = Head(cluster, "head", cluster.port + 4)
     follower = cluster.start("events", "events", "--json", "job", "alert")
-    cluster.start_nodes("a", cpus=2, env={"VOLERY_NODE_HEALTH_COMMAND": f"! test -e {broken}"})
+    health = {"VOLERY_NODE_HEALTH_COMMAND": f"! test -e {broken}"}
+    cluster.start_nodes("a", cpus=2, flags=("--resource", "seat=1"), env=health)
     eventually(lambda: "volery: following events" in follower.lines())
     client = cluster.client
 
@@ -100,19 +103,22 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
     heard(follower, "alert.store_filling.raised", about="output")
     assert b" times, with an efficiency of " in cluster.cli("status", array).stdout
 
-    long, misfit = client.submit(["sleep", "600"], cpus=2), client.submit(["true"], gpus=1)
-    heard(follower, "alert.capacity.raised", about="cpus")
+    long = client.submit(["sleep", "600"], resource={"seat": 1})
+    cluster.running_on(long)
+    misfit = client.submit(["true"], gpus=1)
+    heard(follower, "alert.capacity.raised", about="resource:seat")
     heard(follower, "alert.job_fits_no_node.raised", jobs=[misfit])
     assert f"job {misfit} fits no node in service" in cluster.cli("alerts").stdout.decode()
     client.cancel(misfit)
     heard(follower, "alert.job_fits_no_node.cleared")
 
+    broken_at = time.time()
     broken.touch()
     heard(follower, "alert.node_quarantined.raised", nodes=["a"])
+    heard(follower, "alert.capacity.cleared", about="resource:seat")
     cluster.kill_node("a")
-    heard(follower, "alert.node_failed.raised", nodes=["a"])
-    for kind in ("node_quarantined", "capacity"):
-        heard(follower, f"alert.{kind}.cleared")
+    heard(follower, "alert.node_failed.raised", broken_at, nodes=["a"])
+    heard(follower, "alert.node_quarantined.cleared", broken_at)
     served = (
         *("nodes{failed}", "jobs{completed}", "alerts{node_failed}", "source_up{topology}"),
         *(f"store_limit_bytes{{{store}}}" for store in ("output", "files", "disk")),
@@ -123,7 +129,7 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
     client.cancel(long)
     (its,) = json.loads(cluster.cli("usage", "--json").stdout)["users"]
     assert (its["jobs"], its["tasks_completed"]) == (3, 4)
-    assert its["cpu_s"] > 2
+    assert its["cpu_s"] > 1
     follower.signal(signal.SIGINT)
     assert follower.process.wait(60) == 0
     assert not any("volery.event.node" in line for line in follower.lines())
@@ -144,7 +150,8 @@ def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster)
     cluster.start("bus", "serve", "bus", "--health", bus)
     until(lambda: probe(bus, "readyz"), all_well)
     led = until(
-        lambda: everyone("readyz"), lambda s: all_well(s) and all(s[n]["leads"] for n in SERVICES)
+        lambda: everyone("readyz"),
+        lambda s: all_well(s) and all(s[n].get("leads") for n in SERVICES),
     )
     assert led["scheduler"]["leader"].endswith(f"/{first.service.process.pid}")
 
@@ -167,6 +174,7 @@ def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster)
                 and s["store"]["ok"]
             ),
         )
+    until(first.metrics, lambda m: m.get("leader{scheduler}") and m.get("alerts{no_leader}"))
     (cluster.home / "stall").unlink()
     until(lambda: first.probe("healthz"), all_well)
 

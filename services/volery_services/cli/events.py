@@ -53,7 +53,7 @@ class Filter:
         alert = body.get("alert", {})
         topics: list[tuple[list[Any], list[Any]]] = [
             (self.jobs, [body.get("id"), *alert.get("jobs", ())]),
-            (self.nodes, [body.get("name"), *alert.get("nodes", ())]),
+            (self.nodes, [body.get("name"), *alert.get("nodes", ()), *alert.get("hosts", ())]),
             (self.users, [body.get("user")]),
         ]
         matches = [any(map(wanted.__contains__, found)) for wanted, found in topics if wanted]

@@ -1,10 +1,13 @@
 """Raises an alert once its trouble has lasted, and clears it once that has stayed away. Pure."""
 
 from collections import deque
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from volery.events import AlertEvent
 from volery.overview import Alert, AlertKind, Alerts
+from volery.runtime.census import EXAMPLES
 from volery_services.dashboard.monitor import troubles
 from volery_services.dashboard.monitor.reading import Reading
 from volery_services.dashboard.monitor.troubles import Key
@@ -30,79 +33,99 @@ _RELAPSE_S = 900
 _MOST_DOUBLINGS = 3
 
 
+class _Change(Enum):
+    WORSE = auto()
+    BETTER = auto()
+    OVER = auto()
+
+
+@dataclass
+class _Standing:
+    latest: Alert
+    told: Alert
+    """What it must be worse than to be raised again."""
+    widest: Alert
+    """As it will be remembered: nodes come back one by one, and the last is not the story."""
+
+    def follow(self, found: Alert) -> None:
+        self.latest = found.model_copy(update={"since": self.latest.since})
+        self.widest = max(self.latest, self.widest, key=lambda alert: alert.count)
+
+
 class Alarms:
     def __init__(self) -> None:
-        self._active: dict[Key, Alert] = {}
+        self._standing: dict[Key, _Standing] = {}
         self._cleared: deque[Alert] = deque(maxlen=_CLEARED_KEPT)
-        self._differs_since: dict[Key, float] = {}
-        """Since when each reading has said other than `_active` does."""
-        self._widest: dict[Key, tuple[int, float]] = {}
-        """The most nodes that an alert has lately been about, and when."""
-        self._worst: dict[Key, Alert] = {}
-        """As it will be remembered: nodes come back one by one, and the last is not the story."""
+        self._pending: dict[tuple[Key, _Change], float] = {}
+        """Since when every reading has shown each change."""
 
     @property
     def alerts(self) -> Alerts:
         def gravity(alert: Alert) -> tuple[object, ...]:
             return alert.severity != "critical", list(AlertKind).index(alert.kind), alert.about
 
-        return Alerts(
-            active=sorted(self._active.values(), key=gravity), cleared=list(self._cleared)
-        )
+        active = (standing.latest for standing in self._standing.values())
+        return Alerts(active=sorted(active, key=gravity), cleared=list(self._cleared))
 
     def adopt(self, alerts: Alerts) -> None:
         """Carry on from what another instance has announced."""
-        self._active = {(alert.kind, alert.about): alert for alert in alerts.active}
+        self._standing = {(a.kind, a.about): _Standing(a, a, a) for a in alerts.active}
         self._cleared = deque(alerts.cleared, maxlen=_CLEARED_KEPT)
-        self._differs_since.clear()
-        self._widest.clear()
-        self._worst.clear()
+        self._pending.clear()
 
     def step(self, reading: Reading, now: float, at: float) -> list[AlertEvent]:
         """`now` is on a steady clock, and `at` the time of day."""
-        seen = troubles.find(reading, self._active, at)
-        self._differs_since = {
-            key: self._differs_since.get(key, now)
-            for key in sorted(seen.found.keys() ^ self._active.keys())
-            if not seen.is_unknown(key)
+        seen = troubles.find(reading, {key: s.latest for key, s in self._standing.items()}, at)
+        for key in seen.found.keys() & self._standing.keys():
+            self._standing[key].follow(seen.found[key])
+        self._pending = {
+            (key, change): self._pending.get((key, change), now)
+            for key in sorted(seen.found.keys() | self._standing.keys())
+            if not seen.is_unknown(key) and (change := self._change_in(key, seen.found.get(key)))
         }
         events = []
-        for key in sorted(seen.found.keys() & self._active.keys()):
-            before = self._active[key]
-            alert = self._active[key] = seen.found[key].model_copy(update={"since": before.since})
-            self._worst[key] = max(alert, self._worst.get(key, before), key=lambda its: its.count)
-            if alert.nodes and self._has_spread(key, before.count, now, at):
-                events.append(AlertEvent(at=at, state="raised", alert=alert))
-        for key, since in list(self._differs_since.items()):
-            lasted_s = now - since
-            if key in seen.found and lasted_s >= DELAYS[key[0]].raise_s:
-                events.append(self._raise(key, seen.found[key], at, lasted_s))
-            elif key not in seen.found and lasted_s >= self._clear_after_s(key, at):
+        for (key, change), since in list(self._pending.items()):
+            if now - since < self._delay_s(key, change, at):
+                continue
+            del self._pending[key, change]
+            if change is _Change.WORSE:
+                events.append(self._raise(key, seen.found[key], at - (now - since), at))
+            elif change is _Change.OVER:
                 events.append(self._clear(key, at))
+            else:
+                self._standing[key].told = seen.found[key]
         return events
 
-    def _has_spread(self, key: Key, count_before: int, now: float, at: float) -> bool:
-        """A node that comes and goes beside one that stays away is news only once."""
-        count = self._active[key].count
-        most, seen_at = self._widest.setdefault(key, (count_before, now))
-        if count >= most or now - seen_at >= self._clear_after_s(key, at):
-            self._widest[key] = (count, now)
-        return count > most
+    def _change_in(self, key: Key, found: Alert | None) -> _Change | None:
+        if found is None:
+            return _Change.OVER
+        if not (standing := self._standing.get(key)) or _is_worse(found, than=standing.told):
+            return _Change.WORSE
+        return _Change.BETTER if _is_worse(standing.told, than=found) else None
 
-    def _clear_after_s(self, key: Key, at: float) -> float:
-        """Longer for a trouble that keeps coming back, so that its alert comes to stand."""
+    def _delay_s(self, key: Key, change: _Change, at: float) -> float:
+        """A trouble that keeps coming back takes longer to end, so that its alert stands."""
+        if change is _Change.WORSE:
+            return DELAYS[key[0]].raise_s
         ends = (past.cleared_at or 0 for past in self._cleared if (past.kind, past.about) == key)
         relapses = sum(at - end < _RELAPSE_S for end in ends)
         return DELAYS[key[0]].clear_s * (1 << min(relapses, _MOST_DOUBLINGS))
 
-    def _raise(self, key: Key, alert: Alert, at: float, lasted_s: float) -> AlertEvent:
-        del self._differs_since[key]
-        self._active[key] = alert.model_copy(update={"since": at - lasted_s})
-        return AlertEvent(at=at, state="raised", alert=self._active[key])
+    def _raise(self, key: Key, found: Alert, since: float, at: float) -> AlertEvent:
+        first = found.model_copy(update={"since": since})
+        standing = self._standing.setdefault(key, _Standing(first, first, first))
+        standing.told = standing.latest
+        return AlertEvent(at=at, state="raised", alert=standing.latest)
 
     def _clear(self, key: Key, at: float) -> AlertEvent:
-        del self._differs_since[key]
-        self._widest.pop(key, None)
-        worst = self._worst.pop(key, self._active.pop(key))
-        self._cleared.appendleft(worst.model_copy(update={"cleared_at": at}))
-        return AlertEvent(at=at, state="cleared", alert=self._cleared[0])
+        past = self._standing.pop(key).widest.model_copy(update={"cleared_at": at})
+        self._cleared.appendleft(past)
+        return AlertEvent(at=at, state="cleared", alert=past)
+
+
+def _is_worse(alert: Alert, than: Alert) -> bool:
+    """Names count only if all were given: in a list that was cut short, others move up."""
+    names, known = ({*each.nodes, *each.hosts, *each.jobs} for each in (alert, than))
+    has_new_name = than.count <= EXAMPLES and not names <= known
+    is_graver = (alert.severity, than.severity) == ("critical", "warning")
+    return alert.count > than.count or has_new_name or is_graver

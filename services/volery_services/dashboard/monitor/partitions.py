@@ -50,15 +50,20 @@ def off_the_bus(
     """The topology soon forgets silent hosts, so from then on an alert rests on its own nodes."""
     if not (failed := set(census.failed.first)):
         return
+    silent = set(census.silent.first)
     kept = {alert.about: alert for alert in standing if alert.nodes}
-    yield from (alert for alert in kept.values() if failed.issuperset(alert.nodes))
+    for alert in kept.values():
+        is_as_silent = silent.issuperset(alert.nodes) and len(silent) >= alert.count
+        if is_as_silent and not failed.isdisjoint(alert.nodes):
+            yield alert
     if not reading.network or census.silent.count == sum(census.figures.nodes.values()):
         return
-    nodes_on = reading.network.nodes_on
-    room = _MOST_CLUSTERS - len(kept)
+    nodes_on, room = reading.network.nodes_on, _MOST_CLUSTERS - len(kept)
+    lost = _hosts_with(reading.network, failed)
     for name, hosts in reading.network.clusters.items():
         nodes = [node for host in hosts for node in nodes_on[host]]
-        if room > 0 and name not in kept and len(hosts) > 1 and failed.issuperset(nodes):
+        has_fallen_silent = silent.issuperset(nodes) and len(lost.intersection(hosts)) > 1
+        if has_fallen_silent and room > 0 and name not in kept:
             room -= 1
             yield Alert(
                 kind=AlertKind.PARTITION,
@@ -67,7 +72,7 @@ def off_the_bus(
                 summary=f"all {len(hosts):,} hosts of cluster {name} are cut off or down",
                 since=at,
                 count=len(hosts),
-                nodes=nodes[:EXAMPLES],
+                nodes=[node for node in nodes if node in failed][:EXAMPLES],
                 hosts=hosts[:EXAMPLES],
             )
 

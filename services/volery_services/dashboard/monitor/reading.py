@@ -52,6 +52,8 @@ class Network:
 @dataclass(frozen=True)
 class Reading:
     census: Census | None = None
+    is_counting: bool = False
+    """The scheduler answers, if only that its census is not yet whole."""
     network: Network | None = None
     leaders: Mapping[str, str | None] = field(default_factory=dict)
     """None for a role that is known to have no leader."""

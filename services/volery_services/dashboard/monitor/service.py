@@ -30,6 +30,7 @@ class Monitor:
         self._sources = Sources(bus)
         self._alarms = Alarms()
         self._alerts_at = -math.inf
+        self._followed_at = clock.now()
         self._chronicle = Chronicle()
         self._leadership: Leadership | None = None
 
@@ -46,20 +47,30 @@ class Monitor:
             asyncio.TaskGroup() as group,
         ):
             group.create_task(self._sources.run())
-            # Not vital: when JetStream is away, the page is what people come to look at.
-            async with Leadership.campaign(bus, "dashboard", is_vital=False) as self._leadership:
-                while True:
-                    vitals.beat("monitor")
-                    await self._turn()
-                    await asyncio.sleep(EVERY_S)
+            group.create_task(self._campaign())
+            while True:
+                vitals.beat("monitor")
+                await self._turn()
+                await asyncio.sleep(EVERY_S)
 
     def metrics(self) -> bytes:
         are_fresh = clock.now() - self._alerts_at < _ALERTS_FRESH_S
         return metrics.render(self._sources.read(), self._alarms.alerts if are_fresh else None)
 
+    async def _campaign(self) -> None:
+        """Not vital: when JetStream is away, the page is what people come to look at."""
+        async with Leadership.campaign(self._bus, "dashboard", is_vital=False) as self._leadership:
+            await asyncio.Future()
+
+    @property
+    def _is_elected(self) -> bool:
+        return bool(self._leadership and self._leadership.holds)
+
     @property
     def _leads(self) -> bool:
-        return bool(self._leadership and self._leadership.holds and self._bus.is_connected)
+        """Without JetStream nobody is elected, and two that speak are better than none."""
+        is_alone = clock.now() - self._followed_at > _ALERTS_FRESH_S
+        return self._bus.is_connected and (self._is_elected or is_alone)
 
     async def _turn(self) -> None:
         reading, at = self._sources.read(), time.time()
@@ -69,16 +80,17 @@ class Monitor:
         events = self._alarms.step(reading, now := clock.now(), at)
         self._alerts_at = now
         # Standbys hear first, so that a successor never repeats an event.
-        await self._bus.publish(_ANNOUNCED, self._alarms.alerts)
+        if self._is_elected:
+            await self._bus.publish(_ANNOUNCED, self._alarms.alerts)
         for event in events:
             tell = log.warning if event.state == "raised" else log.info
             tell(f"alert {event.state}", kind=str(event.alert.kind), summary=event.alert.summary)
             await self._bus.publish(event.subject, event)
 
     async def _on_announced(self, _subject: str, alerts: Alerts) -> None:
-        if not self._leads:
+        if not self._is_elected:
             self._alarms.adopt(alerts)
-            self._alerts_at = clock.now()
+            self._alerts_at = self._followed_at = clock.now()
 
     async def _alerts(self, _subject: str, _request: ListAlerts) -> Alerts | None:
         return self._alarms.alerts if self._leads else None

@@ -77,6 +77,7 @@ class Sources:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._census: _Recent[None, census.Census] = _Recent(_FRESH_S)
+        self._answered_at = -math.inf
         self._network: _Recent[None, Network] = _Recent(_NETWORK_FRESH_S)
         self._silent: _Recent[str, None] = _Recent(_SILENCE_LINGERS_S)
         self._levels: _Recent[tuple[str, str], Use] = _Recent(_FRESH_S)
@@ -102,6 +103,7 @@ class Sources:
         by_fullness = sorted(self._levels.all().items(), key=lambda it: it[1].used / it[1].total)
         return Reading(
             census=self._census.all().get(None),
+            is_counting=clock.now() - self._answered_at < _FRESH_S,
             network=self._network.all().get(None) if leaders.get("topology") else None,
             leaders={role: leaders[role] for role in ROLES if role in leaders},
             leader_changes={role: seat.changes for role, seat in self._seats.items()},
@@ -120,6 +122,7 @@ class Sources:
         subject, taken = subjects.internal(census.TOPIC), None
         while taken is None:
             taken = (await self._bus.request(subject, b"", census.Counted, _CENSUS_S)).census
+            self._answered_at = clock.now()
             vitals.note_attempt()
         self._census.put(None, taken)
         for node in taken.silent.first:

@@ -48,6 +48,8 @@ def find(reading: Reading, standing: Mapping[Key, Alert], at: float) -> Troubles
         return use.total - use.used <= margin * (2 if key in standing else 1)
 
     found = [_no_leader(role, at) for role, leader in reading.leaders.items() if leader is None]
+    if reading.leaders.get("scheduler") and not (reading.census or reading.is_counting):
+        found.append(_no_leader("scheduler", at, "a leader that does not answer"))
     for store, use in reading.stores.items():
         if is_high((AlertKind.STORE_FILLING, store), use, _AMPLE_BYTES):
             found.append(_store_filling(store, use, at))
@@ -70,19 +72,19 @@ def _unknown_in(reading: Reading) -> set[Key | AlertKind]:
     }
     if (census := reading.census) is None:
         unknown.update(set(AlertKind) - {AlertKind.NO_LEADER, AlertKind.STORE_FILLING})
-    elif not census.failed.is_whole:
+    elif not census.silent.is_whole:
         unknown.add(AlertKind.PARTITION)
     elif partitions.is_unclear(reading, census):
         unknown.add((AlertKind.PARTITION, ""))
     return unknown
 
 
-def _no_leader(role: str, at: float) -> Alert:
+def _no_leader(role: str, at: float, has: str = "no leader") -> Alert:
     return Alert(
         kind=AlertKind.NO_LEADER,
         about=role,
         severity="warning" if role == "topology" else "critical",
-        summary=f"the {role} service has no leader, so {_WITHOUT_A_LEADER[role]}",
+        summary=f"the {role} service has {has}, so {_WITHOUT_A_LEADER[role]}",
         since=at,
     )
 
@@ -127,6 +129,13 @@ def _of_nodes_and_jobs(census: Census, at: float) -> Iterator[Alert]:
                 count=affected.count,
                 nodes=affected.first[:EXAMPLES],
             )
+    if nodes[NodeState.FAILED] and not (is_any_left or census.failed.count):
+        yield Alert(
+            kind=AlertKind.NODE_FAILED,
+            severity="critical",
+            summary="no node is in service: all have been stopped or taken out",
+            since=at,
+        )
     if (misfits := census.misfits).count:
         yield Alert(
             kind=AlertKind.JOB_FITS_NO_NODE,
