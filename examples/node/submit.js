@@ -8,23 +8,21 @@ import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect, TimeoutError } from "@nats-io/transport-node";
 
-const [file, ...command] = process.argv.slice(2);
-const { url, user, password, ca } = JSON.parse(readFileSync(file, "utf8").trim());
+function readCredential(file) {
+  const text = readFileSync(file, "utf8").trim();
+  try {
+    const credential = JSON.parse(text);
+    if (credential.url && credential.user && credential.password) return credential;
+  } catch {
+    // The parser's message would quote the password.
+  }
+  throw new Error(`${file} is not JSON with a url, a user and a password`);
+}
 
-const bus = await connect({
-  servers: url.split(","),
-  user,
-  pass: password,
-  // With `tls` set, the client sends no password to a server that offers clear text.
-  tls: ca ? { ca } : url.startsWith("tls:") ? {} : undefined,
-  inboxPrefix: `_INBOX_${user}`, // With the default inbox, no reply would be let through.
-});
-
-async function ask(verb, request) {
-  const [subject, payload] = [`volery.api.${user}.${verb}`, JSON.stringify(request)];
+async function ask(bus, subject, request) {
   for (let tries = 0; tries < 20; tries++) {
     try {
-      const reply = (await bus.request(subject, payload, { timeout: 2000 })).json();
+      const reply = (await bus.request(subject, JSON.stringify(request), { timeout: 2000 })).json();
       if (!reply.error) return reply;
       if (reply.error.code !== "unavailable") throw new Error(reply.error.message);
       await sleep(1000);
@@ -33,19 +31,33 @@ async function ask(verb, request) {
       if (!(error instanceof TimeoutError)) throw error;
     }
   }
-  throw new Error(`nobody answered \`${verb}\``);
+  throw new Error(`nobody answered ${subject}`);
+}
+
+async function run(bus, api, command) {
+  const { id } = await ask(bus, `${api}.submit`, { command, key: randomUUID() });
+  for (let page = { cursor: { task: 0 } }; page.cursor; ) {
+    page = await ask(bus, `${api}.logs`, { id, follow: true, wait_s: 1, cursor: page.cursor });
+    for (const { stream, data } of page.chunks) process[stream].write(Buffer.from(data, "base64"));
+  }
+  const { state, reason } = await ask(bus, `${api}.status`, { id });
+  if (state !== "completed") throw new Error(`job ${id} ${state}: ${reason}`);
 }
 
 try {
-  const { id } = await ask("submit", { command, key: randomUUID() });
-  for (let page = { cursor: { task: 0 } }; page.cursor; ) {
-    page = await ask("logs", { id, follow: true, wait_s: 1, cursor: page.cursor });
-    for (const { stream, data } of page.chunks) process[stream].write(Buffer.from(data, "base64"));
-  }
-  const { state, reason } = await ask("status", { id });
-  if (state !== "completed") throw new Error(`job ${id} ${state}: ${reason}`);
+  const [file, ...command] = process.argv.slice(2);
+  if (!command.length) throw new Error("usage: node submit.js CREDENTIAL COMMAND...");
+  const { url, user, password, ca } = readCredential(file);
+  const bus = await connect({
+    servers: url.split(","),
+    user,
+    pass: password,
+    // With `tls` set, the client sends no password to a server that offers clear text.
+    tls: ca ? { ca } : url.startsWith("tls:") ? {} : undefined,
+    inboxPrefix: `_INBOX_${user}`, // With the default inbox, no reply would be let through.
+  });
+  await run(bus, `volery.api.${user}`, command).finally(() => bus.close());
 } catch (error) {
   console.error(error.message);
   process.exitCode = 1;
 }
-await bus.close();

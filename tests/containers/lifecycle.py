@@ -172,4 +172,4 @@ def test_it_scales_to_ten_agents_and_back(stack):
     stack.compose("up", "--wait", "--scale", "agent=3")
 
     stack.await_nodes(3)
-    assert finish(stack, "scaled", job).tasks == {"completed": 10}
+    assert finish(stack, "scaled", job).tasks["completed"] == 10

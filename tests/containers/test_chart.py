@@ -36,8 +36,9 @@ def pods(*values, chart=CHART):
 def test_the_schema_knows_every_setting():
     definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
     known = [definitions[kind]["propertyNames"]["enum"] for kind in ("settings", "agentSettings")]
+    charts_own = {"run_as", "hide", "work_dir", "cgroup"}
 
-    assert set().union(*known) <= {*Settings.model_fields, "log_level"}
+    assert set().union(*known, charts_own) == {*Settings.model_fields, "log_level"}
 
 
 def test_the_chart_is_for_this_version():

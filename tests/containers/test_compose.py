@@ -101,6 +101,11 @@ def test_node_js_submits_with_the_stock_client(stack, tmp_path):
 
     assert said.startswith("grüße from node-")
 
+    (damaged := tmp_path / "damaged.json").write_text('{"password": hunter2}')
+    with pytest.raises(AssertionError, match=r"damaged\.json is not JSON") as refusal:
+        run("node", example / "submit.js", damaged, "true")
+    assert "hunter2" not in str(refusal.value)
+
 
 def test_a_job_brings_its_files_and_its_results_come_back(stack):
     (stack.folder / "numbers.txt").write_text("3 4 5")
