@@ -55,8 +55,11 @@ class Jobs:
     def node_of(self, job, start=1):
         return until(lambda: self.notes(job)[start - 1 :])[0].removeprefix("start ")
 
-    def finish(self, job):
+    def let_go(self, job):
         (self._folder / f"{job}.go").touch()
+
+    def finish(self, job):
+        self.let_go(job)
         self._release.volery("wait", job)
         assert self._release.volery("logs", job) == "done\n"
         return self.notes(job)
@@ -113,6 +116,7 @@ def test_nothing_is_lost_with_pods_or_in_an_upgrade(tmp_path):
         queued = jobs.submit()
 
         release.kubectl("delete", "pod", lost, *release.pods("scheduler"), "--grace-period=1")
+        jobs.let_go(queued)  # Either may be first on the new node.
         refuge = jobs.node_of(moved, start=2)
         assert jobs.finish(moved) == [f"start {lost}", f"start {refuge}", f"end {refuge}"]
         assert jobs.finish(queued) == [f"start {refuge}", f"end {refuge}"]

@@ -59,7 +59,9 @@ class Release:
         if failure:
             print(self.describe())
         self._stop_forwarding()
-        self.kubectl("delete", "deployments,daemonsets,statefulsets", "--all")
+        # Deleted with their workload, agents would take an hour to drain.
+        workloads = "deployments,replicasets,daemonsets,statefulsets"
+        self.kubectl("delete", workloads, "--all", "--cascade=orphan")
         self.kubectl("delete", "pods", "--all", "--grace-period=1")
 
     def kubectl(self, *arguments, stdin=None):
