@@ -158,6 +158,21 @@ def test_jobs_and_nodes_are_steered_by_keyboard(site, page):
     site.client.cancel(job)
 
 
+def test_each_attempts_output_can_be_read_and_a_retry_is_followed(site, page):
+    job = site.client.submit(["sh", "-c", "echo try $VOLERY_ATTEMPT; exit 1"])
+    log_in(page, site.credential)
+    go(page, f"jobs/{job}")
+    lines = page.locator(".output .stdout")
+    expect(lines).to_have_text(["try 1"])
+
+    press(page, "Retry")
+    expect(lines).to_have_text(["try 1", "try 2"])
+    page.get_by_role("link", name="attempt 1").press("Enter")
+
+    expect(page.locator(".card", has_text="Output").locator("header")).not_to_contain_text("live")
+    expect(lines).to_have_text(["try 1"])
+
+
 def test_a_chosen_job_lights_its_host_on_the_map(site, page):
     job = site.client.submit(["sleep", "600"], name="lit")
     host = site.running_on(job)

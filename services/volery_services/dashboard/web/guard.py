@@ -47,7 +47,7 @@ def refusal(method: str, headers: Headers, url: str) -> str | None:
     """`url` is where the dashboard is said to be."""
     host = headers.get("host", "")
     if not _cannot_be_rebound(host, url):
-        return "The dashboard does not go by this name. Set dashboard_url to the address you use."
+        return "The dashboard does not go by this name. Give it to `serve` as --dashboard-url."
     if method in ("GET", "HEAD"):
         return None
     if site := headers.get("sec-fetch-site"):

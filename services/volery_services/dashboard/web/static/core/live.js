@@ -89,8 +89,13 @@ class Feed {
     );
     if (signal.aborted) return;
     Object.assign(this, { value, error });
-    const restMs = error ? 0 : Math.min(REST_PER_WAIT * (performance.now() - began), SLOWEST_MS);
-    this.#timer = setTimeout(() => this.poll(), Math.max(error ? EVERY_MS : this.everyMs, restMs));
+    this.#timer = setTimeout(() => this.poll(), this.#restMs(performance.now() - began));
     redraw();
+  }
+
+  /** At a user's limit the page holds back, since their commands count against it too. */
+  #restMs(waitedMs) {
+    if (this.error) return this.error.code === "rate_limited" ? SLOWEST_MS : EVERY_MS;
+    return Math.max(this.everyMs, Math.min(REST_PER_WAIT * waitedMs, SLOWEST_MS));
   }
 }

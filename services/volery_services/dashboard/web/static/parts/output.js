@@ -20,7 +20,9 @@ export function output({ status, asked, attempts }, query) {
   const isArray = sum(Object.values(status.tasks)) > 1;
   const usual = keep(`task of ${id}`, () => ({ task: mostTelling(status, attempts) })).task;
   const [task, attempt] = [whole(query.task) ?? usual, whole(query.attempt) || null];
-  const reader = keep(`output ${id} ${task} ${attempt}`, () => new Reader({ id, task, attempt }));
+  // Following goes on to later attempts, which would bury the one that was chosen.
+  const follow = !attempts.some((past) => past.task === task && past.attempt === attempt && past.ended_at != null);
+  const reader = keep(`output ${id} ${task} ${attempt}`, () => new Reader({ id, task, attempt, follow }));
   reader.catchUp(Math.max(0, ...attempts.filter((other) => other.task === task).map((own) => own.attempt)));
   const { lines, dropped } = reader.transcript;
 
@@ -66,7 +68,7 @@ class Reader {
   #stopping = new AbortController();
 
   constructor(request) {
-    this.request = { ...request, follow: true, wait_s: WAIT_S };
+    this.request = { ...request, wait_s: WAIT_S };
     this.#read();
   }
 
@@ -78,7 +80,7 @@ class Reader {
 
   /** A retry gives a task that had ended more to say. */
   catchUp(latestAttempt) {
-    if (this.isDone && latestAttempt > this.#latestAttempt) {
+    if (this.isDone && this.request.follow && latestAttempt > this.#latestAttempt) {
       this.request.attempt = this.#latestAttempt + 1;
       this.isDone = false;
       this.#read();
