@@ -1,6 +1,6 @@
 """How soon each view of the page shows, in real Chromium, on a large and busy cluster.
 
-python -m benchmarks.dashboard [--nodes 5000] [--tasks 1000000]
+python -m benchmarks.dashboard [--nodes 5000] [--tasks 1000000] [--jobs 2000] [--heartbeat 1]
 
 Each trial is a new browser profile with an empty cache. It is timed by the page's own clock, from
 the start of navigation until the frame after the view's data has been drawn.
@@ -25,7 +25,7 @@ from tests.support.waiting import eventually
 
 TRIALS = 7
 TARGET_S = 1.0
-SMALL_JOBS = 2_000
+AT_ONCE = 250
 SERVICES = ("scheduler", "detector", "store", "topology")
 
 STOPWATCH = """
@@ -41,13 +41,15 @@ window.shown = new Promise((resolve) => {
 """
 
 
-def make_busy(cluster: Cluster, nodes: int, tasks: int) -> dict[str, tuple[str, str]]:
+def make_busy(cluster: Cluster, nodes: int, tasks: int, jobs: int) -> dict[str, tuple[str, str]]:
     """Fill every node and queue the rest. Returns each view's address, and what shows it drawn."""
     client = cluster.client
     gang = client.submit(["sleep", "86400"], name="train", nodes=min(64, nodes), cpus=8)
     cluster.running_on(gang)
-    programs = ["true" if number % 10 else "false" for number in range(SMALL_JOBS)]
-    client.submit_graph({"command": [p], "name": f"build-{n}"} for n, p in enumerate(programs))
+    for first in range(0, jobs, AT_ONCE):
+        numbers = range(first, min(first + AT_ONCE, jobs))
+        small = [{"command": ["true" if n % 10 else "false"], "name": f"ci-{n}"} for n in numbers]
+        client.wait(client.submit_graph(small)[-1])
     array = client.submit(["sleep", "3600"], name="sweep", array=f"1-{tasks}", cpus=4, time="2h")
     eventually(lambda: client.status(array).tasks["running"] >= 2 * (nodes - 64), 600, 1)
     waiting = client.submit(["true"], name="wide", nodes=16, cpus=8)
@@ -92,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nodes", type=int, default=5_000)
     parser.add_argument("--tasks", type=int, default=1_000_000)
+    parser.add_argument("--jobs", type=int, default=2_000, help="that have ended and are kept")
     parser.add_argument("--heartbeat", type=float, default=1, metavar="SECONDS")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -105,7 +108,7 @@ def main() -> None:
         processes = {name: cluster[name].process for name in (*SERVICES, "dashboard")}
         processes["nats-server"] = cluster["bus"].process.children()[0]
         processes["fleet"] = stack.enter_context(fleet(cluster, options.nodes))
-        views = make_busy(cluster, options.nodes, options.tasks)
+        views = make_busy(cluster, options.nodes, options.tasks, options.jobs)
         print(f"{options.nodes:,} nodes that beat every {beat_s:g} s, {options.tasks:,} tasks")
         print(f"Of a core, with nobody looking: {core_shares(processes)}")
         browser = stack.enter_context(chromium())
