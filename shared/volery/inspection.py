@@ -32,7 +32,7 @@ class JobDescription(Message):
     status: JobStatus
     asked: Asked
     command: list[str] | None
-    """The start of it, for those who may read the job's output."""
+    """With `…` wherever it is cut short. Only for those who may read the job's output."""
     parents: list[Relative]
     parent_count: int
     children: list[Relative]

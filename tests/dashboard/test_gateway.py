@@ -12,8 +12,10 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.waiting import eventually
-from volery import Client, limits
+from volery import Client, VoleryError, limits
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+from volery_services.dashboard.web.lines import OPEN_REQUESTS
+from volery_services.dashboard.web.messages import check_url
 from volery_services.dashboard.web.server import CONNECTIONS
 from volery_services.dashboard.web.sessions import LOGINS_AT_ONCE
 
@@ -120,6 +122,7 @@ def test_a_link_logs_in_once(site, web):
         ({"origin": "http://head:4780", "host": "head:4780"}, 200),
         ({"host": "volery.example.org"}, 200),
         ({"host": "[::1]:4780"}, 200),
+        ({"host": "volery-dashboard.batch.svc:4780"}, 200),
         ({"host": "rebound.example.com", "sec-fetch-site": "same-origin"}, 403),
         ({"host": "127.0.0.1.example.com"}, 403),
         ({"content-type": "text/plain"}, 400),
@@ -179,6 +182,22 @@ def test_a_user_has_only_their_own_rights_and_none_once_revoked(site, web):
         site["bus"].signal(signal.SIGCONT)
     assert ask(web, session, "overview").json()["error"]["message"] == "your session has ended"
     eventually(lambda: web.post("login", json=login_of(Credential.read(file))).status_code == 401)
+
+
+def test_a_user_has_only_so_many_requests_open(site, web):
+    session = log_in(web, site.credential)
+
+    def unanswered(_):  # There is no store.
+        return web.post("api/logs", json={"id": 1}, headers=session).status_code
+
+    with concurrent.futures.ThreadPoolExecutor(OPEN_REQUESTS + 1) as pool:
+        eventually(lambda: set(pool.map(unanswered, range(OPEN_REQUESTS + 1))) == {429, 503})
+
+
+@pytest.mark.parametrize("url", ["volery.example.org", "http://", "http://[", "http://a/#/jobs"])
+def test_an_address_that_no_link_can_be_made_of_is_refused(url):
+    with pytest.raises(VoleryError, match="--url: expected"):
+        check_url(url, "--url")
 
 
 def test_idle_connections_keep_nobody_out(site, web):

@@ -1,5 +1,7 @@
 """What the scheduler tells the page, on its core."""
 
+from importlib import resources
+
 import pytest
 
 from tests.support.bench import Bench
@@ -79,8 +81,17 @@ def test_the_widest_job_fits_in_a_reply_and_its_hosts_in_a_request():
     described = bench.ask("describe", id=job)
 
     assert len(encode(described)) < limits.MESSAGE_BYTES
+    assert described.command == ["x" * 200 + "…"] * 40 + ["…"]
     assert 300 < len(described.hosts) < 700
     assert len(encode(HeatmapRequest(marked=described.hosts))) < limits.JOB_BYTES
+
+
+def test_the_page_knows_the_words_for_a_job_that_does_not_wait_for_room():
+    bench = Bench("a")
+    words = bench.ask("why", id=bench.submit(after=[bench.submit()])).expectation
+
+    script = resources.files("volery_services.dashboard.web") / "static/parts/waiting.js"
+    assert f'NOT_FOR_ROOM = "{words}"' in script.read_text()
 
 
 def test_a_node_lists_its_work_by_job():
@@ -107,7 +118,7 @@ def test_jobs_are_found_by_name_id_or_user_a_page_at_a_time():
 
     assert found(search="TRAIN") == [again, train]
     assert found(search="train", states=["queued"]) == [train]
-    assert (found(search=str(other)), found(search="ci")) == ([other], [build])
+    assert (found(search=f"#{other}"), found(search="ci")) == ([other], [build])
     cursor = bench.ask("jobs", search="train", limit=1).cursor
     assert found(search="train", cursor=cursor) == [train]
 

@@ -26,7 +26,8 @@ expect.set_options(timeout=PATIENCE_MS)
 def site(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("site")) as cluster:
         cluster.start_bus()
-        cluster.start("control", "serve", *CONTROL_PLANE, "topology")
+        cluster.start("control", "serve", *CONTROL_PLANE)
+        cluster.start("topology")
         cluster.start_nodes("a", "b", cpus=2)
         start_dashboard(cluster)
         eventually(lambda: len(cluster.client.topology().hosts) == 2)
@@ -185,6 +186,33 @@ def test_a_chosen_job_lights_its_host_on_the_map(site, page):
     expect(page.locator(".labels.rows .marked")).to_have_text([host])
     expect(page.locator(".readout")).to_contain_text(re.compile(r"\d\s[µm]s.*measured"))
     site.client.cancel(job)
+    page.locator(".dendrogram a").press("Enter")
+    expect(page.get_by_role("link", name="Show all hosts")).to_be_visible()
+    page.get_by_role("application").press("Escape")
+    expect(page.get_by_role("link", name="Show all hosts")).to_have_count(0)
+    page.get_by_role("searchbox").fill("no such name")
+    expect(page.locator("aside")).to_contain_text("No job matches")
+
+
+def test_each_source_of_a_round_trip_has_its_own_look(page):
+    looks = page.evaluate(
+        """async () => {
+            const { cells } = await import("./parts/cells.js");
+            const axis = { bands: [{}] };
+            const cell = (rtt, measured, unreachable, unknown) => cells({
+                rows: axis, columns: axis, pairs: [1], rtt_us: [rtt],
+                measured: [measured], unreachable: [unreachable], unknown: [unknown],
+            }).map((path) => path.props.class);
+            return [cell(50, 1, 0, 0), cell(50, 0, 0, 0), cell(null, 0, 1, 0), cell(null, 0, 0, 1)];
+        }"""
+    )
+
+    assert looks == [
+        ["fill step-0"],
+        ["fill step-0", "mark estimated"],
+        ["fill cut", "mark unreachable"],
+        ["mark unknown"],
+    ]
 
 
 def test_names_and_output_stay_text_and_stay_private(site, page):
@@ -252,8 +280,12 @@ def frozen(service):
 
 def test_the_page_says_what_is_away_and_keeps_what_it_had(site, page):
     log_in(page, site.credential)
-    go(page, "nodes")
     banner, rows = page.locator(".banner"), page.locator("tbody tr")
+    go(page, "topology")
+    expect(page.locator(".heatmap")).to_be_visible()
+    with frozen(site["topology"]):
+        expect(banner).to_contain_text("This view is out of date")
+    go(page, "nodes")
     expect(rows).to_have_count(2)
 
     for name, words in ("control", "No scheduler answers"), ("bus", "The bus does not answer"):

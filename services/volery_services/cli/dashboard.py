@@ -9,7 +9,7 @@ from volery.connection import Connection
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery_services.cli.terminal import printable, say
-from volery_services.dashboard.web.messages import LINK, LINK_LASTS_S, AskLink, Link
+from volery_services.dashboard.web.messages import LINK, LINK_LASTS_S, AskLink, Link, check_url
 
 app = typer.Typer()
 
@@ -24,8 +24,8 @@ def dashboard(
     ] = None,
 ) -> None:
     """Print a link that logs you in to the dashboard, once."""
-    if url and not url.startswith(("http://", "https://")):
-        raise VoleryError("invalid", "--url: expected an address like http://127.0.0.1:4780")
+    if url:
+        check_url(url, "--url")
     link = asyncio.run(_ask(Credential.load(credential_file(CLIENT_CREDENTIAL))))
     print(printable(f"{(url or link.url).rstrip('/')}/#ticket={link.ticket}"))
     say(f"open it within {LINK_LASTS_S // 60} minutes; it works once")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from volery import limits
 from volery.inspection import Asked, JobDescription, NodeDescription, Relative, Work
-from volery.spec import DEPENDENCY_FIELDS
+from volery.spec import DEPENDENCY_FIELDS, JobSpec
 from volery_services.scheduler import privacy, steering, views
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.directory import Caller
@@ -29,7 +29,6 @@ def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescri
     is_own = caller.may_see(job.user)
     statuses = (views.attempt_status(attempt) for attempt in attempts)
     status = scheduler.status(job).model_copy(update={"attempts": [], "hosts": []})
-    command = [word[:_WORD_CHARACTERS] for word in spec.command[:_WORDS_SHOWN]]
     return JobDescription(
         at=scheduler.ledger.now,
         status=privacy.job(caller, status),
@@ -42,7 +41,7 @@ def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescri
             priority=spec.priority,
             time_s=job.limit_s,
         ),
-        command=["(script)"] * bool(spec.script) + command if is_own else None,
+        command=_command(spec) if is_own else None,
         parents=[_relative(state, caller, parent, job, parent) for parent in _first(spec.parents)],
         parent_count=len(spec.parents),
         children=[
@@ -70,6 +69,12 @@ def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDes
         is_held=node.hold is not None,
         work=[_work(caller, state.jobs[job], placed[job]) for job in sorted(placed)[:_WORK_SHOWN]],
     )
+
+
+def _command(spec: JobSpec) -> list[str]:
+    shown = spec.command[:_WORDS_SHOWN]
+    words = [word[:_WORD_CHARACTERS] + "…" * (len(word) > _WORD_CHARACTERS) for word in shown]
+    return ["(script)"] * bool(spec.script) + words + ["…"] * (len(spec.command) > _WORDS_SHOWN)
 
 
 def _first(jobs: Iterable[int]) -> list[int]:

@@ -17,11 +17,12 @@ from volery_services.scheduler.rights import Later
 
 def jobs(scheduler: Scheduler, caller: Caller, request: api.ListJobs) -> Later:
     sought = (request.search or "").casefold()
+    sought_id = sought.removeprefix("#")
 
     def is_sought(job: Job) -> bool:
         """A name that the caller may not see must not be found by guessing either."""
         is_named = sought in privacy.name(caller, job).casefold()
-        return is_named or request.search in (job.user, str(job.id))
+        return is_named or request.search == job.user or sought_id == str(job.id)
 
     def page() -> api.JobPage:
         matches = (

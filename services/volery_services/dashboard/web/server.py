@@ -18,7 +18,7 @@ from volery.runtime.doorman import Doorman
 from volery.runtime.requests import answering
 from volery_services.dashboard.web.gateway import application
 from volery_services.dashboard.web.lines import Lines
-from volery_services.dashboard.web.messages import LINK, AskLink, Link, Login
+from volery_services.dashboard.web.messages import LINK, AskLink, Link, Login, check_url
 from volery_services.dashboard.web.sessions import Sessions
 
 CONNECTIONS = 512
@@ -36,6 +36,7 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
         login = Login(user=subjects.user_of(subject), password=request.password)
         return Link(url=url, ticket=sessions.ticket_for(login))
 
+    check_url(url, "--dashboard-url")
     sessions = Sessions(Lines(credential_of))
     server = _Server(_config(application(sessions, url, routes)))
     async with (

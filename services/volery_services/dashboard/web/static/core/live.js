@@ -52,6 +52,11 @@ export function refresh() {
   for (const thing of kept.values()) if (thing instanceof Feed) thing.poll();
 }
 
+/** Why something in this drawing is out of date, if it is. */
+export function lapse() {
+  return [...asked].map((name) => kept.get(name)).find((thing) => thing instanceof Feed && thing.value && thing.error)?.error;
+}
+
 export function isPassing(error) {
   return PASSING.has(error?.code);
 }
@@ -60,6 +65,7 @@ class Feed {
   value = null;
   error = null;
   #request;
+  #answered;
   #timer;
   #round;
 
@@ -85,10 +91,11 @@ class Feed {
     const began = performance.now();
     const [value, error] = await ask(this.verb, JSON.parse(this.#request), signal).then(
       (reply) => [reply, null],
-      (refusal) => [isPassing(refusal) ? this.value : null, refusal],
+      (refusal) => [isPassing(refusal) && this.#answered === this.#request ? this.value : null, refusal],
     );
     if (signal.aborted) return;
     Object.assign(this, { value, error });
+    this.#answered = this.#request;
     this.#timer = setTimeout(() => this.poll(), this.#restMs(performance.now() - began));
     redraw();
   }

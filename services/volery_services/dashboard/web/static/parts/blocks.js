@@ -6,6 +6,9 @@ import { isPassing } from "../core/live.js";
 import { adjust, link, varied } from "../core/place.js";
 import { icon } from "./states.js";
 
+const TYPING_MS = 200;
+let typing;
+
 export function card(title, ...content) {
   const [heading, ...extras] = [title].flat();
   return h("section.card", { key: heading }, h("header", h("h2", heading), extras), content);
@@ -54,8 +57,12 @@ export function meter(used, total, write = count) {
   );
 }
 
-export function searchBox(label, text, name = "search") {
-  const oninput = (event) => adjust({ [name]: event.target.value, cursor: null });
+/** It waits for a pause in the typing, since each search looks at every job or node. */
+export function searchBox(label, text) {
+  const oninput = ({ target }) => {
+    clearTimeout(typing);
+    typing = setTimeout(() => target.isConnected && adjust({ search: target.value, cursor: null }), TYPING_MS);
+  };
   const props = { type: "search", "aria-label": label, placeholder: label, maxlength: 200 };
   return h("input", { ...props, value: text ?? "", spellcheck: "false", oninput });
 }

@@ -1,9 +1,9 @@
 // What surrounds every view: the way round, the cluster's health, and word of any outage.
 
 import { h } from "../core/dom.js";
-import { clock, now, setClock, some } from "../core/format.js";
+import { clock, now, sentence, setClock, some } from "../core/format.js";
 import { logOut } from "../core/gateway.js";
-import { keep, redraw, watch } from "../core/live.js";
+import { keep, lapse, redraw, watch } from "../core/live.js";
 import { link } from "../core/place.js";
 import { icon, tone } from "./states.js";
 import { themeButton } from "./theme.js";
@@ -42,6 +42,8 @@ export function frame({ place, me, health }, content) {
   const tab = ([view, words]) =>
     h("a", { key: view, href: link(view), "aria-current": view === place.view && "page" }, words);
   const skip = () => document.querySelector("main").focus();
+  const error = lapse();
+  const notice = health.outage ? health : error && { outage: ["This view is out of date", `${sentence(error.message)}.`] };
   return [
     h("button.skip", { onclick: skip }, "Skip to the content"),
     h(
@@ -53,8 +55,8 @@ export function frame({ place, me, health }, content) {
       themeButton(),
       h("button.quiet", { onclick: () => logOut().then(redraw) }, "Log out"),
     ),
-    h("div", { role: "alert" }, health.outage && banner(health)),
-    h("main", { key: link(place.view, place.subject), tabindex: -1, class: health.outage && "stale" }, content),
+    h("div", { role: "alert" }, notice && banner(notice)),
+    h("main", { key: link(place.view, place.subject), tabindex: -1, class: notice && "stale" }, content),
   ];
 }
 

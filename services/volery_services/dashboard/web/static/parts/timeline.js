@@ -41,7 +41,7 @@ export function timeline({ status, attempts }, mayRead) {
   const setback = (attempt) =>
     h("li", { key: attempt.attempt }, icon(attempt.state), h("span.grow", h("b", nameOf(attempt)), `: ${attempt.reason}`), h("span.faint.when", clock(attempt.ended_at)));
   return card(
-    ["Attempts", isPart && h("span.faint", `a sample of the ${count(placed)} tasks so far`)],
+    ["Attempts", isPart && h("span.faint", "a sample of its tasks")],
     h(
       "ul.timeline",
       firstPlaced - start > (end - start) / 100 && h("li", { key: "/queue" }, h("span.faint", "queued"), h("div.lanes", queued)),

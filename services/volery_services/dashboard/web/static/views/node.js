@@ -1,5 +1,5 @@
 import { h } from "../core/dom.js";
-import { bytes, count, now, rate, sentence, span } from "../core/format.js";
+import { bytes, count, now, rate, sentence, some, span, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
 import { link } from "../core/place.js";
 import { nodeButtons } from "../parts/actions.js";
@@ -20,6 +20,7 @@ export function node({ subject, me }) {
   if (!feed.value) return [back, pending(feed, "scheduler")];
   const { status, work } = feed.value;
   const running = work.length ? table("Running work", WORK, work, (own) => own.job) : h("p.faint", "Nothing runs here.");
+  const others = status.ranks - sum(work.map((own) => own.ranks));
   return [
     back,
     h(
@@ -33,7 +34,7 @@ export function node({ subject, me }) {
         "div",
         h("section.card.standing", { class: tone(status.state) }, h("p.reason", sentence(status.reason))),
         card(["Load", h("span.faint", "as reserved by jobs")], h("div.load", load(status))),
-        card("Running work", running),
+        card("Running work", running, others > 0 && h("p.faint", `and ${some(others, "rank")} of other jobs`)),
       ),
       h("aside", details(status)),
     ),

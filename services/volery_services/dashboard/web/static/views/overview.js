@@ -35,7 +35,7 @@ export function overview({ query, me, health }) {
     h("div.charts", { style: { "--across": across(charts.length) } }, charts),
     h(
       "div.pair",
-      me && [latest("waiting jobs", "queued", me), latest("failed jobs", "failed", me)],
+      me && [latest("waiting jobs", "queued", me, figures), latest("failed jobs", "failed", me, figures)],
       services(health),
       storage(health),
     ),
@@ -119,8 +119,10 @@ function resourceCharts({ at, used, total }, figures) {
 }
 
 /** Only an admin would learn anything from other people's. */
-function latest(kind, state, me) {
+function latest(kind, state, me, figures) {
   const [title, user] = me.admin ? [sentence(kind), null] : [`Your ${kind}`, me.name];
+  // To find none, the scheduler would look at every job.
+  if (figures?.jobs[state] === 0) return card(title, h("p.faint", "None."));
   const feed = watch("jobs", { user, states: [state], limit: SHOWN }, { name: state, everyMs: 3000 });
   const row = (job) =>
     h("li.stacked", { key: job.id }, h("div", jobLink(job), h("span.faint", job.user)), h("p.faint", job.reason));
