@@ -12,6 +12,9 @@ from volery_services.agent.keeper import files, rights
 from volery_services.agent.pool import Pool
 from volery_services.agent.strays import MARKER
 
+Share = tuple[float, int, int]
+"""CPUs, bytes of memory and processes. 0 is no limit."""
+
 _DYING_S = 2.0
 
 
@@ -24,7 +27,7 @@ class Errand:
     output_cap: int = 4096
     ids: rights.Ids | None = None
     walls: rights.Walls | None = None
-    limits: tuple[float, int, int] = (0, 0, 0)
+    limits: Share = (0, 0, 0)
 
     def order(self, marker: str) -> dict[str, object]:
         return {

@@ -17,7 +17,7 @@ from volery.spec import JobSpec
 from volery.wire import Message
 from volery_services.agent import gpus, launchers, layout, mpi
 from volery_services.agent.effects import Launch
-from volery_services.agent.errands import Errand
+from volery_services.agent.errands import Errand, Share
 from volery_services.agent.files.porter import Prepared
 from volery_services.agent.settings import AgentSettings
 from volery_services.agent.slot import Order
@@ -112,7 +112,7 @@ def for_rank(
         "cwd": cwd,
         "ids": tenant.ids,
         "walls": tenant.walls,
-        "limits": _share(spec, meeting, settings),
+        "limits": share(spec, meeting, settings),
         "output_cap": int(settings.output_cap),
         "abandon_after_s": settings.abandon_after_s,
         "dies_with_agent": False,
@@ -144,10 +144,8 @@ def for_check(
     return Errand(argv, timeout_s=timeout_s, **alike)
 
 
-def _share(
-    spec: JobSpec, meeting: launchers.Meeting | None, settings: AgentSettings
-) -> tuple[float, int, int]:
-    """CPUs, memory and processes. `mpirun` starts all that a machine runs under one rank."""
+def share(spec: JobSpec, meeting: launchers.Meeting | None, settings: AgentSettings) -> Share:
+    """`mpirun` starts all that a machine runs under one rank."""
     ranks = 1
     if meeting and spec.launch == "first":
         peers, rank = meeting.gang.peers, meeting.gang.rank

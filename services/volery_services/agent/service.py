@@ -17,7 +17,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.protocol import Heartbeat, Join, Report, ToAgent
 from volery.runtime import clock, vitals
-from volery.runtime.processes import become_subreaper
+from volery.runtime.processes import become_opaque, become_subreaper
 from volery.wire import decode
 from volery_services.agent import probe
 from volery_services.agent.admissions import Admissions
@@ -43,6 +43,8 @@ _DRAIN_POLL_S = 0.1
 async def run(bus: Bus, settings: AgentSettings) -> None:
     """Run until cancelled. Then hand the ranks back, or leave them for the next agent."""
     become_subreaper()
+    if settings.terms.has_walls:
+        become_opaque()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _identity(settings.name, settings.folder) as identity:

@@ -130,8 +130,9 @@ class Stay:
             if self._slot.user:
                 await self._admit(brief)
             if has_luggage(brief.spec, self._assignment):
+                share = orders.share(brief.spec, None, site.settings)
                 self._prepared = await site.porter.prepare(
-                    self._assignment, brief, self._slot.folder, self.tenant
+                    self._assignment, brief, self._slot.folder, self.tenant, share
                 )
             if is_gang(brief.spec):
                 pick = self._ports.pick

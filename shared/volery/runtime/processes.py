@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -17,6 +18,11 @@ def stop_signals() -> list[signal.Signals]:
 def become_subreaper() -> None:
     """Have orphaned descendants become our children rather than init's."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def become_opaque() -> None:
+    """Leave our memory and variables in /proc to root alone, so that no link can lead us there."""
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def die_with_parent(signal_number: int) -> Callable[[], None]:

@@ -23,6 +23,7 @@ from volery.files.parcels import P, T, chosen_threads, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.protocol import Assignment, Commit, Committed
+from volery_services.agent.files.trees import warily
 
 _STEP_BYTES = 4 * limits.MIB
 _SHARE_THREADS = ThreadPoolExecutor(16, "share")
@@ -76,7 +77,7 @@ class InFolder:
         path, digest = self._shelf / os.path.basename(ref), hashlib.sha256()
 
         def read(offset: int) -> bytes:
-            with path.open("rb") as file:
+            with open(path, "rb", opener=warily) as file:
                 digest.update(data := os.pread(file.fileno(), _STEP_BYTES, offset))
             return data
 
@@ -100,7 +101,8 @@ class InFolder:
         partial = self._shelf / checkpoint_name(key, number, "partial")
         self._shelf.mkdir(0o700, parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            partial.unlink(missing_ok=True)
+            with partial.open("xb") as file:
                 for data in map(stream.read, range(len(stream.sizes))):
                     if given_up.is_set():
                         raise InterruptedError
@@ -134,7 +136,7 @@ def _digest_in(ref: str) -> str:
 
 
 def _sync(folder: Path) -> None:
-    handle = os.open(folder, os.O_RDONLY)
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(handle)
     finally:

@@ -18,13 +18,14 @@ from volery.files.parcels import digest_of, off_loop
 from volery.protocol import Cause
 from volery.spec import JobSpec
 from volery_services.agent import errands
-from volery_services.agent.errands import Errand
+from volery_services.agent.errands import Errand, Share
 from volery_services.agent.files import trees
 from volery_services.agent.pool import Pool
 from volery_services.agent.tenant import AGENT, Tenant
 
 _VENV = "venv"
 _INSTALL_S = 3600
+_LEAST_MEMORY_BYTES = 2 * limits.GIB  # A small job may need a package that is hard to build.
 _MESSAGE_CHARACTERS = 450
 _FOR_INSTALLER = re.compile(r"UV_\w+|SSL_CERT_\w+|(?i:\w+_proxy)")
 _FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH")
@@ -41,17 +42,18 @@ class Recipe:
         facts = [self._text, self._env, self._files and spec.files, sys.version, sys.base_prefix]
         self.digest = digest_of(json.dumps(facts, sort_keys=True).encode())
 
-    async def build(self, folder: Path, pool: Pool, tenant: Tenant) -> None:
+    async def build(self, folder: Path, pool: Pool, tenant: Tenant, share: Share) -> None:
         """Among a copy of the sent files if the requirements name one, as `./tool.whl` does."""
         project, downloads, venv = folder / "project", folder / "tmp", str(folder / _VENV)
         await off_loop(project.mkdir)
         await off_loop(downloads.mkdir)  # Here they go with the rest if uv is killed.
         if self._files:
             await trees.copy(self._files, project)
-        await off_loop((project / ".requirements.txt").write_text, self._text, encoding="utf-8")
+        await off_loop(trees.write_new, project / ".requirements.txt", self._text)
         env = _installers_environment() | (
             {} if tenant == AGENT else tenant.surroundings(downloads)
         )
+        cpus, memory, processes = share
         installer = Errand(
             [find_uv_bin(), "--quiet", "--no-cache", "--color=never"],
             cwd=str(project),
@@ -60,6 +62,7 @@ class Recipe:
             output_cap=limits.MIB,
             ids=tenant.ids,
             walls=tenant.may_write(folder).walls,
+            limits=(cpus and max(cpus, 1), memory and max(memory, _LEAST_MEMORY_BYTES), processes),
         )
         await _uv(pool, installer, "venv", "--no-project", "--python", sys.executable, venv)
         options = ("--python", venv, "--compile-bytecode", "--requirement", ".requirements.txt")
@@ -67,21 +70,28 @@ class Recipe:
 
 
 def overlay(shared: Path, own: Path) -> None:
-    """What a task installs goes here. It finds the job's packages next, and Volery's last."""
+    """What a task installs goes here. It finds the job's packages next, and Volery's last.
+
+    Nothing is read from `shared`, which the job's user may have changed.
+    """
+    python = Path(sys._base_executable).resolve()  # type: ignore[attr-defined]
     shared /= _VENV
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(own)}))
     packages.mkdir(parents=True)
     (own / "bin").mkdir()
-    (own / "pyvenv.cfg").write_bytes((shared / "pyvenv.cfg").read_bytes())
+    config = f"home = {python.parent}\ninclude-system-site-packages = false\n"
+    trees.write_new(own / "pyvenv.cfg", config)
     for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
-        (own / "bin" / name).symlink_to((shared / "bin" / "python").resolve())
+        (own / "bin" / name).symlink_to(python)
     for name in ("pip", "pip3"):  # Or the node's own would be found, and install there.
-        (own / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n')
+        trees.write_new(
+            own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n'
+        )
         (own / "bin" / name).chmod(0o755)
     job = str(shared / packages.relative_to(own))
     volerys = [str(Path(volery.__file__).parent.parent), *sys.path[1:]]
     script = f"import site, sys; site.addsitedir({job!a}); sys.path += {volerys!a}\n"
-    (packages / "volery.pth").write_text(script)
+    trees.write_new(packages / "volery.pth", script)
 
 
 def programs_of(shared: Path, own: Path) -> list[str]:
@@ -105,6 +115,8 @@ async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
         raise VoleryError("unavailable", end.detail)
     if end.cause is Cause.TIME_LIMIT:
         raise VoleryError("invalid", "the installer took over an hour")
+    if end.cause is Cause.OUT_OF_MEMORY:
+        raise VoleryError("invalid", end.detail)
     if end.exit_code:
         raise VoleryError("invalid", _gist(output) or end.detail or "the installer was killed")
 

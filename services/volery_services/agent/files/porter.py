@@ -29,6 +29,7 @@ from volery.protocol import (
 )
 from volery.spec import JobSpec
 from volery.wire import Message, encode
+from volery_services.agent.errands import Share
 from volery_services.agent.files import checkpoints
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
@@ -100,7 +101,7 @@ class Porter:
             await self._node_link.bus.close()
 
     async def prepare(
-        self, assignment: Assignment, brief: Brief, folder: Path, tenant: Tenant
+        self, assignment: Assignment, brief: Brief, folder: Path, tenant: Tenant, share: Share
     ) -> Prepared:
         link, entry = await self._link(assignment), None
         if lines := brief.spec.stored_lines:
@@ -114,7 +115,7 @@ class Porter:
                 tenant.make_folder(folder / PARENTS)
         with tenant.at_work():
             supplies = Supplies(self._cache, link, assignment, brief, tenant)
-            env, path = await self._supply(supplies, brief.spec, assignment, folder)
+            env, path = await self._supply(supplies, brief.spec, assignment, folder, share)
             if (shared := brief.spec.checkpoint_dir) and not await on_share(os.path.isdir, shared):
                 raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {shared}")
             if ref := assignment.checkpoint:
@@ -173,7 +174,7 @@ class Porter:
                     await on_share(checkpoints.clear_shelf, note.shelf)
 
     async def _supply(
-        self, supplies: Supplies, spec: JobSpec, assignment: Assignment, folder: Path
+        self, supplies: Supplies, spec: JobSpec, assignment: Assignment, folder: Path, share: Share
     ) -> tuple[dict[str, str], list[str]]:
         env, path = {}, []
         async with self._doing("its files could not be fetched"):
@@ -183,7 +184,9 @@ class Porter:
                 env["VOLERY_CALLS"] = str(await supplies.sent(spec.calls))
         if spec.packages is not None:
             async with self._doing("its packages could not be installed"):
-                path = await supplies.install(folder / VENV, self._failed_installs, self._pool)
+                path = await supplies.install(
+                    folder / VENV, self._failed_installs, self._pool, share
+                )
             env["VIRTUAL_ENV"] = str(folder / VENV)
         if assignment.inherits:
             async with self._doing("its parents' results could not be fetched"):

@@ -12,6 +12,7 @@ from volery.files.transfer import Download
 from volery.files.unpacking import unpack
 from volery.protocol import Assignment, Brief
 from volery.runtime import clock
+from volery_services.agent.errands import Share
 from volery_services.agent.files import packages, trees
 from volery_services.agent.files.cache import Build, Cache
 from volery_services.agent.pool import Pool
@@ -46,7 +47,9 @@ class Supplies:
     async def copy_files(self, digest: str, scratch: Path) -> None:
         await trees.copy(await self.sent(digest), scratch)
 
-    async def install(self, venv: Path, failed: FailedInstalls, pool: Pool) -> list[str]:
+    async def install(
+        self, venv: Path, failed: FailedInstalls, pool: Pool, share: Share
+    ) -> list[str]:
         """Return the folders of its programs."""
         spec = self._brief.spec
         recipe = packages.Recipe(spec, await self.sent(spec.files) if spec.files else None)
@@ -58,7 +61,7 @@ class Supplies:
             if attempt in failed and self._assignment.attempt == 1:
                 raise VoleryError(*failed[attempt][0].args)
             try:
-                await recipe.build(folder, pool, self._tenant)
+                await recipe.build(folder, pool, self._tenant, share)
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
                 raise

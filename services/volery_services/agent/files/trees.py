@@ -39,10 +39,20 @@ def seal(folder: Path) -> int:
     return size
 
 
+def warily(path: str, flags: int) -> int:
+    """An opener for a name that a job may have swapped for a link or a FIFO."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+
+
+def write_new(path: Path, text: str) -> None:
+    with path.open("x", encoding="utf-8", errors="surrogateescape") as file:
+        file.write(text)
+
+
 def _copying(source: Path, target: Path) -> Iterator[None]:
     for entry, path in everything_in(source):
         if new := create(entry, target):
-            with new, open(path, "rb", 0) as old:
+            with new, open(path, "rb", 0, opener=warily) as old:
                 while _copy_some(old.fileno(), new.fileno()):
                     yield
         yield
