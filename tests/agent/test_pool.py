@@ -7,7 +7,7 @@ import math
 import pytest
 
 from volery.protocol import Cause, Profile
-from volery_services.agent import orders
+from volery_services.agent import orders, strays
 from volery_services.agent.cgroups import Cgroups
 from volery_services.agent.keeper import files
 from volery_services.agent.pool import Pool
@@ -44,6 +44,27 @@ async def test_an_order_that_never_ran_does_not_inherit_the_last_ones_success(
     assert (await successor.see_to_end(inherited)).cause is Cause.RETURNED
     await successor.release(inherited)
     await pool.close()
+
+
+@pytest.mark.parametrize("unsaid", [(), ("ids", "walls", "limits", "cgroup", "keeper")])
+async def test_a_successor_finds_a_ranks_processes_whatever_release_ordered_it(
+    tmp_path, order, unsaid
+):
+    pool = pool_in(tmp_path)
+    changes = {"argv": ["sleep", "200"], "dies_with_agent": False}
+    (slot := pool.take()).run(order("old") | changes | ({} if unsaid else {"env": {}}), math.inf)
+    pid = (await slot.next_status())["pid"]
+    older = {name: value for name, value in slot.order.items() if name not in unsaid}
+    (slot.folder / files.ORDER).write_bytes(marshal.dumps(older))
+    slot.close()
+
+    [inherited] = (successor := pool_in(tmp_path)).inherit()
+    found = strays.processes_of([inherited])
+
+    inherited.send(files.KILL, Cause.STOPPED.value)
+    assert (await successor.see_to_end(inherited)).cause is Cause.STOPPED
+    assert [process.pid for process in found["old"]] == [pid]
+    await successor.release(inherited)
 
 
 async def test_an_empty_program_name_fails_the_task_and_not_its_keeper(tmp_path, order):

@@ -28,6 +28,7 @@ class Team:
         self.cluster = cluster
         self.commons = commons
         """Like /var/tmp: any account may write there."""
+        self.home_of_b = commons / "home"
         self.users = {"admin": cluster.client}
 
     def start_node(self, name, *flags, env=None, prefix=()):
@@ -43,6 +44,13 @@ class Team:
 
     def output(self, user, job):
         return b"".join(chunk.data for chunk in self.users[user].logs(job)).decode().strip()
+
+    def what_works(self, user, tries, paths, on):
+        """Those of the commands, and of reading each of the paths, that a job succeeds in."""
+        assert all(map(os.path.exists, paths))
+        tries = [*tries, *(f"cat {path}" for path in paths)]
+        script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)
+        return self.run(user, script, on=on).splitlines()
 
     def run(self, user, script, **fields):
         return self.output(user, complete(self.users[user], self.submit(user, script, **fields)))
@@ -62,8 +70,10 @@ def a_team(folder):
         _write_accounts(folder)
         cluster.start_bus()
         cluster.start("control", "serve", "scheduler", "detector", "store")
-        for name in "ab":
-            team.start_node(name)
+        team.start_node("a")
+        team.home_of_b.mkdir(0o755)  # Under pytest's folder it would be closed in any case.
+        shutil.copy2(cluster.home / "agent.json", team.home_of_b)
+        team.start_node("b", env={"VOLERY_HOME": str(team.home_of_b)})
         team.uid_while_alone = team.run("admin", "id -u")
         for name, flags in USERS.items():
             team.users[name] = stack.enter_context(

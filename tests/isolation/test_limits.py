@@ -101,6 +101,19 @@ async def test_a_kill_from_elsewhere_is_not_taken_for_an_overrun(pool):
     assert (end.cause, end.signal) == (Cause.EXIT, signal.SIGKILL)
 
 
+@pytest.mark.parametrize("pool", ["off"], indirect=True)
+@pytest.mark.parametrize(("memory", "cause"), [(0, Cause.OUT_OF_MEMORY), (500, Cause.LOST)])
+async def test_a_node_that_runs_short_is_to_blame_if_the_rank_kept_to_its_limit(
+    pool, memory, cause
+):
+    async with running(pool, errand("true", memory=memory)) as slot:
+        killed = {"cause": Cause.OUT_OF_MEMORY, "peak_memory_bytes": 100 * MIB}
+        end = await pool.end_of(slot, {"end": killed})
+
+    assert end.cause is cause
+    assert end.detail == "out of memory: its peak was 100 MiB when the node ran short"
+
+
 async def test_files_in_memory_count(pool):
     fill = "import os; f = os.memfd_create(''); [os.write(f, bytes(1 << 20)) for _ in range(200)]"
     end, _ = await errands.run(pool, errand(f'$PY -S -c "{fill}"', memory=64))

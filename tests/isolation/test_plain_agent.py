@@ -53,17 +53,25 @@ def test_a_job_reads_neither_the_credential_nor_another_jobs_files(team, box):
         *(f"/proc/{pid}/{name}" for name in ("environ", "cwd/file")),
         *(f"{scratch}/{name}" for name in ("file", "../stdout", "../order")),
     ]
+    allowed = f"touch {box}/open/file"
     tries = [
-        *(f"cat {path}" for path in paths),
         f"ln {box}/secrets/agent.json $VOLERY_SCRATCH",
         f"mv {box}/secrets $VOLERY_SCRATCH",
         f"rm {scratch}/file",
         "rm $VOLERY_SCRATCH/../order",
     ]
-    script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)
 
-    assert team.run("bob", f"{script}\ntouch {box}/open/file; id -u", on="c") == str(UNPRIVILEGED)
+    assert team.what_works("bob", [*tries, allowed], paths, on="c") == [allowed]
+    assert (box / "open/file").stat().st_uid == UNPRIVILEGED
+    assert os.stat(f"/proc/{agent}/environ").st_uid == 0  # Or a link could lead the agent there.
     team.users["alice"].cancel(hers)
+
+
+def test_a_job_cannot_take_its_agents_place_at_its_keeper(team):
+    call = "s = socket(AF_UNIX, SOCK_SEQPACKET); s.connect('../socket'); print(s.recv(999))"
+    script = f'cd $VOLERY_SCRATCH; $VOLERY_PYTHON -S -c "from socket import *; {call}"'
+
+    assert team.run("bob", script, on="c", requeues=0) == "b''"
 
 
 def test_each_job_has_the_folders_that_are_there_when_it_starts(team, box):

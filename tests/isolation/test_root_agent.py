@@ -9,6 +9,8 @@ import pytest
 from tests.files.kit import complete, lay_out, tree, write_wheel
 from tests.isolation.team import ALICE, COMMIT, HER_GROUP
 from tests.support.waiting import eventually
+from volery_services.agent import findings
+from volery_services.agent.tenancy import Terms
 
 FIRST_GUEST = 2_000_000_000
 WHO = 'echo $(id -u) $(id -G) $USER $HOME; grep -E "^(Uid|CapPrm)" /proc/$$/status'
@@ -53,23 +55,25 @@ def test_a_job_is_refused_rather_than_run_as_root(team):
 
 def test_a_job_reaches_neither_the_agent_nor_another_users_job(team):
     script = "cd $VOLERY_SCRATCH; echo mine > file; echo $$ $PWD; exec sleep 200"
-    hers = team.submit("alice", script)
+    hers = team.submit("alice", script, on="b")
     pid, scratch = eventually(lambda: team.output("alice", hers)).split()
-    agent = team.cluster["a"].process.pid
+    agent, folder = team.cluster["b"].process.pid, Path(scratch).parent
+    paths = [
+        *(team.home_of_b / name for name in ("agent.json", "nodes/b/identity")),
+        *(f"/proc/{process}/environ" for process in (agent, pid)),
+        *(folder / name for name in ("scratch/file", "stdout", "order")),
+    ]
     tries = [
-        f"cat {team.cluster.home}/agent.json",
-        f"cat /proc/{agent}/environ",
-        f"cat /proc/{pid}/environ",
-        *(f"cat {scratch}/{name}" for name in ("file", "../stdout", "../order")),
-        *(f"test -w {scratch}/../{name}" for name in ("task", "socket")),
-        "test -w $VOLERY_SCRATCH/../socket",
+        *(f"test -w {folder / name}" for name in ("task", "socket", ".", "results")),
         "mv $VOLERY_RESULTS_DIR $VOLERY_SCRATCH/moved",
         *(f"kill -0 {target}" for target in (agent, pid, "$PPID")),
     ]
-    script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)
 
-    assert team.run("bob", script) == ""
-    assert team.run("alice", f"cat {scratch}/file") == "mine"
+    assert team.what_works("bob", tries, paths, on="b") == []
+    assert set(team.what_works("alice", tries, paths, on="b")) == {
+        *(f"cat /proc/{pid}/environ", f"cat {scratch}/file", f"kill -0 {pid}"),
+        *(f"test -w {folder / name}" for name in ("task", "results")),
+    }
     team.users["alice"].cancel(hers)
 
 
@@ -98,6 +102,14 @@ def test_files_packages_and_results_travel(team, tmp_path, monkeypatch, secret):
     script = f"cat $VOLERY_PARENTS_DIR/{parent}/0/in"
     for fields in ({}, {"array": "0-0"}):
         assert team.run("bob", script, after=[parent], **fields) == "in from the package"
+
+
+def test_what_a_job_puts_in_its_cache_is_not_read_by_the_agent(team, tmp_path):
+    (requirements := tmp_path / "requirements.txt").write_text("--no-index\n")
+    spoil = "cd $(echo $PATH | cut -d: -f2)/..; chmod u+w .; rm -f pyvenv.cfg; mkfifo pyvenv.cfg"
+    team.run("alice", spoil, requirements=requirements)
+
+    assert team.run("alice", "python -c 'print(1)'", requirements=requirements) == "1"
 
 
 @pytest.mark.parametrize("on_a_share", [False, True])
@@ -159,18 +171,29 @@ def test_a_gangs_ranks_find_each_other(team):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
-def test_mpirun_runs_as_the_user(team):
-    said = team.run("alice", "mpirun -n 2 id -u", on=None, nodes=2, launch="first")
+def test_mpirun_runs_even_for_a_guest(team):
+    said = team.run("admin", "mpirun -n 2 id -u", on=None, nodes=2, launch="first")
 
-    assert said.split() == [str(ALICE)] * 2
+    assert said.split() == [str(FIRST_GUEST)] * 2
 
 
 def test_an_overrun_fails_the_job_and_a_tiny_limit_does_not(team):
-    status = team.users["bob"].wait(team.submit("bob", "tail /dev/zero", memory="40M"))
+    status = team.users["bob"].wait(
+        team.submit("bob", "head -c 200M /dev/zero | tail | sleep 200", memory="40M")
+    )
 
     assert status.state == "failed"
     assert "out of memory: its peak was " in status.reason
     assert team.run("bob", "echo fits", memory="1K") == "fits"
+
+
+def test_a_credential_that_any_account_can_read_is_pointed_out(team, secret):
+    terms, exposed = Terms("submitter", work_dir=team.commons), Path("/etc/passwd")
+
+    finding = findings.on_accounts(terms, [secret, exposed])
+
+    assert finding.is_fault
+    assert finding.advice.startswith(f"any account can read {exposed}")
 
 
 def test_an_agent_that_must_switch_accounts_and_cannot_does_not_start(team):

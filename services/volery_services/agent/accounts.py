@@ -1,6 +1,7 @@
 """Which Unix account a user's jobs run as, on a node whose agent is root."""
 
 import contextlib
+import grp
 import os
 import pwd
 import re
@@ -22,9 +23,10 @@ class Account(NamedTuple):
 
 def guest(user: str, uid: int) -> Account:
     """For a user with no account. A name alone gives none: a user may be called `postgres`."""
-    with contextlib.suppress(KeyError):
-        owner = pwd.getpwuid(uid).pw_name
-        raise VoleryError("denied", f"its guest uid {uid} is {owner}'s; change `guest_uid`")
+    for look_up in (pwd.getpwuid, grp.getgrgid):
+        with contextlib.suppress(KeyError):
+            cause = f"its guest id {uid} is {look_up(uid)[0]}'s"
+            raise VoleryError("denied", f"{cause}; change `guest_uid`")
     return Account(user, (uid, uid, ()))
 
 

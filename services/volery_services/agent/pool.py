@@ -8,6 +8,8 @@ import stat
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from volery.files.unpacking import remove
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
@@ -45,6 +47,7 @@ class Pool:
             slot.read_order()
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 slot.connect()
+                slot.keeper = _keeper_of(slot)
             with contextlib.suppress(OSError):  # On a full disk, its task must do without.
                 slot.listen_for_tasks()
         return slots
@@ -150,8 +153,16 @@ class Pool:
             self._removals.add(removal := asyncio.create_task(_take_down(slot)))
             removal.add_done_callback(self._removals.discard)
         else:
-            slot.close()
             remove(slot.folder)
+            slot.close()
+
+
+def _keeper_of(slot: Slot) -> int:
+    """Its children may be signalled, so an old number is not taken on trust."""
+    with contextlib.suppress(psutil.Error):
+        if slot.order and str(slot.folder) in psutil.Process(slot.order["keeper"]).cmdline():
+            return int(slot.order["keeper"])
+    return 0
 
 
 async def _take_down(slot: Slot) -> None:
@@ -162,11 +173,13 @@ async def _take_down(slot: Slot) -> None:
 def _out_of_memory(order: Order, end: RankEnd) -> RankEnd:
     limit = order["limits"][1]
     peak = end.peak_memory_bytes or limit
+    news: dict[str, object] = {"peak_memory_bytes": peak, "exit_code": 137}
     if limit and peak >= _NEARLY * limit:
-        detail = f"its peak was {Size(peak)}, and its limit is {Size(limit)}"
+        news["detail"] = f"out of memory: its peak was {Size(peak)}, and its limit is {Size(limit)}"
     else:
-        detail = f"its peak was {Size(peak)} when the node ran short"
-    news = {"detail": f"out of memory: {detail}", "peak_memory_bytes": peak, "exit_code": 137}
+        news["detail"] = f"out of memory: its peak was {Size(peak)} when the node ran short"
+        if limit:  # It kept to what it had reserved, so the fault is the node's.
+            news["cause"] = Cause.LOST
     return end.model_copy(update=news)
 
 

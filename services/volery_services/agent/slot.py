@@ -18,6 +18,14 @@ Order = dict[str, Any]
 Status = dict[str, Any]
 
 _NEVER_BEGAN = {"pid": 0, "end": {"cause": "returned", "detail": "its agent died in launching it"}}
+_UNCONFINED: Order = {
+    "ids": None,
+    "walls": None,
+    "limits": (0, 0, 0),
+    "cgroup": {"folders": {}},
+    "keeper": 0,
+}
+"""For what the order of an older release does not say."""
 
 
 class Slot:
@@ -26,7 +34,7 @@ class Slot:
         self.user = user
         """The only one whose ranks it takes, if they are tenants."""
         self.keeper = 0
-        """Its process, if that is our child and has not been seen to die."""
+        """Its process, if that is known and has not been seen to die."""
         self.cgroup: Cgroup = {}
         self.order: Order | None = None
         self.is_reusable = False
@@ -100,7 +108,7 @@ class Slot:
     def read_order(self) -> None:
         self._is_inherited = True
         with contextlib.suppress(OSError, EOFError, ValueError):
-            self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
+            self.order = _UNCONFINED | marshal.loads((self.folder / files.ORDER).read_bytes())
 
     def run(self, order: Order, lease_until: float) -> None:
         order = order | {"cgroup": self.cgroup, "keeper": self.keeper}

@@ -70,10 +70,14 @@ class Keeper:
         return os.read(self._child_died, 4096)
 
     def _accept(self) -> None:
+        descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
+        caller = _socket.socket(fileno=descriptor)
+        if self._rank and self._rank.has_walls and _may_be_the_rank(caller):
+            caller.close()
+            return
         if self._agent:
             self._agent.close()
-        descriptor, _ = self._listener._accept()  # type: ignore[attr-defined]
-        self._agent, self._told = _socket.socket(fileno=descriptor), None
+        self._agent, self._told = caller, None
         self._agent.setblocking(False)
 
     def _obey(self) -> None:
@@ -135,6 +139,19 @@ class Keeper:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(marshal.dumps(self._status(), files.MARSHAL_VERSION))
         os.replace(draft, f"{self._folder}/{files.END}")
+
+
+def _may_be_the_rank(caller: _socket.socket) -> bool:
+    """Landlock lets a rank connect to all in its folder. A caller may have died to hide itself."""
+    credentials = caller.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    pid = memoryview(credentials).cast("i")[0]
+    if pid in tree.descendants():
+        return True
+    try:
+        os.getsid(pid)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 def _now() -> float:

@@ -31,6 +31,7 @@ class Rank:
         self.watch = watch.Watch(now, lease_until, **order["deadlines"])
         self.abandon_after_s: float = order["abandon_after_s"]
         self.dies_with_agent: bool = order["dies_with_agent"]
+        self.has_walls = bool(order["walls"])
         self._warn_signal: int = order["warn_signal"]
         self._stands_by: bool = order.get("stands_by", False)
         self._ids = order["ids"]

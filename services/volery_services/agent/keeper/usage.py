@@ -18,6 +18,7 @@ FIRST_SAMPLE_S = 0.02
 
 _LONGEST_REST_S = 1.0
 _LONGEST_REST_WITH_LIMIT_S = 0.1
+_LONGEST_UNWATCHED_S = 2.0
 _REST_PER_AGE = 0.25
 _REST_PER_EFFORT = 100
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -73,6 +74,8 @@ class Usage:
             affordable_s = _REST_PER_EFFORT * (time.thread_time() - spent_s)
             age_s = FIRST_SAMPLE_S + time.monotonic() - began_at
             wanted_s = min(max(_REST_PER_AGE * age_s, FIRST_SAMPLE_S), longest_s)
+            if self._limit_bytes:
+                affordable_s = min(affordable_s, _LONGEST_UNWATCHED_S)
             time.sleep(max(wanted_s, affordable_s))
 
     def _sample(self) -> None:
