@@ -124,7 +124,15 @@ class Audit:
         fold.replay(self.logged, batch)
         for fact in batch.facts:
             self._on_fact(fact)
+        if any(isinstance(fact, facts.Placed) for fact in batch.facts):
+            self._check_limit()
         return None
+
+    def _check_limit(self):
+        if (limit := self.logged.head.directory.defaults.cpus) is not None:
+            self._world.totals["placements under a limit"] += 1
+            held = sum(job.width * len(job.running) for job in self.logged.jobs.values())
+            demand(Promise.WITHIN_LIMIT, held <= limit, f"{held} CPUs are held, of {limit}")
 
     def on_stored(self, state):
         is_current = state.head.position == self.logged.head.position

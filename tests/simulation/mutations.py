@@ -13,6 +13,7 @@ from volery_services.agent.core import Agent
 from volery_services.agent.keeper.watch import Watch
 from volery_services.detector.core import Detector
 from volery_services.scheduler import outcomes, snapshot, views
+from volery_services.scheduler.allowances import Allowances
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.state import State
 
@@ -30,6 +31,10 @@ def no_fence(patch):
 
 def no_self_doubt(patch):
     patch.setattr(Detector, "doubt_self", lambda *_: None)
+
+
+def no_count_of_a_users_tasks(patch):
+    patch.setattr(Allowances, "observe", lambda *_: None)
 
 
 def no_end_to_a_lead(patch):
@@ -115,6 +120,7 @@ MUTATIONS = [
     (no_limit_on_reruns, Promise.STARTS_ONCE),
     (no_resume, Promise.FINISHES),
     (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
+    (no_count_of_a_users_tasks, Promise.WITHIN_LIMIT),
     (no_memory_of_devices, Promise.OWN_DEVICES),
     (no_wait_for_the_muster, Promise.TOGETHER),
     (no_wait_for_every_commit, Promise.RESTORES),

@@ -14,6 +14,7 @@ class Promise(StrEnum):
     STARTS_ONCE = "an attempt starts once, and so does a task that allows no requeue"
     IN_ORDER = "a job starts only after the jobs that it waits for"
     WITHIN_CAPACITY = "no node runs more than it offers"
+    WITHIN_LIMIT = "no task is placed beyond its user's limit"
     OWN_DEVICES = "a rank has the GPUs that it asked for, and shares none"
     TOGETHER = "no rank starts before all are ready, and all are told the same"
     RESTORES = "an attempt starts from the latest checkpoint that was whole"

@@ -20,7 +20,7 @@ def test_the_promises_hold_under_faults():
     assert totals.keys() >= {
         *("jobs completed", "jobs failed", "jobs cancelled"),
         *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost"),
-        *("ranks stopped before their launch", "checkpoints restored"),
+        *("ranks stopped before their launch", "checkpoints restored", "placements under a limit"),
         *("messages dropped", "messages delayed", "messages repeated"),
         *("writers fenced off", "writes that timed out yet landed", "snapshots loaded"),
         *("struck before writing", "struck before publishing", "requeue deadlines checked"),

@@ -7,12 +7,14 @@ from tests.simulation.program import Script
 from tests.simulation.scheduler import Ask
 from tests.simulation.world import Bell, Clock, Process
 from volery import api
+from volery.directory import Limits, SetDefaults
 from volery.errors import VoleryError
 from volery.spec import JobSpec
 from volery.status import NodeState
 
 _RESEND_S = 1.2
 _EARLY_S = 5
+_SEEDS_PER_LIMIT = 5
 _SHAPES = ({}, {}, {}, {"array": "0-2"}, {"array": "1-11:2"}, {"ranks": 3}, {"nodes": 2})
 _GANGS = ({}, {}, {"launch": "first"}, {"checkpoint_by": "first"})
 
@@ -31,6 +33,8 @@ class Users(Process):
             self.waiting.append(key := f"key-{number}")
             self.start(self._use(key))
         self.start(self._keep_nodes_in_service())
+        if self.world.seed % _SEEDS_PER_LIMIT == _SEEDS_PER_LIMIT - 1:
+            self.start(self._change_limits())
 
     def ask(self, verb, request):
         """Resend until there is an answer, as the real client does."""
@@ -86,6 +90,13 @@ class Users(Process):
             for node in (yield from self.ask("nodes", api.ListNodes())).nodes:
                 if node.state in (NodeState.DRAINING, NodeState.MAINTENANCE):
                     yield from self.ask("resume", api.AboutNode(node=node.name))
+
+    def _change_limits(self):
+        """After the storm, lift them again and again, since a delayed change may yet arrive."""
+        while True:
+            cpus = None if self._cluster.is_storm_over else self.world.random.choice([1, 2, 3.5])
+            yield from self.ask("set-defaults", SetDefaults(limits=Limits(cpus=cpus)))
+            yield self.world.between(2, 10)
 
     def _invent_job(self, key):
         world, pick = self.world, self.world.random.choice

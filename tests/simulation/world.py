@@ -18,6 +18,7 @@ _WALL_AT_START = 1.8e9
 
 class World:
     def __init__(self, seed, trace=None):
+        self.seed = seed
         self.random = Random(seed)
         self.now = 0.0
         """The true time, which no process can read."""
