@@ -203,6 +203,8 @@ class OutputChunk(Message):
     stream: StreamName
     offset: Count
     data: Annotated[Blob, Field(max_length=OUTPUT_CHUNK_BYTES)]
+    permit: Token | None = None
+    """From the assignment."""
 
 
 # To an agent.
@@ -224,6 +226,8 @@ class Assignment(Message):
     """A parent of the job has left results."""
     departed: int | None = None
     """The first of the attempt's ranks to have ended."""
+    permit: str | None = Field(default=None, repr=False)
+    """Shows the store that this node may write the rank's output."""
 
     @property
     def key(self) -> str:

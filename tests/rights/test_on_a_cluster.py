@@ -17,7 +17,7 @@ from volery.administration import Administration
 from volery.bus import Bus
 from volery.connection import Connection
 from volery.files.parcels import digest_of, name_of
-from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.protocol import OutputChunk
 from volery.runtime import directory
 from volery.topology.messages import REPORT, Report
@@ -227,10 +227,11 @@ async def test_a_user_is_answered_ahead_of_anothers_backlog(site):
 
 
 async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
-    async with AsyncClient(site.file_of("bob"), timeout_s=90) as bob, _orders(site) as tokens:
+    async with AsyncClient(site.file_of("bob"), timeout_s=90) as bob, _orders(site) as orders:
         job = await bob.submit(["sleep", "600"], send=[site.cluster.folder / "input"])
-        rank = {"token": await asyncio.wait_for(tokens.get(), 90), "rank": 0}
-        chunk = OutputChunk(**rank, stream="stdout", offset=0, data=b"forged")
+        order = await asyncio.wait_for(orders.get(), 90)
+        rank = {"token": order["token"], "rank": 0}
+        chunk = OutputChunk(**rank, stream="stdout", offset=0, data=b"x", permit=order["permit"])
         for verb, request in {
             "output": chunk.model_dump(mode="json"),
             "open": rank | {"kind": "sent", "name": site.sent},
@@ -244,23 +245,29 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
         with refused("conflict", "superseded"):
             await site.ask(STRANGER, "commit", number=1, ref="ref", **rank)
         await bob.cancel(job)
-
+        await bob.wait(job)
         assert [chunk async for chunk in bob.logs(job)] == []
+
+    # The same chunk from the rank's own node is taken, on its permit alone.
+    async with await Bus.connect(Credential.read(site.cluster.home / AGENT_CREDENTIAL)) as bus:
+        await bus.request(own := subjects.from_node("a", "output"), chunk, api.Done, 60)
+        with refused("denied"):
+            await bus.request(own, chunk.model_copy(update={"rank": 1}), api.Done, 60)
 
 
 @contextlib.asynccontextmanager
 async def _orders(site):
-    """The tokens of the attempts that node `a` is given."""
-    tokens = asyncio.Queue()
+    """The assignments that node `a` is given."""
+    orders = asyncio.Queue()
 
     async def note(message):
         for assignment in json.loads(message.data)["assignments"]:
-            tokens.put_nowait(assignment["token"])
+            orders.put_nowait(assignment)
 
     own = Credential.read(site.cluster.home / SERVICE_CREDENTIAL)
     async with await Bus.connect(own) as bus, bus.subscribed("volery.agent.a.wanted", note):
         await bus.request(subjects.api("bob", "whoami"), b"", api.Done, 60)  # Now it is subscribed.
-        yield tokens
+        yield orders
 
 
 async def test_a_node_cannot_report_distances_for_anothers_host(site):

@@ -64,7 +64,7 @@ class Scheduler:
         self.ledger = Ledger(state, rules, new_token)
         self.placement = Placement(self.ledger)
         self._reasons = Reasons(state, self.placement.latest)
-        self._dispatch = Dispatch(state)
+        self._dispatch = Dispatch(state, rules.permits)
         self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
         self._tend_at = 0.0
         self._roll: int | None = None

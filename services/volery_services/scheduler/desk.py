@@ -1,5 +1,6 @@
 """Turns raw messages into calls on the core, and holds the replies until they may be sent."""
 
+import time
 from functools import partial
 
 import structlog
@@ -9,7 +10,7 @@ from volery import api, limits, subjects
 from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
 from volery.protocol import Checkup, Commit, Join, Report, Verdicts
-from volery.runtime import census, clock
+from volery.runtime import census
 from volery.runtime.custody import ForUser
 from volery.runtime.fairness import Seats, Throttle, sender_of
 from volery.wire import decode, encode, encode_error
@@ -44,7 +45,7 @@ _COMPLAINTS_PER_S = 10
 class Desk:
     def __init__(self, scheduler: Scheduler) -> None:
         self.census = CensusTaker(scheduler)
-        self.owed = Lines[tuple[Msg, Later]](clock.now)
+        self.owed = Lines[tuple[Msg, Later]](time.thread_time)
         """The replies that have yet to be worked out."""
         self._scheduler = scheduler
         self._refused: list[tuple[str, bytes]] = []

@@ -18,6 +18,7 @@ from volery.protocol import (
     Wanted,
     Welcome,
 )
+from volery.runtime.permits import Permits
 from volery_services.scheduler.checkpoints import ref_for
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
@@ -39,8 +40,9 @@ class _Channel:
 
 
 class Dispatch:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, permits: Permits | None) -> None:
         self._state = state
+        self._permits = permits
         self._channels = {name: _Channel(state.head.position) for name in state.nodes}
         self._joins: dict[str, Join] = {}
         self._owed_all = dict.fromkeys(state.nodes)
@@ -151,7 +153,7 @@ class Dispatch:
         )
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
-        job = self._state.jobs[attempt.job]
+        job, node = self._state.jobs[attempt.job], attempt.ranks[rank].node
         parents = (self._state.jobs[parent] for parent in job.spec.parents)
         return Assignment(
             job_token=job.token,
@@ -165,6 +167,7 @@ class Dispatch:
             departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
             inherits=any(parent.has_results and parent.user == job.user for parent in parents),
+            permit=self._permits.issue(node, attempt.token, rank) if self._permits else None,
         )
 
 

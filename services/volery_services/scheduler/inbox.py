@@ -16,7 +16,7 @@ _BYTES_PER_SEAT = 2 * limits.KIB
 
 
 class Lines(Generic[T]):
-    """A line for each sender. A turn is a length of time, as costs differ a thousandfold."""
+    """A line for each sender. A turn is an amount of CPU time, as costs differ a thousandfold."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from volery.runtime.permits import Permits
 from volery.timing import Timing
 from volery_services.scheduler.policy import Policy
 
@@ -12,6 +13,7 @@ _DAY = 86400.0
 @dataclass(frozen=True)
 class Rules:
     first_admin: str | None = None
+    permits: Permits | None = None
     timing: Timing = field(default_factory=Timing)
     policy: Policy = field(default_factory=lambda: Policy.parse("default"))
     age_step_s: float = 3600

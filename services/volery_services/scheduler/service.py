@@ -11,6 +11,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import vitals
 from volery.runtime.leadership import Leadership
+from volery.runtime.permits import Permits
 from volery.topology.fetch import follow
 from volery.topology.snapshot import Topology
 from volery_services.scheduler.core import Sighting
@@ -27,7 +28,8 @@ _HANDOVER_S = 0.5
 
 
 async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
-    rules = dataclasses.replace(rules, first_admin=bus.credential.admin)
+    own = bus.credential
+    rules = dataclasses.replace(rules, first_admin=own.admin, permits=Permits(own.password))
     journal = Log(bus, snapshot_bytes)
     await journal.open()
     with contextlib.closing(Witness(home)) as witness:

@@ -47,7 +47,7 @@ class Term:
         self._clock_offset = max(time.time(), journal.state.head.at) - clock.now()
         self._scheduler = Scheduler(journal.state, rules, _new_token, seen, self._now())
         self._desk = desk.Desk(self._scheduler)
-        self._inbox = Inbox[Msg](clock.now)
+        self._inbox = Inbox[Msg](time.thread_time)
         self._throttle = Throttle()
         self._wake = asyncio.Event()
         if self._scheduler.was_set_back:

@@ -11,16 +11,18 @@ from volery import api, limits, subjects
 from volery.bus import Bus
 from volery.protocol import OutputChunk
 from volery.runtime import vitals
+from volery.runtime.custody import Grant, Vouch
 from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
+from volery.runtime.permits import Permits
 from volery.runtime.requests import answering
+from volery_services.store.asking import ask_scheduler
 from volery_services.store.catalogue import Terms
 from volery_services.store.office import Office
 from volery_services.store.output import Output
 from volery_services.store.pager import Pager
 from volery_services.store.vault import Vault
-from volery_services.store.writers import Writers
 
 
 async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, disk: Path) -> None:
@@ -43,10 +45,12 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
 
 async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorman: Doorman) -> None:
     """Nothing of it is kept in memory, so a moment with two leaders does no harm."""
-    writers = Writers(bus)
+    permits = Permits(bus.credential.password)
 
     async def put(subject: str, chunk: OutputChunk) -> api.Done:
-        await writers.check(subjects.node_of(subject), chunk.token, chunk.rank)
+        node, token, rank = subjects.node_of(subject), chunk.token, chunk.rank
+        if not permits.honours(chunk.permit, node, token, rank):  # It may be from an old password.
+            await ask_scheduler(bus, Vouch(node=node, token=token, rank=rank), Grant)
         await output.put(chunk)
         return api.Done()
 
