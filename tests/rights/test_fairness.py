@@ -109,7 +109,8 @@ def test_all_verbs_of_a_user_are_one_sender_and_so_are_the_questions_asked_for_e
 
     assert sender_of(subjects.api("bob", "jobs")) == sender_of(subjects.api("bob", "submit"))
     distinct = [subjects.api("bob", "jobs"), subjects.from_node("bob", "report")]
-    distinct += [question("bob"), question("eve"), Vouch(node="a", token="", rank=0).subject]
+    distinct += [question("bob"), question("eve")]
+    distinct += [Vouch(node=node, token="", rank=0).subject for node in ("a", "a.b")]
     assert len(set(map(sender_of, distinct))) == len(distinct)
 
 

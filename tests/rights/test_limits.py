@@ -173,16 +173,27 @@ def test_an_exclusive_job_counts_for_its_whole_host(team):
     assert team.status(team.submit("bob")).reason.endswith("and is using 4 CPUs")
 
 
-def test_a_small_host_that_joins_lets_an_exclusive_job_run(cluster_of):
-    bench = cluster_of("large", cpus=8)
-    bench.submit("eve")
-    bench.ask("set-defaults", limits={"cpus": 2})
-    whole = bench.submit("bob", exclusive=True)
-    assert HELD in bench.status(whole).reason
+@pytest.mark.parametrize(
+    ("limits", "asked", "running"),
+    [
+        ({"gpus": 0}, {}, 0),
+        ({"gpus": 0}, {"require": {"size": "large"}}, 0),
+        ({"gpus": 0}, {"require": {"size": "small"}}, 2),
+        ({"gpus": 4}, {"require": {"size": "large"}}, 1),
+        ({"cpus": 15}, {"nodes": 2}, 0),
+        ({"cpus": 15}, {"ranks": 9, "require": {"size": "large"}}, 0),
+        ({"cpus": 16}, {"ranks": 9, "require": {"size": "large"}}, 1),
+    ],
+)
+def test_whole_hosts_of_mixed_sizes_never_take_a_user_over(cluster_of, limits, asked, running):
+    bench = cluster_of("l1", "l2", "l3", "l4", cpus=8, gpus=4, labels={"size": "large"})
+    bench.ask("set-defaults", limits=limits)
+    whole = bench.submit("bob", exclusive=True, array="0-9", **asked)
+    for name in ("s1", "s2"):
+        bench.join(name, cpus=1, labels={"size": "small"})
 
-    bench.join("small", cpus=2)
-
-    assert bench.nodes_of(whole) == ["small"]
+    assert len(bench.running()) == running
+    assert ("the largest hosts that it could get" in bench.status(whole).reason) == (not running)
 
 
 def test_no_more_is_preempted_than_the_limit_lets_start(team):

@@ -117,11 +117,11 @@ def test_a_revoked_node_gets_no_work_until_it_is_added_again(cluster_of):
 
 
 def test_a_live_nodes_password_is_replaced_only_if_that_is_meant(team):
-    add_node(team, "a")
+    add_node(team, "a", host="h")
 
     with refused("conflict", "a node named a already"):
         add_node(team, "a", "new")
-    assert add_node(team, "a", "new", replace=True).revoked_at is None
+    assert add_node(team, "a", "new", replace=True).host == "h"
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import pytest
 from tests.rights.kit import add_node, hash_of, refused
 from volery import VoleryError, api
 from volery.protocol import Cause
+from volery.spec import JobSpec
 from volery.status import JobStatus
-from volery.wire import decode, encode
+from volery.wire import build, decode, encode
 from volery_services.scheduler import privacy, snapshot
 from volery_services.scheduler.rights import Who
 from volery_services.scheduler.verbs import VERBS
@@ -154,11 +155,31 @@ def test_events_hold_nothing_private(bench):
     assert not any(SECRET in encode(event).decode() for event in bench.events)
 
 
-def test_a_refusal_that_everyone_hears_does_not_name_a_variable():
+@pytest.mark.parametrize(
+    ("fields", "start"),
+    [
+        ({"env": {f"A={SECRET}": ""}}, "env: send"),
+        ({"require": {SECRET: 1}}, "require: send"),
+        ({SECRET: 1}, "send"),
+        ({"near": SECRET}, "near: send"),
+    ],
+)
+def test_a_refusal_that_everyone_hears_quotes_nothing_of_the_job(team, fields, start):
     with pytest.raises(VoleryError, match=SECRET) as caught:
-        decode(VERBS["submit"].request, b'{"command": ["true"], "env": {"A=hush": ""}}')
+        VERBS["submit"].call(team.scheduler, "bob", build(JobSpec, **JOB, **fields))
 
-    assert privacy.problem(caught.value).message == "env: a variable's name or value is not allowed"
+    told = privacy.problem(caught.value).message
+    assert told.startswith(start)
+    assert SECRET not in told
+
+
+@pytest.mark.parametrize("relation", ["after", "after_failure", "after_each"])
+@pytest.mark.parametrize("parent", [FAILED, WAITING])
+def test_a_dependant_tells_its_owner_nothing_of_anothers_job(bench, relation, parent):
+    own = bench.submit("eve", **{relation: [parent]})
+
+    for verb in ("status", "why", "describe"):
+        assert SECRET not in encode(bench.ask(verb, "eve", id=own)).decode()
 
 
 def test_two_users_may_use_one_key(team):

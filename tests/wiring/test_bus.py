@@ -56,10 +56,11 @@ async def test_a_publish_with_no_reply_runs_and_its_events_hold_no_command(bare)
 
 async def test_a_refused_publish_shows_as_an_event(bare):
     events = await bare.connection.subscribe("volery.event.refused.>")
-    await bare.connection.publish(f"volery.api.{bare.user}.submit", b'{"comand": []}')
+    await bare.connection.publish(f"volery.api.{bare.user}.submit", b'{"cpus": -1}')
 
     event = json.loads((await events.next_msg(60)).data)
-    assert (event["user"], event["error"]["message"]) == (bare.user, "comand: unknown field")
+    assert (event["user"], event["error"]["code"]) == (bare.user, "invalid")
+    assert event["error"]["message"].startswith("cpus: ")
 
 
 async def test_a_resend_with_the_same_key_gives_the_same_id(bare):

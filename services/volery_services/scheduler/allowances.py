@@ -1,15 +1,20 @@
 """Holds each user's running tasks to the CPUs, memory and GPUs that the directory allows them."""
 
+import heapq
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from volery.directory import Limits
 from volery.errors import VoleryError
 from volery.spec import JobSpec
 from volery_services.scheduler import facts, resources
+from volery_services.scheduler.fit import unmet_requirement
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.resources import CPUS, GPUS, MEMORY, Amounts
 from volery_services.scheduler.state import State
+
+_WIDTHS_KEPT = 10_000
 
 
 def caps_in(limits: Limits) -> Amounts:
@@ -39,7 +44,7 @@ class Allowances:
         self._held: dict[str, dict[str, int]] = {}
         self._charges: dict[str, Amounts] = {}
         """By the token of the attempt, since a host may change under one that has all of it."""
-        self._kinds_of_host: list[Amounts] | None = None
+        self._widths: dict[Hashable, Amounts] = {}
         for job in state.jobs.values() if self.is_in_force else ():
             for attempt in job.running.values():
                 self._charge(job, attempt)
@@ -57,7 +62,7 @@ class Allowances:
             if charge := self._charges.pop(job.history[-1].token, None):
                 resources.add(self._held[job.user], charge, -1)
         elif isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
-            self._kinds_of_host = None
+            self._widths.clear()
 
     def caps_of(self, user: str) -> Amounts:
         return self._own.get(user, self._default)
@@ -75,7 +80,8 @@ class Allowances:
             return None
         caps, width, held = self.caps_of(job.user), self._width(job), self._held.get(job.user, {})
         if never := _excess(job.user, caps, width):
-            return f"held by its user's limit: {never}"
+            hint = " (it counts for the largest hosts that it could get)" * job.spec.exclusive
+            return f"held by its user's limit: {never}{hint}"
         kind = next(k for k in caps if width.get(k) and held.get(k, 0) + width[k] > caps[k])
         cap, used = resources.describe(kind, caps[kind]), resources.describe(kind, held[kind])
         return f"held by its user's limit: {job.user} may use {cap} at once, and is using {used}"
@@ -87,21 +93,14 @@ class Allowances:
         return caps_in(directory.defaults), own
 
     def _width(self, job: Job) -> Amounts:
-        """Of one task. Whole hosts are taken to be the smallest that would do, until placed."""
-        width = _times(job.asked, job.spec.rank_count)
-        if job.spec.exclusive:
-            suitable = [offer for offer in self._hosts() if not resources.lacking(offer, job.asked)]
-            for kind in (CPUS, MEMORY, GPUS):
-                smallest = min((offer.get(kind, 0) for offer in suitable), default=0)
-                width[kind] = max(width.get(kind, 0), smallest * (job.spec.nodes or 1))
-        return width
-
-    def _hosts(self) -> list[Amounts]:
-        """What hosts offer, each kind of host once."""
-        if self._kinds_of_host is None:
-            offers = (_offered(self._state, [host]) for host in self._state.hosts)
-            self._kinds_of_host = list({frozenset(o.items()): o for o in offers}.values())
-        return self._kinds_of_host
+        """The most that one task can come to hold."""
+        if not job.spec.exclusive:
+            return _times(job.asked, job.spec.rank_count)
+        if job.needs not in self._widths:
+            if len(self._widths) >= _WIDTHS_KEPT:
+                self._widths.clear()
+            self._widths[job.needs] = _of_whole_hosts(self._state, job)
+        return self._widths[job.needs]
 
     def _charge(self, job: Job, attempt: Attempt) -> None:
         if self.caps_of(job.user):
@@ -113,6 +112,22 @@ class Allowances:
 
 def _times(asked: Amounts, ranks: int) -> dict[str, int]:
     return {kind: amount * ranks for kind, amount in asked.items()}
+
+
+def _of_whole_hosts(state: State, job: Job) -> Amounts:
+    """The largest hosts that suit it, and as many as it would need of the smallest."""
+    spec, slots = job.spec, Counter[str]()
+    for name, node in state.nodes.items():
+        if not unmet_requirement(spec, node):
+            slots[node.profile.host] += resources.ranks_within(state.loads[name].offered, job.asked)
+    if not (slots := +slots):
+        return _times(job.asked, spec.rank_count)
+    needed = 1 if spec.single_host else math.ceil(spec.rank_count / min(slots.values()))
+    offers, hosts = [_offered(state, [host]) for host in slots], spec.nodes or needed
+    return {
+        kind: sum(heapq.nlargest(hosts, (offer.get(kind, 0) for offer in offers)))
+        for kind in (CPUS, MEMORY, GPUS)
+    }
 
 
 def _offered(state: State, hosts: Iterable[str]) -> Amounts:

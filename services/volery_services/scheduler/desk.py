@@ -11,7 +11,7 @@ from volery.errors import VoleryError
 from volery.events import Event, JobEvent, RefusalEvent
 from volery.protocol import Checkup, Commit, Join, Report, Verdicts
 from volery.runtime import census
-from volery.runtime.custody import ForUser
+from volery.runtime.custody import OnBehalf
 from volery.runtime.fairness import Seats, Throttle, sender_of
 from volery.wire import decode, encode, encode_error
 from volery_services.scheduler import checkpoints, membership, privacy
@@ -34,7 +34,7 @@ SUBJECTS = (
     subjects.internal(Verdicts.kind),
     subjects.internal(census.TOPIC),
     *(
-        subjects.internal(f"{topic}.*" if issubclass(question.request, ForUser) else topic)
+        subjects.internal(f"{topic}.*" if issubclass(question.request, OnBehalf) else topic)
         for topic, question in QUESTIONS.items()
     ),
 )

@@ -71,7 +71,9 @@ def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
         state, "node", name, request.password_hash, may_replace=request.replace
     ):
         return known
-    member = Member(kind="node", name=name, host=request.host, added_at=ledger.now)
+    former = state.head.directory.nodes.get(name)
+    kept_host = former.member.host if former and not former.member.revoked_at else None
+    member = Member(kind="node", name=name, host=request.host or kept_host, added_at=ledger.now)
     _enter(ledger, member, request.password_hash)
     _readmit(ledger, name)
     return member

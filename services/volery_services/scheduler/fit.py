@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
+from volery.spec import JobSpec
 from volery.topology.selection import Offer, Selection
 from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Job
@@ -144,12 +145,9 @@ class Fit:
         return self.kept.get(node.name)
 
     def _ruled_out(self, node: Node) -> str | None:
-        for label, value in self._spec.require.items():
-            if node.profile.labels.get(label) != value:
-                return f"without the label {label}={value}"
-        for name in self._spec.require_data:
-            if name not in node.profile.data:
-                return f"without the data set {name}"
+        spec = self._spec
+        if (spec.require or spec.require_data) and (unmet := unmet_requirement(spec, node)):
+            return unmet
         if not node.takes_work:
             return "out of service"
         if node.profile.host in self._replica_hosts:
@@ -158,6 +156,16 @@ class Fit:
 
     def _on_host(self, node: Node) -> Iterable[str]:
         return self._state.hosts[node.profile.host]
+
+
+def unmet_requirement(spec: JobSpec, node: Node) -> str | None:
+    for label, value in spec.require.items():
+        if node.profile.labels.get(label) != value:
+            return f"without the label {label}={value}"
+    for name in spec.require_data:
+        if name not in node.profile.data:
+            return f"without the data set {name}"
+    return None
 
 
 class Census:

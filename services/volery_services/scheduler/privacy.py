@@ -4,7 +4,10 @@ Names and reasons are made from commands, files, labels and lines. Each view nam
 so a field that is added later stays private until it is listed here.
 """
 
+import re
+
 from volery.errors import VoleryError
+from volery.spec import JobSpec
 from volery.status import AttemptStatus, Explanation, JobAhead, JobStatus
 from volery.wire import Problem
 from volery_services.scheduler.directory import Caller
@@ -16,6 +19,8 @@ _OF_A_JOB = (
 )
 _OF_AN_ATTEMPT = ("task", "attempt", "state", "exit_code", "nodes", "placed_at", "ended_at")
 _OF_A_JOB_AHEAD = ("id", "user", "waiting", "cause")
+_ABOUT_AMOUNTS = ("denied", "too_large", "rate_limited", "unavailable")
+"""Errors that quote nothing of the job but numbers."""
 
 
 def name(caller: Caller, of: Job) -> str:
@@ -38,10 +43,12 @@ def attempt(status: AttemptStatus) -> AttemptStatus:
 
 
 def problem(error: VoleryError) -> Problem:
-    """A refusal as everyone may hear it. The fault may lie in a variable, which it would name."""
-    start, in_env, _ = error.message.partition("env.")
-    cause = f"{start}env: a variable's name or value is not allowed" if in_env else start
-    return Problem(code=error.code, message=cause)
+    """A refused submit, as everyone may hear it."""
+    if error.code in _ABOUT_AMOUNTS:
+        return Problem(code=error.code, message=error.message)
+    field = re.split("[.:]", error.message)[0]
+    where = f"{field}: " if field in JobSpec.model_fields else ""
+    return Problem(code=error.code, message=f"{where}send the job as a request to learn the cause")
 
 
 def explanation(caller: Caller, own: Explanation) -> Explanation:

@@ -15,20 +15,22 @@ class Question(Message):
         return subjects.internal(self.topic)
 
 
-class ForUser(Question):
-    """Its subject names the user, so that it waits in a line of theirs and delays nobody else."""
+class OnBehalf(Question):
+    """Its subject names who caused it, so that it waits in a line of theirs and delays no other."""
 
-    user: str
+    cause: ClassVar[str] = "user"
+    """The field that has the name."""
 
     @property
     def subject(self) -> str:
-        return subjects.internal(f"{self.topic}.{self.user}")
+        return subjects.internal(f"{self.topic}.{subjects.token(getattr(self, self.cause))}")
 
 
-class Locate(ForUser):
+class Locate(OnBehalf):
     """Where a job's output is, from task `task` on."""
 
     topic = "locate"
+    user: str
     job: int
     task: int
     only_this_task: bool
@@ -60,10 +62,11 @@ class Located(Message):
     """In order. A reader leaves each but the last for the next task. Empty at the job's end."""
 
 
-class Vouch(Question):
+class Vouch(OnBehalf):
     """Whether this rank is placed on this node."""
 
     topic = "vouch"
+    cause = "node"
     node: str
     token: str
     rank: int
@@ -80,8 +83,9 @@ class Grant(Message):
     parents: list[Parent]
 
 
-class FindResults(ForUser):
+class FindResults(OnBehalf):
     topic = "results"
+    user: str
     job: int
     task: int
     only_this_task: bool
