@@ -7,7 +7,7 @@ WORKDIR /inputs
 COPY pyproject.toml wheel[s] ./
 RUN if ls ./*.whl >/dev/null 2>&1; then echo --no-index --find-links /inputs; fi >sources \
     && python -m pip install --quiet --no-cache-dir --target /installer $(cat sources) uv \
-    && python -m venv --without-pip /opt/volery \
+    && python -m venv --without-pip --system-site-packages /opt/volery \
     && /installer/bin/uv pip install --no-cache --python /opt/volery $(cat sources) -r pyproject.toml \
     && find /opt/volery/lib/*/site-packages/numpy /opt/volery/lib/*/site-packages/scipy \
         -name tests -prune -exec rm -r {} + \

@@ -4,5 +4,7 @@ FROM ${VOLERY_IMAGE}
 
 USER root
 COPY . /packages
-RUN cd /packages && uv pip install --python /opt/volery --no-cache --compile-bytecode -r requirements.txt
+# The agent uses the same environment. The check fails the build if a package that it needs was replaced.
+RUN cd /packages && uv pip install --python /opt/volery --no-cache --compile-bytecode -r requirements.txt \
+    && uv pip check --python /opt/volery
 USER 10001:10001

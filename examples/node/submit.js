@@ -24,7 +24,8 @@ async function ask(bus, subject, request) {
     try {
       const reply = (await bus.request(subject, JSON.stringify(request), { timeout: 2000 })).json();
       if (!reply.error) return reply;
-      if (reply.error.code !== "unavailable") throw new Error(reply.error.message);
+      const { code, message } = reply.error;
+      if (code !== "unavailable" && code !== "rate_limited") throw new Error(message);
       await sleep(1000);
     } catch (error) {
       // A scheduler may be taking over. The key makes a second submit safe.

@@ -123,6 +123,18 @@ def test_agents_with_an_image_of_their_own_keep_their_jobs_through_an_upgrade(st
     assert len(finish(stack, "own-image", job).attempts) == 1
 
 
+def test_what_plain_pip_adds_to_the_image_is_found_by_its_python(stack, tmp_path):
+    (tmp_path / "added.py").write_text("print('found')")
+    (tmp_path / "Dockerfile").write_text(f"""
+        FROM {stack.image}
+        USER root
+        COPY added.py /
+        RUN cp /added.py "$(pip show pip | sed -n 's/^Location: //p')" && python -m added
+    """)
+
+    run("docker", "rmi", run("docker", "build", "--quiet", tmp_path).strip())
+
+
 def _but_tabulate(files):
     return [file for file in files if not file.startswith("tabulate")]
 

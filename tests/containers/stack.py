@@ -66,19 +66,22 @@ class Stack:
             AGENT_MEMORY=AGENT_MEMORY,
         )
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.client:
+            self.client.close()
+        for command in ("logs --tail 30", "kill", "down --volumes"):
+            subprocess.run(["docker", "compose", *command.split()], cwd=self.clone)
+        subprocess.run(["docker", "rmi", self.image, self.agent_image], capture_output=True)
+        self._claim.close()
+
     def start(self):
         self.containers.start()
         credential = self.compose("run", "--rm", "-T", "admin", "credential")
         self.volery("connect", "--url", self.url, "-", input=credential)
         self.client = Client(self.home / "client.json")
-
-    def remove(self):
-        if self.client:
-            self.client.close()
-        self.compose("kill")
-        self.containers.stop()
-        subprocess.run(["docker", "rmi", self.image, self.agent_image], capture_output=True)
-        self._claim.close()
 
     def set(self, **variables):
         with (self.clone / ".env").open("a") as file:

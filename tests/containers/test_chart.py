@@ -1,4 +1,4 @@
-"""What the chart renders. kubernetes_checks.py has what it does on a real node."""
+"""What the chart renders. tests/testbeds/kubernetes_checks.py has what it does on a real node."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""`docker compose up`, and what a user does next. The last test kills an agent."""
+"""`docker compose up`, and what a user does next."""
 
 import json
 import os
@@ -139,3 +139,6 @@ def test_a_job_finishes_elsewhere_when_its_agents_container_is_killed(stack):
     lost, second = sorted(status.attempts, key=lambda attempt: attempt.attempt)
     assert status.state == "completed"
     assert lost.nodes == [victim] != second.nodes
+
+    stack.compose("up", "--wait")
+    assert victim in stack.await_nodes(3)

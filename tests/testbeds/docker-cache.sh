@@ -2,7 +2,10 @@
 beds=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 repository=$(realpath "$beds/../..")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/volery-testbeds
-nats_server=$(PATH=$PATH:/usr/sbin command -v "${VOLERY_NATS_SERVER:-nats-server}")
+PATH=$PATH:/usr/sbin:/sbin
+
+find_program() { command -v "$1" || { echo "the test bed needs $1" >&2; return 1; }; }
+nats_server=$(find_program "${VOLERY_NATS_SERVER:-nats-server}")
 
 requirements() {
     python3 -c 'import sys, tomllib

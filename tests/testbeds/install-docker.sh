@@ -66,12 +66,13 @@ provide() {
 }
 
 from_debian() {
-    PATH=$PATH:/usr/sbin command -v dockerd >/dev/null || "$repository/scripts/install-package" docker.io
+    type dockerd ip &>/dev/null || "$repository/scripts/install-package" docker.io iproute2
     [ -d "$python_root" ] && [ -d "$nats_root" ] || apt-get -qq update
     provide python_root
     provide nats_root
 }
 
+for program in micromamba npm; do find_program $program >/dev/null; done
 mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9

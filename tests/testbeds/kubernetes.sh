@@ -8,7 +8,7 @@ python=$1
 shift
 
 tools=$cache/kubernetes
-export PATH=$tools/bin:$clients:$PATH:/usr/sbin:/sbin
+export PATH=$tools/bin:$clients:$PATH
 "$beds/install-docker.sh"
 [ -x /usr/lib/cni/bridge ] && type conntrack openssl &>/dev/null ||
     "$repository/scripts/install-package" conntrack containernetworking-plugins openssl

@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 from tests.support.waiting import eventually
 
@@ -36,6 +40,10 @@ def run(*command, stdin=None, env=None):
 
 def until(probe):
     return eventually(probe, PATIENCE_S, every_s=1)
+
+
+def await_listener(port):
+    until(lambda: port in {c.laddr.port for c in psutil.net_connections() if c.status == "LISTEN"})
 
 
 class Release:
@@ -99,14 +107,13 @@ class Release:
         self.helm("upgrade", "--install", "volery", chart, *self.flags(), *waiting)
 
     def connect(self):
-        """Type the lines in the notes. Once more after a forwarded pod was replaced."""
+        """Type the lines in the notes. Once more, to wait for a pod that was replaced."""
         self._stop_forwarding()
         output = ""
         for line in self.helm("get", "notes", "volery").splitlines():
             if line.startswith("  ") and line.endswith(" &"):
-                forward = subprocess.Popen(shlex.split(line)[:-1], stdout=subprocess.PIPE)
-                self._forwards.append(forward)
-                assert forward.stdout.readline().startswith(b"Forwarding")
+                self._forwards.append(subprocess.Popen(["bash", "-c", line[:-1]], process_group=0))
+                await_listener(int(re.search(r" (\d+):\d+ ", line)[1]))
             elif line.startswith("  "):
                 output += run("bash", "-o", "pipefail", "-c", line, env=self.env)
         return output
@@ -122,4 +129,4 @@ class Release:
     def _stop_forwarding(self):
         while self._forwards:
             with self._forwards.pop() as forward:
-                forward.terminate()
+                os.killpg(forward.pid, signal.SIGKILL)

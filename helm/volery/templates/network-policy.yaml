@@ -7,7 +7,7 @@
 
 {{- range $list, $service := dict "busFrom" .Values.nats.service "dashboardFrom" .Values.dashboard.service }}
 {{- if and (ne $service.type "ClusterIP") (not (get $policy $list)) }}
-{{- fail (printf "networkPolicy.%s: say who may reach the %s Service, such as [{ipBlock: {cidr: 10.0.0.0/8}}]" $list $service.type) }}
+{{- fail (printf "networkPolicy.%s: say who may reach the %s Service, such as [{ipBlock: {cidr: 192.0.2.0/24}}], and set its externalTrafficPolicy to Local so that the policy sees their addresses" $list $service.type) }}
 {{- end }}
 {{- end }}
 

@@ -13,11 +13,14 @@ spec:
       containers:
         - name: {{ $name }}
           {{- include "volery.container" $part | nindent 10 }}
-          {{- include "volery.probes" . | nindent 10 }}
           {{- if eq $name "dashboard" }}
+          {{- include "volery.liveness" . | nindent 10 }}
+          {{- /* Without the bus it must stay in its Service, to say so. */}}
+          readinessProbe: {tcpSocket: {port: dashboard}, periodSeconds: 3}
           args: [serve, dashboard, "--dashboard=0.0.0.0:4780", {{ print "--dashboard-url=" $.Values.dashboard.url | quote }}]
           ports: [{name: dashboard, containerPort: 4780}]
           {{- else }}
+          {{- include "volery.probes" . | nindent 10 }}
           args: [serve, {{ $name }}]
           {{- end }}
           env:
