@@ -70,6 +70,12 @@ def test_no_password_is_in_a_log_or_in_a_containers_settings(stack):
     assert not any(password in visible for password in passwords)
 
 
+def test_the_images_own_command_line_runs_a_job_on_the_cluster(stack):
+    said = stack.compose("run", "--rm", "-T", "admin", "run", "--", "printenv", "VOLERY_NODE")
+
+    assert said.startswith("node-")
+
+
 async def test_a_job_published_onto_the_bus_runs(stack):
     credential = json.loads((stack.home / "client.json").read_text())
     bus = await nats.connect(

@@ -1,6 +1,6 @@
 {{- $values := .Values.services.defaults }}
 {{- $part := dict "root" . "name" "test" "values" $values "credentials" (list "admin") }}
-{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation" }}
 apiVersion: v1
 kind: Pod
 {{ include "volery.metadata" (merge (dict "annotations" $hook) $part) }}

@@ -10,7 +10,7 @@ from typing import Any
 from volery.client import AsyncClient, connection_of
 from volery.draft import Draft, Packer
 from volery.errors import VoleryError
-from volery.home import CLIENT_CREDENTIAL, find_home
+from volery.home import CLIENT_CREDENTIAL, credential_file
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
 from volery.status import JobState
@@ -111,7 +111,7 @@ async def _explain_waiting(client: AsyncClient, job: int) -> None:
 @contextlib.asynccontextmanager
 async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
     """Give the credential file of the cluster to use."""
-    if (configured := find_home() / CLIENT_CREDENTIAL).exists():
+    if (configured := credential_file(CLIENT_CREDENTIAL)).exists():
         yield configured
         return
     from volery_services.cli.local import temporary_cluster
