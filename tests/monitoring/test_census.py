@@ -13,7 +13,7 @@ from volery.errors import VoleryError
 from volery.overview import Use
 from volery.protocol import Cause
 from volery.wire import encode
-from volery_services.scheduler import job_counts, node_counts
+from volery_services.scheduler import job_counts, node_counts, views
 from volery_services.scheduler.census import CensusTaker
 from volery_services.scheduler.rules import Rules
 
@@ -73,7 +73,9 @@ def test_the_running_count_agrees_with_the_lists_and_with_a_fresh_count(seed):
     for _ in range(40):
         for _ in range(chance.randint(1, 8)):
             stir(bench, chance)
-        census, jobs, nodes = bench.census(), bench.ask("jobs").jobs, bench.ask("nodes").nodes
+        census, state = bench.census(), bench.state
+        jobs = list(map(bench.scheduler.summary, state.jobs.values()))
+        nodes = [views.node_status(state, node) for node in state.nodes.values()]
         figures, tasks = census.figures, sum((Counter(job.tasks) for job in jobs), Counter())
         working = [node for node in nodes if node.state in ("available", "busy")]
 

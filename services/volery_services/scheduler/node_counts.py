@@ -50,11 +50,12 @@ class NodeCounts:
     def recount(self, name: str) -> None:
         for names in (self.stale, self.silent, self.failed, self.quarantined):
             names.discard(name)
-        if before := self._parts.pop(name, None):
-            self._add(before, -1)
+        before, part = self._parts.pop(name, None), None
         if node := self._state.nodes.get(name):
             self._note_trouble(node)
             part = self._parts[name] = self._part_of(node)
+        if part != before:  # Mostly one task has only given way to the next.
+            self._add(before, -1)
             self._add(part, +1)
 
     def uses(self) -> dict[str, Use]:
@@ -71,10 +72,11 @@ class NodeCounts:
         unit, offered = 1000 if kind == CPUS else 1, self._offered[kind]
         return Use(used=(offered - self._free[kind]) / unit, total=offered / unit)
 
-    def _add(self, part: _Part, times: int) -> None:
-        self.states[part.state] += times
-        resources.add(self._offered, part.offered, times)
-        resources.add(self._free, part.free, times)
+    def _add(self, part: _Part | None, times: int) -> None:
+        if part:
+            self.states[part.state] += times
+            resources.add(self._offered, part.offered, times)
+            resources.add(self._free, part.free, times)
 
     def _part_of(self, node: Node) -> _Part:
         state, load = views.node_state(self._state, node)[0], self._state.loads[node.name]
