@@ -1,31 +1,35 @@
-"""What watching costs, in CPU time: on the scheduler's hot path, and at 5,000 nodes.
+"""What watching costs, in CPU time: on the scheduler's hot path, and in a large cluster.
 
-python -m benchmarks.monitor [NODES]
+python -m benchmarks.monitor
+
+These are the cores alone. `benchmarks.dashboard` has the whole processes on a real bus.
 """
 
-import sys
-import tempfile
+import gc
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 from statistics import median
 
-import httpx
-import psutil
+import numpy as np
 
-from benchmarks.fleet import fleet
-from tests.monitoring.kit import samples
 from tests.support.bench import Bench
-from tests.support.cluster import Cluster
-from tests.support.dashboard import start_dashboard, url_of
-from tests.support.waiting import eventually
+from volery.limits import PROBE_TARGETS
+from volery.overview import DAY_S
+from volery.runtime.census import Census
+from volery.topology.measurements import Links, Measurements
+from volery.topology.messages import Host, Page
+from volery.wire import decode, encode
+from volery_services.dashboard.monitor.alarms import Alarms
+from volery_services.dashboard.monitor.history import Chronicle
+from volery_services.dashboard.monitor.metrics import render
+from volery_services.dashboard.monitor.reading import ROLES, Network, Reading
 from volery_services.scheduler.census import CensusTaker
 
+NAMES = [f"n{number:04}" for number in range(5_000)]
 TASKS = 1_000_000
-JOBS = 100_000
+JOBS = 20_000
 TASKS_TIMED = 4_000
-WATCH_S = 40
-MIB = 1 << 20
 
 
 class Core(Bench):
@@ -66,61 +70,66 @@ def hot_path() -> None:
     print(f"a task in the core: {base:.0f} us, and {added:.0f} us more for all the hooks")
 
 
-def census(nodes: int) -> None:
-    core = Core(*(f"n{number}" for number in range(nodes)), cpus=2)
+def cpu_ms(work: Callable[[], object]) -> float:
+    began_at = time.process_time()
+    work()
+    return (time.process_time() - began_at) * 1000
+
+
+def census() -> Census:
+    core = Core(*NAMES, cpus=2)
     array = core.submit(array=f"0-{TASKS - 1}")
     for number in range(JOBS):
         core.submit(cpus=1 + (number % 100 == 0) * 64)
-    taker, turns = CensusTaker(core.scheduler), []
-
-    def timed() -> bool:
-        began_at = time.process_time()
-        is_whole = taker.take().census is not None
-        turns.append((time.process_time() - began_at) * 1000)
-        return is_whole
-
-    eventually(timed, every_s=0)
+    gc.freeze()  # A full collection of the whole state would be charged to whatever set it off.
+    taker, counts, turns = CensusTaker(core.scheduler), [], []
+    while not (counts and counts[-1].census):
+        turns.append(cpu_ms(lambda: counts.append(taker.take())))
     print(f"a new leader's census: {sum(turns):.0f} ms, in turns of at most {max(turns):.0f} ms")
-    timed()
-    print(f"a census after no change: {turns[-1]:.2f} ms")
+    print(f"a census after no change: {cpu_ms(lambda: encode(taker.take())):.2f} ms")
     for task in range(1000):
         core.end(array, task)
-    timed()
-    print(f"a census after 1,000 tasks have ended: {turns[-1]:.1f} ms")
+    print(f"a census after 1,000 tasks have ended: {cpu_ms(taker.take):.1f} ms")
+    return taker.take().census
 
 
-def share_of_a_core(process: psutil.Process) -> Callable[[], str]:
-    process.cpu_percent()
-    return lambda: f"{process.cpu_percent():.1f}% of a core"
+def measurements() -> Measurements:
+    """As many probed pairs as there can be, of which those between the two halves are broken."""
+    hosts = [Host(name=name, nodes=(name,), cluster=f"c{n // 40}") for n, name in enumerate(NAMES)]
+    a = np.repeat(np.arange(count := len(NAMES)), PROBE_TARGETS)
+    b = (a + np.tile(np.arange(1, PROBE_TARGETS + 1) ** 2, count)) % count
+    rtt_us, zeros = np.where((a < count / 2) == (b < count / 2), 100, np.inf), np.zeros(len(a))
+    return Measurements(tuple(hosts), Links.of(a, b, rtt_us, zeros, zeros))
 
 
-def live(nodes: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-        cluster.configure(heartbeat=5, failed_after=60)  # One process plays all the nodes.
-        cluster.start_control_plane("scheduler", "detector", "store", "topology")
-        start_dashboard(cluster)
-        with fleet(cluster, nodes, cpus=2), httpx.Client(trust_env=False) as http:
+def monitor(counted: Census) -> None:
+    pages = list(map(encode, measurements().to_pages()))
 
-            def scrape() -> httpx.Response:
-                return http.get(f"{url_of(cluster)}metrics")
+    def network() -> Network:
+        return Network.of(Measurements.from_pages([decode(Page, page) for page in pages]))
 
-            cluster.client.submit(["sleep", "3600"], array=f"1-{TASKS}")
-            eventually(lambda: samples(scrape().text).get("tasks{running}") == 2 * nodes, 600, 1)
-            eventually(lambda: samples(scrape().text).get("probed_pairs{working}"), 600, 1)
-            dashboard, scrapes = cluster["dashboard"].process, []
-            used = share_of_a_core(dashboard)
-            for _ in range(WATCH_S // 5):
-                time.sleep(5)
-                scrapes.append(scrape())
-            print(f"the dashboard: {used()}, {dashboard.memory_info().rss / MIB:.0f} MiB")
-            took_ms = median(each.elapsed.total_seconds() * 1000 for each in scrapes)
-            series = len(samples(scrapes[-1].text))
-            print(f"a scrape: {series} series, in a median of {took_ms:.1f} ms")
-        cluster.services.clear()  # Their logs are of no interest here.
+    cut = Reading(counted, network=network(), leaders=dict.fromkeys(ROLES, "head/1"))
+    well = replace(cut, network=replace(cut.network, broken=[]))
+    alarms, chronicle, sent = Alarms(), Chronicle(), encode(counted)
+    for at in range(0, DAY_S, 60):
+        chronicle.add(counted.figures, at)
+
+    def turn(reading: Reading) -> None:
+        chronicle.add(decode(Census, sent).figures, DAY_S)
+        alarms.step(reading, 0, DAY_S)
+
+    works = {
+        "the monitor's turn, each second": lambda: turn(well),
+        f"the same with {len(cut.network.broken):,} broken pairs": lambda: turn(cut),
+        "taking in the topology, every 20 s": network,
+        "a scrape": lambda: render(well, alarms.alerts),
+        "a turn, and a day's history": lambda: (turn(well), encode(chronicle.over(DAY_S))),
+    }
+    for title, work in works.items():
+        print(f"{title}: {median(cpu_ms(work) for _ in range(5)):.1f} ms")
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 5_000
     hot_path()
-    census(count)
-    live(count)
+    print(f"with {len(NAMES):,} nodes, an array of {TASKS:,} tasks and {JOBS:,} other jobs waiting")
+    monitor(census())
