@@ -248,8 +248,6 @@ async def test_a_node_hears_no_events(servers):
 
 @pytest.mark.parametrize("queue", ["", "workers"])
 async def test_the_shared_credential_is_no_node_that_has_its_own(servers, queue):
-    if queue and is_old_server():
-        pytest.skip("on nats-server 2.9, a queue subscription may get round a deny rule")
     async with await bare(servers["ours"]) as service, await bare(servers["shared"]) as agent:
         said = await service.subscribe("volery.node.>")
         heard = await agent.subscribe("volery.agent.>", queue)

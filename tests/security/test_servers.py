@@ -12,6 +12,9 @@ import urllib.error
 import urllib.request
 from asyncio import to_thread
 
+import nats.errors
+import pytest
+
 from tests.security.certificates import supply
 from tests.security.commands import complaint, volery
 from tests.security.servers import (
@@ -99,6 +102,10 @@ def test_beside_the_official_image_with_a_supplied_certificate_and_a_key(cluster
     cluster.start_bus()
     eventually(lambda: cluster.cli("status", job).returncode == 0)
 
+    key.write_text("87654321" * 8)
+    with pytest.raises(AssertionError, match="is not the key with which"), as_in_the_image(cluster):
+        pass
+
 
 async def test_an_existing_server_keeps_its_own_users(cluster):
     accounts, pid = cluster.folder / "volery.conf", cluster.folder / "pid"
@@ -138,6 +145,35 @@ def route_greeting(port, ca, pem=None):
     return b""
 
 
+async def assert_no_answer_is_aimed_across_a_route(services, user):
+    heard = []
+    async with (
+        await bare(services.at(services.servers[0])) as service,
+        await bare(user.at(user.servers[1])) as intruder,
+    ):
+
+        async def echo(message):
+            if message.data == b"forged":
+                heard.append(message.subject)
+            if message.subject == own:
+                await service.publish(message.reply, message.data)
+
+        async def is_answered():
+            with contextlib.suppress(nats.errors.Error):
+                return await intruder.request(own, b"", 1)
+
+        own = f"volery.api.{user.user}.echo"
+        await service.subscribe("volery.>", cb=echo)
+        while not await is_answered():
+            pass
+        for target in ("volery.api.ann.submit", "volery.node.n1.report", "volery.internal.x"):
+            await intruder.publish(own, b"forged", target)
+        for _ in range(2):
+            await intruder.request(own, b"", 60)
+
+    assert heard == [own] * 3
+
+
 def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
     with Cluster(tmp_path, servers=3, alias=["head.test"]) as cluster:
         cluster.start_control_plane("scheduler")
@@ -148,6 +184,8 @@ def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
         assert route_greeting(route, bob.ca) == b""
 
         old = Credential.read(cluster.home / "service.json")
+        asyncio.run(assert_no_answer_is_aimed_across_a_route(old, bob))
+
         volery(cluster.home, "init", "--renew", "services")
         eventually(lambda: all(is_refused(old.at(url)) for url in old.servers))
 

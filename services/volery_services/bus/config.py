@@ -88,6 +88,7 @@ class ServerFiles:
             "config": self.config,
             "pem": self._certificate,
             "ca": self._ca,
+            "seal": store_key.seal_of(self.store),
             "key_file": self.plan.store_key or "",
         }
         lines = [f"{name}={shlex.quote(str(value))}\n" for name, value in values.items()]

@@ -13,10 +13,15 @@ VARIABLE = "VOLERY_STORE_KEY"
 _KEY = re.compile(r"[A-Za-z0-9+/=_-]{32,1024}")
 
 
+def seal_of(store: Path) -> Path:
+    """It holds a digest of the store's key, which `server.sh` checks too."""
+    return store.with_suffix(".sealed")
+
+
 def fitting(store: Path, file: Path | None) -> str | None:
     """Checked first: with a wrong key or none, nats-server would start on an empty store."""
     key = _read(file) if file else None
-    seal = store.with_suffix(".sealed")
+    seal = seal_of(store)
     digest = hashlib.sha256(f"volery store {key}".encode()).hexdigest() if key else ""
     sealed = seal.read_text() if seal.exists() else ""
     if digest != sealed:
