@@ -146,6 +146,20 @@ def test_a_credential_is_handed_over_privately_and_replaces_no_other_file(team, 
     assert "admin" in complaint(tmp_path / "x", "user", "add", "di")
 
 
+def test_joining_as_another_node_keeps_the_credential_that_was_there(team, tmp_path):
+    first, second = (admit(team, "node", name) for name in ("first", "second"))
+
+    for file in (first, second, second):
+        volery(tmp_path, "join", file)
+
+    assert (tmp_path / "agent.old").read_text() == first.read_text()
+    assert (tmp_path / "agent.json").read_text() == second.read_text()
+
+
+def test_a_user_is_not_taken_to_be_unlimited_while_a_default_holds_them(team):
+    assert "give a high one" in complaint(team.home, "user", "set", "bob", "--limit", "cpus=none")
+
+
 async def test_no_stream_takes_in_what_a_client_may_say(team):
     async with await bare(Credential.read(team.home / "service.json")) as service:
         streams = await service.jetstream(timeout=60).streams_info()

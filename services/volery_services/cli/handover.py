@@ -14,7 +14,7 @@ from volery.home import Credential
 from volery_services.cli.terminal import say
 
 _ADMITTED_S = 60
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 1.0
 
 
 def print_credential(credential: Credential) -> None:
@@ -56,11 +56,20 @@ class Handover:
             print_credential(self._latest)
 
     async def wait_until_admitted(self) -> None:
-        """By each server that is up. One that knows the latest knows those before it."""
-        servers = self._own.servers
-        outcomes = await asyncio.gather(*(_admits(self._latest.at(url)) for url in servers))
-        if not any(outcomes):
-            raise VoleryError("unavailable", f"it is in the log, but {self._own.url} is away")
+        """By each server that answers. One that knows the latest knows those before it."""
+        give_up_at, pause_s = time.monotonic() + _ADMITTED_S, _FIRST_PAUSE_S
+        while True:
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            asked = (_objection(self._latest.at(url)) for url in self._own.servers)
+            objections = await asyncio.gather(*asked)
+            # A large server that reloads answers no newcomer, so silence alone ends nothing.
+            refusal = next((e for e in objections if e and e.code != "unavailable"), None)
+            if not refusal and None in objections:
+                break
+            if time.monotonic() > give_up_at:
+                cause = f"{refusal}; does its follower run?" if refusal else objections[0]
+                raise VoleryError("timeout", f"it is in the log, but {cause}")
         if not self._latest.uses_tls:
             say("it works on this machine only; for others, see `volery init --advertise HOST`")
 
@@ -72,20 +81,9 @@ def _is_for(login: str, path: Path) -> bool:
         return False
 
 
-async def _admits(credential: Credential) -> bool:
-    give_up_at, pause_s = time.monotonic() + _ADMITTED_S, _FIRST_PAUSE_S
-    while time.monotonic() < give_up_at:
-        await asyncio.sleep(pause_s)
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-        try:
-            await (await Bus.connect(credential)).close()
-        except VoleryError as error:
-            if error.code == "unavailable":
-                return False
-        else:
-            return True
-    raise VoleryError(
-        "timeout",
-        f"it is in the log, but {credential.url} does not admit it yet; "
-        "it will once `volery follow` runs beside that server",
-    )
+async def _objection(credential: Credential) -> VoleryError | None:
+    try:
+        await (await Bus.connect(credential)).close()
+    except VoleryError as error:
+        return error
+    return None

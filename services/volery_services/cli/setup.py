@@ -1,6 +1,7 @@
 """The commands that fill a home with credentials."""
 
 import asyncio
+import contextlib
 import os
 from enum import StrEnum
 from pathlib import Path
@@ -27,7 +28,7 @@ from volery_services.cli.terminal import say
 app = typer.Typer()
 
 Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
-Url = Annotated[str | None, typer.Option(help="The bus's address, if it differs from there.")]
+Url = Annotated[str | None, typer.Option(help="Another address for the bus, such as a tunnel's.")]
 Health = Annotated[
     str | None,
     typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
@@ -128,8 +129,7 @@ def connect(file: Source, url: Url = None) -> None:
         raise VoleryError("invalid", f"{file.name} is not a user's; a node's is for `volery join`")
     if (own := credential_file(SERVICE_CREDENTIAL)).exists():
         raise VoleryError("conflict", f"{own.parent} has its own cluster; set another VOLERY_HOME")
-    _try(given)
-    given.write(credential_file(CLIENT_CREDENTIAL))
+    _adopt(given, credential_file(CLIENT_CREDENTIAL))
     say(f"connected to {given.url} as {given.user}")
 
 
@@ -142,8 +142,7 @@ def join(file: Source, url: Url = None) -> None:
     if path.with_name(SERVICE_CREDENTIAL).exists() and _is_shared(path):
         message = f"{path} is this cluster's shared credential, and an agent here can use that"
         raise VoleryError("conflict", message)
-    _try(given)
-    given.write(path)
+    _adopt(given, path)
     say(f"joined {given.url} as {given.node or 'any node'}; now run `volery serve agent`")
 
 
@@ -174,9 +173,16 @@ def _is_shared(path: Path) -> bool:
     return path.exists() and not Credential.read(path).node
 
 
-def _try(given: Credential) -> None:
+def _adopt(given: Credential, path: Path) -> None:
+    """If it logs in. Another login's is kept, since its password may exist nowhere else."""
+
     async def log_in() -> None:
         bus = await Bus.connect(given.at(os.environ.get("VOLERY_URL"), "$VOLERY_URL"))
         await bus.close()
 
     asyncio.run(log_in())
+    with contextlib.suppress(VoleryError):
+        if ((old := Credential.read(path)).user, old.url) != (given.user, given.url):
+            old.write(kept := path.with_suffix(".old"))
+            say(f"the credential of {old.node or old.user} at {old.url} is now {kept}")
+    given.write(path)

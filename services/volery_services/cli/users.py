@@ -15,6 +15,7 @@ from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery_services.cli.flags import named_as_flags, pairs
 from volery_services.cli.handover import Handover
+from volery_services.cli.setup import Url
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -34,7 +35,6 @@ Limit = Annotated[
     list[str] | None,
     typer.Option(metavar="K=V", help=f"One of {', '.join(Limits.model_fields)}. Repeatable."),
 ]
-Url = Annotated[str | None, typer.Option(help="The bus's address for them. Default: yours.")]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="FILE|DIR", help="Write it there, or as NAME.json in a folder."),
@@ -110,7 +110,8 @@ def set_user(
 @user.command()
 def defaults(limit: Limit = None, as_json: JsonFlag = False) -> None:
     """Show or change the limits of users who have none of their own. `K=none` lifts one."""
-    limits = _as_admin(lambda a: a.set_defaults(_limits(limit)) if limit else a.defaults())
+    changes = _limits(limit, unset="none")
+    limits = _as_admin(lambda a: a.set_defaults(changes) if limit else a.defaults())
     if as_json:
         print_json(limits)
     else:
@@ -206,9 +207,12 @@ def _as_admin(work: Callable[["Administration"], Awaitable[T]]) -> T:
         return asyncio.run(connected())
 
 
-def _limits(given: list[str] | None) -> dict[str, str | None]:
-    limits = pairs("--limit", given).items()
-    return {k.replace("-", "_"): None if v in ("default", "none") else v for k, v in limits}
+def _limits(given: list[str] | None, unset: str = "default") -> dict[str, str | None]:
+    limits = pairs("--limit", given)
+    if unset != "none" and "none" in limits.values():
+        remedy = "give a high one, or `default` for the cluster's"
+        raise VoleryError("invalid", f"--limit: one user's cannot be `none`; {remedy}")
+    return {k.replace("-", "_"): None if v == unset else v for k, v in limits.items()}
 
 
 def _spelt(limits: Limits) -> str:
