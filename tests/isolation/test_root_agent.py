@@ -205,6 +205,14 @@ def test_an_agent_that_must_switch_accounts_and_cannot_does_not_start(team):
     assert b"other accounts cannot enter" in done.stderr
 
 
+def test_a_nodes_own_credential_starts_no_node_of_another_name(team):
+    env = {"VOLERY_CREDENTIALS": str(team.cluster.add_node("own").parent)}
+
+    done = team.cluster.cli("serve", "agent", "--name", "other", env=env)
+
+    assert b"--name: this credential is node own's" in done.stderr
+
+
 def test_a_restarted_agent_carries_on_with_the_jobs_rights(team):
     go = team.commons / "go"
     script = f"echo up; until [ -e {go} ]; do sleep 0.1; done; {COMMIT}; id -u > ../results/uid"
