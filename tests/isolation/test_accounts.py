@@ -1,5 +1,6 @@
 """Which account a user's jobs get, and the settings that decide it."""
 
+import os
 import pwd
 
 import pytest
@@ -7,8 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.files.kit import refusal
+from volery import JobSpec, VoleryError
+from volery.protocol import Brief
 from volery_services.agent import accounts
+from volery_services.agent.admissions import Admissions
+from volery_services.agent.tenancy import Terms
 from volery_services.cli.settings import Settings
+from volery_services.scheduler.directory import UNLISTED
 
 NUMBER = st.sampled_from([0, 1, 999, 1000, 2**32 - 1, 2**32, 2**32 + 1000]) | st.integers(0, 2**33)
 
@@ -31,6 +37,20 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 
     assert f"is {taken.pw_name}'s" in refusal(accounts.guest, "alice", taken.pw_uid).message
     assert accounts.guest("root", taken.pw_uid + 1).ids == (taken.pw_uid + 1, taken.pw_uid + 1, ())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+async def test_a_job_follows_its_latest_brief_and_an_unlisted_user_is_no_guest():
+    admissions = Admissions(Terms("auto"))
+    brief = Brief(id=1, token="t", user="alice", spec=JobSpec(command=["true"]), personal=True)
+
+    async def account_with(**changes):
+        return (await admissions.of(brief.model_copy(update=changes))).account
+
+    assert await account_with() is None
+    assert (await account_with(account="61001:61002")).ids == (61001, 61002, ())
+    with pytest.raises(VoleryError, match="volery user add alice --inherit"):
+        await account_with(personal=False, user_number=UNLISTED)
 
 
 def test_folders_to_hide_are_a_list_or_like_a_path(tmp_path, monkeypatch):

@@ -196,10 +196,11 @@ def test_a_credential_that_any_account_can_read_is_pointed_out(team, secret):
     assert finding.advice.startswith(f"any account can read {exposed}")
 
 
-def test_an_agent_that_must_switch_accounts_and_cannot_does_not_start(team):
-    env = {"VOLERY_RUN_AS": "submitter", "VOLERY_WORK_DIR": str(team.cluster.home)}
+def test_a_joined_agent_that_cannot_switch_accounts_does_not_start(team):
+    joined = {"VOLERY_CREDENTIALS": str(team.cluster.add_node("shut").parent)}
+    env = joined | {"VOLERY_RUN_AS": "auto", "VOLERY_WORK_DIR": str(team.cluster.home)}
 
-    done = team.cluster.cli("serve", "agent", "--name", "shut", env=env)
+    done = team.cluster.cli("serve", "agent", env=env)
 
     assert done.returncode
     assert b"other accounts cannot enter" in done.stderr

@@ -6,6 +6,7 @@ The answer is kept for a moment, which spares the other tasks of an array that c
 import asyncio
 from typing import NamedTuple
 
+from volery.errors import VoleryError
 from volery.protocol import Brief
 from volery.runtime import clock
 from volery_services.agent import accounts, orders
@@ -14,6 +15,7 @@ from volery_services.agent.tenancy import Terms
 from volery_services.agent.tenant import Tenant
 
 _KEPT_S = 2.0
+_UNLISTED = 1  # All such users have this number, so as guests they would share an account.
 
 
 class Admission(NamedTuple):
@@ -49,4 +51,7 @@ class Admissions:
     def _account(self, brief: Brief) -> accounts.Account:
         if brief.account:
             return accounts.named(brief.user, brief.account, self._terms.min_uid)
+        if brief.user_number == _UNLISTED:
+            remedy = f"an admin must run `volery user add {brief.user} --inherit`"
+            raise VoleryError("denied", f"its user is not in the directory; {remedy}")
         return accounts.guest(brief.user, self._terms.guest_uid + brief.user_number)

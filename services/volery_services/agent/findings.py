@@ -57,7 +57,7 @@ def on_accounts(terms: Terms, credentials: Iterable[Path]) -> Finding:
         advice = "for a team, run the agent as root, or set `hide`"
     else:
         advice = "for a team, take `run_as` off `agent`"
-    return Finding("isolation", text, advice, bool(terms.hidden))
+    return Finding("isolation", text, advice, bool(terms.hidden) or terms.run_as == "submitter")
 
 
 def _obstacle(terms: Terms) -> str | None:

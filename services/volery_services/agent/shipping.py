@@ -65,8 +65,15 @@ class Shipper:
             with path.open("rb") as file:
                 file.seek(offset)
                 data = file.read(_CHUNK_BYTES)
-            token, rank = self._assignment.token, self._assignment.rank
-            chunk = OutputChunk(token=token, rank=rank, stream=stream, offset=offset, data=data)
+            whose = self._assignment
+            chunk = OutputChunk(
+                token=whose.token,
+                rank=whose.rank,
+                permit=whose.permit,
+                stream=stream,
+                offset=offset,
+                data=data,
+            )
             await self._bus.request(self._subject, chunk, api.Done, _ANSWER_S)
         self._shipped[stream] += len(data)
         return True

@@ -1,5 +1,6 @@
 """From the flags of `volery serve agent` to a running agent."""
 
+import contextlib
 import logging
 import os
 import re
@@ -15,7 +16,13 @@ from pydantic import AfterValidator, Field
 from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, credential_file, is_loopback
+from volery.home import (
+    AGENT_CREDENTIAL,
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+    is_loopback,
+)
 from volery.protocol import Profile
 from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
 from volery.units import Bandwidth, Bytes, Duration
@@ -137,8 +144,11 @@ def _terms(home: Path, settings: Settings) -> "Terms":
 
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
     hidden = tuple(sorted({os.path.realpath(path) for path in secret})) if settings.hide else ()
-    work_dir = Path(settings.work_dir)
-    return Terms(settings.run_as, settings.min_uid, settings.guest_uid, work_dir, hidden)
+    run_as, work_dir = settings.run_as, Path(settings.work_dir)
+    with contextlib.suppress(VoleryError):  # A joined node is a team's, even if the log forgets.
+        if run_as == "auto" and Credential.read(credential_file(AGENT_CREDENTIAL, home)).node:
+            run_as = "submitter"
+    return Terms(run_as, settings.min_uid, settings.guest_uid, work_dir, hidden)
 
 
 def _credentials(home: Path) -> list[Path]:
