@@ -91,10 +91,17 @@ class Site:
         return json.loads(await self.ask("bob", "results", id=self.job))["results"][0]["name"]
 
 
+@contextlib.asynccontextmanager
+async def _administration(cluster):
+    connection = Connection(cluster.credential, 90)
+    try:
+        yield Administration(connection)
+    finally:
+        await connection.close()
+
+
 async def _enrol(site):
-    async with contextlib.AsyncExitStack() as stack:
-        admin = Administration(connection := Connection(site.cluster.credential, 90))
-        stack.push_async_callback(connection.close)
+    async with _administration(site.cluster) as admin:
         for name, fields in USERS.items():
             await admin.add_user(name, hashed(PASSWORD), **fields)
         await admin.add_node("stranger", hashed(PASSWORD))
@@ -284,7 +291,7 @@ async def test_a_node_cannot_report_distances_for_anothers_host(site):
     assert await _until_measured(site) == {"a": ["a"]}
 
 
-async def test_a_backup_has_the_directory_and_the_services_follow_its_changes(site):
+async def test_the_services_follow_changes_to_the_directory(site):
     rolls = asyncio.Queue()
     own = Credential.read(site.cluster.home / SERVICE_CREDENTIAL)
     async with await Bus.connect(own) as bus, asyncio.timeout(90):
@@ -293,6 +300,18 @@ async def test_a_backup_has_the_directory_and_the_services_follow_its_changes(si
         await site.ask("ada", "set-defaults", limits={"requests_per_s": 1e6})
         assert (await rolls.get()).default_rate == 1e6
         following.cancel()
-        _, data = await backup.take(bus)
 
-    assert snapshot.load(data).head.directory.users.keys() == USERS.keys()
+
+async def test_a_restore_into_the_real_log_gives_no_rights_back(cluster):
+    cluster.start_control_plane("scheduler")
+    own = Credential.read(cluster.home / SERVICE_CREDENTIAL)
+    async with await Bus.connect(own) as bus, _administration(cluster) as admin:
+        await admin.add_user("ada", hashed(PASSWORD), admin=True, limits={"memory": "1G"})
+        _, data = await backup.take(bus)
+        demoted = await admin.set_user("ada", admin=False)
+        cluster["scheduler"].stop()
+        await backup.restore(bus, snapshot.load(data), replace=True)
+        cluster["scheduler"].start()
+
+        assert demoted in await admin.members("user")
+    assert snapshot.load(data).head.directory.user("ada").admin
