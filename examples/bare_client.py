@@ -6,6 +6,7 @@ python examples/bare_client.py "$VOLERY_HOME/client.json" echo hello
 import asyncio
 import base64
 import json
+import ssl
 import sys
 import uuid
 from pathlib import Path
@@ -14,11 +15,12 @@ import nats
 
 
 async def main(credential: dict[str, str], command: list[str]) -> int:
-    user = credential["user"]
+    user, ca = credential["user"], credential.get("ca")
     bus = await nats.connect(
         credential["url"].split(","),
         user=user,
         password=credential["password"],
+        tls=ssl.create_default_context(cadata=ca) if ca else None,
         inbox_prefix=f"_INBOX_{user}",  # With the default inbox, no reply would be let through.
     )
 
@@ -37,7 +39,8 @@ async def main(credential: dict[str, str], command: list[str]) -> int:
         sys.exit(f"nobody answered `{verb}`")
 
     async def show(event: nats.aio.msg.Msg) -> None:
-        print(event.subject, file=sys.stderr)
+        if event.reply == "volery.notice":  # Without this mark, another user may have sent it.
+            print(event.subject, file=sys.stderr)
 
     await bus.subscribe("volery.event.>", cb=show)
     job = (await ask("submit", command=command, key=str(uuid.uuid4())))["id"]

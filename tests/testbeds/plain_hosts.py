@@ -3,7 +3,9 @@
 import contextlib
 import socket
 import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ from tests.support.waiting import eventually
 from volery.home import Credential
 
 HEAD, WORKER, LAPTOP = "a1", "b1", "b2"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "bare_client.py"
 EVERY_PROTOCOL = socket.htons(3)
 
 pytestmark = pytest.mark.skipif(
@@ -58,7 +61,11 @@ def test_a_worker_and_a_user_join_a_head_and_nothing_crosses_in_clear_text(tmp_p
         cluster.start("agent", "serve", "agent", **machine(WORKER))
         volery(LAPTOP, "connect", "ann.json")
         output = volery(LAPTOP, "run", "--", "sh", "-c", "echo $VOLERY_NODE; ip -br address")
+        example = [sys.executable, EXAMPLE, tmp_path / "ann.json", "echo", "bare"]
 
+        assert (
+            subprocess.check_output([*machine(LAPTOP)["prefix"], *example], timeout=60) == b"bare\n"
+        )
         assert output.startswith("n1\n")
         assert "10.77.0.21/24" in output
         assert b'"tls_required":true' in wire
