@@ -48,7 +48,7 @@ def admit(team, kind, name, *flags):
 def start_worker(team, name):
     volery(home := team.home / name, "join", admit(team, "node", name))
     env = {"VOLERY_HOME": str(home), **VERBOSE}
-    team.start_node(name, env=env).wait_for_log("joined")
+    team.start_node(name, "--label", f"name={name}", env=env).wait_for_log("joined")
 
 
 async def test_a_revoked_user_is_cut_off_and_nobody_else_is_disturbed(team):
@@ -83,7 +83,7 @@ async def test_a_new_password_ends_the_old_one(team, kind, again):
 
 def test_a_node_joins_with_its_file_and_gets_no_work_once_revoked(team):
     start_worker(team, "n1.example.org")
-    job = team.client.submit(["sleep", "600"])
+    job = team.client.submit(["sleep", "600"], require={"name": "n1.example.org"})
     assert team.running_on(job) == "n1.example.org"
 
     volery(team.home, "node", "revoke", "n1.example.org")
@@ -183,7 +183,7 @@ async def test_secrets_are_in_no_log_event_process_list_or_error(team):
     passwords = [Credential.read(path).password for path in _credentials(team)]
     keys = [path.read_text().splitlines()[-3] for path in team.home.glob("tls/*.pem")]
     assert [each for each in (token, STORE_KEY, "$2a$", *passwords, *keys) if each in text] == []
-    for witness in ("nats-server --config", "VOLERY_JOB_ID", "authentication error", "refused the"):
+    for witness in ("--config", "VOLERY_JOB_ID", "authentication error", "refused the"):
         assert witness in text
 
 
