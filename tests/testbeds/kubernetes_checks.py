@@ -93,10 +93,18 @@ def attempt(action, *arguments, **options):
         return action(*arguments, **options)
 
 
+def evict(release, pod):
+    """As `kubectl drain` does."""
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{release.namespace}/pods/{pod}/eviction"
+    return release.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+
+
 def next_chart(folder):
     """The chart's next version, with the control plane's image under that version's tag."""
-    image = run("ctr", "--namespace=k8s.io", "images", "list", "--quiet", "name~=/volery:test")
-    tags = [image.strip(), image.strip().replace(":test", ":9.9.9")]
+    images = run("ctr", "--namespace=k8s.io", "images", "list", "--quiet").split()
+    [image] = [name for name in images if name.endswith("/volery:test")]
+    tags = [image, image.replace(":test", ":9.9.9")]
     run("ctr", "--namespace=k8s.io", "images", "tag", "--force", *tags)
     run("helm", "package", CHART, "--version=9.9.9", "--app-version=9.9.9", "-d", folder)
     return folder / "volery-9.9.9.tgz"
@@ -177,14 +185,25 @@ def test_a_release_from_install_to_reinstall(tmp_path):
         )
 
         # A pod that is replaced lets its job finish, and takes no other.
-        job = jobs.submit("--grace=5m")
+        job, endless = jobs.submit("--grace=5m"), jobs.submit("--grace=5m", "--cpus=0.2")
         old = jobs.node_of(job)
+        assert jobs.node_of(endless) == old
         release.deploy({"agent": {"settings": {"node_health_command": "test $$ -gt 0"}}})
         until(lambda: "deletionTimestamp" in release.pods("agent")[old]["metadata"])
         until(lambda: "draining" in {node["state"] for node in release.query("nodes")})
         assert release.volery("run", "--cpus=0.1", "--", "hostname").strip() != old
         assert jobs.finish(job) == [f"start {old}", f"end {old}"]
+        release.volery("drain", old, "--deadline=1s")
         until(lambda: old not in release.pods("agent"))
+        [new] = release.pods("agent")
+        assert jobs.finish(endless) == [f"start {old}", f"start {new}", f"end {new}"]
+
+        release.deploy({"services": {"scheduler": {"replicas": 2}}})
+        first, second = release.pods("scheduler")
+        until(lambda: attempt(evict, release, first))
+        with pytest.raises(AssertionError, match="disruption budget"):
+            evict(release, second)
+        assert release.volery("run", "--", "echo", "led") == "led\n"
 
         with pytest.raises(AssertionError, match=r"nats\.replicas: this release has 1"):
             release.helm("upgrade", "volery", CHART, *release.flags({"nats": {"replicas": 3}}))
