@@ -31,7 +31,7 @@ def test_an_agent_alone_in_its_cgroup_makes_way_for_limits(own):
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
-        ("cgroup.procs", f"1\n{os.getpid()}\n", "has other processes in it"),
+        ("cgroup.procs", "1\n", "has other processes in it"),
         ("cgroup.controllers", "memory pids\n", "has not been given the controller cpu"),
         ("../systemd/running", "", "systemd has not delegated"),
     ],
