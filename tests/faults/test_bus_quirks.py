@@ -1,12 +1,14 @@
 """Rare behaviour of nats-server and nats-py that the chaos benchmark met, staged on purpose."""
 
 import asyncio
+import time
 
 import pytest
 
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.runtime import leadership
 from volery.runtime.streams import Stream
 from volery_services.scheduler import log
 
@@ -52,3 +54,16 @@ async def test_a_message_counts_as_missing_only_if_it_stays_so(
     else:
         await reader.catch_up()
         assert job in reader.state.jobs
+
+
+async def test_a_cancel_that_comes_together_with_jetstreams_answer_is_not_lost(shared):
+    async with await Bus.connect(Credential.read(shared.home / SERVICE_CREDENTIAL)) as bus:
+        register = leadership.register_of(bus, "scheduler")
+        for turns in range(20):
+            reading = asyncio.create_task(register.last(leadership.subject_of("scheduler")))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+                time.sleep(0.005)  # noqa: ASYNC251
+            was_in_time = reading.cancel()
+            await asyncio.wait([reading])
+            assert reading.cancelled() == was_in_time
