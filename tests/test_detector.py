@@ -85,3 +85,11 @@ def test_a_node_that_leaves_the_roster_is_no_longer_judged():
     watch.run(0.1)
 
     assert watch.late == {}
+
+
+def test_a_node_that_the_log_has_lost_must_rejoin_but_one_that_just_joined_need_not():
+    watch = Watching()
+    watch.detector.on_roster(Roster(timing=Timing(), epochs={}, whole=True, last_epoch=5), 0)
+
+    assert watch.beat("lost", epoch=5) == Rejoin(epoch=5)
+    assert watch.beat("new", epoch=6) == Pulse(epoch=6, sent_at=7)

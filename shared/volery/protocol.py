@@ -350,6 +350,8 @@ class Roster(Signal):
     timing: Timing
     epochs: dict[str, int]
     whole: bool
+    last_epoch: int = 0
+    """The latest that the log has given to any node."""
 
 
 class Silence(Message):

@@ -133,6 +133,20 @@ def test_a_restore_keeps_known_work_kills_unknown_work_and_reuses_no_id(cluster)
     assert (client.wait(kept).state, len(known.starts())) == ("completed", 1)
 
 
+def test_an_idle_node_that_the_backup_lacks_rejoins_after_a_restore(cluster):
+    cluster.start_control_plane()
+    cluster.client.nodes()
+    assert cluster.cli("backup", backup := cluster.folder / "backup").returncode == 0
+    cluster.start_nodes("a")
+    cluster.client.wait(cluster.client.submit(["true"]))
+
+    cluster["scheduler"].stop()
+    assert cluster.cli("restore", "--replace", backup).returncode == 0
+    cluster["scheduler"].start()
+
+    assert cluster.client.wait(cluster.client.submit(["true"]), 60).state == "completed"
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"text", lambda _: b""])
 def test_a_damaged_backup_is_refused_before_anything_is_touched(cluster, damage):
     (backup := cluster.folder / "backup").write_bytes(damage(snapshot.dump(Bench("a").state)))

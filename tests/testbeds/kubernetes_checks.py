@@ -268,7 +268,6 @@ def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):
         load = "volery restore --replace /dev/stdin"
         run("sh", "-c", f"{kubectl} exec -i deployment/volery-store -- {load} <{backup}")
         release.kubectl("scale", "deployment/volery-scheduler", "--replicas=1")
-        release.kubectl("rollout", "restart", "deployment/volery-agent")
         release.kubectl("rollout", "status", "deployment/volery-scheduler")
 
         release.connect()

@@ -45,6 +45,8 @@ class Detector:
         self._listening_since = self._ticked_at = now
         self._spoke_at = -math.inf
         self._late: set[str] = set()
+        self._listed_up_to = 0
+        """The last epoch that the latest whole roster knew of."""
 
     def doubt_self(self, now: float) -> None:
         """After an election, a reconnect or a stall: count every node as heard just now."""
@@ -53,6 +55,7 @@ class Detector:
     def on_roster(self, roster: Roster, now: float) -> None:
         self._timing = roster.timing
         if roster.whole:
+            self._listed_up_to = roster.last_epoch
             for name in self._nodes.keys() - roster.epochs.keys():
                 del self._nodes[name]
         for name, epoch in roster.epochs.items():
@@ -71,6 +74,8 @@ class Detector:
             else:
                 node.hear(now, self._timing.failed_after_s)
             self._nodes.move_to_end(name)
+        elif heartbeat.epoch <= self._listed_up_to:  # It has failed, or a restored log lacks it.
+            return Rejoin(epoch=heartbeat.epoch)
         return Pulse(epoch=heartbeat.epoch, sent_at=heartbeat.sent_at)
 
     def tick(self, now: float) -> Verdicts | None:

@@ -186,7 +186,8 @@ class Scheduler:
             epochs = {f.node: f.epoch for f in changes.facts if isinstance(f, facts.NodeJoined)}
         if not (whole or epochs):
             return None
-        return Roster(timing=self.ledger.rules.timing, epochs=epochs, whole=whole)
+        timing, last_epoch = self.ledger.rules.timing, self.state.head.last_epoch
+        return Roster(timing=timing, epochs=epochs, whole=whole, last_epoch=last_epoch)
 
     def _events(self, changes: Changes) -> Iterator[Event]:
         at = self.ledger.now
