@@ -61,7 +61,8 @@ async def run(pool: Pool, errand: Errand) -> tuple[RankEnd, str]:
         slot.is_reusable = False
         if slot.order:  # The caller may be about to remove what it is writing to.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(pool.see_to_end(slot), _DYING_S)
+                async with asyncio.timeout(_DYING_S):
+                    await pool.see_to_end(slot)
         raise
     finally:
         await pool.release(slot)

@@ -137,5 +137,5 @@ class _Prober:
     async def _time_the_bus(self) -> None:
         with contextlib.suppress(VoleryError, nats.errors.Error, OSError):
             started = time.perf_counter()
-            await self._bus.connection.flush(timeout=1)
+            await self._bus.ping(timeout_s=1)
             self._bus_rtts_us.append(round((time.perf_counter() - started) * 1e6, 1))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nats.errors
 
-from volery.bus import Bus
+from volery.bus import Bus, cancellable
 from volery.errors import VoleryError
 from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
 from volery.runtime import vitals
@@ -40,7 +40,8 @@ async def _examine(bus: Bus) -> str | None:
         return "nats-server does not answer"
     vitals.beat("nats-server")
     try:
-        await bus.connection.jetstream(timeout=_ANSWER_S).account_info()
+        with cancellable():
+            await bus.connection.jetstream(timeout=_ANSWER_S).account_info()
     except (nats.errors.Error, OSError, VoleryError):
         return "JetStream does not answer"
     return None

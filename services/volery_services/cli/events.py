@@ -106,7 +106,7 @@ async def _follow(wanted: Filter, as_json: bool) -> None:
 async def _heard(bus: Bus) -> AsyncIterator[Msg]:
     backlog: asyncio.Queue[Msg] = asyncio.Queue(_BACKLOG)
     async with bus.subscribed(subjects.EVENTS, backlog.put):
-        await bus.connection.flush()
+        await bus.ping()
         say("following events")
         telling = asyncio.create_task(_tell_of_gaps(bus))
         try:

@@ -54,7 +54,8 @@ async def restore(bus: Bus, state: State, *, replace: bool) -> None:
 async def _opened(bus: Bus) -> Log:
     journal = Log(bus)
     try:
-        await asyncio.wait_for(journal.open(), _JETSTREAM_S)
+        async with asyncio.timeout(_JETSTREAM_S):
+            await journal.open()
     except TimeoutError:
         raise VoleryError("unavailable", "JetStream does not answer") from None
     return journal

@@ -76,7 +76,8 @@ class Office:
             return None
         if not self._vault.is_open.is_set():
             try:
-                await asyncio.wait_for(self._vault.is_open.wait(), _OPENING_S)
+                async with asyncio.timeout(_OPENING_S):
+                    await self._vault.is_open.wait()
             except TimeoutError:
                 raise VoleryError("unavailable", "the store is reading its list of files") from None
         return await handle(subject, decode(model, payload) if model else payload)

@@ -41,7 +41,8 @@ async def follow(bus: Bus, use: Callable[[Roll], None]) -> NoReturn:
                     version = roll.version
                     use(roll)
             with contextlib.suppress(TimeoutError):  # A nudge may be missed.
-                await asyncio.wait_for(nudged.wait(), _POLL_S)
+                async with asyncio.timeout(_POLL_S):
+                    await nudged.wait()
 
 
 async def _fetch(bus: Bus, known: str | None) -> Roll:

@@ -29,7 +29,7 @@ async def check_server(credential: Credential, url: str) -> list[Finding]:
     try:
         async with await Bus.connect(credential.at(url), "doctor") as bus:
             started = time.perf_counter()
-            await bus.connection.flush()
+            await bus.ping()
             round_trip = format_seconds(time.perf_counter() - started)
             version = bus.connection.connected_server_version
     except VoleryError as error:
