@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,8 @@ become_subreaper()
 for _name in [name for name in os.environ if name.startswith("VOLERY_")]:
     if _name != "VOLERY_NATS_SERVER":
         del os.environ[_name]
+# A shell has what it starts in the background ignore Ctrl-C, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tests start thousands of processes, and each would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -13,18 +13,18 @@ from tests.support.waiting import eventually
 
 KMEANS = [str(Path(__file__).parents[2] / "examples/kmeans.py"), "--points=5000", "--rounds=6"]
 HELD_AFTER_ROUND_THREE = """
-import itertools, pathlib, runpy, sys, time, volery.task
+import itertools, pathlib, runpy, sys, time, volery.group
 _, folder, *sys.argv = sys.argv
-commit, numbers = volery.task.checkpoint, itertools.count(1)
+allreduce, rounds = volery.group.Group.allreduce, itertools.count(1)
 
-def checkpoint():
-    commit()
-    if next(numbers) == 3:
-        pathlib.Path(folder, "held").touch()
+def held(group, sums):
+    if next(rounds) == 4:
+        pathlib.Path(folder, f"held-{group.rank}").touch()
         while not pathlib.Path(folder, "go").exists():
             time.sleep(0.05)
+    return allreduce(group, sums)
 
-volery.task.checkpoint = checkpoint
+volery.group.Group.allreduce = held
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -39,7 +39,7 @@ def start_kmeans(cluster, **options):
     """Run it until it is halfway, and return the job and its nodes."""
     command = [sys.executable, "-c", HELD_AFTER_ROUND_THREE, str(cluster.folder), *KMEANS]
     job = cluster.client.submit(command, nodes=3, checkpoint_by="first", **options)
-    eventually((cluster.folder / "held").exists, 120)
+    eventually(lambda: len(list(cluster.folder.glob("held-*"))) == 3, 120)
     return job, cluster.client.status(job).attempts[-1].nodes
 
 

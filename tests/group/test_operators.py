@@ -44,31 +44,31 @@ def groups():
 class Case:
     def __init__(self, groups, data):
         self._draw = data.draw
-        self.ranks = groups[data.draw(st.integers(0, len(groups) - 1), "placement")]
+        self.ranks = groups[data.draw(st.integers(0, len(groups) - 1), label="placement")]
         self.size = len(self.ranks.groups)
-        self.root = data.draw(st.integers(0, self.size - 1), "root")
-        takes_part = self.size == 1 or data.draw(st.booleans(), "root takes part")
-        routing = data.draw(st.sampled_from([None, "tree", "flat"]), "routing")
+        self.root = data.draw(st.integers(0, self.size - 1), label="root")
+        takes_part = self.size == 1 or data.draw(st.booleans(), label="root takes part")
+        routing = data.draw(st.sampled_from([None, "tree", "flat"]), label="routing")
         self.spec = Spec(root=self.root, root_takes_part=takes_part, routing=routing)
         self.takers = [rank for rank in range(self.size) if takes_part or rank != self.root]
-        self._random = np.random.default_rng(data.draw(st.integers(0, 99), "seed"))
+        self._random = np.random.default_rng(data.draw(st.integers(0, 99), label="seed"))
 
     def array(self, shape, dtype):
         """Of small whole numbers, whose sums are exact, in any layout."""
         array = np.asarray(self._random.integers(0, 4, shape)).astype(dtype)
         layouts = [array, array.copy("F"), np.asarray(np.flip(array), dtype)]
-        return layouts[self._draw(st.integers(0, 2), "layout")]
+        return layouts[self._draw(st.integers(0, 2), label="layout")]
 
     def operands(self, shapes):
-        shape, dtype = self._draw(shapes, "shape"), self._draw(DTYPES, "dtype")
+        shape, dtype = self._draw(shapes, label="shape"), self._draw(DTYPES, label="dtype")
         return [self.array(shape, dtype) if r in self.takers else None for r in range(self.size)]
 
     def cut(self, whole):
         """Some counts and order, and the part that each rank should then get."""
-        order = self._draw(st.none() | st.permutations(self.takers), "order")
+        order = self._draw(st.none() | st.permutations(self.takers), label="order")
         cuts = len(self.takers) - 1
         marks = st.lists(st.integers(0, len(whole)), min_size=cuts, max_size=cuts).map(sorted)
-        marks = self._draw(st.none() | marks, "marks")
+        marks = self._draw(st.none() | marks, label="marks")
         parts = np.array_split(whole, len(self.takers) if marks is None else marks)
         counts = None if marks is None else [len(part) for part in parts]
         owed = dict(zip(order or self.takers, parts, strict=True))

@@ -49,7 +49,9 @@ needs_torch = pytest.mark.skipif(not shutil.which("torchrun"), reason="PyTorch i
 def bed(tmp_path_factory):
     """Node `head` is beside the bus, and so reaches it over loopback."""
     with Cluster(tmp_path_factory.mktemp("launchers")) as cluster:
-        cluster.cli("init", "--listen=0.0.0.0", "--alias=10.77.0.1").check_returncode()
+        cluster.cli(
+            "init", "--listen=0.0.0.0", "--alias=10.77.0.1", "--shared-agent"
+        ).check_returncode()
         cluster.start_bus()
         cluster.start("control", "serve", "scheduler", "detector", "store", "topology")
         (nodes := cluster.home / "nodes").mkdir()
