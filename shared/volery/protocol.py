@@ -148,6 +148,8 @@ class RankReport(Message):
     start: RankStart | None = None
     healthy: bool = False
     end: RankEnd | None = None
+    took_s: Annotated[float, Field(ge=0, le=1e15)] = 0
+    """With an end: for how long it kept the node from its next task, if that is known."""
 
 
 class Condition(Message):
@@ -220,6 +222,8 @@ class Assignment(Message):
     started: bool = False
     """The log has seen it start, so an agent that does not know it has lost it."""
     stop: bool = False
+    ahead: bool = False
+    """It has no room of its own, and may only take the place of an ended task of its job."""
     checkpoint: str | None = None
     """The ref of the checkpoint to start from."""
     inherits: bool = False

@@ -276,6 +276,11 @@ class JobSpec(Request):
         return self.nodes or self.ranks or 1
 
     @property
+    def is_gang(self) -> bool:
+        """Also with a single rank, if the job is written as one that might have more."""
+        return bool(self.nodes or self.ranks) or self.launch == "first"
+
+    @property
     def committing_ranks(self) -> int:
         """How many ranks, from rank 0 on, make a checkpoint."""
         return 1 if (self.checkpoint_by or self.launch) == "first" else self.rank_count

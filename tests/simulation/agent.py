@@ -11,6 +11,7 @@ from volery_services.agent.holding import STOPPED_EARLY
 
 _DETACH_S, _EVICT_S = 1.0, 25.0
 _FRESH_S = 0.05
+_LOST = RankEnd(cause=Cause.LOST, detail="the task's keeper died")
 
 
 @dataclass
@@ -37,21 +38,25 @@ class AgentProcess(Process):
         self._core = Agent(node.identity, self.world.token(), node.profile, node.devices)
         self._unlaunched = set()
         self._tended = {}
+        self._unsettled = set()
+        self._keepers = {}
+        """By key, for each task that has passed or is tended."""
         self._news = Bell(self)
         node.network.subscribe(self, node.name, self._receive)
         for keeper in node.keepers.values():
             self.world.count(self.name, "ranks adopted", keeper.assignment.key)
             pauses = keeper.brief.spec.pauses_when_cut_off
             self._core.adopt(
-                keeper.assignment, keeper.rank_start, keeper.launched_at, pauses, keeper.devices
+                *(keeper.tasks[0], keeper.rank_start, keeper.launched_at, pauses, keeper.devices),
+                keeper.tasks[1:],
             )
             self._tend(keeper)
         self.start(self._loop())
 
     def crash(self):
         super().crash()
-        for tended in self._tended.values():
-            tended.keeper.disconnect()
+        for keeper in self._node.keepers.values():
+            keeper.disconnect()
 
     def leave(self, evict):
         """Exit as on SIGTERM. The caller runs this routine, to learn when it is over."""
@@ -102,6 +107,8 @@ class AgentProcess(Process):
                 self._tend(keeper)
             case Renew() | Resume() | Stop() | Discard() if effect.key in self._tended:
                 self._instruct(self._tended[effect.key], effect)
+            case Discard():
+                self._let_go(effect.key)
             case GiveUp():
                 self.after(0, self._node.restart_agent)
 
@@ -116,8 +123,7 @@ class AgentProcess(Process):
 
     def _end_early(self, key):
         self._core.on_gone(key, self.clock.now())
-        self._core.on_ended(key, STOPPED_EARLY, self.clock.now())
-        self._news.ring()
+        self._tell_end(key, STOPPED_EARLY)
 
     def _instruct(self, tended, effect):
         self.world.note(self.name, "tells a keeper", effect)
@@ -135,13 +141,18 @@ class AgentProcess(Process):
                 self._release_if_gone(tended)
 
     def _tend(self, keeper):
-        self._tended[keeper.assignment.key] = _Tended(keeper)
+        self._tended[keeper.key], self._keepers[keeper.key] = _Tended(keeper), keeper
+        if keeper.tasks[1:]:
+            self._unsettled.add(keeper.key)
         keeper.connect(self)
         if keeper.brief.spec.service:
             self._core.on_health(keeper.assignment.key, True, self.clock.now())
 
     def on_status(self, keeper, status):
         """A status of None means that the keeper has died and left no word."""
+        if keeper.key in self._unsettled:
+            self._unsettled.remove(keeper.key)
+            self.advance(self._settle(keeper, status))
         key = keeper.assignment.key
         if (tended := self._tended.get(key)) is None or tended.is_ending:
             return
@@ -155,21 +166,47 @@ class AgentProcess(Process):
             self._core.on_paused(key)
         self._news.ring()
 
+    def _settle(self, keeper, status):
+        tended = self._tended.pop(keeper.key)
+        ends = keeper.passed if status else [_LOST] * len(keeper.tasks)
+        if status:
+            self._tended[keeper.assignment.key] = tended
+        else:
+            yield from _kill_stray(keeper)
+        self._keepers |= {task.key: keeper for task in keeper.tasks[: len(ends) + 1]}
+        self._core.on_settled(keeper.key, len(ends), self.clock.now())
+        for task, end in zip(keeper.tasks, ends, strict=False):
+            if status:
+                self._core.on_started(task.key, keeper.rank_start, self.clock.now())
+            storing_s = self.world.between(0.001, 2) if self.world.chance(0.05) else 0
+            self.after(storing_s, self._tell_end, task.key, end)
+        self._news.ring()
+
+    def _tell_end(self, key, end):
+        self._core.on_ended(key, end, self.clock.now())
+        self._news.ring()
+
     def _see_out(self, tended, status):
-        while (stray := tended.keeper.program) and stray.is_alive:
-            stray.kill()
-            yield 0.02
+        yield from _kill_stray(tended.keeper)
         tended.has_ended = True
         self._release_if_gone(tended)
         if self.world.chance(0.3):
             yield self.world.between(0.001, 2)  # Its output and results are being stored.
-        end = status.end if status else RankEnd(cause=Cause.LOST, detail="the task's keeper died")
-        self._core.on_ended(tended.keeper.assignment.key, end, self.clock.now())
-        self._news.ring()
+        self._tell_end(tended.keeper.assignment.key, status.end if status else _LOST)
 
     def _release_if_gone(self, tended):
         if tended.has_ended and tended.is_discarded:
-            key = tended.keeper.assignment.key
-            del self._tended[key], self._node.keepers[key]
-            self._core.on_gone(key, self.clock.now())
-            self._news.ring()
+            del self._tended[key := tended.keeper.assignment.key]
+            self._let_go(key)
+
+    def _let_go(self, key):
+        if (keeper := self._keepers.pop(key, None)) and keeper not in self._keepers.values():
+            del self._node.keepers[keeper.key]
+        self._core.on_gone(key, self.clock.now())
+        self._news.ring()
+
+
+def _kill_stray(keeper):
+    while (stray := keeper.program) and stray.is_alive:
+        stray.kill()
+        yield 0.02

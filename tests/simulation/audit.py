@@ -131,7 +131,7 @@ class Audit:
     def _check_limit(self):
         if (limit := self.logged.head.directory.defaults.cpus) is not None:
             self._world.totals["placements under a limit"] += 1
-            held = sum(job.width * len(job.running) for job in self.logged.jobs.values())
+            held = sum(job.width * job.seats for job in self.logged.jobs.values())
             demand(Promise.WITHIN_LIMIT, held <= limit, f"{held} CPUs are held, of {limit}")
 
     def on_stored(self, state):
@@ -155,13 +155,24 @@ class Audit:
                 first = self._ids.setdefault(spec.key, job)
                 demand(Promise.JOB_KEPT, first == job, f"jobs {first} and {job} are one submit")
             case facts.Placed():
-                self._world.totals["attempts"] += 1
-                number = self._placements.get((fact.job, fact.task), (0,))[0] + 1
-                self._placements[fact.job, fact.task] = (number, self._world.now, fact.nodes)
+                self._on_placed((fact.job, fact.task), fact.nodes)
+            case facts.SentAhead():
+                for task in fact.tokens:
+                    self._on_placed((fact.job, task), [fact.node])
+            case facts.GivenBack():
+                self._world.totals["tasks given back"] += 1
+                number = self._placements[task := (fact.job, fact.task)][0]
+                demand(Promise.STARTS_ONCE, not self.ranks_of(task, number), f"{task} had begun")
+                self._placements[task] = (number - 1,)
             case facts.RankEnded() if fact.end.cause is Cause.LOST:
                 self._on_rank_lost(fact)
             case facts.AttemptOver():
                 self._on_attempt_over(fact)
+
+    def _on_placed(self, task, nodes):
+        self._world.totals["attempts"] += 1
+        number = self._placements.get(task, (0,))[0] + 1
+        self._placements[task] = (number, self._world.now, nodes)
 
     def _on_rank_lost(self, fact):
         self._world.totals["ranks lost"] += 1

@@ -1,12 +1,14 @@
-"""Stands in for a keeper and its folder, around the real `Watch`."""
+"""Stands in for a keeper and its folder, around the real `Watch` and `Sprint`."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from tests.simulation.program import Program
 from tests.simulation.world import Process
 from volery.protocol import Cause, RankEnd, RankStart
 from volery_services.agent.keeper import watch
+from volery_services.agent.keeper.sprint import Sprint
 from volery_services.agent.keeper.watch import Watch
 
 SOCKET_S = 0.0005
@@ -24,6 +26,10 @@ class Keeper(Process):
     def __init__(self, node, launch):
         super().__init__(node.world, f"{node.name} keeper", node.clock)
         self.assignment = launch.assignment
+        """That of its present task."""
+        self.tasks = (launch.assignment, *launch.followers)
+        self.key = launch.assignment.key
+        self.passed = []
         self.brief = launch.brief
         self.devices = launch.devices
         self._launch = launch
@@ -33,7 +39,7 @@ class Keeper(Process):
         self.last_word = None
         """The status that it wrote to its folder on exiting, if it did."""
         self._node = node
-        self._watch = self._end = self._agent = self._told = None
+        self._watch = self._sprint = self._end = self._agent = self._told = None
         self._agent_left_at = self._alarm_at = math.inf
 
     def send(self, verb, *args):
@@ -58,14 +64,27 @@ class Keeper(Process):
         self.send(self._greet)
 
     def run(self, lease_until, now):
-        spec = self.brief.spec
+        order = {"followers": [{} for _ in self.tasks[1:]], "env": {}}
+        self._sprint = Sprint(order, "", lease_until, now)
+        self._sprint._make_way = lambda *_: self.world.chance(0.95)
+        self._begin(lease_until, now)
+
+    def _sprint_on(self, now):
+        if self._sprint.advance(self._end and dict(self._end), now):
+            self.passed.append(self._end)
+            self.assignment, self._end = self.tasks[len(self.passed)], None
+            self.world.count(self.name, "tasks passed in a sprint")
+            self._begin(self._sprint.lease_until, now)
+
+    def _begin(self, lease_until, now):
+        spec, launch = self.brief.spec, replace(self._launch, assignment=self.assignment)
         is_limited = spec.time and not (spec.launch == "first" and self.assignment.rank)
         limit_s = spec.time.total_seconds() if is_limited else math.inf
         if now >= lease_until:
             detail = "its lease lapsed before it could start"
             self._end = RankEnd(cause=Cause.RETURNED, detail=detail)
         else:
-            self.program = Program(self._node, self._launch, self._on_exit)
+            self.program = Program(self._node, launch, self._on_exit)
             self._watch = Watch(now, lease_until, spec.kill_wait.total_seconds(), limit_s)
 
     def renew(self, until, now):
@@ -95,8 +114,12 @@ class Keeper(Process):
         self.send(self._greet)
 
     def _tick(self):
+        if self._sprint and not self._sprint.is_settled:
+            self._sprint_on(self.clock.now())
         if self._watch and not self._end:
             self._keep_deadlines(self.clock.now())
+        if self._sprint and not self._sprint.is_settled:
+            return
         is_paused = bool(self._watch) and self._watch.paused_at is not None
         status = Status(self.program is not None, is_paused, self._end)
         if status != self._told and (self.program or self._end):
@@ -107,7 +130,8 @@ class Keeper(Process):
 
     def _keep_deadlines(self, now):
         self._perform(self._watch.tick(now))
-        deadline = self._watch.next_deadline
+        settle_at = math.inf if self._sprint.is_settled else self._sprint.settle_at
+        deadline = min(self._watch.next_deadline, settle_at)
         if (paused_at := self._watch.paused_at) is not None:
             abandon_at = max(paused_at, self._agent_left_at) + _ABANDON_AFTER_S
             if now >= abandon_at:

@@ -11,6 +11,7 @@ from volery.spec import JobSpec
 from volery.timing import Grace
 from volery_services.agent.core import Agent
 from volery_services.agent.keeper.watch import Watch
+from volery_services.agent.lines import Lines
 from volery_services.detector.core import Detector
 from volery_services.scheduler import outcomes, snapshot, views
 from volery_services.scheduler.allowances import Allowances
@@ -62,7 +63,11 @@ def no_count_of_cpus_in_use(patch):
 
 
 def no_memory_of_devices(patch):
-    _wrap(patch, Agent, "adopt", lambda real, *args: real(*args[:-1], ()))
+    _wrap(patch, Agent, "adopt", lambda real, *args: real(*args[:-2], (), args[-1]))
+
+
+def no_count_of_seats(patch):
+    _wrap(patch, Lines, "take_for_free_seats", lambda real, self, _: real(self, ()))
 
 
 def no_wait_for_the_muster(patch):
@@ -120,6 +125,7 @@ MUTATIONS = [
     (no_limit_on_reruns, Promise.STARTS_ONCE),
     (no_resume, Promise.FINISHES),
     (no_count_of_cpus_in_use, Promise.WITHIN_CAPACITY),
+    (no_count_of_seats, Promise.WITHIN_CAPACITY),
     (no_count_of_a_users_tasks, Promise.WITHIN_LIMIT),
     (no_memory_of_devices, Promise.OWN_DEVICES),
     (no_wait_for_the_muster, Promise.TOGETHER),

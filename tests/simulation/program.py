@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.simulation.world import Bell, Process
 from volery.protocol import Commit
@@ -21,6 +21,8 @@ class Script:
     is_fragile: bool = False
     """It fails when it has been paused, or when a fellow rank dies, as if by a broken socket."""
     checkpoint_every_s: float = math.inf
+    slow_every: int = 0
+    """Of so many tasks, one works for a hundred times as long."""
 
 
 class Program(Process):
@@ -46,6 +48,8 @@ class Program(Process):
         self._script = node.scripts[brief.spec.key]
         if self.stands_by:
             self._script = Script()
+        elif (every := self._script.slow_every) and assignment.task % every == 0:
+            self._script = replace(self._script, work_s=100 * self._script.work_s)
         self._is_paused = self._is_killed = False
         self._worked_s, self._working_since = 0.0, self.clock.now()
         self._exit_code = None

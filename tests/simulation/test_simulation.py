@@ -21,6 +21,7 @@ def test_the_promises_hold_under_faults():
         *("jobs completed", "jobs failed", "jobs cancelled"),
         *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost"),
         *("ranks stopped before their launch", "checkpoints restored", "placements under a limit"),
+        *("tasks passed in a sprint", "tasks given back"),
         *("messages dropped", "messages delayed", "messages repeated"),
         *("writers fenced off", "writes that timed out yet landed", "snapshots loaded"),
         *("struck before writing", "struck before publishing", "requeue deadlines checked"),

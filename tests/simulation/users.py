@@ -105,6 +105,9 @@ class Users(Process):
         if world.chance(0.1):
             fields |= {"service": True, "replicas": pick([1, 2, 3]), "cpus": 0.5, "memory": 0}
             return JobSpec(**fields), Script(math.inf, obeys_term=world.chance(0.7))
+        if world.chance(0.04):  # Short enough to be sent ahead, though not every one.
+            fields |= {"array": "1-150", "retries": 1, "cpus": pick([0.5, 1])}
+            return JobSpec(**fields), Script(world.between(0.005, 0.06), slow_every=pick([23, 999]))
         shape = pick(_SHAPES)
         is_long = "array" not in shape and world.chance(0.4)
         work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)

@@ -50,6 +50,10 @@ class Backstop:
                 lease.until = min(lease.until, clock.now())
             lease.hear_by, lease.is_paused = math.inf, is_paused
 
+    def hand_on(self, key: str, to: str) -> None:
+        if lease := self._leases.pop(key, None):
+            self._leases[to] = lease
+
     def drop(self, key: str) -> None:
         self._leases.pop(key, None)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 
-from volery.limits import MIB
 from volery_services.agent import capacity
 from volery_services.agent.keeper import bounds
 
@@ -24,7 +23,6 @@ _LEAF = "volery-agent"
 """In v2 a cgroup with limits below it may hold no process, so an agent moves into this one."""
 _SYSTEMD = Path("/run/systemd/system")
 _DELEGATION_MARKS = {"trusted.delegate", "user.delegate"}
-_RESIDUE_BYTES = 16 * MIB
 
 
 class Unavailable(Exception):
@@ -108,14 +106,6 @@ def members(cgroup: Cgroup) -> set[int]:
         return _processes_in(Path(cgroup["folders"]["pids"]))
     except (KeyError, OSError):
         return set()
-
-
-def has_residue(cgroup: Cgroup) -> bool:
-    """Files that a rank left in memory stay charged, and would count against the next one."""
-    if not (folder := cgroup["folders"].get("memory")):
-        return False
-    name = "memory.usage_in_bytes" if cgroup["version"] == 1 else "memory.current"
-    return int(bounds.read(f"{folder}/{name}") or 2 * _RESIDUE_BYTES) > _RESIDUE_BYTES
 
 
 def has_killed(cgroup: Cgroup) -> bool:

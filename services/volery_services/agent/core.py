@@ -24,12 +24,21 @@ from volery.protocol import (
     Welcome,
 )
 from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Renew, Resume, Stop
-from volery_services.agent.holding import STOPPED_EARLY, Held, Phase, gpus_for, has_luggage, is_gang
+from volery_services.agent.holding import (
+    NOT_REACHED,
+    STOPPED_EARLY,
+    Held,
+    Phase,
+    gpus_for,
+    has_luggage,
+)
+from volery_services.agent.lines import PATIENCE_S, Lines
 from volery_services.agent.musters import Musters
 from volery_services.agent.reporter import Reporter
 from volery_services.agent.session import Session
 
 _QUIET_START_S = 0.05  # A rank that ends sooner needs one report, not two.
+_GATHER_S = 0.005  # While there is work in line, ends are worth sending together.
 
 
 class Agent:
@@ -50,6 +59,10 @@ class Agent:
         self._briefs: dict[str, Brief] = {}
         self._musters = Musters()
         self._held: dict[str, Held] = {}
+        self._lines = Lines()
+        self._line_due_at = math.inf
+        self._sprints: dict[str, list[Held]] = {}
+        """Those that have not settled, by the key of their first task."""
         self._dying: set[str] = set()
         self._condition = Condition()
         self._effects: list[Effect] = []
@@ -58,7 +71,8 @@ class Agent:
     @property
     def next_deadline(self) -> float:
         """When to flush again if no input comes first."""
-        return min(self.session.next_deadline, self._report_due_at, self._musters.ask_at)
+        own = min(self._report_due_at, self._musters.ask_at, self._line_due_at)
+        return min(own, self.session.next_deadline)
 
     @property
     def _report_due_at(self) -> float:
@@ -80,11 +94,14 @@ class Agent:
         started_at: float,
         pauses: bool,
         devices: tuple[str, ...],
+        followers: Sequence[Assignment] = (),
     ) -> None:
         """Take over a rank from an earlier agent. Its lease runs on until we are welcomed."""
-        self._held[assignment.key] = Held(
+        held = self._held[assignment.key] = Held(
             assignment, started_at, pauses=pauses, devices=devices, start=start
         )
+        if followers:
+            self._begin_sprint(held, followers)
 
     def receive(self, message: ToAgent, now: float) -> None:
         epoch = self.session.epoch
@@ -134,9 +151,28 @@ class Agent:
             self.session.rejoin()
 
     def on_ended(self, key: str, end: RankEnd, now: float) -> None:
+        if key in self._sprints:  # It could not be launched.
+            self.on_settled(key, 0, now)
         if held := self._held.get(key):
-            held.end = end
-            self._reporter.tell_rank(held.news, now)
+            held.end, held.took_s = end, held.took_s or held.age(now)
+            can_wait = self._lines.has_waiting(held.assignment.job_token)
+            self._reporter.tell_rank(held.news, now + _GATHER_S * can_wait)
+
+    def on_settled(self, key: str, passed: int, now: float) -> None:
+        """So many of the sprint are gone, and the next is an ordinary rank. No other will begin."""
+        sprint = self._sprints.pop(key)
+        self._lines.note_sprint(sprint[0].assignment.job_token, len(sprint), passed + 1)
+        pace_s = min(sprint[0].age(now), PATIENCE_S) / (passed + 1)
+        for place, held in enumerate(sprint):
+            held.phase = Phase.LAUNCHED if place == passed else Phase.PASSED
+            held.took_s = pace_s if place < passed else 0
+            if self._held.get(key := held.assignment.key) is not held:
+                self._effects.append(Discard(key))
+            elif place == passed:
+                held.since += pace_s * passed
+                self._effects.append(Renew(key, held.lease_from(self.session.renewed_from)))
+            elif place > passed:
+                self.on_ended(key, NOT_REACHED, now)
 
     def on_gone(self, key: str, now: float) -> None:
         if key in self._dying:
@@ -205,11 +241,13 @@ class Agent:
         self._musters.keep_only(assignment.token for assignment in self._wanted.values())
         for key in [key for key in self._held if key not in self._wanted]:
             self._discard(key, now)
+        self._lines.follow(self._wanted, self._held, now)
 
     def _discard(self, key: str, now: float) -> None:
         self._reporter.drop(key)
-        self._effects.append(Discard(key))
-        if self._held.pop(key).end is None:
+        if not (held := self._held.pop(key)).is_in_sprint:
+            self._effects.append(Discard(key))
+        if held.end is None:
             self._dying.add(key)
             self._set_condition(now, clearing=True)
 
@@ -217,11 +255,12 @@ class Agent:
         # The scheduler has given away the resources of what is dying, but they are not free yet.
         may_start = self.session.is_live(now) and not self._dying
         for key, assignment in self._wanted.items():
-            if key not in self._held:
+            if key not in self._held and assignment.job_token not in self._lines:
                 self._begin(assignment, may_start, now)
+        self._serve_lines(may_start, now)
         lacks_muster = False
-        for key, held in self._held.items():
-            if held.is_stopping or held.end:
+        for key, held in [it for it in self._held.items() if it[1].has_seat]:
+            if held.is_stopping or held.is_in_sprint:
                 continue
             is_evicted = self._evicts or (self._drains and self._is_replica(held))
             if is_evicted or (key in self._wanted and self._wanted[key].stop):
@@ -236,6 +275,21 @@ class Agent:
         if self._musters.should_ask(lacks_muster, now, self.session.timing.heartbeat_s):
             self._reporter.ask_for_all(now)
 
+    def _serve_lines(self, may_start: bool, now: float) -> None:
+        def must_go(assignment: Assignment, patience_ends_at: float) -> bool:
+            is_unwelcome = self._condition.leaving or assignment.stop or assignment.started
+            return is_unwelcome or (may_start and now >= patience_ends_at)
+
+        for assignment in self._lines.take_for_free_seats(self._held.values()) if may_start else ():
+            self._begin(assignment, may_start, now)
+        for assignment in self._lines.take_if(must_go):
+            self._turn_down(assignment, self._reason_not_to_start(assignment, None), now)
+        self._line_due_at = self._lines.next_deadline if may_start else math.inf
+
+    def _turn_down(self, assignment: Assignment, end: RankEnd | None, now: float) -> None:
+        self._held[assignment.key] = Held(assignment, now)
+        self.on_ended(assignment.key, end or NOT_REACHED, now)
+
     def _is_replica(self, held: Held) -> bool:
         brief = self._briefs.get(held.assignment.job_token)
         return bool(brief and brief.spec.service)
@@ -243,13 +297,12 @@ class Agent:
     def _begin(self, assignment: Assignment, may_start: bool, now: float) -> None:
         brief = self._briefs.get(assignment.job_token)
         if end := self._reason_not_to_start(assignment, brief):
-            self._held[assignment.key] = Held(assignment, now)
-            self.on_ended(assignment.key, end, now)
+            self._turn_down(assignment, end, now)
         elif not may_start:
             return
         elif brief is None:
             self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
-        elif is_gang(brief.spec) or has_luggage(brief.spec, assignment) or self._is_tenant(brief):
+        elif brief.spec.is_gang or has_luggage(brief.spec, assignment) or self._is_tenant(brief):
             self._held[assignment.key] = Held(assignment, now, Phase.PREPARING, brief)
             self._effects.append(Prepare(assignment, brief))
         else:
@@ -265,11 +318,30 @@ class Agent:
             held.devices = free[:count]
         self._held[assignment.key], held.phase = held, Phase.LAUNCHED
         lease_until = held.lease_from(self.session.renewed_from)
-        self._effects.append(Launch(assignment, brief, lease_until, held.devices, muster))
+        followers = self._followers_of(assignment, brief)
+        self._effects.append(
+            Launch(assignment, brief, lease_until, held.devices, muster, followers)
+        )
         # Even a rank that never pauses starts on a lease, in case its launch is held up.
-        if not brief.spec.pauses_when_cut_off:
-            held.pauses = False
+        held.pauses = brief.spec.pauses_when_cut_off
+        if followers:
+            self._begin_sprint(held, followers)
+        elif not held.pauses:
             self._effects.append(Renew(assignment.key, math.inf))
+
+    def _followers_of(self, lead: Assignment, brief: Brief) -> tuple[Assignment, ...]:
+        def may_sprint(it: Assignment) -> bool:
+            return not (it.stop or it.started or it.checkpoint or it.inherits)
+
+        if not self._lines.has_waiting(lead.job_token) or has_luggage(brief.spec, lead):
+            return ()
+        return tuple(self._lines.take_followers(lead.job_token, may_sprint))
+
+    def _begin_sprint(self, lead: Held, followers: Sequence[Assignment]) -> None:
+        lead.phase, lead.start = Phase.SPRINTING, None
+        others = [Held(it, lead.since, Phase.FOLLOWING, pauses=lead.pauses) for it in followers]
+        self._held |= {held.assignment.key: held for held in others}
+        self._sprints[lead.assignment.key] = [lead, *others]
 
     def _free_devices(self) -> tuple[str, ...]:
         taken = {device for held in self._held.values() if not held.end for device in held.devices}

@@ -20,6 +20,8 @@ class Launch:
     lease_until: float
     devices: tuple[str, ...]
     muster: Muster | None
+    followers: tuple[Assignment, ...] = ()
+    """Run these straight after it. Nothing more is asked for any of them until `on_settled`."""
 
 
 @dataclass(frozen=True, slots=True)

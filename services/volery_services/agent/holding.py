@@ -17,13 +17,19 @@ from volery.protocol import (
 from volery.spec import JobSpec
 
 STOPPED_EARLY = RankEnd(cause=Cause.RETURNED, detail="it was stopped before it began")
+NOT_REACHED = RankEnd(cause=Cause.RETURNED, detail="its turn did not come soon enough")
 
 
 class Phase(Enum):
     PREPARING = auto()
     PREPARED = auto()
+    SPRINTING = auto()
+    """Handed to a keeper with followers. Which of them runs is not known until that has settled."""
+    FOLLOWING = auto()
     LAUNCHED = auto()
     """From here on it has a lease. Before, it has no process, so a lapse only makes it wait."""
+    PASSED = auto()
+    """It ran in a sprint, and its output is being stored."""
 
 
 @dataclass(slots=True)
@@ -41,10 +47,23 @@ class Held:
     healthy: bool = False
     end: RankEnd | None = None
     is_stopping: bool = False
+    took_s: float = 0
+
+    @property
+    def has_seat(self) -> bool:
+        return not self.end and self.phase not in (Phase.FOLLOWING, Phase.PASSED)
+
+    @property
+    def is_in_sprint(self) -> bool:
+        return self.phase in (Phase.SPRINTING, Phase.FOLLOWING)
 
     @property
     def has_lease(self) -> bool:
         return self.phase is Phase.LAUNCHED and not self.end
+
+    def age(self, now: float) -> float:
+        """A rank from before a reboot began later than now, by the machine's clock."""
+        return max(now - self.since, 0)
 
     def lease_from(self, sent_at: float) -> float:
         if not self.pauses:
@@ -59,12 +78,8 @@ class Held:
             start=self.start,
             healthy=self.healthy,
             end=self.end,
+            took_s=self.took_s if self.end else 0,
         )
-
-
-def is_gang(spec: JobSpec) -> bool:
-    """Also with a single rank, if the job is written as one that might have more."""
-    return bool(spec.nodes or spec.ranks) or spec.launch == "first"
 
 
 def has_luggage(spec: JobSpec, assignment: Assignment) -> bool:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +56,7 @@ class Record(Message):
     has_idle_peers: bool = False
     is_replica: bool = False
     health_check: HealthCheck | None = None
+    followers: tuple[Assignment, ...] = ()
 
 
 class Setting(NamedTuple):
@@ -104,11 +105,12 @@ def for_rank(
         has_idle_peers=spec.launch == "first" and spec.rank_count > 1,
         is_replica=spec.service,
         health_check=_health_check(spec),
+        followers=launch.followers,
     )
     cwd = cwd or f"{folder}/{layout.SCRATCH}"
     order = {
         "id": assignment.key,
-        "env": {**env, "PWD": cwd, MARKER: assignment.key},
+        "env": {**env, "PWD": cwd},
         "cwd": cwd,
         "ids": tenant.ids,
         "walls": tenant.walls,
@@ -121,7 +123,23 @@ def for_rank(
         **_deadlines(spec, stands_by=_stands_by(spec, assignment)),
         "record": record.model_dump_json(),
     }
+    if launch.followers:
+        order["followers"] = list(_followers(spec, launch.followers, folder))
+        order["folders"] = [f"{folder}/{name}" for name in layout.FOLDERS.values()]
     return order, record
+
+
+def _followers(spec: JobSpec, followers: Iterable[Assignment], folder: Path) -> Iterator[Order]:
+    """How each differs from the first. Those for which the order has no room are not reached."""
+    script, room = [str(folder / layout.SCRIPT)] if spec.script else [], _EXPANDED_CHARACTERS
+    for assignment in followers:
+        text = spec.each_line[assignment.task] if spec.each_line else str(assignment.task)
+        if (room := room - _expanded_size(spec.command, text)) < 0:
+            return
+        argv = script + _filled_in(spec.command, text)
+        env = _of_task(assignment) | ({"VOLERY_ENTRY": text} if spec.each_line else {})
+        order = {"id": assignment.key, "argv": argv, "env": env, **_output(spec, assignment)}
+        yield order if script else order | {"program": argv[0]}
 
 
 def may_start_in_submit_dir(spec: JobSpec) -> bool:
@@ -186,8 +204,7 @@ def _identity(launch: Launch, setting: Setting, settings: AgentSettings) -> dict
     return {
         **settings.variables,
         "VOLERY_JOB_ID": str(launch.brief.id),
-        "VOLERY_TASK_ID": str(assignment.task),
-        "VOLERY_ATTEMPT": str(assignment.attempt),
+        **_of_task(assignment),
         "VOLERY_NODE": settings.name,
         "VOLERY_RANK": str(assignment.rank),
         "VOLERY_RANKS": str(launch.brief.spec.rank_count),
@@ -196,6 +213,14 @@ def _identity(launch: Launch, setting: Setting, settings: AgentSettings) -> dict
         **{variable: f"{folder}/{name}" for variable, name in layout.FOLDERS.items()},
         **({"VOLERY_ADDRESS": settings.profile.address, "VOLERY_PORT": str(port)} if port else {}),
         gpus.VISIBLE: ",".join(launch.devices),
+    }
+
+
+def _of_task(assignment: Assignment) -> dict[str, str]:
+    return {
+        "VOLERY_TASK_ID": str(assignment.task),
+        "VOLERY_ATTEMPT": str(assignment.attempt),
+        MARKER: assignment.key,
     }
 
 
@@ -216,8 +241,12 @@ def _command(spec: JobSpec, assignment: Assignment, entry: str | None, setting: 
     return {"program": program, "argv": [str(script), *argv]}
 
 
-def _filled_in(words: list[str], text: str) -> list[str]:
-    if sum(word.count("{}") for word in words) * len(text) > _EXPANDED_CHARACTERS:
+def _expanded_size(words: Sequence[str], text: str) -> int:
+    return sum(len(word) + word.count("{}") * len(text) for word in words)
+
+
+def _filled_in(words: Sequence[str], text: str) -> list[str]:
+    if _expanded_size(words, text) > _EXPANDED_CHARACTERS:
         raise VoleryError("too_large", "its line, put in for each {}, makes the command too long")
     return [word.replace("{}", text) for word in words]
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import stat
 import subprocess
 from pathlib import Path
 
@@ -16,6 +15,8 @@ from volery.runtime import clock
 from volery.units import Size
 from volery_services.agent import cgroups, layout
 from volery_services.agent.keeper import files
+from volery_services.agent.keeper.bounds import has_residue
+from volery_services.agent.keeper.sprint import is_pristine
 from volery_services.agent.programs import bare_python
 from volery_services.agent.slot import Order, Slot
 from volery_services.agent.strays import kill_strays
@@ -25,7 +26,6 @@ _IDLE_S = 30
 _EXIT_S = 0.5
 _IDLE_FOR_OTHERS = 8
 _NEARLY = 0.9  # The kernel refuses the charge that would pass the limit.
-_PRIVATE_FOLDER = stat.S_IFDIR | 0o700
 _KEPT_BETWEEN_RANKS = {files.SOCKET, layout.TASK_SOCKET, *layout.FOLDERS.values()}
 
 
@@ -68,7 +68,7 @@ class Pool:
         """Clear up after a rank whose processes are all gone."""
         is_clean = await _clear(slot.folder)
         slot.order = None
-        if is_clean and slot.is_reusable and not cgroups.has_residue(slot.cgroup):
+        if is_clean and slot.is_reusable and not has_residue(slot.cgroup):
             self._idle[slot] = clock.now()
         else:
             self._retire(slot)
@@ -194,7 +194,7 @@ async def _clear(folder: Path) -> bool:
                 await asyncio.to_thread(remove, folder / name)
         for name in layout.FOLDERS.values():
             path = f"{folder}/{name}"
-            if name not in present or os.lstat(path).st_mode != _PRIVATE_FOLDER or os.listdir(path):
+            if name not in present or not is_pristine(path):
                 await asyncio.to_thread(remove, Path(path))
                 os.mkdir(path, mode=0o700)
     except OSError:

@@ -1,5 +1,7 @@
 """Finds each rank a keeper, and passes the core's effects on to its stay."""
 
+import asyncio
+
 import structlog
 
 from volery.protocol import Assignment, Cause
@@ -9,6 +11,7 @@ from volery_services.agent.effects import Discard, Launch, Prepare, RankEffect, 
 from volery_services.agent.keeper import files
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
+from volery_services.agent.sprints import Sprint
 from volery_services.agent.stay import Stay
 
 log = structlog.get_logger()
@@ -18,6 +21,7 @@ class Ranks:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._stays: dict[str, Stay] = {}
+        self._passed: dict[str, Sprint] = {}
 
     @property
     def are_running(self) -> bool:
@@ -51,6 +55,8 @@ class Ranks:
             case Discard() if stay:
                 self._stays.pop(effect.key).discard()
             case Discard():
+                if sprint := self._passed.pop(effect.key, None):
+                    sprint.discard(effect.key)
                 self._site.core.on_gone(effect.key, clock.now())
                 self._site.wake()
 
@@ -71,7 +77,12 @@ class Ranks:
     def _adopt(self, record: orders.Record, slot: Slot) -> None:
         assignment, now = record.assignment, clock.now()
         self._site.core.adopt(
-            assignment, record.start, record.launched_at, record.pauses, record.devices
+            assignment,
+            record.start,
+            record.launched_at,
+            record.pauses,
+            record.devices,
+            record.followers,
         )
         self._lodge(assignment, slot).adopt(record)
         if record.pauses:
@@ -80,10 +91,25 @@ class Ranks:
 
     def _lodge(self, assignment: Assignment, slot: Slot) -> Stay:
         async def see_through() -> None:
-            await stay.see_through()
+            if record := await stay.sprint():
+                await self._see_through_sprint(Sprint(self._site, record, slot), assignment.key)
+            else:
+                await stay.see_through()
             await self._site.pool.release(slot)
             await self._site.porter.release(assignment, stay.tenant)
 
         stay = self._stays[assignment.key] = Stay(self._site, assignment, slot)
         self._site.group.create_task(see_through())
         return stay
+
+    async def _see_through_sprint(self, sprint: Sprint, lead: str) -> None:
+        last = await sprint.settle()
+        del self._stays[lead]
+        self._passed |= {assignment.key: sprint for assignment in sprint.passed}
+        async with asyncio.TaskGroup() as group:
+            group.create_task(sprint.see_out())
+            if last:
+                stay = Stay(self._site, last.assignment, sprint.slot)
+                self._stays[last.assignment.key] = stay
+                stay.adopt(last)
+                group.create_task(stay.see_through())

@@ -11,6 +11,7 @@ from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.protocol import Assignment, OutputChunk
 from volery.status import StreamName
+from volery_services.agent.keeper import files
 
 log = structlog.get_logger()
 
@@ -23,9 +24,19 @@ _GIVE_UP_S = 600
 
 class Shipper:
     def __init__(
-        self, bus: Bus, node: str, assignment: Assignment, folder: Path, turn: asyncio.Semaphore
+        self,
+        bus: Bus,
+        node: str,
+        assignment: Assignment,
+        folder: Path,
+        turn: asyncio.Semaphore,
+        place: int | None = None,
     ) -> None:
-        """`turn` bounds the node's chunks in flight, so that heartbeats never queue for long."""
+        """`turn` bounds the node's chunks in flight, so that heartbeats never queue for long.
+
+        `place` is that of a task that has passed in a sprint.
+        """
+        self._place = place
         self._bus = bus
         self._subject = subjects.from_node(node, "output")
         self._assignment = assignment
@@ -41,7 +52,8 @@ class Shipper:
     async def finish(self) -> None:
         """Ship the rest. If the store stays away, give up: readers are shown what is missing."""
         try:
-            await asyncio.wait_for(self._catch_up(), _GIVE_UP_S)
+            async with asyncio.timeout(_GIVE_UP_S):
+                await self._catch_up()
         except TimeoutError:
             log.error("gave up storing a task's output", rank=self._assignment.key)
 
@@ -56,7 +68,8 @@ class Shipper:
                 await asyncio.sleep(_RETRY_S)
 
     async def _ship_chunk(self, stream: StreamName) -> bool:
-        offset, path, size = self._shipped[stream], self._folder / stream, 0
+        name = stream if self._place is None else files.of_passed(stream, self._place)
+        offset, path, size = self._shipped[stream], self._folder / name, 0
         with contextlib.suppress(FileNotFoundError):
             size = path.stat().st_size
         if size <= offset:

@@ -24,6 +24,7 @@ _UNCONFINED: Order = {
     "limits": (0, 0, 0),
     "cgroup": {"folders": {}},
     "keeper": 0,
+    "followers": [],
 }
 """For what the order of an older release does not say."""
 
@@ -42,6 +43,12 @@ class Slot:
         self.task_listener: socket.socket | None = None
         self._is_inherited = False
         self._socket: socket.socket | None = None
+        self._peeked: Status | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        """Of its order, and of the followers, until it is known which of them the keeper has."""
+        return [it["id"] for it in (self.order, *self.order["followers"])] if self.order else []
 
     def is_alive(self) -> bool:
         """For an idle keeper. Drops any status that is left over from its last rank."""
@@ -111,7 +118,7 @@ class Slot:
             self.order = _UNCONFINED | marshal.loads((self.folder / files.ORDER).read_bytes())
 
     def run(self, order: Order, lease_until: float) -> None:
-        order = order | {"cgroup": self.cgroup, "keeper": self.keeper}
+        order = {"followers": []} | order | {"cgroup": self.cgroup, "keeper": self.keeper}
         with open(f"{self.folder}/{files.ORDER}", "wb", opener=open_privately) as file:
             file.write(marshal.dumps(order, files.MARSHAL_VERSION))
         self.order = order
@@ -123,8 +130,15 @@ class Slot:
             with contextlib.suppress(OSError):
                 self._socket.send(marshal.dumps((verb, argument), files.MARSHAL_VERSION))
 
+    async def peek_status(self) -> Status | None:
+        self._peeked = await self.next_status()
+        return self._peeked
+
     async def next_status(self) -> Status | None:
         """None when the keeper is gone and has left no word."""
+        if peeked := self._peeked:
+            self._peeked = None
+            return peeked
         while self._socket:
             try:
                 message = await asyncio.get_running_loop().sock_recv(
@@ -146,7 +160,7 @@ class Slot:
 
     def _is_about_our_order(self, status: Status) -> bool:
         """A keeper that was never told to run the order still speaks of the one before."""
-        return self.order is not None and status.get("id") == self.order["id"]
+        return status.get("id") in self.ids
 
 
 def open_privately(path: str, flags: int) -> int:

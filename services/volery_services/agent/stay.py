@@ -19,7 +19,7 @@ from volery_services.agent.accounts import Account
 from volery_services.agent.effects import Launch
 from volery_services.agent.files.porter import Prepared, Unprepared
 from volery_services.agent.health import Checks
-from volery_services.agent.holding import STOPPED_EARLY, has_luggage, is_gang
+from volery_services.agent.holding import STOPPED_EARLY, has_luggage
 from volery_services.agent.keeper import files
 from volery_services.agent.ports import Claims
 from volery_services.agent.shipping import Shipper
@@ -76,6 +76,7 @@ class Stay:
             self._outset.set_result(record)
 
     def adopt(self, record: orders.Record) -> None:
+        """Take over a launched rank: from an earlier agent, or at the end of a sprint."""
         assert self._slot.order
         ids, walls = self._slot.order["ids"], self._slot.order["walls"]
         self.tenant = Tenant(ids and Account("", ids), walls)
@@ -107,6 +108,11 @@ class Stay:
             self._finishing.reschedule(0)
         self._tell_if_gone()
 
+    async def sprint(self) -> orders.Record | None:
+        """Its record, if it is launched with followers. Then this stay has no further part."""
+        outset = await self._outset
+        return outset if isinstance(outset, orders.Record) and outset.followers else None
+
     async def see_through(self) -> None:
         """Return when the scheduler has let go of the rank. Its slot is then to be released."""
         outset = await self._outset
@@ -134,7 +140,7 @@ class Stay:
                 self._prepared = await site.porter.prepare(
                     self._assignment, brief, self._slot.folder, self.tenant, share
                 )
-            if is_gang(brief.spec):
+            if brief.spec.is_gang:
                 pick = self._ports.pick
                 self._ready = RankReady(port=pick(address), master_port=pick(address))
         except Unprepared as failure:

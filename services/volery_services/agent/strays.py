@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 
 import psutil
 
@@ -29,16 +29,17 @@ async def kill_strays(slot: Slot, keepers: Container[int]) -> None:
         await asyncio.to_thread(psutil.wait_procs, strays, _PASS_S)
 
 
-def processes_of(slots: Iterable[Slot]) -> dict[str, set[psutil.Process]]:
+def processes_of(slots: Collection[Slot]) -> dict[str, set[psutil.Process]]:
     """By order: those in its cgroup, below its keeper or with its marker, and their descendants."""
     orders = {slot.order["id"]: (slot.order, slot.keeper) for slot in slots if slot.order}
+    marked = {marker: ids[0] for slot in slots if (ids := slot.ids) for marker in ids}
     members = {pid: key for key, (it, _) in orders.items() for pid in cgroups.members(it["cgroup"])}
     keepers = {keeper: key for key, (_, keeper) in orders.items() if keeper}
     found: defaultdict[str, set[psutil.Process]] = defaultdict(set)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             key = members.get(process.pid) or keepers.get(process.ppid())
-            if (key := key or process.environ().get(MARKER, "")) in orders:
+            if (key := key or marked.get(process.environ().get(MARKER, ""), "")) in orders:
                 found[key] |= {process, *process.children(recursive=True)}
     for key, processes in found.items():  # A keeper waits in its rank's cgroup.
         processes -= {process for process in processes if process.pid == orders[key][0]["keeper"]}

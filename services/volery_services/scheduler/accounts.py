@@ -60,9 +60,11 @@ class Accounts:
         for rank in ranks:
             _hold(account, job, rank, +1)
 
-    def on_rank_ended(self, job: Job, rank: Rank, cpu_s: float, at: float) -> None:
-        _hold(account := self._made_up(job.user, at), job, rank, -1)
-        account.day(self.today).cpu_used_s += cpu_s
+    def on_vacated(self, job: Job, rank: Rank, at: float) -> None:
+        _hold(self._made_up(job.user, at), job, rank, -1)
+
+    def on_cpu_used(self, job: Job, cpu_s: float, at: float) -> None:
+        self._made_up(job.user, at).day(self.today).cpu_used_s += cpu_s
 
     def on_task_ended(self, job: Job, state: JobState, at: float) -> None:
         spent = self._made_up(job.user, at).day(self.today)

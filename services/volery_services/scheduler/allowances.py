@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from volery.directory import Limits
@@ -41,13 +41,13 @@ class Allowances:
         self._state = state
         self._default, self._own = self._caps_now()
         self.is_in_force = bool(self._default or self._own)
-        self._held: dict[str, dict[str, int]] = {}
-        self._charges: dict[str, Amounts] = {}
-        """By the token of the attempt, since a host may change under one that has all of it."""
+        self._held: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._charges: dict[int | str, Amounts] = {}
+        """By job. For whole hosts, by the attempt's token, since a host may change under it."""
         self._widths: dict[Hashable, Amounts] = {}
         for job in state.jobs.values() if self.is_in_force else ():
-            for attempt in job.running.values():
-                self._charge(job, attempt)
+            for attempt in job.seated():
+                self._recount(job, attempt)
 
     @property
     def is_current(self) -> bool:
@@ -56,11 +56,10 @@ class Allowances:
     def observe(self, fact: facts.Fact) -> None:
         if isinstance(fact, facts.Placed):
             job = self._state.jobs[fact.job]
-            self._charge(job, job.running[fact.task])
-        elif isinstance(fact, facts.AttemptOver):
+            self._recount(job, job.running[fact.task])
+        elif isinstance(fact, facts.AttemptOver | facts.GivenBack):
             job = self._state.jobs[fact.job]
-            if charge := self._charges.pop(job.history[-1].token, None):
-                resources.add(self._held[job.user], charge, -1)
+            self._recount(job, job.history[-1])
         elif isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
             self._widths.clear()
 
@@ -102,12 +101,16 @@ class Allowances:
             self._widths[job.needs] = _of_whole_hosts(self._state, job)
         return self._widths[job.needs]
 
-    def _charge(self, job: Job, attempt: Attempt) -> None:
-        if self.caps_of(job.user):
-            hosts = {rank.host for rank in attempt.ranks}
-            charge = _offered(self._state, hosts) if job.spec.exclusive else self._width(job)
-            self._charges[attempt.token] = charge
-            resources.add(self._held.setdefault(job.user, {}), charge)
+    def _recount(self, job: Job, changed: Attempt) -> None:
+        if not self.caps_of(job.user):
+            return
+        key, held = changed.token if job.spec.exclusive else job.id, self._held[job.user]
+        resources.add(held, self._charges.pop(key, {}), -1)
+        if job.spec.exclusive and not changed.outcome:
+            self._charges[key] = _offered(self._state, {rank.host for rank in changed.ranks})
+        elif job.seats and not job.spec.exclusive:
+            self._charges[key] = _times(self._width(job), job.seats)
+        resources.add(held, self._charges.get(key, {}))
 
 
 def _times(asked: Amounts, ranks: int) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """An attempt's life, from what its ranks report to what follows when it is over."""
 
-from volery.protocol import RankEnd, RankReport
+from volery.protocol import Cause, RankEnd, RankReport
 from volery.status import JobState
 from volery_services.scheduler import dependencies, facts, outcomes
 from volery_services.scheduler.jobs import Attempt, Blame, Fault, Job
@@ -22,6 +22,11 @@ def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankRe
         end_rank(ledger, attempt, number, report.end)
     elif report.healthy != rank.healthy:
         ledger.record(facts.HealthChanged(job=job, task=task, rank=number, healthy=report.healthy))
+
+
+def is_given_back(attempt: Attempt, report: RankReport) -> bool:
+    is_returned = report.end is not None and report.end.cause is Cause.RETURNED
+    return is_returned and attempt.was_sent_ahead and not attempt.stopping
 
 
 def stop(ledger: Ledger, attempt: Attempt, blame: Blame) -> None:

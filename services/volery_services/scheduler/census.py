@@ -61,6 +61,8 @@ class CensusTaker:
             elif type(fact) is facts.RankEnded:
                 attempt = self._scheduler.state.jobs[fact.job].running[fact.task]
                 self._nodes.stale.add(attempt.ranks[fact.rank].node)
+            elif type(fact) is facts.GivenBack:
+                self._nodes.stale.add(fact.node)
             elif type(fact) is facts.JobForgotten:
                 self._jobs.recount(fact.job)  # At once, or `stale` would grow while nobody asks.
         elif type(fact) is facts.NodeForgotten:

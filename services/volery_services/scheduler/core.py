@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from volery.events import Event, JobEvent, NodeEvent
-from volery.protocol import Join, Report, Roster, ToAgent, Verdicts
+from volery.protocol import Join, RankReport, Report, Roster, ToAgent, Verdicts
 from volery.spec import JobSpec
 from volery.status import Explanation, JobState, JobStatus
 from volery_services.scheduler import (
@@ -18,8 +18,9 @@ from volery_services.scheduler import (
 )
 from volery_services.scheduler.dispatch import Dispatch
 from volery_services.scheduler.explanation import DryRun
-from volery_services.scheduler.jobs import Job, Moment, size_of
+from volery_services.scheduler.jobs import Attempt, Job, Moment, size_of
 from volery_services.scheduler.ledger import Changes, Ledger
+from volery_services.scheduler.lookahead import Lookahead
 from volery_services.scheduler.mustering import muster_if_ready
 from volery_services.scheduler.nodes import Liveness
 from volery_services.scheduler.placement import Placement
@@ -63,6 +64,7 @@ class Scheduler:
         self.state = state
         self.ledger = Ledger(state, rules, new_token)
         self.placement = Placement(self.ledger)
+        self._lookahead = Lookahead(self.ledger, self.placement)
         self._reasons = Reasons(state, self.placement.latest)
         self._dispatch = Dispatch(state, rules.permits)
         self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
@@ -111,9 +113,7 @@ class Scheduler:
                 self.ledger.record(facts.NodeAccounted(node=node))
         for news in report.ranks:
             if placed := self.state.loads[node].ranks.get(news.key):
-                attempts.on_rank_report(self.ledger, *placed, news)
-                if len(placed[0].ranks) > 1:
-                    muster_if_ready(self.ledger, placed[0], self.placement.searches.topology)
+                self._on_news(node, *placed, news)
 
     def on_verdicts(self, verdicts: Verdicts) -> None:
         self._late = membership.on_verdicts(self.ledger, verdicts, self._late)
@@ -147,6 +147,7 @@ class Scheduler:
         if is_tending := now >= self._tend_at:
             self._tend(now)
         has_more = self.placement.run()
+        self._lookahead.run()
         self._reasons = Reasons(self.state, self.placement.latest)
         batch, changes = self.ledger.seal()
         for name in changes.nodes.keys() - self.state.nodes.keys():
@@ -161,6 +162,17 @@ class Scheduler:
             roll_changed=roll_was != self._roll,
             has_more=has_more,
         )
+
+    def _on_news(self, node: str, attempt: Attempt, rank: int, news: RankReport) -> None:
+        if attempts.is_given_back(attempt, news):
+            self.ledger.record(facts.GivenBack(job=attempt.job, task=attempt.task, node=node))
+            self._lookahead.note_return(attempt.job, node)
+            return
+        attempts.on_rank_report(self.ledger, attempt, rank, news)
+        if len(attempt.ranks) > 1:
+            muster_if_ready(self.ledger, attempt, self.placement.searches.topology)
+        elif news.took_s and attempt.outcome:
+            self._lookahead.note_end(attempt.job, node, news.took_s)
 
     def _held_by_limit(self, job: Job) -> str | None:
         return self.placement.queue.allowances.hindrance(job)

@@ -4,7 +4,7 @@ A node gets changes while it keeps up, and the whole set when it has missed one 
 acknowledged in time. None of this is logged: a new leader starts by sending every whole set.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from volery.protocol import (
@@ -95,13 +95,15 @@ class Dispatch:
     def forget(self, name: str) -> None:
         del self._channels[name]
 
-    def drain(self, changed: dict[str, set[str]], now: float) -> list[tuple[str, ToAgent]]:
+    def drain(
+        self, changed: Mapping[str, Collection[str]], now: float
+    ) -> list[tuple[str, ToAgent]]:
         """The messages that are due, given the ranks that the sealed batch has changed."""
         messages, self._queued = self._queued, []
         for name in {**changed, **self._owed_all, **self._owed_receipt}:
             node = self._believed(name)
             if node and node.liveness is not Liveness.FAILED:
-                messages += [(name, m) for m in self._update(node, changed.get(name), now)]
+                messages += [(name, m) for m in self._update(node, changed.get(name, ()), now)]
         self._joins, self._owed_all, self._owed_receipt = {}, {}, {}
         return messages
 
@@ -109,14 +111,14 @@ class Dispatch:
         is_revoked = self._state.head.directory.has_revoked("node", name)
         return None if is_revoked else self._state.nodes.get(name)
 
-    def _update(self, node: Node, changed: set[str] | None, now: float) -> Iterator[ToAgent]:
+    def _update(self, node: Node, changed: Collection[str], now: float) -> Iterator[ToAgent]:
         channel, placed = self._channels[node.name], self._state.loads[node.name].ranks
         whole = node.name in self._owed_all
         base = None if whole else channel.version
         if whole or changed:
             channel.version = self._state.head.position
             self._unacknowledged[node.name] = now
-        keys = list(placed) if whole else sorted(changed or ())
+        keys = placed if whole else changed
         wanted = Wanted(
             epoch=node.epoch,
             version=channel.version,
@@ -164,6 +166,7 @@ class Dispatch:
             grace=attempt.grace,
             started=attempt.ranks[rank].start is not None,
             stop=attempt.stopping is not None,
+            ahead=attempt.seated_at is None,
             departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
             inherits=any(parent.has_results and parent.user == job.user for parent in parents),

@@ -40,11 +40,11 @@ class Effort:
         if not (attempt.outcome and attempt.outcome.state is JobState.COMPLETED):
             return
         if job.size > 1:
-            self.work_s += at - attempt.placed_at
+            self.work_s += attempt.seated_s(at)
         else:
             self.work_s += sum(end.cpu_s for end in attempt.ends) / job.spec.cpus
 
     def _recount(self, job: "Job", at: float) -> None:
         self.active_s += at - self.at if self.workers else 0
-        self.workers = len(job.running) * (1 if job.size > 1 else job.spec.rank_count)
+        self.workers = job.seats * (1 if job.size > 1 else job.spec.rank_count)
         self.most_workers, self.at = max(self.most_workers, self.workers), at

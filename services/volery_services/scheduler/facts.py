@@ -105,6 +105,16 @@ class Scaled(JobFact):
     replicas: int
 
 
+class SentAhead(JobFact):
+    """Tasks join the node's line. Each end of a seated one there seats the first in that line."""
+
+    type: Literal["sent_ahead"] = "sent_ahead"
+    node: str
+    tokens: dict[int, str]
+    """By task."""
+    grace: Grace
+
+
 class JobForgotten(JobFact):
     type: Literal["job_forgotten"] = "job_forgotten"
 
@@ -123,6 +133,13 @@ class Placed(TaskFact):
     grace: Grace
     diameter_us: float | None = None
     measured_at: float | None = None
+
+
+class GivenBack(TaskFact):
+    """It was sent ahead and never began, so it counts as no attempt."""
+
+    type: Literal["given_back"] = "given_back"
+    node: str
 
 
 class RankPrepared(TaskFact):
@@ -230,7 +247,9 @@ Fact = Annotated[
     | Reopened
     | Scaled
     | JobForgotten
+    | SentAhead
     | Placed
+    | GivenBack
     | RankPrepared
     | Mustered
     | CheckpointCommitted

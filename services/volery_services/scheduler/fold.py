@@ -5,6 +5,7 @@ import numpy as np
 from volery.indices import Indices
 from volery.protocol import Cause, Condition
 from volery.status import JobState
+from volery.timing import Grace
 from volery_services.scheduler import facts, gates, resources
 from volery_services.scheduler.directory import Entry
 from volery_services.scheduler.effort import Effort
@@ -32,6 +33,8 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
             _apply_to_task(state, state.jobs[fact.job], fact, at)
         case facts.Submitted():
             _submit(state, fact, at)
+        case facts.SentAhead():
+            _send_ahead(state, state.jobs[fact.job], fact, at)
         case facts.JobFact():
             _apply_to_job(state, state.jobs[fact.job], fact, at)
         case facts.NodeJoined():
@@ -144,15 +147,18 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
     attempt = job.running[fact.task]
     match fact:
         case facts.RankEnded():
-            state.vacate(attempt, fact.rank)
-            state.count_use(job.user, -attempt.ranks[fact.rank].cost, at)
-            state.head.accounts.on_rank_ended(job, attempt.ranks[fact.rank], fact.end.cpu_s, at)
+            _free(state, job, attempt, fact.rank, at)
+            state.head.accounts.on_cpu_used(job, fact.end.cpu_s, at)
             attempt.ranks[fact.rank].end = fact.end
             attempt.departed = fact.rank if attempt.departed is None else attempt.departed
         case facts.AttemptOver():
             _close(state, job, attempt, fact, at)
         case facts.RankStarted():
             attempt.ranks[fact.rank].start = fact.start
+        case facts.GivenBack():
+            _free(state, job, job.running.pop(fact.task), 0, at)
+            job.table.set(position := job.indices.position(fact.task), READY)
+            job.advance(back_to=position)
         case facts.HealthChanged():
             attempt.ranks[fact.rank].healthy = fact.healthy
         case facts.Stopping():
@@ -167,30 +173,60 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
 
 
 def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
-    position, checkpoints = job.indices.position(fact.task), job.checkpoints.get(fact.task)
-    job.running[fact.task] = attempt = Attempt(
-        job=job.id,
-        task=fact.task,
-        number=job.table[position].attempt + 1,
-        token=fact.token,
-        placed_at=at,
-        grace=fact.grace,
-        ranks=[_rank(state, job, node, fact.nodes) for node in fact.nodes],
-        diameter_us=fact.diameter_us,
-        measured_at=fact.measured_at,
-        restores=checkpoints[-1] if checkpoints else None,
-    )
+    ranks = [_rank(state, job, node, fact.nodes) for node in fact.nodes]
+    attempt = _begin(job, fact.task, fact.token, fact.grace, ranks, at)
+    attempt.diameter_us, attempt.measured_at = fact.diameter_us, fact.measured_at
     state.occupy(attempt)
+    _seat(state, job, attempt, at)
+    state.count_use(job.user, sum(rank.cost for rank in ranks), at)
     state.head.accounts.on_placed(job, attempt.ranks, at)
     if job.effort:
         job.effort.on_placed(job, at)
-    state.count_use(job.user, cost := sum(rank.cost for rank in attempt.ranks), at)
-    state.head.turnovers += 1000 * cost / state.working_millicpus
-    job.queued = Moment(at, state.head.turnovers)
-    job.table.set(position, TAKEN)
     job.advance()
     if job.started_at is None:
         job.started_at = at
+
+
+def _send_ahead(state: State, job: Job, fact: facts.SentAhead, at: float) -> None:
+    host = state.nodes[fact.node].profile.host
+    for task, token in fact.tokens.items():
+        attempt = _begin(job, task, token, fact.grace, [Rank(fact.node, host, cost=0)], at)
+        attempt.was_sent_ahead = True
+        state.line_up(attempt)
+    job.lined_up += len(fact.tokens)
+    job.advance()
+
+
+def _begin(job: Job, task: int, token: str, grace: Grace, ranks: list[Rank], at: float) -> Attempt:
+    position = job.indices.position(task)
+    number = job.table[position].attempt + 1
+    job.running[task] = attempt = Attempt(job.id, task, number, token, at, grace, ranks, None)
+    if checkpoints := job.checkpoints.get(task):
+        attempt.restores = checkpoints[-1]
+    job.table.set(position, TAKEN)
+    return attempt
+
+
+def _seat(state: State, job: Job, attempt: Attempt, at: float) -> None:
+    attempt.seated_at = at
+    cost = sum(rank.cost for rank in attempt.ranks)
+    state.head.turnovers += 1000 * cost / state.working_millicpus
+    job.queued = Moment(at, state.head.turnovers)
+
+
+def _free(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
+    """A seat that has a line behind it never comes free, since the node may have filled it."""
+    rank = attempt.ranks[number]
+    if not (next_in_line := job.lined_up and state.next_in_line(attempt)):
+        state.vacate(attempt, number)
+        state.count_use(job.user, -rank.cost, at)
+        state.head.accounts.on_vacated(job, rank, at)
+        return
+    state.shorten_line(attempt, next_in_line)
+    job.lined_up -= 1
+    if next_in_line is not attempt:
+        next_in_line.ranks[0].cost = rank.cost
+        _seat(state, job, next_in_line, at)
 
 
 def _rank(state: State, job: Job, node: str, fellows: list[str]) -> Rank:
@@ -216,7 +252,7 @@ def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at
     del job.running[task]
     state.let_go(attempt)
     if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
-        state.head.usage[job.user].note_run(at - attempt.placed_at, job.limit_s)
+        state.head.usage[job.user].note_run(attempt.seated_s(at), job.limit_s)
     attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None
     job.history = [*job.history[1 - HISTORY :], attempt]
     # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.

@@ -24,7 +24,7 @@ _HOST_BYTES = limits.JOB_BYTES // 2
 def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescription:
     state, spec = scheduler.state, job.spec
     children = state.dependants.get(job.id, set())
-    attempts = [*job.history, *itertools.islice(job.running.values(), _RUNNING_SHOWN)]
+    attempts = [*job.history, *itertools.islice(job.seated(), _RUNNING_SHOWN)]
     nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
     is_own = caller.may_see(job.user)
     statuses = (views.attempt_status(attempt) for attempt in attempts)
@@ -62,7 +62,8 @@ def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDes
     node = state.node(name)
     placed: dict[int, list[float]] = {}
     for attempt, _ in state.loads[name].ranks.values():
-        placed.setdefault(attempt.job, []).append(attempt.placed_at)
+        if attempt.seated_at is not None:
+            placed.setdefault(attempt.job, []).append(attempt.seated_at)
     return NodeDescription(
         at=scheduler.ledger.now,
         status=views.node_status(state, node),

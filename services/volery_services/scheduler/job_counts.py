@@ -108,8 +108,7 @@ class JobCounts:
 def _part_of(job: Job) -> _Part:
     if (state := job.state).ended:
         return _ENDED[state]
-    queued = 0 if job.abandoned else job.idle_tasks
     if job.startable <= 0:
-        return _Part(state, queued, len(job.running))
+        return _Part(state, job.queued_tasks, job.seats)
     since = job.queued.at if job.started_at is None else None
-    return _Part(state, queued, len(job.running), job.needs, since)
+    return _Part(state, job.queued_tasks, job.seats, job.needs, since)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -61,6 +61,9 @@ class Attempt:
     placed_at: float
     grace: Grace
     ranks: list[Rank]
+    seated_at: float | None
+    """When it got its room. None while it waits in a node's line."""
+    was_sent_ahead: bool = False
     diameter_us: float | None = None
     measured_at: float | None = None
     restores: list[str] | None = None
@@ -77,6 +80,9 @@ class Attempt:
 
     def key(self, rank: int) -> str:
         return rank_key(self.token, rank)
+
+    def seated_s(self, now: float) -> float:
+        return 0 if self.seated_at is None else now - self.seated_at
 
     @property
     def has_started(self) -> bool:
@@ -131,6 +137,8 @@ class Job:
     cursor: int = 0
     """The position of the first task that is ready."""
     running: dict[int, Attempt] = field(default_factory=dict)
+    lined_up: int = 0
+    """How many of those were sent ahead, and have no seat yet."""
     setbacks: dict[int, Setback] = field(default_factory=dict)
     table: TaskTable = field(default_factory=TaskTable)
     history: list[Attempt] = field(default_factory=list)
@@ -173,6 +181,17 @@ class Job:
         return self.spec.time.total_seconds() if self.spec.time and not self.spec.service else None
 
     @property
+    def fixed_grace_s(self) -> float | None:
+        return None if self.spec.grace is None else self.spec.grace.total_seconds()
+
+    @property
+    def seats(self) -> int:
+        return len(self.running) - self.lined_up
+
+    def seated(self) -> Iterator[Attempt]:
+        return (attempt for attempt in self.running.values() if attempt.seated_at is not None)
+
+    @property
     def name(self) -> str:
         spec = self.spec
         return spec.name or ("script" if spec.script else os.path.basename(spec.command[0])[:64])
@@ -197,6 +216,13 @@ class Job:
     def next_fresh(self) -> int | None:
         """The next task that is ready and has had no setback."""
         return self.indices[self.cursor] if self.cursor < self.size and not self.abandoned else None
+
+    def fresh(self) -> Iterator[int]:
+        """That task, and those like it that follow."""
+        position = self.cursor
+        while position < self.size:
+            yield self.indices[position]
+            position = self.table.first_ready(position + 1)
 
     @property
     def is_throttled(self) -> bool:
@@ -232,6 +258,11 @@ class Job:
         """Tasks that have no ending of their own and no attempt."""
         placed = sum(map(self.has_task, self.running)) if self.spec.service else len(self.running)
         return self.size - self.table.ended - placed
+
+    @property
+    def queued_tasks(self) -> int:
+        """As users count them: also those that wait on a node."""
+        return self.lined_up + (0 if self.abandoned else self.idle_tasks)
 
     def endings(self) -> Counter[Ending]:
         endings = Counter(

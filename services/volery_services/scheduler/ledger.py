@@ -1,11 +1,13 @@
 """The one way in which a leader changes the state: by recording a fact."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from volery.protocol import rank_key
 from volery.status import JobState, NodeState
 from volery_services.scheduler import facts, fold, views
+from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.state import State
 
@@ -15,8 +17,8 @@ class Changes:
     """What has been recorded since the last batch, and what it touched."""
 
     facts: list["facts.Fact"] = field(default_factory=list)
-    ranks: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """By node, the keys of the ranks whose assignment has changed."""
+    ranks: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    """By node, the keys of the ranks whose assignment has changed, in order."""
     jobs: dict[int, JobState | None] = field(default_factory=dict)
     """The state that each touched job had before; None for a new one."""
     nodes: dict[str, NodeState | None] = field(default_factory=dict)
@@ -33,21 +35,16 @@ class Ledger:
 
     def record(self, fact: facts.Fact) -> None:
         state, changes = self.state, self.changes
-        if isinstance(fact, facts.JobFact) and fact.job not in changes.jobs:
-            changes.jobs[fact.job] = job.state if (job := state.jobs.get(fact.job)) else None
-        if isinstance(fact, facts.NodeFact):
+        if isinstance(fact, facts.JobFact):
+            job = state.jobs.get(fact.job)
+            if fact.job not in changes.jobs:
+                changes.jobs[fact.job] = job.state if job else None
+            if job:
+                self._touch_ranks(job, fact)
+        elif isinstance(fact, facts.NodeFact):
             self._touch_node(fact.node)
-        if isinstance(fact, facts.RankEnded):
-            self._touch_node(state.jobs[fact.job].running[fact.task].ranks[fact.rank].node)
         fold.apply(state, fact, self.now)
         changes.facts.append(fact)
-        if isinstance(fact, facts.Placed | facts.Mustered | facts.Stopping | facts.RankEnded):
-            attempt = state.jobs[fact.job].running[fact.task]
-            numbers: Iterable[int] = range(len(attempt.ranks))
-            if isinstance(fact, facts.RankEnded) and fact.rank != attempt.departed:
-                numbers = [fact.rank]  # Only the first end is news to the other ranks.
-            for number in numbers:
-                changes.ranks[attempt.ranks[number].node].add(attempt.key(number))
         for observe in self.observers:
             observe(fact)
 
@@ -60,6 +57,34 @@ class Ledger:
         head.position, head.at = head.position + 1, self.now
         batch = facts.Batch.model_construct(position=head.position, at=head.at, facts=changes.facts)
         return batch, changes
+
+    def _touch_ranks(self, job: Job, fact: facts.JobFact) -> None:
+        changed = self.changes.ranks
+        match fact:
+            case facts.RankEnded():
+                self._touch_leaving(job.running[fact.task], fact.rank)
+            case facts.Placed():
+                for number, node in enumerate(fact.nodes):
+                    changed[node][rank_key(fact.token, number)] = None
+            case facts.SentAhead():
+                changed[fact.node] |= {rank_key(token, 0): None for token in fact.tokens.values()}
+            case facts.GivenBack():
+                self._touch_leaving(job.running[fact.task], 0)
+            case facts.Mustered() | facts.Stopping():
+                self._touch_attempt(job.running[fact.task])
+
+    def _touch_leaving(self, attempt: Attempt, number: int) -> None:
+        self._touch_node(node := attempt.ranks[number].node)
+        if attempt.departed is None:  # Only the first end is news to the other ranks.
+            self._touch_attempt(attempt)
+        else:
+            self.changes.ranks[node][attempt.key(number)] = None
+        if heir := self.state.next_in_line(attempt):
+            self.changes.ranks[node][heir.key(0)] = None
+
+    def _touch_attempt(self, attempt: Attempt) -> None:
+        for number, rank in enumerate(attempt.ranks):
+            self.changes.ranks[rank.node][attempt.key(number)] = None
 
     def _touch_node(self, name: str) -> None:
         if name not in self.changes.nodes:

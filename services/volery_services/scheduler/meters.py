@@ -34,7 +34,7 @@ class Meters:
                 self.queue_wait.add(self._ledger.now - self._ready_at(job))
         elif type(fact) is facts.RankStarted and fact.rank == 0:
             attempt = self._jobs[fact.job].running[fact.task]
-            self.start_delay.add(self._ledger.now - attempt.placed_at)
+            self.start_delay.add(attempt.seated_s(self._ledger.now))
         elif type(fact) is facts.AttemptOver:
             self.attempts[fact.outcome.state] += 1
             job = self._jobs[fact.job]

@@ -67,6 +67,8 @@ def blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
     if not blames or (spec.launch == "first" and not blame_for(spec, *ends[0])):
         return None
     first = attempt.stopping or blames[0]
+    if first.fault is Fault.NODE and attempt.was_sent_ahead and not attempt.has_started:
+        return first._replace(fault=Fault.NOBODY)  # Most likely it was only waiting there.
     if first.exit_code is None:
         first = first._replace(exit_code=blames[0].exit_code)
     if first.fault is not Fault.TASK or len(ends) == 1:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Hashable, Iterable, Set
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from volery_services.scheduler import attempts, facts
 from volery_services.scheduler.claims import Claims
@@ -29,6 +29,10 @@ class _Place(NamedTuple):
     is_fresh: bool
     task: int
     turn: Turn
+
+    @classmethod
+    def of(cls, turn: Turn, order: Order) -> Self:
+        return cls(order.standing(turn.job), turn.task not in turn.job.setbacks, turn.task, turn)
 
 
 class Placement:
@@ -62,9 +66,17 @@ class Placement:
         order = self._order(turn.job for turn in turns)
         self.latest = Pass(self._ledger, self._finder, self._claims, order)
         self._rests_until = now + _RECONSIDER_S
-        has_more = self._work_through(list(map(self._place_of, turns)), may_preempt)
+        has_more = self._work_through([_Place.of(turn, order) for turn in turns], may_preempt)
         self._rests_on = (self.searches.topology, self.searches.finished)
         return has_more
+
+    def turns(self) -> list[Turn]:
+        """The first task of each lane, in the order in which they would get room."""
+        if self._state.head.unaccounted:
+            return []
+        turns = self.queue.heads(self._ledger.now)
+        order = self._order(turn.job for turn in turns)
+        return [place.turn for place in sorted(_Place.of(turn, order) for turn in turns)]
 
     def dry_pass(self, waiting: Iterable[Job]) -> Pass:
         """One that leaves no trace, and makes its searches at once."""
@@ -95,16 +107,12 @@ class Placement:
                 self._commit(turn, plan, standing)
                 placed += 1
             if following := self.queue.head(turn.lane):
-                heapq.heappush(line, self._place_of(following))
+                heapq.heappush(line, _Place.of(following, self.latest.order))
         return placed == _PLACEMENTS_PER_PASS
 
     def _order(self, waiting: Iterable[Job]) -> Order:
         ledger = self._ledger
         return Order(ledger.state, ledger.rules, ledger.now, waiting, self.latest.order.indulged)
-
-    def _place_of(self, turn: Turn) -> _Place:
-        standing = self.latest.order.standing(turn.job)
-        return _Place(standing, turn.task not in turn.job.setbacks, turn.task, turn)
 
     def _still_stands(self, turn: Turn, standing: Standing) -> bool:
         """What has been placed meanwhile may have used up its job, or its user's share."""
@@ -114,14 +122,13 @@ class Placement:
 
     def _commit(self, turn: Turn, plan: Plan, standing: Standing) -> None:
         job, ledger = turn.job, self._ledger
-        fixed_s = None if job.spec.grace is None else job.spec.grace.total_seconds()
         ledger.record(
             facts.Placed(
                 job=job.id,
                 task=turn.task,
                 token=ledger.new_token(),
                 nodes=plan.nodes,
-                grace=ledger.rules.timing.grace(fixed_s),
+                grace=ledger.rules.timing.grace(job.fixed_grace_s),
                 diameter_us=plan.diameter_us,
                 measured_at=plan.measured_at,
             )

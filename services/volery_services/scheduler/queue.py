@@ -146,6 +146,7 @@ _FREES_TASKS = (
     facts.GatesUpdated,
     facts.Reopened,
     facts.Scaled,
+    facts.GivenBack,
 )
 
 

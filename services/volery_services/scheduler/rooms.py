@@ -32,7 +32,7 @@ class Rooms:
 
     def charge_for(self, attempt: Attempt, sign: int) -> None:
         for rank in attempt.ranks:
-            if not rank.end:
+            if not rank.end and attempt.seated_at is not None:
                 self.charge(self._state.jobs[attempt.job], rank.node, sign)
 
 
@@ -59,6 +59,7 @@ class Timeline:
             for host in hosts
             for node in state.hosts[host]
             for attempt, _ in state.loads[node].ranks.values()
+            if attempt.seated_at is not None
             if attempt.stopping or not state.jobs[attempt.job].spec.service
         ]
         heapq.heapify(self._ends)

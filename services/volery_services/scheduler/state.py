@@ -45,6 +45,8 @@ class Load:
     """What will be free when all has ended but the services, which never do."""
     ranks: dict[str, tuple[Attempt, int]]
     special: frozenset[str]
+    lines: dict[int, dict[int, Attempt]]
+    """By job and task, the ranks that were sent ahead and have no seat yet. They take no room."""
 
     @property
     def fullness(self) -> float:
@@ -142,13 +144,15 @@ class State:
             self._unlist(known)
         self.nodes[node.name] = self.hosts.setdefault(node.profile.host, {})[node.name] = node
         offered = resources.offered_by(node.profile)
-        ranks = self.loads[node.name].ranks if known else {}
+        old = self.loads.get(node.name)
+        ranks, lines = (old.ranks, old.lines) if old else ({}, {})
         special = frozenset(filter(resources.is_special, offered))
-        load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks, special)
+        load = Load(offered, dict(offered), dict(offered), ranks, special, lines)
+        self.loads[node.name] = load
         self.working_millicpus += node.profile.millicpus if ranks else 0
         self.set_condition(node, node.condition)
         for attempt, number in ranks.values():  # It may have come back under another host name.
-            load.charge(self.jobs[attempt.job], 1)
+            load.charge(self.jobs[attempt.job], attempt.seated_at is not None)
             self._reserve_host(attempt, number, False)
             attempt.ranks[number].host = node.profile.host
             self._reserve_host(attempt, number, True)
@@ -182,8 +186,11 @@ class State:
             self.dependants.setdefault(parent, set()).add(job.id)
             if parent in job.spec.after_each:
                 self.followers.setdefault(parent, set()).add(job.id)
-        for attempt in job.running.values():
+        for attempt in job.seated():
             self.occupy(attempt)
+        for attempt in job.running.values() if job.lined_up else ():
+            if attempt.seated_at is None:
+                self.line_up(attempt)
 
     def drop_job(self, job_id: int) -> None:
         job = self.jobs.pop(job_id)
@@ -206,6 +213,24 @@ class State:
                 self._charge(rank.node, job, +1)
                 if rank.node in self.open:
                     self.open_with[self.loads[rank.node].special].move_to_end(rank.node)
+
+    def line_up(self, attempt: Attempt) -> None:
+        load = self.loads[attempt.ranks[0].node]
+        load.ranks[attempt.key(0)] = (attempt, 0)
+        load.lines.setdefault(attempt.job, {})[attempt.task] = attempt
+
+    def next_in_line(self, attempt: Attempt) -> Attempt | None:
+        """The one that leaves the line when this one goes: itself, or else the heir to its seat."""
+        load = self.loads.get(attempt.ranks[0].node)
+        if not (load and (line := load.lines.get(attempt.job))):
+            return None
+        return attempt if attempt.seated_at is None else next(iter(line.values()))
+
+    def shorten_line(self, gone: Attempt, next_in_line: Attempt) -> None:
+        load = self.loads[gone.ranks[0].node]
+        del load.ranks[gone.key(0)], load.lines[gone.job][next_in_line.task]
+        if not load.lines[gone.job]:
+            del load.lines[gone.job]
 
     def vacate(self, attempt: Attempt, number: int) -> None:
         rank, job = attempt.ranks[number], self.jobs[attempt.job]

@@ -48,7 +48,7 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
 
 def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
     summary = job_summary(state, job, explain, now)
-    if not (attempts := [*job.history, *job.running.values()][-_ATTEMPTS_SHOWN:]):
+    if not (attempts := [*job.history, *job.seated()][-_ATTEMPTS_SHOWN:]):
         return summary
     latest = attempts[-1]
     shown = job.running.values() if job.spec.service and job.running else [latest]
@@ -107,7 +107,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
         bandwidth_used=used.get(resources.BANDWIDTH, 0),
         resources=profile.resources,
         resources_used=resources.named(used),
-        ranks=len(load.ranks),
+        ranks=used[resources.RANKS],
         labels=profile.labels,
         data=list(profile.data),
         limits=profile.limits,
@@ -147,9 +147,9 @@ def _task_counts(job: Job) -> dict[JobState, int]:
     counts = dict.fromkeys(JobState, 0)
     for ending, count in job.endings().items():
         counts[ending.state] += count
-    for attempt in job.running.values():
+    for attempt in job.seated():
         counts[_attempt_state(attempt)] += 1
-    counts[JobState.QUEUED] = 0 if job.abandoned else job.idle_tasks
+    counts[JobState.QUEUED] = job.queued_tasks
     return counts
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _PERIOD_US = 100_000  # The kernel's default.
 _LEAST_QUOTA_US = 1000
+_RESIDUE_BYTES = 16 << 20
 _OOM_SCORE = "/proc/self/oom_score_adj"
 
 
@@ -112,6 +113,14 @@ class Bounds:
             self._set(path, value)
         except OSError:
             self._written[path] = value
+
+
+def has_residue(cgroup: "dict[str, Any]") -> bool:
+    """Files that a rank left in memory stay charged, and would count against the next one."""
+    if not (folder := cgroup["folders"].get("memory")):
+        return False
+    name = "memory.usage_in_bytes" if cgroup["version"] == 1 else "memory.current"
+    return int(read(f"{folder}/{name}") or 2 * _RESIDUE_BYTES) > _RESIDUE_BYTES
 
 
 def count_kills(path: str | None) -> int:

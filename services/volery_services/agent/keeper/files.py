@@ -20,4 +20,9 @@ STOP = "stop"
 KILL = "kill"
 
 MARSHAL_VERSION = 4
-MESSAGE_BYTES = 1 << 14
+MESSAGE_BYTES = 1 << 15
+
+
+def of_passed(stream: str, place: int) -> str:
+    """The output of a task that has passed in a sprint."""
+    return f"{stream}.{place}"

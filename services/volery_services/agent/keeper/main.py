@@ -11,6 +11,7 @@ import time
 from volery_services.agent.keeper import files, tree
 from volery_services.agent.keeper.bounds import Bounds
 from volery_services.agent.keeper.rank import Rank
+from volery_services.agent.keeper.sprint import Sprint
 from volery_services.agent.keeper.watch import NEVER
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,6 +32,7 @@ class Keeper:
         self._agent: _socket.socket | None = None
         self._agent_left_at = 0.0
         self._rank: Rank | None = None
+        self._sprint: Sprint | None = None
         self._bounds: Bounds | None = None
         self._told: dict[str, object] | None = None
         self._child_died, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -45,6 +47,7 @@ class Keeper:
                 now = _now()
                 self._kill_if_abandoned(rank, now)
                 rank.tick(now)
+            self._sprint_on()
             self._tell()
         if self._rank:
             self._leave_word()
@@ -52,6 +55,16 @@ class Keeper:
     @property
     def _running(self) -> Rank | None:
         return self._rank if self._rank and self._rank.end is None else None
+
+    @property
+    def _unsettled(self) -> Sprint | None:
+        return self._sprint if self._sprint and not self._sprint.is_settled else None
+
+    def _sprint_on(self) -> None:
+        while (sprint := self._unsettled) and self._rank and self._bounds:
+            if not (order := sprint.advance(self._rank.end, now := _now())):
+                return
+            self._rank = Rank(order, self._folder, self._bounds, sprint.lease_until, now)
 
     def _wait(self) -> None:
         rank = self._running
@@ -62,9 +75,12 @@ class Keeper:
         poll = select.poll()
         for descriptor in handlers:
             poll.register(descriptor, select.POLLIN)
-        timeout_s = min(max(rank.next_deadline - _now(), 0), _LONGEST_SLEEP_S) if rank else None
-        for descriptor, _ in poll.poll(None if timeout_s is None else timeout_s * 1000):
+        for descriptor, _ in poll.poll(1000 * self._patience_s(rank) if rank else None):
             handlers[descriptor]()
+
+    def _patience_s(self, rank: Rank) -> float:
+        settle_at = sprint.settle_at if (sprint := self._unsettled) else NEVER
+        return min(max(min(rank.next_deadline, settle_at) - _now(), 0), _LONGEST_SLEEP_S)
 
     def _drain_wakeups(self) -> object:
         return os.read(self._child_died, 4096)
@@ -98,6 +114,7 @@ class Keeper:
             with open(f"{self._folder}/{files.ORDER}", "rb") as file:
                 order = marshal.loads(file.read())
             self._bounds = self._bounds or Bounds(order["cgroup"])
+            self._sprint = Sprint(order, self._folder, argument, now)
             self._rank = Rank(order, self._folder, self._bounds, argument, now)
         elif rank := self._running:
             if verb == files.RENEW:
@@ -124,10 +141,11 @@ class Keeper:
         if not (rank := self._rank):
             return {}
         paused = rank.watch.paused_at is not None
-        return {"id": rank.id, "pid": rank.pid, "paused": paused, "end": rank.end}
+        passed = self._sprint.passed if self._sprint else []
+        return {"id": rank.id, "pid": rank.pid, "paused": paused, "end": rank.end, "passed": passed}
 
     def _tell(self) -> None:
-        if self._agent and (status := self._status()) != self._told:
+        if self._agent and not self._unsettled and (status := self._status()) != self._told:
             try:
                 self._agent.send(marshal.dumps(status, files.MARSHAL_VERSION))
             except OSError:
