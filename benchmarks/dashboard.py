@@ -107,7 +107,7 @@ def main() -> None:
         start_dashboard(cluster)
         processes = {name: cluster[name].process for name in (*SERVICES, "dashboard")}
         processes["nats-server"] = cluster["bus"].process.children()[0]
-        processes["fleet"] = stack.enter_context(fleet(cluster, options.nodes))
+        processes["fleet"] = stack.enter_context(fleet(cluster, options.nodes)).process
         views = make_busy(cluster, options.nodes, options.tasks, options.jobs)
         print(f"{options.nodes:,} nodes that beat every {beat_s:g} s, {options.tasks:,} tasks")
         print(f"Of a core, with nobody looking: {core_shares(processes)}")

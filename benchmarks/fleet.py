@@ -13,7 +13,8 @@ import contextlib
 import multiprocessing
 import secrets
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
+from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
@@ -34,7 +35,6 @@ from volery.topology import messages
 from volery.wire import Message, decode
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Stop
-from volery_services.agent.holding import is_gang
 from volery_services.topology.core import period_s
 
 _KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
@@ -43,27 +43,36 @@ _JOINING_AT_ONCE = 100
 _JOIN_PATIENCE_S = 600
 
 
+@dataclass(frozen=True)
+class Handle:
+    process: psutil.Process
+    is_silenced: MutableSequence[int]
+    """By the number of the node, in memory that the fleet's process shares."""
+
+    def silence(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.is_silenced[int(name[1:])] = True
+
+
 @contextlib.contextmanager
-def fleet(
-    cluster: Cluster, nodes: int, cpus: int = 8, probes: bool = True
-) -> Iterator[psutil.Process]:
+def fleet(cluster: Cluster, nodes: int, cpus: int = 8, probes: bool = True) -> Iterator[Handle]:
     """Enter once all have joined. They are `n0000` and so on, each a host of its own."""
     spawn = multiprocessing.get_context("spawn")
-    joined = spawn.Event()
-    process = spawn.Process(target=_main, args=(cluster.home, nodes, cpus, probes, joined))
+    joined, is_silenced = spawn.Event(), spawn.RawArray("b", nodes)
+    process = spawn.Process(target=_main, args=(cluster.home, is_silenced, cpus, probes, joined))
     process.start()
     try:
         eventually(lambda: joined.is_set() or not process.is_alive(), _JOIN_PATIENCE_S)
         assert joined.is_set(), "the fleet's process has died"
-        yield psutil.Process(process.pid)
+        yield Handle(psutil.Process(process.pid), is_silenced)
     finally:
         process.kill()
         process.join()
 
 
 class _Node:
-    def __init__(self, name: str, profile: Profile, outbox: asyncio.Queue) -> None:
-        self.name, self.profile = name, profile
+    def __init__(self, number: int, profile: Profile, outbox: asyncio.Queue) -> None:
+        self.number, self.name, self.profile = number, profile.host, profile
         self.core = Agent(secrets.token_hex(8), secrets.token_hex(8), profile)
         self.plan = _NO_PLAN
         self._outbox = outbox
@@ -73,7 +82,7 @@ class _Node:
         self._exits: dict[str, asyncio.TimerHandle] = {}
 
     def send(self, kind: str, message: Message | bytes) -> None:
-        self._outbox.put_nowait((subjects.from_node(self.name, kind), message))
+        self._outbox.put_nowait((self.number, subjects.from_node(self.name, kind), message))
 
     def step(self) -> None:
         while effects := self.core.flush(now := clock.now()):
@@ -94,12 +103,18 @@ class _Node:
             case protocol.Signal():
                 self.send(effect.kind, effect)
             case Prepare(assignment, brief):
-                ready = RankReady(port=1, master_port=2) if is_gang(brief.spec) else None
+                ready = RankReady(port=1, master_port=2) if brief.spec.is_gang else None
                 self.core.on_prepared(assignment.key, ready, now)
             case Launch(assignment, brief):
                 program, *arguments = brief.spec.command or ("true",)
                 seconds = float(arguments[0]) if program == "sleep" else 0
                 end = RankEnd(cause=Cause.EXIT, exit_code=int(program == "false"))
+                if followers := effect.followers:
+                    passed = 0 if seconds or end.exit_code else len(followers)
+                    self.core.on_settled(assignment.key, passed, now)
+                    for gone in (assignment, *followers)[:passed]:
+                        self.core.on_ended(gone.key, end, now)
+                    assignment = (assignment, *followers)[passed]
                 self.core.on_started(key := assignment.key, RankStart(), now)
                 self._exits[key] = self._loop.call_later(seconds, self._exit, key, end)
             case Stop(key, cause):
@@ -120,10 +135,11 @@ class _Node:
 
 
 class _Fleet:
-    def __init__(self, bus: Bus, count: int, cpus: int) -> None:
+    def __init__(self, bus: Bus, is_silenced: MutableSequence[int], cpus: int) -> None:
         self._bus = bus
-        self._outbox = asyncio.Queue[tuple[str, Message | bytes]]()
-        self._matrix, rack_of = racks(count)
+        self._is_silenced = is_silenced
+        self._outbox = asyncio.Queue[tuple[int, str, Message | bytes]]()
+        self._matrix, rack_of = racks(len(is_silenced))
         self._nodes: dict[str, _Node] = {}
         # Names and addresses run on from rack to rack, as they mostly do.
         self._rows = {f"n{number:04}": row for number, row in enumerate(rack_of.argsort())}
@@ -134,7 +150,7 @@ class _Fleet:
                 millicpus=1000 * cpus,
                 memory_bytes=4 * limits.GIB * cpus,
             )
-            self._nodes[name] = _Node(name, profile, self._outbox)
+            self._nodes[name] = _Node(number, profile, self._outbox)
 
     async def receive(self, raw: Msg) -> None:
         if node := self._nodes.get(subjects.node_of(raw.subject)):
@@ -146,7 +162,9 @@ class _Fleet:
 
     async def send(self) -> None:
         while True:
-            await self._bus.publish(*await self._outbox.get())
+            number, subject, message = await self._outbox.get()
+            if not self._is_silenced[number]:
+                await self._bus.publish(subject, message)
 
     async def join(self) -> None:
         joining: list[_Node] = []
@@ -190,10 +208,12 @@ async def _until_fewer(joining: list[_Node], than: int) -> list[_Node]:
     return joining
 
 
-def _main(home: Path, count: int, cpus: int, probes: bool, joined: Event) -> None:
+def _main(
+    home: Path, is_silenced: MutableSequence[int], cpus: int, probes: bool, joined: Event
+) -> None:
     async def run() -> None:
         async with await Bus.connect(Credential.read(home / AGENT_CREDENTIAL), "fleet") as bus:
-            nodes = _Fleet(bus, count, cpus)
+            nodes = _Fleet(bus, is_silenced, cpus)
             async with (
                 bus.subscribed("volery.agent.>", nodes.receive),
                 asyncio.TaskGroup() as tasks,

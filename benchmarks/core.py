@@ -1,0 +1,81 @@
+"""The scheduler's core alone, with a deep and mixed queue: no bus, no log, no agents.
+
+python -m benchmarks.core
+"""
+
+import random
+import time
+
+from tests.support.bench import GIB, Bench
+from volery.protocol import Cause, RankEnd, RankReport, RankStart, Report
+
+SIZES = (500, 5_000)
+USERS = 20
+JOBS_PER_NODE = 2
+ROUNDS = 20
+SUCCESS = RankEnd(cause=Cause.EXIT, exit_code=0)
+
+
+def furnish(nodes: int, chance: random.Random) -> Bench:
+    """Nothing is placed until the next flush."""
+    bench = Bench()
+    for number in range(nodes):
+        cpus, gpus = chance.choice([(8, 0), (16, 0), (16, 0), (32, 0), (32, 4)])
+        bench.join(f"n{number:04}", cpus=cpus, memory=4 * cpus * GIB, gpus=gpus)
+    bench.flush = lambda: None
+    for _ in range(JOBS_PER_NODE * nodes):
+        bench.submit(
+            f"user{chance.randrange(USERS)}",
+            array=f"1-{chance.choice([1, 1, 10, 100, 500])}",
+            cpus=chance.choice([1, 1, 1, 2, 4, 8]),
+            memory=chance.choice([1, 2, 8]) * GIB,
+            gpus=int(chance.random() < 0.05),
+            time=chance.choice([None, 600, 3_600]),
+            priority=chance.choice([0, 0, 0, -1]),
+        )
+    return bench
+
+
+def place(bench: Bench) -> tuple[int, float]:
+    """How many tasks were placed, and in what time, with the messages for their nodes."""
+    before, began_at = len(bench.running()), time.process_time()
+    while bench.scheduler.flush().has_more:
+        pass
+    took_s = time.process_time() - began_at
+    return len(bench.running()) - before, took_s
+
+
+def end_some(bench: Bench, chance: random.Random, number: int) -> float:
+    """One running task in fifty."""
+    reports = [
+        (node := attempt.ranks[0].node, Report(
+            epoch=bench.state.nodes[node].epoch,
+            number=number,
+            version=bench.state.head.position,
+            ranks=[RankReport(key=attempt.key(0), start=RankStart(), end=SUCCESS)],
+        ))
+        for attempt in bench.running()
+        if chance.random() < 0.02
+    ]  # fmt: skip
+    began_at = time.process_time()
+    bench.scheduler.advance(bench.now + 0.1 * number)
+    for node, report in reports:
+        bench.scheduler.on_report(node, report)
+    return time.process_time() - began_at
+
+
+def measure(nodes: int) -> None:
+    bench = furnish(nodes, chance := random.Random(1))
+    queued = sum(job.startable for job in bench.state.jobs.values())
+    print(f"{nodes:,} nodes; {len(bench.state.jobs):,} jobs of {queued:,} tasks")
+    placed, took_s = place(bench)
+    print(f"  filling the cluster: {placed:,} placed, {placed / took_s:,.0f} a second")
+    rounds = [(end_some(bench, chance, 1 + n), *place(bench)) for n in range(ROUNDS)]
+    ending_s, placed, took_s = map(sum, zip(*rounds, strict=True))
+    print(f"  keeping it full: {placed:,} placed, {placed / took_s:,.0f} a second")
+    print(f"  the same, with the ends that made room: {placed / (ending_s + took_s):,.0f} a second")
+
+
+if __name__ == "__main__":
+    for size in SIZES:
+        measure(size)
