@@ -1,5 +1,6 @@
 """The scheduler's core on a bench: the test plays the agents, the detector and the clock."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -37,6 +38,7 @@ class Bench:
         self.sent, self.events = [], []
         self.holds_searches = False
         self._searches = []
+        self._is_gathering = False
         self._numbers = itertools.count(1)
         self.elect(State())
         for name in nodes:
@@ -57,8 +59,15 @@ class Bench:
         assert snapshot.dump(self.standby) == snapshot.dump(self.state)
         assert snapshot.dump(snapshot.load(snapshot.dump(self.state))) == snapshot.dump(self.state)
 
+    @contextlib.contextmanager
+    def in_one_batch(self):
+        self._is_gathering = True
+        yield
+        self._is_gathering = False
+        self.flush()
+
     def flush(self):
-        while True:
+        while not self._is_gathering:
             outbox = self.scheduler.flush()
             if outbox.batch:
                 fold.replay(self.standby, decode(Batch, encode(outbox.batch)))

@@ -5,6 +5,7 @@ none. It is reviewed at doubling intervals: so it moves on from a task that neve
 time stands for longer than the tasks that do.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -73,16 +74,18 @@ class Claims:
     def _choose(self, fit: Fit, reviews: int) -> Claim | None:
         """The hosts that will be free soonest. If those are too far apart, the closest of all."""
         loads, now = self._state.loads, self._ledger.now
-        usable = list(filter(fit.once_drained, self._state.nodes.values()))
-        usable.sort(key=lambda node: loads[node.name].fullness)
-        if not (enough := fit.enough(usable, fit.once_drained)):
+        nodes = sorted(self._state.nodes.values(), key=lambda node: loads[node.name].fullness)
+        if not (enough := fit.enough(nodes, fit.once_drained)):
             return None
-        compared = usable[: 2 * len(enough) + _NODES_COMPARED * 2**reviews]
+        usable = filter(fit.once_drained, nodes)
+        compared = list(itertools.islice(usable, 2 * len(enough) + _NODES_COMPARED * 2**reviews))
         timeline = Timeline(self._state, {node.profile.host for node in compared}, now)
         soonest = self._finder.first_freed(fit, "soonest", compared, timeline.rooms, timeline)
         if soonest and (plan := fit.plan(soonest, fit.given(timeline.rooms))):
             return Claim(soonest, Counter(plan.nodes), now, reviews)
-        selection = soonest or self._finder.choose(fit, "any", usable, fit.once_drained)
+        selection = soonest or self._finder.choose(
+            fit, "any", [*compared, *usable], fit.once_drained
+        )
         return self._on(selection, fit, reviews) if selection else None
 
     def _on(

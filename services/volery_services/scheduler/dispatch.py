@@ -48,6 +48,7 @@ class Dispatch:
         self._owed_all = dict.fromkeys(state.nodes)
         self._owed_receipt: dict[str, None] = {}
         self._unacknowledged: dict[str, float] = {}
+        self._briefs: dict[int, Brief] = {}
         self._queued: list[tuple[str, ToAgent]] = []
 
     def tell(self, node: str, message: ToAgent) -> None:
@@ -104,7 +105,7 @@ class Dispatch:
             node = self._believed(name)
             if node and node.liveness is not Liveness.FAILED:
                 messages += [(name, m) for m in self._update(node, changed.get(name, ()), now)]
-        self._joins, self._owed_all, self._owed_receipt = {}, {}, {}
+        self._joins, self._owed_all, self._owed_receipt, self._briefs = {}, {}, {}, {}
         return messages
 
     def _believed(self, name: str) -> Node | None:
@@ -131,7 +132,7 @@ class Dispatch:
         directory_version = self._state.head.directory.version
         are_stale = whole or channel.briefed_under != directory_version
         for job_id in sorted(jobs if are_stale else jobs - channel.briefed):
-            yield self._brief(self._state.jobs[job_id])
+            yield self._briefs.get(job_id) or self._briefs.setdefault(job_id, self._brief(job_id))
         channel.briefed, channel.briefed_under = jobs, directory_version
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
@@ -142,8 +143,8 @@ class Dispatch:
             yield wanted
         yield from _musters(placed[key] for key in keys if key in placed)
 
-    def _brief(self, job: Job) -> Brief:
-        directory = self._state.head.directory
+    def _brief(self, job_id: int) -> Brief:
+        job, directory = self._state.jobs[job_id], self._state.head.directory
         return Brief(
             id=job.id,
             token=job.token,
@@ -156,7 +157,6 @@ class Dispatch:
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
         job, node = self._state.jobs[attempt.job], attempt.ranks[rank].node
-        parents = (self._state.jobs[parent] for parent in job.spec.parents)
         return Assignment(
             job_token=job.token,
             task=attempt.task,
@@ -169,9 +169,13 @@ class Dispatch:
             ahead=attempt.seated_at is None,
             departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
-            inherits=any(parent.has_results and parent.user == job.user for parent in parents),
+            inherits=bool(job.parents) and self._inherits(job),
             permit=self._permits.issue(node, attempt.token, rank) if self._permits else None,
         )
+
+    def _inherits(self, job: Job) -> bool:
+        parents = map(self._state.jobs.__getitem__, job.parents)
+        return any(parent.has_results and parent.user == job.user for parent in parents)
 
 
 def _musters(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Muster]:

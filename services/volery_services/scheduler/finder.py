@@ -26,7 +26,7 @@ class Finder:
         self.searches = searches
         self._ledger = ledger
         self._state = ledger.state
-        self._preference = Preference(ledger.state, ledger.rules.policy.pack)
+        self.preference = Preference(ledger.state, ledger.rules.policy.pack)
         self._surveyed: Topology | None = None
         self._could_fit: dict[Hashable, bool] = {}
 
@@ -93,7 +93,7 @@ class Finder:
         return result if isinstance(result, Selection) else None
 
     def _find(self, fit: Fit, purpose: str) -> Plan | Selection | None:
-        job, preference = fit.job, self._preference
+        job, preference = fit.job, self.preference
         if self._surveyed is not self.searches.topology:
             preference.forget(self.searches.topology)
             self._surveyed = self.searches.topology
@@ -111,7 +111,7 @@ class Finder:
 
     def _by_its_data(self, fit: Fit, purpose: str, nodes: list[Node]) -> Selection | None:
         """Among the nearest of the sorted nodes that will do, unless those are too far apart."""
-        remoteness, narrowed = self._preference.remoteness(fit.job), f"{purpose}, by its data"
+        remoteness, narrowed = self.preference.remoteness(fit.job), f"{purpose}, by its data"
         if enough := fit.enough(nodes, fit.now):
             nearest = [
                 node for node in nodes if remoteness[node.name] <= remoteness[enough[-1].name]

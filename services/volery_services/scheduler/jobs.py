@@ -161,6 +161,10 @@ class Job:
         return resources.asked_by(self.spec)
 
     @cached_property
+    def parents(self) -> frozenset[int]:
+        return frozenset(self.spec.parents)
+
+    @cached_property
     def special(self) -> frozenset[str]:
         return frozenset(filter(resources.is_special, self.asked))
 
@@ -180,7 +184,7 @@ class Job:
     def limit_s(self) -> float | None:
         return self.spec.time.total_seconds() if self.spec.time and not self.spec.service else None
 
-    @property
+    @cached_property
     def fixed_grace_s(self) -> float | None:
         return None if self.spec.grace is None else self.spec.grace.total_seconds()
 
@@ -196,12 +200,12 @@ class Job:
         spec = self.spec
         return spec.name or ("script" if spec.script else os.path.basename(spec.command[0])[:64])
 
-    @property
+    @cached_property
     def width(self) -> float:
         """The CPUs of one task."""
         return self.spec.cpus * self.spec.rank_count
 
-    @property
+    @cached_property
     def goes_anywhere(self) -> bool:
         """Whether distances mean nothing to it."""
         return self.spec.rank_count == 1 and not self.spec.exclusive and self.spec.near is None

@@ -32,6 +32,11 @@ class Standing(NamedTuple):
     work: float
     job: int
 
+    @property
+    def among_own(self) -> tuple[int, bool, float, int]:
+        """Without the columns that are alike for all of one user's jobs."""
+        return self.demotion, self.tier is not Tier.OVERDUE, self.work, self.job
+
     def lead_over(self, other: "Standing") -> str:
         """In words, for one that is lower."""
         if self.demotion != other.demotion:
@@ -86,7 +91,7 @@ class Order:
             self.indulged += standing.tier is Tier.OVERDUE
         elif self.indulged >= _INDULGENCE:
             self.indulged = 0
-        self.shares.recount()
+        self.shares.recount(job.user)
 
     def _has_waited(self, job: Job, turnovers: float) -> bool:
         at, then = job.queued

@@ -3,8 +3,7 @@
 A pass only proposes, so a dry run uses the same code.
 """
 
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from volery.topology.selection import Selection
@@ -33,6 +32,7 @@ class Pass:
         self._blocked: list[tuple[Job, int, Selection | None]] = []
         """Their holds are worked out only once a later task could take what they would keep."""
         self._holds_left = _MOST_HOLDS
+        self._held: set[str] = set()
         self._shut: set[str] = set()
         self._misses = 0
 
@@ -52,6 +52,17 @@ class Pass:
         self.block(job, task, outcome)
         return None
 
+    def propose_alike(self, job: Job) -> Iterator[Plan]:
+        """For the fresh tasks that follow one of the job's, each to be placed before the next."""
+        if job.goes_anywhere and not (job.spec.service or job.spec.move_when_overloaded):
+            fit = Fit(self._state, job, self.kept_from(job))
+            while node := self.finder.preference.best(fit):
+                yield Plan([node.name])
+
+    def is_futile(self, job: Job) -> bool:
+        """Whether its turn is known to bring neither a plan nor a hold."""
+        return not self._holds_left and self.finder.preference.has_no_candidates(job)
+
     def block(self, job: Job, task: int, taken: Selection | None = None) -> None:
         if self._holds_left and self.finder.could_fit(job):
             self._holds_left -= 1
@@ -61,13 +72,14 @@ class Pass:
         """Whole nodes that are being cleared for the job, or the evicted would come back."""
         self._catch_up()
         kept = {name: Kept(job.id) for name in nodes}
-        self._holds.append(Hold(job.id, kept, self._ledger.now, Basis.LIMITS, 0, False))
+        self._add(Hold(job.id, kept, self._ledger.now, Basis.LIMITS, 0, False))
 
     def note_placed(self, job: Job, plan: Plan) -> None:
         self._claims.drop(job)
-        kept = self.kept_from(job)
-        for name in filter(kept.__contains__, plan.nodes):
-            resources.add(kept[name].spare, job.asked, -1)
+        if not self._held.isdisjoint(plan.nodes):
+            kept = self.kept_from(job)
+            for name in filter(kept.__contains__, plan.nodes):
+                resources.add(kept[name].spare, job.asked, -1)
 
     def fit_for(self, job: Job, task: int) -> Fit:
         """With all that the tasks before it keep."""
@@ -79,14 +91,18 @@ class Pass:
         return next((hold for hold in self._holds if hold.job == job.id), None)
 
     def kept_from(self, job: Job) -> Mapping[str, Kept]:
-        barriers: list[dict[str, Kept]] = []
+        barriers: dict[str, Kept] = {}
+        expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
         for hold in self._holds:
             if hold.job == job.id:
                 break
-            expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
             if not (self._backfills and hold.lets_pass(job, expected_s, self._ledger.now)):
-                barriers.insert(0, hold.kept)  # Holds overlap only where a later one is stricter.
-        return ChainMap(*barriers) if len(barriers) > 1 else next(iter(barriers), {})
+                barriers |= hold.kept  # Holds overlap only where a later one is stricter.
+        return barriers
+
+    def _add(self, hold: Hold) -> None:
+        self._holds.append(hold)
+        self._held.update(hold.kept)
 
     def _is_worth_a_look(self, job: Job) -> bool:
         """Cheap tests that spare a walk over the nodes, or the working out of holds."""
@@ -115,7 +131,7 @@ class Pass:
                 return
             fit = self.finder.fit_for(job, task, kept)
             if claim := self._claims.renew(fit, taken, self.order.has_been_patient(job)):
-                self._holds.append(hold := Hold.of(self._ledger, fit, claim))
+                self._add(hold := Hold.of(self._ledger, fit, claim))
                 self._shut.update(() if self._backfills else hold.kept)
             elif not self._holds:  # It waits for nothing, so it must not use up another's chance.
                 self._holds_left += 1

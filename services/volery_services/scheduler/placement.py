@@ -1,8 +1,7 @@
 """Takes the waiting tasks in the policy's order, and places them or makes room for them."""
 
-import heapq
+import itertools
 from collections.abc import Hashable, Iterable, Set
-from typing import NamedTuple, Self
 
 from volery_services.scheduler import attempts, facts
 from volery_services.scheduler.claims import Claims
@@ -10,29 +9,19 @@ from volery_services.scheduler.finder import Finder
 from volery_services.scheduler.fit import Fit, Plan
 from volery_services.scheduler.jobs import Blame, Fault, Job
 from volery_services.scheduler.ledger import Ledger
-from volery_services.scheduler.order import Order, Standing
+from volery_services.scheduler.order import Order
 from volery_services.scheduler.passes import Pass
 from volery_services.scheduler.preemption import Preemption
+from volery_services.scheduler.procession import Procession
 from volery_services.scheduler.queue import Queue, Turn
 from volery_services.scheduler.searches import Searches
 
 _PLACEMENTS_PER_PASS = 2_000
+_OPEN_NODES_PER_EXTRA, _MOST_EXTRAS = 64, 31
+"""Tasks that follow one of their job without a new look at the order: too few to tilt a share."""
 _RECONSIDER_S = 1.0
 """How often to look for victims, and to make a pass when only the time has changed."""
 _PREEMPT_FOR_JOBS = 100
-
-
-class _Place(NamedTuple):
-    """In line. The turns of one job stand alike, and its reruns go first."""
-
-    standing: Standing
-    is_fresh: bool
-    task: int
-    turn: Turn
-
-    @classmethod
-    def of(cls, turn: Turn, order: Order) -> Self:
-        return cls(order.standing(turn.job), turn.task not in turn.job.setbacks, turn.task, turn)
 
 
 class Placement:
@@ -66,7 +55,7 @@ class Placement:
         order = self._order(turn.job for turn in turns)
         self.latest = Pass(self._ledger, self._finder, self._claims, order)
         self._rests_until = now + _RECONSIDER_S
-        has_more = self._work_through([_Place.of(turn, order) for turn in turns], may_preempt)
+        has_more = self._work_through(turns, may_preempt)
         self._rests_on = (self.searches.topology, self.searches.finished)
         return has_more
 
@@ -76,7 +65,7 @@ class Placement:
             return []
         turns = self.queue.heads(self._ledger.now)
         order = self._order(turn.job for turn in turns)
-        return [place.turn for place in sorted(_Place.of(turn, order) for turn in turns)]
+        return [place.turn for place in Procession(self.queue, order, turns, lambda _: False)]
 
     def dry_pass(self, waiting: Iterable[Job]) -> Pass:
         """One that leaves no trace, and makes its searches at once."""
@@ -93,39 +82,48 @@ class Placement:
             now >= self._rests_until or self.queue.has_come_due(now) or searched != self._rests_on
         )
 
-    def _work_through(self, line: list[_Place], may_preempt: bool) -> bool:
-        heapq.heapify(line)
-        placed = 0
-        while line and placed < _PLACEMENTS_PER_PASS and (may_preempt or self.latest.has_room):
-            standing, *_, turn = heapq.heappop(line)
-            if not placed or self._still_stands(turn, standing):
-                if not (plan := self.latest.propose(turn.job, turn.task)):
-                    may_preempt = may_preempt and not self._preempt_for(turn)
-                    if nodes := self._clearing.get(turn.lane):
-                        self.latest.keep(turn.job, nodes)
-                    continue
-                self._commit(turn, plan, standing)
-                placed += 1
-            if following := self.queue.head(turn.lane):
-                heapq.heappush(line, _Place.of(following, self.latest.order))
-        return placed == _PLACEMENTS_PER_PASS
+    def _work_through(self, turns: list[Turn], may_preempt: bool) -> bool:
+        def is_futile(job: Job) -> bool:
+            return not may_preempt and latest.is_futile(job)
+
+        latest, placed = self.latest, 0
+        for place in (procession := Procession(self.queue, latest.order, turns, is_futile)):
+            if placed >= _PLACEMENTS_PER_PASS or not (may_preempt or latest.has_room):
+                break
+            if count := self._serve(turn := place.turn):
+                placed += count
+                procession.note_served(place)
+            else:
+                may_preempt = may_preempt and not self._preempt_for(turn)
+                if nodes := self._clearing.get(turn.lane):
+                    latest.keep(turn.job, nodes)
+        return placed >= _PLACEMENTS_PER_PASS
+
+    def _serve(self, turn: Turn) -> int:
+        """Place its task, and where room abounds some more of its job's. Says how many."""
+        job, task, _ = turn
+        if not (plan := self.latest.propose(job, task)):
+            return 0
+        self._commit(job, task, plan)
+        more = min(len(self._state.open) // _OPEN_NODES_PER_EXTRA, _MOST_EXTRAS, job.startable)
+        if more <= 0 or job.setbacks or self.queue.allowances.caps_of(job.user):
+            return 1
+        placed = 1
+        for plan in itertools.islice(self.latest.propose_alike(job), more):
+            self._commit(job, job.indices[job.cursor], plan)
+            placed += 1
+        return placed
 
     def _order(self, waiting: Iterable[Job]) -> Order:
         ledger = self._ledger
         return Order(ledger.state, ledger.rules, ledger.now, waiting, self.latest.order.indulged)
 
-    def _still_stands(self, turn: Turn, standing: Standing) -> bool:
-        """What has been placed meanwhile may have used up its job, or its user's share."""
-        return (
-            self.queue.head(turn.lane) == turn and self.latest.order.standing(turn.job) <= standing
-        )
-
-    def _commit(self, turn: Turn, plan: Plan, standing: Standing) -> None:
-        job, ledger = turn.job, self._ledger
+    def _commit(self, job: Job, task: int, plan: Plan) -> None:
+        ledger = self._ledger
         ledger.record(
             facts.Placed(
                 job=job.id,
-                task=turn.task,
+                task=task,
                 token=ledger.new_token(),
                 nodes=plan.nodes,
                 grace=ledger.rules.timing.grace(job.fixed_grace_s),
@@ -134,7 +132,6 @@ class Placement:
             )
         )
         self.latest.note_placed(job, plan)
-        self.latest.order.recount(job, standing)
 
     def _observe(self, fact: facts.Fact) -> None:
         self._rests_until = 0

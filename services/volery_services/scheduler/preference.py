@@ -1,7 +1,9 @@
 """Of the nodes that have room for a rank, which suits it best."""
 
 import itertools
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 from volery.topology.nearness import to_nearest
@@ -12,8 +14,9 @@ from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.state import State
 
-_COMPARED = 16
-"""Nodes that one rank is held against, so that placing costs the same in any size of cluster."""
+_COMPARED, _SMALL = 16, 64
+"""Nodes that one rank is held against while few are open. Among many, the better of two will do."""
+_LISTS_KEPT = 256
 _MAPS_KEPT = 64
 
 
@@ -33,21 +36,29 @@ class Preference:
         self._pack = pack
         self._maps: dict[tuple[str, ...], dict[str, Remoteness]] = {}
         self._topology = Topology.empty()
+        self._candidates: dict[Hashable, list[deque[Node]]] = {}
+        """By needs, the nodes that may have room, until any node gains some."""
+        self._as_of = state.openings
 
     def forget(self, topology: Topology) -> None:
         """Call when the nodes or the distances have changed."""
-        self._maps, self._topology = {}, topology
+        self._maps, self._candidates, self._topology = {}, {}, topology
 
     def best(self, fit: Fit) -> Node | None:
         job, state = fit.job, self._state
-        for nodes in self._shortlists(job):
-            if found := list(itertools.islice(filter(fit.now, nodes), _COMPARED)):
-                holders = (
-                    state.nodes[name] for name in state.holders.get(job.spec.files or "", ())
-                )
-                found += itertools.islice(filter(fit.now, holders), _COMPARED)
-                return found[0] if len(found) == 1 else min(found, key=lambda n: self.key(job, n))
+        is_small = len(state.open) <= _SMALL or job.spec.prefer_data
+        for candidates in self._candidates_for(job):
+            if found := self._first_few(candidates, fit, _COMPARED if is_small else 2):
+                if holders := state.holders.get(job.spec.files or ""):
+                    nodes = map(state.nodes.__getitem__, holders)
+                    found += itertools.islice(filter(fit.now, nodes), _COMPARED)
+                return found[0] if len(found) == 1 else min(found, key=partial(self.key, job))
         return None
+
+    def has_no_candidates(self, job: Job) -> bool:
+        """Whether earlier looks have ruled out every node."""
+        known = self._candidates.get(job.needs) if self._as_of == self._state.openings else None
+        return known is not None and not any(known)
 
     def key(self, job: Job, node: Node) -> tuple[Remoteness, int, float, bool]:
         """The lowest is best: near its data, wasting no GPUs, spread or packed, files at hand."""
@@ -68,14 +79,36 @@ class Preference:
             self._maps[wanted] = self._survey(wanted)
         return self._maps.get(wanted, {})
 
-    def _shortlists(self, job: Job) -> Iterable[Iterable[Node]]:
+    def _candidates_for(self, job: Job) -> list[deque[Node]]:
         """A later list is looked at only if the earlier ones have no room."""
         state = self._state
+        if self._as_of != state.openings or len(self._candidates) > _LISTS_KEPT:
+            self._candidates, self._as_of = {}, state.openings
+        if (lists := self._candidates.get(job.needs)) is not None:
+            return lists
         if job.spec.prefer_data:
-            return [(state.open[name] for name in self.remoteness(job) if name in state.open)]
-        kinds = sorted((special for special in state.open_with if special >= job.special), key=len)
-        by_last_use = reversed if self._pack else iter
-        return (by_last_use(state.open_with[special].values()) for special in kinds)
+            lists = [deque(state.open[name] for name in self.remoteness(job) if name in state.open)]
+        else:
+            kinds = sorted((kind for kind in state.open_with if kind >= job.special), key=len)
+            by_last_use = reversed if self._pack else iter
+            lists = [deque(by_last_use(state.open_with[kind].values())) for kind in kinds]
+        return self._candidates.setdefault(job.needs, lists)
+
+    def _first_few(self, candidates: deque[Node], fit: Fit, most: int) -> list[Node]:
+        """Nodes that are too full are struck off, so that each is passed over only once."""
+        found: list[Node] = []
+        seen: list[Node] = []
+        while candidates and len(found) < most:
+            if fit.now(node := candidates.popleft()):
+                found.append(node)
+            elif node.name not in fit.kept and node.name not in fit.barred:
+                continue
+            seen.append(node)
+        if self._pack or fit.job.spec.prefer_data:
+            candidates.extendleft(reversed(seen))
+        else:
+            candidates.extend(seen)
+        return found
 
     def _survey(self, wanted: tuple[str, ...]) -> dict[str, Remoteness]:
         profiles = [node.profile for node in self._state.nodes.values()]

@@ -49,13 +49,20 @@ def is_idle(room: Amounts) -> bool:
 
 def fullness(offered: Amounts, free: Amounts, asked: Amounts, *, with_rank: bool) -> float:
     """In the scarcest of the kinds that a rank asks for."""
-    return 1 - min((free[kind] - with_rank * n) / offered[kind] for kind, n in asked.items())
+    emptiness = 1.0
+    for kind, amount in asked.items():
+        if (part := (free[kind] - with_rank * amount) / offered[kind]) < emptiness:
+            emptiness = part
+    return 1 - emptiness
 
 
 def in_cpus(asked: Amounts, offered: Amounts) -> float:
     """The largest part of the node that a rank takes, as that part of its CPUs."""
-    parts = (amount / offered.get(kind, amount) for kind, amount in asked.items() if kind != RANKS)
-    return round(max(parts) * offered[CPUS]) / 1000
+    largest = 0.0
+    for kind, amount in asked.items():
+        if (part := amount / offered.get(kind, amount)) > largest and kind != RANKS:
+            largest = part
+    return round(largest * offered[CPUS]) / 1000
 
 
 def is_special(kind: str) -> bool:

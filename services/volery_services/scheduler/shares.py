@@ -22,11 +22,12 @@ class Shares:
             u: usage[u].average_at(now, half_life_s) if u in usage else 0 for u in self._weights
         }
         self._fair_past = sum(self._past.values()) / self._total_weight
-        self.recount()
+        self._held = {user: state.usage_of(user).held for user in self._weights}
+        self._fair_held = sum(self._held.values()) / self._total_weight
 
-    def recount(self) -> None:
-        """Call once a task has been placed."""
-        self._held = {user: self._state.usage_of(user).held for user in self._weights}
+    def recount(self, user: str) -> None:
+        """Call once a task of theirs has been placed."""
+        self._held[user] = self._state.usage_of(user).held
         self._fair_held = sum(self._held.values()) / self._total_weight
 
     def use_by(self, user: str) -> float:

@@ -81,6 +81,8 @@ class State:
             OrderedDict
         )
         """The same nodes, by the special resources that they have, least recently used first."""
+        self.openings = 0
+        """Rises whenever a node may have come to take a task that it could not take before."""
         self.working_millicpus = 0
         """Of the nodes that have ranks."""
         self.holders: dict[str, dict[str, None]] = {}
@@ -173,6 +175,7 @@ class State:
         """Call after any change to a node or its load."""
         load = self.loads[node.name]
         if load.free[resources.CPUS] > 0 and load.free[resources.RANKS] > 0 and node.takes_work:
+            self.openings += node.name not in self.open
             self.open[node.name] = self.open_with[load.special][node.name] = node
         else:
             self._close(node.name)
@@ -235,6 +238,7 @@ class State:
     def vacate(self, attempt: Attempt, number: int) -> None:
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
         del self.loads[rank.node].ranks[attempt.key(number)]
+        self.openings += 1
         self._reserve_host(attempt, number, False)
         self._charge(rank.node, job, -1)
 
@@ -274,6 +278,7 @@ class State:
             del self.open_with[self.loads[name].special][name]
 
     def _unlist(self, node: Node) -> None:
+        self.openings += 1
         self._close(node.name)
         self._drop_cache(node)
         self.working_millicpus -= node.profile.millicpus if self.loads[node.name].ranks else 0
