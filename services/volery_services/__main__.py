@@ -1,3 +1,18 @@
-from volery_services.cli.main import main
+"""The `volery` command. Most runs of it are little more than their imports and their exit."""
 
-main()
+import atexit
+import gc
+
+from volery.runtime.collector import collect_rarely
+
+
+def main() -> None:
+    collect_rarely()
+    atexit.register(gc.freeze)  # Or all that was imported would be searched for cycles once more.
+    from volery_services.cli.main import run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

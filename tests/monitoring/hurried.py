@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from volery.runtime import vitals
-from volery_services.cli.main import main
+from volery_services.__main__ import main
 from volery_services.dashboard.monitor import alarms
 from volery_services.scheduler.term import Term
 

@@ -225,7 +225,7 @@ class Agent:
         if wanted.base not in (None, self._version):
             self._reporter.ask_for_all(now)
             return
-        self._reporter.report_by(now + _QUIET_START_S)
+        self._reporter.report_by(now + self.session.timing.heartbeat_s / 4)  # Or with any news.
         if wanted.version < self._version:
             return
         self._version = wanted.version

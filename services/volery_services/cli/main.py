@@ -64,7 +64,7 @@ def _options(
     pass
 
 
-def main() -> None:
+def run() -> None:
     try:
         app(prog_name="volery")
     except* (VoleryError, OSError) as failures:
