@@ -33,8 +33,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.dev nats-server
-	for name in latency launch flood recovery retention transfer functions monitor dashboard \
-		topology_placement topology_scale topology_live; do \
+	$(BIN)/pip install --quiet hyperqueue ray
+	$(BED)/sandbox.sh $(BIN)/python -m benchmarks.peers
+	for name in submits array core scale retention footprint flood latency launch recovery transfer \
+		functions monitor dashboard topology_placement topology_scale topology_live; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev nats-server

@@ -72,7 +72,7 @@ def hyperqueue(folder: Path) -> Iterator[Contender]:
             process.start()
             processes.callback(process.kill)
             assert is_up.wait(60)
-        client = Client(folder / "server")
+        client = Client(str(folder / "server"))
         yield Contender(commands)
 
 
@@ -81,7 +81,7 @@ def _serve_hyperqueue(folder: Path, name: str, is_up: Event) -> None:
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
     (folder / name).mkdir()
-    cluster = LocalCluster(folder / name)
+    cluster = LocalCluster(str(folder / name))
     if name != "server":
         (link := folder / name / "hq-current").unlink()
         link.symlink_to((folder / "server" / "hq-current").resolve())

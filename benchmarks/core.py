@@ -8,11 +8,12 @@ import time
 
 from tests.support.bench import GIB, Bench
 from volery.protocol import Cause, RankEnd, RankReport, RankStart, Report
+from volery.runtime.collector import collect_rarely
 
 SIZES = (500, 5_000)
 USERS = 20
 JOBS_PER_NODE = 2
-ROUNDS = 20
+ROUNDS = 10
 SUCCESS = RankEnd(cause=Cause.EXIT, exit_code=0)
 
 
@@ -28,7 +29,7 @@ def furnish(nodes: int, chance: random.Random) -> Bench:
             f"user{chance.randrange(USERS)}",
             array=f"1-{chance.choice([1, 1, 10, 100, 500])}",
             cpus=chance.choice([1, 1, 1, 2, 4, 8]),
-            memory=chance.choice([1, 2, 8]) * GIB,
+            memory=chance.choice(["1G", "2G", "8G"]),
             gpus=int(chance.random() < 0.05),
             time=chance.choice([None, 600, 3_600]),
             priority=chance.choice([0, 0, 0, -1]),
@@ -74,8 +75,14 @@ def measure(nodes: int) -> None:
     ending_s, placed, took_s = map(sum, zip(*rounds, strict=True))
     print(f"  keeping it full: {placed:,} placed, {placed / took_s:,.0f} a second")
     print(f"  the same, with the ends that made room: {placed / (ending_s + took_s):,.0f} a second")
+    loads = bench.state.loads.values()
+    used = 1 - sum(load.free["cpus"] for load in loads) / sum(
+        load.offered["cpus"] for load in loads
+    )
+    print(f"  {used:.0%} of the CPUs are in use")
 
 
 if __name__ == "__main__":
+    collect_rarely()
     for size in SIZES:
         measure(size)

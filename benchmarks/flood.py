@@ -1,4 +1,4 @@
-"""What one user waits for an answer while another floods the services.
+"""What one user waits for an answer while another floods the services, or the store.
 
 python -m benchmarks.flood
 """
@@ -7,11 +7,10 @@ import asyncio
 import contextlib
 import json
 import multiprocessing
-import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
@@ -64,29 +63,48 @@ def flooding(file: Path, verb: str) -> Iterator[None]:
         process.join()
 
 
-def report(cluster: Cluster, name: str) -> None:
+def report(name: str, ask: Callable[[], object]) -> None:
     samples = []
     for _ in range(SAMPLES):
         time.sleep(APART_S)
         began_at = time.perf_counter()
-        cluster.client.status(1)
+        ask()
         samples.append(1000 * (time.perf_counter() - began_at))
     print(f"{name}: median {statistics.median(samples):.1f} ms, longest {max(samples):.1f} ms")
 
 
+def flood_with_requests(cluster: Cluster) -> None:
+    client = cluster.client
+    client.wait(client.submit(["echo", "hello"]))
+    client.submit_graph([{"command": ["true"], "cpus": 64}] * JOBS)
+    report("`status`, with no flood", lambda: client.status(1))
+    for verb in FLOODS:
+        with flooding(cluster.add_user(verb, "--admin"), verb):
+            report(f"  {OPEN_REQUESTS:,} `{verb}` requests kept open", lambda: client.status(1))
+        cluster.cli("user", "revoke", verb)  # Which empties its line.
+
+
+def flood_with_output(cluster: Cluster) -> None:
+    def echo() -> None:
+        job = client.wait(client.submit(["echo", "hello"])).id
+        assert [chunk.data for chunk in client.logs(job)] == [b"hello\n"]
+
+    client = cluster.client
+    report("`echo` and its output, with no flood", echo)
+    noisy = client.submit(["sh", "-c", "yes | head -c 50M"], array="1-100000", max_running=1)
+    began_at = time.monotonic()
+    report("  beside tasks that write all they can", echo)
+    stored = 50 * client.status(noisy).tasks["completed"]
+    print(f"  of which {stored / (time.monotonic() - began_at):.0f} MiB a second were stored")
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
-        cluster.start_control_plane()
-        cluster.start_nodes("a")
-        cluster.client.wait(cluster.client.submit(["echo", "hello"]))
-        cluster.client.submit_graph([{"command": ["true"], "cpus": 64}] * JOBS)
-        report(cluster, "no flood")
-        for verb in FLOODS:
-            with flooding(cluster.add_user(verb, "--admin"), verb):
-                report(cluster, f"{OPEN_REQUESTS:,} `{verb}` requests kept open")
-            cluster.cli("user", "revoke", verb)  # Which empties its line.
-        print(f"load average {os.getloadavg()[0]:.1f}")
-        cluster.services.clear()  # Their logs are of no interest here.
+    for flood in (flood_with_requests, flood_with_output):
+        with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+            cluster.start_control_plane()
+            cluster.start_nodes("a", cpus=2)
+            flood(cluster)
+            cluster.services.clear()  # Their logs are of no interest here.
 
 
 if __name__ == "__main__":

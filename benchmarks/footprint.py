@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support.cluster import Cluster
 
-IDLE_S = 60
+IDLE_S = 20
 RUNS = 7
 MB = 1e6
 
@@ -49,7 +49,7 @@ def main() -> None:
         print(f"volery run -- true, with no cluster up: {median_s(from_cold):.2f} s")
         cluster.start_control_plane("scheduler", "detector", "store", "topology")
         cluster.start_nodes("a", "b")
-        for command in (["run", "--", "true"], ["status"]):
+        for command in (["run", "--", "true"], ["status", "1"]):
             took_s = median_s(lambda _, command=command: cluster.cli(*command))
             print(f"volery {' '.join(command)}: {1000 * took_s:.0f} ms")
         cluster.client.wait(cluster.client.submit(["sleep", "0.5"], array="1-2"))

@@ -1,4 +1,4 @@
-"""Do disk, memory and restart time level off? Twenty rounds of 5,000 tasks, briefly kept.
+"""Do disk, memory and restart time level off? A hundred rounds of 5,000 tasks, briefly kept.
 
 python -m benchmarks.retention
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.cluster import Cluster
 
-ROUNDS = 20
+ROUNDS = 100
 TASKS = 5_000
 MIB = 1 << 20
 
@@ -38,8 +38,7 @@ def main() -> None:
             disk = sum(file.stat().st_size for file in cluster.home.glob("bus/**/*.blk")) / MIB
             memory = [cluster[name].process.memory_info().rss / MIB for name in ("scheduler", "a")]
             print(f"{number:5}  {rate:7.0f}  {disk:8.1f}  {memory[0]:13.1f}  {memory[1]:9.1f}")
-            if number in (1, ROUNDS):
-                print(f"       restart: {restart_s(cluster):.2f} s")
+        print(f"restart: {restart_s(cluster):.2f} s")
         cluster.services.clear()  # Their logs are of no interest here.
 
 
