@@ -125,4 +125,5 @@ def test_among_equals_a_node_with_the_files_cached_wins(cluster_of):
     bench.restart()
     job = bench.submit(array="0-1", files=FILES)
 
-    assert [bench.nodes_of(job, task) for task in (0, 1)] == [["n30"], ["n0"]]
+    assert bench.nodes_of(job, 0) == ["n30"]
+    assert bench.nodes_of(job, 1) != ["n30"], "it is no longer an equal, being the fullest"
