@@ -145,8 +145,8 @@ class Audit:
         demand(Promise.JOB_KNOWN, is_current, "a leader answers from a state that is out of date")
 
     def _compare(self, whose, state):
-        for name, logged in vars(self.logged).items():
-            is_same = _contents(getattr(state, name)) == _contents(logged)
+        for name in sorted(vars(self.logged).keys() - {"openings"}):  # That one only dates a cache.
+            is_same = _contents(getattr(state, name)) == _contents(getattr(self.logged, name))
             demand(Promise.REPLAY, is_same, f"{whose} differs from the log in `{name}`")
 
     def _on_fact(self, fact):
