@@ -10,7 +10,6 @@ from typing import Self
 from volery import limits
 
 _RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", re.ASCII)
-_MOST_TO_SORT = 1_000
 
 
 class Indices:
@@ -36,8 +35,8 @@ class Indices:
         if count > limits.TASKS_PER_JOB:
             raise ValueError(f"{count:,} tasks are over the limit of {limits.TASKS_PER_JOB:,}")
         if any(left[-1] >= right.start for left, right in itertools.pairwise(ranges)):
-            if count > _MOST_TO_SORT:
-                where = f"in an array of over {_MOST_TO_SORT:,} tasks"
+            if count > limits.OVERLAPPING_TASKS:
+                where = f"in an array of over {limits.OVERLAPPING_TASKS:,} tasks"
                 raise ValueError(f"a range with a step may not overlap another {where}")
             return cls.of(set().union(*ranges))
         return cls(ranges)

@@ -31,10 +31,10 @@ class Alert(Message):
     summary: str
     since: float
     count: int = 1
-    nodes: list[str] = []  # noqa: RUF012
+    nodes: list[str] = []
     """This and the next two hold the first few of `count`."""
-    hosts: list[str] = []  # noqa: RUF012
-    jobs: list[int] = []  # noqa: RUF012
+    hosts: list[str] = []
+    jobs: list[int] = []
     cleared_at: float | None = None
 
 

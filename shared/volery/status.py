@@ -77,16 +77,16 @@ class JobStatus(Message):
     """Of an array or a gang that has ended: how many times as fast as on one worker it was."""
     efficiency: float | None = None
     """The speed-up for each worker, from 0 to 1."""
-    hosts: list[str] = []  # noqa: RUF012
+    hosts: list[str] = []
     """Of the latest attempt, or of all replicas. This and the rest are empty in a list of jobs."""
     diameter_us: float | None = None
     measured_at: float | None = None
     """When the oldest of the distances behind `diameter_us` was measured."""
     in_scratch: bool = False
     """Whether it started in its scratch folder: it sent files, or the node lacks its folder."""
-    attempts: list[AttemptStatus] = []  # noqa: RUF012
+    attempts: list[AttemptStatus] = []
     """The latest attempts, oldest first."""
-    failures: list[Failures] = []  # noqa: RUF012
+    failures: list[Failures] = []
     """The commonest causes, most tasks first."""
 
 
@@ -114,10 +114,10 @@ class Explanation(Message):
 
     state: JobState
     reason: str
-    starts_on: list[str] = []  # noqa: RUF012
+    starts_on: list[str] = []
     """For a plan, the nodes on which its first task would start at once."""
-    nodes: list[NodeGroup] = []  # noqa: RUF012
-    ahead: list[JobAhead] = []  # noqa: RUF012
+    nodes: list[NodeGroup] = []
+    ahead: list[JobAhead] = []
     """The first few of the `jobs_ahead` that want the same nodes and go first."""
     jobs_ahead: int = 0
     expected_start: float | None = None
@@ -143,11 +143,11 @@ class NodeStatus(Message):
     bandwidth: int = 0
     """In bits a second."""
     bandwidth_used: int = 0
-    resources: dict[str, int] = {}  # noqa: RUF012
-    resources_used: dict[str, int] = {}  # noqa: RUF012
+    resources: dict[str, int] = {}
+    resources_used: dict[str, int] = {}
     ranks: int
     labels: dict[str, str]
-    data: list[str] = []  # noqa: RUF012
+    data: list[str] = []
     limits: str = "watched"
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: str = "none"

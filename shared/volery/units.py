@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
+from volery import limits
+
 _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-zµμ]*)\s*", re.ASCII)
 _RATE = re.compile(r"(\S+?)\s*([kmgt]?)(bit|b)?(?:ps|/s)?", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,9})(?::(\d{1,2}))?(?::(\d{1,2}))?", re.ASCII)
@@ -28,8 +30,6 @@ _SECONDS_IN = {
     }.items()
     for spelling in spellings.split()
 }
-_LARGEST_SIZE = 1 << 60
-_LONGEST = timedelta(days=3650)
 
 
 class Size(int):
@@ -58,7 +58,7 @@ def parse_size(value: object) -> Size:
     if not match or (match[2] or "m") not in _BYTES_IN:
         raise ValueError("expected a size such as 512M or 2.5G")
     size = Size(Decimal(match[1]) * _BYTES_IN[match[2] or "m"])
-    if size > _LARGEST_SIZE:
+    if size > limits.AMOUNT:
         raise ValueError("the size is larger than any machine's")
     return size
 
@@ -73,7 +73,7 @@ def parse_rate(value: object) -> Rate:
     power = " kmgt".index(match[2] or (" " if match[3] else "m"))
     is_in_bytes = match[3] == "b" and "B" in str(value)
     rate = Rate(Decimal(match[1]) * 1000**power * (8 if is_in_bytes else 1))
-    if rate > _LARGEST_SIZE:
+    if rate > limits.AMOUNT:
         raise ValueError("the rate is higher than any network's")
     return rate
 
@@ -86,7 +86,7 @@ def parse_duration(value: object, bare_unit: str | None = "s") -> timedelta:
         seconds = _clock_seconds(*clock.groups())
     else:
         seconds = _sum_of_quantities(text, bare_unit)
-    if not 0 <= seconds <= _LONGEST.total_seconds():
+    if not 0 <= seconds <= limits.DURATION_S:
         raise ValueError("the duration must be between zero and ten years")
     return timedelta(seconds=float(seconds))
 

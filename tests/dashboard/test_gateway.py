@@ -14,10 +14,9 @@ from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.waiting import eventually
 from volery import Client, VoleryError, limits
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery_services.dashboard.web.lines import OPEN_REQUESTS
+from volery.limits import OPEN_LOGINS, OPEN_PAGE_REQUESTS
 from volery_services.dashboard.web.messages import check_url
 from volery_services.dashboard.web.server import CONNECTIONS
-from volery_services.dashboard.web.sessions import LOGINS_AT_ONCE
 
 PUBLIC = "https://volery.example.org"
 
@@ -96,8 +95,8 @@ def test_guesses_are_turned_away_when_they_come_too_fast(web):
     def guess(number):
         return web.post("login", json={"user": "lab", "password": str(number)}).status_code
 
-    with concurrent.futures.ThreadPoolExecutor(3 * LOGINS_AT_ONCE) as pool:
-        eventually(lambda: set(pool.map(guess, range(3 * LOGINS_AT_ONCE))) == {401, 429})
+    with concurrent.futures.ThreadPoolExecutor(3 * OPEN_LOGINS) as pool:
+        eventually(lambda: set(pool.map(guess, range(3 * OPEN_LOGINS))) == {401, 429})
 
 
 def test_a_link_logs_in_once(site, web):
@@ -190,8 +189,8 @@ def test_a_user_has_only_so_many_requests_open(site, web):
     def unanswered(_):  # There is no store.
         return web.post("api/logs", json={"id": 1}, headers=session).status_code
 
-    with concurrent.futures.ThreadPoolExecutor(OPEN_REQUESTS + 1) as pool:
-        eventually(lambda: set(pool.map(unanswered, range(OPEN_REQUESTS + 1))) == {429, 503})
+    with concurrent.futures.ThreadPoolExecutor(OPEN_PAGE_REQUESTS + 1) as pool:
+        eventually(lambda: set(pool.map(unanswered, range(OPEN_PAGE_REQUESTS + 1))) == {429, 503})
 
 
 @pytest.mark.parametrize("url", ["volery.example.org", "http://", "http://[", "http://a/#/jobs"])

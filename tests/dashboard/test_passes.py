@@ -1,5 +1,6 @@
+from volery.limits import SESSIONS_PER_USER
 from volery_services.dashboard.web.messages import Login
-from volery_services.dashboard.web.passes import PER_USER, Passes
+from volery_services.dashboard.web.passes import Passes
 
 LAB, CI = Login(user="lab", password="p"), Login(user="ci", password="p")
 
@@ -14,14 +15,14 @@ def test_a_pass_runs_out():
 def test_a_user_with_too_many_loses_their_own_oldest_and_nobody_elses():
     passes = Passes(last_s=10)
     passes.issue("other", CI, 0)
-    for number in range(PER_USER + 1):
+    for number in range(SESSIONS_PER_USER + 1):
         passes.issue(str(number), LAB, 0)
 
     assert [passes.holder(token, 0) for token in ("other", "0", "1")] == [CI, None, LAB]
 
 
 def test_all_users_together_are_bounded(monkeypatch):
-    monkeypatch.setattr("volery_services.dashboard.web.passes.IN_ALL", 3)
+    monkeypatch.setattr("volery.limits.SESSIONS", 3)
     passes = Passes(last_s=10)
     for number in range(4):
         passes.issue(str(number), Login(user=f"u{number}", password="p"), 0)

@@ -9,13 +9,12 @@ from collections.abc import Mapping
 
 import nats.errors
 
-from volery import subjects
+from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.runtime.requests import listening
 from volery.topology.messages import (
-    NAME_CHARACTERS,
     PROBE_PLAN,
     REPORT,
     REPORT_EVERY_S,
@@ -40,7 +39,9 @@ async def run(
     """Measure until cancelled. Port 0 is any free one."""
     loop = asyncio.get_running_loop()
     with contextlib.closing(ProbeSocket(address, port)) as udp:
-        zone, rack = (labels.get(key, "")[:NAME_CHARACTERS] or None for key in ("zone", "rack"))
+        zone, rack = (
+            labels.get(key, "")[: limits.HOST_CHARACTERS] or None for key in ("zone", "rack")
+        )
         identity = build(
             Report, host=host, address=udp.address, port=udp.port, zone=zone, rack=rack
         )

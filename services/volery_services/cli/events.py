@@ -19,7 +19,8 @@ from volery.client import AsyncClient, connection_of
 from volery.errors import VoleryError
 from volery.overview import Alert, Alerts, ListAlerts
 from volery.units import format_seconds
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say, some
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say
+from volery_services.cli.words import some
 
 app = typer.Typer()
 

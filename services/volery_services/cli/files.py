@@ -21,6 +21,7 @@ from volery.runtime.processes import stop_signals
 from volery.units import Size
 from volery_services.cli.flags import Job, Jobs
 from volery_services.cli.terminal import JsonFlag, print_json, say
+from volery_services.cli.words import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -118,16 +119,12 @@ def _new_bar() -> "Bar":
 
 
 def _summary(fetched: "Fetched") -> str:
-    parts = [f"{_counted(fetched.files, 'file')} ({Size(fetched.size)})"]
+    parts = [f"{counted(fetched.files, 'file')} ({Size(fetched.size)})"]
     if fetched.tasks > 1:
         parts[0] += f" from {fetched.tasks:,} tasks"
     if fetched.gone:
-        parts.append(f"those of {_counted(fetched.gone, 'task')} have expired or were discarded")
+        parts.append(f"those of {counted(fetched.gone, 'task')} have expired or were discarded")
     if fetched.outward_links:
-        links = _counted(fetched.outward_links, "link")
+        links = counted(fetched.outward_links, "link")
         parts.append(f"{links} to files outside the results, which did not come along")
     return "; ".join(parts)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -92,7 +92,7 @@ class Settings(BaseSettings):
             return cls(**written)
         except ValidationError as error:
             raise VoleryError.from_validation(error, f"{path} or a VOLERY_ variable") from None
-        except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
             raise VoleryError("invalid", f"{path} is not TOML in UTF-8: {error}") from None
 
     @classmethod

@@ -11,7 +11,8 @@ from volery.blocking import Client
 from volery.status import AttemptStatus, Failures, JobState, JobStatus
 from volery.units import Size, format_seconds
 from volery_services.cli.flags import Job
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, some
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable
+from volery_services.cli.words import some
 
 app = typer.Typer()
 

@@ -14,7 +14,6 @@ from volery.runtime.plain import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_NAMES_SHOWN = 16
 _BEYOND_PLAIN_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
@@ -41,11 +40,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
             cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
         )
         print("  ".join(cells).rstrip())
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def _width(text: str) -> int:

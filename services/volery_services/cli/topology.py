@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +13,7 @@ import volery
 from volery.errors import VoleryError
 from volery.units import format_seconds, parse_duration
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say
+from volery_services.cli.words import counted, some
 
 if TYPE_CHECKING:
     from volery.topology.messages import Distance
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Show the distances between hosts.", no_args_is_help=True)
 
-_NAMES_SHOWN = 8
 _BASES = {"detour": "from paths through a third host", "bus": "from the bus and labels"}
 
 
@@ -155,22 +155,22 @@ def _label(branch: "Branch") -> str:
         where = "between groups" if branch.parts else "inside"
         facts.append(f"{_rtt(branch.median_us)} {where} (max {_rtt(branch.max_us)})")
     if branch.unreachable_pairs:
-        facts.append(f"{_count(branch.unreachable_pairs, 'pair')} unreachable")
+        facts.append(f"{counted(branch.unreachable_pairs, 'pair')} unreachable")
     if branch.unknown_pairs:
-        facts.append(f"{_count(branch.unknown_pairs, 'pair')} unknown")
-    summary = ", ".join([_count(len(branch.hosts), "host"), *facts])
+        facts.append(f"{counted(branch.unknown_pairs, 'pair')} unknown")
+    summary = ", ".join([counted(len(branch.hosts), "host"), *facts])
     if branch.parts:
         return summary
-    return f"{branch.name or 'not measured'}  {summary}: {_some(branch.hosts)}"
+    return f"{branch.name or 'not measured'}  {summary}: {some(branch.hosts)}"
 
 
 def _notes(found: "Outline") -> Iterator[str]:
     yield "Pairs: " + (", ".join(f"{n} {source}" for source, n in found.pairs.items() if n) or "0")
     if found.unreachable:
         pairs = [f"{a} / {b}" for a, b in found.unreachable]
-        yield f"Unreachable: {_some(pairs, found.pairs['unreachable'])}"
+        yield f"Unreachable: {some(pairs, found.pairs['unreachable'])}"
     if blocked := [host.name for host in found.hosts if host.udp_blocked]:
-        yield f"UDP is blocked, so these are estimated {_BASES['bus']}: {_some(blocked)}"
+        yield f"UDP is blocked, so these are estimated {_BASES['bus']}: {some(blocked)}"
 
 
 def _describe(found: "Distance") -> str:
@@ -188,12 +188,3 @@ def _describe(found: "Distance") -> str:
 
 def _rtt(microseconds: float | None) -> str:
     return "unknown" if microseconds is None else format_seconds(microseconds / 1e6)
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _some(names: Sequence[str], total: int | None = None) -> str:
-    hidden = (total or len(names)) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")

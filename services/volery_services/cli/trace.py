@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from volery import limits
 from volery.errors import VoleryError
 from volery_services.scheduler.replay import Recorded
 
 _FIELDS = 18
 _SUBMITTED, _RUN, _CPUS_GIVEN, _CPUS_ASKED, _TIME_ASKED, _USER = 1, 3, 4, 7, 8, 11
 _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([1-9][0-9]{0,8})\b")
-_LINE_CHARACTERS = 10_000
-_LINES = 10_000_000
 _LARGEST = 1e11
-_LONGEST_S = 10 * 365 * 86400
 
 
 @dataclass
@@ -36,8 +34,8 @@ class Trace:
 def read(path: Path) -> Trace:
     trace = Trace()
     for number, line in enumerate(_lines(path), start=1):
-        if number > _LINES or len(line) > _LINE_CHARACTERS:
-            limit = f"{_LINES:,} lines of {_LINE_CHARACTERS:,} characters"
+        if number > limits.TRACE_LINES or len(line) > limits.TRACE_LINE_CHARACTERS:
+            limit = f"{limits.TRACE_LINES:,} lines of {limits.TRACE_LINE_CHARACTERS:,} characters"
             raise VoleryError("too_large", f"{path}, line {number}: the limit is {limit}")
         if size := _SIZE.match(line.strip()):
             trace.sizes[size[1]] = int(size[2])
@@ -59,7 +57,7 @@ def _lines(path: Path) -> Iterator[str]:
     try:
         # Old traces have names in Latin-1 in their comments.
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            yield from iter(lambda: file.readline(_LINE_CHARACTERS + 1), "")
+            yield from iter(lambda: file.readline(limits.TRACE_LINE_CHARACTERS + 1), "")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise VoleryError("invalid", f"{path} is not a whole gzip file: {error}") from None
 
@@ -72,7 +70,7 @@ def _job(fields: list[str]) -> Recorded | None:
     cpus = math.ceil(asked if asked > 0 else _number(fields, _CPUS_GIVEN))
     if submitted_at < 0 or run_s < 0 or cpus <= 0:
         return None
-    if not 1 <= limit_s <= _LONGEST_S:
+    if not 1 <= limit_s <= limits.DURATION_S:
         return Recorded(submitted_at, run_s, cpus, None, fields[_USER])
     return Recorded(submitted_at, min(run_s, limit_s), cpus, limit_s, fields[_USER])
 

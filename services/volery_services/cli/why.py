@@ -6,10 +6,11 @@ from datetime import datetime
 import typer
 
 from volery.blocking import Client
-from volery.status import Explanation, NodeGroup
+from volery.status import Explanation
 from volery.units import format_seconds
 from volery_services.cli.flags import Job
 from volery_services.cli.terminal import JsonFlag, print_json, print_table
+from volery_services.cli.words import some
 
 app = typer.Typer()
 
@@ -32,7 +33,8 @@ def print_explanation(told: Explanation) -> None:
     if told.nodes:
         print()
         print_table(
-            ("NODES", "STATE", "SUCH AS"), ((g.count, g.cause, _names(g)) for g in told.nodes)
+            ("NODES", "STATE", "SUCH AS"),
+            ((g.count, g.cause, some(g.names, g.count)) for g in told.nodes),
         )
     if told.ahead:
         print()
@@ -50,7 +52,3 @@ def _start(told: Explanation) -> str:
     wait = format_seconds(max(told.expected_start - time.time(), 1))
     at = datetime.fromtimestamp(told.expected_start)
     return f"in {wait}, at {at:%Y-%m-%d %H:%M:%S} ({told.expectation})"
-
-
-def _names(group: NodeGroup) -> str:
-    return ", ".join(group.names) + (", ..." if group.count > len(group.names) else "")

@@ -1,11 +1,10 @@
 """Which checkpoint a task's next attempt starts from. The nodes and the store hold the bytes."""
 
+from volery import limits
 from volery.errors import VoleryError
 from volery.protocol import Commit, Committed
 from volery_services.scheduler import facts
 from volery_services.scheduler.ledger import Ledger
-
-_MOST_AHEAD = 16
 
 
 def commit(ledger: Ledger, node: str, request: Commit) -> Committed:
@@ -16,8 +15,8 @@ def commit(ledger: Ledger, node: str, request: Commit) -> Committed:
     commits = attempt.ranks[rank].commits
     is_new = request.number > attempt.whole and request.number not in commits
     if is_new and rank < job.spec.committing_ranks:
-        if len(commits) >= _MOST_AHEAD:
-            message = f"this rank is {_MOST_AHEAD} checkpoints ahead of another; all must commit"
+        if len(commits) >= limits.CHECKPOINTS_AHEAD:
+            message = f"this rank is {len(commits)} checkpoints ahead of another; all must commit"
             raise VoleryError("conflict", f"{message}, unless the job has checkpoint_by first")
         ledger.record(
             facts.CheckpointCommitted(

@@ -39,8 +39,6 @@ SUBJECTS = (
     ),
 )
 
-_COMPLAINTS_PER_S = 10
-
 
 class Desk:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -83,7 +81,7 @@ class Desk:
         if message.reply:
             return message.reply, encode_error(error)
         subject, now = message.subject, self._scheduler.ledger.now
-        if not self._complaints.admits(sender_of(subject), _COMPLAINTS_PER_S, now):
+        if not self._complaints.admits(sender_of(subject), limits.REFUSALS_PER_S, now):
             return None
         if subjects.kind_of(subject) != "submit":
             log.warning("dropped a message", subject=subject, cause=error.message)

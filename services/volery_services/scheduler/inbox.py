@@ -11,7 +11,6 @@ T = TypeVar("T")
 
 TURN_S = 0.01
 
-_SEATS = 50_000
 _BYTES_PER_SEAT = 2 * limits.KIB
 
 
@@ -52,7 +51,7 @@ class Inbox(Generic[T]):
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._lines = Lines[tuple[str, int, T]](now)
-        self._seats = Seats(_SEATS, "requests waiting for the scheduler")
+        self._seats = Seats(limits.WAITING_REQUESTS, "requests waiting for the scheduler")
 
     def __bool__(self) -> bool:
         return bool(self._lines)

@@ -47,7 +47,7 @@ class Office:
         self._vault = vault
         self._grants: OrderedDict[tuple[str, str], tuple[AsRank, float]] = OrderedDict()
         self._turns = asyncio.Semaphore(_CHUNKS_AT_ONCE)
-        self._puts = Seats(_CHUNKS_AT_ONCE, "chunks on their way to the store")
+        self._puts = Seats(limits.OPEN_PUTS, "chunks on their way to the store")
         recycle_buffers()
 
     def subscriptions(self) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:

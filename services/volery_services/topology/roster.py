@@ -8,7 +8,7 @@ import numpy as np
 
 from volery import limits
 from volery.topology.measurements import Floats
-from volery.topology.messages import NAME_CHARACTERS, REPORT_EVERY_S, Report, Sample
+from volery.topology.messages import REPORT_EVERY_S, Report, Sample
 
 FORGET_AFTER_S = 60.0
 LONGEST_PERIOD_S = 20.0
@@ -55,7 +55,7 @@ class Roster:
         """Take in a report. None if its node is beyond the limits."""
         former = self.members.get(node)
         is_full = former is None and len(self.members) >= limits.TOPOLOGY_NODES
-        if is_full or len(node) > NAME_CHARACTERS:
+        if is_full or len(node) > limits.HOST_CHARACTERS:
             return None
         moved = former is None or former.report.host != report.host
         if moved and self._nodes_on[report.host] >= limits.NODES_PER_HOST:

@@ -9,7 +9,7 @@ from functools import partial
 
 import structlog
 
-from volery import subjects
+from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock, vitals
@@ -33,7 +33,6 @@ _TICK_S = 0.1
 _ANNOUNCE_S = 1.0
 _STALL_S = 2.0
 _VERSIONS_KEPT = 3
-_WAITING_SEARCHES = 16
 _SENDS_PER_TURN = 50
 
 
@@ -76,7 +75,7 @@ class _Service:
         self._topology: Topology | None = None
         self._pages: dict[int, list[Page]] = {}
         self._search_turn = asyncio.Lock()
-        self._searches = Seats(_WAITING_SEARCHES, "topology queries waiting")
+        self._searches = Seats(limits.OPEN_SEARCHES, "topology queries waiting")
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:

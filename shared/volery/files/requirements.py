@@ -14,7 +14,6 @@ from volery.units import Size
 _REFERENCE = re.compile(
     r"\s*(?:(?P<includes>-r|--requirement)|-c|--constraint)[\s=]*(?P<path>[^\s:]+)(\s+#.*)?"
 )
-_DEEPEST = 20
 
 
 def read_requirements(path: Path, base: Path) -> str:
@@ -22,7 +21,7 @@ def read_requirements(path: Path, base: Path) -> str:
     if path.suffix in (".toml", ".yml", ".yaml"):
         raise VoleryError("invalid", f"{path}: expected a requirements file, as pip reads with -r")
     text, size = [], 0
-    for line in _flattened(path, base, _DEEPEST):
+    for line in _flattened(path, base, limits.REQUIREMENTS_DEPTH):
         text.append(line)
         if (size := size + len(line.encode()) + 1) > limits.REQUIREMENTS_BYTES:
             cause = f"{path} is over the limit of {Size(limits.REQUIREMENTS_BYTES)}"

@@ -14,7 +14,6 @@ from volery.spec import DEPENDENCY_FIELDS, JobSpec
 from volery.units import Size
 
 VERSION = 1
-LARGEST = Size(4 * limits.MIB)
 
 _FILLED_IN = {"files", "packages", "calls", "stored_lines", "submit_dir", "submit_path", "key"}
 FIELDS = tuple(
@@ -28,11 +27,11 @@ _LONGEST_ID = 19
 def read(path: Path) -> list[dict[str, Any]]:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST + 1)
+            data = file.read(limits.JOB_FILE_BYTES + 1)
     except OSError as error:
         raise VoleryError("invalid", str(error.strerror)) from None
-    if len(data) > LARGEST:
-        raise VoleryError("too_large", f"it is over the limit of {LARGEST}")
+    if len(data) > limits.JOB_FILE_BYTES:
+        raise VoleryError("too_large", f"it is over the limit of {Size(limits.JOB_FILE_BYTES)}")
     try:
         parse = from_json if path.suffix.lower() == ".json" else from_yaml
         return list(jobs_in(parse(data.decode("utf-8-sig"))))

@@ -10,11 +10,10 @@ from typing import TypeAlias
 
 import yaml
 
+from volery import limits
+
 Tree: TypeAlias = "str | list[Tree] | dict[str, Tree] | None"
 
-_DEEPEST = 12
-_MOST_CHARACTERS = 16_000_000
-"""Once aliases are spelled out. A few lines of them can stand for billions of values."""
 _NOTHING = ("", "~", "null")
 
 
@@ -55,7 +54,7 @@ class _Builder:
         return first
 
     def _tree(self, event: yaml.NodeEvent, depth: int) -> Tree:
-        if depth > _DEEPEST:
+        if depth > limits.JOB_FILE_DEPTH:
             raise _refusal(event, "it is nested too deeply")
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
             raise _refusal(event, "a job file has no tags; quote text that begins with !")
@@ -103,7 +102,7 @@ class _Builder:
 
     def _count(self, event: yaml.Event, characters: int) -> None:
         self._characters += characters
-        if self._characters > _MOST_CHARACTERS:
+        if self._characters > limits.JOB_FILE_CHARACTERS:
             raise _refusal(event, "with its aliases spelled out, it is too large")
 
 
@@ -144,7 +143,7 @@ def _mapping(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
 
 
 def _as_text(value: object, depth: int) -> Tree:
-    if depth > _DEEPEST:
+    if depth > limits.JOB_FILE_DEPTH:
         raise ValueError("it is nested too deeply")
     if isinstance(value, list):
         return [_as_text(item, depth + 1) for item in value]

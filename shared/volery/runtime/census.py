@@ -31,7 +31,7 @@ class Histogram:
 
 class Affected(Message):
     count: int = 0
-    first: list[str] = []  # noqa: RUF012
+    first: list[str] = []
 
     @property
     def is_whole(self) -> bool:

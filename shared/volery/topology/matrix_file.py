@@ -16,6 +16,7 @@ from volery.topology import matrix_cells
 from volery.topology.matrix_cells import is_gap, is_name
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats
 from volery.topology.snapshot import Topology
+from volery.units import Size
 
 _DELIMITERS = "\t;|,"
 _LINES_SAMPLED = 20
@@ -35,6 +36,8 @@ class _Refusal(Exception):
 def read(path: Path, unit: str = "us") -> Topology:
     """An empty cell is a gap, and so is a zero between two hosts. The other direction fills it."""
     try:
+        if path.stat().st_size > limits.MATRIX_BYTES:
+            raise VoleryError("too_large", f"{path} is over {Size(limits.MATRIX_BYTES)}")
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
         raise VoleryError("invalid", f"cannot read {path}: {error.strerror}") from None

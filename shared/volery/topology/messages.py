@@ -18,8 +18,6 @@ REACH = "reach"
 VERSIONS = subjects.internal("topology.version")
 PAGES = subjects.internal("topology.page")
 
-NAME_CHARACTERS = 255
-"""As long as a DNS name can be."""
 PROBE_EVERY_S = 2.0
 """How often a target is probed, unless it is a landmark of a large cluster."""
 REPORT_EVERY_S = 2.0
@@ -37,7 +35,7 @@ def _one_hosts_address(text: str) -> str:
     return str(address)
 
 
-Name = Annotated[str, Field(min_length=1, max_length=NAME_CHARACTERS)]
+Name = Annotated[str, Field(min_length=1, max_length=limits.HOST_CHARACTERS)]
 Address = Annotated[str, Field(max_length=64), AfterValidator(_one_hosts_address)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Period = Annotated[float, Field(gt=0, le=600)]

@@ -69,7 +69,7 @@ class _Note(Message):
     format: int = 1
     job: int = 0
     entry: str | None = None
-    cached: list[str] = []  # noqa: RUF012
+    cached: list[str] = []
     shelf: Path | None = None
     """Where the task's checkpoints go, if not to the store."""
     commits_count: bool = True

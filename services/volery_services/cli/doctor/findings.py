@@ -7,10 +7,10 @@ from typing import Literal
 from volery.status import NodeStatus
 from volery.units import format_seconds
 from volery.wire import Message
+from volery_services.cli.words import some
 
 _CLOCK_SLACK_S = 1.0
 _RENEW_WITHIN = timedelta(days=30)
-_NAMES_SHOWN = 5
 _OPEN_THE_PORT = (
     "start each agent with the same --probe-port, let that UDP port through the firewalls, "
     "and give --address if others reach a host by another address than the bus does"
@@ -75,10 +75,10 @@ def on_nodes(nodes: Sequence[NodeStatus]) -> list[Finding]:
         return [warning("nodes", "none has joined", "run `volery serve agent`")]
     found = [ok("nodes", f"{len(nodes)} joined")]
     if silent := [node.name for node in nodes if node.state in ("unreachable", "failed")]:
-        text = f"{len(silent)} of {len(nodes)} are silent: {_some(silent)}"
+        text = f"{len(silent)} of {len(nodes)} are silent: {some(silent)}"
         found = [warning("nodes", text, "run `volery doctor` on them")]
     if watched := [node.name for node in nodes if node.limits == "watched"]:
-        text = f"{len(watched)} of {len(nodes)} have no cgroups: {_some(watched)}"
+        text = f"{len(watched)} of {len(nodes)} have no cgroups: {some(watched)}"
         found.append(warning("nodes", text, "run `volery doctor` on them"))
     return found
 
@@ -86,14 +86,10 @@ def on_nodes(nodes: Sequence[NodeStatus]) -> list[Finding]:
 def on_probes(measured: int, blocked: Sequence[str], broken: Sequence[tuple[str, str]]) -> Finding:
     """Only a warning: jobs run without probes, though not on hosts that are known to be close."""
     if blocked:
-        return warning("probes", f"none gets through to {_some(blocked)}", _OPEN_THE_PORT)
+        return warning("probes", f"none gets through to {some(blocked)}", _OPEN_THE_PORT)
     if broken:
-        pairs = _some([" and ".join(pair) for pair in broken])
+        pairs = some([" and ".join(pair) for pair in broken])
         return warning("probes", f"none gets through between {pairs}", _OPEN_THE_PORT)
     if not measured:
         return ok("probes", "no path has been measured, which takes two hosts")
     return ok("probes", f"no path is broken, and {measured} measured")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_NAMES_SHOWN], *(["..."] if names[_NAMES_SHOWN:] else [])])

@@ -30,7 +30,6 @@ VERBS = {
 }
 """With how long each is waited for. No `submit`: a stolen session cannot run a new program."""
 
-_LOGIN_BYTES = 4 * limits.KIB
 _BODY_S = 10
 _STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "rate_limited": 429}
 
@@ -39,11 +38,11 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
     """`routes` are served without a login."""
 
     async def log_in(request: Request) -> Response:
-        login = decode(Login, await _body(request, _LOGIN_BYTES))
+        login = decode(Login, await _body(request, limits.LOGIN_BYTES))
         return _json(encode(Admitted(session=await sessions.log_in(login))))
 
     async def redeem(request: Request) -> Response:
-        ticket = decode(Redeem, await _body(request, _LOGIN_BYTES)).ticket
+        ticket = decode(Redeem, await _body(request, limits.LOGIN_BYTES)).ticket
         return _json(encode(Admitted(session=await sessions.redeem(ticket))))
 
     async def log_out(request: Request) -> Response:

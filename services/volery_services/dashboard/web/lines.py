@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from volery import subjects
+from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime import clock
 from volery_services.dashboard.web.messages import Login
 
-OPEN_REQUESTS = 32
 _IDLE_S = 60
 
 
@@ -42,7 +41,7 @@ class Lines:
     async def ask(self, login: Login, verb: str, request: bytes, timeout_s: float) -> bytes:
         line = self._lines.setdefault(login, _Line(clock.now()))
         line.used_at = clock.now()
-        if line.open_requests >= OPEN_REQUESTS:
+        if line.open_requests >= limits.OPEN_PAGE_REQUESTS:
             raise VoleryError("rate_limited", "you have too many requests open; close some tabs")
         line.open_requests += 1
         try:

@@ -3,10 +3,8 @@
 import hashlib
 from typing import NamedTuple
 
+from volery import limits
 from volery_services.dashboard.web.messages import Login
-
-PER_USER = 16
-IN_ALL = 4096
 
 
 class _Pass(NamedTuple):
@@ -23,9 +21,9 @@ class Passes:
 
     def issue(self, token: str, login: Login, now: float) -> None:
         own = [key for key, held in self._held.items() if held.login.user == login.user]
-        if len(own) >= PER_USER:
+        if len(own) >= limits.SESSIONS_PER_USER:
             del self._held[own[0]]
-        elif len(self._held) >= IN_ALL:
+        elif len(self._held) >= limits.SESSIONS:
             del self._held[next(iter(self._held))]
         self._held[_key(token)] = _Pass(login, now + self._last_s)
 

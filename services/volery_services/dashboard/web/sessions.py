@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 
+from volery import limits
 from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.wire import ErrorReply, decode
@@ -10,7 +11,6 @@ from volery_services.dashboard.web.lines import Lines
 from volery_services.dashboard.web.messages import LINK_LASTS_S, Login
 from volery_services.dashboard.web.passes import Passes
 
-LOGINS_AT_ONCE = 8
 _REFUSAL_S = 0.5
 _SESSION_S = 24 * 3600
 _TIDY_S = 10
@@ -21,7 +21,7 @@ class Sessions:
         self._lines = lines
         self._sessions = Passes(_SESSION_S)
         self._tickets = Passes(LINK_LASTS_S)
-        self._logins = asyncio.Semaphore(LOGINS_AT_ONCE)
+        self._logins = asyncio.Semaphore(limits.OPEN_LOGINS)
 
     async def log_in(self, login: Login) -> str:
         """A refusal keeps its turn for a while, which bounds the pace of guesses."""
