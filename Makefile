@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BED := tests/testbeds
 ON_DOCKER := $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
 
-.PHONY: demo test test-compose test-compose-all test-kubernetes lint format bench chaos simulate nats-server
+.PHONY: demo test test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
 
 demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m scripts.reference
 
 bench: $(VENV)/.dev nats-server
 	$(BIN)/pip install --quiet hyperqueue ray

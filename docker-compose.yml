@@ -67,7 +67,7 @@ services:
   # Writes added and revoked users into the server's configuration.
   follower:
     <<: *service
-    command: follow
+    command: follower
     environment: {VOLERY_HEALTH: "127.0.0.1:4790"}
     volumes: ["bus:/var/lib/volery"]
 

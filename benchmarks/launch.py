@@ -41,7 +41,7 @@ def main() -> None:
         for name, samples in zip(modes, zip(*rounds, strict=True), strict=True):
             node, spread = cluster.node(name), f"{min(samples):.2f} to {max(samples):.2f}"
             print(
-                f"{node.limits}, {node.isolation}: {statistics.median(samples):.2f} ms ({spread})"
+                f"{node.limited_by}, {node.isolation}: {statistics.median(samples):.2f} ms ({spread})"
             )
             cluster[name].stop()
         cluster.services.clear()  # Their logs are of no interest here.

@@ -1,8 +1,6 @@
 """Job files as people write them, and their published schema."""
 
 import json
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -223,12 +221,6 @@ def test_any_text_is_read_or_refused(text):
         json.dumps(from_yaml(text))
     except ValueError as refusal:
         assert "line" in str(refusal) or "documents" in str(refusal)  # noqa: PT017
-
-
-def test_the_published_schema_is_current():
-    generated = subprocess.check_output([sys.executable, ROOT / "scripts/job-file-schema.py"])
-
-    assert generated == SCHEMA.read_bytes(), "see scripts/job-file-schema.py"
 
 
 def test_the_schema_accepts_good_files_and_finds_mistakes():

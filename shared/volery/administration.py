@@ -17,15 +17,15 @@ class Administration:
 
     async def add_user(self, name: str, password_hash: str, **fields: object) -> Member:
         """With any fields of `AddUser`."""
-        fields |= {"name": name, "password_hash": password_hash}
+        fields |= {"user": name, "password_hash": password_hash}
         return await self._ask("add-user", directory.AddUser, fields, Member)
 
     async def set_user(self, name: str, **changes: object) -> Member:
         """With any fields of `SetUser`."""
-        return await self._ask("set-user", directory.SetUser, changes | {"name": name}, Member)
+        return await self._ask("set-user", directory.SetUser, changes | {"user": name}, Member)
 
     async def revoke_user(self, name: str, *, unlisted: bool = False) -> Member:
-        fields = {"name": name, "unlisted": unlisted}
+        fields = {"user": name, "unlisted": unlisted}
         return await self._ask("revoke-user", directory.RevokeUser, fields, Member)
 
     async def set_defaults(self, limits: Mapping[str, object]) -> Limits:

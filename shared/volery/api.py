@@ -32,8 +32,6 @@ class SubmittedGraph(Message):
 
 
 class AboutJob(Request):
-    """For `status`, `spec`, `why` and `endpoints`."""
-
     id: JobId
 
 
@@ -91,8 +89,6 @@ class NodePage(Message):
 
 
 class AboutNode(Request):
-    """For `resume` and `remove`."""
-
     node: Name
 
 

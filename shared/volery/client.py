@@ -197,7 +197,7 @@ class AsyncClient:
     async def fetch(
         self,
         job: int,
-        into: str | os.PathLike[str],
+        to: str | os.PathLike[str],
         *,
         task: int | None = None,
         progress: "Progress | None" = None,
@@ -206,7 +206,7 @@ class AsyncClient:
         from volery.files import fetching, parcels
 
         link, progress = await self._connection.store(), progress or parcels.unwatched
-        return await fetching.fetch(link, job, Path(into), task=task, progress=progress)
+        return await fetching.fetch(link, job, Path(to), task=task, progress=progress)
 
     async def discard(self, job: int) -> None:
         """Drop an ended job's results from the store."""

@@ -77,8 +77,9 @@ class WhoAmI(Request):
 class AddUser(Request):
     """A resend is known by its hash."""
 
-    name: UserName
+    user: UserName
     password_hash: PasswordHash = Field(repr=False)
+    """By bcrypt at cost 4, of a random password that the caller has made."""
     admin: bool = False
     account: Account | None = None
     limits: Limits = Limits()
@@ -89,7 +90,7 @@ class AddUser(Request):
 class SetUser(Request):
     """Only the fields that are sent change, also within `limits`."""
 
-    name: UserName
+    user: UserName
     password_hash: PasswordHash | None = Field(default=None, repr=False)
     admin: bool | None = None
     account: Account | None = None
@@ -97,7 +98,7 @@ class SetUser(Request):
 
 
 class RevokeUser(Request):
-    name: UserName
+    user: UserName
     unlisted: bool = False
     """Even if the directory lacks the name: after a restore, the bus may know more than it."""
 

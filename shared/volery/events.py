@@ -17,7 +17,7 @@ class Event(Message):
 
 
 class JobEvent(Event):
-    """A job has entered a state. Its reason may name a program, so ask `status` for that."""
+    """A job has entered a state. A very short one skips `running`. Ask `status` for the reason."""
 
     id: int
     user: str
@@ -53,8 +53,35 @@ class AlertEvent(Event):
         return f"{subjects.event('alert')}.{self.alert.kind}.{self.state}"
 
 
+class ClusterEvent(Event):
+    """Hosts have joined or left a cluster. The lists stop at 100 names."""
+
+    version: int
+    cluster: str
+    size: int
+    joined: list[str]
+    left: list[str]
+
+    @property
+    def subject(self) -> str:
+        return subjects.event("topology", "cluster")
+
+
+class ReachEvent(Event):
+    """Probed pairs of hosts have lost or regained touch. The lists stop at 100 pairs."""
+
+    version: int
+    unreachable_pairs: int
+    broken: list[tuple[str, str]]
+    healed: list[tuple[str, str]]
+
+    @property
+    def subject(self) -> str:
+        return subjects.event("topology", "reach")
+
+
 class RefusalEvent(Event):
-    """A submit that had no reply subject was refused."""
+    """A submit with no reply subject was refused. Of a fault in it, only the field is named."""
 
     user: str
     error: Problem

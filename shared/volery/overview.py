@@ -83,7 +83,7 @@ class History(Message):
 
 class AskOverview(Request):
     span_s: Annotated[float, Field(ge=0, le=DAY_S)] = 900
-    """The history covers the first of nothing, 15 minutes, an hour and a day that is as long."""
+    """How far back the history goes. It is rounded up to 0, 15 minutes, an hour or a day."""
 
 
 class Overview(Message):

@@ -56,7 +56,7 @@ class Profile(Message):
     resources: Counters = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
     data: DataSets = ()
-    limits: Name = "watched"
+    limited_by: Name = "watched"
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: Name = "none"
     """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
@@ -86,7 +86,7 @@ class Checkup(Message):
 
     kind: ClassVar[str] = "checkup"
     now: float
-    limits: str | None
+    limited_by: str | None
     """As in the node's profile, while its agent is heard."""
 
 

@@ -194,6 +194,7 @@ class JobSpec(Request):
     each_line: tuple[Text, ...] = ()
     """A task for each of these lines, counted from 0."""
     stored_lines: StoredLines | None = None
+    """In place of `each_line`, for a list that was sent to the store."""
     max_running: Tasks | None = None
     max_fails: Annotated[int, Field(ge=0, le=limits.TASKS_PER_JOB, strict=True)] | None = None
     """Once more tasks than this have failed, the others are cancelled."""

@@ -70,6 +70,7 @@ class JobStatus(Message):
     reason: str
     exit_code: int | None = None
     tasks: dict[JobState, int]
+    """How many are in each state."""
     submitted_at: float
     started_at: float | None = None
     ended_at: float | None = None
@@ -148,7 +149,7 @@ class NodeStatus(Message):
     ranks: int
     labels: dict[str, str]
     data: list[str] = []
-    limits: str = "watched"
+    limited_by: str = "watched"
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: str = "none"
     """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""

@@ -38,7 +38,7 @@ def box(team):
 def test_it_says_which_modes_it_is_in(team):
     node = team.cluster.node("c")
 
-    assert (node.limits, node.isolation) == ("watched", "landlock")
+    assert (node.limited_by, node.isolation) == ("watched", "landlock")
     assert any("the agent watches jobs' memory, as" in it for it in team.cluster["c"].events())
 
 

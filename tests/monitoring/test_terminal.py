@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.bench import Bench
 from volery.accounting import UserUsage
-from volery.events import AlertEvent, JobEvent, NodeEvent, RefusalEvent
+from volery.events import AlertEvent, ClusterEvent, JobEvent, NodeEvent, ReachEvent, RefusalEvent
 from volery.overview import Alert
-from volery.topology.messages import ClusterChanged, ReachChanged
 from volery.wire import Problem, encode
 from volery_services.cli import status, usage
 from volery_services.cli.events import Filter, describe
@@ -88,8 +87,8 @@ def test_usage_shows_a_small_job_and_a_years_work():
 
 def test_each_kind_of_event_reads_as_a_line_and_an_unknown_one_as_json():
     assert [describe(*as_heard(event)) for event in EVENTS.values()] == list(EVENTS)
-    grown = ClusterChanged(version=1, cluster="c1", size=2, joined=["b"], left=[])
-    cut = ReachChanged(version=1, unreachable_pairs=1, broken=[("a-1", "b-1")], healed=[])
+    grown = ClusterEvent(at=0, version=1, cluster="c1", size=2, joined=["b"], left=[])
+    cut = ReachEvent(at=0, version=1, unreachable_pairs=1, broken=[("a-1", "b-1")], healed=[])
 
     assert describe("topology", grown.model_dump()) == "cluster c1: 2 host(s); joined: b"
     assert describe("topology", cut.model_dump()) == "reach: 1 unreachable pair(s); broken: a-1/b-1"

@@ -14,7 +14,7 @@ def hash_of(password):
 
 
 def add_user(bench, name, password=None, **fields):
-    return bench.ask("add-user", name=name, password_hash=hash_of(password or name), **fields)
+    return bench.ask("add-user", user=name, password_hash=hash_of(password or name), **fields)
 
 
 def add_node(bench, name, password=None, **fields):
@@ -22,7 +22,7 @@ def add_node(bench, name, password=None, **fields):
 
 
 def limit(bench, name, **limits):
-    return bench.ask("set-user", name=name, limits=limits)
+    return bench.ask("set-user", user=name, limits=limits)
 
 
 @contextlib.contextmanager

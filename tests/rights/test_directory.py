@@ -44,9 +44,9 @@ def test_a_resend_of_any_change_writes_nothing(team):
     def change():
         add_user(team, "new", limits={"cpus": 1})
         add_node(team, "a")
-        team.ask("set-user", name="bob", password_hash=hash_of("2"), account="bob")
+        team.ask("set-user", user="bob", password_hash=hash_of("2"), account="bob")
         team.ask("set-defaults", limits={"gpus": 1})
-        team.ask("revoke-user", name="eve")
+        team.ask("revoke-user", user="eve")
         team.ask("revoke-node", node="b", unlisted=True)
         return team.state.head.directory.version
 
@@ -62,7 +62,7 @@ def test_a_name_that_is_taken_or_reserved_is_refused(team):
     with refused("invalid", "kept for services"):
         add_user(team, "volery-services")
     with refused("not_found", "no user named 'bbo'"):
-        team.ask("revoke-user", name="bbo")
+        team.ask("revoke-user", user="bbo")
     with refused("not_found", "no node named 'a'"):
         team.ask("revoke-node", node="a")
     assert team.node("a").state == "available"
@@ -71,14 +71,14 @@ def test_a_name_that_is_taken_or_reserved_is_refused(team):
 @pytest.mark.parametrize(
     "fields",
     [
-        '"name": "a.b"',
-        '"name": "*"',
-        '"name": "a\\n"',
-        '"name": "a", "password_hash": "clear text"',
-        '"name": "a", "account": "-rf /"',
-        '"name": "a", "limits": {"cpu": 1}',
-        '"name": "a", "limits": {"cpus": -1}',
-        '"name": "a", "limits": {"requests_per_s": 0}',
+        '"user": "a.b"',
+        '"user": "*"',
+        '"user": "a\\n"',
+        '"user": "a", "password_hash": "clear text"',
+        '"user": "a", "account": "-rf /"',
+        '"user": "a", "limits": {"cpu": 1}',
+        '"user": "a", "limits": {"cpus": -1}',
+        '"user": "a", "limits": {"requests_per_s": 0}',
     ],
 )
 def test_a_bad_field_is_refused(fields):
@@ -87,7 +87,7 @@ def test_a_bad_field_is_refused(fields):
 
 
 def test_a_hash_is_not_shown_with_its_request():
-    assert "$2a$" not in repr(AddUser(name="a", password_hash=hash_of("a")))
+    assert "$2a$" not in repr(AddUser(user="a", password_hash=hash_of("a")))
 
 
 def test_the_first_admin_cannot_be_locked_out(team):
@@ -98,24 +98,24 @@ def test_the_first_admin_cannot_be_locked_out(team):
         ("add-user", {"password_hash": hash_of("x")}),
     ]:
         with refused("conflict", "alice is the first admin"):
-            team.ask(verb, "ada", name="alice", **fields)
+            team.ask(verb, "ada", user="alice", **fields)
 
-    assert team.ask("set-user", name="alice", account="alice").admin
+    assert team.ask("set-user", user="alice", account="alice").admin
     assert "alice" not in hashes(team)
 
 
 def test_only_the_fields_that_are_sent_change(team):
-    team.ask("set-user", name="bob", account="1001:100", limits={"cpus": 2, "gpus": 1})
+    team.ask("set-user", user="bob", account="1001:100", limits={"cpus": 2, "gpus": 1})
 
-    member = team.ask("set-user", name="bob", admin=True, limits={"gpus": None})
+    member = team.ask("set-user", user="bob", admin=True, limits={"gpus": None})
 
     assert (member.account, member.limits.cpus, member.limits.gpus) == ("1001:100", 2, None)
-    assert team.ask("set-user", name="bob", account=None).account is None
+    assert team.ask("set-user", user="bob", account=None).account is None
     assert hashes(team)["bob"] == hash_of("bob")
 
 
 def test_an_admin_who_is_demoted_loses_the_rights_at_once(team):
-    team.ask("set-user", name="ada", admin=False)
+    team.ask("set-user", user="ada", admin=False)
 
     with refused("denied"):
         team.ask("drain", "ada", node="a")
@@ -126,7 +126,7 @@ def test_revoking_a_user_ends_their_jobs_for_good(team):
     running, queued = team.submit("bob"), team.submit("bob", cpus=64)
     other = team.submit("eve")
 
-    team.ask("revoke-user", name="bob")
+    team.ask("revoke-user", user="bob")
     team.obey_stop(running)
 
     assert {team.status(job).reason for job in (running, queued)} == {"user bob was revoked"}
@@ -140,7 +140,7 @@ def test_revoking_a_user_ends_their_jobs_for_good(team):
 
 def test_a_name_passes_on_with_its_jobs_only_if_that_is_meant(team):
     job = team.submit("bob")
-    team.ask("revoke-user", name="bob")
+    team.ask("revoke-user", user="bob")
     revoked_at = next(login.changed_at for login in roll(team).logins if login.name == "bob")
 
     with refused("conflict", r"1 job\(s\) of an earlier bob"):
@@ -166,7 +166,7 @@ def test_long_lists_come_in_pages(cluster_of):
 
 
 def test_a_node_is_told_whose_account_a_job_runs_as(team):
-    team.ask("set-user", name="bob", account="robert")
+    team.ask("set-user", user="bob", account="robert")
     briefs = [brief(team, team.submit(user)) for user in ("alice", "unlisted", "bob", "eve")]
 
     assert [each.account for each in briefs] == [None, None, "robert", None]
@@ -176,7 +176,7 @@ def test_a_node_is_told_whose_account_a_job_runs_as(team):
 
 def test_a_new_account_applies_to_the_next_task_of_an_array_that_runs(team):
     array = team.submit("bob", array="0-99")
-    team.ask("set-user", name="bob", account="robert")
+    team.ask("set-user", user="bob", account="robert")
 
     team.finish(array, 0)
 
@@ -196,9 +196,9 @@ def test_a_cluster_is_personal_until_anybody_is_added(cluster_of, add):
 
 @pytest.mark.parametrize("way", ["snapshot", "standby", "backup"])
 def test_the_directory_outlasts_the_scheduler(team, cluster_of, way):
-    team.ask("set-user", name="bob", account="7", limits={"memory": "1.5G", "requests_per_s": 5})
+    team.ask("set-user", user="bob", account="7", limits={"memory": "1.5G", "requests_per_s": 5})
     team.ask("set-defaults", limits={"cpus": 0.5})
-    team.ask("revoke-user", name="eve")
+    team.ask("revoke-user", user="eve")
     add_node(team, "a", host="a")
     before = members(team), roll(team).logins, roll(team).rates
 
@@ -215,8 +215,8 @@ def test_the_directory_outlasts_the_scheduler(team, cluster_of, way):
 def test_a_restore_undoes_no_change_that_the_replaced_log_has(team):
     waiting = team.submit("eve", cpus=64)
     backup, version = back_up(team), roll(team).version
-    team.ask("revoke-user", name="eve")
-    team.ask("set-user", name="ada", admin=False)
+    team.ask("revoke-user", user="eve")
+    team.ask("set-user", user="ada", admin=False)
     team.ask("revoke-node", node="b", unlisted=True)
     team.ask("set-defaults", limits={"cpus": 2})
     add_user(team, "new")

@@ -43,9 +43,9 @@ FOR_ADMINS = {
     "resume": {"node": "a"},
     "remove": {"node": "gone"},
     "members": {"kind": "user"},
-    "add-user": {"name": "new", "password_hash": hash_of("new"), "admin": True},
-    "set-user": {"name": "bob", "admin": True},
-    "revoke-user": {"name": "eve"},
+    "add-user": {"user": "new", "password_hash": hash_of("new"), "admin": True},
+    "set-user": {"user": "bob", "admin": True},
+    "revoke-user": {"user": "eve"},
     "set-defaults": {"limits": {"cpus": 1}},
     "add-node": {"node": "new", "password_hash": hash_of("new")},
     "revoke-node": {"node": "b"},
@@ -118,7 +118,7 @@ def test_the_same_request_is_served_for_one_who_has_the_right(bench, verb, user)
 
 
 def test_a_revoked_user_is_refused_every_verb_even_as_an_admin(bench):
-    bench.ask("revoke-user", name="ada")
+    bench.ask("revoke-user", user="ada")
     requests = {verb: each[0] for verb, each in FOR_ANYONE.items()} | FOR_THE_OWNER | FOR_ADMINS
 
     for verb, request in requests.items():

@@ -36,7 +36,7 @@ TOKEN = "a-token-of-the-users"
 
 def add_user(cluster, name):
     cluster.client.whoami()
-    volery(cluster.home, "user", "add", name, "--out", file := cluster.folder / f"{name}.json")
+    volery(cluster.home, "user", "add", name, "--to", file := cluster.folder / f"{name}.json")
     return Credential.read(file)
 
 
@@ -76,7 +76,7 @@ def test_beside_the_official_image_with_a_supplied_certificate_and_a_key(cluster
     flags = supply(supplied := cluster.folder / "supplied")
     (key := supplied / "store").write_text("\ufeff" + "12345678" * 8 + "\r\n")
     volery(cluster.home, "init", *flags, "--store-key", key)
-    cluster.start("follower", "follow", "--health", f"127.0.0.1:{(health := cluster.port + 1)}")
+    cluster.start("follower", "follower", "--health", f"127.0.0.1:{(health := cluster.port + 1)}")
     cluster["follower"].wait_for_log("following")
     assert "until the bus answers" in readiness(health)["problem"]
 
@@ -109,7 +109,7 @@ def test_beside_the_official_image_with_a_supplied_certificate_and_a_key(cluster
 
 async def test_an_existing_server_keeps_its_own_users(cluster):
     accounts, pid = cluster.folder / "volery.conf", cluster.folder / "pid"
-    volery(cluster.home, "follow", "--accounts", accounts, "--once")
+    volery(cluster.home, "follower", "--accounts", accounts, "--once")
     config = f"""
         pid_file: "{pid}"
         jetstream {{ store_dir: "{cluster.folder}/store" }}
@@ -121,7 +121,7 @@ async def test_an_existing_server_keeps_its_own_users(cluster):
         # The command fails once, as it does while a server restarts.
         once = cluster.folder / "failed"
         reload = f"! mkdir {once} 2>/dev/null && kill -HUP $(cat {pid})"
-        cluster.start("follower", "follow", "--accounts", accounts, "--reload", reload)
+        cluster.start("follower", "follower", "--accounts", accounts, "--reload", reload)
         cluster.start("scheduler")
         theirs = Credential(url=cluster.credential.url, user="shop", password="shop")
         async with await bare(theirs) as shop:

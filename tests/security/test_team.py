@@ -41,7 +41,7 @@ def team(tmp_path_factory):
 
 
 def admit(team, kind, name, *flags):
-    volery(team.home, kind, "add", name, "--out", file := team.folder / f"{name}.json", *flags)
+    volery(team.home, kind, "add", name, "--to", file := team.folder / f"{name}.json", *flags)
     return file
 
 
@@ -75,7 +75,7 @@ async def test_a_revoked_user_is_cut_off_and_nobody_else_is_disturbed(team):
 async def test_a_new_password_ends_the_old_one(team, kind, again):
     file = await to_thread(admit, team, kind, name := f"careless-{kind}")
     async with await bare(old := Credential.read(file)) as thief:
-        await to_thread(volery, team.home, kind, *again, name, "--out", file)
+        await to_thread(volery, team.home, kind, *again, name, "--to", file)
 
         await until(lambda: thief.is_closed and is_refused(old))
     await until(lambda: is_admitted(Credential.read(file)))
@@ -133,13 +133,13 @@ def test_a_credential_is_handed_over_privately_and_replaces_no_other_file(team, 
     with (printed := tmp_path / "printed.json").open("w") as output:
         team.start("add", "user", "add", "cy", prefix=("sh", "-c", f'"$@" >{output.name}', "sh"))
         assert team["add"].process.wait(120) == 0
-    volery(team.home, "node", "add", "n2", "rack/3", "--out", tmp_path)
+    volery(team.home, "node", "add", "n2", "rack/3", "--to", tmp_path)
 
     made = {path.name: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}
     assert made == dict.fromkeys(("printed.json", "n2.json", "rack%2F3.json"), 0o600)
-    assert "is not di's" in complaint(team.home, "user", "add", "di", "--out", printed)
+    assert "is not di's" in complaint(team.home, "user", "add", "di", "--to", printed)
     assert "need a folder" in complaint(team.home, "node", "add", "n4", "n5")
-    assert "already" in complaint(team.home, "node", "add", "n2", "--out", tmp_path)
+    assert "already" in complaint(team.home, "node", "add", "n2", "--to", tmp_path)
     assert "is for `volery join`" in complaint(tmp_path / "x", "connect", tmp_path / "n2.json")
     assert "is not a node's" in complaint(tmp_path / "x", "join", printed)
     volery(tmp_path / "x", "connect", printed)

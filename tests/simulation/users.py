@@ -15,6 +15,7 @@ from volery.status import NodeState
 _RESEND_S = 1.2
 _EARLY_S = 5
 _SEEDS_PER_LIMIT = 5
+_SEEDS_PER_GPU_CLUSTER = 4
 _SHAPES = ({}, {}, {}, {"array": "0-2"}, {"array": "1-11:2"}, {"ranks": 3}, {"nodes": 2})
 _GANGS = ({}, {}, {"launch": "first"}, {"checkpoint_by": "first"})
 
@@ -113,6 +114,8 @@ class Users(Process):
         work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)
         fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}
         fields |= {"requeues": pick([0, 1, 5, 5, 5]), "gpus": pick([0, 0, 1])}
+        if world.seed % _SEEDS_PER_GPU_CLUSTER == 1:
+            fields["gpus"] = 1
         if shape.keys() & {"ranks", "nodes"}:
             fields |= pick(_GANGS)
         if world.chance(0.1):

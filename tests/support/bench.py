@@ -86,8 +86,8 @@ class Bench:
         self.scheduler.advance(self.now)
         self.flush()
 
-    def ask(self, verb, user="alice", **fields):
-        reply = VERBS[verb].call(self.scheduler, user, VERBS[verb].request(**fields))
+    def ask(self, verb, caller="alice", /, **fields):
+        reply = VERBS[verb].call(self.scheduler, caller, VERBS[verb].request(**fields))
         self.flush()
         return reply()
 

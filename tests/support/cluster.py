@@ -169,7 +169,7 @@ class Cluster:
 
     def _admit(self, kind, name, flags, file):
         (folder := self._credentials(kind, name)).mkdir(parents=True, exist_ok=True)
-        done = self.cli(kind, "add", name, *flags, "--out", folder / file)
+        done = self.cli(kind, "add", name, *flags, "--to", folder / file)
         assert done.returncode == 0, done.stderr.decode()
         return folder / file
 

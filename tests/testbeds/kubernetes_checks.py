@@ -344,7 +344,7 @@ def test_an_existing_server(tmp_path):
             stack.callback(process.terminate)
             return process
 
-        follow = ["follow", f"--accounts={made}/volery.conf"]
+        follow = ["follower", f"--accounts={made}/volery.conf"]
         release.volery(*follow, "--once", home="made")
         server = start(find_program(), "--config", made / "nats.conf")
         start("volery", *follow, f"--reload=kill -HUP {server.pid}")

@@ -54,8 +54,8 @@ def test_a_worker_and_a_user_join_a_head_and_nothing_crosses_in_clear_text(tmp_p
         volery(HEAD, "init", "--advertise", "10.77.0.11")
         cluster.start("head", "serve", "bus", "scheduler", "detector", "store", **machine(HEAD))
         cluster["head"].wait_for_log("leading")
-        volery(HEAD, "node", "add", "n1", "--out", "n1.json")
-        volery(HEAD, "user", "add", "ann", "--out", "ann.json")
+        volery(HEAD, "node", "add", "n1", "--to", "n1.json")
+        volery(HEAD, "user", "add", "ann", "--to", "ann.json")
 
         volery(WORKER, "join", "n1.json")
         cluster.start("agent", "serve", "agent", **machine(WORKER))

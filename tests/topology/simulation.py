@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 
-from volery.topology.messages import ClusterChanged, ReachChanged, Report
+from volery.events import ClusterEvent, ReachEvent
+from volery.topology.messages import Report
 from volery.topology.snapshot import Topology
 from volery_services.agent.probe_paths import Paths
 from volery_services.topology import core
@@ -28,7 +29,7 @@ class Simulation:
         self.roster = Roster(self.now)
         self.topology = Topology.empty()
         self.memory = core.Memory()
-        self.events: list[ClusterChanged | ReachChanged] = []
+        self.events: list[ClusterEvent | ReachEvent] = []
         self._random = random.Random(seed)
         self._agents = [Paths(name(host), 0) for host in range(len(matrix))]
         self._followed: dict[int, str] = {}

@@ -9,7 +9,8 @@ import pytest
 from tests.topology.networks import racks
 from tests.topology.simulation import Simulation, name
 from volery import limits
-from volery.topology.messages import PROBE_EVERY_S, ClusterChanged, ReachChanged
+from volery.events import ClusterEvent, ReachEvent
+from volery.topology.messages import PROBE_EVERY_S
 from volery.topology.selection import Demand, Offer, Selection, Shortfall, select
 from volery_services.topology import planning
 from volery_services.topology.roster import FORGET_AFTER_S
@@ -65,7 +66,7 @@ def test_a_partition_shows_and_heals(two_racks: Simulation, bus_cut_too: bool) -
     assert {cut.distance(a, b).source for a in A for b in B} == {"unreachable"}
     assert {healed.distance(a, b).source for a in A for b in B} == {"measured"}
     assert cut.clusters() == healed.clusters() == {"c1": A, "c2": B}
-    assert all(isinstance(event, ReachChanged) for event in two_racks.events)
+    assert all(isinstance(event, ReachEvent) for event in two_racks.events)
     pairs = [(a, b) for a in A for b in B]
     assert sorted(pair for event in two_racks.events for pair in event.broken) == pairs
     assert sorted(pair for event in two_racks.events for pair in event.healed) == pairs
@@ -180,5 +181,5 @@ def test_a_new_host_gets_no_cluster_until_it_is_measured() -> None:
 
     assert (unmeasured.clusters(), unmeasured.clusterize()) == ({}, [[host] for host in A])
     assert simulation.events == [
-        ClusterChanged(version=3000, cluster="c1", size=3, joined=A, left=[])
+        ClusterEvent(at=3, version=3000, cluster="c1", size=3, joined=A, left=[])
     ]

@@ -182,7 +182,7 @@ def test_one_hosts_distances_come_in_pages() -> None:
     origin = topology.hosts[3]
 
     first = queries.distances(topology, DistancesRequest(host=origin))
-    rest = queries.distances(topology, DistancesRequest(host=origin, after=first.next))
+    rest = queries.distances(topology, DistancesRequest(host=origin, cursor=first.cursor))
 
     assert first.distances | rest.distances == topology.distances(origin)
-    assert (len(rest.distances), rest.next) == (100, None)
+    assert (len(rest.distances), rest.cursor) == (100, None)

@@ -13,10 +13,11 @@ from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from volery import Topology, VoleryError, subjects
 from volery.bus import Bus
+from volery.events import ClusterEvent
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.topology import messages
 from volery.topology.fetch import follow
-from volery.topology.messages import ClusterChanged, ProbePlan, Report
+from volery.topology.messages import ProbePlan, Report
 from volery.wire import decode
 from volery_services.agent.probe_packets import SIZE, Packet, is_genuine, peek
 
@@ -138,10 +139,10 @@ def test_a_taken_probe_port_is_one_clear_line(live: Cluster) -> None:
 
 
 async def test_a_standby_takes_over_with_the_same_distances_and_names(cluster: Cluster) -> None:
-    snapshots, events = asyncio.Queue[Topology](), asyncio.Queue[ClusterChanged]()
+    snapshots, events = asyncio.Queue[Topology](), asyncio.Queue[ClusterEvent]()
 
     async def on_event(raw) -> None:
-        events.put_nowait(decode(ClusterChanged, raw.data))
+        events.put_nowait(decode(ClusterEvent, raw.data))
 
     cluster.start_bus()
     async with (

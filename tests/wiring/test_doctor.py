@@ -72,7 +72,7 @@ def test_a_running_node_is_told_how_its_agent_fares(team, tmp_path):
     _, found = doctor(team, "--name=b", home=tmp_path, VOLERY_CGROUP="off")
 
     assert found["probes"] == "ok: no path is broken, and 1 measured [None]\n"
-    assert found["limits"].startswith("warning" if team.node("b").limits == "watched" else "ok")
+    assert found["limits"].startswith("warning" if team.node("b").limited_by == "watched" else "ok")
 
 
 def test_a_refused_and_exposed_credential_is_named_without_its_password(team, tmp_path):

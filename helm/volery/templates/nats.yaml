@@ -64,7 +64,7 @@ spec:
           {{- include "volery.beside-nats" $sidecar | nindent 10 }}
           {{- /* No readiness: its trouble must not take the server out of the Service. */}}
           {{- include "volery.liveness" . | nindent 10 }}
-          command: [sh, -c, {{ printf "exec volery follow --server %s" $number | quote }}]
+          command: [sh, -c, {{ printf "exec volery follower --server %s" $number | quote }}]
       volumes:
         {{- include "volery.volumes" $part | nindent 8 }}
         - name: tls

@@ -1,5 +1,5 @@
 # Runs nats-server where there is no Volery, as in the official image, and has it reload when
-# `volery follow` changes its files. `volery init` writes this file, and sets the variables above.
+# `volery follower` changes its files. `volery init` writes this file, and sets the variables above.
 umask 077
 live=$config.live
 

@@ -97,7 +97,14 @@ def agent_runner(
         interface = interfaces.holding(address)
         disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
         offer = _offer(node, disks, settings, interface.bandwidth if interface else 0)
-        profile = build(Profile, address=address, gpus=len(devices), **offer, **modes)
+        profile = build(
+            Profile,
+            address=address,
+            gpus=len(devices),
+            limited_by=cgroups.mode,
+            isolation=terms.mode,
+            **offer,
+        )
         agent = AgentSettings(
             name=name,
             folder=home / "nodes" / subjects.token(name),

@@ -97,7 +97,7 @@ async def _follow(wanted: Filter, as_json: bool) -> None:
             kind, body = message.subject.split(".")[2], jsonlib.loads(message.data)
             if not wanted.passes(kind, body):
                 continue
-            body = {"subject": message.subject, "at": time.time(), **body}
+            body = {"subject": message.subject, **body}
             if as_json:
                 print_json(body, indent=None)
             else:

@@ -27,26 +27,24 @@ class Handover:
     """What can be refused is refused here at once, since a password is shown only one time."""
 
     def __init__(
-        self, own: Credential, url: str | None, out: Path | None, logins: Mapping[str, str]
+        self, own: Credential, url: str | None, to: Path | None, logins: Mapping[str, str]
     ) -> None:
         self._own = own
         self._url = own.at(url).url
-        self._out = out
+        self._to = to
         self._latest = own
-        if len(logins) > 1 and not (out and out.is_dir()):
-            raise VoleryError("invalid", "--out: several credentials need a folder that exists")
-        if out and not os.access(folder := out if out.is_dir() else out.parent, os.W_OK):
-            raise VoleryError("invalid", f"--out: cannot write in {folder}")
+        if len(logins) > 1 and not (to and to.is_dir()):
+            raise VoleryError("invalid", "--to: several credentials need a folder that exists")
+        if to and not os.access(folder := to if to.is_dir() else to.parent, os.W_OK):
+            raise VoleryError("invalid", f"--to: cannot write in {folder}")
         for name, login in logins.items():
             if (path := self._path(name)) and os.path.lexists(path) and not _is_for(login, path):
-                raise VoleryError(
-                    "invalid", f"--out: {path} exists, and is not {name}'s credential"
-                )
+                raise VoleryError("invalid", f"--to: {path} exists, and is not {name}'s credential")
 
     def _path(self, name: str) -> Path | None:
-        if self._out and self._out.is_dir():
-            return self._out / f"{quote(name, safe='')}.json"
-        return self._out
+        if self._to and self._to.is_dir():
+            return self._to / f"{quote(name, safe='')}.json"
+        return self._to
 
     def give(self, name: str, login: str, password: str) -> None:
         self._latest = Credential(url=self._url, user=login, password=password, ca=self._own.ca)

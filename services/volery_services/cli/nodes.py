@@ -83,7 +83,7 @@ def _row(node: NodeStatus) -> dict[str, str]:
         "BANDWIDTH": _share(Rate(node.bandwidth_used), Rate(node.bandwidth)),
         "RESOURCES": ", ".join(counters),
         "DATA": ", ".join(node.data),
-        "LIMITS": node.limits,
+        "LIMITS": node.limited_by,
         "ISOLATION": node.isolation,
         "REASON": node.reason,
     }

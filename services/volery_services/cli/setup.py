@@ -147,7 +147,7 @@ def join(file: Source, url: Url = None) -> None:
 
 
 @app.command()
-def follow(
+def follower(
     server: Annotated[int, typer.Option(help="Which of three bus servers it is beside.")] = 1,
     accounts: Annotated[
         Path | None,

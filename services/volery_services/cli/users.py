@@ -35,7 +35,7 @@ Limit = Annotated[
     list[str] | None,
     typer.Option(metavar="K=V", help=f"One of {', '.join(Limits.model_fields)}. Repeatable."),
 ]
-Out = Annotated[
+To = Annotated[
     Path | None,
     typer.Option(metavar="FILE|DIR", help="Write it there, or as NAME.json in a folder."),
 ]
@@ -69,11 +69,11 @@ def add_user(
         bool, typer.Option("--inherit", help="Take over the jobs kept under this name.")
     ] = False,
     url: Url = None,
-    out: Out = None,
+    to: To = None,
 ) -> None:
     """Let a user in, and print the credential for their `volery connect`."""
     fields = {"admin": admin, "account": account, "limits": _limits(limit), "inherit": inherit}
-    _admit({name: name}, url, out, lambda a, name, hashed: a.add_user(name, hashed, **fields))
+    _admit({name: name}, url, to, lambda a, name, hashed: a.add_user(name, hashed, **fields))
 
 
 @user.command("set")
@@ -86,7 +86,7 @@ def set_user(
         bool, typer.Option("--new-password", help="Print a new credential, and end the old one.")
     ] = False,
     url: Url = None,
-    out: Out = None,
+    to: To = None,
 ) -> None:
     """Change a user. `--limit K=default` and `--account default` undo a choice."""
     changes: dict[str, object] = {"limits": _limits(limit)}
@@ -98,11 +98,11 @@ def set_user(
         _admit(
             {name: name},
             url,
-            out,
+            to,
             lambda a, name, hashed: a.set_user(name, password_hash=hashed, **changes),
         )
-    elif url or out:
-        raise VoleryError("invalid", f"--{'url' if url else 'out'} needs --new-password")
+    elif url or to:
+        raise VoleryError("invalid", f"--{'url' if url else 'to'} needs --new-password")
     else:
         _print_users([_as_admin(lambda a: a.set_user(name, **changes))])
 
@@ -143,11 +143,11 @@ def add_nodes(
         bool, typer.Option("--replace", help="Give a node a new password, and end the old one.")
     ] = False,
     url: Url = None,
-    out: Out = None,
+    to: To = None,
 ) -> None:
     """Let nodes in, and print the file for each one's `volery join`."""
     logins = {name: subjects.login_of_node(name) for name in names}
-    _admit(logins, url, out, lambda a, n, hashed: a.add_node(n, hashed, host=host, replace=replace))
+    _admit(logins, url, to, lambda a, n, hashed: a.add_node(n, hashed, host=host, replace=replace))
 
 
 @node.command("revoke")
@@ -171,13 +171,13 @@ def list_nodes(as_json: JsonFlag = False) -> None:
 def _admit(
     logins: Mapping[str, str],
     url: str | None,
-    out: Path | None,
+    to: Path | None,
     record: Callable[["Administration", str, str], Awaitable[Member]],
 ) -> None:
     """Give each name a new password. The scheduler gets only its hash."""
     from volery_services.bus.passwords import hashed, new_password
 
-    handover = Handover(_own_credential(), url, out, logins)
+    handover = Handover(_own_credential(), url, to, logins)
 
     async def work(administration: "Administration") -> None:
         for name, login in logins.items():

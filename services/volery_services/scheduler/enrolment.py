@@ -21,9 +21,9 @@ _LOGINS_PER_PAGE = 500
 
 
 def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
-    state, name = ledger.state, request.name
+    state, name = ledger.state, request.user
     if name.startswith(subjects.RESERVED_LOGINS):
-        raise VoleryError("invalid", f"name: {subjects.RESERVED_LOGINS}... is kept for services")
+        raise VoleryError("invalid", f"user: {subjects.RESERVED_LOGINS}... is kept for services")
     _spare_the_first_admin(state, name)
     if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
         return known
@@ -37,10 +37,10 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
 
 def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
     if request.password_hash or request.admin is False:
-        _spare_the_first_admin(ledger.state, request.name)
-    entry = _entry(ledger.state, "user", request.name)
+        _spare_the_first_admin(ledger.state, request.user)
+    entry = _entry(ledger.state, "user", request.user)
     if entry.member.revoked_at is not None:
-        raise VoleryError("conflict", f"user {request.name} has been revoked")
+        raise VoleryError("conflict", f"user {request.user} has been revoked")
     changes: dict[str, object] = {"limits": entry.member.limits.changed_by(request.limits)}
     if request.admin is not None:
         changes["admin"] = request.admin
@@ -52,7 +52,7 @@ def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
 
 def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
     """Their jobs are cancelled: whoever held the credential may have left some behind."""
-    _spare_the_first_admin(ledger.state, name := request.name)
+    _spare_the_first_admin(ledger.state, name := request.user)
     member = _revoke(ledger, "user", name, unlisted=request.unlisted)
     _cancel_jobs_of_the_revoked(ledger)
     return member

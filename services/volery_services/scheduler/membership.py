@@ -186,5 +186,5 @@ def _evict_due(ledger: Ledger, node: Node) -> None:
 
 def checkup(ledger: Ledger, name: str) -> Checkup:
     node = ledger.state.nodes.get(name)
-    limits = node.profile.limits if node and node.liveness is Liveness.HEARD else None
-    return Checkup(now=ledger.now, limits=limits)
+    limited_by = node.profile.limited_by if node and node.liveness is Liveness.HEARD else None
+    return Checkup(now=ledger.now, limited_by=limited_by)

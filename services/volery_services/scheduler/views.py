@@ -110,7 +110,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
         ranks=used[resources.RANKS],
         labels=profile.labels,
         data=list(profile.data),
-        limits=profile.limits,
+        limited_by=profile.limited_by,
         isolation=profile.isolation,
     )
 

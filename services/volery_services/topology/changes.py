@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
+from volery.events import ClusterEvent, ReachEvent
 from volery.topology.measurements import Measurements
-from volery.topology.messages import ClusterChanged, ReachChanged
 
 _NAMES_PER_EVENT = 100
 
 
-def cluster_events(previous: Measurements, current: Measurements) -> Iterator[ClusterChanged]:
+def cluster_events(previous: Measurements, current: Measurements) -> Iterator[ClusterEvent]:
     before, after = previous.clusters(), current.clusters()
     for name in sorted(before | after):
         were, are = set(before.get(name, ())), set(after.get(name, ()))
         if were != are:
-            yield ClusterChanged(
+            yield ClusterEvent(
+                at=current.taken_at or 0,
                 version=current.version,
                 cluster=name,
                 size=len(are),
@@ -22,7 +23,7 @@ def cluster_events(previous: Measurements, current: Measurements) -> Iterator[Cl
             )
 
 
-def reach_event(previous: Measurements, current: Measurements) -> ReachChanged | None:
+def reach_event(previous: Measurements, current: Measurements) -> ReachEvent | None:
     were, are = _broken_pairs(previous), _broken_pairs(current)
     index = {host.name: number for number, host in enumerate(current.hosts)}
     # A pair that is no longer probed, as when its host is forgotten, has not healed.
@@ -33,7 +34,8 @@ def reach_event(previous: Measurements, current: Measurements) -> ReachChanged |
     ]
     if not healed and are <= were:
         return None
-    return ReachChanged(
+    return ReachEvent(
+        at=current.taken_at or 0,
         version=current.version,
         unreachable_pairs=len(are),
         broken=sorted(are - were)[:_NAMES_PER_EVENT],

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from volery.events import ClusterEvent, ReachEvent
 from volery.topology.measurements import Measurements
 from volery.topology.messages import (
     REPORT_EVERY_S,
-    ClusterChanged,
     ProbePlan,
-    ReachChanged,
     Target,
 )
 from volery.topology.table import Table
@@ -34,7 +33,7 @@ class Memory:
 class Outcome(NamedTuple):
     memory: Memory
     table: Table
-    events: list[ClusterChanged | ReachChanged]
+    events: list[ClusterEvent | ReachEvent]
 
 
 def period_s(nodes: int) -> float:
@@ -58,7 +57,7 @@ def recompute(
     names, probation = naming.name_clusters(table, previous, memory.probation, now)
     hosts = (host.model_copy(update={"cluster": names.get(host.name)}) for host in found.hosts)
     current = replace(table.measurements, hosts=tuple(hosts))
-    events: list[ClusterChanged | ReachChanged] = [*changes.cluster_events(previous, current)]
+    events: list[ClusterEvent | ReachEvent] = [*changes.cluster_events(previous, current)]
     if reach := changes.reach_event(previous, current):
         events.append(reach)
 

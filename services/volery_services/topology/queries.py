@@ -30,11 +30,11 @@ def distance(topology: Topology, request: DistanceRequest) -> Distance:
 
 def distances(topology: Topology, request: DistancesRequest) -> Distances:
     origin = topology.host_of(request.host)
-    start = bisect.bisect(topology.hosts, request.after or "")
+    start = bisect.bisect(topology.hosts, request.cursor or "")
     page = topology.hosts[start : (stop := start + limits.PAGE_ITEMS)]
     return Distances(
         distances={host: topology.distance(origin, host) for host in page if host != origin},
-        next=page[-1] if stop < len(topology.hosts) else None,
+        cursor=page[-1] if stop < len(topology.hosts) else None,
     )
 
 

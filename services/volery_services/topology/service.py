@@ -20,7 +20,7 @@ from volery.runtime.requests import answering, listening
 from volery.topology import messages
 from volery.topology.fetch import follow_measurements
 from volery.topology.measurements import Measurements
-from volery.topology.messages import ClusterChanged, NewVersion, Page, PageRequest, Report
+from volery.topology.messages import NewVersion, Page, PageRequest, Report
 from volery.topology.snapshot import Topology
 from volery.wire import Message, Request
 from volery_services.topology import core, queries
@@ -168,9 +168,9 @@ class _Service:
             [*self._pages.items(), (self._topology.version, pages)][-_VERSIONS_KEPT:]
         )
         for event in events:
-            kind = "cluster" if isinstance(event, ClusterChanged) else "reach"
-            log.info(f"{kind} changed", **event.model_dump(exclude={"version"}))
-            await self._bus.publish(subjects.event("topology", kind), event)
+            kind = subjects.kind_of(event.subject)
+            log.info(f"{kind} changed", **event.model_dump(exclude={"at", "version"}))
+            await self._bus.publish(event.subject, event)
         for number, member in enumerate(members, start=1):
             if (plan := memory.plans[member.node]).digest != member.report.plan:
                 await self._bus.publish(subjects.to_agent(member.node, messages.PROBE_PLAN), plan)

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from volery import api, limits
 from volery.protocol import Count, Token
@@ -38,8 +39,8 @@ def checkpoint_name(rank_key: str, number: int, digest: str) -> str:
 class ForRank(Request):
     """A node names the rank that it acts for, and gets that rank's rights. A user names none."""
 
-    token: Token | None = None
-    rank: Count = 0
+    token: SkipJsonSchema[Token | None] = None
+    rank: SkipJsonSchema[Count] = 0
 
 
 class Keep(ForRank):
@@ -54,6 +55,7 @@ class Keep(ForRank):
 
 class Missing(Message):
     chunks: list[int]
+    """The places of those that the store lacks. With none, the parcel is kept."""
 
 
 class Put(ForRank):

@@ -117,6 +117,8 @@ class LinkColumns(Message):
 
 
 class PageRequest(Request):
+    """Send `{}`, and then ask for the other pages of that version. On `conflict`, start again."""
+
     version: int | None = None
     """The newest, if left out."""
     page: Annotated[int, Field(ge=0)] = 0
@@ -155,13 +157,12 @@ class DistanceRequest(Request):
 
 class DistancesRequest(Request):
     host: Name
-    after: Name | None = None
+    cursor: Name | None = None
 
 
 class Distances(Message):
     distances: dict[str, Distance]
-    next: str | None = None
-    """What to pass as `after` for the rest."""
+    cursor: str | None = None
 
 
 class ClustersRequest(Request):
@@ -187,22 +188,3 @@ class Closest(Message):
     diameter_us: float | None
     """None if the distance between two of them is unknown."""
     estimated: bool = False
-
-
-class ClusterChanged(Message):
-    """Published on `volery.event.topology.cluster`."""
-
-    version: int
-    cluster: str
-    size: int
-    joined: list[str]
-    left: list[str]
-
-
-class ReachChanged(Message):
-    """Published on `volery.event.topology.reach`: pairs of hosts that lost or regained touch."""
-
-    version: int
-    unreachable_pairs: int
-    broken: list[tuple[str, str]]
-    healed: list[tuple[str, str]]

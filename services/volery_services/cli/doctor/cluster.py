@@ -80,8 +80,8 @@ async def _gather(**by_service: Awaitable[list[Finding]]) -> list[Finding]:
 async def _checkup(bus: Bus, node: str) -> list[Finding]:
     asked_at, answer = time.time(), await _ask(bus, node, Checkup.kind, Checkup)
     found = [findings.on_clock(asked_at, answer.now, time.time())]
-    if answer.limits not in (None, "watched"):
-        found.append(ok("limits", f"the running agent limits jobs by {answer.limits}"))
+    if answer.limited_by not in (None, "watched"):
+        found.append(ok("limits", f"the running agent limits jobs by {answer.limited_by}"))
     return found
 
 

@@ -77,7 +77,7 @@ def on_nodes(nodes: Sequence[NodeStatus]) -> list[Finding]:
     if silent := [node.name for node in nodes if node.state in ("unreachable", "failed")]:
         text = f"{len(silent)} of {len(nodes)} are silent: {some(silent)}"
         found = [warning("nodes", text, "run `volery doctor` on them")]
-    if watched := [node.name for node in nodes if node.limits == "watched"]:
+    if watched := [node.name for node in nodes if node.limited_by == "watched"]:
         text = f"{len(watched)} of {len(nodes)} have no cgroups: {some(watched)}"
         found.append(warning("nodes", text, "run `volery doctor` on them"))
     return found

@@ -51,7 +51,7 @@ function load(status) {
   return all.filter(([, , total]) => total).map(([title, ...use]) => h("div", { key: title }, h("h3", title), meter(...use)));
 }
 
-function details({ host, address, labels, data, limits, isolation }) {
+function details({ host, address, labels, data, limited_by, isolation }) {
   const label = ([name, value]) =>
     h("a.chip", { key: name, href: link("nodes", "", { search: `${name}=${value}` }) }, `${name}=${value}`);
   return card(
@@ -59,7 +59,7 @@ function details({ host, address, labels, data, limits, isolation }) {
     facts(
       ["Host", [h("p", host), h("a", { href: link("topology", "", { host }) }, "Show on the map")]],
       ["Address", address],
-      ["Limits", limits],
+      ["Limited by", limited_by],
       ["Isolation", isolation],
       ["Labels", h("div.chips", Object.entries(labels).map(label))],
       ["Data sets", data.length > 0 && several(data)],

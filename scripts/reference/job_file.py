@@ -1,9 +1,4 @@
-"""Prints the JSON Schema of job files, from the models that read them and the flags' help.
-
-python scripts/job-file-schema.py > docs/job-file.schema.json
-"""
-
-import json
+"""docs/job-file.schema.json, from the models that read job files and the flags' help."""
 
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -50,7 +45,7 @@ def job() -> dict:
     return {"type": "object", "properties": fields, "additionalProperties": False}
 
 
-def file() -> dict:
+def schema() -> dict:
     fields = {"$ref": "#/$defs/job"}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -72,16 +67,3 @@ def file() -> dict:
         "additionalProperties": False,
         "$defs": {"job": job()},
     }
-
-
-def laid_out(value: object, indent: str = "") -> str:
-    """JSON with a line for each field, so that a change to one is a change of one line."""
-    if not isinstance(value, dict) or "description" in value:
-        return json.dumps(value)
-    inner = indent + "  "
-    lines = (f"{inner}{json.dumps(key)}: {laid_out(item, inner)}" for key, item in value.items())
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
-if __name__ == "__main__":
-    print(laid_out(file()))

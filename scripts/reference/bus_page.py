@@ -1,0 +1,98 @@
+"""docs/bus-reference.md, from the bus's schema."""
+
+import json
+from collections.abc import Iterator
+
+from scripts.reference.catalogue import SERVICES
+
+_INTRODUCTION = """\
+# Bus reference
+
+<!-- Made by `make reference` from the models in shared/volery. -->
+
+[The bus](bus.md) says how to connect and ask, and [bus.schema.json](bus.schema.json) has all of this
+as JSON Schema, with each field's bounds. An admin may call any verb. A field of a request may be left
+out unless it is **bold**. Replies and events have all their fields. Times are Unix seconds."""
+
+
+def page(schema: dict) -> str:
+    lines = [_INTRODUCTION]
+    for service, verbs in SERVICES.items():
+        lines += _table(
+            f"## Verbs of the {service} service", "Verb", "Who", "Request", "Reply", "Does"
+        )
+        for name, verb in verbs.items():
+            reply = _type(schema["replies"][name]) if verb.reply else "bytes"
+            request = _type(schema["requests"][name])
+            lines.append(_row(f"`{name}`", verb.who, request, reply, verb.does))
+    lines += _table("## Events", "Subject", "Message")
+    lines += [_row(f"`{subject}`", _type(event)) for subject, event in schema["events"].items()]
+    lines += ["", "## Messages"]
+    asked = set(_named_in(schema["requests"], schema["$defs"]))
+    for name, model in schema["$defs"].items():
+        if not name.endswith("-Output"):  # It has the fields of its `-Input`.
+            lines += _message(name, model, schema["$defs"], is_request=name in asked)
+    return "\n".join(lines) + "\n"
+
+
+def _message(name: str, model: dict, models: dict, *, is_request: bool) -> Iterator[str]:
+    yield from ("", f"### {name.removesuffix('-Input')}")
+    if about := model.get("description"):
+        yield from ("", " ".join(about.split()))
+    if "enum" in model:
+        yield from ("", _type(model))
+        return
+    fields = model["properties"]
+    if name == "GraphJob":  # The rest would only repeat a long table.
+        alike = models["JobSpec-Input"]["properties"]
+        fields = {field: about for field, about in fields.items() if about != alike[field]}
+        yield from ("", "It has the fields of [JobSpec](#jobspec), but for these.")
+    if not fields:
+        yield from ("", "`{}`")
+        return
+    yield from _table("", "Field", "Type", "Meaning")[2:]
+    for field, about in fields.items():
+        is_bold = is_request and field in model.get("required", ())
+        default = about.get("default")
+        usual = "" if default in (None, False, [], {}) else f", by default `{json.dumps(default)}`"
+        label = f"**`{field}`**" if is_bold else f"`{field}`"
+        yield _row(label, _type(about) + usual, about.get("description", ""))
+
+
+def _type(schema: dict) -> str:
+    if ref := schema.get("$ref"):
+        name = ref.rpartition("/")[2].partition("-")[0]
+        return f"[{name}](#{name.lower()})"
+    if "enum" in schema:
+        return ", ".join(f"`{value}`" for value in schema["enum"])
+    if "anyOf" in schema:
+        return " or ".join(dict.fromkeys(map(_type, schema["anyOf"])))
+    if "prefixItems" in schema:
+        return f"({', '.join(map(_type, schema['prefixItems']))})"
+    if "items" in schema:
+        return f"list of {_type(schema['items'])}"
+    if schema["type"] == "object":
+        values = [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]
+        keys = _type(names) if "$ref" in (names := schema.get("propertyNames", {})) else "string"
+        return f"map from {keys} to {_type(values[0])}"
+    if isinstance(kinds := schema["type"], list):
+        return " or ".join(kinds)
+    return schema.get("contentEncoding") or schema.get("format") or kinds
+
+
+def _named_in(schema: object, models: dict) -> Iterator[str]:
+    """The models that it refers to, however indirectly."""
+    if isinstance(schema, dict) and "$ref" in schema:
+        yield (name := schema["$ref"].rpartition("/")[2])
+        yield from _named_in(models[name], models)
+    elif isinstance(schema, dict | list):
+        for part in schema.values() if isinstance(schema, dict) else schema:
+            yield from _named_in(part, models)
+
+
+def _table(heading: str, *columns: str) -> list[str]:
+    return ["", heading, "", _row(*columns), _row(*["---"] * len(columns))]
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

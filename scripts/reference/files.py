@@ -1,0 +1,32 @@
+"""Each generated file, with its text."""
+
+import json
+from pathlib import Path
+
+from scripts.reference import bus_page, bus_schema, job_file, limits_page
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def contents() -> dict[str, str]:
+    bus = bus_schema.schema()
+    return {
+        "bus.schema.json": laid_out(bus) + "\n",
+        "bus-reference.md": bus_page.page(bus),
+        "job-file.schema.json": laid_out(job_file.schema()) + "\n",
+        "limits.md": limits_page.page(),
+    }
+
+
+def laid_out(value: object, indent: str = "") -> str:
+    """JSON with a line for each field, so that a change to one is a change of one line."""
+    if not (isinstance(value, dict) and value) or "$ref" in value:
+        return json.dumps(value)
+    inner, lines = indent + "  ", []
+    for key, item in value.items():
+        if key == "properties" and item:
+            fields = (f"{inner}  {json.dumps(name)}: {json.dumps(of)}" for name, of in item.items())
+            lines.append(f'{inner}"properties": {{\n' + ",\n".join(fields) + f"\n{inner}}}")
+        else:
+            lines.append(f"{inner}{json.dumps(key)}: {laid_out(item, inner)}")
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
