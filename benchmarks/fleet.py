@@ -10,6 +10,7 @@ once, and round trips are read off generated racks. All nodes share one connecti
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import secrets
 import typing
@@ -34,7 +35,7 @@ from volery.runtime import clock
 from volery.topology import messages
 from volery.wire import Message, decode
 from volery_services.agent.core import Agent
-from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Stop
+from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Renew, Stop
 from volery_services.topology.core import period_s
 
 _KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
@@ -88,6 +89,8 @@ class _Node:
         while effects := self.core.flush(now := clock.now()):
             for effect in effects:
                 self._perform(effect, now)
+            if all(isinstance(effect, protocol.Signal | Renew) for effect in effects):
+                break  # These give the core no news.
         if (due_at := self.core.next_deadline) != self._due_at:
             if self._alarm:
                 self._alarm.cancel()
@@ -158,7 +161,8 @@ class _Fleet:
                 node.plan = raw.data
             else:
                 node.core.receive(decode(_KINDS[kind], raw.data), clock.now())
-                node.step()
+                if kind != protocol.Pulse.kind:  # Which only renews leases that nothing here keeps.
+                    node.step()
 
     async def send(self) -> None:
         while True:
@@ -224,4 +228,5 @@ def _main(
                 if probes:
                     await nodes.probe()
 
+    gc.disable()  # One collection over all the nodes would silence them together.
     uvloop.run(run())

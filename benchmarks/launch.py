@@ -40,9 +40,8 @@ def main() -> None:
         rounds = [[sample_ms(cluster, name) for name in modes] for _ in range(1 + ROUNDS)][1:]
         for name, samples in zip(modes, zip(*rounds, strict=True), strict=True):
             node, spread = cluster.node(name), f"{min(samples):.2f} to {max(samples):.2f}"
-            print(
-                f"{node.limited_by}, {node.isolation}: {statistics.median(samples):.2f} ms ({spread})"
-            )
+            median = statistics.median(samples)
+            print(f"{node.limited_by}, {node.isolation}: {median:.2f} ms ({spread})")
             cluster[name].stop()
         cluster.services.clear()  # Their logs are of no interest here.
 

@@ -3,11 +3,14 @@
 python -m benchmarks.retention
 """
 
+import asyncio
 import tempfile
 import time
 from pathlib import Path
 
 from tests.support.cluster import Cluster
+from volery import subjects
+from volery.bus import Bus
 
 ROUNDS = 100
 TASKS = 5_000
@@ -16,11 +19,20 @@ MIB = 1 << 20
 
 def restart_s(cluster: Cluster) -> float:
     """From the start of a new process to its first answer."""
+
+    async def first_answer() -> None:
+        subject = subjects.api(cluster.credential.user, "whoami")
+        async with await Bus.connect(cluster.credential) as bus, asyncio.timeout(60):
+            asking: set[asyncio.Task[bytes]] = set()
+            answered: set[asyncio.Task[bytes]] = set()
+            while not answered:  # A client's own resends are over a second apart.
+                asking.add(asyncio.create_task(bus.exchange(subject, b"", 60)))
+                answered, asking = await asyncio.wait(asking, timeout=0.05)
+
     cluster["scheduler"].stop()
     began_at = time.monotonic()
     cluster["scheduler"].start()
-    cluster["scheduler"].wait_for_log("leading")
-    cluster.client.nodes()
+    asyncio.run(first_answer())
     return time.monotonic() - began_at
 
 

@@ -10,9 +10,9 @@ _INTRODUCTION = """\
 
 <!-- Made by `make reference` from the models in shared/volery. -->
 
-[The bus](bus.md) says how to connect and ask, and [bus.schema.json](bus.schema.json) has all of this
-as JSON Schema, with each field's bounds. An admin may call any verb. A field of a request may be left
-out unless it is **bold**. Replies and events have all their fields. Times are Unix seconds."""
+[The bus](bus.md) says how to connect and ask. [bus.schema.json](bus.schema.json) has all of this
+as JSON Schema, with each field's bounds. An admin may call any verb. A field of a request may be
+left out unless it is **bold**. Replies and events have all their fields. Times are Unix seconds."""
 
 
 def page(schema: dict) -> str:

@@ -12,8 +12,8 @@ _INTRODUCTION = """\
 
 <!-- Made by `make reference` from shared/volery/limits.py. -->
 
-What goes past one of these is refused before it is expanded or uploaded, with `invalid`, `too_large`
-or `rate_limited`. Admins can also set [limits for users](users.md#limits) and
+What goes past one of these is refused before it is expanded or uploaded, with `invalid`,
+`too_large` or `rate_limited`. Admins can also set [limits for users](users.md#limits) and
 [quotas for files](files.md#quotas-and-retention)."""
 
 

@@ -34,9 +34,7 @@ class Comparison:
         else:
             trials = ([list(self._alike(path, was, now)) for was in olds] for now in news)
         for outcomes in trials:
-            yield from min(
-                outcomes, key=lambda found: sum("its type" in b for b in found) * 99 + len(found)
-            )
+            yield from min(outcomes, key=_remoteness)
 
     def _alike(self, path, old, new):
         narrow, wide = (old, new) if self.is_taken else (new, old)
@@ -78,6 +76,11 @@ def _forms(schema, models):
         yield from (schema | {"type": kind} for kind in schema["type"])
     else:
         yield schema
+
+
+def _remoteness(complaints):
+    """The alternative to complain of is the one of the same type, or else the most alike."""
+    return min((-c.count(".") for c in complaints if "its type" in c), default=-99), len(complaints)
 
 
 def _is_whole(narrow, wide):

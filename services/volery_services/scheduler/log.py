@@ -30,8 +30,9 @@ _PART_BYTES = 512 * limits.KIB
 _READ_AHEAD = 32
 _RETRY_S = 0.1
 _STALE_ANSWERS = 250  # A server may take 20 s to learn that it no longer leads.
-_COST_OF_A_MESSAGE = 500  # In bytes: fetching one takes about as long as replaying that many.
-_SNAPSHOT_INFLATION = 8
+# In bytes of batches that would take as long to replay.
+_COST_OF_A_MESSAGE = 500
+_COST_OF_AN_OBJECT = 1_000
 _REMEDY = "see `volery restore --help`"
 
 
@@ -73,7 +74,7 @@ class Log:
         self.state = State()
         self._sequence = 0
         self._parts: list[bytes] = []
-        self._backlog = self._snapshot_cost = 0
+        self._backlog = self._snapshot_bytes = 0
 
     async def catch_up(self) -> None:
         """Fold what has been appended. Raises `unavailable` or `damaged`."""
@@ -106,7 +107,9 @@ class Log:
     @property
     def wants_snapshot(self) -> bool:
         """Once replaying the batches costs more than loading a snapshot, so cost stays linear."""
-        return self._backlog > max(self._least_backlog, self._snapshot_cost)
+        objects = len(self.state.jobs) + len(self.state.nodes)
+        cost = self._snapshot_bytes + _COST_OF_AN_OBJECT * objects
+        return self._backlog > max(self._least_backlog, cost)
 
     async def compact(self) -> None:
         """Append a snapshot and purge what precedes it. The state must not change meanwhile."""
@@ -198,7 +201,7 @@ class Log:
 
     def _account_for(self, kind: Kind, payload: bytes) -> None:
         if kind == "snapshot":
-            self._backlog, self._snapshot_cost = 0, len(payload) * _SNAPSHOT_INFLATION
+            self._backlog, self._snapshot_bytes = 0, len(payload)
         else:
             self._backlog += len(payload) + _COST_OF_A_MESSAGE
 
