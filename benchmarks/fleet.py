@@ -2,7 +2,8 @@
 
 Each node is the real agent's core, so it joins, beats and reports as an agent does. Only its ranks
 and probes are pretended: `sleep S` takes S seconds, `false` fails, any other command succeeds at
-once, and round trips are read off generated racks. All nodes share one connection.
+once, and round trips are read off generated racks. All nodes share one connection and one core.
+So heartbeats and their answers pass the other work, which on real nodes they would not wait for.
 
     with fleet(cluster, nodes=5_000):
         cluster.client.submit(["sleep", "60"], array="1-1000000")
@@ -10,7 +11,9 @@ once, and round trips are read off generated racks. All nodes share one connecti
 
 import asyncio
 import contextlib
+import functools
 import gc
+import itertools
 import multiprocessing
 import secrets
 import typing
@@ -38,6 +41,7 @@ from volery_services.agent.core import Agent
 from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Renew, Stop
 from volery_services.topology.core import period_s
 
+_MESSAGES_PER_BREATH = 20
 _KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
 _NO_PLAN = to_json({"digest": "", "targets": []})
 _JOINING_AT_ONCE = 100
@@ -142,6 +146,7 @@ class _Fleet:
         self._bus = bus
         self._is_silenced = is_silenced
         self._outbox = asyncio.Queue[tuple[int, str, Message | bytes]]()
+        self._inbox = asyncio.Queue[tuple[_Node, str, bytes]]()
         self._matrix, rack_of = racks(len(is_silenced))
         self._nodes: dict[str, _Node] = {}
         # Names and addresses run on from rack to rack, as they mostly do.
@@ -159,10 +164,18 @@ class _Fleet:
         if node := self._nodes.get(subjects.node_of(raw.subject)):
             if (kind := subjects.kind_of(raw.subject)) == messages.PROBE_PLAN:
                 node.plan = raw.data
+            elif kind == protocol.Pulse.kind:  # It needs no step, as nothing here keeps a lease.
+                node.core.receive(decode(protocol.Pulse, raw.data), clock.now())
             else:
-                node.core.receive(decode(_KINDS[kind], raw.data), clock.now())
-                if kind != protocol.Pulse.kind:  # Which only renews leases that nothing here keeps.
-                    node.step()
+                self._inbox.put_nowait((node, kind, raw.data))
+
+    async def work(self) -> None:
+        for count in itertools.count():
+            node, kind, data = await self._inbox.get()
+            node.core.receive(_decoded(kind, data), clock.now())
+            node.step()
+            if count % _MESSAGES_PER_BREATH == 0:
+                await asyncio.sleep(0)
 
     async def send(self) -> None:
         while True:
@@ -206,6 +219,12 @@ class _Fleet:
         )
 
 
+@functools.lru_cache(maxsize=16)
+def _decoded(kind: str, data: bytes) -> protocol.ToAgent:
+    """All the nodes of a job get the same brief."""
+    return decode(_KINDS[kind], data)
+
+
 async def _until_fewer(joining: list[_Node], than: int) -> list[_Node]:
     while len(joining := [node for node in joining if not node.core.session.epoch]) >= than:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
@@ -223,6 +242,7 @@ def _main(
                 asyncio.TaskGroup() as tasks,
             ):
                 tasks.create_task(nodes.send())
+                tasks.create_task(nodes.work())
                 await nodes.join()
                 joined.set()
                 if probes:

@@ -25,6 +25,7 @@ from volery.wire import decode
 
 SERVICES = ("scheduler", "detector", "store", "topology")
 PATIENCE_S = 600
+FAILOVER_S = 20
 
 
 async def node_events(cluster: Cluster, seconds: float) -> Counter[str]:
@@ -48,6 +49,13 @@ def hold(cluster: Cluster, agents: Handle, minutes: float) -> None:
     for name, process in processes.items():
         memory = process.memory_info().rss / limits.MIB
         print(f"  {name}: {process.cpu_percent():.0f}% of a core, {memory:.0f} MiB")
+
+
+def fail_over(cluster: Cluster, service: str) -> None:
+    cluster[service].kill()
+    cluster[service].start()
+    events = asyncio.run(node_events(cluster, FAILOVER_S))
+    print(f"  in {FAILOVER_S} s after a kill -9 of the {service}: {dict(events) or 'no change'}")
 
 
 def silence(cluster: Cluster, agents: Handle, count: int) -> None:
@@ -81,6 +89,8 @@ def measure(nodes: int, minutes: float) -> None:
             eventually(lambda: client.status(long).tasks.get("running") == held, PATIENCE_S, 1)
             client.submit(["sleep", "10"], array="1-1000000", max_running=nodes // 10)
             hold(cluster, agents, minutes)
+            for service in ("detector", "scheduler"):
+                fail_over(cluster, service)
             silence(cluster, agents, nodes // 10)
         cluster.services.clear()  # Their logs are of no interest here.
 

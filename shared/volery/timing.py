@@ -8,6 +8,12 @@ from volery.wire import Message
 
 _GRACE_PER_AGE = 0.1
 _LEASE_PER_GRACE = 0.8  # The rest is the margin for clock drift and for pausing a process tree.
+_MOST_HEARTBEATS_BETWEEN_RESENDS = 4
+
+
+def backed_off(heartbeats: float) -> float:
+    """The next pause between resends, which at a fixed pace keep a slow peer from catching up."""
+    return min(2 * heartbeats, _MOST_HEARTBEATS_BETWEEN_RESENDS)
 
 
 class Grace(NamedTuple):

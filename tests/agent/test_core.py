@@ -136,11 +136,27 @@ def test_an_end_is_resent_until_it_is_heard():
     node = Node()
     node.welcome(0, rank("x"))
     node.core.on_ended("x.0", EXITED, 0)
-    reports = [only(Report, node.core.flush(now))[0] for now in (0, 1, 2)]
+    reports = [only(Report, node.core.flush(now))[0] for now in (0, 1, 3)]
     assert [report.ranks[0].end for report in reports] == [EXITED] * 3
 
     node.want(2, 10, 10, heard=reports[0].number)
     assert not any(report.ranks for report in only(Report, node.core.flush(3)))
+
+
+def test_resends_slow_down_until_the_scheduler_is_heard_from():
+    def seconds_with_a_report(start, stop):
+        times = (tenth / 10 for tenth in range(10 * start, 10 * stop))
+        return [now for now in times if only(Report, node.core.flush(now))]
+
+    node = Node()
+    node.welcome(0, rank("x"), rank("y"))
+    node.core.on_ended("x.0", EXITED, 0)
+    node.want(0, 10, 10, heard=1)
+    assert seconds_with_a_report(0, 12) == [0.5, 1.5, 3.5, 7.5, 11.5]
+
+    node.want(12, 10, 10, heard=7)
+    node.core.on_ended("y.0", EXITED, 12)
+    assert seconds_with_a_report(12, 14) == [12, 12.5, 13.5]
 
 
 def test_a_restarted_agent_keeps_what_it_adopted_and_reports_what_it_lost():

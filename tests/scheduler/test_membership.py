@@ -1,7 +1,7 @@
 import pytest
 
 from volery import VoleryError
-from volery.protocol import Refusal, Rejoin, Verdicts, Wanted, Welcome
+from volery.protocol import Refusal, Rejoin, Report, Verdicts, Wanted, Welcome
 from volery_services.scheduler import snapshot
 from volery_services.scheduler.core import Sighting
 
@@ -146,6 +146,25 @@ def test_a_set_that_is_not_acknowledged_is_sent_again_whole(cluster_of):
     bench.sent.clear()
     bench.wait(10)
     assert bench.sent == []
+
+
+def test_resends_slow_down_and_a_late_answer_to_the_first_copy_ends_them(cluster_of):
+    def seconds_with_a_resend(count):
+        for second in range(1, count + 1):
+            bench.sent.clear()
+            bench.submit(gpus=1)  # The log moves on, though not for this node.
+            bench.wait(1)
+            yield from [second] * bool(bench.sent)
+
+    bench = cluster_of("a")
+    bench.report("a")
+    bench.submit()
+    first = bench.sent[-1][1]
+    assert list(seconds_with_a_resend(12)) == [1, 3, 7, 11]
+
+    late = Report(epoch=first.epoch, number=10**6, version=first.version, ranks=[])
+    bench.scheduler.on_report("a", late)
+    assert list(seconds_with_a_resend(12)) == []
 
 
 @pytest.mark.parametrize("is_backup", [True, False])

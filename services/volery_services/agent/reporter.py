@@ -4,6 +4,7 @@ import itertools
 import math
 
 from volery.protocol import Condition, RankReport, Report
+from volery.timing import backed_off
 
 _RANKS_PER_REPORT = 500
 _RESEND_HEARTBEATS = 0.5
@@ -12,7 +13,8 @@ _RESEND_HEARTBEATS = 0.5
 class Reporter:
     def __init__(self) -> None:
         self.due_at = math.inf
-        self._number = 0
+        self._number = self._heard = 0
+        self._pause_heartbeats = _RESEND_HEARTBEATS
         self._needs_all = False
         # Each piece of news is kept with the number of the first report that carried it.
         self._ranks: dict[str, tuple[RankReport, float]] = {}
@@ -41,6 +43,8 @@ class Reporter:
         self._ranks.pop(key, None)
 
     def on_heard(self, number: int) -> None:
+        if number > self._heard:
+            self._heard, self._pause_heartbeats = number, _RESEND_HEARTBEATS
         self._ranks = {key: told for key, told in self._ranks.items() if told[1] > number}
         if self._condition and self._condition[1] <= number:
             self._condition = None
@@ -53,7 +57,10 @@ class Reporter:
         if self._condition:
             self._condition = (self._condition[0], min(self._condition[1], self._number))
         needs_all, self._needs_all = self._needs_all, False
-        self.due_at = now + _RESEND_HEARTBEATS * heartbeat_s if self.has_news else math.inf
+        self.due_at = math.inf
+        if self.has_news:
+            self.due_at = now + self._pause_heartbeats * heartbeat_s
+            self._pause_heartbeats = backed_off(self._pause_heartbeats)
         return Report(
             epoch=epoch,
             number=self._number,

@@ -19,6 +19,7 @@ from volery.protocol import (
     Welcome,
 )
 from volery.runtime.permits import Permits
+from volery.timing import backed_off
 from volery_services.scheduler.checkpoints import ref_for
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
@@ -39,6 +40,14 @@ class _Channel:
     """The welcome to this epoch, until the agent shows that it has it."""
 
 
+@dataclass(slots=True)
+class _Unacknowledged:
+    version: int
+    """Of the latest change. A resend adds nothing, so a late answer to the first copy will do."""
+    sent_at: float
+    pause_heartbeats: float = _RESEND_HEARTBEATS
+
+
 class Dispatch:
     def __init__(self, state: State, permits: Permits | None) -> None:
         self._state = state
@@ -47,7 +56,7 @@ class Dispatch:
         self._joins: dict[str, Join] = {}
         self._owed_all = dict.fromkeys(state.nodes)
         self._owed_receipt: dict[str, None] = {}
-        self._unacknowledged: dict[str, float] = {}
+        self._unacknowledged: dict[str, _Unacknowledged] = {}
         self._briefs: dict[int, Brief] = {}
         self._queued: list[tuple[str, ToAgent]] = []
 
@@ -77,8 +86,8 @@ class Dispatch:
         if report.number <= channel.heard:
             return False
         channel.heard, channel.welcome = report.number, None
-        if report.version >= channel.version:
-            self._unacknowledged.pop(name, None)
+        if (owed := self._unacknowledged.get(name)) and report.version >= owed.version:
+            del self._unacknowledged[name]
         if report.needs_all:
             self._owed_all[name] = None
         if report.ranks or report.condition:
@@ -86,11 +95,12 @@ class Dispatch:
         return True
 
     def resend_overdue(self, now: float) -> None:
-        for name, sent_at in list(self._unacknowledged.items()):
+        for name, owed in list(self._unacknowledged.items()):
             node = self._state.nodes.get(name)
             if node is None or node.liveness is Liveness.FAILED:
                 del self._unacknowledged[name]
-            elif now - sent_at >= _RESEND_HEARTBEATS * node.timing.heartbeat_s:
+            elif now - owed.sent_at >= owed.pause_heartbeats * node.timing.heartbeat_s:
+                owed.sent_at, owed.pause_heartbeats = now, backed_off(owed.pause_heartbeats)
                 self._owed_all[name] = None
 
     def forget(self, name: str) -> None:
@@ -118,7 +128,8 @@ class Dispatch:
         base = None if whole else channel.version
         if whole or changed:
             channel.version = self._state.head.position
-            self._unacknowledged[node.name] = now
+            if changed or node.name not in self._unacknowledged:
+                self._unacknowledged[node.name] = _Unacknowledged(channel.version, now)
         keys = placed if whole else changed
         wanted = Wanted(
             epoch=node.epoch,
