@@ -1,4 +1,4 @@
-"""Every verb and event of the bus. `tests/wiring/test_every_verb.py` holds a cluster to it."""
+"""Every verb and event of the bus. Tests hold a running cluster to it."""
 
 from typing import NamedTuple
 

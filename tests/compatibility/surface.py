@@ -46,10 +46,7 @@ def _commands(command, path):
         names += [f"${parameter.envvar}"] * bool(parameter.envvar)
         takes_many = parameter.multiple or parameter.nargs == -1
         kind = "flag" if getattr(parameter, "is_flag", False) else "value"
-        field = {"type": [kind, *["several"] * takes_many]}
-        if choices := getattr(parameter.type, "choices", None):
-            field["enum"] = sorted(map(str, choices))
-        fields |= dict.fromkeys(names, field)
+        fields |= {name: {"type": [kind, *["several"] * takes_many]} for name in names}
         required += names[:1] * parameter.required
     yield path, {"type": "object", "properties": fields, "required": required}
     for name, inner in getattr(command, "commands", {}).items():

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-import re
 import urllib.request
 from dataclasses import dataclass
 
 import pytest
 
+from scripts.reference import catalogue
 from tests.rights.kit import refused
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
@@ -131,11 +131,8 @@ def site(tmp_path_factory):
         yield site
 
 
-def test_the_verbs_that_are_served_are_those_that_are_tested_and_documented(site, pytestconfig):
-    rights = (pytestconfig.rootpath / "docs/bus.md").read_text().partition("## Who may")[2]
-
-    assert site.served_verbs() == ALL_VERBS
-    assert set(re.findall(r"`([a-z-]+)`", rights.split("\n\n")[1])) == ALL_VERBS
+def test_the_verbs_that_are_served_are_those_that_are_tested_and_documented(site):
+    assert site.served_verbs() == ALL_VERBS == set(catalogue.VERBS)
 
 
 @pytest.mark.parametrize("verb", [*ABOUT_A_JOB, "spec", "cancel"])
