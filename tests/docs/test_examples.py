@@ -1,4 +1,4 @@
-"""What the manual tells a newcomer to type is typed, into a shell, on a cluster from `volery up`."""
+"""What the manual tells a newcomer to type is typed into a shell, beside `volery up`."""
 
 import doctest
 import os
@@ -17,23 +17,25 @@ def shell(cluster):
     """Runs a command in `cluster.folder`, and gives what it printed."""
 
     def run(command):
-        env = cluster.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         done = subprocess.run(
-            ["sh", "-ec", command], env=env, cwd=cluster.folder, capture_output=True, text=True
+            ["sh", "-ec", command],
+            env=cluster.env,
+            cwd=cluster.folder,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, (command, done.stderr)
         return done.stdout
 
+    cluster.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     up = cluster.start("up", "up", "--nodes", 3)
     up.wait_for_log("the cluster is up; try `volery run -- hostname`")
     return run
 
 
 def test_getting_started(cluster, shell):
-    _, _, page = (
-        (ROOT / "docs/getting-started.md").read_text().partition("volery up --nodes 3\n```")
-    )
-    steps = blocks(page)
+    _install, up, *steps = blocks((ROOT / "docs/getting-started.md").read_text())
+    assert up == ("sh", "volery up --nodes 3\n")
 
     for language, content in steps:
         if language != "console":
