@@ -33,13 +33,6 @@ def first_outward() -> Interface | None:
     return next(outward, None)
 
 
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
-
-
 def _working() -> Iterator[Interface]:
     links, addresses = psutil.net_if_stats(), psutil.net_if_addrs()
     for family in (socket.AF_INET, socket.AF_INET6):

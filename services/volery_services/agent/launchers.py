@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from volery.home import is_loopback
 from volery.protocol import Assignment, Gang, Peer, RankReady
 from volery.spec import JobSpec
 from volery.wire import encode
-from volery_services.agent import interfaces, layout, mpi
+from volery_services.agent import layout, mpi
 from volery_services.agent.effects import Launch
 from volery_services.agent.interfaces import Interface
 from volery_services.agent.settings import AgentSettings
@@ -92,9 +93,9 @@ def host_file(gang: Gang, spec: JobSpec) -> str:
 
 def unreachable_peer(gang: Gang) -> str | None:
     """Why the gang could never meet, if that shows in its addresses. All ranks find the same."""
-    if outward := {peer.host for peer in gang.peers if not interfaces.is_loopback(peer.address)}:
+    if outward := {peer.host for peer in gang.peers if not is_loopback(peer.address)}:
         for peer in gang.peers:
-            if interfaces.is_loopback(peer.address) and outward != {peer.host}:
+            if is_loopback(peer.address) and outward != {peer.host}:
                 remedy = "start its agent with --address"
                 return f"other hosts cannot reach node {peer.node} at {peer.address}; {remedy}"
     return None

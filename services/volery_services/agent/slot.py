@@ -18,15 +18,6 @@ Order = dict[str, Any]
 Status = dict[str, Any]
 
 _NEVER_BEGAN = {"pid": 0, "end": {"cause": "returned", "detail": "its agent died in launching it"}}
-_UNCONFINED: Order = {
-    "ids": None,
-    "walls": None,
-    "limits": (0, 0, 0),
-    "cgroup": {"folders": {}},
-    "keeper": 0,
-    "followers": [],
-}
-"""For what the order of an older release does not say."""
 
 
 class Slot:
@@ -115,7 +106,7 @@ class Slot:
     def read_order(self) -> None:
         self._is_inherited = True
         with contextlib.suppress(OSError, EOFError, ValueError):
-            self.order = _UNCONFINED | marshal.loads((self.folder / files.ORDER).read_bytes())
+            self.order = marshal.loads((self.folder / files.ORDER).read_bytes())
 
     def run(self, order: Order, lease_until: float) -> None:
         order = {"followers": []} | order | {"cgroup": self.cgroup, "keeper": self.keeper}

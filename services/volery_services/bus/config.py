@@ -13,7 +13,7 @@ from volery.home import AGENT_CREDENTIAL, Credential, credential_file, write_pri
 from volery_services.bus import certificates, store_key
 from volery_services.bus.accounts import accounts
 from volery_services.bus.founders import Founders
-from volery_services.bus.plan import ISSUED_FILE, PLAN_FILE, Plan, endpoint
+from volery_services.bus.plan import ISSUED_FILE, PLAN_FILE, Plan
 from volery_services.bus.register import Register
 
 
@@ -67,8 +67,8 @@ class ServerFiles:
     def write_config(self, hashes: Mapping[str, str]) -> bool:
         config: dict[str, object] = {
             "server_name": f"volery-{self._number}",
-            "host": self.listener[0],
-            "port": self.listener[1],
+            "host": self.listener.host,
+            "port": self.listener.port,
             "ping_interval": "2s",
             "ping_max": 2,
             "jetstream": self._jetstream(),
@@ -115,16 +115,16 @@ class ServerFiles:
         login = f"{services.user}:{quote(services.password, safe='')}"
         cluster: dict[str, object] = {
             "name": "volery",
-            "host": self.listener[0],
-            "port": own[1],
+            "host": self.listener.host,
+            "port": own.port,
             "no_advertise": True,
             "authorization": {"user": services.user, "password": services.password},
-            "routes": [f"nats-route://{login}@{endpoint(*other)}" for other in others],
+            "routes": [f"nats-route://{login}@{other}" for other in others],
         }
         if plan.uses_tls:
             has_own_ca = plan.ca or not plan.cert
             cluster["tls"] = self._tls() | ({"ca_file": str(self._ca)} if has_own_ca else {})
-            cluster["advertise"] = endpoint(*own)
+            cluster["advertise"] = str(own)
         return cluster
 
 

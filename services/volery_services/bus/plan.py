@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from volery.errors import VoleryError
 from volery.home import is_loopback, write_private
+from volery.runtime.listening import Address
 from volery.wire import Message
 
 DEFAULT_PORT = 4747
@@ -41,11 +42,7 @@ def _host_and_port(text: str) -> str:
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
         raise ValueError("expected ADDRESS:PORT")
-    return endpoint(_host(host), int(port))
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return str(Address(_host(host), int(port)))
 
 
 Host = Annotated[str, AfterValidator(_one_host)]
@@ -80,16 +77,16 @@ class Plan(Message):
         return self
 
     @property
-    def addresses(self) -> list[tuple[str, int]]:
+    def addresses(self) -> list[Address]:
         """Where clients reach each server."""
         if len(self.advertise) == self.servers:
-            return [(host, self.port) for host in self.advertise]
-        return [(self.advertise[0], self.port + n) for n in range(self.servers)]
+            return [Address(host, self.port) for host in self.advertise]
+        return [Address(self.advertise[0], self.port + n) for n in range(self.servers)]
 
     @property
-    def routes(self) -> list[tuple[str, int]]:
+    def routes(self) -> list[Address]:
         """Where the servers reach each other."""
-        return [(host, port + self.servers) for host, port in self.addresses]
+        return [Address(host, port + self.servers) for host, port in self.addresses]
 
     @property
     def leaves_loopback(self) -> bool:
@@ -102,7 +99,7 @@ class Plan(Message):
     @property
     def url(self) -> str:
         scheme = "tls" if self.uses_tls else "nats"
-        return ",".join(f"{scheme}://{endpoint(*address)}" for address in self.addresses)
+        return ",".join(f"{scheme}://{address}" for address in self.addresses)
 
     @property
     def names(self) -> set[str]:
@@ -113,12 +110,12 @@ class Plan(Message):
     def takes_a_restart_from(self, running: Self) -> bool:
         return any(getattr(self, name) != getattr(running, name) for name in _FIXED_AT_START)
 
-    def listener(self, number: int) -> tuple[str, int]:
+    def listener(self, number: int) -> Address:
         """What the `number`th server, counted from 1, binds."""
         if not 1 <= number <= self.servers:
             raise VoleryError("invalid", f"--server: this cluster has {self.servers} bus server(s)")
         host, port = self.addresses[number - 1]
-        return self.listen or (host if is_loopback(host) else "0.0.0.0"), port
+        return Address(self.listen or (host if is_loopback(host) else "0.0.0.0"), port)
 
     @classmethod
     def read(cls, home: Path) -> Self:

@@ -19,7 +19,7 @@ from volery.runtime.processes import die_with_parent
 from volery_services.bus import store_key
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.follower import Follower
-from volery_services.bus.plan import Plan, endpoint
+from volery_services.bus.plan import Plan
 from volery_services.bus.setup import initialise, locked, revise
 
 log = structlog.get_logger()
@@ -77,7 +77,7 @@ class Server:
         key = store_key.fitting(files.store, files.plan.store_key)
         self._env = {**os.environ, **({store_key.VARIABLE: f'"{key}"'} if key else {})}
         self._folder = files.store
-        self._address = endpoint(*files.listener)
+        self._address = str(files.listener)
         self._follower = Follower(home, files, self._reload)
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = asyncio.Event()
