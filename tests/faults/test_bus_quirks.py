@@ -1,6 +1,7 @@
 """Rare behaviour of nats-server and nats-py that the chaos benchmark met, staged on purpose."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
@@ -67,3 +68,15 @@ async def test_a_cancel_that_comes_together_with_jetstreams_answer_is_not_lost(s
             was_in_time = reading.cancel()
             await asyncio.wait([reading])
             assert reading.cancelled() == was_in_time
+
+
+async def test_a_stream_can_be_read_while_another_client_creates_it(cluster, bus):
+    async with await Bus.connect(bus.credential) as other:
+        for role in map(str, range(30)):
+            creating = asyncio.create_task(leadership.register_of(other, role).open())
+            register = leadership.register_of(bus, role)
+            while not creating.done() and bus.is_connected:
+                with contextlib.suppress(VoleryError):
+                    await register.last(leadership.subject_of(role))
+            creating.cancel()
+            assert await register.last(leadership.subject_of(role)) is None

@@ -25,19 +25,18 @@ def noise(size, seed):
 def test_each_task_has_its_own_copy_of_what_its_node_fetched_once(shared, here):
     data = noise(1_100_000, "copies")
     lay_out(here, {"in/data": data, "in/log": "sent\n", "in/a.tmp": "", ".voleryignore": "*.tmp"})
-    cache = shared.home / "nodes/a/cache"
-    before = set(cache.glob("*/"))
+    before = set(shared.home.glob("nodes/*/cache/*/"))
     script = f"echo {{}} >> in/log; mv in/* {RESULTS}"
 
-    job = complete(shared.client, shell(shared.client, script, send="in", array="0-9", near="a"))
+    job = complete(shared.client, shell(shared.client, script, send="in", array="0-9"))
     fetched = shared.client.fetch(job, "out")
 
     assert (fetched.tasks, fetched.files) == (10, 20)
     for task in range(10):
         assert tree(here / f"out/{task}") == {"data": data, "log": b"sent\n%d\n" % task}
-    assert [tree(new) for new in set(cache.glob("*/")) - before] == [
-        {"in/data": data, "in/log": b"sent\n"}
-    ]
+    nodes = {attempt.nodes[0] for attempt in shared.client.status(job).attempts}
+    cached = [tree(new) for new in set(shared.home.glob("nodes/*/cache/*/")) - before]
+    assert cached == [{"in/data": data, "in/log": b"sent\n"}] * len(nodes)
 
 
 def test_only_what_has_changed_is_sent_again(shared, here):

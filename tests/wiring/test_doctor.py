@@ -22,6 +22,7 @@ def team(tmp_path_factory):
         cluster.start_nodes("a", "b")
         cluster.add_node("new")
         eventually(lambda: len(cluster.client.topology().clusters()) == 1)
+        eventually(lambda: "have a leader" in doctor(cluster)[1]["services"])
         with claim:
             yield cluster
 
@@ -177,7 +178,7 @@ def test_a_certificate_is_warned_of_a_month_ahead():
 
 
 def test_blocked_probes_come_before_the_paths_that_they_break():
-    pairs = [("a", host) for host in "bcdefgh"]
+    pairs = [("a", host) for host in "bcdefghij"]
 
     assert findings.on_probes(0, ["a"], pairs).text == "none gets through to a"
-    assert findings.on_probes(3, [], pairs).text.endswith("a and e, a and f, ...")
+    assert findings.on_probes(3, [], pairs).text.endswith("a and h, a and i and 1 more")

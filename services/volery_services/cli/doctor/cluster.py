@@ -18,6 +18,7 @@ from volery.units import format_seconds
 from volery.wire import M
 from volery_services.cli.doctor import findings
 from volery_services.cli.doctor.findings import Finding, ok, problem, warning
+from volery_services.cli.serving import CONTROL_PLANE
 
 PATIENCE_S = 5.0
 """Long enough for a standby to take over."""
@@ -89,7 +90,7 @@ async def _leaders(client: AsyncClient) -> list[Finding]:
     overview = await connection_of(client).ask("overview", AskOverview(span_s=0), Overview)
     if absent := [service for service, leader in overview.leaders.items() if not leader]:
         return [_absent(service) for service in absent]
-    if not overview.leaders:
+    if not overview.leaders.keys() >= set(CONTROL_PLANE):
         return [warning("services", "the dashboard has only just started", "ask again")]
     return [ok("services", f"these have a leader: {', '.join(overview.leaders)}")]
 
