@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.waiting import eventually
 from volery import VoleryError
-from volery_services.agent.gpus import Card, offered
+from volery_services.agent.gpus import offered
+from volery_services.agent.nvml import Card
 
 CARDS = [
     Card("GPU-aa00", ["GPU-aa00"]),

@@ -1,0 +1,53 @@
+"""Asks NVIDIA's driver for this machine's cards."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pynvml
+import structlog
+
+log = structlog.get_logger()
+
+
+class Card(NamedTuple):
+    uuid: str
+    devices: list[str]
+    """What programs can run on: the card itself, or under MIG its instances."""
+
+
+def discover() -> list[Card] | None:
+    """None on a machine whose driver does not answer."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        log.warning("cannot look for GPUs", cause=str(error))
+        return None
+    try:
+        return [_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _card(index: int) -> Card:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        return Card(uuid, list(_instances(handle)) if _is_divided(handle) else [uuid])
+    except pynvml.NVMLError as error:
+        log.warning("left out a GPU", index=index, cause=str(error))
+        return Card("", [])
+
+
+def _is_divided(handle: Any) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
+        return False
+
+
+def _instances(handle: Any) -> Iterator[str]:
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound):
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+            yield pynvml.nvmlDeviceGetUUID(instance)
