@@ -2,7 +2,8 @@
 
 python -m benchmarks.scale [--nodes 500 5000] [--minutes 5]
 
-Nine nodes in ten hold a long task, and tasks of ten seconds turn over beside them.
+Nine nodes in ten hold a long task, and tasks of ten seconds turn over beside them. The long
+ones have a grace of 5 s, since the default one grows with a task's age and would hide all else.
 """
 
 import argparse
@@ -85,7 +86,7 @@ def measure(nodes: int, minutes: float) -> None:
         client, began_at, held = cluster.client, time.monotonic(), nodes - nodes // 10
         with fleet(cluster, nodes) as agents:
             print(f"{nodes:,} nodes joined in {time.monotonic() - began_at:.0f} s", flush=True)
-            long = client.submit(["sleep", "86400"], array=f"1-{held}", memory="32G")
+            long = client.submit(["sleep", "86400"], array=f"1-{held}", memory="32G", grace=5)
             eventually(lambda: client.status(long).tasks.get("running") == held, PATIENCE_S, 1)
             client.submit(["sleep", "10"], array="1-1000000", max_running=nodes // 10)
             hold(cluster, agents, minutes)
