@@ -37,6 +37,7 @@ from volery import JobSpec, VoleryError, api, subjects
 from volery.bus import Bus
 from volery.home import SERVICE_CREDENTIAL, Credential
 from volery.protocol import Heartbeat, OutputChunk, Pulse
+from volery.runtime.permits import Permits
 from volery.runtime.processes import become_subreaper
 from volery.runtime.streams import Stream
 from volery.topology.messages import Page, PageRequest
@@ -53,6 +54,7 @@ _PROBE_EVERY_S = 0.05
 _ANSWER_S = 0.5
 _STEADY_PROBES = 20
 _MOST_PROBES = 1000
+_NEW_EPOCH = 1 << 30  # The detector answers a node that it has not yet been told of.
 _STREAMS = {
     "VOLERY_LOG": "volery.log",
     "VOLERY_LEADER_SCHEDULER": "volery.leader.scheduler",
@@ -62,7 +64,7 @@ _STREAMS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--trials", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("parts", nargs="*", default=list(_PARTS))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(_PARTS):
@@ -239,7 +241,7 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
 
     async def beat() -> None:
         pulses[sent_at := time.monotonic()] = asyncio.Event()
-        heartbeat = Heartbeat(epoch=1, sent_at=sent_at)
+        heartbeat = Heartbeat(epoch=_NEW_EPOCH, sent_at=sent_at)
         await bus.publish(subjects.from_node("probe", heartbeat.kind), heartbeat)
         await pulses[sent_at].wait()
 
@@ -249,7 +251,8 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
 
     ask = partial(bus.request, timeout_s=_ANSWER_S)
     unplaceable = JobSpec(command=["true"], require={"no": "node"})
-    chunk = OutputChunk(token="0" * 16, rank=0, stream="stdout", offset=0, data=b"x")
+    permit = Permits(bus.credential.password).issue("probe", token := "0" * 16, 0)
+    chunk = OutputChunk(token=token, rank=0, permit=permit, stream="stdout", offset=0, data=b"x")
     async with bus.subscribed(subjects.to_agent("probe", Pulse.kind), on_pulse):
         yield {
             "JetStream": read_streams,
