@@ -47,3 +47,13 @@ def shared(tmp_path_factory):
         cluster.start_control_plane()
         cluster.start_nodes("a", "b", cpus=4)
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _with_both_shared_nodes(request):
+    """Earlier tests' tasks that fail once on purpose can get a node quarantined."""
+    if "shared" in request.fixturenames:
+        client = request.getfixturevalue("shared").client
+        for node in client.nodes():
+            if node.is_held:
+                client.resume(node.name)

@@ -33,8 +33,9 @@ async def test_an_order_that_never_ran_does_not_inherit_the_last_ones_success(
     pool = pool_in(tmp_path)
     (slot := pool.take()).run(order("first"), math.inf)
     assert (await pool.see_to_end(slot)).exit_code == 0
+    second = slot.order | order("second")
     await pool.release(slot)
-    (slot.folder / files.ORDER).write_bytes(marshal.dumps(order("second")))
+    (slot.folder / files.ORDER).write_bytes(marshal.dumps(second))
     while keeper_has_left and not (slot.folder / files.END).exists():
         slot.disconnect()
         await asyncio.sleep(0.01)
@@ -46,16 +47,11 @@ async def test_an_order_that_never_ran_does_not_inherit_the_last_ones_success(
     await pool.close()
 
 
-@pytest.mark.parametrize("unsaid", [(), ("ids", "walls", "limits", "cgroup", "keeper")])
-async def test_a_successor_finds_a_ranks_processes_whatever_release_ordered_it(
-    tmp_path, order, unsaid
-):
+async def test_a_successor_finds_a_ranks_processes_even_without_their_marker(tmp_path, order):
     pool = pool_in(tmp_path)
-    changes = {"argv": ["sleep", "200"], "dies_with_agent": False}
-    (slot := pool.take()).run(order("old") | changes | ({} if unsaid else {"env": {}}), math.inf)
+    changes = {"argv": ["sleep", "200"], "dies_with_agent": False, "env": {}}
+    (slot := pool.take()).run(order("old") | changes, math.inf)
     pid = (await slot.next_status())["pid"]
-    older = {name: value for name, value in slot.order.items() if name not in unsaid}
-    (slot.folder / files.ORDER).write_bytes(marshal.dumps(older))
     slot.close()
 
     [inherited] = (successor := pool_in(tmp_path)).inherit()

@@ -1,5 +1,6 @@
 """Whatever is sent to a verb, the answer is its documented reply or a documented refusal."""
 
+import contextlib
 import copy
 import json
 import random
@@ -25,6 +26,7 @@ ODD = [
     *([], [1], [1, 1], ["a"], [None], [[]], ["a", "\0"], {}, {"a": "b"}, {"a": 1}, {"": None}),
 ]
 MIXTURES = 30
+RESENDS = 3
 CHUNK = b"too long to travel inside a request" * 200
 
 
@@ -102,10 +104,18 @@ def conforms(value, part, verb=None):
     return Draft202012Validator(schema | {"$defs": SCHEMA["$defs"]}).is_valid(value)
 
 
+async def answer_to(bus, subject, payload):
+    """A server can lose a request as it reloads, which it does for each new user."""
+    for _ in range(RESENDS):
+        with contextlib.suppress(VoleryError):
+            return await bus.exchange(subject, payload, 4)
+    return await bus.exchange(subject, payload, 60)
+
+
 async def refusal_of(bus, user, verb, request):
     """None if it is granted. The answer is held to the schema either way."""
     payload = json.dumps(request).encode() + (b"\n" + CHUNK if verb == "put" else b"")
-    answer = await bus.exchange(subjects.api(user, verb), payload, 60)
+    answer = await answer_to(bus, subjects.api(user, verb), payload)
     if answer.startswith(b'{"error":'):
         assert conforms(json.loads(answer), "error")
         return VoleryError(**json.loads(answer)["error"])
