@@ -55,5 +55,5 @@ def _with_both_shared_nodes(request):
     if "shared" in request.fixturenames:
         client = request.getfixturevalue("shared").client
         for node in client.nodes():
-            if node.is_held:
+            if node.reason.startswith("quarantined"):
                 client.resume(node.name)
