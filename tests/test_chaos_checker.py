@@ -140,11 +140,13 @@ def test_only_the_loss_of_its_own_keeper_and_agent_together_is_excused(faults, a
 
 def test_a_real_ledger_shows_the_child_that_nobody_killed(tmp_path):
     names = {"VOLERY_TASK_ID": "3", "VOLERY_ATTEMPT": "2", "VOLERY_RANK": "1", "VOLERY_NODE": "a"}
+    names["LEDGERS"] = str(tmp_path)  # The child's arguments have nothing to find it by.
     command = ledger.command(tmp_path, "j", seconds=0.2)
     try:
         subprocess.run(command, env=os.environ | names, stdout=subprocess.DEVNULL, check=True)
         [at_exit] = ledger.read_all(tmp_path)
         eventually(lambda: ledger.read_all(tmp_path)[0].times[-1] > at_exit.times[-1])
+        assert processes.descendants_mentioning(str(tmp_path))
     finally:
         processes.kill_all(lambda: processes.descendants_mentioning(str(tmp_path)))
 
