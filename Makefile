@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 BED := tests/testbeds
 ON_DOCKER := $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
 
-.PHONY: demo test test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
+.PHONY: demo test test-trace test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
 
 demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev nats-server
 	$(BIN)/pytest -n 3 --dist worksteal
+
+test-trace: $(VENV)/.dev
+	$(BIN)/pytest -n 2 tests/scheduler/kth_trace.py
 
 # These three need root, and start their own Docker or Kubernetes in a sandbox.
 test-compose: $(VENV)/.dev nats-server

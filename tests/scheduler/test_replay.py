@@ -1,6 +1,5 @@
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -9,11 +8,7 @@ from volery import VoleryError
 from volery_services.cli import trace
 from volery_services.cli.main import app
 from volery_services.scheduler import replay
-from volery_services.scheduler.policy import Policy
 from volery_services.scheduler.rules import Rules
-
-TRACES = Path(__file__).parents[3] / "shared/data/traces"
-needs_traces = pytest.mark.skipif(not TRACES.exists(), reason="the traces are absent")
 
 
 def line(submitted, run, cpus, limit=-1, user=1):
@@ -35,11 +30,6 @@ SMALL = "\n".join(
 def simulate(*arguments):
     result = CliRunner().invoke(app, ["simulate", *map(str, arguments)], catch_exceptions=False)
     return result.stdout, result.stderr
-
-
-def figures(name, policy):
-    recorded = trace.read(TRACES / name)
-    return replay.figures(recorded.jobs, recorded.cpus, Rules(policy=Policy.parse(policy)))
 
 
 def test_policies_are_compared_on_a_trace_that_can_be_worked_by_hand(tmp_path):
@@ -96,19 +86,3 @@ def test_a_bad_trace_is_refused_with_its_place(tmp_path, name, content, message)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(VoleryError, match=message):
         trace.read(tmp_path / name)
-
-
-@needs_traces
-def test_easy_gives_the_published_figures_on_the_kth_trace():
-    easy = figures("KTH-SP2-filtered.swf", "easy")
-
-    assert (easy.jobs, easy.max_wait_s) == (28_481, 262_194)
-    assert easy.mean_bounded_slowdown == pytest.approx(92.58, rel=0.02)
-
-
-@needs_traces
-def test_the_default_nearly_halves_easys_slowdown_and_starves_nobody():
-    default = figures("KTH-SP2-filtered.swf", "default")
-
-    assert default.mean_bounded_slowdown <= 50
-    assert default.max_wait_s <= 1.5 * 262_194
