@@ -6,13 +6,13 @@ import shutil
 import ssl
 from pathlib import Path
 
-import httpx
 import nats
 import pytest
 
 from tests.containers.browser import nodes_on_the_page
 from tests.containers.stack import AGENT_CPUS, AGENT_MEMORY, REPOSITORY, run
 from tests.support.waiting import eventually
+from tests.support.web import web_client
 
 pytestmark = pytest.mark.timeout(900)  # The first test builds the image.
 
@@ -130,7 +130,7 @@ def test_a_job_brings_its_files_and_its_results_come_back(stack):
 
 def test_the_dashboard_logs_the_host_in_and_has_metrics(stack):
     assert nodes_on_the_page(stack.volery("dashboard")) == sorted(stack.await_nodes(3))
-    with httpx.Client(base_url=stack.dashboard, trust_env=False, timeout=60) as scraper:
+    with web_client(stack.dashboard) as scraper:
         eventually(lambda: "volery_nodes{" in scraper.get("/metrics").text, every_s=0.5)
 
 

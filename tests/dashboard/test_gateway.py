@@ -12,6 +12,7 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.waiting import eventually
+from tests.support.web import web_client
 from volery import Client, VoleryError, limits
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.limits import OPEN_LOGINS, OPEN_PAGE_REQUESTS
@@ -31,7 +32,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def web(site):
-    with httpx.Client(base_url=url_of(site), timeout=60, trust_env=False) as client:
+    with web_client(url_of(site)) as client:
         yield client
 
 

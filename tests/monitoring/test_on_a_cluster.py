@@ -11,6 +11,7 @@ import pytest
 from tests.monitoring import hurried
 from tests.monitoring.kit import samples
 from tests.support.waiting import eventually
+from tests.support.web import web_client
 
 HURRIED = (sys.executable, hurried.__file__)
 SERVICES = ("scheduler", "detector", "store", "topology", "dashboard")
@@ -32,7 +33,7 @@ class Head:
         return probe(self._health, path)
 
 
-_http = httpx.Client(trust_env=False, verify=False, timeout=30)
+_http = web_client(verify=False)
 
 
 def get(url):
