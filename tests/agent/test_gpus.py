@@ -65,7 +65,7 @@ def test_each_task_sees_devices_of_its_own_even_across_a_restart(cluster, driver
 
     cluster.env.pop("CUDA_VISIBLE_DEVICES", None)
     cluster.configure(failed_after="60s", max_grace="60s")
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("n", cpus=8, env=driver)
     first, seen = start(gpus=1)
     assert seen == "GPU-aa00 1"

@@ -30,7 +30,7 @@ def as_far_as(known, found):
 
 def test_a_home_opens_and_its_queued_jobs_run(release, tmp_path):
     with Cluster(tmp_path) as cluster:
-        cluster.start_control_plane()
+        cluster.start_control_plane_as_one()
         client = cluster.client
 
         assert as_far_as(release, sample.answers(cluster)) == release

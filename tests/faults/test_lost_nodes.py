@@ -19,7 +19,7 @@ def ledger(tmp_path):
 @pytest.fixture
 def link(cluster):
     """Node `a` runs, and reaches the bus through this proxy."""
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     with Proxy(cluster.port) as proxy:
         cluster.start_nodes("a", env={"VOLERY_URL": proxy.url, "VOLERY_ABANDON_AFTER": "20"})
         yield proxy
@@ -199,7 +199,7 @@ def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, led
 
 
 def test_a_gang_that_loses_a_node_stops_whole_and_runs_again(cluster, ledger):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c")
     job = cluster.client.submit(ledger.command, nodes=2)
     eventually(lambda: len(ledger.starts()) == 2)
@@ -210,7 +210,7 @@ def test_a_gang_that_loses_a_node_stops_whole_and_runs_again(cluster, ledger):
 
 
 def test_every_byte_is_there_when_the_nodes_are_gone(cluster):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", cpus=2)
     jobs = [cluster.client.submit(["printf", f"\\{byte:03o}"]) for byte in range(100)]
     assert cluster.output(jobs[-1], follow=True) == bytes([99])

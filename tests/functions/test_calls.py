@@ -270,7 +270,7 @@ def test_calls_move_on_from_a_lost_node(cluster):
             time.sleep(1000)
         return os.environ["VOLERY_NODE"]
 
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b")
     marker = cluster.folder / "marker"
     with Executor(credential=cluster.home / CLIENT_CREDENTIAL) as pool:

@@ -77,7 +77,7 @@ def test_there_is_no_group_to_wait_for_when_one_rank_runs_the_command(shared):
 
 @pytest.mark.parametrize("fault", ["a rank fails", "its node dies"])
 def test_all_stop_and_the_task_carries_on_from_its_last_whole_checkpoint(cluster, fault):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c")
     trigger = cluster.folder / "fail"
     job = cluster.client.submit([sys.executable, "-c", COUNT, trigger], nodes=2, retries=1)
@@ -95,7 +95,7 @@ def test_all_stop_and_the_task_carries_on_from_its_last_whole_checkpoint(cluster
 
 
 def test_no_rank_starts_if_one_cannot_be_prepared(cluster, tmp_path):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     cluster.start_nodes("b", env={"UV_NO_CONFIG": "neither true nor false"})
 

@@ -49,7 +49,7 @@ def rounds(cluster, job, attempt):
 
 
 def test_kmeans_loses_a_node_midway_and_ends_as_an_undisturbed_run(cluster, undisturbed):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes(*"abcd")
     job, nodes = start_kmeans(cluster)
 
@@ -63,7 +63,7 @@ def test_kmeans_loses_a_node_midway_and_ends_as_an_undisturbed_run(cluster, undi
 
 
 def test_a_node_that_pauses_within_the_grace_kills_no_run(cluster, undisturbed):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes(*"abc")
     job, nodes = start_kmeans(cluster, grace="2m")
     paused = cluster.node_processes(nodes[1])

@@ -139,6 +139,11 @@ class Cluster:
         for name in services or CONTROL_PLANE:
             self.start(name)
 
+    def start_control_plane_as_one(self):
+        """The bus, and the services in one process: quicker, if the test harms none of them."""
+        self.start_bus()
+        self.start("control", "serve", *CONTROL_PLANE)
+
     def start_node(self, name, *flags, cpus=1, host=None, env=None, prefix=()):
         """Start an agent without waiting for it to join."""
         flags = ("--name", name, "--host", host or name, "--cpus", cpus, *flags)

@@ -203,7 +203,7 @@ async def test_the_async_client_serves_many_callers_at_once(shared):
 
 def test_output_past_the_cap_is_cut_with_a_mark_and_what_expires_is_marked_too(cluster):
     cluster.configure(output_limit="2M", output_store_size="4M")
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     flood = run(cluster, "sh", "-c", "head -c 50000000 /dev/zero && echo survived >&2")
 

@@ -14,7 +14,7 @@ def healthy_on(cluster, job):
 
 
 def test_a_service_is_looked_up_scaled_and_replaced(cluster):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c", cpus=4)
     (cluster.folder / "page").write_text("hello")
     flags = ("--service", "--replicas", 2, "--health-command", LISTENS)
@@ -54,7 +54,7 @@ def test_a_replica_that_turns_unhealthy_is_restarted(shared, tmp_path):
 
 def test_a_replica_that_asks_for_it_leaves_an_overloaded_node(cluster):
     cluster.configure(move_after=0, overload_at=1e6)
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("hot", env={"VOLERY_OVERLOAD_AT": "0"})
     job = cluster.client.submit(["sleep", "1000"], service=True, move_when_overloaded=True)
     assert cluster.running_on(job) == "hot"

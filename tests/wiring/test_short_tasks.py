@@ -34,7 +34,7 @@ def test_none_finds_what_the_one_before_it_left(shared):
 
 
 def test_the_line_behind_a_task_that_turns_out_long_runs_elsewhere(cluster):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b")
     job = submit(cluster, '[ "$VOLERY_TASK_ID" != 100 ] || sleep 600')
     eventually(lambda: counts(cluster.client.status(job)) == {"completed": TASKS - 1, "running": 1})
@@ -44,7 +44,7 @@ def test_the_line_behind_a_task_that_turns_out_long_runs_elsewhere(cluster):
 @pytest.mark.parametrize("victim", ["agent", "keepers"])
 def test_none_is_lost_when_its_node_loses_a_process(cluster, tmp_path, victim):
     (ran := tmp_path / "ran").touch()
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     job = submit(cluster, f'echo "$VOLERY_TASK_ID $VOLERY_ATTEMPT" >>{ran}', tasks=5 * TASKS)
     eventually(lambda: len(ran.read_text().splitlines()) > TASKS, every_s=0.01)
