@@ -10,7 +10,7 @@ demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev nats-server
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-trace: $(VENV)/.dev
 	$(BIN)/pytest -n 2 tests/scheduler/kth_trace.py

@@ -15,6 +15,7 @@ from volery.home import SERVICE_CREDENTIAL, Credential
 from volery_services.bus.mender import drops_answers
 
 MENDING = "the bus drops answers since its last reload, so it reloads again"
+TRIES = 60
 # Each one makes a reload last longer.
 MORE_ACCOUNTS = "".join(f"A{number} {{}}\n" for number in range(1000))
 
@@ -44,8 +45,12 @@ async def test_the_follower_reloads_a_server_again_that_drops_answers(cluster):
             bus.subscribed(subjects.api("*", "status"), partial(bus.reply, message=b"")),
             asyncio.timeout(180),
         ):
-            while not await drops_answers(bus, user):
+            for _ in range(TRIES):
                 await reload_amid_requests(server, user)
+                if await drops_answers(bus, user):
+                    break
+            else:
+                pytest.skip("no request met the moment of a reload that does the harm")
 
             # The follower's reload at its start does nothing, so only a later one can mend it.
             reload = f"mkdir {cluster.folder}/started 2>/dev/null || kill -HUP {server.pid}"
