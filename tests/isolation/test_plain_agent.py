@@ -16,11 +16,12 @@ pytestmark = pytest.mark.skipif(not landlock.is_available(), reason="needs Landl
 @pytest.fixture(scope="module", autouse=True)
 def box(team):
     box = team.commons / "box"
-    for folder in (box / "home", box / "secrets", box / "open"):
-        folder.mkdir(parents=True)
-    shutil.copy(team.cluster.home / "agent.json", box / "secrets")
-    for path in box.rglob("*"):
-        os.chown(path, UNPRIVILEGED, UNPRIVILEGED)
+    if not box.exists():  # A worker may come back to this module with the same team.
+        for folder in (box / "home", box / "secrets", box / "open"):
+            folder.mkdir(parents=True)
+        shutil.copy(team.cluster.home / "agent.json", box / "secrets")
+        for path in box.rglob("*"):
+            os.chown(path, UNPRIVILEGED, UNPRIVILEGED)
     env = {
         "VOLERY_HOME": str(box / "home"),
         "VOLERY_CREDENTIALS": str(box / "secrets"),
