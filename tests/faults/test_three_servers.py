@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.security.servers import is_old_server
 from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.ledger import Ledger
 from tests.support.network import Network
@@ -13,7 +14,6 @@ from tests.support.replicas import wait_until_replicated
 from volery.bus import Bus
 from volery.home import SERVICE_CREDENTIAL, Credential
 from volery.runtime.streams import Stream
-from volery_services.bus.server import find_program, version_of
 from volery_services.scheduler import service as scheduler
 from volery_services.scheduler.rules import Rules
 
@@ -62,7 +62,7 @@ def parted_from_its_peers(_cluster, network, server):
 
 @pytest.mark.parametrize("lost", [killed, frozen, parted_from_its_peers])
 def test_losing_each_server_in_turn_restarts_and_loses_nothing(cluster, network, tmp_path, lost):
-    if lost is not killed and version_of(find_program()) < (2, 10):
+    if lost is not killed and is_old_server():
         pytest.skip("on nats-server 2.9, replicas can diverge after a freeze or a cut")
     client, ledger, echoes = cluster.client, Ledger(tmp_path / "ledger"), {}
     # The grace is long, since a starved test machine may hold any process up for seconds.

@@ -54,8 +54,7 @@ def laptop(cluster):
         cluster.folder / "laptop",
         cluster.home / "nodes",
     )
-    cluster.start_bus()
-    cluster.start("services", "serve", "scheduler", "detector", "store")
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", prefix=prefix)
     return cluster.folder / "laptop"
 

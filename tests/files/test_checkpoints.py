@@ -107,8 +107,7 @@ def test_a_shared_folder_that_the_node_lacks_fails_the_job(shared, tmp_path):
 
 def test_old_checkpoints_give_way_within_a_small_quota_and_all_go_in_the_end(cluster, tmp_path):
     cluster.configure(file_quota="3M", keep_files="2s")
-    cluster.start_bus()
-    cluster.start("services", "serve", "scheduler", "detector", "store")
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     script = "for _ in range(12): commit(os.urandom(300_000).hex())"
 
@@ -118,8 +117,7 @@ def test_old_checkpoints_give_way_within_a_small_quota_and_all_go_in_the_end(clu
 
 
 def test_commits_go_on_counting_under_a_restarted_agent(cluster, tmp_path):
-    cluster.start_bus()
-    cluster.start("services", "serve", "scheduler", "detector", "store")
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     script = "commit('1'); (here / 'first').touch(); wait_for('gone'); commit('2'); sys.exit(1)"
     job = submit(cluster, tmp_path, script, retries=1, grace="5m", checkpoint_dir=tmp_path)

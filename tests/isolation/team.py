@@ -68,8 +68,7 @@ def a_team(folder):
         stack.callback(processes.kill_all, lambda: processes.descendants_mentioning(str(commons)))
         team = Team(cluster := stack.enter_context(Cluster(folder)), commons)
         _write_accounts(folder)
-        cluster.start_bus()
-        cluster.start("control", "serve", "scheduler", "detector", "store")
+        cluster.start_control_plane_as_one()
         team.start_node("a")
         team.home_of_b.mkdir(0o755)  # Under pytest's folder it would be closed in any case.
         shutil.copy2(cluster.home / "agent.json", team.home_of_b)

@@ -33,7 +33,7 @@ class Head:
         return probe(self._health, path)
 
 
-_http = web_client(verify=False)
+_http = web_client(verify=False, timeout=30)
 
 
 def get(url):
