@@ -1,5 +1,6 @@
 """The gateway over HTTP, before a real bus."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import json
@@ -9,11 +10,13 @@ import socket
 import httpx
 import pytest
 
+from tests.security.servers import until
 from tests.support.cluster import Cluster
 from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.waiting import eventually
 from tests.support.web import web_client
-from volery import Client, VoleryError, limits
+from volery import Client, VoleryError, limits, subjects
+from volery.bus import Bus
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.limits import OPEN_LOGINS, OPEN_PAGE_REQUESTS
 from volery_services.dashboard.web.messages import check_url
@@ -184,14 +187,20 @@ def test_a_user_has_only_their_own_rights_and_none_once_revoked(site, web):
     eventually(lambda: web.post("login", json=login_of(Credential.read(file))).status_code == 401)
 
 
-def test_a_user_has_only_so_many_requests_open(site, web):
+async def test_a_user_has_only_so_many_requests_open(site, web):
     session = log_in(web, site.credential)
 
-    def unanswered(_):  # There is no store.
+    def unanswered(_):
         return web.post("api/logs", json={"id": 1}, headers=session).status_code
 
-    with concurrent.futures.ThreadPoolExecutor(OPEN_PAGE_REQUESTS + 1) as pool:
-        eventually(lambda: set(pool.map(unanswered, range(OPEN_PAGE_REQUESTS + 1))) == {429, 503})
+    # With no listener at all, a server may refuse a request at once.
+    async with (
+        await Bus.connect(Credential.read(site.home / SERVICE_CREDENTIAL)) as mute_store,
+        mute_store.subscribed(subjects.api("*", "logs"), asyncio.Queue().put),
+    ):
+        with concurrent.futures.ThreadPoolExecutor(OPEN_PAGE_REQUESTS + 1) as pool:
+            requests = range(OPEN_PAGE_REQUESTS + 1)
+            await until(lambda: set(pool.map(unanswered, requests)) == {429, 503})
 
 
 @pytest.mark.parametrize("url", ["volery.example.org", "http://", "http://[", "http://a/#/jobs"])
