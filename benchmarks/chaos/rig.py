@@ -105,6 +105,6 @@ def freeze_node(cluster: Cluster, node: str) -> list[psutil.Process]:
 
 
 def _runs(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_STOPPED
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return not processes.is_stopped(process.pid)
     return False

@@ -1,6 +1,8 @@
 """Nodes that die, freeze, are cut off, or lose their agent."""
 
+import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -9,6 +11,15 @@ from tests.support import processes
 from tests.support.ledger import Ledger
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
+
+# The child cannot exec until somebody opens the pipe, and the parent cannot go on until it has.
+HELD_IN_VFORK = """
+import os, sys
+os.write(1, b"%d" % os.getpid())
+opening = (os.POSIX_SPAWN_OPEN, 0, sys.argv[1], os.O_RDONLY, 0)
+os.posix_spawnp("true", ["true"], {}, file_actions=[opening])
+os.wait()
+"""
 
 
 @pytest.fixture
@@ -69,6 +80,22 @@ def test_a_cut_off_attempt_stops_before_its_successor_and_is_killed_on_return(
 
     assert cluster.client.status(job).state in ("scheduled", "running")
     assert finish(cluster, ledger, job) == [(1, "a"), (2, "b")]
+
+
+@pytest.mark.usefixtures("link")
+def test_a_task_that_is_caught_in_a_vfork_is_paused_and_continued(cluster, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    job = cluster.client.submit([sys.executable, "-c", HELD_IN_VFORK, str(gate)])
+    task = psutil.Process(int(eventually(lambda: cluster.output(job))))
+    (child,) = eventually(task.children)
+    assert not processes.is_stopped(task.pid)
+    cluster["control"].signal(signal.SIGSTOP)  # So that the lease lapses and no verdict comes.
+    eventually(lambda: processes.is_stopped(child.pid))
+    assert processes.is_stopped(task.pid)
+    cluster["control"].signal(signal.SIGCONT)
+    gate.write_text("")
+
+    assert [attempt.state for attempt in cluster.client.wait(job).attempts] == ["completed"]
 
 
 def test_without_requeue_a_cut_off_job_starts_once_and_names_its_node(cluster, link, ledger):

@@ -1,5 +1,7 @@
 import contextlib
+import re
 import signal
+from pathlib import Path
 
 import psutil
 
@@ -12,7 +14,10 @@ def is_alive(pid):
 
 
 def is_stopped(pid):
-    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    """Or bound to be: a shell that is caught in a vfork stays in D while its child is stopped."""
+    status = dict(re.findall(r"(\w+):\t(\w+)", Path(f"/proc/{pid}/status").read_text()))
+    stop_is_pending = int(status["ShdPnd"], 16) >> (signal.SIGSTOP - 1) & 1
+    return status["State"] == "T" or (status["State"] == "D" and bool(stop_is_pending))
 
 
 def descendants_mentioning(text):
