@@ -20,6 +20,8 @@ from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 
 log = structlog.get_logger()
 
+HAIL = "hail"
+
 _SETTLE_S = 0.5
 _ANSWER_S = 1.0
 _HAILS = 3
@@ -59,7 +61,7 @@ class Mender:
 
 async def drops_answers(bus: Bus, user: Credential) -> bool:
     """Whether this user's requests reach `bus`, and none of its answers gets back."""
-    subject, heard = subjects.api(user.user, "hail"), 0
+    subject, heard = subjects.api(user.user, HAIL), 0
 
     async def answer(request: Msg) -> None:
         nonlocal heard
