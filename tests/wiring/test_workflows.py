@@ -125,7 +125,7 @@ def test_the_sidecar_cancels_what_is_left_of_its_own_run_alone(shared):
         sidecar.terminate()
 
     assert shared.client.wait(ours).state == "cancelled"
-    assert shared.client.status(another_runs).state == "running"
+    assert shared.running_on(another_runs)
     shared.client.cancel(another_runs)
 
 
