@@ -96,7 +96,7 @@ def test_a_restart_past_retention_reruns_nothing_and_dependants_know_their_paren
 
 def test_rounds_of_tasks_leave_the_log_no_longer(cluster):
     cluster.configure(keep_jobs_count=1, snapshot_after="64K")
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", cpus=4)
 
     async def log_bytes():

@@ -11,7 +11,7 @@ from volery import Client
 
 
 def test_a_million_tasks_hold_up_neither_a_colleague_nor_a_wide_job(cluster):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", cpus=2)
     flood = cluster.client.submit(["sleep", "0.1"], array="1-1000000")
     eventually(lambda: cluster.client.status(flood).tasks["completed"])
@@ -24,7 +24,7 @@ def test_a_million_tasks_hold_up_neither_a_colleague_nor_a_wide_job(cluster):
 
 
 def test_a_preempted_task_is_warned_and_runs_again_at_no_cost(cluster, tmp_path):
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     script = "[ -e warned ] && exit; trap 'touch warned; exit 1' TERM; touch began; sleep 99d"
     low = cluster.client.submit(["sh", "-c", script], cwd=tmp_path, preemptible=True)
@@ -38,7 +38,7 @@ def test_a_preempted_task_is_warned_and_runs_again_at_no_cost(cluster, tmp_path)
 
 def test_why_explains_the_policy_of_the_settings_and_a_new_node_ends_the_wait(cluster):
     cluster.configure(policy="fcfs")
-    cluster.start_control_plane()
+    cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     cluster.client.submit(["sleep", "600"], time="1h")
     cluster.client.submit(["true"], time="2h", name="second\x1b[2J")
