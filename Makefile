@@ -10,7 +10,8 @@ demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev nats-server
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m "not alone"
+	$(BIN)/pytest -m alone
 
 test-trace: $(VENV)/.dev
 	$(BIN)/pytest -n 2 tests/scheduler/kth_trace.py

@@ -83,6 +83,7 @@ def test_a_node_that_fails_everything_is_quarantined_and_a_bad_job_takes_out_non
     assert {node.state for node in cluster.client.nodes()} == {"available"}
 
 
+@pytest.mark.alone
 def test_a_node_with_full_cpus_and_a_flood_of_output_stays_up(cluster):
     cpus = min(len(os.sched_getaffinity(0)), 4)
     cluster.start_nodes("a", cpus=cpus)
