@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import CHROMIUM, chromium
-from tests.support.cluster import CONTROL_PLANE, Cluster
+from tests.support.cluster import Cluster
 from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.waiting import eventually
 from volery.home import Credential
@@ -25,8 +25,7 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("site")) as cluster:
-        cluster.start_bus()
-        cluster.start("control", "serve", *CONTROL_PLANE)
+        cluster.start_control_plane_as_one()
         cluster.start("topology")
         cluster.start_nodes("a", "b", cpus=2)
         start_dashboard(cluster)
