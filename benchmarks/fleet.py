@@ -32,6 +32,7 @@ from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from volery import limits, protocol, subjects
 from volery.bus import Bus
+from volery.features import Feature
 from volery.home import AGENT_CREDENTIAL, Credential
 from volery.protocol import Cause, Profile, RankEnd, RankReady, RankStart
 from volery.runtime import clock
@@ -153,6 +154,7 @@ class _Fleet:
         self._rows = {f"n{number:04}": row for number, row in enumerate(rack_of.argsort())}
         for number, name in enumerate(self._rows):
             profile = Profile(
+                features=tuple(Feature),
                 host=name,
                 address=f"10.0.{number // 256}.{number % 256}",
                 millicpus=1000 * cpus,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from volery import accounting, api, directory, events, inspection, overview, status
+from volery import accounting, api, directory, events, inspection, overview, status, stdin
 from volery.files import messages as files
 from volery.spec import JobSpec
 from volery.topology import heatmap
@@ -52,7 +52,10 @@ _OF_THE_SCHEDULER = {
 }
 _OF_THE_STORE = {
     "logs": Verb("owner", api.ReadLogs, api.LogPage, "A job's output."),
-    "results": Verb("owner", files.ListResults, files.ResultPage, "Lists a job's results."),
+    "input": Verb("owner", stdin.SendInput, stdin.InputWanted, "Feeds a job's standard input."),
+    "results": Verb(
+        "owner", files.ListResults, files.ResultPage, "Lists a job's results or checkpoints."
+    ),
     "discard": Verb("owner", api.AboutJob, api.Done, "Drops an ended job's results."),
     "keep": Verb("anyone", files.Keep, files.Missing, "Makes a parcel of chunks."),
     "put": Verb("anyone", files.Put, api.Done, "Uploads a chunk, which follows a newline."),

@@ -13,8 +13,9 @@ from volery.directory import Identity, WhoAmI
 from volery.draft import Draft, Packer, as_sent, new_key
 from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
-from volery.spec import JobSpec
+from volery.spec import JobSpec, StoredLines
 from volery.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
+from volery.stored_job import JobFields
 from volery.wire import build
 
 if TYPE_CHECKING:
@@ -69,7 +70,13 @@ class AsyncClient:
         draft = Draft.from_here(command, fields)
         link = await self._connection.store() if draft.luggage else None
         spec = await Packer(link, progress).pack(draft)
-        return (await self._ask("submit", as_sent(spec), api.Submitted)).id
+        try:
+            return (await self._ask("submit", as_sent(spec), api.Submitted)).id
+        except VoleryError as error:
+            if error.code != "conflict" or spec.copy_of is None:
+                raise
+        edited = spec.model_copy(update={"key": new_key()})
+        return (await self._ask("submit", as_sent(edited), api.Submitted)).id
 
     async def submit_graph(
         self,
@@ -129,8 +136,11 @@ class AsyncClient:
         return await self._ask("whoami", WhoAmI(), Identity)
 
     async def spec(self, job: int) -> JobSpec:
-        """The job as it was submitted, with its command and environment."""
-        return await self._ask("spec", build(api.AboutJob, id=job), JobSpec)
+        """The job as it was submitted. If you edit it and submit it, that makes a new job."""
+        fields = dict(await self._ask("spec", build(api.AboutJob, id=job), JobFields))
+        if lines := fields["stored_lines"]:
+            fields["stored_lines"] = StoredLines.model_construct(**dict(lines))
+        return JobSpec.model_construct(**fields)  # It may be past a limit that came after it.
 
     async def why(self, job: int) -> Explanation:
         """Which nodes are ruled out for what, who is ahead, and when the job should start."""
@@ -200,16 +210,22 @@ class AsyncClient:
         to: str | os.PathLike[str],
         *,
         task: int | None = None,
+        checkpoint: bool = False,
         progress: "Progress | None" = None,
     ) -> "Fetched":
-        """Copy the results of the ended tasks into a folder; an array's, to a subfolder each."""
+        """Copy the results of the ended tasks into a folder; an array's, to a subfolder each.
+
+        With `checkpoint`, copy each task's latest checkpoint instead, even while it runs.
+        """
         from volery.files import fetching, parcels
 
         link, progress = await self._connection.store(), progress or parcels.unwatched
-        return await fetching.fetch(link, job, Path(to), task=task, progress=progress)
+        return await fetching.fetch(
+            link, job, Path(to), task=task, checkpoint=checkpoint, progress=progress
+        )
 
     async def discard(self, job: int) -> None:
-        """Drop an ended job's results from the store."""
+        """Drop an ended job's results and checkpoints from the store."""
         from volery.files import fetching
 
         await fetching.discard(await self._connection.store(), job)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from volery import limits
 from volery.spec import Name, Priority
-from volery.units import Bytes
+from volery.units import Bytes, StoredSize
 from volery.wire import Message, Request
 
 Kind = Literal["user", "node"]
@@ -23,15 +23,15 @@ _Whole = Annotated[int, Field(ge=0, lt=1 << 48)]
 class Limits(Message):
     """None is no limit. Among a user's own limits, it leaves the cluster's default in force."""
 
-    cpus: Annotated[float, Field(ge=0, le=limits.CPUS * limits.TOPOLOGY_NODES)] | None = None
+    cpus: float | None = None
     """In use at once, like `memory` and `gpus`."""
-    memory: Bytes | None = None
-    gpus: _Whole | None = None
-    priority: Priority | None = None
+    memory: StoredSize | None = None
+    gpus: int | None = None
+    priority: int | None = None
     """The highest that a job may have."""
-    queued_jobs: _Whole | None = None
+    queued_jobs: int | None = None
     """Jobs that have not ended. An array is one."""
-    requests_per_s: Annotated[float, Field(ge=1, le=1e9)] | None = None
+    requests_per_s: float | None = None
     """To each service."""
 
     def changed_by(self, changes: "Limits") -> "Limits":
@@ -40,6 +40,17 @@ class Limits(Message):
 
     def over(self, defaults: "Limits") -> "Limits":
         return defaults.model_copy(update={f: value for f, value in self if value is not None})
+
+
+class NewLimits(Limits):
+    """Limits in a request. Those that are stored are not held to these bounds again."""
+
+    cpus: Annotated[float, Field(ge=0, le=limits.CPUS * limits.TOPOLOGY_NODES)] | None = None
+    memory: Bytes | None = None
+    gpus: _Whole | None = None
+    priority: Priority | None = None
+    queued_jobs: _Whole | None = None
+    requests_per_s: Annotated[float, Field(ge=1, le=1e9)] | None = None
 
 
 class Member(Message):
@@ -82,7 +93,7 @@ class AddUser(Request):
     """By bcrypt at cost 4, of a random password that the caller has made."""
     admin: bool = False
     account: Account | None = None
-    limits: Limits = Limits()
+    limits: NewLimits = NewLimits()
     inherit: bool = False
     """Needed if jobs are kept under the name, since they become the new holder's."""
 
@@ -94,7 +105,7 @@ class SetUser(Request):
     password_hash: PasswordHash | None = Field(default=None, repr=False)
     admin: bool | None = None
     account: Account | None = None
-    limits: Limits = Limits()
+    limits: NewLimits = NewLimits()
 
 
 class RevokeUser(Request):
@@ -106,7 +117,7 @@ class RevokeUser(Request):
 class SetDefaults(Request):
     """Only the limits that are sent change."""
 
-    limits: Limits
+    limits: NewLimits
 
 
 class AddNode(Request):

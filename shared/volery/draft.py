@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import ValidationError
 
-from volery import limits
+from volery import limits, notices
 from volery.errors import VoleryError
 from volery.spec import DEPENDENCY_FIELDS, JobSpec, Text
+from volery.submitter import surroundings
 from volery.wire import Request, build
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 LUGGAGE = ("send", "requirements", "each_line")
 """What is given as files or lines on this machine, and may have to go through the store."""
-LISTS = ("send", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
+LISTS = ("send", "results", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
 """Fields for which one value may stand in place of a list."""
 
 
@@ -71,6 +72,8 @@ class Draft(NamedTuple):
     def from_here(cls, command: Sequence[str] | JobSpec, fields: Mapping[str, Any]) -> Self:
         """It has a key, which makes a resend safe, and starts in our folder where it can."""
         given = _fields_set(command) if isinstance(command, JobSpec) else {"command": command}
+        if fields.get("key") is not None:
+            given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
         return cls.of({"key": new_key(), **surroundings(here := Path.cwd())} | given, base=here)
 
@@ -82,14 +85,27 @@ class Packer:
         self._link = link
         self._progress = progress
         self._packed: dict[object, dict[str, object]] = {}
+        self._said: set[str] = set()
 
     async def pack(self, draft: Draft) -> JobSpec:
+        self._say(notices.about_script(draft.spec))
         if not draft.luggage:
             return draft.spec
-        fields = _fields_set(draft.spec) | {"each_line": ()}
+        fields = _fields_set(draft.spec)
+        if "each_line" in draft.luggage:
+            del fields["each_line"]  # It holds only the stand-in.
         for name, given in draft.luggage.items():
             fields |= await self._pack(name, given, draft.base)
-        return build(type(draft.spec), **fields)
+        spec = build(type(draft.spec), **fields)
+        if "requirements" in draft.luggage:
+            self._say(notices.about_packages(spec))
+        return spec
+
+    def _say(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._said:
+                self._said.add(text)
+                notices.log.warning("%s", text)
 
     async def _pack(self, name: str, given: Any, base: Path | None) -> dict[str, object]:
         from volery.files.parcels import unwatched
@@ -100,10 +116,6 @@ class Packer:
                 self._link, base=base, progress=self._progress or unwatched, **{name: given}
             )
         return self._packed[key]
-
-
-def surroundings(folder: Path) -> dict[str, str | None]:
-    return {"submit_dir": str(folder), "submit_path": os.environ.get("PATH")}
 
 
 def new_key() -> str:
@@ -138,7 +150,12 @@ def _plain(value: object) -> Any:
 
 
 def _fields_set(spec: JobSpec) -> dict[str, Any]:
-    return {name: value for name, value in spec if value != type(spec).model_fields[name].default}
+    fields = type(spec).model_fields
+    return {
+        name: value
+        for name, value in spec
+        if value != fields[name].get_default(call_default_factory=True)
+    }
 
 
 def _lines(given: Any) -> Path | Iterable[object]:

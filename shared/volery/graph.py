@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from volery import limits
-from volery.spec import DEPENDENCY_FIELDS, Folder, JobId, JobSpec, Name, Text
+from volery import limits, submitter
+from volery.spec import DEPENDENCY_FIELDS, Folder, JobId, JobSpec, Locale, Name, Text, Umask
 from volery.wire import Request
 
 References = Annotated[tuple[JobId | Name, ...], Field(max_length=limits.DEPENDENCIES)]
@@ -38,7 +38,9 @@ class Graph(Request):
     """A resend by the same user with the same key gives the same jobs."""
     submit_dir: Folder | None = None
     submit_path: Text | None = None
-    """This and `submit_dir` are for the jobs that have none of their own."""
+    umask: Umask | None = None
+    locale: Locale = Field(default_factory=dict)
+    """This and the three fields before it are for the jobs that do not set them."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -56,8 +58,9 @@ class Graph(Request):
             for field in DEPENDENCY_FIELDS
         }
         settled["key"] = job.key or (self.key and f"{self.key}#{place}")
-        settled["submit_dir"] = job.submit_dir or self.submit_dir
-        settled["submit_path"] = job.submit_path or self.submit_path
+        for field in submitter.FIELDS:
+            if getattr(job, field) in (None, "", {}):
+                settled[field] = getattr(self, field)
         return JobSpec.model_construct(**dict(job) | settled)
 
     def label_at(self, place: int) -> str:

@@ -42,6 +42,11 @@ class Indices:
         return cls(ranges)
 
     @classmethod
+    def from_stored(cls, text: str) -> Self:
+        """Read what `str` wrote. The limits were applied before that, and are not applied again."""
+        return cls(map(_parse_range, text.split(",")))
+
+    @classmethod
     def of(cls, indices: Iterable[int]) -> Self:
         ranges: list[range] = []
         for index in sorted(indices):

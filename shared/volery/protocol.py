@@ -10,15 +10,17 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from volery.limits import CPUS, OUTPUT_CHUNK_BYTES
-from volery.spec import Counters, DataSets, Digest, Gpus, JobSpec, Labels, Name
+from volery.limits import CPUS, LABELS, OUTPUT_CHUNK_BYTES
+from volery.spec import Counters, DataSets, Digest, Gpus, Labels, Name
 from volery.status import StreamName
+from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
 from volery.wire import Blob, Message
 
 DETAIL_CHARACTERS = 500
 ENTRY_CHARACTERS = 200
 CACHED_DIGESTS = 32
+NOTES = 4
 
 Count = Annotated[int, Field(ge=0, lt=1 << 48)]
 Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
@@ -42,8 +44,30 @@ class Signal(Message):
 # From an agent.
 
 
-class Profile(Message):
-    """What a node offers."""
+class StoredProfile(Message):
+    """What a node offers, as the log stores it. The limits are in `Profile`."""
+
+    host: str
+    address: str
+    millicpus: int
+    memory_bytes: int
+    gpus: int = 0
+    disk_bytes: int = 0
+    bandwidth: int = 0
+    """In bits a second."""
+    resources: dict[str, int] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    data: tuple[str, ...] = ()
+    limited_by: str = "watched"
+    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    isolation: str = "none"
+    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    features: tuple[str, ...] = ()
+    """See `volery.features`. An agent of release 0.1.0 lists none."""
+
+
+class Profile(StoredProfile):
+    """What a node offers, as it says when it joins."""
 
     host: Name
     address: Name
@@ -52,14 +76,12 @@ class Profile(Message):
     gpus: Gpus = 0
     disk_bytes: Amount = 0
     bandwidth: Amount = 0
-    """In bits a second."""
     resources: Counters = Field(default_factory=dict)
     labels: Labels = Field(default_factory=dict)
     data: DataSets = ()
     limited_by: Name = "watched"
-    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: Name = "none"
-    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    features: Annotated[tuple[Name, ...], Field(max_length=LABELS)] = ()
 
 
 class Join(Signal):
@@ -107,7 +129,9 @@ class Cause(StrEnum):
     BAD_CHECKPOINT = "bad_checkpoint"
     """The checkpoint that it was to start from is gone or damaged."""
     UNSTORED = "unstored"
-    """It ended, but its results were refused."""
+    """It ended, but its results or its output file could not be kept."""
+    INPUT_LOST = "input_lost"
+    """It read standard input past the point at which the client had gone."""
     LOST = "lost"
 
 
@@ -126,6 +150,10 @@ class RankEnd(Message):
     has_results: bool = False
     entry: Annotated[str, Field(max_length=ENTRY_CHARACTERS)] | None = None
     """The start of a failed task's line, if the job's lines are in the store."""
+    input_bytes: Count = 0
+    """How much of its standard input it read."""
+    notes: Annotated[tuple[Detail, ...], Field(max_length=NOTES)] = ()
+    """What its user must know even if it succeeded, such as that a process was killed."""
 
 
 class RankReady(Message):
@@ -187,6 +215,8 @@ class Commit(Message):
     """Counts the rank's commits in this attempt. Those with the same number belong together."""
     ref: Annotated[str, Field(min_length=1, max_length=DETAIL_CHARACTERS)]
     """Tells a node how to find and check it."""
+    has_results: bool = False
+    """The rank's results are saved in it, which an agent of release 0.1.0 would not restore."""
 
 
 class Committed(Message):
@@ -245,7 +275,7 @@ class Brief(Signal):
     id: int
     token: str
     user: str
-    spec: JobSpec
+    spec: StoredJob
     account: str | None = None
     """The user's Unix account, if the directory names one: a name, `UID` or `UID:GID`."""
     user_number: int = 0

@@ -10,6 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from volery import limits
 from volery.indices import Indices
+from volery.placeholders import Placeholders
+from volery.stored_job import JobFields, LineList
+from volery.submitter import LOCALE_VARIABLE
 from volery.units import Bandwidth, Bytes, Duration, Rate, Rtt, Size, TimeLimit
 from volery.wire import Request
 
@@ -27,6 +30,12 @@ def _plain_text(text: str) -> str:
 def _absolute(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError("must be an absolute path")
+    return path
+
+
+def _inside_the_start_folder(path: str) -> str:
+    if not path or path.startswith("/") or ".." in path.split("/"):
+        raise ValueError("must be a path inside the folder that the job starts in")
     return path
 
 
@@ -89,10 +98,20 @@ Counters = Annotated[
 ]
 DataSets = Annotated[tuple[Name, ...], Field(max_length=limits.LABELS)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Umask = Annotated[int, Field(ge=0, le=0o777, strict=True)]
+Locale = Annotated[
+    dict[Annotated[str, Field(pattern=f"^({LOCALE_VARIABLE.pattern})$")], Name],
+    Field(max_length=limits.LABELS),
+]
+ResultPaths = Annotated[
+    tuple[Annotated[Text, AfterValidator(_inside_the_start_folder)], ...],
+    Field(max_length=limits.RESULT_PATHS),
+]
 
 DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
 
 _CONFLICTS = (
+    ("results", "no_results"),
     ("ranks", "nodes"),
     ("nodes", "single_host"),
     ("anywhere", "within"),
@@ -100,6 +119,7 @@ _CONFLICTS = (
     ("array", "each_line"),
     ("array", "stored_lines"),
     ("each_line", "stored_lines"),
+    ("service", "stdin"),
     ("service", "array"),
     ("service", "each_line"),
     ("service", "stored_lines"),
@@ -119,23 +139,27 @@ _NEEDS = (
 )
 
 
-class StoredLines(Request):
+class StoredLines(Request, LineList):
     """A list of lines that was too long to travel with its job, and is in the store."""
 
     digest: Digest
     count: Tasks
 
 
-class JobSpec(Request):
+class JobSpec(Request, JobFields):
     """A job: what to run, what it needs, where it may go, and what to do when it fails."""
 
     command: tuple[Text, ...] = ()
     """The program and its arguments; with `script`, the arguments alone. No shell reads them."""
     script: Text | None = None
     """The text of a script to run. Without a `#!` line, /bin/sh runs it."""
+    script_path: Text | None = None
+    """Where the script seems to lie while it runs. It counts from `files`, or `submit_dir`."""
     name: Name | None = None
     key: Name | None = None
-    """A resend by the same user with the same key gives the same job."""
+    """A resend with the same key gives the same job. Another job with that key is a `conflict`."""
+    copy_of: JobId | None = None
+    """Set by `spec`. The Python clients give such a job a new key if it has been edited."""
 
     env: dict[VariableName, Text] = Field(default_factory=dict)
     cwd: Folder | None = None
@@ -144,15 +168,27 @@ class JobSpec(Request):
     """The folder to start in if the node has it; otherwise the job starts in its scratch folder."""
     submit_path: Text | None = None
     """Put ahead of the node's PATH when the job starts in `submit_dir` or `cwd`."""
+    umask: Umask | None = None
+    """The task's umask, by default the agent's."""
+    locale: Locale = Field(default_factory=dict)
+    """`LANG`, `LC_*` and `TZ`. A locale that the node lacks is replaced by `C.UTF-8`."""
+    stdin: bool = False
+    """Rank 0 of each task reads what is sent with `input`. Otherwise its input is empty."""
     output: Text | None = None
     """A file on the node that takes stdout and stderr in place of the store."""
 
     files: Digest | None = None
     """Files that were sent to the store. The job starts among them."""
+    file_attributes: Digest | None = None
+    """Their modes and times, as a parcel that has a listing and no contents."""
     packages: Text | None = None
     """The text of a requirements file. The job runs in a virtual environment built from it."""
     calls: Digest | None = None
     """Python calls that were sent to the store, for the tasks to read at `$VOLERY_CALLS`."""
+    results: ResultPaths = ()
+    """Paths or patterns in the start folder that are kept as results."""
+    no_results: bool = False
+    """What the task writes to a start folder that will be deleted is not kept."""
     checkpoint_by: Literal["all", "first"] | None = None
     """The ranks that must have committed a checkpoint for it to count; by default as `launch`."""
     checkpoint_dir: Folder | None = None
@@ -249,43 +285,14 @@ class JobSpec(Request):
         for field, other in _NEEDS:
             if getattr(self, field) and not getattr(self, other):
                 raise ValueError(f"{field}: needs {other} too")
+        if self.is_array:
+            self._check_placeholders()
         return self
 
-    @property
-    def line_count(self) -> int:
-        return self.stored_lines.count if self.stored_lines else len(self.each_line)
-
-    @property
-    def is_array(self) -> bool:
-        return bool(self.array or self.line_count)
-
-    @property
-    def awaited(self) -> set[int]:
-        """The parents that must end before any task starts."""
-        return {*self.after, *self.after_any, *self.after_failure}
-
-    @property
-    def parents(self) -> set[int]:
-        return self.awaited.union(self.after_each)
-
-    @property
-    def millicpus(self) -> int:
-        return round(self.cpus * 1000)
-
-    @property
-    def rank_count(self) -> int:
-        return self.nodes or self.ranks or 1
-
-    @property
-    def is_gang(self) -> bool:
-        """Also with a single rank, if the job is written as one that might have more."""
-        return bool(self.nodes or self.ranks) or self.launch == "first"
-
-    @property
-    def committing_ranks(self) -> int:
-        """How many ranks, from rank 0 on, make a checkpoint."""
-        return 1 if (self.checkpoint_by or self.launch) == "first" else self.rank_count
-
-    @property
-    def pauses_when_cut_off(self) -> bool:
-        return self.on_disconnect == "pause" if self.on_disconnect else not self.service
+    def _check_placeholders(self) -> None:
+        try:
+            Placeholders(has_lines=bool(self.line_count)).check_command(self.command)
+        except ValueError as error:
+            raise ValueError(f"command: {error}") from None
+        if self.line_count and "{line}" in (self.output or ""):
+            raise ValueError("output: a line could name any file; use {task} in place of {line}")

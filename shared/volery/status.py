@@ -43,6 +43,10 @@ class AttemptStatus(Message):
     ended_at: float | None = None
     cpu_s: float | None = None
     peak_memory_bytes: int | None = None
+    from_checkpoint: bool = False
+    """Whether it started from a checkpoint."""
+    input_bytes: int = 0
+    """How much of its standard input it had read when it ended."""
 
 
 class FailedTask(Message):
@@ -153,6 +157,8 @@ class NodeStatus(Message):
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: str = "none"
     """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    features: list[str] = []
+    """What its agent can do that one of release 0.1.0 cannot."""
 
 
 class Endpoint(Message):

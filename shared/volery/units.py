@@ -139,6 +139,24 @@ _DURATION_AS_TEXT = PlainSerializer(
 _RATE_AS_TEXT = PlainSerializer(lambda rate: f"{int(rate)}bit", str, when_used="json")
 _AS_TYPED = WithJsonSchema({"type": ["string", "number"], "minimum": 0})
 
+
+def _stored_size(value: Size | str) -> Size:
+    return Size(value.removesuffix("B")) if isinstance(value, str) else Size(value)
+
+
+def _stored_rate(value: Rate | str) -> Rate:
+    return Rate(value.removesuffix("bit")) if isinstance(value, str) else Rate(value)
+
+
+def _stored_duration(value: timedelta | str) -> timedelta:
+    return timedelta(seconds=float(value.removesuffix("s"))) if isinstance(value, str) else value
+
+
+# These three read back what the serializers above wrote, and apply no limit.
+StoredSize = Annotated[Size, PlainValidator(_stored_size), _SIZE_AS_TEXT, _AS_TYPED]
+StoredRate = Annotated[Rate, PlainValidator(_stored_rate), _RATE_AS_TEXT, _AS_TYPED]
+StoredDuration = Annotated[timedelta, PlainValidator(_stored_duration), _DURATION_AS_TEXT]
+
 Bytes = Annotated[Size, PlainValidator(parse_size), _SIZE_AS_TEXT, _AS_TYPED]
 Bandwidth = Annotated[Rate, PlainValidator(parse_rate), _RATE_AS_TEXT, _AS_TYPED]
 Duration = Annotated[

@@ -20,6 +20,7 @@ from volery.protocol import (
     Wanted,
     Welcome,
 )
+from volery.stored_job import StoredJob
 from volery.timing import Timing
 from volery_services.agent.core import Agent
 from volery_services.agent.effects import (
@@ -48,7 +49,9 @@ class Node:
     def __init__(self, devices=(), **spec):
         profile = Profile(host="h", address="127.0.0.1", millicpus=1000, memory_bytes=1)
         self.core = Agent("0" * 16, RUN, profile, devices)
-        self.brief = Brief(id=1, user="ann", token="j", spec=JobSpec(command=["true"], **spec))
+        self.brief = Brief(
+            id=1, user="ann", token="j", spec=StoredJob.of(JobSpec(command=["true"], **spec))
+        )
 
     def welcome(self, now, *ranks, epoch=1, sent_at=None, run=RUN):
         wanted = Wanted(epoch=epoch, version=10 * epoch, base=None, assignments=list(ranks))

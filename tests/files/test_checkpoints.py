@@ -1,6 +1,5 @@
 """Checkpoints in the store and in a shared folder, on a real cluster."""
 
-import os
 import sys
 
 import pytest
@@ -44,7 +43,7 @@ def test_the_next_attempt_gets_the_last_commit_and_nothing_later(shared, tmp_pat
     script = "commit('1'); commit('2'); commit('3'); state.write_text('half'); sys.exit(1)"
 
     assert restored(shared, submit(shared, tmp_path, script, retries=1, **place)) == ["0 3"]
-    eventually(lambda: not os.listdir(tmp_path / "checkpoints"))
+    eventually(lambda: len(tree(tmp_path / "checkpoints")) == bool(place))
 
 
 @pytest.mark.parametrize(
@@ -128,3 +127,90 @@ def test_commits_go_on_counting_under_a_restarted_agent(cluster, tmp_path):
     cluster["a"].start()
 
     assert restored(cluster, job) == ["0 2"]
+
+
+RESULT = """
+import os, pathlib, sys, time
+from volery import task
+state = pathlib.Path(os.environ["VOLERY_CHECKPOINT_DIR"], "state")
+results = pathlib.Path(sys.argv[1] and os.environ[sys.argv[1]])
+if not state.exists():
+    (results / "models").mkdir()
+    (results / "models/best.pt").write_text("best " + os.environ["VOLERY_RANK"])
+    state.write_text("1")
+    task.checkpoint()
+    (results / "models/best.pt").write_text("after the commit")
+    print("committed")
+    time.sleep(600)
+(results / "last.pt").write_text(str(os.listdir(state.parent)))
+"""
+
+
+def evict(cluster, job, lines=1):
+    eventually(lambda: cluster.output(job).count(b"committed") == lines)
+    nodes = cluster.client.status(job).attempts[-1].nodes
+    cluster.client.drain(nodes[0], deadline=0)
+    eventually(lambda: cluster.client.status(job).attempts[0].ended_at)
+    cluster.client.resume(nodes[0])
+
+
+@pytest.mark.parametrize("variable", ["VOLERY_RESULTS_DIR", ""], ids=["results", "start folder"])
+def test_results_are_restored_with_the_checkpoint(shared, tmp_path, place, variable):
+    (sent := tmp_path / "sent").write_text("stays behind")
+    job = shared.client.submit([sys.executable, "-c", RESULT, variable], send=sent, **place)
+    evict(shared, job)
+
+    shared.client.fetch(complete(shared.client, job), tmp_path / "out")
+
+    assert tree(tmp_path / "out") == {"models/best.pt": b"best 0", "last.pt": b"['state']"}
+    assert [it.from_checkpoint for it in shared.client.status(job).attempts] == [False, True]
+
+
+def test_rank_0s_results_go_to_no_other_rank_and_the_loss_of_theirs_is_told(shared, tmp_path):
+    command = [sys.executable, "-c", RESULT, "VOLERY_RESULTS_DIR"]
+    evict(shared, job := shared.client.submit(command, ranks=2, checkpoint_by="first"), lines=2)
+
+    shared.client.fetch(complete(shared.client, job), tmp_path / "out")
+
+    assert sorted(tree(tmp_path / "out")) == ["last.pt", "last.pt.rank-1", "models/best.pt"]
+    assert "with rank 0's results only" in shared.client.status(job).reason
+
+
+def test_the_latest_checkpoint_is_fetched_while_the_job_runs_and_after(shared, tmp_path, place):
+    script = "commit('1'); commit('2'); print('two'); wait_for('go'); commit('3')"
+    job = submit(shared, tmp_path, script, **place)
+    eventually(lambda: shared.output(job))
+
+    during = shared.cli("fetch", job, "--checkpoint", cwd=tmp_path)
+    assert during.stdout == b"volery-checkpoint-%d\n" % job
+    assert tree(tmp_path / f"volery-checkpoint-{job}") == {"state": b"2".ljust(600_000)}
+
+    (tmp_path / "go").touch()
+    shared.client.fetch(complete(shared.client, job), tmp_path / "last", checkpoint=True)
+    assert tree(tmp_path / "last") == {"state": b"3".ljust(600_000)}
+
+
+def test_each_tasks_checkpoint_outlasts_its_failure_until_it_is_discarded(shared, tmp_path):
+    script = "echo {task} > $VOLERY_CHECKPOINT_DIR/step; volery checkpoint; exit 1"
+    job = shared.client.submit(["sh", "-c", script], array="1-2")
+    assert shared.client.wait(job).state == "failed"
+
+    shared.client.fetch(job, tmp_path / "out", checkpoint=True)
+    assert tree(tmp_path / "out") == {"1/step": b"1\n", "2/step": b"2\n"}
+
+    shared.client.discard(job)
+    assert b"discarded" in shared.cli("fetch", job, "--checkpoint").stderr
+
+
+def test_a_gang_in_which_only_rank_0_commits_fails_at_its_second_commit(shared, tmp_path):
+    script = """
+if rank:
+    wait_for("never")
+for step in range(100):
+    commit(str(step))
+    print(step)
+"""
+    status = shared.client.wait(job := submit(shared, tmp_path, script, ranks=2))
+
+    assert (status.state, shared.output(job)) == ("failed", b"0\n")
+    assert "--checkpoint-by first" in status.reason

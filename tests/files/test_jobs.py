@@ -36,6 +36,7 @@ def test_each_task_has_its_own_copy_of_what_its_node_fetched_once(shared, here):
         assert tree(here / f"out/{task}") == {"data": data, "log": b"sent\n%d\n" % task}
     nodes = {attempt.nodes[0] for attempt in shared.client.status(job).attempts}
     cached = [tree(new) for new in set(shared.home.glob("nodes/*/cache/*/")) - before]
+    cached = [files for files in cached if "listing" not in files]
     assert cached == [{"in/data": data, "in/log": b"sent\n"}] * len(nodes)
 
 

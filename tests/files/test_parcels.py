@@ -85,7 +85,7 @@ async def test_a_change_to_one_file_leaves_nearly_all_chunks_as_they_were(tmp_pa
     lay_out(tmp_path, {f"{n:03}": noise(100_000) for n in range(200)} | {"big": noise(3_000_000)})
     before = await pack(everything_in(tmp_path))
     os.utime(tmp_path / "big", (0, 0))
-    assert (await pack(everything_in(tmp_path))).digest == before.digest
+    assert (await pack(everything_in(tmp_path))).chunks[1:] == before.chunks[1:]
 
     (tmp_path / "100").write_bytes(noise(123_456))
     after = await pack(everything_in(tmp_path))

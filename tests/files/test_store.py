@@ -13,7 +13,7 @@ from volery import Client
 from volery.bus import Bus
 from volery.files.link import StoreLink
 from volery.files.messages import Keep, Kind, Missing
-from volery.files.packing import everything_in, pack
+from volery.files.packing import everything_in, pack, without_attributes
 from volery.files.transfer import Download, upload
 from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery_services.store.shelves import Shelf
@@ -74,7 +74,9 @@ def interrupt_after(size):
 
 
 def test_another_user_gains_nothing_from_a_hash(shared, here):
-    parcel = asyncio.run(pack(everything_in(lay_out(here, {"secret": noise(600_000)}))))
+    parcel = asyncio.run(
+        pack(without_attributes(everything_in(lay_out(here, {"secret": noise(600_000)}))))
+    )
     mine = complete(shared.client, shell(shared.client, f"cp * {RESULTS}", send=".", near="a"))
     bob = Credential.read(file := add_user(shared, "bob"))
 
@@ -259,7 +261,9 @@ def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again_for_good(cluster,
             await jetstream.delete_msg("VOLERY_CHUNKS", last)
 
     client = start(cluster)
-    parcel = asyncio.run(pack(everything_in(lay_out(here, {"data": noise(800_000)}))))
+    parcel = asyncio.run(
+        pack(without_attributes(everything_in(lay_out(here, {"data": noise(800_000)}))))
+    )
     through(cluster.credential, lambda link: upload(link, parcel))
     asyncio.run(lose_the_last_chunk())
     assert "lost a part" in client.wait(shell(client, "true", send=".")).reason

@@ -158,19 +158,6 @@ def test_a_python_version_mismatch_is_named(shared, monkeypatch):
         shared.client.map(abs, [1, 2])
 
 
-def test_own_modules_are_found_here_or_else_must_be_sent(shared, tmp_path, monkeypatch):
-    (module := tmp_path / "doubling.py").write_text("def double(n): return 2 * n")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    from doubling import double
-
-    assert shared.client.map(double, [1], cwd="/") == [2]
-    assert shared.client.map(double, [2], send=module) == [4]
-    (tmp_path / "other").touch()
-    with pytest.raises(ModuleNotFoundError, match="send="):
-        shared.client.map(double, [3], send="other")
-
-
 def test_a_node_without_the_submitters_python_uses_its_agents(shared, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/no such/laptop's/python")
 

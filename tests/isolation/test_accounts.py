@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.files.kit import refusal
-from volery import JobSpec, VoleryError
+from volery import VoleryError
 from volery.protocol import Brief
+from volery.stored_job import StoredJob
 from volery_services.agent import accounts
 from volery_services.agent.admissions import Admissions
 from volery_services.agent.tenancy import Terms
@@ -42,7 +43,7 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 async def test_a_job_follows_its_latest_brief_and_an_unlisted_user_is_no_guest():
     admissions = Admissions(Terms("auto"))
-    brief = Brief(id=1, token="t", user="alice", spec=JobSpec(command=["true"]), personal=True)
+    brief = Brief(id=1, token="t", user="alice", spec=StoredJob(command=["true"]), personal=True)
 
     async def account_with(**changes):
         return (await admissions.of(brief.model_copy(update=changes))).account

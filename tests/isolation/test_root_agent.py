@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.files.kit import complete, lay_out, tree, write_wheel
 from tests.isolation.team import ALICE, COMMIT, HER_GROUP
+from tests.support.cluster import VOLERY
 from tests.support.waiting import eventually
 from volery_services.agent import findings
 from volery_services.agent.tenancy import Terms
@@ -228,3 +230,28 @@ def test_a_restarted_agent_carries_on_with_the_jobs_rights(team):
     assert len(team.users["alice"].wait(job).attempts) == 1
     team.users["alice"].fetch(job, fetched := team.cluster.folder / "fetched")
     assert tree(fetched) == {"uid": b"%d\n" % ALICE}
+
+
+def test_scripts_input_output_files_and_results_have_the_jobs_rights(team):
+    (folder := team.commons / "alices").mkdir()
+    texts = {"job.sh": 'echo $0 > /dev/stdout; wait; cat "$(dirname "$0")/job.pl" | wc -l'}
+    texts["job.pl"] = "#!/usr/bin/perl\nprint wait, ' ', (stat $0)[4];\n"
+    for path in (folder, *lay_out(folder, texts).iterdir()):
+        os.chown(path, ALICE, ALICE)
+    alice = team.users["alice"]
+    for name, text in texts.items():
+        where = {"script_path": name, "submit_dir": str(folder), "output": f"logs/{name}"}
+        complete(alice, alice.submit(script=text, umask=0o077, **where))
+
+    assert tree(folder / "logs") == {"job.sh": b"job.sh\n2\n", "job.pl": b"-1 %d" % ALICE}
+    log = (folder / "logs/job.sh").stat()
+    assert (log.st_uid, log.st_mode & 0o777) == (ALICE, 0o600)
+
+    script = "cat /dev/stdin > kept; echo > closed; chmod 0 closed"
+    command = [*VOLERY, "run", "--send", "job.sh", "--", "sh", "-c", script]
+    env = team.cluster.env | team.cluster.as_user("bob")
+    done = subprocess.run(command, input=b"piped", env=env, cwd=folder, capture_output=True)
+
+    assert [tree(it) for it in folder.glob("volery-results-*")] == [{"kept": b"piped"}]
+    assert done.returncode == 0
+    assert b"closed (1 B) could not be kept: permission denied" in done.stderr

@@ -34,7 +34,7 @@ USERS = {"ada": {"admin": True}, "bob": {}, "eve": {}, "slow": {"limits": {"requ
 STRANGER = subjects.login_of_node("stranger")
 
 # All verbs but the scheduler's, which test_verbs.py tries.
-ABOUT_A_JOB = ("logs", "results", "discard")
+ABOUT_A_JOB = ("logs", "results", "discard", "input")
 ABOUT_A_PARCEL = ("open", "get")
 IN_ONES_OWN_NAME = ("keep", "put", "link")
 ABOUT_THE_CLUSTER = {
@@ -249,6 +249,7 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
             "keep": rank | {"kind": "results", "chunks": [[digest_of(b"x"), 1]], "data": "eA=="},
             "results": rank | {"id": site.job},
             "parents": rank,
+            "input": rank | {"offset": 0},
         }.items():
             with refused("denied", "no such attempt"):
                 await site.ask(STRANGER, verb, **request)

@@ -103,7 +103,7 @@ def test_with_launch_first_rank_0_decides(cluster_of, code, state):
 
 def test_a_checkpoint_counts_once_every_rank_has_committed_it(cluster_of):
     bench = cluster_of("a", "b")
-    job = bench.submit(nodes=2)
+    job = bench.submit(nodes=2, checkpoint_by="all")
     assert [commit(bench, job, 0, 1).whole, commit(bench, job, 0, 2).whole] == [0, 0]
     answer = commit(bench, job, 1, 1)
     assert (answer.whole, answer.kept) == (1, ["1.1.1"])
@@ -141,7 +141,7 @@ def test_a_superseded_attempt_cannot_commit(cluster_of):
 
 def test_a_rank_cannot_run_ahead_of_the_others_without_bound(cluster_of):
     bench = cluster_of("a", "b")
-    job = bench.submit(nodes=2)
+    job = bench.submit(nodes=2, checkpoint_by="all")
     for number in range(1, 17):
         commit(bench, job, 0, number)
     with pytest.raises(VoleryError, match="16 checkpoints ahead"):
@@ -161,7 +161,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_at_no_cost(cluster_of)
     assert restored(bench, job) == [None]
 
 
-def test_a_retry_goes_on_from_the_checkpoint_and_completing_drops_it(cluster_of):
+def test_a_retry_goes_on_from_the_checkpoint_and_completing_keeps_only_the_last(cluster_of):
     bench = cluster_of("a")
     job = bench.submit(time="1m")
     commit(bench, job, 0, 1)
@@ -169,5 +169,66 @@ def test_a_retry_goes_on_from_the_checkpoint_and_completing_drops_it(cluster_of)
     bench.ask("retry", id=job)
     assert restored(bench, job) == ["1.1.0"]
 
+    commit(bench, job, 0, 1)
     bench.end(job)
-    assert not bench.state.jobs[job].checkpoints
+    assert bench.state.jobs[job].checkpoints == {0: [["2.1.0"]]}
+
+
+def test_a_second_commit_waits_for_the_other_ranks_first(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2)
+    commit(bench, job, 0, 1)
+    with pytest.raises(VoleryError) as held:
+        commit(bench, job, 0, 2)
+    assert held.value.code == "rate_limited"
+
+    commit(bench, job, 1, 1)
+    bench.wait(3600)
+
+    assert [commit(bench, job, 0, number).whole for number in (2, 3, 4)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("other", ["runs on", "has ended"])
+def test_a_gang_in_which_only_rank_0_commits_fails_and_names_the_remedy(cluster_of, other):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2)
+    commit(bench, job, 0, 1)
+    if other == "has ended":
+        bench.end(job, rank=1)
+    else:
+        bench.wait(checkpoints.FIRST_ROUND_S)
+
+    with pytest.raises(VoleryError, match="--checkpoint-by first"):
+        commit(bench, job, 0, 2)
+    for rank in range(1 if other == "has ended" else 2):
+        bench.obey_stop(job, rank=rank)
+
+    assert bench.status(job).state == "failed"
+    assert "--checkpoint-by first" in bench.status(job).reason
+
+
+def test_a_rank_that_is_cut_off_is_not_taken_for_one_that_never_commits(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2, grace="1h")
+    commit(bench, job, 0, 1)
+    bench.wait(3700)
+    bench.silence(bench.nodes_of(job)[1], 3)
+
+    with pytest.raises(VoleryError, match="has yet to commit"):
+        commit(bench, job, 0, 2)
+
+
+def test_a_restart_from_nothing_shows_in_the_status_to_the_end(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2)
+    commit(bench, job, 0, 1)
+    lose(bench, job)
+    assert restored(bench, job) == [None, None]
+    assert "restarted from nothing" in bench.status(job).reason
+
+    bench.finish(job)
+
+    status = bench.status(job)
+    assert (status.state, status.attempts[-1].from_checkpoint) == ("completed", False)
+    assert "restarted from nothing" in status.reason
+    assert "--checkpoint-by first" in status.reason

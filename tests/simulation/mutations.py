@@ -7,7 +7,7 @@ from tests.simulation.log import Record
 from tests.simulation.promises import Promise
 from volery.protocol import Cause, Verdicts
 from volery.runtime.election import Candidate
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 from volery.timing import Grace
 from volery_services.agent.core import Agent
 from volery_services.agent.keeper.watch import Watch
@@ -75,7 +75,7 @@ def no_wait_for_the_muster(patch):
 
 
 def no_wait_for_every_commit(patch):
-    patch.setattr(JobSpec, "committing_ranks", 1)
+    patch.setattr(StoredJob, "committing_ranks", 1)
 
 
 def no_wait_for_parents(patch):

@@ -3,6 +3,7 @@
 from tests.simulation.agent import AgentProcess
 from tests.simulation.spells import Spells
 from tests.simulation.world import Clock
+from volery.features import Feature
 from volery.protocol import Profile
 
 GIB = 1 << 30
@@ -17,6 +18,7 @@ class Node:
         self.scripts = cluster.scripts
         self.devices = [f"GPU-{number}" for number in range(world.random.randint(2, 3))]
         self.profile = Profile(
+            features=tuple(Feature),
             host=name,
             address=name,
             millicpus=world.random.randint(2, 4) * 1000,

@@ -7,7 +7,7 @@ from tests.simulation.program import Script
 from tests.simulation.scheduler import Ask
 from tests.simulation.world import Bell, Clock, Process
 from volery import api
-from volery.directory import Limits, SetDefaults
+from volery.directory import NewLimits, SetDefaults
 from volery.errors import VoleryError
 from volery.spec import JobSpec
 from volery.status import NodeState
@@ -17,7 +17,7 @@ _EARLY_S = 5
 _SEEDS_PER_LIMIT = 5
 _SEEDS_PER_GPU_CLUSTER = 4
 _SHAPES = ({}, {}, {}, {"array": "0-2"}, {"array": "1-11:2"}, {"ranks": 3}, {"nodes": 2})
-_GANGS = ({}, {}, {"launch": "first"}, {"checkpoint_by": "first"})
+_GANGS = ({}, {"checkpoint_by": "all"}, {"launch": "first"}, {"checkpoint_by": "first"})
 
 
 class Users(Process):
@@ -96,7 +96,7 @@ class Users(Process):
         """After the storm, lift them again and again, since a delayed change may yet arrive."""
         while True:
             cpus = None if self._cluster.is_storm_over else self.world.random.choice([1, 2, 3.5])
-            yield from self.ask("set-defaults", SetDefaults(limits=Limits(cpus=cpus)))
+            yield from self.ask("set-defaults", SetDefaults(limits=NewLimits(cpus=cpus)))
             yield self.world.between(2, 10)
 
     def _invent_job(self, key):

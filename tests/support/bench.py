@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from dataclasses import replace
 
+from volery.features import Feature
 from volery.protocol import (
     Cause,
     Condition,
@@ -106,7 +107,7 @@ class Bench:
             address="127.0.0.1",
             millicpus=round(cpus * 1000),
             memory_bytes=memory,
-            **profile,
+            **{"features": tuple(Feature)} | profile,
         )
         join = Join(
             identity=identity, run=run or self._token(), last_epoch=0, sent_at=0, profile=profile

@@ -52,6 +52,7 @@ def examples(cluster):
         "get": parcel | {"number": 0},
         "put": {"digest": digest_of(CHUNK)},
         "keep": {"chunks": [[digest_of(CHUNK), len(CHUNK)]]},
+        "input": job | {"chunk": {"offset": 0, "data": "aGkK"}},
         "discard": job,
         "endpoints": service,
         "scale": service | {"replicas": 2},

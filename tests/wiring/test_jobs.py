@@ -104,7 +104,11 @@ def test_a_job_starts_in_the_submitters_folder_or_else_in_scratch_and_says_so(sh
         ({"command": ["/etc/passwd"]}, 126, "cannot run /etc/passwd: Permission denied"),
         ({"script": "#!/no/python\n"}, 127, "interpreter /no/python: program not found"),
         ({"command": ["true"], "cwd": "/no/where"}, 126, "cannot start in /no/where: No such"),
-        ({"command": ["true"], "output": "/no/file"}, 126, "cannot write to /no/file: No such"),
+        (
+            {"command": ["true"], "output": "/dev/null/file"},
+            126,
+            "cannot write to /dev/null/file: Not a",
+        ),
         ({"command": ["true", "x" * 200_000]}, 126, "Argument list too long"),
         ({"command": ["sh", "-c", "kill -SEGV $$"]}, 139, "killed by SIGSEGV"),
         ({"command": ["sh", "-c", "kill -KILL 0"]}, 137, "killed by SIGKILL"),

@@ -115,11 +115,14 @@ def test_labels_name_the_task_and_rank_of_each_line(shared):
 
 def test_run_says_when_its_key_gives_an_earlier_job(shared):
     first = shared.cli("run", "--key", "rerun", "--", "echo", "first")
-    second = shared.cli("run", "--key", "rerun", "--", "echo", "second")
+    second = shared.cli("run", "--key", "rerun", "--", "echo", "first")
+    other = shared.cli("run", "--key", "rerun", "--", "echo", "second")
 
     assert first.stdout == second.stdout == b"first\n"
     assert b"key was used" not in first.stderr
     assert b"key was used" in second.stderr
+    assert (other.returncode, other.stdout) == (1, b"")
+    assert b"differs in command" in other.stderr
 
 
 @pytest.mark.parametrize(

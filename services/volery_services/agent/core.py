@@ -335,6 +335,8 @@ class Agent:
 
         if not self._lines.has_waiting(lead.job_token) or has_luggage(brief.spec, lead):
             return ()
+        if brief.spec.stdin or brief.spec.results:  # The agent has work to do for each such task.
+            return ()
         return tuple(self._lines.take_followers(lead.job_token, may_sprint))
 
     def _begin_sprint(self, lead: Held, followers: Sequence[Assignment]) -> None:

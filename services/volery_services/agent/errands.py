@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from volery.protocol import Cause, RankEnd
 from volery_services.agent.keeper import files, rights
+from volery_services.agent.keeper.files import MARKER
 from volery_services.agent.pool import Pool
-from volery_services.agent.strays import MARKER
 
 Share = tuple[float, int, int]
 """CPUs, bytes of memory and processes. 0 is no limit."""
@@ -40,6 +40,10 @@ class Errand:
             "walls": self.walls,
             "limits": self.limits,
             "output": None,
+            "stdin": False,
+            "umask": None,
+            "exec_cwd": None,
+            "leftover_s": 0,
             "output_cap": self.output_cap,
             "deadlines": {"kill_wait_s": 0, "time_limit_s": self.timeout_s},
             "warn_signal": 0,

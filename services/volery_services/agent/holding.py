@@ -14,7 +14,7 @@ from volery.protocol import (
     RankReport,
     RankStart,
 )
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 
 STOPPED_EARLY = RankEnd(cause=Cause.RETURNED, detail="it was stopped before it began")
 NOT_REACHED = RankEnd(cause=Cause.RETURNED, detail="its turn did not come soon enough")
@@ -82,14 +82,15 @@ class Held:
         )
 
 
-def has_luggage(spec: JobSpec, assignment: Assignment) -> bool:
+def has_luggage(spec: StoredJob, assignment: Assignment) -> bool:
     """Whether the porter has anything to do before the launch."""
     brings = spec.files or spec.calls or spec.stored_lines or spec.packages is not None
     takes_over = assignment.checkpoint or assignment.inherits
-    return bool(brings or takes_over or spec.checkpoint_dir or spec.checkpoint_by == "first")
+    has_own_checkpoints = spec.checkpoint_dir or spec.checkpoint_by == "first"
+    return bool(brings or takes_over or has_own_checkpoints or spec.script_path)
 
 
-def gpus_for(spec: JobSpec, rank: int, muster: Muster | None) -> int:
+def gpus_for(spec: StoredJob, rank: int, muster: Muster | None) -> int:
     """`mpirun` starts all of a node's processes from one place, which so needs all its GPUs."""
     if not (spec.gpus and muster and spec.launch == "first"):
         return spec.gpus

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from volery.home import is_loopback
 from volery.protocol import Assignment, Gang, Peer, RankReady
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 from volery.wire import encode
 from volery_services.agent import layout, mpi
 from volery_services.agent.effects import Launch
@@ -53,7 +53,7 @@ def alone(assignment: Assignment, port: int, settings: AgentSettings) -> Gang:
     return Gang(rank=0, peers=[peer], secret=secret, links=[], grace_s=grace_s)
 
 
-def write_files(gang: Gang, spec: JobSpec, folder: Path, tenant: Tenant) -> None:
+def write_files(gang: Gang, spec: StoredJob, folder: Path, tenant: Tenant) -> None:
     tenant.write(folder / layout.GANG, encode(gang))
     tenant.write(folder / layout.HOSTS, host_file(gang, spec).encode())
     if spec.launch == "first":
@@ -62,7 +62,7 @@ def write_files(gang: Gang, spec: JobSpec, folder: Path, tenant: Tenant) -> None
 
 def introduce(
     meeting: Meeting,
-    spec: JobSpec,
+    spec: StoredJob,
     env: Mapping[str, str],
     folder: Path,
     interface: Interface | None,
@@ -84,7 +84,7 @@ def introduce(
     return mpi.environment({**advice, **env, **facts}, gang, folder, interface)
 
 
-def host_file(gang: Gang, spec: JobSpec) -> str:
+def host_file(gang: Gang, spec: StoredJob) -> str:
     """A line for each address, rank 0's first, with a slot for each whole CPU or else rank."""
     ranks_at = Counter(peer.address for peer in gang.peers)
     slots = max(int(spec.cpus), 1)

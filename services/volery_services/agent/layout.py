@@ -10,13 +10,16 @@ FOLDERS = {
 }
 """Every rank finds these, empty unless they were prepared. They are reused, as is its socket."""
 TASK_SOCKET = "task"
+PYTHON_STARTUP = "python"
 
 VENV = "venv"
 PARENTS = "parents"
 MPI_SESSION = "mpi"
-WRITABLE = (*FOLDERS.values(), VENV, PARENTS, MPI_SESSION)
+CALL_SCRATCH = "call"
+WRITABLE = (*FOLDERS.values(), VENV, PARENTS, MPI_SESSION, CALL_SCRATCH)
 
 SCRIPT = "script"
+BASELINE = "baseline.json"
 GANG = "gang.json"
 HOSTS = "hosts"
 PROGRAMS = "bin"

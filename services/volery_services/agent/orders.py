@@ -1,27 +1,29 @@
 """Works out exactly what a keeper is to run for an assignment."""
 
-import functools
+import glob
 import math
 import os
 import signal
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.placeholders import Placeholders
 from volery.protocol import Assignment, Gang, RankStart
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 from volery.wire import Message
-from volery_services.agent import gpus, launchers, layout, mpi
+from volery_services.agent import environment, gpus, launchers, layout, mpi, scripts
 from volery_services.agent.effects import Launch
 from volery_services.agent.errands import Errand, Share
+from volery_services.agent.files import results
 from volery_services.agent.files.porter import Prepared
+from volery_services.agent.keeper.files import MARKER
 from volery_services.agent.settings import AgentSettings
 from volery_services.agent.slot import Order
-from volery_services.agent.strays import MARKER
 from volery_services.agent.tenant import AGENT, Tenant
 
 _OWN_PROGRAMS = sysconfig.get_path("scripts")
@@ -30,10 +32,6 @@ _OWN_PROGRAMS = sysconfig.get_path("scripts")
 _EXPANDED_CHARACTERS = 2 * limits.MIB
 _MOST_PROCESSES = 1 << 22
 _LEAST_MEMORY_BYTES = 32 * limits.MIB  # The keeper must fit in too, as it starts the rank.
-_INHERITED = (
-    *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"),
-    *("LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ"),
-)
 
 
 class HealthCheck(Message):
@@ -57,6 +55,7 @@ class Record(Message):
     is_replica: bool = False
     health_check: HealthCheck | None = None
     followers: tuple[Assignment, ...] = ()
+    result_rules: results.Rules | None = None
 
 
 class Setting(NamedTuple):
@@ -84,19 +83,20 @@ def for_rank(
     """
     assignment, spec = launch.assignment, launch.brief.spec
     folder, prepared, meeting, port, tenant, has_submit_dir = setting
-    cwd = spec.cwd or (spec.submit_dir if has_submit_dir else None)
+    start = start_folder(spec, folder, has_submit_dir)
+    in_scratch = start == f"{folder}/{layout.SCRATCH}"
     stored_entry = prepared.entry if prepared else None
     entry = spec.each_line[assignment.task] if spec.each_line else stored_entry
-    env = _environment(launch, setting, shares_files=cwd is not None)
+    env = _environment(launch, setting, settings, shares_files=not in_scratch)
     env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
     if meeting:
         if obstacle := launchers.unreachable_peer(meeting.gang):
             raise VoleryError("invalid", obstacle)
         launchers.write_files(meeting.gang, spec, folder, tenant)
-        env = launchers.introduce(meeting, spec, env, folder, settings.interface, cwd is None)
+        env = launchers.introduce(meeting, spec, env, folder, settings.interface, in_scratch)
     record = Record(
         assignment=assignment,
-        start=RankStart(in_scratch=cwd is None and spec.submit_dir is not None, port=port),
+        start=RankStart(in_scratch=in_scratch and spec.submit_dir is not None, port=port),
         launched_at=now,
         pauses=spec.pauses_when_cut_off,
         devices=launch.devices,
@@ -106,47 +106,57 @@ def for_rank(
         is_replica=spec.service,
         health_check=_health_check(spec),
         followers=launch.followers,
+        result_rules=_result_rules(spec, assignment, entry, setting, start, in_scratch),
     )
-    cwd = cwd or f"{folder}/{layout.SCRATCH}"
+    script = _script(spec, assignment, setting)
     order = {
         "id": assignment.key,
-        "env": {**env, "PWD": cwd},
-        "cwd": cwd,
+        "env": {**env, "PWD": start},
+        "cwd": start,
+        "exec_cwd": script and script.exec_cwd,
+        "umask": spec.umask,
+        "stdin": spec.stdin and assignment.rank == 0,
+        "leftover_s": 0 if spec.service else spec.kill_wait.total_seconds(),
         "ids": tenant.ids,
         "walls": tenant.walls,
         "limits": share(spec, meeting, settings),
         "output_cap": int(settings.output_cap),
         "abandon_after_s": settings.abandon_after_s,
         "dies_with_agent": False,
-        **_command(spec, assignment, entry, setting),
+        **_command(spec, assignment, entry, script, folder),
         **_output(spec, assignment),
         **_deadlines(spec, stands_by=_stands_by(spec, assignment)),
         "record": record.model_dump_json(),
     }
     if launch.followers:
-        order["followers"] = list(_followers(spec, launch.followers, folder))
+        order["followers"] = list(_followers(spec, launch.followers, script, folder))
         order["folders"] = [f"{folder}/{name}" for name in layout.FOLDERS.values()]
     return order, record
 
 
-def _followers(spec: JobSpec, followers: Iterable[Assignment], folder: Path) -> Iterator[Order]:
+def _followers(
+    spec: StoredJob, followers: Iterable[Assignment], script: scripts.Script | None, folder: Path
+) -> Iterator[Order]:
     """How each differs from the first. Those for which the order has no room are not reached."""
-    script, room = [str(folder / layout.SCRIPT)] if spec.script else [], _EXPANDED_CHARACTERS
+    placeholders, room = _placeholders(spec), _EXPANDED_CHARACTERS
     for assignment in followers:
-        text = spec.each_line[assignment.task] if spec.each_line else str(assignment.task)
-        if (room := room - _expanded_size(spec.command, text)) < 0:
+        line = spec.each_line[assignment.task] if spec.each_line else None
+        if (room := room - placeholders.largest_size(spec.command, line)) < 0:
             return
-        argv = script + _filled_in(spec.command, text)
-        env = _of_task(assignment) | ({"VOLERY_ENTRY": text} if spec.each_line else {})
-        order = {"id": assignment.key, "argv": argv, "env": env, **_output(spec, assignment)}
-        yield order if script else order | {"program": argv[0]}
+        env = _of_task(assignment) | ({} if line is None else {"VOLERY_ENTRY": line})
+        command = _command(spec, assignment, line, script, folder)
+        yield {"id": assignment.key, "env": env, **command, **_output(spec, assignment)}
 
 
-def may_start_in_submit_dir(spec: JobSpec) -> bool:
+def start_folder(spec: StoredJob, folder: Path, has_submit_dir: bool) -> str:
+    return spec.cwd or (has_submit_dir and spec.submit_dir) or f"{folder}/{layout.SCRATCH}"
+
+
+def may_start_in_submit_dir(spec: StoredJob) -> bool:
     return spec.submit_dir is not None and not (spec.files or spec.cwd)
 
 
-def can_start_in_submit_dir(spec: JobSpec) -> bool:
+def can_start_in_submit_dir(spec: StoredJob) -> bool:
     """With the rights of the calling thread."""
     return may_start_in_submit_dir(spec) and os.path.isdir(f"{spec.submit_dir}/.")
 
@@ -157,12 +167,12 @@ def for_check(
     """A health command, in the surroundings of the rank that it checks, or else of the node."""
     argv = ["/bin/sh", "-c", command]
     if beside is None:
-        return Errand(argv, "/", {**_node_environment(), "VOLERY_NODE": settings.name}, timeout_s)
+        return Errand(argv, "/", {**environment.of_node(), "VOLERY_NODE": settings.name}, timeout_s)
     alike = {name: beside[name] for name in ("cwd", "env", "ids", "walls", "limits")}
     return Errand(argv, timeout_s=timeout_s, **alike)
 
 
-def share(spec: JobSpec, meeting: launchers.Meeting | None, settings: AgentSettings) -> Share:
+def share(spec: StoredJob, meeting: launchers.Meeting | None, settings: AgentSettings) -> Share:
     """`mpirun` starts all that a machine runs under one rank."""
     ranks = 1
     if meeting and spec.launch == "first":
@@ -174,14 +184,11 @@ def share(spec: JobSpec, meeting: launchers.Meeting | None, settings: AgentSetti
     return 0 if spec.exclusive else cpus, int(memory), processes
 
 
-@functools.cache
-def _node_environment() -> Mapping[str, str]:
-    """A few of the agent's variables. The rest may hold its secrets."""
-    return {name: os.environ[name] for name in _INHERITED if name in os.environ}
-
-
-def _environment(launch: Launch, setting: Setting, shares_files: bool) -> dict[str, str]:
-    spec, prepared, env = launch.brief.spec, setting.prepared, dict(_node_environment())
+def _environment(
+    launch: Launch, setting: Setting, settings: AgentSettings, shares_files: bool
+) -> dict[str, str]:
+    spec, prepared = launch.brief.spec, setting.prepared
+    env = environment.with_locale(environment.of_node(), spec.locale)
     if setting.tenant != AGENT:
         env.pop("TMPDIR", None)
         env |= setting.tenant.surroundings(setting.folder / layout.SCRATCH)
@@ -189,7 +196,9 @@ def _environment(launch: Launch, setting: Setting, shares_files: bool) -> dict[s
         env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
     if spec.gpus:
         env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
+    env |= environment.thread_counts(spec, environment.whole_cpus(spec, settings.profile.millicpus))
     env |= spec.env
+    env["PYTHONPATH"] = environment.python_path(env, setting.folder)
     path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
     if prepared:
         env |= prepared.env
@@ -208,6 +217,7 @@ def _identity(launch: Launch, setting: Setting, settings: AgentSettings) -> dict
         "VOLERY_NODE": settings.name,
         "VOLERY_RANK": str(assignment.rank),
         "VOLERY_RANKS": str(launch.brief.spec.rank_count),
+        "VOLERY_CPUS": str(environment.whole_cpus(launch.brief.spec, settings.profile.millicpus)),
         "VOLERY_PYTHON": sys.executable,
         "VOLERY_SOCKET": f"{folder}/{layout.TASK_SOCKET}",
         **{variable: f"{folder}/{name}" for variable, name in layout.FOLDERS.items()},
@@ -224,50 +234,87 @@ def _of_task(assignment: Assignment) -> dict[str, str]:
     }
 
 
-def _stands_by(spec: JobSpec, assignment: Assignment) -> bool:
+def _stands_by(spec: StoredJob, assignment: Assignment) -> bool:
     return spec.launch == "first" and assignment.rank > 0
 
 
-def _command(spec: JobSpec, assignment: Assignment, entry: str | None, setting: Setting) -> Order:
+def _script(spec: StoredJob, assignment: Assignment, setting: Setting) -> scripts.Script | None:
+    if spec.script is None or _stands_by(spec, assignment):
+        return None
+    prepared = setting.prepared and setting.prepared.script
+    return prepared or scripts.install_privately(spec.script, setting.folder, setting.tenant)
+
+
+def _command(
+    spec: StoredJob,
+    assignment: Assignment,
+    line: str | None,
+    script: scripts.Script | None,
+    folder: Path,
+) -> Order:
+    """`program` is the name to blame if the command will not start."""
     if _stands_by(spec, assignment):
-        return {"program": sys.executable, "argv": mpi.stand_by(setting.folder)}
-    argv = list(spec.command)
-    if spec.is_array:
-        argv = _filled_in(argv, str(assignment.task) if entry is None else entry)
-    if spec.script is None:
+        return {"program": sys.executable, "argv": mpi.stand_by(folder)}
+    argv = _filled_in(spec, spec.command, assignment, line)
+    if script is None:
         return {"program": argv[0], "argv": argv}
-    script = setting.folder / layout.SCRIPT
-    program = _install_script(spec.script, script, setting.tenant)
-    return {"program": program, "argv": [str(script), *argv]}
+    return {"program": f"the script's interpreter {script.argv[0]}", "argv": script.argv + argv}
 
 
-def _expanded_size(words: Sequence[str], text: str) -> int:
-    return sum(len(word) + word.count("{}") * len(text) for word in words)
+def _placeholders(spec: StoredJob) -> Placeholders:
+    return Placeholders(has_lines=bool(spec.line_count), named=spec.named_placeholders)
 
 
-def _filled_in(words: Sequence[str], text: str) -> list[str]:
-    if _expanded_size(words, text) > _EXPANDED_CHARACTERS:
+def _filled_in(
+    spec: StoredJob, words: Sequence[str], assignment: Assignment, line: str | None
+) -> list[str]:
+    if not spec.is_array:
+        return list(words)
+    placeholders = _placeholders(spec)
+    if line and placeholders.largest_size(words, line) > _EXPANDED_CHARACTERS:
         raise VoleryError("too_large", "its line, put in for each {}, makes the command too long")
-    return [word.replace("{}", text) for word in words]
+    return [placeholders.fill(word, assignment.task, line) for word in words]
 
 
-def _output(spec: JobSpec, assignment: Assignment) -> Order:
+def _output(spec: StoredJob, assignment: Assignment) -> Order:
     """Here `{}` is always the index: a line could name any file."""
-    path = spec.output
-    if path and spec.is_array:
-        path = path.replace("{}", str(assignment.task))
-    is_shared = spec.rank_count > 1 or spec.service or (spec.is_array and path == spec.output)
+    if not spec.output:
+        return {"output": None}
+    [path] = _filled_in(spec, [spec.output], assignment, None)
+    is_shared = spec.is_array and not _placeholders(spec).are_in(spec.output)
+    is_shared = is_shared or spec.rank_count > 1 or spec.service
     return {"output": path, "truncate": assignment.attempt == 1 and not is_shared}
 
 
-def _install_script(script: str, path: Path, tenant: Tenant) -> str:
-    """Write the script and return the name to blame if it will not start."""
-    text = script if script.startswith("#!") else f"#!/bin/sh\n{script}"
-    tenant.write(path, text.encode(), 0o700)
-    return "the script's interpreter " + text.partition("\n")[0].removeprefix("#!").strip()
+def _result_rules(
+    spec: StoredJob,
+    assignment: Assignment,
+    line: str | None,
+    setting: Setting,
+    start: str,
+    in_scratch: bool,
+) -> results.Rules | None:
+    has_restored = bool(setting.prepared and setting.prepared.has_restored_changes)
+    if not (in_scratch or has_restored or spec.results):
+        return None
+    if in_scratch and os.path.normpath(spec.output or ".").partition("/")[0] == "..":
+        cause = f"its output, {spec.output:.200}, would be deleted with its scratch folder"
+        raise VoleryError("invalid", f"{cause}; give a path inside that folder, or an absolute one")
+    named = _filled_in(spec, spec.results, assignment, line and glob.escape(line))
+    if any(path.startswith("/") or ".." in path.split("/") for path in named):
+        raise VoleryError("invalid", "its line makes a path of `results` leave the start folder")
+    return results.Rules(
+        start_folder=start,
+        is_temporary=in_scratch,
+        named=tuple(named),
+        keeps_changes=(in_scratch or has_restored) and not spec.no_results,
+        is_for_calls=spec.calls is not None,
+        is_alone=spec.rank_count == 1,
+        is_first_rank=assignment.rank == 0,
+    )
 
 
-def _deadlines(spec: JobSpec, stands_by: bool) -> Order:
+def _deadlines(spec: StoredJob, stands_by: bool) -> Order:
     """A rank that stands by warns its processes, but leaves the time limit to the first."""
     deadlines = {"kill_wait_s": spec.kill_wait.total_seconds()}
     if spec.time:
@@ -280,7 +327,7 @@ def _deadlines(spec: JobSpec, stands_by: bool) -> Order:
     return {"deadlines": deadlines, "warn_signal": warn_signal, "stands_by": stands_by}
 
 
-def _health_check(spec: JobSpec) -> HealthCheck | None:
+def _health_check(spec: StoredJob) -> HealthCheck | None:
     if not spec.health_command:
         return None
     return HealthCheck(

@@ -13,7 +13,7 @@ from volery.files.unpacking import remove
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery.units import Size
-from volery_services.agent import cgroups, layout
+from volery_services.agent import cgroups, environment, layout
 from volery_services.agent.keeper import files
 from volery_services.agent.keeper.bounds import has_residue
 from volery_services.agent.keeper.sprint import is_pristine
@@ -26,7 +26,12 @@ _IDLE_S = 30
 _EXIT_S = 0.5
 _IDLE_FOR_OTHERS = 8
 _NEARLY = 0.9  # The kernel refuses the charge that would pass the limit.
-_KEPT_BETWEEN_RANKS = {files.SOCKET, layout.TASK_SOCKET, *layout.FOLDERS.values()}
+_KEPT_BETWEEN_RANKS = {
+    files.SOCKET,
+    layout.TASK_SOCKET,
+    layout.PYTHON_STARTUP,
+    *layout.FOLDERS.values(),
+}
 
 
 class Pool:
@@ -125,6 +130,7 @@ class Pool:
             slot.folder.mkdir(mode=0o700, parents=True)
             for name in layout.FOLDERS.values():
                 (slot.folder / name).mkdir(mode=0o700)
+            environment.install_python_startup(slot.folder)
             slot.listen_for_tasks()
             with slot.listen() as listener:
                 child = subprocess.Popen(

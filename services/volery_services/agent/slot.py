@@ -115,7 +115,7 @@ class Slot:
         self.order = order
         self.send(files.RUN, lease_until)
 
-    def send(self, verb: str, argument: float | str) -> None:
+    def send(self, verb: str, argument: float | str | tuple[int, str]) -> None:
         """A dead keeper shows in `next_status`, so a failure here needs no handling."""
         if self._socket:
             with contextlib.suppress(OSError):

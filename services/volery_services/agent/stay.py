@@ -4,6 +4,7 @@ The core decides when each phase may begin. An end is told only once the phase's
 """
 
 import asyncio
+import os
 from collections.abc import Coroutine
 from functools import partial
 
@@ -17,6 +18,7 @@ from volery.wire import Message
 from volery_services.agent import calls, launchers, orders
 from volery_services.agent.accounts import Account
 from volery_services.agent.effects import Launch
+from volery_services.agent.files import results
 from volery_services.agent.files.porter import Prepared, Unprepared
 from volery_services.agent.health import Checks
 from volery_services.agent.holding import STOPPED_EARLY, has_luggage
@@ -25,6 +27,7 @@ from volery_services.agent.ports import Claims
 from volery_services.agent.shipping import Shipper
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
+from volery_services.agent.stdin import InputFeeder
 from volery_services.agent.tenant import AGENT, Tenant
 
 log = structlog.get_logger()
@@ -51,6 +54,7 @@ class Stay:
         self._finishing: asyncio.Timeout | None = None
         self._discarded = asyncio.Event()
         self._complaint = ""
+        self._feeder: InputFeeder | None = None
 
     def prepare(self, brief: Brief) -> None:
         self._help(self._prepare(brief))
@@ -60,7 +64,7 @@ class Stay:
         try:
             meeting = launchers.meeting(launch, self._ready, settings)
             port = self._ports.pick(settings.profile.address) if launch.brief.spec.service else None
-            if self.tenant == AGENT:
+            if self.tenant == AGENT and not self._prepared:
                 self._has_submit_dir = orders.can_start_in_submit_dir(launch.brief.spec)
             setting = orders.Setting(
                 folder, self._prepared, meeting, port, self.tenant, self._has_submit_dir
@@ -121,7 +125,7 @@ class Stay:
             await self._cease()
             end = outset
         else:
-            end = await self._finish(await self._run(outset))
+            end = await self._finish(outset, await self._run(outset))
         self._site.core.on_ended(self._key, end, clock.now())
         self._site.wake()
         await self._discarded.wait()
@@ -136,9 +140,12 @@ class Stay:
             if self._slot.user:
                 await self._admit(brief)
             if has_luggage(brief.spec, self._assignment):
-                share = orders.share(brief.spec, None, site.settings)
+                if not self._slot.user:
+                    self._has_submit_dir = orders.can_start_in_submit_dir(brief.spec)
+                folder, share = self._slot.folder, orders.share(brief.spec, None, site.settings)
+                start = orders.start_folder(brief.spec, folder, self._has_submit_dir)
                 self._prepared = await site.porter.prepare(
-                    self._assignment, brief, self._slot.folder, self.tenant, share
+                    self._assignment, brief, folder, start, self.tenant, share
                 )
             if brief.spec.is_gang:
                 pick = self._ports.pick
@@ -165,6 +172,9 @@ class Stay:
         for port in record.ports:  # After a restart, they are those that an earlier agent picked.
             self._ports.hold(port)
         shipper = Shipper(site.bus, site.settings.name, self._assignment, folder, site.uploads)
+        if self._slot.order and self._slot.order.get("stdin"):
+            self._feeder = InputFeeder(self._slot, self._assignment.token, self._assignment.rank)
+            self._help(self._feed(self._feeder))
         later = asyncio.get_running_loop().call_later(_UNATTENDED_S, self._attend, record, shipper)
         try:
             end = await self._follow_keeper(record)
@@ -182,14 +192,25 @@ class Stay:
         if record.is_replica:
             self._help(self._check_health(record))
 
-    async def _finish(self, end: RankEnd) -> RankEnd:
+    async def _feed(self, feeder: InputFeeder) -> None:
+        await feeder.run(await self._site.porter.link(self._assignment))
+
+    def _result_rules(self, record: orders.Record) -> results.Rules | None:
+        """The output file is taken from the order, since the tasks of a batch share one record."""
+        rules, output = record.result_rules, self._slot.order and self._slot.order["output"]
+        if rules and rules.is_temporary and output and not output.startswith("/"):
+            return rules.model_copy(update={"output": os.path.normpath(output)})
+        return rules
+
+    async def _finish(self, record: orders.Record, end: RankEnd) -> RankEnd:
         if end.cause is Cause.RETURNED and end.exit_code is not None:
             return self._site.give_back(end.detail.rpartition(": ")[2])
         if not self._discarded.is_set():
             try:
                 async with asyncio.timeout(None) as self._finishing:
                     porter, folder = self._site.porter, self._slot.folder
-                    return await porter.finish(self._assignment, folder, self.tenant, end)
+                    rules = self._result_rules(record)
+                    return await porter.finish(self._assignment, folder, self.tenant, rules, end)
             except TimeoutError:
                 self._slot.is_reusable = False
             finally:
@@ -220,6 +241,8 @@ class Stay:
             if not has_started:
                 has_started = True
                 site.core.on_started(self._key, record.start, clock.now())
+            if self._feeder:
+                self._feeder.on_status(status["wants_input"])
             site.backstop.hear(self._key, status["paused"])
             if status["paused"]:
                 log.warning("paused a rank, as its lease has lapsed", rank=self._key)
@@ -233,9 +256,8 @@ class Stay:
 
     async def _answer(self, record: orders.Record, call: calls.Call) -> Message:
         if call.verb == "checkpoint":
-            await self._site.porter.commit(
-                self._assignment, self._slot.folder, self.tenant, call.id
-            )
+            folder, rules = self._slot.folder, self._result_rules(record)
+            await self._site.porter.commit(self._assignment, folder, self.tenant, rules, call.id)
             return api.Done()
         if record.has_idle_peers:
             cause = "with --launch first only one rank runs the command"

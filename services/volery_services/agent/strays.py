@@ -9,9 +9,9 @@ from collections.abc import Collection, Container, Iterable
 import psutil
 
 from volery_services.agent import cgroups
+from volery_services.agent.keeper.files import MARKER
 from volery_services.agent.slot import Slot
 
-MARKER = "VOLERY_MARKER"
 """Set to a value that only one order has, so that its strays can be told from all else."""
 
 _PASS_S = 0.02

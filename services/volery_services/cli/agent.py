@@ -16,6 +16,7 @@ from pydantic import AfterValidator, Field
 from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.features import Feature
 from volery.home import (
     AGENT_CREDENTIAL,
     SERVICE_CREDENTIAL,
@@ -103,6 +104,7 @@ def agent_runner(
             gpus=len(devices),
             limited_by=cgroups.mode,
             isolation=terms.mode,
+            features=tuple(Feature),
             **offer,
         )
         agent = AgentSettings(

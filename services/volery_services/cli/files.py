@@ -39,20 +39,24 @@ def fetch(
     to: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="In place of volery-results-ID.")
     ] = None,
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="The latest checkpoint, also while it runs.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Copy what ended tasks left in $VOLERY_RESULTS_DIR, and print the folder that has it."""
-    folder = to or results_folder(job)
+    """Copy the results of a job's ended tasks, and print the folder that has them."""
+    folder = to or (Path(f"volery-checkpoint-{job}") if checkpoint else results_folder(job))
     for number in stop_signals():  # So that what has half arrived is cleared away.
         signal.signal(number, signal.default_int_handler)
     with Client() as client:
         status = client.status(job)
         with progress_bar() as progress:
-            fetched = client.fetch(job, folder, task=task, progress=progress)
+            fetched = client.fetch(job, folder, task=task, checkpoint=checkpoint, progress=progress)
     whose = f"job {job}" if task is None else f"task {task} of job {job}"
     if not fetched.tasks:
         so_far = "" if status.state.ended else f" so far; the job is {status.state}"
-        raise VoleryError("not_found", f"{whose} has left no results{so_far}")
+        what = "committed no checkpoint" if checkpoint else "left no results"
+        raise VoleryError("not_found", f"{whose} has {what}{so_far}")
     if json:
         print_json({"folder": folder, **dataclasses.asdict(fetched)})
     else:

@@ -1,11 +1,13 @@
 """Reading flags' values, with errors that name the flag."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Collection, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from volery.errors import VoleryError
 
@@ -13,11 +15,43 @@ Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
 Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
 
 
+class RefusingRepeats(TyperGroup):
+    """Refuses a flag that is given two values, of which the parser would keep only the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        resolved = _, command, words = super().resolve_command(ctx, args)
+        while isinstance(command, TyperGroup) and words:
+            command, words = command.commands.get(words[0]), words[1:]
+        if command and not isinstance(command, TyperGroup):
+            _refuse_repeats(command, words)
+        return resolved
+
+
+def _refuse_repeats(command: Any, words: list[str]) -> None:
+    """Parse the words once more, as if every flag could be repeated."""
+    lenient = copy.copy(command)
+    lenient.params = [copy.copy(parameter) for parameter in command.params]
+    single = [it for it in lenient.params if isinstance(it, TyperOption) and not it.multiple]
+    for option in single:
+        option.multiple = True
+    context = typer.Context(lenient, resilient_parsing=True, **command.context_settings)
+    values, _, _ = lenient.make_parser(context).parse_args(list(words))
+    for option in single:
+        given = values.get(option.name)
+        if isinstance(given, list) and len(distinct := list(dict.fromkeys(given))) > 1:
+            cause = f"given as {distinct[0]!r} and as {distinct[1]!r}; give it once"
+            raise VoleryError("invalid", f"{option.opts[0]}: {cause}")
+
+
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
     for text in given or ():
-        if "=" not in text:
+        name, equals, value = text.partition("=")
+        if not equals:
             raise VoleryError("invalid", f"{flag}: expected NAME=VALUE, not {text!r}")
-    return dict(text.split("=", 1) for text in given or ())
+        if found.setdefault(name, value) != value:
+            raise VoleryError("invalid", f"{flag}: {name} is given two values, and can have one")
+    return found
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from volery import notices
 from volery.errors import VoleryError
 from volery_services.cli import (
     backup,
@@ -27,9 +28,11 @@ from volery_services.cli import (
     users,
     why,
 )
-from volery_services.cli.terminal import say
+from volery_services.cli.flags import RefusingRepeats
+from volery_services.cli.terminal import NoticeHandler, say
 
 app = typer.Typer(
+    cls=RefusingRepeats,
     help="Run jobs on a set of machines.",
     no_args_is_help=True,
     add_completion=False,
@@ -65,6 +68,7 @@ def _options(
 
 
 def run() -> None:
+    notices.log.addHandler(NoticeHandler())
     try:
         app(prog_name="volery")
     except* (VoleryError, OSError) as failures:

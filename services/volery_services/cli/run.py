@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import re
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -13,48 +15,90 @@ from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, credential_file
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
-from volery.status import JobState
+from volery.status import JobState, JobStatus
+from volery_services.cli import stdin
 from volery_services.cli.files import bring_back, progress_bar
 from volery_services.cli.output import Labels, write
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
+_PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
 
 
 def run_in_foreground(fields: dict[str, Any], label: bool) -> int:
     """Return the exit code for the command."""
-    return asyncio.run(_run(fields, label))
-
-
-async def _run(fields: dict[str, Any], label: bool) -> int:
     draft = Draft.of(fields)
+    has_no_input = draft.spec.service or _is_our_input(fields.get("each_line"))
+    # This comes before the event loop, which would take the number of an input that is closed.
+    source = None if has_no_input else stdin.our_input()
+    with contextlib.closing(source) if source else contextlib.nullcontext():
+        return asyncio.run(_run(draft, source, label))
+
+
+async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
     async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
         # The upload comes first and alone, since a signal during it need only end us.
         with progress_bar() as progress:
             spec = await Packer(await connection_of(client).store(), progress).pack(draft)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        job = await client.submit(spec)
+        job = await client.submit(spec, stdin=source is not None)
         if earlier and job <= earlier[0].id:
             say(f"this key was used for job {job}, so that job is shown, and no new one is made")
+        narrator = _Narrator(spec)
         async with asyncio.TaskGroup() as group:
             aside = [
                 group.create_task(_cancel_when(stopped, client, job)),
-                group.create_task(_explain_waiting(client, job)),
+                group.create_task(narrator.follow(client, job)),
             ]
+            if source:
+                aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
             await _stream(client, job, label)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
             for task in aside:
                 task.cancel()
         _restore_signals()
-        has_completed = status.state is JobState.COMPLETED
-        if not has_completed and status.reason != f"exited with code {status.exit_code}":
-            say(f"job {job} {status.state}: {status.reason}")
+        if source:
+            source.take(max((attempt.input_bytes for attempt in status.attempts), default=0))
+        narrator.tell(status)
         await bring_back(client, job)
-    if has_completed:
+    if status.state is JobState.COMPLETED:
         return 0
     return 128 + received if received else status.exit_code or 1
+
+
+def _is_our_input(path: str | None) -> bool:
+    try:
+        return path is not None and os.path.samestat(os.stat(path), os.fstat(0))
+    except OSError:
+        return False
+
+
+class _Narrator:
+    """Says what the job's own output and exit code do not, each thing once."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._expects_scratch = spec.files is not None
+        self._reason = ""
+
+    async def follow(self, client: AsyncClient, job: int) -> None:
+        while True:
+            await asyncio.sleep(_EXPLAIN_EVERY_S)
+            with contextlib.suppress(VoleryError):
+                if not (status := await client.status(job)).state.ended:
+                    self.tell(status)
+
+    def tell(self, status: JobStatus) -> None:
+        if status.in_scratch and not self._expects_scratch:
+            self._expects_scratch = True
+            cause = "its node lacks this folder, so it started in an empty scratch folder"
+            say(f"job {status.id}: {cause}; --send brings files along")
+        if status.state is JobState.QUEUED and status.reason != self._reason:
+            self._reason = status.reason
+            say(f"job {status.id} is queued: {status.reason}")
+        elif status.state.ended and not _PLAIN_END.fullmatch(status.reason):
+            say(f"job {status.id} {status.state}: {status.reason}")
 
 
 def _first_stop_signal() -> asyncio.Future[int]:
@@ -96,16 +140,6 @@ async def _stream(client: AsyncClient, job: int, label: bool) -> None:
             await client.cancel(job)
             raise
     write(labels.finish())
-
-
-async def _explain_waiting(client: AsyncClient, job: int) -> None:
-    said = ""
-    while True:
-        await asyncio.sleep(_EXPLAIN_EVERY_S)
-        with contextlib.suppress(VoleryError):
-            status = await client.status(job)
-            if status.state is JobState.QUEUED and status.reason != said:
-                say(f"job {job} is queued: {(said := status.reason)}")
 
 
 @contextlib.asynccontextmanager

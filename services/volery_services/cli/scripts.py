@@ -1,23 +1,39 @@
 """Tells a script, which is copied into its job, from a command."""
 
+import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from volery import limits
 from volery.errors import VoleryError
 
 
-def command_fields(command: list[str]) -> dict[str, object]:
+def command_fields(command: list[str], send: Sequence[str] = ()) -> dict[str, object]:
     """A first argument that is a file, with no `--` before it, is a script."""
     if not command or sys.argv[-len(command) - 1] == "--":
         return {"command": command}
     path = Path(command[0])
     if path.is_file():
-        return {"script": _read(path), "command": command[1:], "name": path.name}
+        place = _place_among(send, command[0]) if send else command[0]
+        script = {"script": _read(path), "script_path": place}
+        return script | {"command": command[1:], "name": path.name}
     if not shutil.which(command[0]):
         raise VoleryError("invalid", f"there is no script {path}; put -- before a command")
     return {"command": command}
+
+
+def _place_among(send: Sequence[str], script: str) -> str:
+    """Where the script lies among the sent files, or would lie if it were sent too."""
+    from volery.files.choosing import top_of
+
+    here, path = Path.cwd(), Path(os.path.abspath(script))
+    if not os.path.isabs(script) and ".." not in Path(script).parts:
+        return script
+    holders = (Path(os.path.abspath(sent)) for sent in send)
+    holder = next((sent for sent in holders if path.is_relative_to(sent)), path)
+    return str(path.relative_to(top_of(holder, here)))
 
 
 def _read(path: Path) -> str:
@@ -31,6 +47,4 @@ def _read(path: Path) -> str:
         raise VoleryError("invalid", message) from None
     if path.suffix.lower() in (".yaml", ".yml", ".json") and not script.startswith("#!"):
         raise VoleryError("invalid", f"{path} is no script; a job file goes after `submit --file`")
-    if path.suffix == ".py" and not script.startswith("#!"):
-        return f"#!/usr/bin/env python3\n{script}"
     return script

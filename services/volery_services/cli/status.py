@@ -37,7 +37,7 @@ def status(
         _print_failures(failures)
     if len(found.attempts) > 1:
         print()
-        header = ("TASK", "ATTEMPT", "STATE", "NODES", "CPU TIME", "PEAK MEMORY", "REASON")
+        header = ("TASK", "ATTEMPT", "FROM", "STATE", "NODES", "CPU TIME", "PEAK MEMORY", "REASON")
         print_table(header, sorted(map(_attempt_row, found.attempts)))
     return None
 
@@ -97,8 +97,8 @@ def _print_failures(failures: Failures) -> None:
 
 
 def _attempt_row(attempt: AttemptStatus) -> tuple[object, ...]:
-    nodes = some(attempt.nodes)
-    return (attempt.task, attempt.attempt, attempt.state, nodes, *_use(attempt), attempt.reason)
+    which = attempt.task, attempt.attempt, "checkpoint" if attempt.from_checkpoint else "nothing"
+    return (*which, attempt.state, some(attempt.nodes), *_use(attempt), attempt.reason)
 
 
 def _use(attempt: AttemptStatus) -> tuple[str, str]:

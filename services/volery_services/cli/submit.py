@@ -13,7 +13,8 @@ from volery_services.cli.flags import named_as_flags
 from volery_services.cli.job_flags import FLAGS, fields_from, given, with_job_flags
 from volery_services.cli.output import LabelFlag
 from volery_services.cli.scripts import command_fields
-from volery_services.cli.terminal import JsonFlag, print_json
+from volery_services.cli.stdin import has_unread_input
+from volery_services.cli.terminal import JsonFlag, print_json, say
 from volery_services.cli.why import print_explanation
 
 app = typer.Typer()
@@ -49,6 +50,8 @@ def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
             raise VoleryError("invalid", "file: cannot be combined with a command")
     ids = _submit_one(command, flags) if file is None else _submit_file(file, flags["key"])
     print(*ids, sep="\n")
+    if has_unread_input():
+        say("the job does not get this standard input; `run` passes it on, and so can --send")
 
 
 @app.command(context_settings=_FLAGS_COME_FIRST)
@@ -77,4 +80,4 @@ def _submit_file(file: Path, key: str | None) -> list[int]:
 
 
 def _job(command: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
-    return command_fields(command or []) | fields_from(flags)
+    return command_fields(command or [], flags["send"] or ()) | fields_from(flags)

@@ -1,6 +1,7 @@
 """Printing for people and for programs. Data goes to stdout, and all else to stderr."""
 
 import json
+import logging
 import re
 import sys
 import unicodedata
@@ -21,12 +22,26 @@ def say(message: str) -> None:
     print(f"volery: {printable(message)}", file=sys.stderr, flush=True)
 
 
+class NoticeHandler(logging.Handler):
+    """Says each of the client's notices once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(message)
+
+
 def print_json(value: object, indent: int | None = 2) -> None:
     """JSON itself escapes only the first 32 control characters, and a terminal obeys more."""
 
     def escaped(found: re.Match[str]) -> str:
-        return found[0] if found[0].isprintable() else json.dumps(found[0]).strip('"')
+        return found[0] if is_utf8 and found[0].isprintable() else json.dumps(found[0]).strip('"')
 
+    is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
     text = pydantic_core.to_json(value, indent=indent).decode()
     print(_BEYOND_PLAIN_ASCII.sub(escaped, text), flush=True)
 

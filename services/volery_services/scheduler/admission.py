@@ -4,8 +4,9 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
+from volery.stored_job import JobFields, StoredJob
 from volery.units import Size
-from volery_services.scheduler import allowances, dependencies, facts
+from volery_services.scheduler import allowances, dependencies, facts, resends
 from volery_services.scheduler.jobs import size_of
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
@@ -14,7 +15,7 @@ _FORGOTTEN_PER_BATCH = 5_000
 
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
-    if known := _known(ledger.state, user, spec):
+    if known := resends.earlier_job(ledger.state, user, spec):
         return known
     Intake(ledger.state, user).add(spec)
     return _enter(ledger, user, spec)
@@ -27,7 +28,7 @@ def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
     for place in graph.order():
         spec = graph.spec_at(place, named)
         try:
-            job_id = _known(ledger.state, user, spec) or intake.add(spec)
+            job_id = resends.earlier_job(ledger.state, user, spec) or intake.add(spec)
         except VoleryError as error:
             raise VoleryError(error.code, f"{graph.label_at(place)}: {error}") from None
         ids[place] = named[spec.name or ""] = job_id
@@ -76,7 +77,7 @@ class Intake:
             raise VoleryError("too_large", f"after_each: {limit_words}")
 
 
-def check_limits(state: State, user: str, spec: JobSpec, new_jobs: int) -> None:
+def check_limits(state: State, user: str, spec: JobFields, new_jobs: int) -> None:
     allowed = state.head.directory.limits_of(user)
     if allowed.priority is not None and spec.priority > allowed.priority:
         raise VoleryError("denied", f"priority: {user} may use {allowed.priority} at most")
@@ -102,12 +103,9 @@ def forget_old_jobs(ledger: Ledger) -> None:
         ledger.record(facts.JobForgotten(job=job_id))
 
 
-def _known(state: State, user: str, spec: JobSpec) -> int | None:
-    return state.keys.get((user, spec.key)) if spec.key else None
-
-
 def _enter(ledger: Ledger, user: str, spec: JobSpec) -> int:
     job_id = ledger.state.head.last_job + 1
-    ledger.record(facts.Submitted(job=job_id, token=ledger.new_token(), user=user, spec=spec))
+    stored = StoredJob.of(spec)
+    ledger.record(facts.Submitted(job=job_id, token=ledger.new_token(), user=user, spec=stored))
     dependencies.catch_up(ledger, ledger.state.jobs[job_id])
     return job_id

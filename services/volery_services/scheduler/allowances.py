@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 
 from volery.directory import Limits
 from volery.errors import VoleryError
-from volery.spec import JobSpec
+from volery.stored_job import JobFields
 from volery_services.scheduler import facts, resources
 from volery_services.scheduler.fit import unmet_requirement
 from volery_services.scheduler.jobs import Attempt, Job
@@ -23,7 +23,7 @@ def caps_in(limits: Limits) -> Amounts:
     return {kind: int(cap) for kind, cap in caps.items() if cap is not None}
 
 
-def check(user: str, limits: Limits, spec: JobSpec) -> None:
+def check(user: str, limits: Limits, spec: JobFields) -> None:
     """Refuse a job of which not even one task could ever run, or that no limit would hold."""
     if not (caps := caps_in(limits)):
         return
@@ -121,7 +121,7 @@ def _of_whole_hosts(state: State, job: Job) -> Amounts:
     """The largest hosts that suit it, and as many as it would need of the smallest."""
     spec, slots = job.spec, Counter[str]()
     for name, node in state.nodes.items():
-        if not unmet_requirement(spec, node):
+        if not unmet_requirement(job, node):
             slots[node.profile.host] += resources.ranks_within(state.loads[name].offered, job.asked)
     if not (slots := +slots):
         return _times(job.asked, spec.rank_count)

@@ -7,6 +7,7 @@ from volery.events import Event, JobEvent, NodeEvent
 from volery.protocol import Join, RankReport, Report, Roster, ToAgent, Verdicts
 from volery.spec import JobSpec
 from volery.status import Explanation, JobState, JobStatus
+from volery.stored_job import StoredJob
 from volery_services.scheduler import (
     admission,
     attempts,
@@ -134,9 +135,8 @@ class Scheduler:
 
     def plan(self, user: str, spec: JobSpec) -> Explanation:
         head, now = self.state.head, self.ledger.now
-        job = Job(
-            head.last_job + 1, "", user, spec, now, size_of(spec), Moment(now, head.turnovers)
-        )
+        queued = Moment(now, head.turnovers)
+        job = Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
         state, hindrance = dependencies.outlook(self.state, spec)
         hindrance = hindrance or self._held_by_limit(job)
         return DryRun(self.ledger, self.placement, job).explain(state, hindrance)

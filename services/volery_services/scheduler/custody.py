@@ -9,8 +9,8 @@ from volery.files.messages import Kind, Outcome, Parent
 from volery.runtime import custody
 from volery.runtime.custody import Claim
 from volery.runtime.roll import ReadRoll, VouchForHost
-from volery.spec import JobSpec
 from volery.status import JobState
+from volery.stored_job import JobFields
 from volery.wire import Message
 from volery_services.scheduler import enrolment, membership, sources
 from volery_services.scheduler.jobs import Job
@@ -46,17 +46,28 @@ def vouch(state: State, request: custody.Vouch) -> custody.Grant:
     )
 
 
+def find_job(state: State, request: custody.FindJob) -> custody.FoundJob:
+    job = state.job_for(state.head.directory.caller(request.user), request.job)
+    return custody.FoundJob(token=job.token)
+
+
 def find_results(state: State, request: custody.FindResults) -> custody.FoundResults:
     job = state.job_for(state.head.directory.caller(request.user), request.job)
     positions = sources.positions(job, request.task, request.only_this_task)
-    placed = range(positions.start, min(positions.stop, len(job.table) if job.has_results else 0))
+    has_any = job.checkpoints if request.checkpoint else job.has_results
+    placed = range(positions.start, min(positions.stop, len(job.table) if has_any else 0))
     attempts: list[tuple[int, str]] = []
+    checkpoints: list[tuple[int, list[str]]] = []
     next_task = None
     for looks, position in enumerate(placed):
-        if looks >= _TASKS_PER_LOOK or len(attempts) * job.spec.rank_count >= _RANKS_PER_PAGE:
+        ranks = (len(attempts) + len(checkpoints)) * job.spec.rank_count
+        if looks >= _TASKS_PER_LOOK or ranks >= _RANKS_PER_PAGE:
             next_task = job.indices[position]
             break
-        if (row := job.table[position]).has_results:
+        if request.checkpoint:
+            if kept := job.checkpoints.get(task := job.indices[position]):
+                checkpoints.append((task, kept[-1]))
+        elif (row := job.table[position]).has_results:
             task = job.indices[position]
             if job.ending_of(task) or position >= job.size:
                 attempts.append((task, row.token))
@@ -68,6 +79,8 @@ def find_results(state: State, request: custody.FindResults) -> custody.FoundRes
         is_needed=_family_end(state, job.id) is None,
         attempts=attempts,
         next_task=next_task,
+        checkpoints=checkpoints,
+        checkpoint_dir=job.spec.checkpoint_dir,
     )
 
 
@@ -94,7 +107,9 @@ def review(state: State, request: custody.Review) -> custody.Reviewed:
 def completed(state: State, request: custody.Completed) -> Outcome:
     job = _job_of(state, request.job, request.job_token, request.task)
     ending = job.ending_of(request.task) if job else None
-    return Outcome(is_completed=bool(ending and ending.state is JobState.COMPLETED))
+    if not (job and ending and ending.state is JobState.COMPLETED):
+        return Outcome(kept=None)
+    return Outcome(kept=[ref for refs in job.checkpoints.get(request.task, ()) for ref in refs])
 
 
 def _job_of(state: State, number: int, token: str, task: int) -> Job | None:
@@ -102,8 +117,13 @@ def _job_of(state: State, number: int, token: str, task: int) -> Job | None:
     return job if job and job.token == token and task in job.indices else None
 
 
-def _sent_with(spec: JobSpec) -> list[str]:
-    digests = spec.files, spec.calls, spec.stored_lines and spec.stored_lines.digest
+def _sent_with(spec: JobFields) -> list[str]:
+    digests = (
+        spec.files,
+        spec.file_attributes,
+        spec.calls,
+        spec.stored_lines and spec.stored_lines.digest,
+    )
     return [digest for digest in digests if digest]
 
 
@@ -148,6 +168,7 @@ QUESTIONS = {
     for question in (
         Question(custody.Locate, locate),
         Question(custody.Vouch, vouch),
+        Question(custody.FindJob, find_job),
         Question(custody.FindResults, find_results),
         Question(custody.Review, review),
         Question(custody.Completed, completed),

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from volery.errors import VoleryError
-from volery.spec import JobSpec
 from volery.status import JobState
+from volery.stored_job import JobFields
 from volery_services.scheduler import facts
 from volery_services.scheduler.jobs import Job, indices_of
 from volery_services.scheduler.ledger import Ledger
@@ -12,7 +12,7 @@ from volery_services.scheduler.state import State
 from volery_services.scheduler.tasks import BLOCKED, Ending, Origin
 
 
-def check(state: State, spec: JobSpec, pending: Mapping[int, JobSpec]) -> None:
+def check(state: State, spec: JobFields, pending: Mapping[int, JobFields]) -> None:
     """`pending` are the jobs of the same request that come before this one."""
     parents = {job: pending.get(job) or state.job(job).spec for job in sorted(spec.parents)}
     own = indices_of(spec)
@@ -51,7 +51,7 @@ def on_tasks_ended(ledger: Ledger, job: Job, task: int | None = None) -> None:
             changed += [(child, None) for child in children if _settle(ledger, child, parent)]
 
 
-def obstacle(child: JobSpec, parent: Job) -> str | None:
+def obstacle(child: JobFields, parent: Job) -> str | None:
     """Why the child can never run, given how this parent has ended."""
     state = parent.state
     if parent.id in child.after and state.ended and state is not JobState.COMPLETED:
@@ -61,7 +61,7 @@ def obstacle(child: JobSpec, parent: Job) -> str | None:
     return None
 
 
-def outlook(state: State, spec: JobSpec) -> tuple[JobState, str | None]:
+def outlook(state: State, spec: JobFields) -> tuple[JobState, str | None]:
     """For a job that is not submitted: its state, and what its parents would keep it from."""
     parents = [state.job(parent) for parent in sorted(spec.parents)]
     if reason := next(filter(None, (obstacle(spec, parent) for parent in parents)), None):

@@ -30,7 +30,8 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     if not request.inherit and (kept := sum(job.user == name for job in state.jobs.values())):
         cause = f"{kept:,} job(s) of an earlier {name} are kept, with their output and files"
         raise VoleryError("conflict", f"{cause}; choose another name, or inherit them")
-    given = {field: getattr(request, field) for field in ("admin", "account", "limits")}
+    given = {field: getattr(request, field) for field in ("admin", "account")}
+    given["limits"] = Limits().changed_by(request.limits)
     member = Member(kind="user", name=name, added_at=ledger.now, **given)
     return _enter(ledger, member, request.password_hash)
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from volery.directory import Limits
-from volery.protocol import Condition, Muster, Profile, RankEnd, RankReady, RankStart
-from volery.spec import JobSpec
+from volery.protocol import Condition, Muster, RankEnd, RankReady, RankStart, StoredProfile
+from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
 from volery.wire import Message
 from volery_services.scheduler.directory import Entry
@@ -60,7 +60,7 @@ class Submitted(JobFact):
     type: Literal["submitted"] = "submitted"
     token: str
     user: str
-    spec: JobSpec
+    spec: StoredJob
 
 
 class ParentEnded(JobFact):
@@ -158,6 +158,7 @@ class CheckpointCommitted(TaskFact):
     rank: int
     number: int
     ref: str
+    has_results: bool = False
 
 
 class RankStarted(TaskFact):
@@ -199,7 +200,7 @@ class NodeJoined(NodeFact):
     type: Literal["node_joined"] = "node_joined"
     identity: str
     epoch: int
-    profile: Profile
+    profile: StoredProfile
     timing: Timing
 
 

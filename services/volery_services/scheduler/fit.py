@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from volery.spec import JobSpec
 from volery.topology.selection import Offer, Selection
 from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Job
@@ -48,6 +47,7 @@ class Fit:
         self.job = job
         self._state = state
         self._spec = job.spec
+        self._is_selective = bool(job.spec.require or job.spec.require_data or job.features)
         self.kept = kept or {}
         self.barred = barred
         replicas = job.running.values() if job.spec.service else ()
@@ -145,8 +145,7 @@ class Fit:
         return self.kept.get(node.name)
 
     def _ruled_out(self, node: Node) -> str | None:
-        spec = self._spec
-        if (spec.require or spec.require_data) and (unmet := unmet_requirement(spec, node)):
+        if self._is_selective and (unmet := unmet_requirement(self.job, node)):
             return unmet
         if not node.takes_work:
             return "out of service"
@@ -158,13 +157,16 @@ class Fit:
         return self._state.hosts[node.profile.host]
 
 
-def unmet_requirement(spec: JobSpec, node: Node) -> str | None:
+def unmet_requirement(job: Job, node: Node) -> str | None:
+    spec = job.spec
     for label, value in spec.require.items():
         if node.profile.labels.get(label) != value:
             return f"without the label {label}={value}"
     for name in spec.require_data:
         if name not in node.profile.data:
             return f"without the data set {name}"
+    if missing := job.features.difference(node.profile.features):
+        return f"whose agent needs an upgrade for {' and '.join(sorted(missing))}"
     return None
 
 

@@ -16,6 +16,7 @@ from volery_services.scheduler.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
 HISTORY = 20
 CHECKPOINTS = 2
+ONLY_RANK_0 = "if only rank 0 does, use --checkpoint-by first"
 
 _OWN_ENDS = (Cause.EXIT, Cause.TIME_LIMIT)
 
@@ -97,7 +98,7 @@ def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> Non
             job.awaited.clear()
             _drop_setbacks(job, list(job.setbacks), READY)
         case facts.TasksCancelled():
-            _cancel_tasks(job, Indices.parse(fact.tasks), fact.ending)
+            _cancel_tasks(job, Indices.from_stored(fact.tasks), fact.ending)
         case facts.Reopened():
             _reopen(state, job, fact)
         case facts.Scaled():
@@ -168,7 +169,7 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
         case facts.Mustered():
             attempt.muster = fact.muster
         case facts.CheckpointCommitted():
-            _commit(job, attempt, fact)
+            _commit(job, attempt, fact, at)
     return None
 
 
@@ -203,6 +204,7 @@ def _begin(job: Job, task: int, token: str, grace: Grace, ranks: list[Rank], at:
     job.running[task] = attempt = Attempt(job.id, task, number, token, at, grace, ranks, None)
     if checkpoints := job.checkpoints.get(task):
         attempt.restores = checkpoints[-1]
+    attempt.note = job.restart_notes.get(task, "")
     job.table.set(position, TAKEN)
     return attempt
 
@@ -236,7 +238,10 @@ def _rank(state: State, job: Job, node: str, fellows: list[str]) -> Rank:
     return Rank(node, profile.host, resources.in_cpus(job.asked, state.loads[node].offered))
 
 
-def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted) -> None:
+def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: float) -> None:
+    attempt.first_commit_at = attempt.first_commit_at or at
+    if fact.has_results and not job.checkpoints_have_results:
+        job.note_checkpointed_results()
     attempt.ranks[fact.rank].commits[fact.number] = fact.ref
     ranks = attempt.ranks[: job.spec.committing_ranks]
     if all(fact.number in rank.commits for rank in ranks):
@@ -272,14 +277,36 @@ def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at
     elif job.spec.service:
         job.table.set(position, READY)
         job.advance(back_to=position)
-    if task in job.checkpoints and any(end.cause is Cause.BAD_CHECKPOINT for end in ends):
-        job.checkpoints[task] = [refs for refs in job.checkpoints[task] if refs != attempt.restores]
+    if attempt.restores or attempt.first_commit_at or attempt.note:
+        _review_checkpoints(job, attempt, fact.outcome)
     if fact.outcome.state is JobState.COMPLETED:
-        job.checkpoints.pop(task, None)
         for rank in attempt.ranks:
             if node := state.nodes.get(rank.node):
                 node.strikes, node.succeeded_at = 0, at
     _end_if_finished(state, job, at)
+
+
+def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
+    """Decide which checkpoints stay after an attempt, and note what a rerun would be without."""
+    task, kept = attempt.task, job.checkpoints.pop(attempt.task, [])
+    job.restart_notes.pop(task, None)
+    was_damaged = any(end.cause is Cause.BAD_CHECKPOINT for end in attempt.ends)
+    idle_ranks = attempt.ranks[job.spec.committing_ranks :]
+    note = "" if attempt.whole and not attempt.restores else attempt.note
+    if was_damaged:
+        kept = [refs for refs in kept if refs != attempt.restores]
+    if outcome.state is JobState.COMPLETED:
+        kept, note = kept[-1:], ""
+    elif not kept and was_damaged:
+        note = "it restarted from nothing, as its checkpoints were gone or damaged"
+    elif not kept and attempt.first_commit_at:
+        note = f"it restarted from nothing, as not every rank had committed ({ONLY_RANK_0})"
+    elif kept and any(rank.end and rank.end.has_results for rank in idle_ranks):
+        note = "it resumed with rank 0's results only, as the other ranks make no checkpoints"
+    if kept:
+        job.checkpoints[task] = kept
+    if note:
+        job.restart_notes[task] = note
 
 
 def _end_if_finished(state: State, job: Job, at: float) -> None:

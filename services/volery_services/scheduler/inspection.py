@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from volery import limits
 from volery.inspection import Asked, JobDescription, NodeDescription, Relative, Work
-from volery.spec import DEPENDENCY_FIELDS, JobSpec
+from volery.spec import DEPENDENCY_FIELDS
+from volery.stored_job import JobFields
 from volery_services.scheduler import privacy, steering, views
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.directory import Caller
@@ -72,7 +73,7 @@ def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDes
     )
 
 
-def _command(spec: JobSpec) -> list[str]:
+def _command(spec: JobFields) -> list[str]:
     shown = spec.command[:_WORDS_SHOWN]
     words = [word[:_WORD_CHARACTERS] + "…" * (len(word) > _WORD_CHARACTERS) for word in shown]
     return ["(script)"] * bool(spec.script) + words + ["…"] * (len(spec.command) > _WORDS_SHOWN)

@@ -8,18 +8,18 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from volery import limits
+from volery.features import Feature, needed_by
 from volery.indices import Indices
 from volery.protocol import Muster, RankEnd, RankReady, RankStart, rank_key
-from volery.spec import JobSpec
 from volery.status import JobState
+from volery.stored_job import JobFields, StoredJob
 from volery.timing import Grace
 from volery_services.scheduler import resources
 from volery_services.scheduler.effort import Effort
 from volery_services.scheduler.tasks import Ending, Origin, TaskTable
 
 _ONE_TASK = Indices([range(1)])
-_REPLICAS = Indices([range(limits.REPLICAS)])
+_REPLICAS = Indices([range(1 << 31)])  # A stored service is not held to the present limit.
 
 
 class Fault(StrEnum):
@@ -70,6 +70,9 @@ class Attempt:
     """The checkpoint that it starts from."""
     whole: int = 0
     """The number of its own latest checkpoint that counts."""
+    first_commit_at: float | None = None
+    note: str = ""
+    """What earlier attempts had made and this one had to start without."""
     muster: Muster | None = None
     departed: int | None = None
     """The first rank to end."""
@@ -127,7 +130,7 @@ class Job:
     id: int
     token: str
     user: str
-    spec: JobSpec
+    spec: StoredJob
     submitted_at: float
     size: int
     queued: Moment
@@ -144,6 +147,9 @@ class Job:
     history: list[Attempt] = field(default_factory=list)
     checkpoints: dict[int, list[list[str]]] = field(default_factory=dict)
     """By task, its latest checkpoints, oldest first, each with a ref for each committing rank."""
+    restart_notes: dict[int, str] = field(default_factory=dict)
+    """By task, the note for its later attempts."""
+    checkpoints_have_results: bool = False
     effort: Effort | None = None
     has_results: bool = False
     retry_key: str | None = None
@@ -169,12 +175,20 @@ class Job:
         return frozenset(filter(resources.is_special, self.asked))
 
     @cached_property
+    def features(self) -> frozenset[Feature]:
+        """What an agent must support to run it."""
+        needed = needed_by(self.spec)
+        if self.checkpoints_have_results:
+            needed.add(Feature.CHECKPOINTS)
+        return frozenset(needed)
+
+    @cached_property
     def needs(self) -> Hashable:
         """Equal for jobs that fit in exactly the same places."""
         spec = self.spec
         return (
             frozenset(self.asked.items()),
-            (frozenset(spec.require.items()), spec.require_data, spec.prefer_data),
+            (frozenset(spec.require.items()), spec.require_data, spec.prefer_data, self.features),
             (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
             (spec.within, spec.near, spec.anywhere),
             spec.service and self.id,
@@ -285,6 +299,11 @@ class Job:
         under_way = self.table.ended or any(a.has_started for a in self.running.values())
         return JobState.RUNNING if under_way else JobState.SCHEDULED
 
+    def note_checkpointed_results(self) -> None:
+        self.checkpoints_have_results = True
+        for derived in ("features", "needs"):
+            vars(self).pop(derived, None)
+
     def reopen(self) -> None:
         self.abandoned = self.ended_at = None
         vars(self).pop("_outcome", None)
@@ -302,15 +321,15 @@ class Job:
 _WORST_FIRST = (JobState.FAILED, JobState.CANCELLED)
 
 
-def indices_of(spec: JobSpec) -> Indices:
+def indices_of(spec: JobFields) -> Indices:
     if spec.service:
         return _REPLICAS
     if spec.line_count:
         return Indices([range(spec.line_count)])
-    return Indices.parse(spec.array) if spec.array else _ONE_TASK
+    return Indices.from_stored(spec.array) if spec.array else _ONE_TASK
 
 
-def size_of(spec: JobSpec) -> int:
+def size_of(spec: JobFields) -> int:
     if spec.service:
         return 1 if spec.replicas is None else spec.replicas
     return len(indices_of(spec))

@@ -5,7 +5,7 @@ import itertools
 from volery import limits
 from volery.api import Done
 from volery.errors import VoleryError
-from volery.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
+from volery.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, StoredProfile, Verdicts
 from volery.runtime.roll import VouchForHost
 from volery.units import Size, format_seconds
 from volery.wire import encode
@@ -37,7 +37,7 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
             node=name,
             identity=request.identity,
             epoch=max(state.head.last_epoch, request.last_epoch) + 1,
-            profile=request.profile,
+            profile=StoredProfile(**dict(request.profile)),
             timing=ledger.rules.timing,
         )
     )

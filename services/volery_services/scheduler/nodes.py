@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from volery.protocol import Condition, Profile
+from volery.protocol import Condition, StoredProfile
 from volery.timing import Timing
 
 
@@ -26,7 +26,7 @@ class Node:
     name: str
     identity: str
     epoch: int
-    profile: Profile
+    profile: StoredProfile
     timing: Timing
     liveness: Liveness = Liveness.HEARD
     failed_at: float | None = None

@@ -3,14 +3,13 @@
 import dataclasses
 import signal
 
-from volery.protocol import Cause, RankEnd
-from volery.spec import JobSpec
+from volery.protocol import NOTES, Cause, RankEnd
 from volery.status import JobState
+from volery.stored_job import JobFields
 from volery.units import format_seconds
 from volery_services.scheduler.jobs import Attempt, Blame, Fault, Job, Setback
-from volery_services.scheduler.tasks import Ending
+from volery_services.scheduler.tasks import COMPLETED, Ending
 
-COMPLETED = Ending(JobState.COMPLETED, "exited with code 0", 0)
 SCALED_DOWN = "the service was scaled down"
 
 _FIRST_BACKOFF_S = 1.0
@@ -19,7 +18,7 @@ _STABLE_SERVICE_S = 60.0
 _NODES_REMEMBERED = 8
 
 
-def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
+def blame_for(spec: JobFields, node: str, end: RankEnd) -> Blame | None:
     """Judge one rank's end. None is success."""
     match end.cause:
         case Cause.EXIT if end.exit_code == 0 and not spec.service:
@@ -35,6 +34,9 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
             return Blame(Fault.EVICTION, reason, end.exit_code)
         case Cause.RETURNED | Cause.STOPPED:
             return Blame(Fault.EVICTION, f"evicted from node {node}: {end.detail}", end.exit_code)
+        case Cause.INPUT_LOST:
+            reason = "it reads standard input, which the `volery run` that began it no longer has"
+            return Blame(Fault.TASK, reason, end.exit_code)
         case Cause.TIME_LIMIT if spec.time:
             limit = format_seconds(spec.time.total_seconds())
             reason = f"ran past its time limit of {limit}" + (end.detail and f"; {end.detail}")
@@ -47,6 +49,14 @@ def blame_for(spec: JobSpec, node: str, end: RankEnd) -> Blame | None:
 
 def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | None]:
     """For an attempt that is over: its outcome, and the task's setback if it is to run again."""
+    outcome, setback = _judge(job, attempt, now)
+    notes = dict.fromkeys([attempt.note, *(note for end in attempt.ends for note in end.notes)])
+    if said := [note for note in notes if note][:NOTES]:
+        outcome = outcome._replace(reason="; ".join([outcome.reason, *said]))
+    return outcome, setback
+
+
+def _judge(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | None]:
     blame = blame_for_attempt(job.spec, attempt)
     if blame is None:
         return COMPLETED, None
@@ -61,7 +71,7 @@ def conclude(job: Job, attempt: Attempt, now: float) -> tuple[Ending, Setback | 
     return Ending(state, blame.reason, blame.exit_code), setback
 
 
-def blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
+def blame_for_attempt(spec: JobFields, attempt: Attempt) -> Blame | None:
     ends = [(rank.node, rank.end) for rank in attempt.ranks if rank.end]
     blames = [blame for node, end in ends if (blame := blame_for(spec, node, end))]
     if not blames or (spec.launch == "first" and not blame_for(spec, *ends[0])):
@@ -84,7 +94,9 @@ def blame_for_attempt(spec: JobSpec, attempt: Attempt) -> Blame | None:
     return first
 
 
-def _charge(spec: JobSpec, attempt: Attempt, before: Setback, blame: Blame, now: float) -> Setback:
+def _charge(
+    spec: JobFields, attempt: Attempt, before: Setback, blame: Blame, now: float
+) -> Setback:
     setback = dataclasses.replace(before, reason=blame.reason, not_before=now)
     if blame.fault is Fault.NODE:
         return dataclasses.replace(setback, losses=before.losses + 1)
@@ -104,7 +116,7 @@ def _charge(spec: JobSpec, attempt: Attempt, before: Setback, blame: Blame, now:
     )
 
 
-def _spent_budget(spec: JobSpec, setback: Setback, fault: Fault) -> str | None:
+def _spent_budget(spec: JobFields, setback: Setback, fault: Fault) -> str | None:
     """The words to add to the reason if the task may not run again, else None."""
     if spec.service or fault is Fault.NOBODY:
         return None

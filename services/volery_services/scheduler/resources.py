@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from volery import limits
-from volery.protocol import Profile
-from volery.spec import JobSpec
+from volery.protocol import StoredProfile
+from volery.stored_job import JobFields
 from volery.units import Rate, Size
 
 Amounts = Mapping[str, int]
@@ -13,14 +13,14 @@ CPUS, MEMORY, GPUS, DISK, BANDWIDTH, RANKS = "cpus", "memory", "gpus", "disk", "
 _NAMED = "="  # Keeps a counter that is named "cpus" apart from the CPUs.
 
 
-def asked_by(spec: JobSpec) -> Amounts:
+def asked_by(spec: JobFields) -> Amounts:
     """For each rank. Kinds that it takes none of are left out."""
     return _amounts(
         spec.millicpus, spec.memory, spec.gpus, spec.disk, spec.bandwidth, 1, spec.resource
     )
 
 
-def offered_by(node: Profile) -> Amounts:
+def offered_by(node: StoredProfile) -> Amounts:
     sizes = (node.millicpus, node.memory_bytes, node.gpus, node.disk_bytes, node.bandwidth)
     return _amounts(*sizes, limits.RANKS_PER_NODE, node.resources)
 

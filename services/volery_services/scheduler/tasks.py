@@ -54,6 +54,10 @@ class Ending(NamedTuple):
         return self.state is not JobState.COMPLETED and self.origin in origins
 
 
+COMPLETED = Ending(JobState.COMPLETED, "exited with code 0", 0)
+_OTHER_NOTES = COMPLETED._replace(reason=f"{COMPLETED.reason}; other notes")
+
+
 class Row(NamedTuple):
     """A task's last finished attempt, and its ending if it has one."""
 
@@ -162,9 +166,11 @@ class TaskTable:
             self.blocked += count * (to == BLOCKED)
             return to
         known = [tally.ending for tally in self.tallies]
-        is_one_too_many = to not in known and len(known) >= _DISTINCT_ENDINGS
-        if is_one_too_many and to.state is not JobState.COMPLETED:
-            to = Ending(to.state, "other causes", origin=to.origin)
+        if to not in known and len(known) >= _DISTINCT_ENDINGS and to != COMPLETED:
+            has_completed = to.state is JobState.COMPLETED
+            to = (
+                _OTHER_NOTES if has_completed else Ending(to.state, "other causes", None, to.origin)
+            )
         if to not in known:
             known.append(to)
             self.tallies.append(Tally(to))

@@ -7,6 +7,7 @@ from volery import accounting, api, directory
 from volery.errors import VoleryError
 from volery.graph import Graph
 from volery.spec import JobSpec
+from volery.stored_job import JobFields
 from volery.wire import Message
 from volery_services.scheduler import (
     admission,
@@ -47,7 +48,9 @@ def describe(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Lat
 
 def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> Later:
     job = scheduler.state.job(request.id)
-    return lambda: job.spec
+    fields = {name: getattr(job.spec, name) for name in JobFields.model_fields}
+    fields["copy_of"] = job.id
+    return lambda: JobFields.model_construct(**fields)
 
 
 def why(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:

@@ -18,7 +18,7 @@ from volery_services.scheduler import resources
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
-from volery_services.scheduler.tasks import Origin
+from volery_services.scheduler.tasks import COMPLETED, Origin
 
 Explain = Callable[[Job], str]
 
@@ -112,6 +112,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
         data=list(profile.data),
         limited_by=profile.limited_by,
         isolation=profile.isolation,
+        features=list(profile.features),
     )
 
 
@@ -177,7 +178,12 @@ def _end_reason(job: Job) -> str:
     if job.size <= 1 or job.spec.service:
         return reason
     if state is JobState.COMPLETED:
-        return f"all {job.size:,} tasks completed"
+        summary = f"all {job.size:,} tasks completed"
+        if noted := [(ending, count) for ending, count in alike if ending != COMPLETED]:
+            note = noted[0][0].reason.removeprefix(f"{COMPLETED.reason}; ")
+            others = ", or the like" if len(noted) > 1 else ""
+            summary += f"; in {sum(count for _, count in noted):,} of them, {note}{others}"
+        return summary
     summary = f"{count:,} of {job.size:,} tasks {state}: {reason}"
     if len({ending.reason for ending, _ in alike}) > 1:
         summary += ", and other causes"
@@ -256,7 +262,9 @@ def _attempt_reason(attempt: Attempt) -> str:
         return f"stopping: {attempt.stopping.reason}"
     nodes = {rank.node for rank in attempt.ranks}
     place = f"node {attempt.ranks[0].node}" if len(nodes) == 1 else f"{len(nodes)} nodes"
-    return f"{'running' if attempt.has_started else 'starting'} on {place}"
+    return f"{'running' if attempt.has_started else 'starting'} on {place}" + (
+        attempt.note and f"; {attempt.note}"
+    )
 
 
 def attempt_status(attempt: Attempt) -> AttemptStatus:
@@ -272,4 +280,6 @@ def attempt_status(attempt: Attempt) -> AttemptStatus:
         ended_at=attempt.ended_at,
         cpu_s=sum(end.cpu_s for end in ends) if ends else None,
         peak_memory_bytes=max((end.peak_memory_bytes for end in ends), default=None),
+        from_checkpoint=attempt.restores is not None,
+        input_bytes=max((end.input_bytes for end in ends), default=0),
     )

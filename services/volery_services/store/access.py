@@ -9,7 +9,7 @@ from volery.runtime.custody import Claim, Grant
 
 @dataclass(frozen=True)
 class AsUser:
-    """Sends files, and reads those and the results of their own jobs. An admin reads anyone's."""
+    """Sends files, and reads those and what their own jobs left. An admin reads anyone's."""
 
     user: str
     is_admin: bool = False
@@ -25,7 +25,7 @@ class AsUser:
         return Claim(self.user, kind, digest)
 
     def may_read(self, claim: Claim) -> bool:
-        return (self.is_admin or claim.user == self.user) and claim.kind is not Kind.CHECKPOINT
+        return self.is_admin or claim.user == self.user
 
     def may_list(self, job: int, task: int | None) -> bool:
         return True  # The scheduler knows whose job it is.

@@ -222,12 +222,17 @@ class Catalogue:
         if expires_at <= now:
             self.drop(holding)
         else:
-            self._put_off(holding, expires_at, now)
+            holding.review_at = min(expires_at, now + _LONGEST_REVIEW_S)
 
     def sent(self) -> list[Holding]:
         """Oldest first. Their senders still have them, so they may give way to anything new."""
         sent = (holding for holding in self.holdings if holding.claim.kind is Kind.SENT)
         return sorted(sent, key=lambda holding: holding.kept_at)
+
+    def unasked(self, user: str) -> list[Holding]:
+        """The user's results that nobody asked for, oldest first."""
+        own = (it for it in self.holdings if it.claim.unasked and it.claim.user == user)
+        return sorted(own, key=lambda holding: holding.kept_at)
 
     def drop_loose(self, now: float, *, is_short_of_room: bool) -> None:
         """What an interrupted upload left is kept for a while, so that it can be resumed."""
@@ -242,6 +247,6 @@ class Catalogue:
         self.dead_chunks += [chunk.sequence] if chunk.sequence else []
 
     def _put_off(self, holding: Holding, until: float, now: float) -> None:
-        """Checkpoints are superseded all the time, so every sweep asks about them."""
+        """A running job keeps superseding its checkpoints, so every sweep asks about them."""
         is_checkpoint = holding.claim.kind is Kind.CHECKPOINT
         holding.review_at = now if is_checkpoint else min(until, now + _LONGEST_REVIEW_S)

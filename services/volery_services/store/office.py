@@ -91,6 +91,7 @@ class Office:
         if data is not None:
             _check(data, *chunks[0])
         claim = party.claim(request.kind, request.number, name_of(chunks))
+        claim = claim._replace(unasked=request.unasked and claim.kind is Kind.RESULTS)
         return messages.Missing(chunks=await self._vault.keep(claim, chunks, data or b""))
 
     async def _put(self, subject: str, payload: bytes) -> api.Done:
@@ -126,7 +127,14 @@ class Office:
         if not party.may_list(request.id, request.task):
             raise VoleryError("denied", f"job {request.id} is not a parent of this task")
         first = request.cursor[0] if request.task is None else request.task
-        found = await self._find_results(party.user, request.id, first, request.task is not None)
+        question = custody.FindResults(
+            user=party.user,
+            job=request.id,
+            task=first,
+            only_this_task=request.task is not None,
+            checkpoint=request.checkpoint and isinstance(party, AsUser),
+        )
+        found = await ask_scheduler(self._bus, question, custody.FoundResults)
         cursor = None if found.next_task is None else (found.next_task, 0)
         page, gone, room = [], [], _PAGE_BYTES
         for task, rank, holding in self._holdings_of(found):
@@ -140,13 +148,15 @@ class Office:
             else:
                 page.append(partial(self._result, task, rank, holding))
         results = await gather(describe() for describe in page)
+        results += _in_shared_folder(request.id, found)
+        is_whole_job = request.task is None and not request.checkpoint
         whole_size = self._vault.catalogue.results_size[found.job_token]
         return messages.ResultPage(
             results=results,
             gone=gone,
             cursor=cursor,
             has_many_tasks=found.has_many_tasks,
-            total_size=whole_size if request.task is None else sum(r.size for r in results),
+            total_size=whole_size if is_whole_job else sum(r.size for r in results),
         )
 
     def _holdings_of(
@@ -157,6 +167,10 @@ class Office:
         for task, token in found.attempts:
             holdings = [(task, rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
             yield from [held for held in holdings if held[2]] or holdings[:1]
+        find = partial(self._vault.catalogue.find, found.owner, Kind.CHECKPOINT)
+        for task, names in () if found.checkpoint_dir else found.checkpoints:
+            shards = [(task, rank, find(name)) for rank, name in enumerate(names)]
+            yield from shards if all(shard[2] for shard in shards) else [(task, 0, None)]
 
     async def _result(self, task: int, rank: int, holding: Holding) -> messages.Result:
         data = None if holding.chunks else await self._vault.read_small(holding)
@@ -164,7 +178,9 @@ class Office:
         return messages.Result(task=task, rank=rank, name=name, size=size, data=data)
 
     async def _discard(self, subject: str, request: api.AboutJob) -> api.Done:
-        found = await self._find_results(subjects.user_of(subject), request.id, 0, False)
+        user = subjects.user_of(subject)
+        question = custody.FindResults(user=user, job=request.id, task=0, only_this_task=False)
+        found = await ask_scheduler(self._bus, question, custody.FoundResults)
         if found.is_needed:
             cause = f"job {request.id}, or a job that depends on it, has not ended"
             raise VoleryError("conflict", cause)
@@ -179,12 +195,6 @@ class Office:
 
     async def _outcome(self, _subject: str, request: messages.AboutTask) -> messages.Outcome:
         return await ask_scheduler(self._bus, custody.Completed(**dict(request)), messages.Outcome)
-
-    async def _find_results(
-        self, user: str, job: int, task: int, only_this_task: bool
-    ) -> custody.FoundResults:
-        question = custody.FindResults(user=user, job=job, task=task, only_this_task=only_this_task)
-        return await ask_scheduler(self._bus, question, custody.FoundResults)
 
     async def _readable(self, subject: str, request: messages.Open) -> Holding:
         """What is not for this party is refused in the same words as what does not exist."""
@@ -212,6 +222,16 @@ class Office:
         party = AsRank(await ask_scheduler(self._bus, question, custody.Grant), key[1])
         self._grants[key] = party, clock.now()
         return party
+
+
+def _in_shared_folder(job: int, found: custody.FoundResults) -> Iterator[messages.Result]:
+    """The checkpoints of a job that keeps them in its `checkpoint_dir`."""
+    if shared := found.checkpoint_dir:
+        for task, names in found.checkpoints:
+            folder = messages.checkpoint_folder(shared, job, found.job_token, task)
+            for rank, name in enumerate(names):
+                path = f"{folder}/{name}"
+                yield messages.Result(task=task, rank=rank, name=name, size=0, path=path)
 
 
 def _check(data: bytes, digest: str, size: int) -> None:

@@ -17,11 +17,13 @@ from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
 from volery.runtime.permits import Permits
 from volery.runtime.requests import answering
+from volery.stdin import AskInput, SendInput
 from volery_services.store.asking import ask_scheduler
 from volery_services.store.catalogue import Terms
 from volery_services.store.office import Office
 from volery_services.store.output import Output
 from volery_services.store.pager import Pager
+from volery_services.store.stdin import InputRelay
 from volery_services.store.vault import Vault
 
 
@@ -57,10 +59,12 @@ async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorma
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
         return await Pager(bus, output, subjects.user_of(subject), request).read()
 
-    readers = subjects.api("*", "logs")
+    readers, writers, relay = subjects.api("*", "logs"), subjects.api("*", "input"), InputRelay(bus)
     async with (
         answering(bus, subjects.from_any_node("output"), OutputChunk, put),
         answering(bus, readers, api.ReadLogs, logs, doorman=doorman, most=limits.OPEN_LOGS),
+        answering(bus, subjects.from_any_node("input"), AskInput, relay.on_node),
+        answering(bus, writers, SendInput, relay.on_client, doorman=doorman, most=limits.OPEN_LOGS),
     ):
         await leadership.until(holds=False)
 

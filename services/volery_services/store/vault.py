@@ -13,6 +13,7 @@ from volery import limits
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.files.listing import damaged
+from volery.files.messages import Kind
 from volery.overview import Use
 from volery.runtime import vitals
 from volery.runtime.custody import Claim, Review, Reviewed
@@ -81,7 +82,7 @@ class Vault:
         return None
 
     async def put(self, claim: Claim, digest: str, data: bytes) -> None:
-        await self._make_room(claim.user, self.catalogue.cost_of(claim, [(digest, len(data))]))
+        await self._make_room(claim, self.catalogue.cost_of(claim, [(digest, len(data))]))
         if refusal := self._disk_refusal(len(data)):
             raise refusal
         chunk = self.catalogue.expect(claim, digest, len(data), time.time())
@@ -98,7 +99,7 @@ class Vault:
             catalogue.renew(known, now)
             return []
         cost = catalogue.cost_of(claim, listed) + limits.SMALL_PARCEL_BYTES
-        await self._make_room(claim.user, cost)  # Which may take chunks away, so look again.
+        await self._make_room(claim, cost)  # Which may take chunks away, so look again.
         if missing := catalogue.missing(claim, listed, now := time.time()):
             for place in missing:
                 catalogue.expect(claim, *listed[place], now)
@@ -184,17 +185,18 @@ class Vault:
         async for holding, needed_until in self._reviewed(self.catalogue.due(time.time())):
             self.catalogue.judge(holding, needed_until, time.time())
 
-    async def _make_room(self, user: str, size: int) -> None:
-        """Or refuse. Only what has no use, or can be sent again, gives way."""
+    async def _make_room(self, claim: Claim, size: int) -> None:
+        """Or refuse. Only what has no use, can be sent again, or was not asked for gives way."""
+        user = claim.user
         if size and self._refusal(user, size):
             async with self._making_room:
                 if self._refusal(user, size):
-                    await self._clear_for(user, size)
+                    await self._clear_for(claim, size)
             if refusal := self._refusal(user, size):
                 raise refusal
 
-    async def _clear_for(self, user: str, size: int) -> None:
-        catalogue, terms = self.catalogue, self.catalogue.terms
+    async def _clear_for(self, claim: Claim, size: int) -> None:
+        user, catalogue, terms = claim.user, self.catalogue, self.catalogue.terms
         if size > min(terms.quota, terms.size):
             return
         await self._expire()
@@ -204,7 +206,17 @@ class Vault:
             is_spare = holding.is_spare(needed_until, time.time())
             if is_spare and would_help and self._refusal(user, size):
                 catalogue.drop(holding)
+        if claim.kind is not Kind.SENT and not claim.unasked:
+            await self._drop_unasked(user, size)
         await self.remove_dead()
+
+    async def _drop_unasked(self, user: str, size: int) -> None:
+        """Results that nobody asked for must not fail a task by leaving no room for its own."""
+        async for holding, needed_until in self._reviewed(self.catalogue.unasked(user)):
+            if not self.catalogue.refusal(user, size):
+                return
+            if needed_until is not None:
+                self.catalogue.drop(holding)
 
     def _refusal(self, user: str, size: int) -> VoleryError | None:
         return self._disk_refusal(size) or self.catalogue.refusal(user, size)

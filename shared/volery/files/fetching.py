@@ -1,6 +1,7 @@
 """Brings a job's results into a folder: for its user, or for a task that depends on it."""
 
 import contextlib
+import hashlib
 import heapq
 import itertools
 import os
@@ -9,10 +10,10 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from volery import api
+from volery import api, limits
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
-from volery.files.listing import Entry
+from volery.files.listing import Entry, damaged
 from volery.files.messages import Kind, ListResults, Result, ResultPage
 from volery.files.parcels import Progress, off_loop, unwatched
 from volery.files.transfer import Download, overlapped
@@ -38,6 +39,7 @@ async def fetch(
     into: Path,
     *,
     task: int | None = None,
+    checkpoint: bool = False,
     for_dependant: bool = False,
     progress: Progress = unwatched,
 ) -> Fetched:
@@ -45,16 +47,20 @@ async def fetch(
 
     A dependant gets a folder for each task of any job, and all the results or none.
     """
-    arrival = _Arrival(link, into, progress)
+    kind = Kind.CHECKPOINT if checkpoint else Kind.RESULTS
+    arrival = _Arrival(link, kind, into, progress)
     try:
         cursor: tuple[int, int] | None = (0, 0)
         while cursor:
-            request = link.request(ListResults, id=job, task=task, cursor=cursor)
+            request = link.request(
+                ListResults, id=job, task=task, cursor=cursor, checkpoint=checkpoint
+            )
             page = await link.ask("results", request, ResultPage)
             await arrival.take(page, by_task=for_dependant or page.has_many_tasks)
             cursor = page.cursor
         if arrival.fetched.gone and (for_dependant or not arrival.fetched.tasks):
-            raise VoleryError("not_found", f"results of job {job} have expired or were discarded")
+            what = "checkpoints" if checkpoint else "results"
+            raise VoleryError("not_found", f"{what} of job {job} have expired or were discarded")
         await off_loop(arrival.finish)
     except OSError as error:  # It would name the hidden folder.
         raise OSError(error.errno, error.strerror, str(into)) from None
@@ -70,9 +76,10 @@ async def discard(link: StoreLink, job: int) -> None:
 class _Arrival:
     """Each rank's results are unpacked alone in a hidden folder, and moved from there."""
 
-    def __init__(self, link: StoreLink, into: Path, progress: Progress) -> None:
+    def __init__(self, link: StoreLink, kind: Kind, into: Path, progress: Progress) -> None:
         self.fetched = Fetched()
         self._link = link
+        self._kind = kind
         self._into = into
         self._progress = progress
         self._was_there = into.exists()
@@ -86,7 +93,8 @@ class _Arrival:
         if not page.results:
             return
         await off_loop(self._whole.mkdir, parents=True, exist_ok=True)
-        listings = await self._download([r for r in page.results if r.data is None], page)
+        in_chunks = [result for result in page.results if not (result.data or result.path)]
+        listings = await self._download(in_chunks, page)
         await off_loop(self._gather, page.results, listings, by_task)
         self._advance(sum(result.size for result in page.results if result.data), page)
 
@@ -109,7 +117,7 @@ class _Arrival:
         """All at once, since the chunks of tasks that ended together lie mixed in the store."""
 
         async def start(result: Result) -> None:
-            downloads[result.name] = await Download.open(self._link, Kind.RESULTS, result.name)
+            downloads[result.name] = await Download.open(self._link, self._kind, result.name)
             await off_loop((self._hidden / result.name).mkdir)
             unpackers[result.name] = Unpacker(self._hidden / result.name)
 
@@ -127,7 +135,7 @@ class _Arrival:
                 async for name, chunk in chunks:
                     await off_loop(unpackers[name].feed, chunk)
                     self._advance(len(chunk), page)
-            return {name: unpacker.finish() for name, unpacker in unpackers.items()}
+            return {name: await off_loop(unpacker.finish) for name, unpacker in unpackers.items()}
         finally:
             for unpacker in unpackers.values():
                 unpacker.close()
@@ -145,6 +153,9 @@ class _Arrival:
             if result.data is not None:
                 folder.mkdir()
                 listings[result.name] = unpack_whole(result.data, folder)
+            elif result.path is not None:
+                folder.mkdir()
+                listings[result.name] = _unpack_shared(result.path, folder)
             if is_first := result.task != self._last_task:
                 folder.replace(home)
             else:
@@ -155,6 +166,21 @@ class _Arrival:
             self.fetched.size += sum(file.size for file in files)
             self.fetched.outward_links += sum(f.kind == "link" and _leads_out(f) for f in files)
             self._last_task = result.task
+
+
+def _unpack_shared(path: str, folder: Path) -> list[Entry]:
+    """Unpack a checkpoint from a job's `checkpoint_dir`. Its name ends with its hash."""
+    if not os.path.isfile(path):
+        remedy = "fetch it on a machine that has the job's checkpoint_dir"
+        raise VoleryError("not_found", f"there is no checkpoint {path} here; {remedy}")
+    digest = hashlib.sha256()
+    with open(path, "rb") as file, contextlib.closing(Unpacker(folder)) as unpacker:
+        while data := file.read(limits.CHUNK_BYTES):
+            digest.update(data)
+            unpacker.feed(data)
+        if not path.endswith(digest.hexdigest()):
+            raise damaged(f"{path} does not match its hash")
+        return unpacker.finish()
 
 
 def _steps(name: str, download: Download) -> list[tuple[int, str, int]]:

@@ -12,7 +12,7 @@ from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.resending import Resending
-from volery.wire import M, Message, Request, build, decode_reply, encode
+from volery.wire import M, Message, Request, build, decode_reply
 
 _FIRST_TRY_S, _LONGEST_TRY_S = 2.0, 15.0
 _WIDEST_WINDOW = 8
@@ -82,7 +82,8 @@ class StoreLink:
         return dataclasses.replace(self, identity={"token": token, "rank": rank})
 
     def request(self, model: type[Request], /, **fields: object) -> bytes:
-        return encode(build(model, **self.identity, **fields))
+        request = build(model, **self.identity, **fields)
+        return request.model_dump_json(exclude_defaults=True).encode()
 
     async def ask(self, verb: str, request: Message | bytes, reply: type[M]) -> M:
         return decode_reply(reply, await self.exchange(verb, request))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeInt, TypeAdapter
@@ -12,18 +13,51 @@ from volery import limits
 from volery.errors import VoleryError
 
 _FORMAT = 1
+_ATTRIBUTES = re.compile(r"([0-7]{1,3}) (-?[0-9]{1,19})")
+
+EntryKind = Literal["folder", "file", "program", "link"]
 
 
 class Entry(NamedTuple):
     path: str
-    kind: Literal["folder", "file", "program", "link"]
-    size: NonNegativeInt = 0
+    kind: EntryKind
+    size: int = 0
     target: str = ""
+    mode: int | None = None
+    """The permission bits. A link has neither these nor a time."""
+    mtime_ns: int | None = None
+
+    def without_attributes(self) -> "Entry":
+        return self._replace(mode=None, mtime_ns=None)
+
+
+class _Row(NamedTuple):
+    """An entry as it is listed. Names are their bytes read as UTF-8, whatever the locale."""
+
+    path: str
+    kind: EntryKind
+    size: NonNegativeInt = 0
+    detail: str = ""
+    """A link's target, or else `MODE NANOSECONDS` or nothing, which release 0.1.0 skips."""
+
+    @classmethod
+    def of(cls, entry: Entry) -> "_Row":
+        detail = entry.target if entry.mode is None else f"{entry.mode:o} {entry.mtime_ns}"
+        return cls(_as_listed(entry.path), entry.kind, entry.size, _as_listed(detail))
+
+    def entry(self) -> Entry:
+        plain = Entry(_as_local(self.path), self.kind, self.size)
+        if self.kind == "link":
+            return plain._replace(target=_as_local(self.detail))
+        if found := _ATTRIBUTES.fullmatch(self.detail):
+            return plain._replace(mode=int(found[1], 8), mtime_ns=int(found[2]))
+        return plain
 
 
 def encode_listing(entries: list[Entry]) -> bytes:
     """In ASCII, by the standard library, which alone keeps names that are not valid UTF-8."""
-    return json.dumps([_FORMAT, entries], separators=(",", ":")).encode() + b"\n"
+    rows = list(map(_Row.of, entries))
+    return json.dumps([_FORMAT, rows], separators=(",", ":")).encode() + b"\n"
 
 
 def decode_listing(line: bytes) -> list[Entry]:
@@ -32,7 +66,7 @@ def decode_listing(line: bytes) -> list[Entry]:
     if len(listed) > limits.PARCEL_FILES:
         raise damaged(f"it lists over {limits.PARCEL_FILES:,} files")
     try:
-        entries = list(map(_entries().validate_python, listed))
+        entries = [_rows().validate_python(row).entry() for row in listed]
     except ValueError:
         raise damaged("its list of files cannot be read") from None
     kinds: dict[str, str] = {}
@@ -63,12 +97,17 @@ def damaged(cause: str) -> VoleryError:
 
 
 def _fits(name: str, most_bytes: int) -> bool:
-    try:
-        return "\0" not in name and 0 < len(os.fsencode(name)) <= most_bytes
-    except UnicodeEncodeError:
-        return False
+    return "\0" not in name and 0 < len(os.fsencode(name)) <= most_bytes
+
+
+def _as_listed(name: str) -> str:
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+def _as_local(name: str) -> str:
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 @functools.cache
-def _entries() -> TypeAdapter[Entry]:
-    return TypeAdapter(Entry)
+def _rows() -> TypeAdapter[_Row]:
+    return TypeAdapter(_Row)

@@ -36,6 +36,11 @@ def checkpoint_name(rank_key: str, number: int, digest: str) -> str:
     return f"{rank_key}.{number}.{digest}"
 
 
+def checkpoint_folder(shared: str, job: int, job_token: str, task: int) -> str:
+    """Where a task's checkpoints lie, if its job keeps them in the shared folder."""
+    return f"{shared}/volery-{job}-{job_token}/{task}"
+
+
 class ForRank(Request):
     """A node names the rank that it acts for, and gets that rank's rights. A user names none."""
 
@@ -51,6 +56,8 @@ class Keep(ForRank):
     chunks: Chunks
     data: Blob | None = None
     """The whole parcel, if it is small."""
+    unasked: SkipJsonSchema[bool] = False
+    """Nobody asked for these results, so they give way to those that somebody did ask for."""
 
 
 class Missing(Message):
@@ -87,15 +94,19 @@ class ListResults(api.AboutJob, ForRank):
     task: Count | None = None
     cursor: tuple[Count, Count] = (0, 0)
     """The task and the rank to go on from."""
+    checkpoint: bool = False
+    """List each task's latest checkpoint in place of its results."""
 
 
 class Result(Message):
     task: int
     rank: int
-    name: Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.[0-9]+$")]
+    name: Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.[0-9]+(\.[0-9]+\.[0-9a-f]{64})?$")]
     size: int
     data: Blob | None = None
     """The whole parcel, if it is small."""
+    path: str | None = None
+    """Of a checkpoint in the job's `checkpoint_dir`: the file that holds the parcel."""
 
 
 class ResultPage(Message):
@@ -128,4 +139,5 @@ class AboutTask(Request):
 
 
 class Outcome(Message):
-    is_completed: bool
+    kept: list[str] | None
+    """If the task has completed, the names of its last checkpoint. Any others can go."""

@@ -4,13 +4,13 @@ import asyncio
 import os
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.listing import Entry, encode_listing
+from volery.files.listing import Entry, EntryKind, encode_listing
 from volery.files.parcels import Parcel, Progress, digest_of, off_loop, unwatched
 from volery.units import Size
 
@@ -24,6 +24,7 @@ class Found(NamedTuple):
 
     entry: Entry
     source: str
+    ctime_ns: int = 0
 
 
 class _Piece(NamedTuple):
@@ -34,14 +35,16 @@ class _Piece(NamedTuple):
 
 def describe(source: str, path: str, status: os.stat_result) -> Found | None:
     """None for what cannot travel, such as a socket or a device."""
-    if stat.S_ISDIR(status.st_mode):
-        return Found(Entry(path, "folder"), source)
     if stat.S_ISLNK(status.st_mode):
         return Found(Entry(path, "link", target=os.readlink(source)), source)
+    mode, mtime_ns = status.st_mode & 0o777, status.st_mtime_ns
+    if stat.S_ISDIR(status.st_mode):
+        return Found(Entry(path, "folder", mode=mode, mtime_ns=mtime_ns), source)
     if not stat.S_ISREG(status.st_mode):
         return None
-    is_program = status.st_mode & stat.S_IXUSR
-    return Found(Entry(path, "program" if is_program else "file", status.st_size), source)
+    kind: EntryKind = "program" if mode & stat.S_IXUSR else "file"
+    entry = Entry(path, kind, status.st_size, mode=mode, mtime_ns=mtime_ns)
+    return Found(entry, source, status.st_ctime_ns)
 
 
 def children(folder: str, path: str) -> Iterator[Found]:
@@ -49,27 +52,41 @@ def children(folder: str, path: str) -> Iterator[Found]:
     with os.scandir(folder) as items:
         for item in items:
             inner = f"{path}/{item.name}" if path else item.name
-            if found := describe(item.path, inner, item.stat(follow_symlinks=False)):
+            try:
+                found = describe(item.path, inner, item.stat(follow_symlinks=False))
+            except FileNotFoundError:  # A running program has just removed it.
+                continue
+            if found:
                 yield found
 
 
-def everything_in(folder: Path) -> Iterator[Found]:
-    """Follows no link, not even one that has taken the place of the folder."""
+def everything_in(
+    folder: Path, path: str = "", skip: Callable[[Found], bool] = lambda _: False
+) -> Iterator[Found]:
+    """Yield what lies below a folder that is to be known as `path`, except what is to be skipped.
+
+    No link is followed, not even one that has taken the place of the folder.
+    """
     if not stat.S_ISDIR(folder.lstat().st_mode):
         raise VoleryError("invalid", "the folder was replaced by a link or a file")
-    folders = [(str(folder), "")]
+    folders = [(str(folder), path)]
     while folders:
         for found in children(*folders.pop()):
-            yield found
-            if found.entry.kind == "folder":
-                folders.append((found.source, found.entry.path))
+            if not skip(found):
+                yield found
+                if found.entry.kind == "folder":
+                    folders.append((found.source, found.entry.path))
+
+
+def without_attributes(files: Iterable[Found]) -> Iterator[Found]:
+    return (found._replace(entry=found.entry.without_attributes()) for found in files)
 
 
 class Stream:
     """Files as a parcel's chunks. Nothing is held in memory: each is read when it is wanted."""
 
     def __init__(self, files: Iterable[Found], most_bytes: int | None) -> None:
-        self._cuts = list(_cut(_within_limits(files, most_bytes)))
+        self._cuts = list(_cut(within_limits(files, most_bytes)))
         self.sizes = [sum(piece.size for piece in pieces) for pieces in self._cuts]
 
     def read(self, number: int) -> bytes:
@@ -96,7 +113,8 @@ async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Parcel
     return Parcel(chunks, stream.read)
 
 
-def _within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found]:
+def within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found]:
+    """Return the files sorted by path, each once. Raises `too_large` if they do not fit."""
     taken: dict[str, Found] = {}
     size = 0
     for found in files:
@@ -122,16 +140,20 @@ def _one_of(one: Found, other: Found) -> Found:
 def _cut(files: list[Found]) -> Iterator[list[_Piece]]:
     """Every large file begins a chunk, as do some small ones, which their names pick.
 
-    So a change to one file leaves the chunks of nearly all others as they were.
+    So a change to one file leaves the chunks of nearly all others as they were. A listing with
+    times changes whenever a file is touched, so it shares a chunk only if all fits in one.
     """
     listing = encode_listing([found.entry for found in files])
     if len(listing) > limits.LISTING_BYTES:
         cause = f"the files' names take over {Size(limits.LISTING_BYTES)}"
         raise VoleryError("too_large", cause)
     wholes: list[tuple[str | bytes, int, bool]] = [(listing, len(listing), False)]
-    for entry, source in files:
+    is_large = len(listing) + sum(found.entry.size for found in files) > limits.CHUNK_BYTES
+    follows_times = is_large and any(found.entry.mtime_ns is not None for found in files)
+    for entry, source, _ in files:
         pick = zlib.crc32(os.fsencode(entry.path)) % (_CHUNKS_PER_CUT * limits.CHUNK_BYTES)
-        wholes.append((source, entry.size, pick < entry.size))
+        wholes.append((source, entry.size, follows_times or pick < entry.size))
+        follows_times = follows_times and not entry.size
     pieces: list[_Piece] = []
     room = limits.CHUNK_BYTES
     for whole, size, begins_chunk in wholes:

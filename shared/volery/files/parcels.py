@@ -42,6 +42,12 @@ class Parcel:
     chunks: list[tuple[str, int]]
     read: Callable[[int], bytes]
 
+    @classmethod
+    def of(cls, data: bytes) -> "Parcel":
+        starts = range(0, len(data), limits.CHUNK_BYTES)
+        pieces = [data[start : start + limits.CHUNK_BYTES] for start in starts]
+        return cls([(digest_of(piece), len(piece)) for piece in pieces], pieces.__getitem__)
+
     @property
     def digest(self) -> str:
         return name_of(self.chunks)

@@ -1,5 +1,6 @@
 """Turns what a user wants a job to take along into fields of its spec."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -7,13 +8,14 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from volery import limits
+from volery import limits, notices
 from volery.errors import VoleryError
 from volery.files import lines
 from volery.files.choosing import chosen
 from volery.files.link import StoreLink
-from volery.files.packing import Found, everything_in, pack
-from volery.files.parcels import Progress, off_loop, unwatched
+from volery.files.listing import encode_listing
+from volery.files.packing import Found, everything_in, pack, within_limits, without_attributes
+from volery.files.parcels import Parcel, Progress, off_loop, unwatched
 from volery.files.requirements import read_requirements
 from volery.files.transfer import upload
 
@@ -38,7 +40,7 @@ async def luggage(
         given = base / each_line if isinstance(each_line, os.PathLike) else each_line
         fields |= await _send_lines(link, lines.chunks_of(given), progress)
     if paths := [send] if isinstance(send, str | os.PathLike) else list(send):
-        fields["files"] = await _send_files(link, chosen(paths, base), progress)
+        fields |= await _send_chosen(link, paths, base, progress)
     return fields
 
 
@@ -47,14 +49,37 @@ async def send_plainly(link: StoreLink, folder: Path, progress: Progress = unwat
     return await _send_files(link, everything_in(folder), progress)
 
 
+async def _send_chosen(
+    link: StoreLink | None, paths: list[PathName], base: Path, progress: Progress
+) -> dict[str, object]:
+    """Modes and times travel apart, so the same contents have one digest on every machine."""
+    secrets: list[str] = []
+    with _naming_the_file():
+        files = await off_loop(
+            within_limits, chosen(paths, base, secrets.append), limits.PARCEL_BYTES
+        )
+    notices.secrets_left_behind(sorted(set(secrets) - {found.entry.path for found in files}))
+    digest = await _send_files(link, files, progress)
+    attributes = Parcel.of(await off_loop(encode_listing, [found.entry for found in files]))
+    if link:
+        await upload(link, attributes)
+    return {"files": digest, "file_attributes": attributes.digest}
+
+
 async def _send_files(link: StoreLink | None, files: Iterable[Found], progress: Progress) -> str:
-    try:
-        parcel = await pack(files, progress=progress)
+    with _naming_the_file():
+        parcel = await pack(without_attributes(files), progress=progress)
         if link:
             await upload(link, parcel, progress=progress)
+    return parcel.digest
+
+
+@contextlib.contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise VoleryError("invalid", f"cannot send {error.filename}: {error.strerror}") from None
-    return parcel.digest
 
 
 async def _send_lines(

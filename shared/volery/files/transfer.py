@@ -42,6 +42,8 @@ async def upload(
     kind: Kind = Kind.SENT,
     number: int = 0,
     progress: Progress = unwatched,
+    *,
+    unasked: bool = False,
 ) -> None:
     """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
     in_order = asyncio.Lock()
@@ -54,7 +56,9 @@ async def upload(
         return len(data)
 
     whole = await off_loop(parcel.read, 0) if is_small(parcel.chunks) else None
-    keep = link.request(Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole)
+    keep = link.request(
+        Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole, unasked=unasked
+    )
     total, fewest, setbacks = 0, parcel.size + 1, 0
     while missing := (await link.ask("keep", keep, Missing)).chunks:
         left = sum(parcel.chunks[place][1] for place in missing)

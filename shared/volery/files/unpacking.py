@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from volery import limits
+from volery.files.attributes import apply_attributes
 from volery.files.listing import Entry, damaged, decode_listing
 from volery.files.parcels import off_loop
 
@@ -19,7 +20,7 @@ async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entr
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
                 await off_loop(unpacker.feed, chunk)
-        return unpacker.finish()
+        return await off_loop(unpacker.finish)
 
 
 def unpack_whole(parcel: bytes, folder: Path) -> list[Entry]:
@@ -37,6 +38,8 @@ def create(entry: Entry, folder: Path) -> BinaryIO | None:
         os.symlink(entry.target, path)
     else:
         mode = 0o777 if entry.kind == "program" else 0o666
+        if entry.mode is not None:
+            mode = 0o600  # It is private until it gets its own mode.
         return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
     return None
 
@@ -130,6 +133,7 @@ class Unpacker:
     def finish(self) -> list[Entry]:
         if self._entries is None or self._file:
             raise damaged("it ends early")
+        apply_attributes(self._entries, self._folder)
         return self._entries
 
     def close(self) -> None:

@@ -1,21 +1,23 @@
 """The submitter's side of pickling: calls on their way out, and outcomes on their way back."""
 
+import dis
+import functools
 import io
 import json
 import pickle
-import site
-import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from volery.errors import VoleryError
 from volery.functions import formats
-from volery.functions.formats import Kind, Outcome
+from volery.functions.formats import About, Kind, Outcome
+from volery.functions.randomness import Generators
 
 
 class Call(NamedTuple):
@@ -32,25 +34,65 @@ class Answer(NamedTuple):
     """How long the call took, if it is known to have been made."""
 
 
+class Pickling:
+    """Pickles the calls of one `map` or one executor, and notes which modules they refer to."""
+
+    def __init__(self) -> None:
+        self._modules: set[str] = set()
+        self._generators = Generators()
+        self._lock = threading.Lock()
+
+    @property
+    def modules(self) -> list[str]:
+        with self._lock:
+            return list(self._modules)
+
+    def function(self, function: object) -> bytes:
+        return self._pickled(function, "the function", is_function=True)
+
+    def arguments(self, args: tuple[object, ...], kwargs: dict[str, object], what: str) -> bytes:
+        return self._pickled((args, kwargs), what, is_function=False)
+
+    def _pickled(self, value: object, what: str, is_function: bool) -> bytes:
+        pickler = _Pickler(buffer := io.BytesIO())
+        pickler.modules, pickler.generators = self._modules, self._generators
+        pickler.is_function = is_function
+        try:
+            with self._lock:
+                pickler.dump(value)
+        except Exception as error:
+            raise VoleryError("invalid", f"{what} cannot be pickled: {error}") from error
+        return buffer.getvalue()
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    modules: set[str]
+    generators: Generators
+    is_function: bool
+
     def reducer_override(self, value: object) -> object:
-        """cloudpickle drops the file name of code, without which a traceback shows no lines."""
-        if isinstance(value, CodeType) and value.co_filename:
+        if isinstance(value, CodeType):
+            if not value.co_filename:
+                self.modules.update(_imported_by(value))
+                return super().reducer_override(value)
+            # cloudpickle drops the file name of code, without which a traceback shows no lines.
             restore = methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
-        return super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
+            self.modules.add(module)
+        reduction = self.generators.reduce(value, is_in_function=self.is_function)
+        return reduction or super().reducer_override(value)
 
 
-def pickled(value: object, what: str) -> bytes:
-    try:
-        _Pickler(buffer := io.BytesIO()).dump(value)
-    except Exception as error:
-        raise VoleryError("invalid", f"{what} cannot be pickled: {error}") from error
-    return buffer.getvalue()
+@functools.lru_cache(1024)
+def _imported_by(code: CodeType) -> tuple[str, ...]:
+    return tuple(it.argval for it in dis.get_instructions(code) if it.opname == "IMPORT_NAME")
 
 
 def write_batches(
-    folder: Path, batches: Sequence[Sequence[Call]], *, path: list[str], stops_at_failure: bool
+    folder: Path, batches: Sequence[Sequence[Call]], about: About, modules: Mapping[str, bytes]
 ) -> None:
     numbers: dict[bytes, int] = {}
     for task, batch in enumerate(batches):
@@ -58,15 +100,9 @@ def write_batches(
         (folder / formats.batch_file(task)).write_bytes(pickle.dumps(calls))
     for function, number in numbers.items():
         (folder / formats.function_file(number)).write_bytes(function)
-    about = {"format": formats.FORMAT, "python": formats.PYTHON, "path": path}
-    (folder / formats.ABOUT).write_text(json.dumps(about | {"stops_at_failure": stops_at_failure}))
-
-
-def own_import_path() -> list[str]:
-    """Where the user's own modules are. What is installed belongs to this interpreter alone."""
-    installed = [sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages()]
-    entries = (Path(entry).absolute() for entry in sys.path)
-    return [str(entry) for entry in entries if not any(map(entry.is_relative_to, installed))]
+    for name, archive in modules.items():
+        (folder / formats.module_file(name)).write_bytes(archive)
+    (folder / formats.ABOUT).write_text(json.dumps(about._asdict()))
 
 
 def read_answers(folder: Path, where: str) -> list[Answer]:
@@ -101,5 +137,5 @@ def _exception(data: bytes, where: str) -> Exception:
         return VoleryError("failed", f"a call in {where} raised:\n{text.decode().rstrip()}")
     error.add_note(f"Raised in {where}.")
     if isinstance(error, ModuleNotFoundError):
-        error.add_note("Give the job your own modules with send=, and packages with requirements=.")
+        error.add_note("Give the job packages with requirements=, and other modules with send=.")
     return error

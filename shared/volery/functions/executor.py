@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 from volery.client import AsyncClient, connection_of
 from volery.errors import VoleryError
 from volery.functions import batching
-from volery.functions.calls import Call, pickled
+from volery.functions.calls import Call, Pickling
 from volery.functions.jobs import CallJobs, draft_of, name_of
 
 P = ParamSpec("P")
@@ -34,12 +34,12 @@ class _Function(NamedTuple):
     """What calls that should take about equally long have in common."""
 
     @classmethod
-    def of(cls, function: object) -> "_Function":
+    def of(cls, function: object, pickling: Pickling) -> "_Function":
         if isinstance(function, _Function):
             return function
         name = name_of(function)
         code = getattr(getattr(function, "func", function), "__code__", None)
-        return cls(pickled(function, "the function"), name, code or name)
+        return cls(pickling.function(function), name, code or name)
 
 
 class _Pending(NamedTuple):
@@ -74,6 +74,7 @@ class Executor(concurrent.futures.Executor):
         self._backlog = batching.Backlog[_Pending]()
         self._functions: dict[_Function, _Function] = {}
         """Since the last batch left, so that equal ones are held and counted once."""
+        self._calls_sent = 0
         self._is_open = True
         self._running: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -86,7 +87,8 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         try:
-            function, arguments = _Function.of(fn), pickled((args, kwargs), "an argument")
+            function = _Function.of(fn, self._jobs.pickling)
+            arguments = self._jobs.pickling.arguments(args, kwargs, "an argument")
         except VoleryError as error:
             future.set_exception(error)
             return future
@@ -102,7 +104,8 @@ class Executor(concurrent.futures.Executor):
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
         """The function is pickled once for all the calls."""
-        return super().map(cast(Callable[..., T], _Function.of(fn)), *iterables, **options)
+        function = _Function.of(fn, self._jobs.pickling)
+        return super().map(cast(Callable[..., T], function), *iterables, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
@@ -172,7 +175,8 @@ class Executor(concurrent.futures.Executor):
 
     async def _run(self, batch: list[_Pending]) -> None:
         calls = [Call(pending.function.data, pending.arguments) for pending in batch]
-        answers = await self._jobs.run(batch[0].function.name, [calls])
+        first_call, self._calls_sent = self._calls_sent, self._calls_sent + len(calls)
+        answers = await self._jobs.run(batch[0].function.name, [calls], first_call)
         for (future, function, _), answer in zip(batch, answers, strict=True):
             if answer.seconds is not None:
                 self._backlog.learn(function.kind, answer.seconds)

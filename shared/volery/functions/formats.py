@@ -2,20 +2,44 @@
 
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
-FORMAT = 1
+FORMAT = 2
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 """Functions travel as bytecode, which only the same release of the same Python can run."""
 
 ABOUT = "about.json"
-"""Among the calls: `format`, `python`, `path` for imports, and `stops_at_failure`."""
+"""Among the calls: the fields of `About`."""
 OUTCOMES = "outcomes"
 """Among a task's results: one record for each call that has ended, in order."""
 
 _HEADER = struct.Struct("<BdQ")
+
+
+class About(NamedTuple):
+    """The defaults are for the calls of format 1, which may still be queued."""
+
+    format: int
+    python: str
+    path: Sequence[str]
+    """Where the user's modules may be."""
+    stops_at_failure: bool
+    first_calls: Sequence[int] = ()
+    """For each batch, the number of its first call among all of the `map` or the executor."""
+    modules: Sequence[str] = ()
+    has_sent_files: bool = True
+    has_retries: bool = True
+
+
+def module_file(name: str) -> str:
+    return f"module-{name}.zip"
+
+
+def call_folder(number: int) -> str:
+    """Among a task's results: what that call left in its `$VOLERY_RESULTS_DIR`."""
+    return f"call-{number}"
 
 
 def function_file(number: int) -> str:

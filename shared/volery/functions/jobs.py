@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
+import itertools
+import os
 import shlex
 import sys
 import tempfile
@@ -10,13 +11,15 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from volery import notices
 from volery.connection import Connection
 from volery.draft import Draft, Packer
 from volery.errors import VoleryError
 from volery.files.parcels import off_loop
 from volery.files.sending import send_plainly
 from volery.functions import formats
-from volery.functions.calls import Answer, Call, own_import_path, read_answers, write_batches
+from volery.functions.calls import Answer, Call, Pickling, read_answers, write_batches
+from volery.functions.modules import OwnModules, import_path
 from volery.spec import JobSpec
 from volery.status import JobState, JobStatus
 
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 _OURS_TO_SET = {
     *("command", "script", "calls", "key", "array", "each_line", "stored_lines"),
-    *("max_fails", "ranks", "nodes", "service"),
+    *("max_fails", "ranks", "nodes", "service", "stdin", "script_path"),
 }
 _UPLOADS_AT_ONCE = 8
 _EXPLAIN_AFTER_S = 5.0
@@ -53,6 +56,8 @@ def _launcher(has_packages: bool) -> str:
 
 class CallJobs:
     def __init__(self, client: "AsyncClient", connection: Connection, draft: Draft) -> None:
+        self.pickling = Pickling()
+        self._modules = OwnModules()
         self._client = client
         self._connection = connection
         self._draft = draft
@@ -65,15 +70,16 @@ class CallJobs:
         self,
         name: str,
         batches: Sequence[Sequence[Call]],
+        first_call: int,
         *,
         stops_at_failure: bool = False,
         timeout_s: float | None = None,
     ) -> list[Answer]:
         """One answer for each call; or, with `stops_at_failure`, a call's error is raised."""
-        fields = await self._upload(name, batches, stops_at_failure)
+        fields = await self._upload(name, batches, first_call, stops_at_failure)
         async with self._job(fields) as job, self._explaining(job):
             status = await self._client.wait(job, timeout_s)
-        answered = await self._fetch(job, len(batches))
+        answered = await self._fetch(status, len(batches))
         if stops_at_failure:
             for answer in (answer for answers in answered for answer in answers):
                 if isinstance(answer.error, StopIteration):  # No coroutine can raise it.
@@ -89,18 +95,26 @@ class CallJobs:
         return [answer for answers in answered for answer in answers]
 
     async def _upload(
-        self, name: str, batches: Sequence[Sequence[Call]], stops_at_failure: bool
+        self, name: str, batches: Sequence[Sequence[Call]], first_call: int, stops_at_failure: bool
     ) -> dict[str, Any]:
         link = await self._connection.store()
         async with self._packing:
             spec = self._spec = self._spec or await Packer(link, None).pack(self._draft)
-        path = ["."] if spec.files else [*own_import_path(), "."]
+            modules = await off_loop(self._modules.archives, self.pickling.modules)
+        about = formats.About(
+            format=formats.FORMAT,
+            python=formats.PYTHON,
+            path=import_path(self._draft.base if spec.files else None),
+            stops_at_failure=stops_at_failure,
+            first_calls=list(itertools.accumulate(map(len, batches[:-1]), initial=first_call)),
+            modules=list(modules),
+            has_sent_files=spec.files is not None,
+            has_retries=spec.retries > 0,
+        )
         async with self._uploads:
             with tempfile.TemporaryDirectory(prefix="volery-calls-") as temporary:
                 folder = Path(temporary)
-                await off_loop(
-                    write_batches, folder, batches, path=path, stops_at_failure=stops_at_failure
-                )
+                await off_loop(write_batches, folder, batches, about, modules)
                 digest = await send_plainly(link, folder)
         return {
             "command": spec.model_copy(update={"key": None}),
@@ -129,7 +143,7 @@ class CallJobs:
             await asyncio.sleep(_EXPLAIN_AFTER_S)
             with contextlib.suppress(VoleryError):
                 if (status := await self._client.status(job)).state is JobState.QUEUED:
-                    logging.getLogger("volery").warning("job %d is queued: %s", job, status.reason)
+                    notices.log.warning("job %d is queued: %s", job, status.reason)
 
         is_first, self._has_submitted = not self._has_submitted, True
         task = asyncio.create_task(explain()) if is_first else None
@@ -139,17 +153,26 @@ class CallJobs:
             if task:
                 task.cancel()
 
-    async def _fetch(self, job: int, tasks: int) -> list[list[Answer]]:
-        def read(folder: Path) -> list[list[Answer]]:
-            if tasks == 1:
-                return [read_answers(folder, f"job {job}")]
-            return [read_answers(folder / str(n), f"task {n} of job {job}") for n in range(tasks)]
+    async def _fetch(self, job: JobStatus, tasks: int) -> list[list[Answer]]:
+        """The job's results are discarded afterwards, unless the calls have left files there."""
+
+        def read(folder: Path) -> tuple[list[list[Answer]], bool]:
+            places = {f"task {n} of job {job.id}": folder / str(n) for n in range(tasks)}
+            places = places if tasks > 1 else {f"job {job.id}": folder}
+            names = (name for it in places.values() if it.exists() for name in os.listdir(it))
+            has_files = any(name != formats.OUTCOMES for name in names)
+            return [read_answers(place, where) for where, place in places.items()], has_files
 
         with tempfile.TemporaryDirectory(prefix="volery-answers-") as folder:
-            await self._client.fetch(job, folder)
-            answered = await off_loop(read, Path(folder))
-        with contextlib.suppress(VoleryError):  # They would only expire later.
-            await self._client.discard(job)
+            await self._client.fetch(job.id, folder)
+            answered, has_files = await off_loop(read, Path(folder))
+        if job.state is JobState.COMPLETED and ";" in job.reason:  # Notes follow a semicolon.
+            notices.log.warning("job %d completed: %s", job.id, job.reason)
+        if has_files:
+            notices.log.warning("the calls left files; `volery fetch %d` copies them", job.id)
+        else:
+            with contextlib.suppress(VoleryError):  # They would only expire later.
+                await self._client.discard(job.id)
         return answered
 
     async def _failure(self, job: JobStatus) -> VoleryError:

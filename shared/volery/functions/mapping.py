@@ -9,7 +9,7 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.files.parcels import off_loop
 from volery.functions import batching
-from volery.functions.calls import Call, pickled
+from volery.functions.calls import Call, Pickling
 from volery.functions.jobs import CallJobs, name_of
 
 _ITEMS_PER_STEP = 2_000
@@ -28,15 +28,17 @@ async def map_calls(
 ) -> list[Any]:
     if batch_size is not None and batch_size < 1:
         raise VoleryError("invalid", "batch_size: must be at least 1")
-    calls = await _calls(function, items)
+    calls = await _calls(jobs.pickling, function, items)
     most = batch_size or batching.even_batch_size(len(calls), slots)
     batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], most)]
     sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
+    first_calls = [0, *itertools.accumulate(map(len, batches))]
     running = [
         asyncio.ensure_future(
             jobs.run(
                 name_of(function),
                 batches[run],
+                first_calls[run.start],
                 stops_at_failure=not return_exceptions,
                 timeout_s=timeout_s,
             )
@@ -54,14 +56,18 @@ async def map_calls(
     return [answer.value if answer.error is None else answer.error for answer in answers]
 
 
-async def _calls(function: Callable[[Any], object], items: Iterable[object]) -> list[Call]:
+async def _calls(
+    pickling: Pickling, function: Callable[[Any], object], items: Iterable[object]
+) -> list[Call]:
     """Items are drawn in this thread, and pickled in another by steps, which can be cancelled."""
     if not callable(function):
         raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
-    code = await off_loop(pickled, function, "the function")
+    code = await off_loop(pickling.function, function)
 
     def pickle_all(some: list[tuple[int, object]]) -> list[Call]:
-        return [Call(code, pickled(((item,), {}), f"item {place}")) for place, item in some]
+        return [
+            Call(code, pickling.arguments((item,), {}, f"item {place}")) for place, item in some
+        ]
 
     calls: list[Call] = []
     numbered = enumerate(items)

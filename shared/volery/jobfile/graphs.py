@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from volery import limits
-from volery.draft import Draft, Packer, as_sent, blaming, new_key, surroundings
+from volery.draft import Draft, Packer, as_sent, blaming, new_key
 from volery.errors import VoleryError
 from volery.graph import Graph, GraphJob
 from volery.jobfile import reading
+from volery.submitter import surroundings
 from volery.wire import build
 
 

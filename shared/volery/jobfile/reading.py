@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from volery import limits
+from volery import limits, submitter
 from volery.draft import LUGGAGE
 from volery.errors import VoleryError
 from volery.jobfile.syntax import Tree, from_json, from_yaml
@@ -15,7 +15,10 @@ from volery.units import Size
 
 VERSION = 1
 
-_FILLED_IN = {"files", "packages", "calls", "stored_lines", "submit_dir", "submit_path", "key"}
+_FILLED_IN = {
+    *("files", "file_attributes", "packages", "calls", "stored_lines", "script_path"),
+    *("key", "copy_of", "stdin", *submitter.FIELDS),
+}
 FIELDS = tuple(
     name for name in JobSpec.model_fields | dict.fromkeys(LUGGAGE) if name not in _FILLED_IN
 )
@@ -81,8 +84,10 @@ def _fields(job: Tree, title: str) -> dict[str, Tree]:
         _check_names(job, FIELDS)
         if isinstance(command := job.get("command"), str):
             raise ValueError("command: expected a list, as in [echo, hi]; shell text is a `script`")
-        if isinstance(command, list) and {} in command:
-            raise ValueError('command: write {} in quotes, as "{}"')
+        for bare in ({}, {"task": None}, {"line": None}) if isinstance(command, list) else ():
+            if bare in (command or ()):
+                placeholder = "{" + "".join(bare) + "}"
+                raise ValueError(f'command: write {placeholder} in quotes, as "{placeholder}"')
         if isinstance(job.get("array"), list):
             raise ValueError("array: expected a range, such as 0-15 or 1,2")
     except ValueError as error:

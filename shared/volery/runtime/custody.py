@@ -83,12 +83,25 @@ class Grant(Message):
     parents: list[Parent]
 
 
+class FindJob(OnBehalf):
+    """Refused unless the user owns the job or is an admin."""
+
+    topic = "job"
+    user: str
+    job: int
+
+
+class FoundJob(Message):
+    token: str
+
+
 class FindResults(OnBehalf):
     topic = "results"
     user: str
     job: int
     task: int
     only_this_task: bool
+    checkpoint: bool = False
 
 
 class FoundResults(Message):
@@ -101,6 +114,9 @@ class FoundResults(Message):
     attempts: list[tuple[int, str]]
     """Tasks that have ended with results, each with the token of its last attempt."""
     next_task: int | None
+    checkpoints: list[tuple[int, list[str]]] = []
+    """If those were asked for: tasks, each with the names of its latest checkpoint, by rank."""
+    checkpoint_dir: str | None = None
 
 
 class Claim(NamedTuple):
@@ -112,6 +128,8 @@ class Claim(NamedTuple):
     job: int = 0
     job_token: str = ""
     task: int = 0
+    unasked: bool = False
+    """Results that nobody asked for."""
 
     @property
     def key(self) -> tuple[str, Kind, str]:

@@ -5,7 +5,6 @@ is saved. The ref holds its hash, so one that has changed since is never restore
 """
 
 import asyncio
-import contextlib
 import hashlib
 import os
 import threading
@@ -18,12 +17,20 @@ from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
 from volery.files.messages import Kind, checkpoint_name
-from volery.files.packing import Stream, everything_in, pack
+from volery.files.packing import Found, Stream, pack
 from volery.files.parcels import P, T, chosen_threads, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.protocol import Assignment, Commit, Committed
-from volery_services.agent.files.trees import warily
+from volery_services.agent import layout
+from volery_services.agent.files.trees import overlay, warily
+
+RESULTS = ".volery-results"
+"""Inside a saved checkpoint, this holds what the rank had in `$VOLERY_RESULTS_DIR`."""
+START_FOLDER = ".volery-start-folder"
+"""And this holds the results that it had in its scratch folder."""
+LEFT_OUT = ".volery-left-out"
+"""This is there if some of those could not be saved."""
 
 _STEP_BYTES = 4 * limits.MIB
 _SHARE_THREADS = ThreadPoolExecutor(16, "share")
@@ -36,15 +43,15 @@ class InStore:
         self._link = link
         self._assignment = assignment
 
-    async def commit(self, folder: Path, number: int) -> None:
+    async def commit(self, files: list[Found], number: int, has_results: bool) -> None:
         try:
-            parcel = await pack(everything_in(folder))
+            parcel = await pack(files)
         except VoleryError as error:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
         await upload(self._link, parcel, Kind.CHECKPOINT, number)
         ref = checkpoint_name(self._assignment.key, number, parcel.digest)
-        await _log(self._link, self._assignment, number, ref)
+        await _log(self._link, self._assignment, number, ref, has_results)
 
     async def restore(self, ref: str, folder: Path) -> None:
         download = await Download.open(self._link, Kind.CHECKPOINT, ref, _digest_in(ref))
@@ -59,8 +66,8 @@ class InFolder:
         self._assignment = assignment
         self._shelf = shelf
 
-    async def commit(self, folder: Path, number: int) -> None:
-        stream = await off_loop(Stream, everything_in(folder), None)
+    async def commit(self, files: list[Found], number: int, has_results: bool) -> None:
+        stream = await off_loop(Stream, files, None)
         given_up = threading.Event()
         try:
             ref = await on_share(self._write, stream, number, given_up)
@@ -68,7 +75,7 @@ class InFolder:
             given_up.set()
         # Listed before the commit is accepted, so none of these is from a later attempt.
         earlier = await on_share(os.listdir, self._shelf)
-        committed = await _log(self._link, self._assignment, number, ref)
+        committed = await _log(self._link, self._assignment, number, ref, has_results)
         for name in set(earlier).difference(committed.kept):
             if name.split(".")[1:2] == [str(self._assignment.rank)]:
                 await on_share(remove, self._shelf / name)
@@ -124,11 +131,24 @@ async def on_share(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -
     return await asyncio.wrap_future(threads.submit(work, *args, **kwargs))
 
 
-def clear_shelf(shelf: Path) -> None:
-    """Remove a task's checkpoints, and the job's folder with the last of them."""
-    remove(shelf)
-    with contextlib.suppress(OSError):
-        shelf.parent.rmdir()
+def put_results_back(folder: Path, are_own: bool) -> set[str]:
+    """Move the results out of a restored checkpoint, and return which of its parts were there.
+
+    A rank that starts from rank 0's checkpoint does not get rank 0's results.
+    """
+    restored = folder / layout.CHECKPOINT
+    parts = {RESULTS, START_FOLDER, LEFT_OUT}.intersection(os.listdir(restored))
+    for name, home in ((RESULTS, layout.RESULTS), (START_FOLDER, layout.SCRATCH)):
+        if name in parts and are_own:
+            overlay(restored / name, folder / home)
+    for name in parts:
+        remove(restored / name)
+    return parts if are_own else set()
+
+
+def remove_all_but(kept: list[str], shelf: Path) -> None:
+    for name in set(os.listdir(shelf)).difference(kept):
+        remove(shelf / name)
 
 
 def _digest_in(ref: str) -> str:
@@ -143,6 +163,9 @@ def _sync(folder: Path) -> None:
         os.close(handle)
 
 
-async def _log(link: StoreLink, assignment: Assignment, number: int, ref: str) -> Committed:
-    commit = Commit(token=assignment.token, rank=assignment.rank, number=number, ref=ref)
+async def _log(
+    link: StoreLink, assignment: Assignment, number: int, ref: str, has_results: bool
+) -> Committed:
+    token, rank = assignment.token, assignment.rank
+    commit = Commit(token=token, rank=rank, number=number, ref=ref, has_results=has_results)
     return await link.ask(Commit.kind, commit, Committed)

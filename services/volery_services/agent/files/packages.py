@@ -15,8 +15,9 @@ import volery
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.parcels import digest_of, off_loop
+from volery.notices import INDEX_REMEDY
 from volery.protocol import Cause
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 from volery_services.agent import errands
 from volery_services.agent.errands import Errand, Share
 from volery_services.agent.files import trees
@@ -34,7 +35,7 @@ _FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH")
 class Recipe:
     """All that decides what an environment holds."""
 
-    def __init__(self, spec: JobSpec, files: Path | None) -> None:
+    def __init__(self, spec: StoredJob, files: Path | None) -> None:
         assert spec.packages is not None
         self._text = spec.packages
         self._env = {name: spec.env[name] for name in spec.env if _FOR_INSTALLER.fullmatch(name)}
@@ -124,5 +125,8 @@ async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
 def _gist(output: str) -> str:
     """On one line. uv says first what it could not do, and a failed build says last why."""
     text = " ".join(re.sub("[×│├╰─▶]", " ", output).split())  # noqa: RUF001
+    if "--index-strategy" in text:  # Its hint names a flag that a job cannot give.
+        rule = "Only the first index that has a package is searched; if you trust them all, use"
+        text = f"{text.partition(' hint:')[0]} {rule} {INDEX_REMEDY}"
     half = _MESSAGE_CHARACTERS // 2
     return text if len(text) <= _MESSAGE_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -5,48 +5,43 @@ import contextlib
 import dataclasses
 import errno
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
 from pydantic import ValidationError
 
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
-from volery.files.messages import AboutTask, Kind, Outcome
-from volery.files.packing import everything_in, pack
-from volery.files.transfer import upload
+from volery.files.messages import AboutTask, Kind, Outcome, checkpoint_folder
+from volery.files.parcels import off_loop
 from volery.protocol import (
     CACHED_DIGESTS,
-    DETAIL_CHARACTERS,
     ENTRY_CHARACTERS,
     Assignment,
     Brief,
     Cause,
     RankEnd,
 )
-from volery.spec import JobSpec
+from volery.stored_job import StoredJob
 from volery.wire import Message, encode
+from volery_services.agent import scripts
 from volery_services.agent.errands import Share
-from volery_services.agent.files import checkpoints
+from volery_services.agent.files import checkpoints, results, saving
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
 from volery_services.agent.files.supplies import FailedInstalls, Supplies
-from volery_services.agent.layout import CHECKPOINT, PARENTS, RESULTS, SCRATCH, VENV
+from volery_services.agent.layout import CALL_SCRATCH, CHECKPOINT, PARENTS, SCRATCH, VENV
 from volery_services.agent.pool import Pool
 from volery_services.agent.slot import open_privately
 from volery_services.agent.tenant import Tenant
-
-log = structlog.get_logger()
 
 _NOTE = "luggage.json"
 _PATIENCE_S = 600.0
 _TIDY_S = 3.0
 _REDIAL_S = 0.5
-_OUR_FAULTS = ("unavailable", "internal", "denied")
 
 
 class Prepared(NamedTuple):
@@ -55,12 +50,15 @@ class Prepared(NamedTuple):
     """Folders that go ahead of the rest of PATH."""
     entry: str | None
     """The task's line, if the job's lines are in the store."""
+    script: scripts.Script | None
+    has_restored_changes: bool
+    """Its checkpoint held files from an earlier attempt's scratch folder."""
 
 
 class Unprepared(Exception):
     def __init__(self, cause: Cause, detail: str) -> None:
         super().__init__(detail)
-        self.end = RankEnd(cause=cause, detail=_fitted(detail))
+        self.end = RankEnd(cause=cause, detail=saving.fitted(detail))
 
 
 class _Note(Message):
@@ -75,6 +73,9 @@ class _Note(Message):
     commits_count: bool = True
     commits: int = 0
     last_call: str = ""
+    script_copy: str | None = None
+    lacks_results: bool = False
+    """Its checkpoint was saved without some of its results."""
 
 
 class Porter:
@@ -101,31 +102,50 @@ class Porter:
             await self._node_link.bus.close()
 
     async def prepare(
-        self, assignment: Assignment, brief: Brief, folder: Path, tenant: Tenant, share: Share
+        self,
+        assignment: Assignment,
+        brief: Brief,
+        folder: Path,
+        start: str,
+        tenant: Tenant,
+        share: Share,
     ) -> Prepared:
-        link, entry = await self._link(assignment), None
-        if lines := brief.spec.stored_lines:
+        """Lay out all that the rank needs to start in `start`. Raises `Unprepared`."""
+        link, spec, entry = await self.link(assignment), brief.spec, None
+        if lines := spec.stored_lines:
             async with self._doing("its line could not be read"):
                 entry = await self._entries.line(link, brief.user, lines.digest, assignment.task)
         self._notes[assignment.key] = note = _first_note(assignment, brief, entry)
+        wanted = {
+            VENV: spec.packages is not None,
+            PARENTS: assignment.inherits,
+            CALL_SCRATCH: spec.calls,
+        }
         async with self._doing("its folder could not be written"):
-            if brief.spec.packages is not None:
-                tenant.make_folder(folder / VENV)
-            if assignment.inherits:
-                tenant.make_folder(folder / PARENTS)
+            for name in filter(wanted.get, wanted):
+                tenant.make_folder(folder / name)
         with tenant.at_work():
             supplies = Supplies(self._cache, link, assignment, brief, tenant)
-            env, path = await self._supply(supplies, brief.spec, assignment, folder, share)
-            if (shared := brief.spec.checkpoint_dir) and not await on_share(os.path.isdir, shared):
+            env, path = await self._supply(supplies, spec, assignment, folder, share)
+            if (shared := spec.checkpoint_dir) and not await on_share(os.path.isdir, shared):
                 raise Unprepared(Cause.UNSTARTABLE, f"the node has no folder {shared}")
+            script = await self._install_script(spec, assignment, folder, start, tenant)
+            if (spec.files or script) and not spec.no_results:
+                async with self._doing("its folder could not be written"):
+                    await saving.record_baseline(folder)
+            restored: set[str] = set()
             if ref := assignment.checkpoint:
                 async with self._doing(
                     "its checkpoint could not be restored", Cause.BAD_CHECKPOINT
                 ):
                     await _place_of(link, assignment, note).restore(ref, folder / CHECKPOINT)
+                    restored = await off_loop(
+                        checkpoints.put_results_back, folder, note.commits_count
+                    )
         async with self._doing("its folder could not be written"):
-            self._note(assignment, folder, cached=self._cache.used_by(assignment.key))
-        return Prepared(env, path, entry)
+            cached, lacks = self._cache.used_by(assignment.key), checkpoints.LEFT_OUT in restored
+            self._note(assignment, folder, cached=cached, lacks_results=lacks)
+        return Prepared(env, path, entry, script, checkpoints.START_FOLDER in restored)
 
     def adopt(self, assignment: Assignment, folder: Path) -> None:
         with contextlib.suppress(OSError, ValidationError):
@@ -134,31 +154,47 @@ class Porter:
             for key in note.cached:
                 self._cache.pin(key, assignment.key)
 
-    async def commit(self, assignment: Assignment, folder: Path, tenant: Tenant, call: str) -> None:
+    async def commit(
+        self,
+        assignment: Assignment,
+        folder: Path,
+        tenant: Tenant,
+        rules: results.Rules | None,
+        call: str,
+    ) -> None:
         """A call takes a number even if it fails, so that the ranks' numbers stay in step."""
         async with self._commits.setdefault(assignment.key, asyncio.Lock()):
             note = self._notes.get(assignment.key) or _Note()
-            with _as_refusal(), tenant.at_work():
+            with saving.as_refusal(), tenant.at_work():
                 if call != note.last_call:
                     note = self._note(assignment, folder, commits=note.commits + 1, last_call=call)
                 if note.commits_count:
-                    place = _place_of(await self._link(assignment), assignment, note)
-                    await place.commit(folder / CHECKPOINT, note.commits)
+                    place = _place_of(await self.link(assignment), assignment, note)
+                    await saving.save_checkpoint(
+                        place, note.commits, folder, rules, note.lacks_results
+                    )
 
     async def finish(
-        self, assignment: Assignment, folder: Path, tenant: Tenant, end: RankEnd
+        self,
+        assignment: Assignment,
+        folder: Path,
+        tenant: Tenant,
+        rules: results.Rules | None,
+        end: RankEnd,
     ) -> RankEnd:
         """Store the results of a rank whose processes are gone, and say so in its end."""
-        try:
-            if _has_anything(folder / RESULTS):
-                with _as_refusal(), tenant.at_work():
-                    parcel = await pack(everything_in(folder / RESULTS))
-                    await upload(await self._link(assignment), parcel, Kind.RESULTS)
-                end = end.model_copy(update={"has_results": True})
-        except VoleryError as error:
-            log.warning("could not store results", rank=assignment.key, cause=error.message)
-            end = _without_results(end, error)
         note = self._notes.get(assignment.key)
+        if note and note.script_copy:
+            with tenant.at_work():
+                await scripts.remove_hidden_copy(note.script_copy)
+            self._notes[assignment.key] = note.model_copy(update={"script_copy": None})
+        if results.may_exist(folder, rules):
+            with tenant.at_work():
+                end = await saving.store_results(await self.link(assignment), folder, rules, end)
+        if note and note.lacks_results:
+            end = saving.with_note(
+                end, "it resumed without some files that its checkpoint had no room for"
+            )
         if note and note.entry and (end.exit_code or end.cause is not Cause.EXIT):
             return end.model_copy(update={"entry": note.entry})
         return end
@@ -166,22 +202,43 @@ class Porter:
     async def release(self, assignment: Assignment, tenant: Tenant) -> None:
         self._cache.release(assignment.key)
         self._commits.pop(assignment.key, None)
-        if (note := self._notes.pop(assignment.key, None)) and note.shelf:
-            task = AboutTask(job=note.job, job_token=assignment.job_token, task=assignment.task)
-            with contextlib.suppress(VoleryError, OSError), tenant.at_work():
-                link = dataclasses.replace(await self._link(assignment), patience_s=_TIDY_S)
-                if (await link.ask("outcome", task, Outcome)).is_completed:
-                    await on_share(checkpoints.clear_shelf, note.shelf)
+        if not (note := self._notes.pop(assignment.key, None)):
+            return
+        with contextlib.suppress(VoleryError, OSError), tenant.at_work():
+            if note.script_copy:
+                await scripts.remove_hidden_copy(note.script_copy)
+            if note.shelf:
+                task = AboutTask(job=note.job, job_token=assignment.job_token, task=assignment.task)
+                link = dataclasses.replace(await self.link(assignment), patience_s=_TIDY_S)
+                if (kept := (await link.ask("outcome", task, Outcome)).kept) is not None:
+                    await on_share(checkpoints.remove_all_but, kept, note.shelf)
+
+    async def _install_script(
+        self, spec: StoredJob, assignment: Assignment, folder: Path, start: str, tenant: Tenant
+    ) -> scripts.Script | None:
+        if not (spec.script and spec.script_path):
+            return None
+        async with self._doing("its script could not be written"):
+            script = await scripts.install(spec, start, folder, tenant, assignment.key)
+            if script.hidden_copy:
+                self._note(assignment, folder, script_copy=script.hidden_copy)
+        return script
 
     async def _supply(
-        self, supplies: Supplies, spec: JobSpec, assignment: Assignment, folder: Path, share: Share
+        self,
+        supplies: Supplies,
+        spec: StoredJob,
+        assignment: Assignment,
+        folder: Path,
+        share: Share,
     ) -> tuple[dict[str, str], list[str]]:
         env, path = {}, []
         async with self._doing("its files could not be fetched"):
             if spec.files:
-                await supplies.copy_files(spec.files, folder / SCRATCH)
+                await supplies.copy_files(spec.files, spec.file_attributes, folder / SCRATCH)
             if spec.calls:
                 env["VOLERY_CALLS"] = str(await supplies.sent(spec.calls))
+                env["VOLERY_CALL_SCRATCH"] = str(folder / CALL_SCRATCH)
         if spec.packages is not None:
             async with self._doing("its packages could not be installed"):
                 path = await supplies.install(
@@ -194,7 +251,7 @@ class Porter:
             env["VOLERY_PARENTS_DIR"] = str(folder / PARENTS)
         return env, path
 
-    async def _link(self, assignment: Assignment) -> StoreLink:
+    async def link(self, assignment: Assignment) -> StoreLink:
         """On a connection of its own, so that no heartbeat waits behind a chunk."""
         async with self._connecting:
             while not self._node_link:
@@ -220,7 +277,7 @@ class Porter:
         try:
             yield
         except VoleryError as error:
-            cause = Cause.LOST if error.code in _OUR_FAULTS else cause
+            cause = Cause.LOST if error.code in saving.OUR_FAULTS else cause
             raise Unprepared(cause, f"{failure}: {error}") from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -230,12 +287,12 @@ class Porter:
 
 
 def _first_note(assignment: Assignment, brief: Brief, entry: str | None) -> _Note:
-    spec, job_folder = brief.spec, f"volery-{brief.id}-{brief.token}"
+    spec, task = brief.spec, assignment.task
     shared = spec.checkpoint_dir
     return _Note(
         job=brief.id,
         entry=entry and entry[:ENTRY_CHARACTERS],
-        shelf=Path(shared, job_folder, str(assignment.task)) if shared else None,
+        shelf=Path(checkpoint_folder(shared, brief.id, brief.token, task)) if shared else None,
         commits_count=assignment.rank < spec.committing_ranks,
     )
 
@@ -246,36 +303,3 @@ def _place_of(
     if note.shelf:
         return checkpoints.InFolder(link, assignment, note.shelf)
     return checkpoints.InStore(link, assignment)
-
-
-def _without_results(end: RankEnd, error: VoleryError) -> RankEnd:
-    """A rank that had completed now fails. Any other keeps its cause, and says this too."""
-    cause, detail = end.cause, f"its results could not be stored: {error}"
-    if cause is Cause.EXIT and not end.exit_code:
-        cause = Cause.LOST if error.code in _OUR_FAULTS else Cause.UNSTORED
-    elif before := end.detail or (end.exit_code and f"exited with code {end.exit_code}"):
-        detail = f"{before}; {detail}"
-    return end.model_copy(update={"cause": cause, "detail": _fitted(detail)})
-
-
-def _has_anything(folder: Path) -> bool:
-    try:
-        return bool(os.listdir(folder))
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-
-
-@contextlib.contextmanager
-def _as_refusal() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        name = f"{os.path.basename(error.filename)}: " if error.filename else ""
-        raise VoleryError("invalid", _fitted(f"{name}{error.strerror}")) from None
-    except VoleryError as error:
-        raise VoleryError(error.code, _fitted(error.message)) from None
-
-
-def _fitted(detail: str) -> str:
-    """A file's name need not be valid UTF-8, but a message must be."""
-    return detail.encode(errors="backslashreplace").decode()[:DETAIL_CHARACTERS]

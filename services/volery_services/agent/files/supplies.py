@@ -3,10 +3,14 @@
 from functools import partial
 from pathlib import Path
 
+from volery import limits
 from volery.errors import VoleryError
+from volery.files.attributes import apply_attributes
 from volery.files.fetching import fetch
 from volery.files.link import StoreLink
+from volery.files.listing import damaged, decode_listing
 from volery.files.messages import ForRank, Kind, Parents
+from volery.files.packing import everything_in
 from volery.files.parcels import off_loop
 from volery.files.transfer import Download
 from volery.files.unpacking import unpack
@@ -19,6 +23,7 @@ from volery_services.agent.pool import Pool
 from volery_services.agent.tenant import Tenant
 
 _REMEMBER_S = 30.0
+_LISTING = "listing"
 
 FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
 """By job and recipe, with the time. It spares an array a failed install for each of its tasks."""
@@ -44,8 +49,10 @@ class Supplies:
 
         return await self._cached(Kind.SENT, digest, download)
 
-    async def copy_files(self, digest: str, scratch: Path) -> None:
+    async def copy_files(self, digest: str, attributes: str | None, scratch: Path) -> None:
         await trees.copy(await self.sent(digest), scratch)
+        if attributes:
+            await off_loop(_apply_listing, await self._listing(attributes), scratch)
 
     async def install(
         self, venv: Path, failed: FailedInstalls, pool: Pool, share: Share
@@ -84,8 +91,25 @@ class Supplies:
             else:
                 await bring(place)
 
+    async def _listing(self, digest: str) -> Path:
+        async def download(folder: Path) -> None:
+            parcel = await Download.open(self._link, Kind.SENT, digest, digest)
+            if parcel.size > limits.LISTING_BYTES:
+                raise damaged("its list of files has no end")
+            listing = b"".join([chunk async for chunk in parcel.chunks()])
+            await off_loop((folder / _LISTING).write_bytes, listing)
+
+        return await self._cached(_LISTING, digest, download) / _LISTING
+
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
         """A user's account can change, and what the old one owns is then of no use."""
         owner = ids[0] if (ids := self._tenant.ids) else "walled" if self._tenant.cache else "agent"
         key = f"{kind}/{self._brief.user}/{owner}/{name}"
         return await self._cache.get(key, self._assignment.key, build, self._tenant)
+
+
+def _apply_listing(listing: Path, scratch: Path) -> None:
+    """It came apart from the files, so only entries that match one of them are believed."""
+    kinds = {found.entry.path: found.entry.kind for found in everything_in(scratch)}
+    entries = decode_listing(listing.read_bytes())
+    apply_attributes((entry for entry in entries if kinds.get(entry.path) == entry.kind), scratch)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from volery import limits
-from volery.files.packing import everything_in
+from volery.files.packing import everything_in, without_attributes
 from volery.files.parcels import off_loop
-from volery.files.unpacking import create
+from volery.files.unpacking import create, remove
 
 _STEP_BYTES = 16 * limits.MIB
 _SLICE_S = 0.05
@@ -31,12 +31,25 @@ async def copy(source: Path, target: Path) -> None:
 def seal(folder: Path) -> int:
     """Make a folder and all in it read-only, and return the room that it takes."""
     size = _BLOCK_BYTES
-    for entry, source in everything_in(folder):
+    for entry, source, _ in everything_in(folder):
         size += max(entry.size, _BLOCK_BYTES)
         if entry.kind != "link":
             os.chmod(source, stat.S_IMODE(os.stat(source).st_mode) & ~0o222)
     folder.chmod(0o500)
     return size
+
+
+def overlay(source: Path, target: Path) -> None:
+    """Move all that is in `source` into `target`, over what has the same name, and remove it."""
+    folders = [(source, target)]
+    for here, there in folders:
+        for name in os.listdir(here):
+            if all(_is_folder(folder / name) for folder in (here, there)):
+                folders.append((here / name, there / name))
+            else:
+                remove(there / name)
+                os.rename(here / name, there / name)
+    remove(source)
 
 
 def warily(path: str, flags: int) -> int:
@@ -49,8 +62,12 @@ def write_new(path: Path, text: str) -> None:
         file.write(text)
 
 
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
 def _copying(source: Path, target: Path) -> Iterator[None]:
-    for entry, path in everything_in(source):
+    for entry, path, _ in without_attributes(everything_in(source)):
         if new := create(entry, target):
             with new, open(path, "rb", 0, opener=warily) as old:
                 while _copy_some(old.fileno(), new.fileno()):

@@ -11,6 +11,8 @@ END = "end"
 """The last status of a keeper that had no agent to tell."""
 STDOUT = "stdout"
 STDERR = "stderr"
+INPUT = "input"
+"""The chunk of standard input that the last `FEED` was about."""
 
 RUN = "run"
 RENEW = "renew"
@@ -18,6 +20,10 @@ RESUME = "resume"
 REVOKE = "revoke"
 STOP = "stop"
 KILL = "kill"
+FEED = "feed"
+
+MARKER = "VOLERY_MARKER"
+"""Every process of a rank has this variable, by which the agent finds it if the keeper dies."""
 
 MARSHAL_VERSION = 4
 MESSAGE_BYTES = 1 << 15

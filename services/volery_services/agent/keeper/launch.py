@@ -6,6 +6,7 @@ import marshal
 import os
 
 from volery_services.agent.keeper import files, landlock, rights, tree
+from volery_services.agent.keeper.output_file import OutputFile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,21 +23,35 @@ _ALL_SIGNALS = set(range(1, 32)) - {tree.SIGKILL, tree.SIGSTOP}
 _IGNORED_SIGNALS = [n for n in _ALL_SIGNALS if _signal.getsignal(n) == _signal.SIG_IGN]
 """By Python, and perhaps by `nohup` or `&`. They would stay so across an exec."""
 
+_OWN_UMASK = os.umask(0)
+os.umask(_OWN_UMASK)
+
 _rules = landlock.Rules()
 
 
-def directly(order: "Order", inlets: list[int]) -> int | Failure:
+class Streams:
+    """What a rank's standard streams are to be connected to."""
+
+    def __init__(self, stdin: int | None, spools: list[int], file: OutputFile | None) -> None:
+        self.stdin = stdin
+        self.spools = spools
+        self.file = file
+
+
+def directly(order: "Order", streams: Streams) -> int | Failure:
     """With our own rights, which spares a fork."""
     try:
-        return _start(order, inlets, _spawn)
+        return _start(order, streams, _spawn)
     finally:
         os.chdir("/")
+        os.umask(_OWN_UMASK)
 
 
-def confined(order: "Order", inlets: list[int], complaints: int) -> int:
+def confined(order: "Order", streams: Streams, complaints: int) -> int:
     """A failure is left in `complaints`. We never wait for it: the job can stop our child."""
-    for inlet in inlets if order["ids"] else ():
-        os.fchown(inlet, *order["ids"][:2])  # Or it could not open /dev/stdout.
+    for pipe in (streams.stdin, *streams.spools) if order["ids"] else ():
+        if pipe is not None:
+            os.fchown(pipe, *order["ids"][:2])  # Or it could not open /dev/stdout.
     ruleset = _rules.ruleset_for(*order["walls"]) if order["walls"] else None
     if pid := os.fork():
         return pid
@@ -44,7 +59,7 @@ def confined(order: "Order", inlets: list[int], complaints: int) -> int:
         try:
             os.setsid()
             rights.take_in_process(order["ids"], ruleset)
-            outcome = _start(order, inlets, _become)
+            outcome = _start(order, streams, _become)
         except OSError as error:
             outcome = node_fault("cannot take on the job's rights", error)
         os.write(complaints, marshal.dumps(outcome, files.MARSHAL_VERSION))
@@ -57,19 +72,21 @@ def node_fault(step: str, error: OSError) -> Failure:
 
 
 def _start(
-    order: "Order", inlets: list[int], run: "Callable[[Order, list[int]], int]"
+    order: "Order", streams: Streams, run: "Callable[[Order, dict[int, int]], int]"
 ) -> int | Failure:
-    step = f"cannot start in {order['cwd']}"
+    step, output = f"cannot start in {order['cwd']}", None
     try:
         os.chdir(order["cwd"])
+        if order["umask"] is not None:
+            os.umask(order["umask"])
         step = f"cannot write to {order['output']}"
-        outputs = [_open_output(order)] * 2 if order["output"] else inlets
+        if streams.file:
+            output = streams.file.open({files.MARKER: order["env"][files.MARKER]}, _ALL_SIGNALS)
         step = f"cannot run {order['program']}"
-        try:
-            return run(order, outputs)
-        finally:
-            if order["output"]:
-                os.close(outputs[0])
+        if order["exec_cwd"]:
+            os.chdir(order["exec_cwd"])
+        descriptors = enumerate((streams.stdin, *(streams.spools or (output, output))))
+        return run(order, {number: it for number, it in descriptors if it is not None})
     except OSError as error:
         is_missing = error.errno == errno.ENOENT and step.startswith("cannot run")
         cause = "program not found" if is_missing else error.strerror
@@ -80,30 +97,26 @@ def _start(
         }
     except ValueError as error:  # A task's line was empty where a program should be named.
         return {"cause": "unstartable", "detail": f"{step[:400]}: {error}", "exit_code": 126}
+    finally:
+        if output is not None:
+            os.close(output)
 
 
-def _open_output(order: "Order") -> int:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK  # A FIFO must not block.
-    file = os.open(order["output"], flags | (os.O_TRUNC if order["truncate"] else 0), 0o666)
-    os.set_blocking(file, True)
-    return file
-
-
-def _spawn(order: "Order", outputs: list[int]) -> int:
+def _spawn(order: "Order", descriptors: dict[int, int]) -> int:
     os.putenv("PATH", order["env"].get("PATH", os.defpath))  # posix_spawnp searches ours.
     return os.posix_spawnp(
         order["argv"][0],
         order["argv"],
         order["env"],
-        file_actions=[(os.POSIX_SPAWN_DUP2, fd, n + 1) for n, fd in enumerate(outputs)],
+        file_actions=[(os.POSIX_SPAWN_DUP2, it, number) for number, it in descriptors.items()],
         setsid=True,
         setsigdef=_ALL_SIGNALS,
     )
 
 
-def _become(order: "Order", outputs: list[int]) -> "NoReturn":
-    for number, output in enumerate(outputs, start=1):
-        os.dup2(output, number)
+def _become(order: "Order", descriptors: dict[int, int]) -> "NoReturn":
+    for number, descriptor in descriptors.items():
+        os.dup2(descriptor, number)
     for number in _IGNORED_SIGNALS:
         _signal.signal(number, _signal.SIG_DFL)
     os.execve(_find(order["argv"][0], order["env"]), order["argv"], order["env"])

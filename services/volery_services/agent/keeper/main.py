@@ -75,6 +75,9 @@ class Keeper:
         poll = select.poll()
         for descriptor in handlers:
             poll.register(descriptor, select.POLLIN)
+        if rank and (stdin := rank.stdin) and stdin.has_pending and stdin.inlet is not None:
+            handlers[stdin.inlet] = stdin.write_some
+            poll.register(stdin.inlet, select.POLLOUT)
         for descriptor, _ in poll.poll(1000 * self._patience_s(rank) if rank else None):
             handlers[descriptor]()
 
@@ -127,6 +130,8 @@ class Keeper:
                 rank.perform(rank.watch.stop(argument, now), now)
             elif verb == files.KILL:
                 rank.perform(rank.watch.kill(argument), now)
+            elif verb == files.FEED and rank.stdin:
+                rank.stdin.accept(argument[0], argument[1], now)
 
     def _kill_if_abandoned(self, rank: Rank, now: float) -> None:
         """Without an agent a paused rank can never resume, and would hold its memory for good."""
@@ -142,7 +147,14 @@ class Keeper:
             return {}
         paused = rank.watch.paused_at is not None
         passed = self._sprint.passed if self._sprint else []
-        return {"id": rank.id, "pid": rank.pid, "paused": paused, "end": rank.end, "passed": passed}
+        return {
+            "id": rank.id,
+            "pid": rank.pid,
+            "paused": paused,
+            "end": rank.end,
+            "passed": passed,
+            "wants_input": rank.stdin and rank.stdin.wanted,
+        }
 
     def _tell(self) -> None:
         if self._agent and not self._unsettled and (status := self._status()) != self._told:

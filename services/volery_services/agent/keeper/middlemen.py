@@ -5,7 +5,7 @@ They would die of a warning or pass it on a second time, and cut short the wait 
 
 import os
 
-from volery_services.agent.keeper import rights
+from volery_services.agent.keeper import rights, tree
 
 _MARKS = {b"OMPI_COMM_WORLD_RANK", b"TORCHELASTIC_RUN_ID"}
 
@@ -27,7 +27,7 @@ def _was_launched(pid: int) -> bool:
 
 
 def _parent(pid: int) -> int:
-    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    fields = tree.stat_of(pid)[1]
     return int(fields[1]) if fields else 0
 
 

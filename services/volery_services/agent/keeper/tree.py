@@ -17,17 +17,29 @@ _AT_REST = b"TtZXD"  # The parent of a vfork stays in D for as long as its child
 _FREEZE_S = 0.5
 
 
-def send(number: int) -> list[int]:
+def send(number: int, spared: int = 0) -> list[int]:
     """Make one pass, parents first, and return the processes that it found."""
     found = _children(os.getpid())
     for pid in found:
-        _kill(pid, number)
+        _kill(pid, 0 if pid == spared else number)
         found += _children(pid)
     return found
 
 
 def descendants() -> list[int]:
     return send(0)
+
+
+def running() -> dict[int, str]:
+    """The names of the descendants that have not exited, by process id."""
+    stats = {pid: stat_of(pid) for pid in descendants()}
+    return {pid: name for pid, (name, fields) in stats.items() if fields[:1] not in ([], [b"Z"])}
+
+
+def cpu_seconds() -> float:
+    """The CPU time of all descendants, with that of the children that they have waited for."""
+    ticks = sum(int(field) for pid in descendants() for field in stat_of(pid)[1][11:15])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def freeze() -> list[int]:
@@ -62,6 +74,16 @@ def _kill(pid: int, number: int) -> None:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
         return
+
+
+def stat_of(pid: int) -> tuple[str, list[bytes]]:
+    """A process's name, and the fields that follow it in /proc/PID/stat."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            name, _, fields = file.read().partition(b"(")[2].rpartition(b") ")
+    except OSError:
+        return "", []
+    return name.decode(errors="replace"), fields.split()
 
 
 def _children(pid: int) -> list[int]:

@@ -32,13 +32,14 @@ class Usage:
         self.is_over_limit = False
         self._ids = ids
         self._limit_bytes = limit_bytes
-        self._cpu_s = 0.0
+        self.cpu_s = 0.0
+        """Of the processes that the keeper has waited for."""
         self._largest_bytes = self._touched_bytes = self._sampled_bytes = 0
         self._is_over = False
 
     def add(self, reaped: "struct_rusage") -> None:
         """Count a dead child, with the descendants that it had waited for."""
-        self._cpu_s += reaped.ru_utime + reaped.ru_stime
+        self.cpu_s += reaped.ru_utime + reaped.ru_stime
         self._largest_bytes = max(self._largest_bytes, reaped.ru_maxrss * 1024)
         self._touched_bytes += (reaped.ru_minflt + reaped.ru_majflt) * _PAGE_BYTES
 
@@ -55,7 +56,7 @@ class Usage:
             peak = max(self._largest_bytes, self._sampled_bytes)
         else:
             peak = self._sampled_bytes or min(self._touched_bytes, self._largest_bytes)
-        return {"cpu_s": self._cpu_s, "peak_memory_bytes": peak}
+        return {"cpu_s": self.cpu_s, "peak_memory_bytes": peak}
 
     def _outgrew_the_keeper(self) -> bool:
         """The keeper's peak never falls, so a small rank needs no fresh look at it."""

@@ -1,0 +1,227 @@
+"""Works out which of a rank's files are its results, for the store and for its checkpoints.
+
+Results are *asked for* if they lie in `$VOLERY_RESULTS_DIR` or the job names them. A task that
+leaves none of those in a start folder that will be deleted gets back what it wrote there instead.
+Those *unasked* results never fail a task: as many are kept as there is room for.
+"""
+
+import glob
+import itertools
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.files.choosing import is_rebuilt_by_python
+from volery.files.listing import Entry
+from volery.files.packing import Found, describe, everything_in
+from volery.units import Size
+from volery.wire import Message
+from volery_services.agent import layout
+
+Baseline = dict[str, list[object]]
+"""By path, what each file in the scratch folder was like before the rank started."""
+
+_BUDGETS = (limits.PARCEL_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
+"""How many bytes of unasked results to try, if not all of them could be stored."""
+_FEWER_FILES = limits.PARCEL_FILES // 4
+
+
+class Rules(Message):
+    """Where one rank's results are to be found, besides `$VOLERY_RESULTS_DIR`."""
+
+    start_folder: str
+    is_temporary: bool
+    """The start folder is the scratch folder, and will be deleted."""
+    named: tuple[str, ...] = ()
+    output: str | None = None
+    """The job's output file, if it lies in a temporary start folder."""
+    keeps_changes: bool = False
+    """What the rank writes to the scratch folder may come back unasked."""
+    is_for_calls: bool = False
+    """The results folder always holds the calls' outcomes, so that says nothing of the rest."""
+    is_alone: bool = True
+    """No other rank could have made the results that the job names."""
+    is_first_rank: bool = True
+
+
+class Gathered(NamedTuple):
+    own: list[Found]
+    """From `$VOLERY_RESULTS_DIR`."""
+    named: list[Found]
+    unasked: list[Found]
+    missing: list[str]
+    """Named results that are not there."""
+    unreadable: list[Entry]
+    """Unasked results that the rank's account may not read."""
+
+
+def may_exist(folder: Path, rules: Rules | None) -> bool:
+    """A quick look, which spares most tasks a thread."""
+    if rules and (rules.named or rules.output):
+        return True
+    places = [layout.RESULTS, *([layout.SCRATCH] if rules and rules.keeps_changes else [])]
+    return any(_has_anything(folder / place) for place in places)
+
+
+def baseline_of(scratch: Path) -> bytes:
+    return json.dumps({it.entry.path: _version(it) for it in everything_in(scratch)}).encode()
+
+
+def read_baseline(folder: Path) -> Baseline:
+    try:
+        return dict(json.loads((folder / layout.BASELINE).read_bytes()))
+    except FileNotFoundError:
+        return {}
+
+
+def gather(folder: Path, rules: Rules | None, baseline: Baseline) -> Gathered:
+    """Call it with the rank's rights."""
+    results = folder / layout.RESULTS
+    own = list(everything_in(results)) if os.path.lexists(results) else []
+    if not rules:
+        return Gathered(own, [], [], [], [])
+    start, named, missing = Path(rules.start_folder), dict[str, Found](), list[str]()
+    for pattern in rules.named:
+        matches = {it.entry.path: it for it in _matching(start, pattern)}
+        named |= matches
+        missing += [] if matches else [pattern]
+    if rules.output:
+        named |= {it.entry.path: it for it in _matching(start, glob.escape(rules.output))}
+    has_asked = (own and not rules.is_for_calls) or rules.named
+    wants_changes = rules.keeps_changes and (missing or not has_asked)
+    changed, unreadable = _changed(folder / layout.SCRATCH, baseline) if wants_changes else ([], [])
+    unasked = [found for found in changed if found.entry.path not in named]
+    return Gathered(own, list(named.values()), unasked, missing, unreadable)
+
+
+async def store_what_fits(
+    gathered: Gathered, store: Callable[[list[Found]], Awaitable[None]], may_retry: bool = False
+) -> str | None:
+    """Call `store` with ever fewer unasked results, and return a note if any were left out.
+
+    If it fails with none of them, or because the store is away, its error is raised. So is
+    an error from a file that changed, if the caller may retry.
+    """
+    choice, cause, budgets = gathered.unasked, "permission denied", iter(_BUDGETS)
+    curable = ("too_large",) if may_retry else ("too_large", "conflict", "invalid")
+    while True:
+        try:
+            await store(choice)
+            break
+        except VoleryError as error:
+            if not choice or error.code not in curable:
+                raise
+            cause, before = error.message, len(choice)
+            while len(choice) == before:
+                choice = _smallest(choice, next(budgets))
+    kept = {found.entry.path for found in choice}
+    left = [it.entry for it in gathered.unasked if it.entry.path not in kept] + gathered.unreadable
+    return describe_loss(left, cause) if left else None
+
+
+def describe_loss(entries: list[Entry], cause: str) -> str:
+    files = [entry for entry in entries if entry.kind != "folder"] or entries
+    largest, size = max(files, key=lambda entry: entry.size), sum(entry.size for entry in files)
+    others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    return f"{largest.path:.100}{others} ({Size(size)}) could not be kept: {cause}"
+
+
+def side_by_side(own: list[Found], others: Iterable[Found]) -> list[Found]:
+    """Both in one tree. If they clash, what is from the start folder gets a longer name."""
+    kinds, files = {it.entry.path: it.entry.kind for it in own}, list(own)
+    renamed = {"": ""}
+    for found in sorted(others):
+        parent, _, name = found.entry.path.rpartition("/")
+        path = os.path.join(renamed[parent], name)
+        while path in kinds and not kinds[path] == found.entry.kind == "folder":
+            path += ".from-start-folder"
+        renamed[found.entry.path] = path
+        if path not in kinds:
+            kinds[path] = found.entry.kind
+            files.append(found._replace(entry=found.entry._replace(path=path)))
+    return files
+
+
+def below(name: str, files: list[Found]) -> list[Found]:
+    """The files as the contents of a new folder, which is left out if there are none."""
+    moved = [it._replace(entry=it.entry._replace(path=f"{name}/{it.entry.path}")) for it in files]
+    return [Found(Entry(name, "folder"), ""), *moved] if moved else []
+
+
+def _has_anything(folder: Path) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
+def _version(found: Found) -> list[object]:
+    entry = found.entry
+    if entry.kind == "folder":
+        return [entry.kind]
+    return [entry.kind, entry.size, entry.target, entry.mtime_ns, found.ctime_ns]
+
+
+def _matching(start: Path, pattern: str) -> Iterator[Found]:
+    """What a name or a pattern stands for, with the folders above it. Named links are followed."""
+    names = (
+        [pattern]
+        if (start / pattern).exists()
+        else glob.glob(pattern, root_dir=start, recursive=True)
+    )
+    for name in filter(lambda name: (start / name).exists(), names):
+        place = Path(name)
+        for part in (*reversed(place.parents), place):
+            source = os.path.realpath(start / part)
+            if part.parts and (found := describe(source, str(part), os.stat(source))):
+                yield found
+        if (start / place).is_dir():
+            yield from everything_in((start / place).resolve(), "/".join(place.parts))
+
+
+def _changed(scratch: Path, baseline: Baseline) -> tuple[list[Found], list[Entry]]:
+    """What is new or different, with the folders above it, and what of that cannot be read."""
+    unreadable: list[Entry] = []
+
+    def skip(found: Found) -> bool:
+        entry = found.entry
+        if entry.path == ".cache" or is_rebuilt_by_python(found):  # HOME may be this folder.
+            return True
+        if entry.kind != "folder" and not _is_new(found, baseline):
+            return True
+        access = os.R_OK | (os.X_OK if entry.kind == "folder" else 0)
+        if entry.kind == "link" or os.access(found.source, access, effective_ids=True):
+            return False
+        unreadable.append(entry)
+        return True
+
+    try:
+        present = list(everything_in(scratch, skip=skip))
+    except (OSError, VoleryError):  # The rank has removed or closed the folder, or is still at it.
+        return [], [Entry("the start folder", "folder")] if os.path.lexists(scratch) else []
+    return _with_folders((it for it in present if _is_new(it, baseline)), present), unreadable
+
+
+def _is_new(found: Found, baseline: Baseline) -> bool:
+    return baseline.get(found.entry.path) != _version(found)
+
+
+def _smallest(files: list[Found], budget: int) -> list[Found]:
+    """The smallest files that fit in the budget, with the folders above them."""
+    by_size = sorted(files, key=lambda found: found.entry.size)[:_FEWER_FILES]
+    totals = itertools.accumulate(found.entry.size for found in by_size)
+    fitting = (found for found, total in zip(by_size, totals, strict=True) if total < budget)
+    return _with_folders(fitting, files)
+
+
+def _with_folders(some: Iterable[Found], everything: list[Found]) -> list[Found]:
+    by_path, chosen = {found.entry.path: found for found in everything}, dict[str, Found]()
+    for found in some:
+        path = found.entry.path
+        while path in by_path and path not in chosen:
+            chosen[path], path = by_path[path], path.rpartition("/")[0]
+    return list(chosen.values())

@@ -1,0 +1,89 @@
+"""Takes a rank's output to the file that `--output` names, through a pipe and a `cat`.
+
+Given the file itself, a program would empty it by opening `/dev/stdout`. The copying is left to a
+process with the job's rights, so that the job's quota applies and a hung disk cannot hold us up.
+"""
+
+import os
+import stat
+
+_COPIER = "/bin/cat"
+_REPORT_BYTES = 4096
+
+
+class OutputFile:
+    def __init__(self, path: str, truncate: bool) -> None:
+        self._path = path
+        self._truncate = truncate
+        self._keeper = os.getpid()
+        # A line with the copier's process id arrives here, and any error that it prints.
+        self._reports, self._reports_inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reported = b""
+
+    @property
+    def copier(self) -> int:
+        """Its process id, or 0 if there is none."""
+        return next((int(line) for line in self._lines() if line.isdigit()), 0)
+
+    @property
+    def error(self) -> str | None:
+        errors = (line for line in self._lines() if not line.isdigit())
+        return next((line.rpartition(b": ")[2].decode(errors="replace") for line in errors), None)
+
+    def open(self, env: dict[str, str], blocked_signals: set[int]) -> int:
+        """Return the descriptor for the rank to write to. Call it with the job's rights."""
+        file = self._open_file()
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            return file
+        outlet, inlet = os.pipe()
+        try:
+            if os.getpid() == self._keeper:
+                self._start_copier(outlet, file, env, blocked_signals)
+            elif middle := os.fork():
+                os.waitpid(middle, 0)
+            else:  # The program that this process becomes must not find a child that it never made.
+                try:
+                    self._start_copier(outlet, file, env, blocked_signals)
+                except OSError as error:
+                    os.write(self._reports_inlet, f"{error.strerror}\n".encode())
+                finally:
+                    os._exit(0)
+        except OSError:
+            os.close(inlet)
+            raise
+        finally:
+            os.close(outlet)
+            os.close(file)
+        return inlet
+
+    def close(self) -> None:
+        os.close(self._reports)
+        os.close(self._reports_inlet)
+
+    def _open_file(self) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK  # A FIFO must not block.
+        flags |= os.O_TRUNC if self._truncate else 0
+        try:
+            file = os.open(self._path, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            file = os.open(self._path, flags, 0o666)
+        os.set_blocking(file, True)
+        return file
+
+    def _start_copier(self, source: int, file: int, env: dict[str, str], blocked: set[int]) -> None:
+        """It blocks every signal, so that it is still there for what the rank says after a TERM."""
+        streams = enumerate((source, file, self._reports_inlet))
+        actions = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in streams]
+        pid = os.posix_spawn(
+            _COPIER, [_COPIER], env, file_actions=actions, setsid=True, setsigmask=blocked
+        )
+        os.write(self._reports_inlet, b"\n%d\n" % pid)
+
+    def _lines(self) -> list[bytes]:
+        if len(self._reported) < _REPORT_BYTES:
+            try:  # noqa: SIM105
+                self._reported += os.read(self._reports, _REPORT_BYTES)
+            except BlockingIOError:
+                pass
+        return [line for line in self._reported.split(b"\n") if line]

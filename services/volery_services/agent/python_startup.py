@@ -1,0 +1,23 @@
+"""Every Python in a task imports a copy of this as `sitecustomize`, so that it prints line by line.
+
+Python holds back what it writes to a pipe, and loses that when it is killed. `PYTHONUNBUFFERED`
+would be simpler, but with it a large write is cut short without an error if the task is paused
+meanwhile, and lines from several processes get mixed. Any release of Python must be able to run it.
+"""
+
+import os
+import sys
+
+if hasattr(sys.stdout, "reconfigure"):
+    sys.stdout.reconfigure(line_buffering=True)
+
+if __name__ == "sitecustomize":  # Make way for the module of this name that would have been found.
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    _this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as _error:
+        if __name__ not in str(_error):
+            raise
+    finally:
+        sys.modules.setdefault(__name__, _this)

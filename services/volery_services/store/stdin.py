@@ -1,0 +1,79 @@
+"""Passes standard input from a job's client to its tasks. The store keeps none of it.
+
+Both sides repeat their requests, so a chunk that finds nobody waiting is simply sent again.
+"""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from volery import subjects
+from volery.bus import Bus
+from volery.runtime import clock, custody
+from volery.stdin import (
+    CLIENT_GONE_S,
+    HOLD_S,
+    AskInput,
+    InputAnswer,
+    InputChunk,
+    InputWanted,
+    SendInput,
+)
+from volery_services.store.asking import ask_scheduler
+
+_OFFSETS_TOLD = 64
+
+
+@dataclass
+class _Channel:
+    client_seen_at: float
+    used_at: float = 0
+    waiting: dict[asyncio.Future[InputChunk], int] = field(default_factory=dict)
+    """The offset that each waiting task has asked for."""
+    has_asked: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class InputRelay:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._channels: OrderedDict[str, _Channel] = OrderedDict()
+
+    async def on_client(self, subject: str, request: SendInput) -> InputWanted:
+        question = custody.FindJob(user=subjects.user_of(subject), job=request.id)
+        channel = self._channel((await ask_scheduler(self._bus, question, custody.FoundJob)).token)
+        channel.client_seen_at = clock.now()
+        for future, offset in list(channel.waiting.items()):
+            if request.chunk and request.chunk.offset == offset:
+                del channel.waiting[future]
+                future.set_result(request.chunk)
+        if not channel.waiting:
+            channel.has_asked.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HOLD_S):
+                    await channel.has_asked.wait()
+        return InputWanted(offsets=sorted(set(channel.waiting.values()))[:_OFFSETS_TOLD])
+
+    async def on_node(self, subject: str, request: AskInput) -> InputAnswer:
+        node = subjects.node_of(subject)
+        question = custody.Vouch(node=node, token=request.token, rank=request.rank)
+        channel = self._channel((await ask_scheduler(self._bus, question, custody.Grant)).job_token)
+        if clock.now() - channel.client_seen_at > CLIENT_GONE_S:
+            return InputAnswer(chunk=InputChunk(offset=request.offset, state="lost"))
+        future: asyncio.Future[InputChunk] = asyncio.Future()
+        channel.waiting[future] = request.offset
+        channel.has_asked.set()
+        try:
+            await asyncio.wait([future], timeout=HOLD_S)
+        finally:
+            channel.waiting.pop(future, None)
+        return InputAnswer(chunk=future.result() if future.done() else None)
+
+    def _channel(self, job_token: str) -> _Channel:
+        """Also forgets idle channels, so that an outage of the bus is not held against a client."""
+        now, channels = clock.now(), self._channels
+        while channels and now - next(iter(channels.values())).used_at > CLIENT_GONE_S / 4:
+            channels.popitem(last=False)
+        channels[job_token] = channel = channels.pop(job_token, None) or _Channel(now)
+        channel.used_at = now
+        return channel

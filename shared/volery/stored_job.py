@@ -1,0 +1,145 @@
+"""A job as the log stores it and as agents receive it.
+
+These models check types and nothing else. The limits are in `JobSpec`, which applies them once, at
+admission, so a job that one release accepted can be read by every later one. A default here is
+what jobs that were stored without the field have always meant, so it must never change.
+"""
+
+from datetime import timedelta
+from typing import Literal
+
+from pydantic import Field
+
+from volery.units import Rate, Size, StoredDuration, StoredRate, StoredSize
+from volery.wire import Message
+
+
+class LineList(Message):
+    digest: str
+    count: int
+
+
+class JobFields(Message):
+    """The fields that a submitted job and a stored job share. `JobSpec` documents them."""
+
+    command: tuple[str, ...] = ()
+    script: str | None = None
+    script_path: str | None = None
+    name: str | None = None
+    key: str | None = None
+    copy_of: int | None = None
+
+    env: dict[str, str] = Field(default_factory=dict)
+    cwd: str | None = None
+    submit_dir: str | None = None
+    submit_path: str | None = None
+    umask: int | None = None
+    locale: dict[str, str] = Field(default_factory=dict)
+    stdin: bool = False
+    output: str | None = None
+
+    files: str | None = None
+    file_attributes: str | None = None
+    packages: str | None = None
+    calls: str | None = None
+    results: tuple[str, ...] = ()
+    no_results: bool = False
+    checkpoint_by: Literal["all", "first"] | None = None
+    checkpoint_dir: str | None = None
+
+    cpus: float = 1
+    memory: StoredSize = Size(0)
+    gpus: int = 0
+    disk: StoredSize = Size(0)
+    bandwidth: StoredRate = Rate(0)
+    resource: dict[str, int] = Field(default_factory=dict)
+    require: dict[str, str] = Field(default_factory=dict)
+    require_data: tuple[str, ...] = ()
+    prefer_data: tuple[str, ...] = ()
+
+    priority: int = 0
+    preemptible: bool = False
+
+    time: StoredDuration | None = None
+    warn_signal: str | None = None
+    warn_before: StoredDuration = timedelta(seconds=60)
+    kill_wait: StoredDuration = timedelta(seconds=10)
+
+    retries: int = 0
+    requeues: int = 5
+    on_disconnect: Literal["pause", "continue"] | None = None
+    grace: StoredDuration | None = None
+
+    array: str | None = None
+    each_line: tuple[str, ...] = ()
+    stored_lines: LineList | None = None
+    max_running: int | None = None
+    max_fails: int | None = None
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    after_failure: tuple[int, ...] = ()
+    after_each: tuple[int, ...] = ()
+
+    ranks: int | None = None
+    nodes: int | None = None
+    launch: Literal["each", "first"] = "each"
+    single_host: bool = False
+    exclusive: bool = False
+    anywhere: bool = False
+    within: StoredDuration | None = None
+    near: int | str | None = None
+
+    service: bool = False
+    replicas: int | None = None
+    health_command: str | None = None
+    health_interval: StoredDuration = timedelta(seconds=5)
+    health_start: StoredDuration = timedelta(seconds=60)
+    move_when_overloaded: bool = False
+
+    @property
+    def line_count(self) -> int:
+        return self.stored_lines.count if self.stored_lines else len(self.each_line)
+
+    @property
+    def is_array(self) -> bool:
+        return bool(self.array or self.line_count)
+
+    @property
+    def awaited(self) -> set[int]:
+        """The parents that must end before any task starts."""
+        return {*self.after, *self.after_any, *self.after_failure}
+
+    @property
+    def parents(self) -> set[int]:
+        return self.awaited.union(self.after_each)
+
+    @property
+    def millicpus(self) -> int:
+        return round(self.cpus * 1000)
+
+    @property
+    def rank_count(self) -> int:
+        return self.nodes or self.ranks or 1
+
+    @property
+    def is_gang(self) -> bool:
+        """Also with a single rank, if the job is written as one that might have more."""
+        return bool(self.nodes or self.ranks) or self.launch == "first"
+
+    @property
+    def committing_ranks(self) -> int:
+        """How many ranks, from rank 0 on, make a checkpoint."""
+        return 1 if (self.checkpoint_by or self.launch) == "first" else self.rank_count
+
+    @property
+    def pauses_when_cut_off(self) -> bool:
+        return self.on_disconnect == "pause" if self.on_disconnect else not self.service
+
+
+class StoredJob(JobFields):
+    named_placeholders: bool = False
+    """Whether `{task}`, `{line}` and `{{}}` mean anything. In jobs from 0.1.0 they are text."""
+
+    @classmethod
+    def of(cls, accepted: JobFields) -> "StoredJob":
+        return cls.model_construct(**dict(accepted), named_placeholders=True)
