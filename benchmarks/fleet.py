@@ -34,7 +34,8 @@ from volery import limits, protocol, subjects
 from volery.bus import Bus
 from volery.features import Feature
 from volery.home import AGENT_CREDENTIAL, Credential
-from volery.protocol import Cause, Profile, RankEnd, RankReady, RankStart
+from volery.profile import Profile
+from volery.protocol import Cause, RankEnd, RankReady, RankStart
 from volery.runtime import clock
 from volery.topology import messages
 from volery.wire import Message, decode

@@ -10,8 +10,9 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
 
-from volery.limits import CPUS, LABELS, OUTPUT_CHUNK_BYTES
-from volery.spec import Counters, DataSets, Digest, Gpus, Labels, Name
+from volery.limits import OUTPUT_CHUNK_BYTES
+from volery.profile import Profile
+from volery.spec import Digest
 from volery.status import StreamName
 from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
@@ -27,7 +28,6 @@ Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Status = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
-Amount = Annotated[int, Field(ge=0, le=1 << 60)]
 
 
 def rank_key(token: str, rank: int) -> str:
@@ -42,46 +42,6 @@ class Signal(Message):
 
 
 # From an agent.
-
-
-class StoredProfile(Message):
-    """What a node offers, as the log stores it. The limits are in `Profile`."""
-
-    host: str
-    address: str
-    millicpus: int
-    memory_bytes: int
-    gpus: int = 0
-    disk_bytes: int = 0
-    bandwidth: int = 0
-    """In bits a second."""
-    resources: dict[str, int] = Field(default_factory=dict)
-    labels: dict[str, str] = Field(default_factory=dict)
-    data: tuple[str, ...] = ()
-    limited_by: str = "watched"
-    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
-    isolation: str = "none"
-    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
-    features: tuple[str, ...] = ()
-    """See `volery.features`. An agent of release 0.1.0 lists none."""
-
-
-class Profile(StoredProfile):
-    """What a node offers, as it says when it joins."""
-
-    host: Name
-    address: Name
-    millicpus: Annotated[int, Field(gt=0, le=CPUS * 1000)]
-    memory_bytes: Annotated[Amount, Field(gt=0)]
-    gpus: Gpus = 0
-    disk_bytes: Amount = 0
-    bandwidth: Amount = 0
-    resources: Counters = Field(default_factory=dict)
-    labels: Labels = Field(default_factory=dict)
-    data: DataSets = ()
-    limited_by: Name = "watched"
-    isolation: Name = "none"
-    features: Annotated[tuple[Name, ...], Field(max_length=LABELS)] = ()
 
 
 class Join(Signal):

@@ -157,6 +157,8 @@ class NodeStatus(Message):
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: str = "none"
     """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    sharing: str = ""
+    """Whose jobs it takes, and whether those of different users may run side by side."""
     features: list[str] = []
     """What its agent can do that one of release 0.1.0 cannot."""
 

@@ -2,6 +2,7 @@ import itertools
 import math
 
 from volery import JobSpec
+from volery.profile import Profile
 from volery.protocol import (
     Assignment,
     Brief,
@@ -10,7 +11,6 @@ from volery.protocol import (
     Join,
     Muster,
     Peer,
-    Profile,
     Pulse,
     RankEnd,
     RankReady,

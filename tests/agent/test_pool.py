@@ -6,7 +6,8 @@ import math
 
 import pytest
 
-from volery.protocol import Cause, Profile
+from volery.profile import Profile
+from volery.protocol import Cause
 from volery_services.agent import orders, strays
 from volery_services.agent.cgroups import Cgroups
 from volery_services.agent.keeper import files

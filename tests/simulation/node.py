@@ -4,7 +4,7 @@ from tests.simulation.agent import AgentProcess
 from tests.simulation.spells import Spells
 from tests.simulation.world import Clock
 from volery.features import Feature
-from volery.protocol import Profile
+from volery.profile import Profile
 
 GIB = 1 << 30
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from volery.protocol import Cause, Join, Profile, RankEnd, RankReady, Report
+from volery.profile import Profile
+from volery.protocol import Cause, Join, RankEnd, RankReady, Report
 from volery.spec import JobSpec
 from volery.status import JobState
 from volery_services.agent.core import Agent

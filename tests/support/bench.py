@@ -5,11 +5,11 @@ import itertools
 from dataclasses import replace
 
 from volery.features import Feature
+from volery.profile import Profile
 from volery.protocol import (
     Cause,
     Condition,
     Join,
-    Profile,
     RankEnd,
     RankReport,
     RankStart,

@@ -6,13 +6,13 @@ Inputs change the core's picture. `flush` then returns what must be done about i
 import math
 from collections.abc import Callable, Sequence
 
+from volery.profile import Profile
 from volery.protocol import (
     Assignment,
     Brief,
     Cause,
     Condition,
     Muster,
-    Profile,
     Pulse,
     RankEnd,
     RankReady,

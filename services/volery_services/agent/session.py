@@ -2,7 +2,8 @@
 
 import math
 
-from volery.protocol import Heartbeat, Join, Profile, Refusal, Welcome
+from volery.profile import Profile
+from volery.protocol import Heartbeat, Join, Refusal, Welcome
 from volery.timing import Timing
 from volery_services.agent.effects import Effect, GiveUp, TryAnotherServer
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from volery import limits
-from volery.protocol import Profile
+from volery.profile import Profile
 from volery_services.agent.cgroups import Cgroups
 from volery_services.agent.interfaces import Interface
 from volery_services.agent.tenancy import Terms

@@ -24,7 +24,7 @@ from volery.home import (
     credential_file,
     is_loopback,
 )
-from volery.protocol import Profile
+from volery.profile import Profile
 from volery.spec import Counters, Cpus, Gpus, Labels, Name, Text
 from volery.units import Bandwidth, Bytes, Duration
 from volery.wire import Request, build

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -134,6 +136,10 @@ async def first_failure(tasks: list[asyncio.Task[None]]) -> None:
     done.pop().result()
 
 
+def _seconds(span: timedelta | None) -> float:
+    return math.inf if span is None else span.total_seconds()
+
+
 def _runner(
     name: str, home: Path, settings: Settings, node: NodeOptions, listeners: Listeners
 ) -> Runner:
@@ -149,7 +155,7 @@ def _runner(
                 age_step_s=settings.age_step.total_seconds(),
                 usage_half_life_s=settings.usage_half_life.total_seconds(),
                 shares=settings.shares,
-                keep_jobs_s=settings.keep_jobs.total_seconds(),
+                keep_jobs_s=_seconds(settings.keep_jobs),
                 keep_jobs_count=settings.keep_jobs_count,
                 forget_nodes_s=settings.forget_nodes.total_seconds(),
                 move_after_s=settings.move_after.total_seconds(),
@@ -166,10 +172,10 @@ def _runner(
             terms = Terms(
                 size=settings.file_store_size,
                 quota=settings.file_quota,
-                keep_s=settings.keep_files.total_seconds(),
+                keep_s=_seconds(settings.keep_files),
                 min_free_disk=settings.min_free_disk,
             )
-            size, keep_s = int(settings.output_store_size), settings.keep_output.total_seconds()
+            size, keep_s = int(settings.output_store_size), _seconds(settings.keep_output)
             return lambda bus: store.run(bus, size, keep_s, terms, home / "bus")
         case "topology":
             from volery_services.topology import service as topology

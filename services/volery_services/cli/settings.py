@@ -51,16 +51,16 @@ class Settings(BaseSettings):
     shares: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(
         default_factory=dict
     )
-    keep_jobs: Span = timedelta(days=7)
+    keep_jobs: Span | None = None
     keep_jobs_count: Annotated[int, Field(ge=1)] = 100_000
     forget_nodes: Duration = timedelta(days=1)
     move_after: Duration = timedelta(minutes=1)
     snapshot_after: Bytes = Size(4 * limits.MIB)
 
     # Read by stores.
-    keep_output: Span = timedelta(days=7)
+    keep_output: Span | None = None
     output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(limits.GIB)
-    keep_files: Span = timedelta(days=7)
+    keep_files: Span | None = None
     file_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(20 * limits.GIB)
     file_quota: Bytes = Size(10 * limits.GIB)
 

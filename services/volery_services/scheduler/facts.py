@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from volery.directory import Limits
-from volery.protocol import Condition, Muster, RankEnd, RankReady, RankStart, StoredProfile
+from volery.profile import StoredProfile
+from volery.protocol import Condition, Muster, RankEnd, RankReady, RankStart
 from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
 from volery.wire import Message

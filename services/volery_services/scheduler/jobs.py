@@ -192,6 +192,7 @@ class Job:
             (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
             (spec.within, spec.near, spec.anywhere),
             spec.service and self.id,
+            self.user,
         )
 
     @cached_property

@@ -5,7 +5,8 @@ import itertools
 from volery import limits
 from volery.api import Done
 from volery.errors import VoleryError
-from volery.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, StoredProfile, Verdicts
+from volery.profile import StoredProfile
+from volery.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
 from volery.runtime.roll import VouchForHost
 from volery.units import Size, format_seconds
 from volery.wire import encode

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from volery.protocol import Condition, StoredProfile
+from volery.profile import StoredProfile
+from volery.protocol import Condition
 from volery.timing import Timing
 
 

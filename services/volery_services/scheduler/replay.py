@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from volery.protocol import Cause, Join, Profile, RankEnd, RankReport, RankStart, Report, rank_key
+from volery.profile import Profile
+from volery.protocol import Cause, Join, RankEnd, RankReport, RankStart, Report, rank_key
 from volery.spec import JobSpec
 from volery.wire import Message
 from volery_services.scheduler import admission, facts, resources

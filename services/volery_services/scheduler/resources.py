@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from volery import limits
-from volery.protocol import StoredProfile
+from volery.profile import StoredProfile
 from volery.stored_job import JobFields
 from volery.units import Rate, Size
 

@@ -14,7 +14,7 @@ from volery.status import (
     NodeStatus,
 )
 from volery.units import format_seconds
-from volery_services.scheduler import resources
+from volery_services.scheduler import resources, sharing
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Liveness, Node
 from volery_services.scheduler.state import State
@@ -112,6 +112,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
         data=list(profile.data),
         limited_by=profile.limited_by,
         isolation=profile.isolation,
+        sharing=sharing.describe(state, node),
         features=list(profile.features),
     )
 

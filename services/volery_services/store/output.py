@@ -1,5 +1,7 @@
 """Tasks' output in JetStream: chunks under the token of their attempt, oldest dropped first."""
 
+import math
+
 from nats.js.api import DiscardPolicy, StreamConfig
 
 from volery.bus import Bus
@@ -17,7 +19,7 @@ class Output:
             subjects=["volery.output.>"],
             max_bytes=max_bytes,
             max_msgs=_MOST_CHUNKS,
-            max_age=max_age_s,
+            max_age=max_age_s if max_age_s < math.inf else 0,
             duplicate_window=min(max_age_s, 1),
             discard=DiscardPolicy.OLD,
         )
