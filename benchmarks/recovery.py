@@ -251,8 +251,10 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
 
     ask = partial(bus.request, timeout_s=_ANSWER_S)
     unplaceable = JobSpec(command=["true"], require={"no": "node"})
-    permit = Permits(bus.credential.password).issue("probe", token := "0" * 16, 0)
-    chunk = OutputChunk(token=token, rank=0, permit=permit, stream="stdout", offset=0, data=b"x")
+    permit = Permits(bus.credential.password).issue("probe", token := "0" * 16, 0, "probe")
+    chunk = OutputChunk(
+        token=token, rank=0, user="probe", permit=permit, stream="stdout", offset=0, data=b"x"
+    )
     async with bus.subscribed(subjects.to_agent("probe", Pulse.kind), on_pulse):
         yield {
             "JetStream": read_streams,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from volery import accounting, api, directory, events, inspection, overview, status, stdin
+from volery import accounting, api, directory, events, inspection, overview, status, stdin, storage
 from volery.files import messages as files
 from volery.spec import JobSpec
 from volery.topology import heatmap
@@ -57,6 +57,7 @@ _OF_THE_STORE = {
         "owner", files.ListResults, files.ResultPage, "Lists a job's results or checkpoints."
     ),
     "discard": Verb("owner", api.AboutJob, api.Done, "Drops an ended job's results."),
+    "storage": Verb("anyone", storage.AskStorage, storage.Storage, "What users have stored."),
     "keep": Verb("anyone", files.Keep, files.Missing, "Makes a parcel of chunks."),
     "put": Verb("anyone", files.Put, api.Done, "Uploads a chunk, which follows a newline."),
     "open": Verb("owner", files.Open, files.Contents, "Lists a parcel's chunks."),

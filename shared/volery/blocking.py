@@ -70,6 +70,7 @@ class Client:
     map = _blocking(AsyncClient.map)
     plan = _blocking(AsyncClient.plan)
     whoami = _blocking(AsyncClient.whoami)
+    storage = _blocking(AsyncClient.storage)
     spec = _blocking(AsyncClient.spec)
     why = _blocking(AsyncClient.why)
     status = _blocking(AsyncClient.status)

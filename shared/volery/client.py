@@ -15,6 +15,7 @@ from volery.errors import VoleryError
 from volery.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery.spec import JobSpec, StoredLines
 from volery.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
+from volery.storage import AskStorage, Storage, UserStorage
 from volery.stored_job import JobFields
 from volery.wire import build
 
@@ -134,6 +135,16 @@ class AsyncClient:
     async def whoami(self) -> Identity:
         """Who the cluster takes this credential for, and that user's limits."""
         return await self._ask("whoami", WhoAmI(), Identity)
+
+    async def storage(self, user: str | None = None) -> list[UserStorage]:
+        """What you have in the store. An admin is told of everyone, or of `user`."""
+        found: list[UserStorage] = []
+        cursor = None
+        while True:
+            page = await self._ask("storage", build(AskStorage, user=user, cursor=cursor), Storage)
+            found += page.users
+            if (cursor := page.cursor) is None:
+                return found
 
     async def spec(self, job: int) -> JobSpec:
         """The job as it was submitted. If you edit it and submit it, that makes a new job."""

@@ -29,6 +29,8 @@ class Limits(Message):
     gpus: int | None = None
     priority: int | None = None
     """The highest that a job may have."""
+    storage: StoredSize | None = None
+    """Sent files, results and checkpoints in the store. By default it is `file_quota`."""
     queued_jobs: int | None = None
     """Jobs that have not ended. An array is one."""
     requests_per_s: float | None = None
@@ -49,6 +51,7 @@ class NewLimits(Limits):
     memory: Bytes | None = None
     gpus: _Whole | None = None
     priority: Priority | None = None
+    storage: Bytes | None = None
     queued_jobs: _Whole | None = None
     requests_per_s: Annotated[float, Field(ge=1, le=1e9)] | None = None
 

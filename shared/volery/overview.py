@@ -54,6 +54,8 @@ class Use(Message):
 
     used: float
     total: float
+    spare: float = 0
+    """Of a store: how much of what is used is old, and goes when room is needed."""
 
 
 class Figures(Message):

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from volery.limits import OUTPUT_CHUNK_BYTES
 from volery.profile import Profile
-from volery.spec import Digest
+from volery.spec import Digest, Name
 from volery.status import StreamName
 from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
@@ -116,6 +116,14 @@ class RankEnd(Message):
     """What its user must know even if it succeeded, such as that a process was killed."""
 
 
+class Storing(Message):
+    """The rank's processes are gone, so its resources are free. Its files are not stored yet."""
+
+    end: RankEnd
+    """As it stands so far."""
+    why: Detail
+
+
 class RankReady(Message):
     """A rank of a gang has all that it needs, and waits for the others."""
 
@@ -135,6 +143,7 @@ class RankReport(Message):
     ready: RankReady | None = None
     start: RankStart | None = None
     healthy: bool = False
+    storing: Storing | None = None
     end: RankEnd | None = None
     took_s: Annotated[float, Field(ge=0, le=1e15)] = 0
     """With an end: for how long it kept the node from its next task, if that is known."""
@@ -195,8 +204,9 @@ class OutputChunk(Message):
     stream: StreamName
     offset: Count
     data: Annotated[Blob, Field(max_length=OUTPUT_CHUNK_BYTES)]
+    user: Name | None = None
     permit: Token | None = None
-    """From the assignment."""
+    """This and `user` are from the assignment."""
 
 
 # To an agent.
@@ -214,6 +224,11 @@ class Assignment(Message):
     stop: bool = False
     ahead: bool = False
     """It has no room of its own, and may only take the place of an ended task of its job."""
+    storing: bool = False
+    """The log has seen it exit, so it has no room any more."""
+    abandoned: bool = False
+    """It was cancelled, so its results are not to wait for room in the store."""
+    user: str | None = None
     checkpoint: str | None = None
     """The ref of the checkpoint to start from."""
     inherits: bool = False

@@ -176,6 +176,8 @@ class JobSpec(Request, JobFields):
     """Rank 0 of each task reads what is sent with `input`. Otherwise its input is empty."""
     output: Text | None = None
     """A file on the node that takes stdout and stderr in place of the store."""
+    whole_output: bool = False
+    """For a reader who follows it: no output is cut, and a task waits while the store is behind."""
 
     files: Digest | None = None
     """Files that were sent to the store. The job starts among them."""

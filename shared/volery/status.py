@@ -178,3 +178,5 @@ class LogChunk(Message):
     rank: int
     stream: StreamName
     data: Blob
+    missing_bytes: int = 0
+    """If not 0, so much output is missing here, and `data` is only a line that says so."""

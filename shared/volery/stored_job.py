@@ -37,6 +37,7 @@ class JobFields(Message):
     locale: dict[str, str] = Field(default_factory=dict)
     stdin: bool = False
     output: str | None = None
+    whole_output: bool = False
 
     files: str | None = None
     file_attributes: str | None = None

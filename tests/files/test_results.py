@@ -103,7 +103,7 @@ def test_a_file_over_the_limit_is_named_and_the_others_come_back(shared, here):
     job = shell(shared.client, "truncate -s 5G huge; echo > small", send=".")
 
     assert results(shared.client, complete(shared.client, job), here) == ["small"]
-    assert "huge (5 GiB) could not be kept" in shared.client.status(job).reason
+    assert "huge (5 GiB) could not be stored" in shared.client.status(job).reason
 
 
 def test_unasked_results_give_way_to_the_quota_and_to_results_that_are_asked_for(cluster, here):
@@ -114,7 +114,7 @@ def test_unasked_results_give_way_to_the_quota_and_to_results_that_are_asked_for
 
     unasked = shell(client, f"{noise('9M')} big; {noise('900K')} small", send=".")
     assert results(client, complete(client, unasked), here) == ["small"]
-    assert "big (9 MiB) could not be kept: no room" in client.status(unasked).reason
+    assert "big (9 MiB) could not be stored: no room" in client.status(unasked).reason
 
     asked = shell(client, f"{noise('2500K')} $VOLERY_RESULTS_DIR/model")
     assert results(client, complete(client, asked), here) == ["model"]

@@ -205,10 +205,9 @@ def test_one_ranks_output_is_marked_when_all_of_it_has_expired(cluster):
     def said(task):
         return [(c.rank, c.stream, c.data) for c in client.logs(job, task=task, rank=1)]
 
-    eventually(lambda: not stored(cluster, "VOLERY_OUTPUT").messages)
-    ending = b" expired or could not be stored]\n"
-    assert said(20) == [(1, "stderr", b"[volery: 4 bytes of output have" + ending)]
-    assert said(0) == [(1, "stderr", b"[volery: the output of all ranks has" + ending)]
+    eventually(lambda: not client.storage()[0].output_bytes)
+    assert said(20) == [(1, "stderr", b"[volery: 4 bytes of output are missing here]\n")]
+    assert said(0) == [(1, "stderr", b"[volery: the output of all ranks is no longer stored]\n")]
 
 
 def test_files_expire_but_never_under_a_job_that_needs_them(cluster, here):

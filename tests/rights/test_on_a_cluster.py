@@ -36,7 +36,7 @@ STRANGER = subjects.login_of_node("stranger")
 # All verbs but the scheduler's, which test_verbs.py tries.
 ABOUT_A_JOB = ("logs", "results", "discard", "input")
 ABOUT_A_PARCEL = ("open", "get")
-IN_ONES_OWN_NAME = ("keep", "put", "link")
+IN_ONES_OWN_NAME = ("keep", "put", "link", "storage")
 ABOUT_THE_CLUSTER = {
     "topology": {},
     "distance": {"a": "a", "b": "a"},
@@ -241,7 +241,8 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
         job = await bob.submit(["sleep", "600"], send=[site.cluster.folder / "input"])
         order = await asyncio.wait_for(orders.get(), 90)
         rank = {"token": order["token"], "rank": 0}
-        chunk = OutputChunk(**rank, stream="stdout", offset=0, data=b"x", permit=order["permit"])
+        permit = {name: order[name] for name in ("user", "permit")}
+        chunk = OutputChunk(**rank, **permit, stream="stdout", offset=0, data=b"x")
         for verb, request in {
             "output": chunk.model_dump(mode="json"),
             "open": rank | {"kind": "sent", "name": site.sent},
@@ -262,8 +263,9 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
     # The same chunk from the rank's own node is taken, on its permit alone.
     async with await Bus.connect(Credential.read(site.cluster.home / AGENT_CREDENTIAL)) as bus:
         await bus.request(own := subjects.from_node("a", "output"), chunk, api.Done, 60)
-        with refused("denied"):
-            await bus.request(own, chunk.model_copy(update={"rank": 1}), api.Done, 60)
+        for forged in ({"rank": 1}, {"user": "eve"}):
+            with refused("denied"):
+                await bus.request(own, chunk.model_copy(update=forged), api.Done, 60)
 
 
 @contextlib.asynccontextmanager

@@ -41,7 +41,10 @@ def examples(cluster):
     eventually(lambda: client.topology().hosts)
     return {
         **dict.fromkeys(("status", "describe", "spec", "why", "logs", "results"), job),
-        **{verb: {} for verb in ("jobs", "nodes", "usage", "whoami", "overview", "alerts")},
+        **{
+            verb: {}
+            for verb in ("jobs", "nodes", "usage", "storage", "whoami", "overview", "alerts")
+        },
         **{verb: {} for verb in ("topology", "clusters", "heatmap")},
         "wait": job | {"wait_s": 0},
         "distance": {"a": "a", "b": "a"},

@@ -203,17 +203,3 @@ async def test_the_async_client_serves_many_callers_at_once(shared):
 
     assert {end.state for end in ends} == {"completed"}
     assert printed == [b"%d\n" % n for n in range(20)]
-
-
-def test_output_past_the_cap_is_cut_with_a_mark_and_what_expires_is_marked_too(cluster):
-    cluster.configure(output_limit="2M", output_store_size="4M")
-    cluster.start_control_plane_as_one()
-    cluster.start_nodes("a")
-    flood = run(cluster, "sh", "-c", "head -c 50000000 /dev/zero && echo survived >&2")
-
-    mark = b"\n[volery: output cut here, at its limit of 2097152 bytes]\n"
-    assert cluster.output(flood.id) == bytes(2 << 20) + mark
-    assert cluster.output(flood.id, "stderr") == b"survived\n"
-
-    run(cluster, "head", "-c", "2000000", "/dev/zero")
-    assert b"bytes of output have expired" in cluster.output(flood.id, "stderr")

@@ -6,6 +6,7 @@ Inputs change the core's picture. `flush` then returns what must be done about i
 import math
 from collections.abc import Callable, Sequence
 
+from volery import limits
 from volery.profile import Profile
 from volery.protocol import (
     Assignment,
@@ -19,6 +20,7 @@ from volery.protocol import (
     RankStart,
     Refusal,
     Rejoin,
+    Storing,
     ToAgent,
     Wanted,
     Welcome,
@@ -150,6 +152,26 @@ class Agent:
         if key in self._held:
             self.session.rejoin()
 
+    def on_storing(self, key: str, storing: Storing, now: float) -> None:
+        """The rank has exited. Past the limit it keeps its resources, so that no more pile up."""
+        held = self._held.get(key)
+        if held and held.storing != storing and (held.storing or self._has_room_to_wait()):
+            held.storing = storing
+            self._reporter.tell_rank(held.news, now)
+
+    def may_wait(self, key: str) -> bool:
+        """Whether the rank's results may go on waiting for room in the store."""
+        held, wanted = self._held.get(key), self._wanted.get(key)
+        if not held or self._evicts or (wanted and wanted.abandoned):
+            return False
+        return bool(held.storing) or self._has_room_to_wait()
+
+    def _has_room_to_wait(self) -> bool:
+        return (
+            sum(bool(it.storing and not it.end) for it in self._held.values())
+            < limits.WAITING_RANKS
+        )
+
     def on_ended(self, key: str, end: RankEnd, now: float) -> None:
         if key in self._sprints:  # It could not be launched.
             self.on_settled(key, 0, now)
@@ -247,7 +269,7 @@ class Agent:
         self._reporter.drop(key)
         if not (held := self._held.pop(key)).is_in_sprint:
             self._effects.append(Discard(key))
-        if held.end is None:
+        if not held.has_exited:
             self._dying.add(key)
             self._set_condition(now, clearing=True)
 
@@ -346,7 +368,9 @@ class Agent:
         self._sprints[lead.assignment.key] = [lead, *others]
 
     def _free_devices(self) -> tuple[str, ...]:
-        taken = {device for held in self._held.values() if not held.end for device in held.devices}
+        taken = {
+            device for held in self._held.values() if not held.has_exited for device in held.devices
+        }
         return tuple(device for device in self._devices if device not in taken)
 
     def _reason_not_to_start(self, assignment: Assignment, brief: Brief | None) -> RankEnd | None:

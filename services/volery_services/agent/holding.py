@@ -13,6 +13,7 @@ from volery.protocol import (
     RankReady,
     RankReport,
     RankStart,
+    Storing,
 )
 from volery.stored_job import StoredJob
 
@@ -45,13 +46,19 @@ class Held:
     ready: RankReady | None = None
     start: RankStart | None = None
     healthy: bool = False
+    storing: Storing | None = None
     end: RankEnd | None = None
     is_stopping: bool = False
     took_s: float = 0
 
     @property
+    def has_exited(self) -> bool:
+        """Whether the scheduler is told, or will be, that its resources are free."""
+        return bool(self.end or self.storing)
+
+    @property
     def has_seat(self) -> bool:
-        return not self.end and self.phase not in (Phase.FOLLOWING, Phase.PASSED)
+        return not self.has_exited and self.phase not in (Phase.FOLLOWING, Phase.PASSED)
 
     @property
     def is_in_sprint(self) -> bool:
@@ -59,7 +66,7 @@ class Held:
 
     @property
     def has_lease(self) -> bool:
-        return self.phase is Phase.LAUNCHED and not self.end
+        return self.phase is Phase.LAUNCHED and not self.has_exited
 
     def age(self, now: float) -> float:
         """A rank from before a reboot began later than now, by the machine's clock."""
@@ -77,6 +84,7 @@ class Held:
             ready=self.ready,
             start=self.start,
             healthy=self.healthy,
+            storing=None if self.end else self.storing,
             end=self.end,
             took_s=self.took_s if self.end else 0,
         )

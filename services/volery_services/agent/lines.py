@@ -1,6 +1,6 @@
 """The tasks that were sent ahead: which may start, how many in a row, and which have waited enough.
 
-A job has as many seats on the node as it has assignments that are not `ahead`, ended or not.
+A job has as many seats on the node as it has assignments that are not `ahead` or `storing`.
 """
 
 import itertools
@@ -48,7 +48,13 @@ class Lines:
         self._lines = {job: self._lines.get(job) or _Line() for job in jobs}
         for job, line in self._lines.items():
             own = sorted((it for it in wanted.items() if it[1].job_token == job), key=_is_ahead)
-            line.size, line.seats = len(own), len(own) - sum(map(_is_ahead, own))
+            own = [
+                (key, assignment)
+                for key, assignment in own
+                if not (assignment.storing and key in held)
+            ]
+            line.size = len(own)
+            line.seats = sum(not (it.ahead or it.storing) for _, it in own)
             line.waiting = {
                 key: (assignment, line.waiting[key][1] if key in line.waiting else now)
                 for key, assignment in own

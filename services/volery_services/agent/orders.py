@@ -121,6 +121,7 @@ def for_rank(
         "walls": tenant.walls,
         "limits": share(spec, meeting, settings),
         "output_cap": int(settings.output_cap),
+        "whole_output": spec.whole_output,
         "abandon_after_s": settings.abandon_after_s,
         "dies_with_agent": False,
         **_command(spec, assignment, entry, script, folder),

@@ -8,6 +8,7 @@ from volery.protocol import Assignment, Cause
 from volery.runtime import clock
 from volery_services.agent import orders
 from volery_services.agent.effects import Discard, Launch, Prepare, RankEffect, Renew, Resume, Stop
+from volery_services.agent.files import unstored
 from volery_services.agent.keeper import files
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
@@ -28,6 +29,13 @@ class Ranks:
         return any(not stay.has_ended for stay in self._stays.values())
 
     def adopt_all(self) -> None:
+        site = self._site
+        site.group.create_task(
+            unstored.keep_disk_free(
+                lambda: filter(None, (site.settings.folder, site.premises.folder)),
+                site.settings.min_free_disk,
+            )
+        )
         for slot in self._site.pool.inherit():
             if slot.order and "record" in slot.order:
                 self._adopt(orders.Record.model_validate_json(slot.order["record"]), slot)

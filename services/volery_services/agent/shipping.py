@@ -1,10 +1,9 @@
-"""Sends a rank's spooled output to the store."""
+"""Sends a rank's spooled output to the store, for as long as that takes."""
 
 import asyncio
-import contextlib
+import os
+from collections.abc import Callable
 from pathlib import Path
-
-import structlog
 
 from volery import api, limits, subjects
 from volery.bus import Bus
@@ -12,14 +11,15 @@ from volery.errors import VoleryError
 from volery.protocol import Assignment, OutputChunk
 from volery.status import StreamName
 from volery_services.agent.keeper import files
+from volery_services.agent.slot import Order
 
-log = structlog.get_logger()
+LAST_OUTPUT_S = 600.0
+"""How long the output of an attempt that the scheduler has given up is still sent for."""
 
-_CHUNK_BYTES = 256 * limits.KIB
+_SMALLEST_CHUNK_BYTES = 8 * limits.KIB
 _FOLLOW_S = 0.2
-_ANSWER_S = 2.0
+_FIRST_ANSWER_S, _LONGEST_ANSWER_S = 2.0, 15.0
 _RETRY_S = 0.25
-_GIVE_UP_S = 600
 
 
 class Shipper:
@@ -29,6 +29,7 @@ class Shipper:
         node: str,
         assignment: Assignment,
         folder: Path,
+        order: Order,
         turn: asyncio.Semaphore,
         place: int | None = None,
     ) -> None:
@@ -41,52 +42,85 @@ class Shipper:
         self._subject = subjects.from_node(node, "output")
         self._assignment = assignment
         self._folder = folder
+        self._is_whole = bool(order.get("whole_output"))
+        self._head, self._tail = files.head_and_tail(order["output_cap"])
         self._turn = turn
         self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
+        self._chunk_bytes, self._answer_s = limits.OUTPUT_CHUNK_BYTES, _FIRST_ANSWER_S
 
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(_FOLLOW_S)
-            await self._catch_up()
+            await self._catch_up(has_ended=False)
 
-    async def finish(self) -> None:
-        """Ship the rest. If the store stays away, give up: readers are shown what is missing."""
-        try:
-            async with asyncio.timeout(_GIVE_UP_S):
-                await self._catch_up()
-        except TimeoutError:
-            log.error("gave up storing a task's output", rank=self._assignment.key)
+    async def finish(self, on_trouble: Callable[[], None] = lambda: None) -> None:
+        """Ship the rest. `on_trouble` is called whenever the store does not take a chunk."""
+        await self._catch_up(has_ended=True, on_trouble=on_trouble)
 
-    async def _catch_up(self) -> None:
+    async def _catch_up(
+        self, *, has_ended: bool, on_trouble: Callable[[], None] = lambda: None
+    ) -> None:
         while True:
             try:
-                if not any([await self._ship_chunk(stream) for stream in self._shipped]):
+                if not any([await self._ship_chunk(it, has_ended) for it in self._shipped]):
                     return
             except (VoleryError, OSError) as error:
                 if isinstance(error, VoleryError) and error.code == "denied":
                     return  # The attempt has been superseded.
+                # On a slow link, a large chunk would never arrive in time.
+                self._chunk_bytes = max(self._chunk_bytes // 2, _SMALLEST_CHUNK_BYTES)
+                self._answer_s = min(1.25 * self._answer_s, _LONGEST_ANSWER_S)
+                on_trouble()
                 await asyncio.sleep(_RETRY_S)
 
-    async def _ship_chunk(self, stream: StreamName) -> bool:
-        name = stream if self._place is None else files.of_passed(stream, self._place)
-        offset, path, size = self._shipped[stream], self._folder / name, 0
-        with contextlib.suppress(FileNotFoundError):
-            size = path.stat().st_size
-        if size <= offset:
+    async def _ship_chunk(self, stream: StreamName, has_ended: bool) -> bool:
+        if not (found := self._next_bytes(stream, has_ended)):
             return False
+        path, start, offset = found
         async with self._turn:
             with path.open("rb") as file:
-                file.seek(offset)
-                data = file.read(_CHUNK_BYTES)
+                data = os.pread(file.fileno(), self._chunk_bytes, offset - start)
             whose = self._assignment
             chunk = OutputChunk(
                 token=whose.token,
                 rank=whose.rank,
+                user=whose.user,
                 permit=whose.permit,
                 stream=stream,
                 offset=offset,
                 data=data,
             )
-            await self._bus.request(self._subject, chunk, api.Done, _ANSWER_S)
-        self._shipped[stream] += len(data)
+            await self._bus.request(self._subject, chunk, api.Done, self._answer_s)
+        self._shipped[stream] = offset + len(data)
+        self._chunk_bytes = min(self._chunk_bytes * 9 // 8, limits.OUTPUT_CHUNK_BYTES)
+        self._answer_s = max(0.9 * self._answer_s, _FIRST_ANSWER_S)
         return True
+
+    def _next_bytes(self, stream: StreamName, has_ended: bool) -> tuple[Path, int, int] | None:
+        """The file that has the next bytes to ship, its first offset, and theirs.
+
+        What follows the head waits for the rank's end, since only then is it known to be the tail.
+        """
+        parts = self._parts(stream)
+        is_capped = not self._is_whole
+        for place, (start, path) in enumerate(parts):
+            offset = max(self._shipped[stream], start)
+            if is_capped and start >= self._head:
+                if not has_ended:
+                    return None
+                last_start, last = parts[-1]
+                offset = max(offset, last_start + last.stat().st_size - self._tail)
+            if offset < start + path.stat().st_size:
+                return path, start, offset
+            if self._is_whole and place < len(parts) - 1:
+                path.unlink()
+        return None
+
+    def _parts(self, stream: StreamName) -> list[tuple[int, Path]]:
+        if self._place is not None:
+            path = self._folder / files.of_passed(stream, self._place)
+            return [(0, path)] if path.exists() else []
+        names = os.listdir(self._folder) if self._folder.exists() else ()
+        starts = (files.offset_of(stream, name) for name in names)
+        known = sorted(start for start in starts if start is not None)
+        return [(start, self._folder / files.part(stream, start)) for start in known]

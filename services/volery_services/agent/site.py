@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from volery.bus import Bus
-from volery.protocol import Cause, RankEnd
+from volery.protocol import Assignment, Cause, RankEnd
 from volery.runtime import clock
 from volery_services.agent.admissions import Admissions
 from volery_services.agent.backstop import Backstop
@@ -13,6 +13,8 @@ from volery_services.agent.core import Agent
 from volery_services.agent.files.porter import Porter
 from volery_services.agent.pool import Pool
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.shipping import Shipper
+from volery_services.agent.slot import Slot
 from volery_services.agent.tenancy import Premises
 
 _CHUNKS_IN_FLIGHT = 2
@@ -34,6 +36,11 @@ class Site:
     uploads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHUNKS_IN_FLIGHT))
     trouble: tuple[str, float] | None = None
     """Why the node last failed to start a rank, and when."""
+
+    def shipper_for(self, assignment: Assignment, slot: Slot, place: int | None = None) -> Shipper:
+        assert slot.order
+        name = self.settings.name
+        return Shipper(self.bus, name, assignment, slot.folder, slot.order, self.uploads, place)
 
     def give_back(self, cause: str | None) -> RankEnd:
         """Leave service for a while, and return the end of the rank that could not start."""

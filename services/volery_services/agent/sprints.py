@@ -6,9 +6,9 @@ from volery.protocol import Assignment, Cause, RankEnd
 from volery.runtime import clock
 from volery_services.agent import orders
 from volery_services.agent.keeper.sprint import order_at
-from volery_services.agent.shipping import Shipper
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
+from volery_services.agent.waiting import WaitingFiles
 
 _LOST = RankEnd(cause=Cause.LOST, detail="the task's keeper died")
 
@@ -67,9 +67,7 @@ class Sprint:
 
     async def _ship(self, place: int, assignment: Assignment, end: RankEnd) -> None:
         site = self._site
-        shipper = Shipper(
-            site.bus, site.settings.name, assignment, self.slot.folder, site.uploads, place
-        )
-        await shipper.finish()
+        with (waiting := WaitingFiles(site, assignment.key, self.slot.folder, end)).watched():
+            await site.shipper_for(assignment, self.slot, place).finish(waiting.store_is_away)
         site.core.on_ended(assignment.key, end, clock.now())
         site.wake()

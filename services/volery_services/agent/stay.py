@@ -4,6 +4,7 @@ The core decides when each phase may begin. An end is told only once the phase's
 """
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Coroutine
 from functools import partial
@@ -24,11 +25,12 @@ from volery_services.agent.health import Checks
 from volery_services.agent.holding import STOPPED_EARLY, has_luggage
 from volery_services.agent.keeper import files
 from volery_services.agent.ports import Claims
-from volery_services.agent.shipping import Shipper
+from volery_services.agent.shipping import LAST_OUTPUT_S, Shipper
 from volery_services.agent.site import Site
 from volery_services.agent.slot import Slot
 from volery_services.agent.stdin import InputFeeder
 from volery_services.agent.tenant import AGENT, Tenant
+from volery_services.agent.waiting import WaitingFiles
 
 log = structlog.get_logger()
 
@@ -125,7 +127,8 @@ class Stay:
             await self._cease()
             end = outset
         else:
-            end = await self._finish(outset, await self._run(outset))
+            shipper = self._site.shipper_for(self._assignment, self._slot)
+            end = await self._finish(outset, shipper, await self._run(outset, shipper))
         self._site.core.on_ended(self._key, end, clock.now())
         self._site.wake()
         await self._discarded.wait()
@@ -167,11 +170,9 @@ class Stay:
         account, self._has_submit_dir = await self._site.admissions.of(brief)
         self.tenant = self._site.premises.admit(brief.user, account, self._slot.folder)
 
-    async def _run(self, record: orders.Record) -> RankEnd:
-        site, folder = self._site, self._slot.folder
+    async def _run(self, record: orders.Record, shipper: Shipper) -> RankEnd:
         for port in record.ports:  # After a restart, they are those that an earlier agent picked.
             self._ports.hold(port)
-        shipper = Shipper(site.bus, site.settings.name, self._assignment, folder, site.uploads)
         if self._slot.order and self._slot.order.get("stdin"):
             self._feeder = InputFeeder(self._slot, self._assignment.token, self._assignment.rank)
             self._help(self._feed(self._feeder))
@@ -181,8 +182,6 @@ class Stay:
         finally:
             later.cancel()
         await self._cease()
-        if end.output_bytes or end.cause is Cause.LOST:
-            await shipper.finish()
         return end
 
     def _attend(self, record: orders.Record, shipper: Shipper) -> None:
@@ -202,20 +201,31 @@ class Stay:
             return rules.model_copy(update={"output": os.path.normpath(output)})
         return rules
 
-    async def _finish(self, record: orders.Record, end: RankEnd) -> RankEnd:
+    async def _finish(self, record: orders.Record, shipper: Shipper, end: RankEnd) -> RankEnd:
         if end.cause is Cause.RETURNED and end.exit_code is not None:
             return self._site.give_back(end.detail.rpartition(": ")[2])
         if not self._discarded.is_set():
             try:
                 async with asyncio.timeout(None) as self._finishing:
-                    porter, folder = self._site.porter, self._slot.folder
-                    rules = self._result_rules(record)
-                    return await porter.finish(self._assignment, folder, self.tenant, rules, end)
+                    return await self._store_files(record, shipper, end)
             except TimeoutError:
                 self._slot.is_reusable = False
             finally:
                 self._finishing = None
+        elif end.output_bytes:  # It was superseded, but its output may say why.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LAST_OUTPUT_S):
+                    await shipper.finish()
         return end
+
+    async def _store_files(self, record: orders.Record, shipper: Shipper, end: RankEnd) -> RankEnd:
+        folder, rules = self._slot.folder, self._result_rules(record)
+        with (waiting := WaitingFiles(self._site, self._key, folder, end)).watched():
+            if end.output_bytes or end.cause is Cause.LOST:
+                await shipper.finish(waiting.store_is_away)
+            return await self._site.porter.finish(
+                self._assignment, folder, self.tenant, rules, end, waiting
+            )
 
     def _help(self, work: Coroutine[None, None, None]) -> None:
         self._helpers.append(self._site.group.create_task(work))

@@ -127,7 +127,7 @@ def _summary(fetched: "Fetched") -> str:
     if fetched.tasks > 1:
         parts[0] += f" from {fetched.tasks:,} tasks"
     if fetched.gone:
-        parts.append(f"those of {counted(fetched.gone, 'task')} have expired or were discarded")
+        parts.append(f"those of {counted(fetched.gone, 'task')} are no longer stored")
     if fetched.outward_links:
         links = counted(fetched.outward_links, "link")
         parts.append(f"{links} to files outside the results, which did not come along")

@@ -8,7 +8,9 @@ import typer
 
 from volery import limits
 from volery.blocking import Client
+from volery.errors import VoleryError
 from volery.status import LogChunk, StreamName
+from volery.units import Size
 from volery_services.cli.flags import Job
 
 app = typer.Typer()
@@ -28,15 +30,23 @@ def logs(
     label: LabelFlag = False,
     json: Annotated[bool, typer.Option("--json", help="Print a JSON line a chunk.")] = False,
 ) -> None:
-    """Print a job's output. Its stdout goes to stdout, and its stderr to stderr."""
-    labels = Labels()
+    """Print a job's output. Its streams go to ours, and if any of it is missing we exit 1."""
+    labels, missing = Labels(), 0
     with Client() as client:
         for chunk in client.logs(job, task=task, rank=rank, attempt=attempt, follow=follow):
+            missing += chunk.missing_bytes
             if json:
                 print(chunk.model_dump_json(), flush=True)
             else:
                 write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
     write(labels.finish())
+    if missing:
+        raise incomplete(job, missing)
+
+
+def incomplete(job: int, missing: int) -> VoleryError:
+    cause = "it was past `output_limit`, its node's disk was full, or the store has dropped it"
+    return VoleryError("not_found", f"{Size(missing)} of job {job}'s output is missing: {cause}")
 
 
 def write(pieces: Iterable[tuple[StreamName, bytes]]) -> None:

@@ -18,10 +18,11 @@ from volery.spec import JobSpec
 from volery.status import JobState, JobStatus
 from volery_services.cli import stdin
 from volery_services.cli.files import bring_back, progress_bar
-from volery_services.cli.output import Labels, write
+from volery_services.cli.output import Labels, incomplete, write
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
+_FILES_WAIT = re.compile("wait for room|the store does not answer")
 _PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
 
 
@@ -42,7 +43,7 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
             spec = await Packer(await connection_of(client).store(), progress).pack(draft)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        job = await client.submit(spec, stdin=source is not None)
+        job = await client.submit(spec, stdin=source is not None, whole_output=True)
         if earlier and job <= earlier[0].id:
             say(f"this key was used for job {job}, so that job is shown, and no new one is made")
         narrator = _Narrator(spec)
@@ -53,7 +54,7 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
             ]
             if source:
                 aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
-            await _stream(client, job, label)
+            missing = await _stream(client, job, label)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
             for task in aside:
@@ -64,6 +65,8 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
         narrator.tell(status)
         await bring_back(client, job)
     if status.state is JobState.COMPLETED:
+        if missing:
+            raise incomplete(job, missing)
         return 0
     return 128 + received if received else status.exit_code or 1
 
@@ -94,9 +97,11 @@ class _Narrator:
             self._expects_scratch = True
             cause = "its node lacks this folder, so it started in an empty scratch folder"
             say(f"job {status.id}: {cause}; --send brings files along")
-        if status.state is JobState.QUEUED and status.reason != self._reason:
+        is_held_up = status.state is JobState.QUEUED or _FILES_WAIT.search(status.reason)
+        if is_held_up and not status.state.ended:
+            if status.reason != self._reason:
+                say(f"job {status.id} is {status.state}: {status.reason}")
             self._reason = status.reason
-            say(f"job {status.id} is queued: {status.reason}")
         elif status.state.ended and not _PLAIN_END.fullmatch(status.reason):
             say(f"job {status.id} {status.state}: {status.reason}")
 
@@ -128,9 +133,11 @@ async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: i
     await client.cancel(job)
 
 
-async def _stream(client: AsyncClient, job: int, label: bool) -> None:
-    latest, labels = (0, 1), Labels()
+async def _stream(client: AsyncClient, job: int, label: bool) -> int:
+    """Return how many bytes were missing."""
+    latest, labels, missing = (0, 1), Labels(), 0
     async for chunk in client.logs(job, attempt=1, follow=True):
+        missing += chunk.missing_bytes
         try:
             if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
                 say(f"output of attempt {chunk.attempt} follows")
@@ -140,6 +147,7 @@ async def _stream(client: AsyncClient, job: int, label: bool) -> None:
             await client.cancel(job)
             raise
     write(labels.finish())
+    return missing
 
 
 @contextlib.asynccontextmanager
@@ -151,6 +159,20 @@ async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
     from volery_services.cli.local import temporary_cluster
 
     say("no cluster is configured, so this runs on a temporary local one")
-    with tempfile.TemporaryDirectory(prefix="volery-") as home:
-        async with temporary_cluster(Path(home), spec):
-            yield Path(home) / CLIENT_CREDENTIAL
+    home = Path(tempfile.mkdtemp(prefix="volery-"))
+    try:
+        async with temporary_cluster(home, spec):
+            yield home / CLIENT_CREDENTIAL
+    finally:
+        _remove_but_for_unstored_results(home)
+
+
+def _remove_but_for_unstored_results(home: Path) -> None:
+    """The job's reason has told the user where those are."""
+    from volery.files.unpacking import remove
+    from volery_services.agent.files import unstored
+
+    kept = set(home.glob(f"nodes/*/{unstored.FOLDER}"))
+    above = {parent for path in kept for parent in path.parents if parent.is_relative_to(home)}
+    for path in {home, *(path for folder in above for path in folder.iterdir())} - above - kept:
+        remove(path)

@@ -8,16 +8,21 @@ import typer
 from typer.models import OptionInfo
 
 from volery.accounting import AskUsage, Usage, UserUsage
+from volery.blocking import Client
 from volery.client import AsyncClient, connection_of
+from volery.errors import VoleryError
+from volery.storage import UserStorage
+from volery.units import Size
 from volery.wire import build
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 
+_STORE_PATIENCE_S = 5.0
 _HEADER = (
     *("USER", "JOBS", "TASKS COMPLETED", "TASKS FAILED"),
-    *("CPU RESERVED", "CPU USED", "GPU RESERVED", "GiB HOURS"),
+    *("CPU RESERVED", "CPU USED", "GPU RESERVED", "GiB HOURS", "FILES", "QUOTA", "OUTPUT"),
 )
 
 
@@ -37,10 +42,35 @@ def usage(
     with named_as_flags(AskUsage.model_fields):
         request = build(AskUsage, since=since, until=until, user=user)
         found = asyncio.run(_ask(request))
+    stored = {its.user: its for its in storage_or_nothing(user)}
     if json:
-        return print_json(found.model_dump(exclude={"cursor"}))
+        return print_json(found.model_dump(exclude={"cursor"}) | {"storage": [*stored.values()]})
+    rows = {its.user: _row(its) for its in sorted(found.users, key=lambda its: -its.cpu_s)}
+    for name, its in stored.items():
+        if its.files_bytes or its.output_bytes:
+            rows.setdefault(name, (name, 0, 0, 0, *[_hours(0)] * 3, "0.00"))
     say(f"from {found.since} to {found.until}, UTC")
-    return print_table(_HEADER, map(_row, sorted(found.users, key=lambda its: -its.cpu_s)))
+    return print_table(
+        _HEADER, (row + storage_cells(stored.get(name)) for name, row in rows.items())
+    )
+
+
+def storage_or_nothing(user: str | None) -> list[UserStorage]:
+    """The rest of an answer is worth showing even while the store is away."""
+    try:
+        with Client(timeout_s=_STORE_PATIENCE_S) as client:
+            return client.storage(user)
+    except VoleryError as error:
+        if error.code != "unavailable":
+            raise
+        say("the store does not answer, so storage is not shown")
+        return []
+
+
+def storage_cells(its: UserStorage | None) -> tuple[str, ...]:
+    """Each is one word, so that awk can pick a column."""
+    sizes = (its.files_bytes, its.quota_bytes, its.output_bytes) if its else ()
+    return tuple(str(Size(size)).replace(" ", "") for size in sizes) or ("-",) * 3
 
 
 async def _ask(request: AskUsage) -> Usage:

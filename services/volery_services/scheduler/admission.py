@@ -1,4 +1,4 @@
-"""How jobs enter the state, alone or as a graph, and how long ended ones are kept."""
+"""How jobs enter the state, alone or as a graph."""
 
 from volery import limits
 from volery.errors import VoleryError
@@ -10,8 +10,6 @@ from volery_services.scheduler import allowances, dependencies, facts, resends
 from volery_services.scheduler.jobs import size_of
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
-
-_FORGOTTEN_PER_BATCH = 5_000
 
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
@@ -86,21 +84,6 @@ def check_limits(state: State, user: str, spec: JobFields, new_jobs: int) -> Non
         cause = f"{user} may have {most:,} job(s) queued or running, and has {queued:,}"
         raise VoleryError("denied", cause + (f"; this adds {new_jobs:,}" if new_jobs > 1 else ""))
     allowances.check(user, allowed, spec)
-
-
-def forget_old_jobs(ledger: Ledger) -> None:
-    """A job outlasts its time while a dependant may yet need its results."""
-    state, rules = ledger.state, ledger.rules
-    surplus = len(state.ended) - rules.keep_jobs_count
-    due: list[int] = []
-    for older, (job_id, ended_at) in enumerate(state.ended.items()):
-        is_kept = older >= surplus and ledger.now - ended_at < rules.keep_jobs_s
-        if is_kept or len(due) == _FORGOTTEN_PER_BATCH:
-            break
-        if all(child in state.ended for child in state.dependants.get(job_id, ())):
-            due.append(job_id)
-    for job_id in due:
-        ledger.record(facts.JobForgotten(job=job_id))
 
 
 def _enter(ledger: Ledger, user: str, spec: JobSpec) -> int:

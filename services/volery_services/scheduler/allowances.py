@@ -54,7 +54,7 @@ class Allowances:
         return (self._default, self._own) == self._caps_now()
 
     def observe(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.Placed):
+        if isinstance(fact, facts.Placed | facts.RankExited):
             job = self._state.jobs[fact.job]
             self._recount(job, job.running[fact.task])
         elif isinstance(fact, facts.AttemptOver | facts.GivenBack):
@@ -106,7 +106,7 @@ class Allowances:
             return
         key, held = changed.token if job.spec.exclusive else job.id, self._held[job.user]
         resources.add(held, self._charges.pop(key, {}), -1)
-        if job.spec.exclusive and not changed.outcome:
+        if job.spec.exclusive and not (changed.outcome or changed.task in job.storing):
             self._charges[key] = _offered(self._state, {rank.host for rank in changed.ranks})
         elif job.seats and not job.spec.exclusive:
             self._charges[key] = _times(self._width(job), job.seats)

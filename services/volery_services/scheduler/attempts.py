@@ -1,6 +1,6 @@
 """An attempt's life, from what its ranks report to what follows when it is over."""
 
-from volery.protocol import Cause, RankEnd, RankReport
+from volery.protocol import Cause, RankEnd, RankReport, Storing
 from volery.status import JobState
 from volery_services.scheduler import dependencies, facts, outcomes
 from volery_services.scheduler.jobs import Attempt, Blame, Fault, Job
@@ -20,13 +20,16 @@ def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankRe
         ledger.record(facts.RankStarted(job=job, task=task, rank=number, start=report.start))
     if report.end:
         end_rank(ledger, attempt, number, report.end)
+    elif report.storing:
+        _on_storing(ledger, attempt, number, report.storing)
     elif report.healthy != rank.healthy:
         ledger.record(facts.HealthChanged(job=job, task=task, rank=number, healthy=report.healthy))
 
 
 def is_given_back(attempt: Attempt, report: RankReport) -> bool:
     is_returned = report.end is not None and report.end.cause is Cause.RETURNED
-    return is_returned and attempt.was_sent_ahead and not attempt.stopping
+    has_run = attempt.ranks[0].storing is not None
+    return is_returned and attempt.was_sent_ahead and not (attempt.stopping or has_run)
 
 
 def stop(ledger: Ledger, attempt: Attempt, blame: Blame) -> None:
@@ -50,6 +53,17 @@ def end_rank(ledger: Ledger, attempt: Attempt, number: int, end: RankEnd) -> Non
         stop(ledger, attempt, blame)
     if attempt.is_over:
         _close(ledger, job, attempt)
+
+
+def _on_storing(ledger: Ledger, attempt: Attempt, number: int, storing: Storing) -> None:
+    """A gang must not wait for a failed rank's files before its other ranks are stopped."""
+    job = ledger.state.jobs[attempt.job]
+    if storing != attempt.ranks[number].storing:
+        ledger.record(facts.RankExited(job=job.id, task=attempt.task, rank=number, storing=storing))
+    if len(attempt.ranks) > 1 and (
+        blame := _blame_in_gang(ledger, job, attempt, number, storing.end)
+    ):
+        stop(ledger, attempt, blame)
 
 
 def _blame_in_gang(

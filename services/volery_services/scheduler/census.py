@@ -58,7 +58,7 @@ class CensusTaker:
             self._jobs.stale.add(fact.job)
             if type(fact) is facts.Placed:
                 self._nodes.stale.update(fact.nodes)
-            elif type(fact) is facts.RankEnded:
+            elif type(fact) is facts.RankEnded or type(fact) is facts.RankExited:
                 attempt = self._scheduler.state.jobs[fact.job].running[fact.task]
                 self._nodes.stale.add(attempt.ranks[fact.rank].node)
             elif type(fact) is facts.GivenBack:

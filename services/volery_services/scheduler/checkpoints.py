@@ -50,9 +50,9 @@ def _check_that_all_ranks_commit(ledger: Ledger, attempt: Attempt) -> None:
     late_ranks = [attempt.ranks[number] for number in late]
     patience_s = max(FIRST_ROUND_S, attempt.grace.at(attempt.seated_s(ledger.now)))
     is_early = ledger.now < (attempt.first_commit_at or 0) + patience_s
-    nodes = (ledger.state.nodes[rank.node] for rank in late_ranks if not rank.end)
+    nodes = (ledger.state.nodes[rank.node] for rank in late_ranks if not rank.has_exited)
     is_cut_off = any(node.liveness is not Liveness.HEARD for node in nodes)
-    if (is_early or is_cut_off) and not any(rank.end for rank in late_ranks):
+    if (is_early or is_cut_off) and not any(rank.has_exited for rank in late_ranks):
         raise VoleryError("rate_limited", f"rank {late[0]} has yet to commit a checkpoint")
     reason = (
         f"rank {late[0]} commits no checkpoint, so none would count: {ONLY_RANK_0}, "

@@ -9,12 +9,12 @@ from volery.spec import JobSpec
 from volery.status import Explanation, JobState, JobStatus
 from volery.stored_job import StoredJob
 from volery_services.scheduler import (
-    admission,
     attempts,
     dependencies,
     facts,
     membership,
     replicas,
+    retention,
     views,
 )
 from volery_services.scheduler.dispatch import Dispatch
@@ -182,7 +182,7 @@ class Scheduler:
 
     def _tend(self, now: float) -> None:
         self._tend_at = now + self.ledger.rules.timing.heartbeat_s / 2
-        admission.forget_old_jobs(self.ledger)
+        retention.forget_old_jobs(self.ledger)
         membership.tend(self.ledger)
         replicas.relieve_overloaded_nodes(self.ledger, self.placement)
         self.placement.searches.expire(now)

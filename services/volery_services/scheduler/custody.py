@@ -51,6 +51,11 @@ def find_job(state: State, request: custody.FindJob) -> custody.FoundJob:
     return custody.FoundJob(token=job.token)
 
 
+def find_quotas(state: State, request: custody.FindQuotas) -> custody.Quotas:
+    limits_of = state.head.directory.limits_of
+    return custody.Quotas(sizes=[limits_of(user).storage for user in request.users])
+
+
 def find_results(state: State, request: custody.FindResults) -> custody.FoundResults:
     job = state.job_for(state.head.directory.caller(request.user), request.job)
     positions = sources.positions(job, request.task, request.only_this_task)
@@ -67,6 +72,11 @@ def find_results(state: State, request: custody.FindResults) -> custody.FoundRes
         if request.checkpoint:
             if kept := job.checkpoints.get(task := job.indices[position]):
                 checkpoints.append((task, kept[-1]))
+        elif job.indices[position] in job.storing:
+            attempt = job.running[job.indices[position]]
+            ends = (rank.end or (rank.storing and rank.storing.end) for rank in attempt.ranks)
+            if any(end and end.has_results for end in ends):
+                attempts.append((attempt.task, attempt.token))
         elif (row := job.table[position]).has_results:
             task = job.indices[position]
             if job.ending_of(task) or position >= job.size:
@@ -168,6 +178,7 @@ QUESTIONS = {
     for question in (
         Question(custody.Locate, locate),
         Question(custody.Vouch, vouch),
+        Question(custody.FindQuotas, find_quotas),
         Question(custody.FindJob, find_job),
         Question(custody.FindResults, find_results),
         Question(custody.Review, review),

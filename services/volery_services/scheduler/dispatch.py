@@ -168,6 +168,7 @@ class Dispatch:
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
         job, node = self._state.jobs[attempt.job], attempt.ranks[rank].node
+        permits = self._permits
         return Assignment(
             job_token=job.token,
             task=attempt.task,
@@ -175,13 +176,16 @@ class Dispatch:
             token=attempt.token,
             rank=rank,
             grace=attempt.grace,
-            started=attempt.ranks[rank].start is not None,
+            started=bool(attempt.ranks[rank].start or attempt.ranks[rank].storing),
+            storing=attempt.ranks[rank].storing is not None,
+            abandoned=bool(job.abandoned or attempt.cancelled),
+            user=job.user,
             stop=attempt.stopping is not None,
             ahead=attempt.seated_at is None,
             departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
             inherits=bool(job.parents) and self._inherits(job),
-            permit=self._permits.issue(node, attempt.token, rank) if self._permits else None,
+            permit=permits.issue(node, attempt.token, rank, job.user) if permits else None,
         )
 
     def _inherits(self, job: Job) -> bool:

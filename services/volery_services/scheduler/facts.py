@@ -9,7 +9,7 @@ from pydantic import Field
 
 from volery.directory import Limits
 from volery.profile import StoredProfile
-from volery.protocol import Condition, Muster, RankEnd, RankReady, RankStart
+from volery.protocol import Condition, Muster, RankEnd, RankReady, RankStart, Storing
 from volery.stored_job import StoredJob
 from volery.timing import Grace, Timing
 from volery.wire import Message
@@ -179,6 +179,14 @@ class Stopping(TaskFact):
     blame: Blame
 
 
+class RankExited(TaskFact):
+    """The rank's resources are free, and its files are still to be stored. It may be repeated."""
+
+    type: Literal["rank_exited"] = "rank_exited"
+    rank: int
+    storing: Storing
+
+
 class RankEnded(TaskFact):
     type: Literal["rank_ended"] = "rank_ended"
     rank: int
@@ -258,6 +266,7 @@ Fact = Annotated[
     | RankStarted
     | HealthChanged
     | Stopping
+    | RankExited
     | RankEnded
     | AttemptOver
     | NodeJoined

@@ -137,9 +137,9 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
         if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
             child.awaited.add(job.id)
     state.unfinished[job.user] += job.ended_at is not None
+    state.unlist_as_ended(job)
     job.reopen()
     job.retry_key = fact.key or job.retry_key
-    state.ended.pop(job.id, None)
 
 
 def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> None:
@@ -148,16 +148,25 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
     attempt = job.running[fact.task]
     match fact:
         case facts.RankEnded():
-            _free(state, job, attempt, fact.rank, at)
+            rank = attempt.ranks[fact.rank]
+            _exit(state, job, attempt, fact.rank, at)
+            state.drop_rank(attempt, fact.rank)
             state.head.accounts.on_cpu_used(job, fact.end.cpu_s, at)
-            attempt.ranks[fact.rank].end = fact.end
-            attempt.departed = fact.rank if attempt.departed is None else attempt.departed
+            rank.storing, rank.end = None, fact.end
+            if len(attempt.ranks) > 1:
+                _note_if_storing(state, job, attempt, at)
+        case facts.RankExited():
+            _exit(state, job, attempt, fact.rank, at)
+            attempt.ranks[fact.rank].storing = fact.storing
+            job.has_results |= fact.storing.end.has_results
+            _note_if_storing(state, job, attempt, at)
         case facts.AttemptOver():
             _close(state, job, attempt, fact, at)
         case facts.RankStarted():
             attempt.ranks[fact.rank].start = fact.start
         case facts.GivenBack():
             _free(state, job, job.running.pop(fact.task), 0, at)
+            state.drop_rank(attempt, 0)
             job.table.set(position := job.indices.position(fact.task), READY)
             job.advance(back_to=position)
         case facts.HealthChanged():
@@ -216,6 +225,20 @@ def _seat(state: State, job: Job, attempt: Attempt, at: float) -> None:
     job.queued = Moment(at, state.head.turnovers)
 
 
+def _exit(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
+    if not attempt.ranks[number].storing:
+        _free(state, job, attempt, number, at)
+        attempt.departed = number if attempt.departed is None else attempt.departed
+
+
+def _note_if_storing(state: State, job: Job, attempt: Attempt, at: float) -> None:
+    """Record that the task holds no room any more, if only its files are left."""
+    if all(rank.has_exited for rank in attempt.ranks) and not attempt.is_over:
+        attempt.seated_at = at if attempt.seated_at is None else attempt.seated_at
+        job.storing.add(attempt.task)
+        state.let_go(attempt)
+
+
 def _free(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
     """A seat that has a line behind it never comes free, since the node may have filled it."""
     rank = attempt.ranks[number]
@@ -255,6 +278,7 @@ def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: flo
 def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
     task, ends = attempt.task, attempt.ends
     del job.running[task]
+    job.storing.discard(task)
     state.let_go(attempt)
     if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
         state.head.usage[job.user].note_run(attempt.seated_s(at), job.limit_s)
@@ -312,7 +336,7 @@ def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
 def _end_if_finished(state: State, job: Job, at: float) -> None:
     if job.ended_at is None and job.is_finished:
         job.awaited.clear()
-        job.ended_at = state.ended[job.id] = at
+        state.list_as_ended(job, at)
         state.unfinished[job.user] -= 1
 
 

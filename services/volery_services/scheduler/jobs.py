@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from volery.features import Feature, needed_by
 from volery.indices import Indices
-from volery.protocol import Muster, RankEnd, RankReady, RankStart, rank_key
+from volery.protocol import Muster, RankEnd, RankReady, RankStart, Storing, rank_key
 from volery.status import JobState
 from volery.stored_job import JobFields, StoredJob
 from volery.timing import Grace
@@ -49,7 +49,12 @@ class Rank:
     """The refs of its checkpoints that other ranks have yet to commit, by number."""
     start: RankStart | None = None
     healthy: bool = False
+    storing: Storing | None = None
     end: RankEnd | None = None
+
+    @property
+    def has_exited(self) -> bool:
+        return bool(self.end or self.storing)
 
 
 @dataclass(slots=True)
@@ -142,6 +147,8 @@ class Job:
     running: dict[int, Attempt] = field(default_factory=dict)
     lined_up: int = 0
     """How many of those were sent ahead, and have no seat yet."""
+    storing: set[int] = field(default_factory=set)
+    """The tasks whose ranks have all exited, and that hold no room while files are stored."""
     setbacks: dict[int, Setback] = field(default_factory=dict)
     table: TaskTable = field(default_factory=TaskTable)
     history: list[Attempt] = field(default_factory=list)
@@ -205,7 +212,7 @@ class Job:
 
     @property
     def seats(self) -> int:
-        return len(self.running) - self.lined_up
+        return len(self.running) - self.lined_up - len(self.storing)
 
     def seated(self) -> Iterator[Attempt]:
         return (attempt for attempt in self.running.values() if attempt.seated_at is not None)

@@ -61,7 +61,7 @@ class Ledger:
     def _touch_ranks(self, job: Job, fact: facts.JobFact) -> None:
         changed = self.changes.ranks
         match fact:
-            case facts.RankEnded():
+            case facts.RankEnded() | facts.RankExited():
                 self._touch_leaving(job.running[fact.task], fact.rank)
             case facts.Placed():
                 for number, node in enumerate(fact.nodes):
@@ -70,6 +70,9 @@ class Ledger:
                 changed[fact.node] |= {rank_key(token, 0): None for token in fact.tokens.values()}
             case facts.GivenBack():
                 self._touch_leaving(job.running[fact.task], 0)
+            case facts.Abandoned() | facts.TasksCancelled():
+                for task in job.storing:  # Their results may be waiting for room.
+                    self._touch_attempt(job.running[task])
             case facts.Mustered() | facts.Stopping():
                 self._touch_attempt(job.running[fact.task])
 

@@ -7,7 +7,14 @@ from volery.errors import VoleryError
 from volery.stored_job import JobFields
 from volery_services.scheduler.state import State
 
-_NOT_COMPARED = {*submitter.FIELDS, "script_path", "file_attributes", "stdin", "copy_of"}
+_NOT_COMPARED = {
+    *submitter.FIELDS,
+    "script_path",
+    "file_attributes",
+    "stdin",
+    "whole_output",
+    "copy_of",
+}
 """These differ when the same job is sent from another machine or another copy of its folder."""
 _OF_THE_LOGIN = re.compile(
     r"_|PWD|OLDPWD|SHLVL|HOME|PATH|USER|LOGNAME|SHELL|MAIL|HOSTNAME|DISPLAY|STY|LINES|COLUMNS"

@@ -1,5 +1,6 @@
 """The choices that a cluster's admin can make for the scheduler."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ class Rules:
     usage_half_life_s: float = _DAY
     shares: Mapping[str, float] = field(default_factory=dict)
     """Each user's weight in the fair share. Those who are not named have 1."""
-    keep_jobs_s: float = 7 * _DAY
+    keep_jobs_s: float = math.inf
     keep_jobs_count: int = 100_000
     forget_nodes_s: float = _DAY
     move_after_s: float = 60

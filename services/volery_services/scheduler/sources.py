@@ -63,6 +63,7 @@ def _source(job: Job, position: int, wanted: int | None, request: Locate) -> Sou
         is_of_one = request.rank is not None and job.spec.rank_count > 1
         own = _written_by(job.history, token, request.rank or 0) if is_of_one else output_bytes
         return Source(
+            user=job.user,
             task=task,
             attempt=number,
             token=token,

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from volery.errors import VoleryError
 from volery.protocol import Condition, rank_key
@@ -90,6 +91,24 @@ class State:
         self.preemptible: dict[int, dict[str, Attempt]] = {}
         """The attempts that may be evicted, by priority and token."""
 
+    @cached_property
+    def ended_by_user(self) -> dict[str, OrderedDict[int, None]]:
+        """Each user's ended jobs, in the order in which they ended."""
+        by_user: dict[str, OrderedDict[int, None]] = {}
+        for job_id in self.ended:
+            by_user.setdefault(self.jobs[job_id].user, OrderedDict())[job_id] = None
+        return by_user
+
+    def list_as_ended(self, job: Job, at: float) -> None:
+        self.ended_by_user.setdefault(job.user, OrderedDict())[job.id] = None
+        job.ended_at = self.ended[job.id] = at
+
+    def unlist_as_ended(self, job: Job) -> None:
+        if job.id in self.ended:
+            del self.ended_by_user[job.user][job.id], self.ended[job.id]
+            if not self.ended_by_user[job.user]:
+                del self.ended_by_user[job.user]
+
     def job(self, job_id: int) -> Job:
         if job := self.jobs.get(job_id):
             return job
@@ -154,6 +173,9 @@ class State:
         self.working_millicpus += node.profile.millicpus if ranks else 0
         self.set_condition(node, node.condition)
         for attempt, number in ranks.values():  # It may have come back under another host name.
+            if attempt.ranks[number].storing:
+                attempt.ranks[number].host = node.profile.host
+                continue
             load.charge(self.jobs[attempt.job], attempt.seated_at is not None)
             self._reserve_host(attempt, number, False)
             attempt.ranks[number].host = node.profile.host
@@ -196,8 +218,8 @@ class State:
                 self.line_up(attempt)
 
     def drop_job(self, job_id: int) -> None:
+        self.unlist_as_ended(self.jobs[job_id])
         job = self.jobs.pop(job_id)
-        del self.ended[job_id]
         if job.spec.key:
             del self.keys[job.user, job.spec.key]
         for children in (self.dependants, self.followers):
@@ -207,11 +229,12 @@ class State:
 
     def occupy(self, attempt: Attempt) -> None:
         job = self.jobs[attempt.job]
-        if job.spec.preemptible:
+        if job.spec.preemptible and attempt.task not in job.storing:
             self.preemptible.setdefault(job.spec.priority, {})[attempt.token] = attempt
         for number, rank in enumerate(attempt.ranks):
             if rank.end is None:
-                self.loads[rank.node].ranks[attempt.key(number)] = (attempt, number)
+                self._add_rank(attempt, number)
+            if not rank.has_exited:
                 self._reserve_host(attempt, number, True)
                 self._charge(rank.node, job, +1)
                 if rank.node in self.open:
@@ -219,7 +242,7 @@ class State:
 
     def line_up(self, attempt: Attempt) -> None:
         load = self.loads[attempt.ranks[0].node]
-        load.ranks[attempt.key(0)] = (attempt, 0)
+        self._add_rank(attempt, 0)
         load.lines.setdefault(attempt.job, {})[attempt.task] = attempt
 
     def next_in_line(self, attempt: Attempt) -> Attempt | None:
@@ -231,19 +254,26 @@ class State:
 
     def shorten_line(self, gone: Attempt, next_in_line: Attempt) -> None:
         load = self.loads[gone.ranks[0].node]
-        del load.ranks[gone.key(0)], load.lines[gone.job][next_in_line.task]
+        del load.lines[gone.job][next_in_line.task]
         if not load.lines[gone.job]:
             del load.lines[gone.job]
 
     def vacate(self, attempt: Attempt, number: int) -> None:
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
-        del self.loads[rank.node].ranks[attempt.key(number)]
         self.openings += 1
         self._reserve_host(attempt, number, False)
         self._charge(rank.node, job, -1)
 
+    def drop_rank(self, attempt: Attempt, number: int) -> None:
+        """Call when the node has nothing more to do for the rank, and after its room is freed."""
+        node = attempt.ranks[number].node
+        del self.loads[node].ranks[attempt.key(number)]
+        if not self.loads[node].ranks:
+            self.openings += 1
+            self.working_millicpus -= self.nodes[node].profile.millicpus
+
     def let_go(self, attempt: Attempt) -> None:
-        """Call when an attempt is over."""
+        """Call when an attempt holds no room any more."""
         priority = self.jobs[attempt.job].spec.priority
         alike = self.preemptible.get(priority, {})
         if alike.pop(attempt.token, None) and not alike:
@@ -253,6 +283,12 @@ class State:
         usage = self.head.usage.get(user) or self.head.usage.setdefault(user, Usage(at=at))
         usage.change(cpus, at, self.head.usage_half_life_s)
 
+    def _add_rank(self, attempt: Attempt, number: int) -> None:
+        node = attempt.ranks[number].node
+        if not self.loads[node].ranks:
+            self.working_millicpus += self.nodes[node].profile.millicpus
+        self.loads[node].ranks[attempt.key(number)] = (attempt, number)
+
     def _reserve_host(self, attempt: Attempt, number: int, is_reserved: bool) -> None:
         if self.jobs[attempt.job].spec.exclusive:
             keys = self.exclusive[host := attempt.ranks[number].host]
@@ -261,10 +297,7 @@ class State:
                 del self.exclusive[host]
 
     def _charge(self, node: str, job: Job, ranks: int) -> None:
-        load = self.loads[node]
-        load.charge(job, ranks)
-        if len(load.ranks) == (1 if ranks > 0 else 0):
-            self.working_millicpus += ranks * self.nodes[node].profile.millicpus
+        self.loads[node].charge(job, ranks)
         self.reconsider(self.nodes[node])
 
     def _drop_cache(self, node: Node) -> None:

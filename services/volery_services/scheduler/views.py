@@ -77,7 +77,11 @@ def endpoints(state: State, job: Job) -> list[Endpoint]:
     for task, attempt in sorted(job.running.items()):
         rank = attempt.ranks[0]
         node = state.nodes[rank.node]
-        serving = rank.healthy and not attempt.stopping and node.liveness is Liveness.HEARD
+        serving = (
+            rank.healthy
+            and not (attempt.stopping or rank.storing)
+            and node.liveness is Liveness.HEARD
+        )
         if serving and rank.start and rank.start.port:
             address = node.profile.address
             found.append(Endpoint(task=task, node=node.name, address=address, port=rank.start.port))
@@ -194,7 +198,11 @@ def _end_reason(job: Job) -> str:
 
 
 def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
-    if job.abandoned:
+    if job.storing and job.size > 1:
+        first = _storing_reason(job.running[task := min(job.storing)])
+        ended = f"{job.table.ended:,} of {job.size:,} tasks ended"
+        return f"{ended}; {len(job.storing):,} more have exited (task {task}: {first})"
+    if job.abandoned and not job.storing:
         return f"stopping: {job.abandoned.reason}"
     if job.awaited:
         return "waiting for job " + ", ".join(map(str, sorted(job.awaited)[:_PARENTS_SHOWN]))
@@ -226,6 +234,8 @@ def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
     for rank in attempt.ranks:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
             return f"node {rank.node} is silent, and is waited for through the attempt's grace"
+    if attempt.task in job.storing:
+        return _attempt_reason(attempt)
     if not (attempt.has_started or attempt.stopping):
         return _attempt_reason(attempt) + _preparing(job, attempt)
     return _attempt_reason(attempt) + (
@@ -259,6 +269,8 @@ def _attempt_state(attempt: Attempt) -> JobState:
 def _attempt_reason(attempt: Attempt) -> str:
     if attempt.outcome:
         return attempt.outcome.reason
+    if all(rank.has_exited for rank in attempt.ranks):
+        return f"it has exited, and {_storing_reason(attempt)}"
     if attempt.stopping:
         return f"stopping: {attempt.stopping.reason}"
     nodes = {rank.node for rank in attempt.ranks}
@@ -266,6 +278,13 @@ def _attempt_reason(attempt: Attempt) -> str:
     return f"{'running' if attempt.has_started else 'starting'} on {place}" + (
         attempt.note and f"; {attempt.note}"
     )
+
+
+def _storing_reason(attempt: Attempt) -> str:
+    waits = (
+        f"its files are on node {it.node}: {it.storing.why}" for it in attempt.ranks if it.storing
+    )
+    return next(waits, "")
 
 
 def attempt_status(attempt: Attempt) -> AttemptStatus:

@@ -14,6 +14,9 @@ from volery.files.messages import Kind
 from volery.runtime.custody import Claim
 from volery.units import Size
 
+OLD_AFTER_S = 7 * 86_400.0
+"""What no job has needed for this long goes when room is needed, whoever needs it."""
+
 _LEAST_BYTES = limits.SMALL_PARCEL_BYTES
 _BYTES_PER_MENTION = 64
 _LONGEST_REVIEW_S = 3600.0
@@ -65,6 +68,18 @@ class Holding:
     def is_spare(self, needed_until: float | None, now: float) -> bool:
         """No job needs it, and the one that it was sent for has ended or never came."""
         return needed_until is not None and (needed_until > self.kept_at or self.safe_until <= now)
+
+    @property
+    def own_size(self) -> int:
+        """About the room that dropping it would free. A shared chunk counts in part."""
+        return self.cost + sum(
+            max(it.size, _LEAST_BYTES) // max(it.mentions, 1) for it in self.chunks
+        )
+
+    def is_the_same_as(self, chunks: list[tuple[str, int]], data: bytes) -> bool:
+        """A rank's results keep their name when more of its files are added."""
+        listed = [(chunk.digest, chunk.size) for chunk in self.chunks]
+        return (listed, self.size) == ([], len(data)) if data else listed == chunks
 
     @property
     def cost(self) -> int:
@@ -123,16 +138,17 @@ class Catalogue:
         new = {digest: size for digest, size in chunks if (scope, digest) not in self._chunks}
         return sum(max(size, _LEAST_BYTES) for size in new.values())
 
-    def refusal(self, user: str, size: int) -> VoleryError | None:
-        used, terms = self.used[user], self.terms
-        if used + size > terms.quota:
-            cause = f"you have {Size(used)} in the store, and a quota of {Size(terms.quota)}"
-            cause += " (`volery discard ID` frees a job's results)" if used else ""
-        elif (total := self.used.total()) + size > terms.size:
-            cause = f"the store is full: it holds {Size(total)} of {Size(terms.size)}"
+    def refusal(self, user: str, size: int, quota: int) -> VoleryError | None:
+        if (used := self.used[user]) + size > quota:
+            cause = f"you have {Size(used)} in the store, and a quota of {Size(quota)}"
+            remedy = "an admin can raise your `storage` limit"
+        elif (total := self.used.total()) + size > self.terms.size:
+            cause = f"the store is full: it holds {Size(total)} of {Size(self.terms.size)}"
+            remedy = "an admin can raise `file_store_size`"
         else:
             return None
-        return VoleryError("too_large", f"no room for {Size(size)} more: {cause}")
+        remedy = f"`volery discard ID` frees a job's results, or {remedy}" if used else remedy
+        return VoleryError("too_large", f"no room for {Size(size)} more: {cause} ({remedy})")
 
     def chunk(self, claim: Claim, digest: str, size: int) -> Chunk:
         """It counts from now on, so that uploads under way cannot overrun a quota together."""
@@ -223,16 +239,6 @@ class Catalogue:
             self.drop(holding)
         else:
             holding.review_at = min(expires_at, now + _LONGEST_REVIEW_S)
-
-    def sent(self) -> list[Holding]:
-        """Oldest first. Their senders still have them, so they may give way to anything new."""
-        sent = (holding for holding in self.holdings if holding.claim.kind is Kind.SENT)
-        return sorted(sent, key=lambda holding: holding.kept_at)
-
-    def unasked(self, user: str) -> list[Holding]:
-        """The user's results that nobody asked for, oldest first."""
-        own = (it for it in self.holdings if it.claim.unasked and it.claim.user == user)
-        return sorted(own, key=lambda holding: holding.kept_at)
 
     def drop_loose(self, now: float, *, is_short_of_room: bool) -> None:
         """What an interrupted upload left is kept for a while, so that it can be resumed."""

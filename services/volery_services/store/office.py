@@ -19,11 +19,13 @@ from volery.runtime import clock, custody
 from volery.runtime.doorman import Doorman
 from volery.runtime.fairness import Seats, sender_of
 from volery.runtime.requests import answering_bytes
+from volery.storage import AskStorage, Storage, UserStorage
 from volery.units import Size
 from volery.wire import Message, Request, decode
 from volery_services.store.access import AsRank, AsUser, Party
 from volery_services.store.asking import ask_scheduler, gather
 from volery_services.store.catalogue import Holding
+from volery_services.store.output import Output
 from volery_services.store.vault import Vault
 
 _GRANT_S = 2.0
@@ -33,7 +35,7 @@ _RESULT_OVERHEAD = 100
 _OPENING_S = 1.5
 _GONE = {
     Kind.SENT: "the store does not have them; they were never sent by this user, or have expired",
-    Kind.RESULTS: "the results have expired or were discarded",
+    Kind.RESULTS: "the results have expired, were discarded, or had to make room",
     Kind.CHECKPOINT: "the store does not have it",
 }
 
@@ -41,7 +43,8 @@ _Handler = Callable[[str, Any], Awaitable[Message | bytes]]
 
 
 class Office:
-    def __init__(self, bus: Bus, vault: Vault, doorman: Doorman) -> None:
+    def __init__(self, bus: Bus, vault: Vault, output: Output, doorman: Doorman) -> None:
+        self._output = output
         self._doorman = doorman
         self._bus = bus
         self._vault = vault
@@ -59,6 +62,7 @@ class Office:
             ("get", messages.Get, self._get, [user, node]),
             ("results", messages.ListResults, self._results, [user, node]),
             ("discard", api.AboutJob, self._discard, [user]),
+            ("storage", AskStorage, self._storage, [user]),
             ("parents", ForRank, self._parents, [node]),
             ("outcome", messages.AboutTask, self._outcome, [node]),
         ]
@@ -189,6 +193,30 @@ class Office:
             catalogue.drop(holding)
         await self._vault.remove_dead()
         return api.Done()
+
+    async def _storage(self, subject: str, request: AskStorage) -> Storage:
+        caller, used = subjects.user_of(subject), self._vault.catalogue.used
+        is_admin = self._doorman.is_admin(caller)
+        if request.user not in (None, caller) and not is_admin:
+            raise VoleryError("denied", f"only admins see what others have, and {caller} is none")
+        await self._output.measure()
+        everyone = {caller, *used, *self._output.users} if is_admin else {caller}
+        names = sorted(
+            it
+            for it in ({request.user} if request.user else everyone)
+            if it > (request.cursor or "")
+        )
+        page = names[: limits.PAGE_ITEMS]
+        users = [
+            UserStorage(
+                user=name,
+                files_bytes=used[name],
+                quota_bytes=quota,
+                output_bytes=self._output.size_of(name),
+            )
+            for name, quota in zip(page, await self._vault.quotas.of_all(page), strict=True)
+        ]
+        return Storage(users=users, cursor=page[-1] if len(names) > len(page) else None)
 
     async def _parents(self, subject: str, request: ForRank) -> messages.Parents:
         return messages.Parents(parents=(await self._node(subject, request)).grant.parents)

@@ -1,45 +1,194 @@
-"""Tasks' output in JetStream: chunks under the token of their attempt, oldest dropped first."""
+"""Tasks' output in JetStream: a stream for each user, with chunks under their attempt's token.
 
+When the streams together pass their size, those over a fair share lose their oldest chunks.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
 import math
+import time
+from datetime import datetime
+from typing import Any, NamedTuple
 
-from nats.js.api import DiscardPolicy, StreamConfig
+from nats.js import api
 
+from volery import subjects
 from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.overview import Use
 from volery.protocol import OutputChunk
+from volery.runtime.shares import fair_share
 from volery.runtime.streams import Stream
 from volery.wire import decode, encode
+from volery_services.store.catalogue import OLD_AFTER_S
 
+_SHARED = "VOLERY_OUTPUT"
+"""Release 0.1.0 kept everyone's output in this stream. It is read, and no longer written."""
+_AFTER_SHARED = 1 << 40
+"""A reader's sequences count through the shared stream, and from here through the user's."""
 _MOST_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
+_CHUNK_OVERHEAD = 100
+_TRIM_TO = 0.95
+_MEASURE_S, _REST_S = 10.0, 0.1
+_OPEN_S = 5.0
+
+
+class _Measured(NamedTuple):
+    size: int
+    is_old: bool
+    """Its oldest chunk is old enough to go unregretted."""
+
+
+class _OutputStream(Stream):
+    async def limit(self, max_bytes: int, max_age_s: float) -> None:
+        """The server drops the oldest chunks at once to meet these. 0 is no limit."""
+        with self._calling() as jetstream:
+            config = (await jetstream.stream_info(self.name)).config
+            wanted = dataclasses.replace(config, max_bytes=max_bytes or -1, max_age=max_age_s)
+            if (config.max_bytes, config.max_age or 0) != (wanted.max_bytes, max_age_s):
+                wanted.duplicate_window = min(max_age_s or 1, 1)
+                await jetstream.update_stream(wanted)
+
+    async def all_streams(self) -> list[dict[str, Any]]:
+        """What the server says of every stream. nats-py's own call leaves out the times."""
+        found: list[dict[str, Any]] = []
+        with self._calling() as jetstream:
+            while True:
+                request = json.dumps({"offset": len(found)}).encode()
+                page = await jetstream._api_request(
+                    f"{api.DEFAULT_PREFIX}.STREAM.LIST", request, _OPEN_S
+                )
+                found += page["streams"] or ()
+                if not page["streams"] or len(found) >= page["total"]:
+                    return found
 
 
 class Output:
     def __init__(self, bus: Bus, max_bytes: int, max_age_s: float) -> None:
-        config = StreamConfig(
-            "VOLERY_OUTPUT",
-            subjects=["volery.output.>"],
-            max_bytes=max_bytes,
-            max_msgs=_MOST_CHUNKS,
-            max_age=max_age_s if max_age_s < math.inf else 0,
-            duplicate_window=min(max_age_s, 1),
-            discard=DiscardPolicy.OLD,
-        )
-        self._stream = Stream(bus, config)
+        self._bus = bus
+        self._max_bytes = max_bytes
+        self._max_age_s = 0 if math.isinf(max_age_s) else max_age_s
+        self._shared = _OutputStream(bus, api.StreamConfig(_SHARED))
+        self._has_shared = False
+        self._streams: dict[str, _OutputStream] = {}
+        self._opening = asyncio.Lock()
+        self._sizes: dict[str, _Measured] = {}
+        self._total = 0
+        self._is_full = asyncio.Event()
+        self._is_listed = asyncio.Event()
 
-    async def open(self) -> None:
-        await self._stream.open()
+    def size_of(self, user: str) -> int:
+        return self._sizes[user].size if user in self._sizes else 0
 
-    async def put(self, chunk: OutputChunk) -> None:
+    @property
+    def users(self) -> list[str]:
+        return list(self._sizes)
+
+    def level(self) -> Use | None:
+        spare = sum(size for size, is_old in self._sizes.values() if is_old)
+        use = Use(used=self._total, total=self._max_bytes, spare=spare)
+        return use if self._is_listed.is_set() else None
+
+    async def keep_within_size(self) -> None:
+        """Run while this store leads."""
+        while True:
+            self._is_full.clear()
+            try:
+                await self.measure()
+                await self._trim()
+            except VoleryError:
+                self._is_full.set()
+            await asyncio.sleep(_REST_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_MEASURE_S):
+                    await self._is_full.wait()
+
+    async def measure(self) -> None:
+        sizes = {}
+        for info in await self._shared.all_streams():
+            name, state = info["config"]["name"], info["state"]
+            if name == _SHARED:
+                self._has_shared = bool(state["messages"])
+                if not self._is_listed.is_set():
+                    await self._shared.limit(0, self._max_age_s)
+            elif name.startswith(f"{_SHARED}_"):
+                age_s = time.time() - datetime.fromisoformat(state["first_ts"]).timestamp()
+                user = subjects.name_in(name.removeprefix(f"{_SHARED}_"))
+                sizes[user] = _Measured(state["bytes"], age_s >= OLD_AFTER_S)
+                await self._stream_of(user)
+        self._sizes, self._total = sizes, sum(size for size, _ in sizes.values())
+        self._is_listed.set()
+
+    async def put(self, user: str, chunk: OutputChunk) -> None:
         """A resent chunk is stored twice. Readers drop the repeat by its offset."""
-        await self._stream.append(f"volery.output.{chunk.token}.{chunk.rank}", encode(chunk))
+        data = encode(chunk.model_copy(update={"permit": None, "user": None}))
+        await self._append(user, f"{chunk.token}.{chunk.rank}", data)
+        self._total += len(data) + _CHUNK_OVERHEAD
+        if self._total > self._max_bytes:
+            self._is_full.set()
 
-    async def confirm_leader(self) -> None:
+    async def confirm_leader(self, user: str) -> None:
         """A deposed server answers reads from its old copy for a while, but can store nothing."""
-        if self._stream.is_replicated:
-            await self._stream.append("volery.output.barrier", b"")
+        if self._shared.is_replicated:
+            await self._append(user, "barrier", b"")
 
     async def next(
-        self, token: str, rank: int | None, sequence: int
+        self, user: str, token: str, rank: int | None, sequence: int
     ) -> tuple[int, OutputChunk] | None:
-        subject = f"volery.output.{token}.{'*' if rank is None else rank}"
-        stored = await self._stream.next(subject, max(sequence, 1))
-        return (stored.sequence, decode(OutputChunk, stored.data)) if stored else None
+        if not self._is_listed.is_set():
+            await self.measure()
+        ending = f"{token}.{'*' if rank is None else rank}"
+        is_in_shared = self._has_shared and sequence < _AFTER_SHARED
+        if is_in_shared and (
+            it := await self._shared.next(f"volery.output.{ending}", sequence or 1)
+        ):
+            return it.sequence, decode(OutputChunk, it.data)
+        stream, first = await self._stream_of(user), max(sequence - _AFTER_SHARED, 1)
+        if stored := await stream.next(f"{_subjects_of(user)}.{ending}", first):
+            return _AFTER_SHARED + stored.sequence, decode(OutputChunk, stored.data)
+        return None
+
+    async def _append(self, user: str, ending: str, data: bytes) -> None:
+        try:
+            await (await self._stream_of(user)).append(f"{_subjects_of(user)}.{ending}", data)
+        except VoleryError:
+            self._streams.pop(user, None)  # It may have to be made again, as after a restore.
+            raise
+
+    async def _trim(self) -> None:
+        """A stream has a limit only for a moment, since the server reserves room for each limit."""
+        if self._total <= self._max_bytes:
+            return
+        share = fair_share((size for size, _ in self._sizes.values()), _TRIM_TO * self._max_bytes)
+        for user in [user for user, (size, _) in self._sizes.items() if size > share]:
+            stream = await self._stream_of(user)
+            del self._streams[user]  # If we fail halfway, opening it again lifts the limit.
+            await stream.limit(max(int(share), 1), self._max_age_s)
+            await self._stream_of(user)
+        await self.measure()
+
+    async def _stream_of(self, user: str) -> _OutputStream:
+        if stream := self._streams.get(user):
+            return stream
+        config = api.StreamConfig(
+            f"{_SHARED}_{subjects.token(user)}",
+            subjects=[f"{_subjects_of(user)}.>"],
+            max_msgs=_MOST_CHUNKS,
+            duplicate_window=1,
+            discard=api.DiscardPolicy.OLD,
+        )
+        try:
+            async with asyncio.timeout(_OPEN_S), self._opening:
+                if user not in self._streams:
+                    await (stream := _OutputStream(self._bus, config)).open()
+                    await stream.limit(0, self._max_age_s)
+                    self._streams[user] = stream
+                return self._streams[user]
+        except TimeoutError:
+            raise VoleryError("unavailable", f"stream {config.name} does not answer") from None
+
+
+def _subjects_of(user: str) -> str:
+    return f"volery.output-of.{subjects.token(user)}"

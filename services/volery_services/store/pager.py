@@ -68,7 +68,7 @@ class Pager:
         chunks: list[LogChunk] = []
         room = self._room
         while source.token and not reading.is_whole:
-            if found := await self._output.next(source.token, rank, reading.sequence):
+            if found := await self._output.next(source.user, source.token, rank, reading.sequence):
                 chunks += (taken := reading.take(*found))
                 room -= _size_of(taken)
                 if not reading.is_whole and (room <= 0 or self._is_late()):
@@ -78,7 +78,7 @@ class Pager:
             elif self._is_confirmed:
                 return chunks + missing, True
             else:
-                await self._output.confirm_leader()
+                await self._output.confirm_leader(source.user)
                 self._is_confirmed = True
         return chunks, True
 
@@ -86,7 +86,9 @@ class Pager:
         source = reading.source
         if not source.over or not source.token:
             return []
-        if source.counts_other_ranks and await self._output.next(source.token, None, 1):
+        if source.counts_other_ranks and await self._output.next(
+            source.user, source.token, None, 1
+        ):
             return []
         return reading.finish(self._request.rank or 0)
 

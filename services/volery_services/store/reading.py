@@ -40,18 +40,23 @@ class Reading:
     def finish(self, rank: int) -> list[LogChunk]:
         """When an attempt that is over has been read: a mark for what never came."""
         if self.source.counts_other_ranks and self.source.output_bytes:
-            mark = b"[volery: the output of all ranks has expired or could not be stored]\n"
-            return [self._chunk(rank, "stderr", mark)]
+            mark = b"[volery: the output of all ranks is no longer stored]\n"
+            return [self._chunk(rank, "stderr", mark, self.source.output_bytes)]
         return self._gap(rank, self.source.output_bytes - sum(self._offsets.values()))
 
     def _gap(self, rank: int, missing: int) -> list[LogChunk]:
         if missing <= 0:
             return []
-        mark = f"[volery: {missing:,} bytes of output have expired or could not be stored]\n"
-        return [self._chunk(rank, "stderr", mark.encode())]
+        mark = f"[volery: {missing:,} bytes of output are missing here]\n"
+        return [self._chunk(rank, "stderr", mark.encode(), missing)]
 
-    def _chunk(self, rank: int, stream: StreamName, data: bytes) -> LogChunk:
+    def _chunk(self, rank: int, stream: StreamName, data: bytes, missing: int = 0) -> LogChunk:
         source = self.source
         return LogChunk(
-            task=source.task, attempt=source.attempt, rank=rank, stream=stream, data=data
+            task=source.task,
+            attempt=source.attempt,
+            rank=rank,
+            stream=stream,
+            data=data,
+            missing_bytes=missing,
         )

@@ -30,7 +30,6 @@ from volery_services.store.vault import Vault
 async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, disk: Path) -> None:
     """`disk` is where the bus keeps its streams, if it is on this machine."""
     output = Output(bus, output_bytes, keep_output_s)
-    await output.open()
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
     async with (
         await Bus.connect(bus.credential, "store-files") as bulk,
@@ -40,9 +39,12 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
     ):
         while True:
             await leadership.until(holds=True)
-            files = group.create_task(_serve_files(bulk, leadership, doorman, terms, disk))
+            files = group.create_task(_serve_files(bulk, output, leadership, doorman, terms, disk))
+            trimming = group.create_task(output.keep_within_size())
+            level = group.create_task(announce_level(bus, "output", output.level))
             await _serve_output(bus, output, leadership, doorman)
-            files.cancel()
+            for task in (files, trimming, level):
+                task.cancel()
 
 
 async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorman: Doorman) -> None:
@@ -51,9 +53,10 @@ async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorma
 
     async def put(subject: str, chunk: OutputChunk) -> api.Done:
         node, token, rank = subjects.node_of(subject), chunk.token, chunk.rank
-        if not permits.honours(chunk.permit, node, token, rank):  # It may be from an old password.
-            await ask_scheduler(bus, Vouch(node=node, token=token, rank=rank), Grant)
-        await output.put(chunk)
+        # The permit may be from an old password, and an agent of release 0.1.0 names no user.
+        if not (user := chunk.user) or not permits.honours(chunk.permit, node, token, rank, user):
+            user = (await ask_scheduler(bus, Vouch(node=node, token=token, rank=rank), Grant)).user
+        await output.put(user, chunk)
         return api.Done()
 
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
@@ -70,13 +73,13 @@ async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorma
 
 
 async def _serve_files(
-    bus: Bus, leadership: Leadership, doorman: Doorman, terms: Terms, disk: Path
+    bus: Bus, output: Output, leadership: Leadership, doorman: Doorman, terms: Terms, disk: Path
 ) -> None:
     """The catalogue is read anew whenever another instance may have written."""
     while True:
         vault = Vault(bus, leadership, terms, disk)
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in Office(bus, vault, doorman).subscriptions():
+            for subscription in Office(bus, vault, output, doorman).subscriptions():
                 await stack.enter_async_context(subscription)
             stack.enter_context(vitals.ready_unless(vault.hindrance))
             stack.callback(asyncio.create_task(announce_level(bus, "files", vault.level)).cancel)

@@ -19,8 +19,10 @@ from volery.runtime import vitals
 from volery.runtime.custody import Claim, Review, Reviewed
 from volery.runtime.leadership import Leadership
 from volery.units import Size
+from volery_services.store import eviction
 from volery_services.store.asking import ask_scheduler
-from volery_services.store.catalogue import Catalogue, Chunk, Holding, Terms
+from volery_services.store.catalogue import OLD_AFTER_S, Catalogue, Chunk, Holding, Terms
+from volery_services.store.quotas import Quotas
 from volery_services.store.shelves import Record, Shelf
 
 log = structlog.get_logger()
@@ -36,6 +38,7 @@ _SLACK_BYTES = 64 * limits.MIB
 class Vault:
     def __init__(self, bus: Bus, leadership: Leadership, terms: Terms, disk: Path) -> None:
         self.catalogue = Catalogue(terms)
+        self.quotas = Quotas(bus, terms.quota)
         self.is_open = asyncio.Event()
         self._bus = bus
         self._leadership = leadership
@@ -45,6 +48,7 @@ class Vault:
         self._records = Shelf(bus, "parcels", most_bytes, self._check_lead)
         self._chunks = Shelf(bus, "chunks", most_bytes, self._check_lead)
         self._making_room = asyncio.Lock()
+        self._old_bytes = 0
         self._removing = asyncio.Lock()
 
     @property
@@ -56,7 +60,11 @@ class Vault:
 
     def level(self) -> Use | None:
         used, size = self.catalogue.used.total(), self.catalogue.terms.size
-        return Use(used=used, total=size) if self.is_open.is_set() else None
+        return (
+            Use(used=used, total=size, spare=min(self._old_bytes, used))
+            if self.is_open.is_set()
+            else None
+        )
 
     def _check_lead(self) -> None:
         if not self.leads:
@@ -93,7 +101,8 @@ class Vault:
         """The places of the chunks that are missing. With none, the parcel is kept."""
         catalogue, listed = self.catalogue, [] if data else chunks
         is_whole = not catalogue.missing(claim, listed, now := time.time())
-        if is_whole and (known := catalogue.find(*claim.key)) and known.is_recorded:
+        known = catalogue.find(*claim.key)
+        if is_whole and known and known.is_recorded and known.is_the_same_as(chunks, data):
             self._check_lead()
             known.kept_at = now
             catalogue.renew(known, now)
@@ -176,6 +185,8 @@ class Vault:
 
     async def _sweep(self) -> None:
         await self._expire()
+        cutoff = time.time() - OLD_AFTER_S
+        self._old_bytes = sum(it.own_size for it in self.catalogue.holdings if it.kept_at < cutoff)
         self.catalogue.drop_loose(time.time(), is_short_of_room=False)
         self.catalogue.dead_records += await self._records.strays()
         self.catalogue.dead_chunks += await self._chunks.strays()
@@ -186,49 +197,72 @@ class Vault:
             self.catalogue.judge(holding, needed_until, time.time())
 
     async def _make_room(self, claim: Claim, size: int) -> None:
-        """Or refuse. Only what has no use, can be sent again, or was not asked for gives way."""
-        user = claim.user
-        if size and self._refusal(user, size):
+        """Drop what may give way until `size` more bytes fit, or refuse."""
+        if not size:
+            return
+        quota = await self.quotas.of(claim.user)
+        if self._refusal(claim.user, size, quota):
             async with self._making_room:
-                if self._refusal(user, size):
-                    await self._clear_for(claim, size)
-            if refusal := self._refusal(user, size):
+                if self._refusal(claim.user, size, quota):
+                    await self._clear_for(claim, size, quota)
+            if refusal := self._refusal(claim.user, size, quota):
                 raise refusal
 
-    async def _clear_for(self, claim: Claim, size: int) -> None:
-        user, catalogue, terms = claim.user, self.catalogue, self.catalogue.terms
-        if size > min(terms.quota, terms.size):
+    async def _clear_for(self, claim: Claim, size: int, quota: int) -> None:
+        catalogue, user = self.catalogue, claim.user
+        if size > min(quota, catalogue.terms.size):
             return
         await self._expire()
         catalogue.drop_loose(time.time(), is_short_of_room=True)
-        async for holding, needed_until in self._reviewed(catalogue.sent()):
-            would_help = holding.claim.user == user or catalogue.used[user] + size <= terms.quota
-            is_spare = holding.is_spare(needed_until, time.time())
-            if is_spare and would_help and self._refusal(user, size):
-                catalogue.drop(holding)
-        if claim.kind is not Kind.SENT and not claim.unasked:
-            await self._drop_unasked(user, size)
+        if (excess := catalogue.used[user] + size - quota) > 0:
+            own = await self._review([it for it in catalogue.holdings if it.claim.user == user])
+            self._drop(eviction.for_quota(claim, excess, own, time.time()))
+        fits_quota = catalogue.used[user] + size <= quota
         await self.remove_dead()
+        capacity = min(catalogue.terms.size, catalogue.used.total() + self._disk_room())
+        if fits_quota and catalogue.used.total() + size > capacity:
+            reviewed = await self._review(list(catalogue.holdings))
+            # A disk that others have filled is no reason to take what a user wanted to keep.
+            is_disk = capacity < catalogue.terms.size
+            self._drop(
+                eviction.for_store(
+                    claim,
+                    size,
+                    catalogue.used,
+                    capacity,
+                    reviewed,
+                    time.time(),
+                    only_expendable=is_disk,
+                )
+            )
+            await self.remove_dead()
 
-    async def _drop_unasked(self, user: str, size: int) -> None:
-        """Results that nobody asked for must not fail a task by leaving no room for its own."""
-        async for holding, needed_until in self._reviewed(self.catalogue.unasked(user)):
-            if not self.catalogue.refusal(user, size):
-                return
-            if needed_until is not None:
-                self.catalogue.drop(holding)
+    async def _review(self, holdings: list[Holding]) -> list[tuple[Holding, float | None]]:
+        return [verdict async for verdict in self._reviewed(holdings)]
 
-    def _refusal(self, user: str, size: int) -> VoleryError | None:
-        return self._disk_refusal(size) or self.catalogue.refusal(user, size)
+    def _drop(self, holdings: list[Holding]) -> None:
+        for holding in holdings:
+            if (claim := holding.claim).kind is not Kind.SENT:
+                log.info("dropped for room", kind=claim.kind, user=claim.user, job=claim.job)
+            self.catalogue.drop(holding)
+
+    def _refusal(self, user: str, size: int, quota: int) -> VoleryError | None:
+        return self._disk_refusal(size) or self.catalogue.refusal(user, size, quota)
+
+    def _disk_room(self) -> int:
+        """What may be written before the log, which shares the disk, would be crowded out."""
+        try:
+            return shutil.disk_usage(self._disk).free - self.catalogue.terms.min_free_disk
+        except OSError:  # The bus is on another machine.
+            return limits.AMOUNT
 
     def _disk_refusal(self, size: int) -> VoleryError | None:
-        """The log shares the disk, and must never be crowded out."""
-        with contextlib.suppress(OSError):
-            free = shutil.disk_usage(self._disk).free
-            if free - size < self.catalogue.terms.min_free_disk:
-                cause = f"no room for {Size(size)} more: the bus's disk has {Size(free)} free"
-                return VoleryError("too_large", cause)
-        return None
+        if size <= (room := self._disk_room()):
+            return None
+        free = Size(room + self.catalogue.terms.min_free_disk)
+        return VoleryError(
+            "too_large", f"no room for {Size(size)} more: the bus's disk has {free} free"
+        )
 
 
 def _topic(chunk: Chunk) -> str:

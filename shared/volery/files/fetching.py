@@ -60,7 +60,8 @@ async def fetch(
             cursor = page.cursor
         if arrival.fetched.gone and (for_dependant or not arrival.fetched.tasks):
             what = "checkpoints" if checkpoint else "results"
-            raise VoleryError("not_found", f"{what} of job {job} have expired or were discarded")
+            cause = "have expired, were discarded, or had to make room"
+            raise VoleryError("not_found", f"{what} of job {job} {cause}")
         await off_loop(arrival.finish)
     except OSError as error:  # It would name the hidden folder.
         raise OSError(error.errno, error.strerror, str(into)) from None

@@ -17,7 +17,7 @@ VERSION = 1
 
 _FILLED_IN = {
     *("files", "file_attributes", "packages", "calls", "stored_lines", "script_path"),
-    *("key", "copy_of", "stdin", *submitter.FIELDS),
+    *("key", "copy_of", "stdin", "whole_output", *submitter.FIELDS),
 }
 FIELDS = tuple(
     name for name in JobSpec.model_fields | dict.fromkeys(LUGGAGE) if name not in _FILLED_IN

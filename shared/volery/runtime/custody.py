@@ -45,6 +45,7 @@ class Locate(OnBehalf):
 class Source(Message):
     """One attempt's output. `token` is None if there is nothing to read, or not yet."""
 
+    user: str = ""
     task: int
     attempt: int
     token: str | None
@@ -95,6 +96,16 @@ class FoundJob(Message):
     token: str
 
 
+class FindQuotas(Question):
+    topic = "quotas"
+    users: list[str]
+
+
+class Quotas(Message):
+    sizes: list[int | None]
+    """For each user, their limit on storage if they have one."""
+
+
 class FindResults(OnBehalf):
     topic = "results"
     user: str
@@ -112,7 +123,7 @@ class FoundResults(Message):
     is_needed: bool
     """The job, or one that depends on it, has not ended."""
     attempts: list[tuple[int, str]]
-    """Tasks that have ended with results, each with the token of its last attempt."""
+    """Tasks that have results, each with the token of its last attempt."""
     next_task: int | None
     checkpoints: list[tuple[int, list[str]]] = []
     """If those were asked for: tasks, each with the names of its latest checkpoint, by rank."""

@@ -1,4 +1,4 @@
-"""The scheduler's word that a rank is on a node, in a form that the store can check alone."""
+"""The scheduler's word that a user's rank is on a node, which the store can check alone."""
 
 import hashlib
 import hmac
@@ -12,9 +12,9 @@ class Permits:
     def __init__(self, password: str) -> None:
         self._key = hmac.digest(password.encode(), b"volery permit key", "sha256")
 
-    def issue(self, node: str, token: str, rank: int) -> str:
-        claim = f"{rank_key(token, rank)} {node}".encode()
+    def issue(self, node: str, token: str, rank: int, user: str) -> str:
+        claim = f"{rank_key(token, rank)} {user!r} {node}".encode()
         return hashlib.blake2s(claim, key=self._key, digest_size=8).hexdigest()
 
-    def honours(self, permit: str | None, node: str, token: str, rank: int) -> bool:
-        return hmac.compare_digest(permit or "", self.issue(node, token, rank))
+    def honours(self, permit: str | None, node: str, token: str, rank: int, user: str) -> bool:
+        return hmac.compare_digest(permit or "", self.issue(node, token, rank, user))

@@ -32,6 +32,7 @@ from volery_services.agent.files import checkpoints, results, saving
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
+from volery_services.agent.files.storing import ResultsUpload, Waiting
 from volery_services.agent.files.supplies import FailedInstalls, Supplies
 from volery_services.agent.layout import CALL_SCRATCH, CHECKPOINT, PARENTS, SCRATCH, VENV
 from volery_services.agent.pool import Pool
@@ -40,6 +41,7 @@ from volery_services.agent.tenant import Tenant
 
 _NOTE = "luggage.json"
 _PATIENCE_S = 600.0
+_TELL_AFTER_S = 10.0
 _TIDY_S = 3.0
 _REDIAL_S = 0.5
 
@@ -181,6 +183,7 @@ class Porter:
         tenant: Tenant,
         rules: results.Rules | None,
         end: RankEnd,
+        waiting: Waiting,
     ) -> RankEnd:
         """Store the results of a rank whose processes are gone, and say so in its end."""
         note = self._notes.get(assignment.key)
@@ -189,8 +192,10 @@ class Porter:
                 await scripts.remove_hidden_copy(note.script_copy)
             self._notes[assignment.key] = note.model_copy(update={"script_copy": None})
         if results.may_exist(folder, rules):
+            link = dataclasses.replace(await self.link(assignment), patience_s=_TELL_AFTER_S)
+            name = f"task-{assignment.task}-{assignment.key}"
             with tenant.at_work():
-                end = await saving.store_results(await self.link(assignment), folder, rules, end)
+                end = await ResultsUpload(link, folder, rules, name, waiting).run(end)
         if note and note.lacks_results:
             end = saving.with_note(
                 end, "it resumed without some files that its checkpoint had no room for"

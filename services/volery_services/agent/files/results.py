@@ -127,7 +127,7 @@ def describe_loss(entries: list[Entry], cause: str) -> str:
     files = [entry for entry in entries if entry.kind != "folder"] or entries
     largest, size = max(files, key=lambda entry: entry.size), sum(entry.size for entry in files)
     others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return f"{largest.path:.100}{others} ({Size(size)}) could not be kept: {cause}"
+    return f"{largest.path:.100}{others} ({Size(size)}) could not be stored: {cause}"
 
 
 def side_by_side(own: list[Found], others: Iterable[Found]) -> list[Found]:

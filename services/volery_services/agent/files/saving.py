@@ -1,4 +1,4 @@
-"""Saves what a rank has made: its results when it ends, and its checkpoints when it commits.
+"""Reads what a rank has made, and saves it as a checkpoint when the rank commits.
 
 Call these within the rank's `at_work`, so that its files are read with its own rights.
 """
@@ -8,22 +8,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import structlog
-
 from volery.errors import VoleryError
-from volery.files.link import StoreLink
 from volery.files.listing import Entry
-from volery.files.messages import Kind
-from volery.files.packing import Found, everything_in, pack
+from volery.files.packing import Found, everything_in
 from volery.files.parcels import off_loop, working_in
-from volery.files.transfer import upload
-from volery.protocol import DETAIL_CHARACTERS, NOTES, Cause, RankEnd
+from volery.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
 from volery_services.agent import layout
 from volery_services.agent.files import checkpoints, results
 from volery_services.agent.files.checkpoints import InFolder, InStore
 from volery_services.agent.slot import open_privately
-
-log = structlog.get_logger()
 
 OUR_FAULTS = ("unavailable", "internal", "denied")
 """Errors that are the cluster's doing and not the job's."""
@@ -41,44 +34,6 @@ async def record_baseline(folder: Path) -> None:
     baseline = await off_loop(results.baseline_of, folder / layout.SCRATCH)
     with working_in(None):
         await off_loop(write, baseline)
-
-
-async def store_results(
-    link: StoreLink, folder: Path, rules: results.Rules | None, end: RankEnd
-) -> RankEnd:
-    """Return the rank's end, changed to say what was stored and what could not be."""
-    gathered = None
-
-    async def store(unasked: list[Found]) -> None:
-        nonlocal end
-        assert gathered
-        if files := results.side_by_side(gathered.own, [*gathered.named, *unasked]):
-            gives_way = bool(
-                unasked and rules and (rules.is_for_calls or len(files) == len(unasked))
-            )
-            with as_refusal():
-                await upload(link, await pack(files), Kind.RESULTS, unasked=gives_way)
-            end = end.model_copy(update={"has_results": True})
-
-    try:
-        gathered = await _gather(folder, rules)
-        if note := await results.store_what_fits(gathered, store):
-            end = with_note(end, note)
-    except VoleryError as error:
-        log.warning("could not store results", rank=link.identity, cause=error.message)
-        if gathered and not (gathered.own or gathered.named):
-            lost = [found.entry for found in gathered.unasked]
-            end = with_note(end, results.describe_loss(lost, error.message))
-        else:
-            cause = Cause.LOST if error.code in OUR_FAULTS else Cause.UNSTORED
-            return _failed(end, cause, f"its results could not be stored: {error}")
-    if gathered.missing and rules and end.cause is Cause.EXIT and not end.exit_code:
-        detail = f"made no {gathered.missing[0]:.200}, which the job names as a result"
-        if rules.is_alone:
-            return _failed(end, Cause.UNSTORED, f"it {detail}")
-        if rules.is_first_rank:  # Another rank may have made it.
-            return with_note(end, f"rank 0 {detail}")
-    return end
 
 
 async def save_checkpoint(
@@ -101,7 +56,7 @@ async def save_checkpoint(
             await place.commit([*own, *extras], number, has_results=bool(extras))
 
     for tries_left in reversed(range(_TRIES)):
-        gathered = await _gather(folder, rules)
+        gathered = await gather(folder, rules)
         try:
             await results.store_what_fits(gathered, commit, may_retry=bool(tries_left))
         except VoleryError as error:
@@ -132,19 +87,10 @@ def fitted(detail: str) -> str:
     return detail.encode(errors="backslashreplace").decode()[:DETAIL_CHARACTERS]
 
 
-async def _gather(folder: Path, rules: results.Rules | None) -> results.Gathered:
+async def gather(folder: Path, rules: results.Rules | None) -> results.Gathered:
     with as_refusal():
         baseline: results.Baseline = {}
         if rules and rules.keeps_changes:
             with working_in(None):
                 baseline = await off_loop(results.read_baseline, folder)
         return await off_loop(results.gather, folder, rules, baseline)
-
-
-def _failed(end: RankEnd, cause: Cause, detail: str) -> RankEnd:
-    """A rank that had completed now fails. Any other keeps its cause, and says this too."""
-    if end.cause is not Cause.EXIT or end.exit_code:
-        cause = end.cause
-        if before := end.detail or (end.exit_code and f"exited with code {end.exit_code}"):
-            detail = f"{before}; {detail}"
-    return end.model_copy(update={"cause": cause, "detail": fitted(detail)})

@@ -29,6 +29,22 @@ MARSHAL_VERSION = 4
 MESSAGE_BYTES = 1 << 15
 
 
+def head_and_tail(cap: int) -> tuple[int, int]:
+    """How many bytes are kept of the beginning and of the end of a stream that passes the cap."""
+    return cap - cap // 8, cap // 8
+
+
+def part(stream: str, offset: int) -> str:
+    """The file that holds a stream from this offset on."""
+    return f"{stream}@{offset}" if offset else stream
+
+
+def offset_of(stream: str, name: str) -> int | None:
+    """The reverse of `part`, or None for a file that is no part of the stream."""
+    base, _, offset = name.partition("@")
+    return int(offset or 0) if base == stream and (offset.isdecimal() or not offset) else None
+
+
 def of_passed(stream: str, place: int) -> str:
     """The output of a task that has passed in a sprint."""
     return f"{stream}.{place}"

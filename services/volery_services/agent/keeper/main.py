@@ -69,7 +69,8 @@ class Keeper:
     def _wait(self) -> None:
         rank = self._running
         handlers = {self._child_died: self._drain_wakeups, self._listener.fileno(): self._accept}
-        handlers |= {spool.pipe: spool.pump for spool in (rank.spools if rank else ())}
+        spools = [spool for spool in (rank.spools if rank else ()) if not spool.is_backed_up]
+        handlers |= {spool.pipe: spool.pump for spool in spools}
         if self._agent:
             handlers[self._agent.fileno()] = self._obey
         poll = select.poll()

@@ -170,8 +170,11 @@ class Rank:
         try:
             self._bounds.step_in(*order["limits"])
             step = "cannot start a process"
+            is_whole = order.get("whole_output", False)
             for name in () if order["output"] else (files.STDOUT, files.STDERR):
-                self.spools.append(Spool(f"{folder}/{name}", order["output_cap"]))
+                self.spools.append(
+                    Spool(f"{folder}/{name}", order["output_cap"], is_whole=is_whole)
+                )
             if order["output"]:
                 self._output_file = OutputFile(order["output"], order["truncate"])
             if order["stdin"]:
@@ -260,6 +263,8 @@ class Rank:
         self.end = outcome | usage
         self.end["was_paused"] = self.watch.was_paused
         self.end["output_bytes"] = sum(spool.size for spool in self.spools)
+        if any(spool.is_in_parts for spool in self.spools):
+            self.end["output_is_in_parts"] = True
         self.spools = []
         if self._notes:
             self.end["notes"] = self._notes

@@ -1,21 +1,45 @@
-"""Copies one of a rank's streams from a pipe into a file, up to a cap."""
+"""Copies one of a rank's streams from a pipe into files, which take up a bounded room.
+
+Each file is named by the offset of its first byte, so a reader sees where bytes are missing. Past
+the cap, only the beginning and the end are kept. A stream that must be kept whole is instead not
+read while the agent is behind, which slows the rank down.
+"""
 
 import os
 
+from volery_services.agent.keeper import files
+
 _READ_BYTES = 1 << 16
+_FILES_PER_TAIL = 4
+_WHOLE_FILE_BYTES = 4 << 20
+_WHOLE_FILES = 8
 
 
 class Spool:
-    def __init__(self, path: str, cap: int) -> None:
+    def __init__(self, path: str, cap: int, *, is_whole: bool = False) -> None:
         self.pipe, self.inlet = os.pipe()
         os.set_blocking(self.pipe, False)
         self.size = 0
-        """The bytes that the file should hold. On a full disk it holds fewer."""
+        """The bytes that the rank has written, whether or not they were kept."""
+        self.is_in_parts = False
         self._path = path
-        self._room = cap
-        self._mark = b"\n[volery: output cut here, at its limit of %d bytes]\n" % cap
+        self._is_whole = is_whole
+        self._head, self._tail = (0, 0) if is_whole else files.head_and_tail(cap)
+        part_bytes = max(self._tail // _FILES_PER_TAIL, _READ_BYTES)
+        self._part_bytes = _WHOLE_FILE_BYTES if is_whole else part_bytes
         self._file: int | None = None
-        self._is_broken = False
+        self._file_start = self._file_end = 0
+        self._parts: list[int] = []
+        """The offsets of the files after the head."""
+
+    @property
+    def is_backed_up(self) -> bool:
+        """The agent removes each file of a whole stream once the store has it."""
+        while self._is_whole and len(self._parts) > _WHOLE_FILES:
+            if os.access(files.part(self._path, self._parts[0]), os.F_OK):
+                return True
+            del self._parts[0]
+        return False
 
     def pump(self) -> bool:
         """Copy what is waiting. False means that there was nothing."""
@@ -23,27 +47,60 @@ class Spool:
             data = os.read(self.pipe, _READ_BYTES)
         except BlockingIOError:
             return False
-        # Past the cap the pipe is still drained, so that the task neither blocks nor dies.
-        if self._room >= 0 and data:
-            self._write(data if len(data) <= self._room else data[: self._room] + self._mark)
-            self._room -= len(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._write(rest) :]
         return bool(data)
 
     def close(self) -> None:
         for _ in range(64):  # More than a pipe holds; an outsider may have been handed the inlet.
             if not self.pump():
                 break
-        for descriptor in (self.pipe, self.inlet, self._file):
-            if descriptor is not None:
-                os.close(descriptor)
+        self._close_file()
+        os.close(self.pipe)
+        os.close(self.inlet)
 
-    def _write(self, data: bytes) -> None:
-        self.size += len(data)
-        if self._is_broken:
-            return
+    def _write(self, data: memoryview) -> int:
+        """Return how many of the bytes are dealt with. On a full disk they are dropped."""
         try:
-            if self._file is None:
-                self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            self._is_broken = os.write(self._file, data) < len(data)
+            if self._file is None or self.size == self._file_end:
+                self._open_next()
+            assert self._file is not None
+            count = os.write(self._file, data[: self._file_end - self.size])
         except OSError:
-            self._is_broken = True
+            self._give_up_file()
+            count = len(data)
+        self.size += count
+        return count
+
+    def _open_next(self) -> None:
+        self._close_file()
+        self._file_start = self.size
+        self._file = os.open(files.part(self._path, self.size), os.O_WRONLY | os.O_CREAT, 0o600)
+        self.is_in_parts = self.is_in_parts or self.size > 0
+        if self.size < self._head:
+            self._file_end = self._head
+            return
+        self._file_end = self.size + self._part_bytes
+        self._parts.append(self.size)
+        while not self._is_whole and self._parts[1:] and self._parts[1] <= self.size - self._tail:
+            _remove(files.part(self._path, self._parts.pop(0)))
+
+    def _give_up_file(self) -> None:
+        """The next bytes begin a new file. One that got none is removed, or they would pile up."""
+        if self._file is not None and self._file_start == self.size:
+            _remove(files.part(self._path, self.size))
+            self._parts = [start for start in self._parts if start != self.size]
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+
+def _remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        return

@@ -48,6 +48,8 @@ class Sprint:
 
     def _make_way(self, end: dict[str, object], place: int) -> bool:
         order, folder = self._order, self._folder
+        if end.get("output_is_in_parts"):
+            return False
         try:
             if not all(map(is_pristine, order["folders"])) or has_residue(order["cgroup"]):
                 return False

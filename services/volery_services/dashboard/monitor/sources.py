@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from nats.js.api import StreamConfig
-
 from volery import subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
@@ -85,7 +83,6 @@ class Sources:
         self._seats = {
             role: _Seat(leadership.register_of(bus, role), clock.now()) for role in ROLES
         }
-        self._output = Stream(bus, StreamConfig("VOLERY_OUTPUT"))
 
     async def run(self) -> None:
         async with (
@@ -94,7 +91,6 @@ class Sources:
         ):
             group.create_task(follow_measurements(self._bus, self._on_measurements))
             group.create_task(self._repeat(self._take_census))
-            group.create_task(self._repeat(self._gauge_output))
             for role in ROLES:
                 group.create_task(self._repeat(partial(self._watch, role)))
 
@@ -127,11 +123,6 @@ class Sources:
         self._census.put(None, taken)
         for node in taken.silent.first:
             self._silent.put(node, None)
-
-    async def _gauge_output(self) -> None:
-        used, limit = await self._output.fullness()
-        if limit > 0:
-            self._levels.put(("output", ""), Use(used=used, total=limit))
 
     async def _watch(self, role: str) -> None:
         seat = self._seats[role]

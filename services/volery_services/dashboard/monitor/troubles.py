@@ -25,8 +25,8 @@ _WITHOUT_A_LEADER = {
     "topology": "distances are not measured",
 }
 _WHEN_FULL = {
-    "files": ("the file store", "sent files, results and checkpoints are refused"),
-    "output": ("the output store", "the oldest output is dropped early"),
+    "files": ("the file store", "those over their share lose files, or must wait"),
+    "output": ("the output store", "those who have the most lose their oldest output"),
     "disk": ("the bus's disk", "the cluster stops"),
 }
 
@@ -51,7 +51,11 @@ def find(reading: Reading, standing: Mapping[Key, Alert], at: float) -> Troubles
     if reading.leaders.get("scheduler") and not (reading.census or reading.is_counting):
         found.append(_no_leader("scheduler", at, "a leader that does not answer"))
     for store, use in reading.stores.items():
-        if is_high((AlertKind.STORE_FILLING, store), use, _AMPLE_BYTES):
+        if is_high(
+            (AlertKind.STORE_FILLING, store),
+            Use(used=use.used - use.spare, total=use.total),
+            _AMPLE_BYTES,
+        ):
             found.append(_store_filling(store, use, at))
     if census := reading.census:
         found += _of_nodes_and_jobs(census, at)

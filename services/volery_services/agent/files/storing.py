@@ -1,0 +1,167 @@
+"""Takes a rank's results to the store. What the store cannot take yet waits on the node.
+
+While the store is away they wait, however long that takes. If it has no room, the files that fit
+are stored at once, and the rest wait while `Waiting` allows it. If it can never take them, or the
+wait is over, they are set aside on the node and the task fails.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Protocol
+
+import structlog
+
+from volery.errors import VoleryError
+from volery.files.link import StoreLink
+from volery.files.messages import Kind
+from volery.files.packing import Found, pack
+from volery.files.parcels import Parcel, off_loop
+from volery.files.transfer import upload
+from volery.protocol import Cause, RankEnd
+from volery.units import Size
+from volery_services.agent.files import results, unstored
+from volery_services.agent.files.saving import as_refusal, fitted, gather, with_note
+
+log = structlog.get_logger()
+
+STORE_IS_AWAY = "the store does not answer; they are sent as soon as it does"
+
+_OUTAGES = ("unavailable", "internal", "rate_limited")
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 15.0
+
+
+class Waiting(Protocol):
+    def tell(self, why: str, *, has_results: bool = False) -> None:
+        """Show in the job's status why its files are waiting, and whether some are stored."""
+
+    def may_wait_for_room(self) -> bool: ...
+
+
+class ResultsUpload:
+    """Use it within the rank's `at_work`."""
+
+    def __init__(
+        self,
+        link: StoreLink,
+        folder: Path,
+        rules: results.Rules | None,
+        name: str,
+        waiting: Waiting,
+    ) -> None:
+        """`name` is that of the folder in which files are set aside."""
+        self._link = link
+        self._folder = folder
+        self._rules = rules
+        self._name = name
+        self._waiting = waiting
+        self._has_results = False
+
+    async def run(self, end: RankEnd) -> RankEnd:
+        """Return the rank's end, changed to say what was stored and what could not be."""
+        has_succeeded = end.cause is Cause.EXIT and not end.exit_code
+        try:
+            gathered = await gather(self._folder, self._rules)
+            if note := await self._store(gathered, may_wait=has_succeeded):
+                end = self._set_aside(with_note(end, note))
+        except VoleryError as error:
+            log.warning("could not store results", task=self._name, cause=error.message)
+            cause = Cause.LOST if error.code == "denied" else Cause.UNSTORED
+            end = _failed(end, cause, f"its results could not be stored: {error}")
+            end = end if error.code == "denied" else self._set_aside(end)
+        else:
+            end = self._check_named(end, gathered.missing) if has_succeeded else end
+        return end.model_copy(update={"has_results": self._has_results})
+
+    async def _store(self, gathered: results.Gathered, may_wait: bool) -> str | None:
+        """Return a note on the unasked results that were left out. Raises for any others."""
+        asked = results.side_by_side(gathered.own, gathered.named)
+
+        async def with_some(unasked: list[Found]) -> None:
+            if files := results.side_by_side(gathered.own, [*gathered.named, *unasked]):
+                is_for_calls = bool(self._rules and self._rules.is_for_calls)
+                await self._upload(
+                    await _pack(files), bool(unasked) and (is_for_calls or not asked)
+                )
+
+        try:
+            return await results.store_what_fits(gathered, with_some)
+        except VoleryError as error:
+            if error.code == "denied":
+                raise
+            refusal = error
+        await self._store_the_smallest(asked)
+        await self._wait_for_room(await _pack(asked), refusal, may_wait)
+        left = [found.entry for found in gathered.unasked]
+        return results.describe_loss(left, refusal.message) if left else None
+
+    async def _store_the_smallest(self, asked: list[Found]) -> None:
+        async def store(some: list[Found]) -> None:
+            if any(found.entry.kind != "folder" for found in some):
+                await self._upload(await _pack(some))
+
+        readable = await off_loop(lambda: list(filter(_is_readable, asked)))
+        await results.store_what_fits(results.Gathered([], [], readable, [], []), store)
+
+    async def _wait_for_room(self, parcel: Parcel, refusal: VoleryError, may_wait: bool) -> None:
+        rest_s = _FIRST_RETRY_S
+        while refusal.code == "too_large" and may_wait and self._waiting.may_wait_for_room():
+            why = f"{Size(parcel.size)} of results wait for room: {refusal.message:.300}"
+            self._waiting.tell(why, has_results=self._has_results)
+            await asyncio.sleep(rest_s)
+            rest_s = min(1.5 * rest_s, _LONGEST_RETRY_S)
+            try:
+                return await self._upload(parcel)
+            except VoleryError as error:
+                refusal = error
+        raise refusal
+
+    async def _upload(self, parcel: Parcel, gives_way: bool = False) -> None:
+        while True:
+            try:
+                with as_refusal():
+                    await upload(self._link, parcel, Kind.RESULTS, unasked=gives_way)
+            except VoleryError as error:
+                if error.code not in _OUTAGES:
+                    raise
+                self._waiting.tell(STORE_IS_AWAY, has_results=self._has_results)
+                await asyncio.sleep(_FIRST_RETRY_S)
+            else:
+                self._has_results = True
+                return
+
+    def _set_aside(self, end: RankEnd) -> RankEnd:
+        """Return the end with a note that says where the files are."""
+        with_scratch = bool(self._rules and (self._rules.is_temporary or self._rules.keeps_changes))
+        try:
+            place = unstored.set_aside(self._folder, self._name, with_scratch=with_scratch)
+        except OSError:
+            return end
+        return with_note(end, f"the files stay on the node in {place}")
+
+    def _check_named(self, end: RankEnd, missing: list[str]) -> RankEnd:
+        if not (missing and self._rules):
+            return end
+        detail = f"made no {missing[0]:.200}, which the job names as a result"
+        if self._rules.is_alone:
+            return _failed(end, Cause.UNSTORED, f"it {detail}")
+        # In a gang, another rank may have made it.
+        return with_note(end, f"rank 0 {detail}") if self._rules.is_first_rank else end
+
+
+async def _pack(files: list[Found]) -> Parcel:
+    with as_refusal():
+        return await pack(files)
+
+
+def _is_readable(found: Found) -> bool:
+    return found.entry.kind == "link" or os.access(found.source, os.R_OK, effective_ids=True)
+
+
+def _failed(end: RankEnd, cause: Cause, detail: str) -> RankEnd:
+    """A rank that had completed now fails. Any other keeps its cause, and says this too."""
+    if end.cause is not Cause.EXIT or end.exit_code:
+        cause = end.cause
+        if before := end.detail or (end.exit_code and f"exited with code {end.exit_code}"):
+            detail = f"{before}; {detail}"
+    return end.model_copy(update={"cause": cause, "detail": fitted(detail)})

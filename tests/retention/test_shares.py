@@ -1,0 +1,122 @@
+"""When something must go, it comes from whoever is furthest over their share."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.bench import Bench
+from volery.files.messages import Kind
+from volery.runtime.custody import Claim
+from volery.runtime.shares import fair_share
+from volery_services.scheduler.rules import Rules
+from volery_services.store import eviction
+from volery_services.store.catalogue import OLD_AFTER_S, Holding
+
+NOW = 100 * OLD_AFTER_S
+UNIT = Holding(Claim("", Kind.RESULTS, ""), (), 0, 0, 0).own_size
+WHEN_NEEDED = {"needed": None, "recent": NOW - 60, "unasked": NOW - 60, "old": NOW - OLD_AFTER_S}
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1), st.integers(1, 5000))
+def test_a_share_fills_the_capacity_and_is_never_below_an_equal_part(amounts, capacity):
+    share = fair_share(amounts, capacity)
+
+    assert share >= capacity / len(amounts)
+    assert math.isclose(sum(min(it, share) for it in amounts), min(sum(amounts), capacity))
+
+
+def parcels(**held):
+    """Each is one unit large, and is named by its user, its standing and its number."""
+    return [
+        (
+            Holding(
+                Claim(user, Kind.RESULTS, f"{user} {how} {n}", unasked=how == "unasked"),
+                (),
+                0,
+                n,
+                0,
+            ),
+            WHEN_NEEDED[how],
+        )
+        for user, standings in held.items()
+        for n, how in enumerate(standings)
+    ]
+
+
+def dropped(writer, units, capacity, held, **options):
+    used = {user: len(standings) * UNIT for user, standings in held.items()}
+    claim = Claim(writer, Kind.RESULTS, "new")
+    sizes = (units * UNIT, used, capacity * UNIT)
+    return [
+        it.claim.name for it in eviction.for_store(claim, *sizes, parcels(**held), NOW, **options)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("writer", "units", "held", "expected"),
+    [
+        ("c", 2, {"a": ["recent"] * 5, "b": ["recent"] * 4}, ["a recent 0", "a recent 1"]),
+        (
+            "c",
+            3,
+            {"a": ["recent"] * 5, "b": ["recent"] * 4},
+            ["a recent 0", "a recent 1", "b recent 0"],
+        ),
+        ("c", 1, {"a": ["recent"] * 5, "b": ["recent"] * 3 + ["old"]}, ["a recent 0"]),
+        ("c", 1, {"a": ["recent"] * 6 + ["unasked", "old"], "b": ["old"]}, ["a old 7"]),
+        ("c", 1, {"a": ["needed"] * 8, "b": ["recent"]}, []),
+        ("a", 1, {"a": ["recent"] * 7, "b": ["recent", "unasked"]}, []),
+        ("a", 1, {"a": ["recent"] * 7, "b": ["recent", "old"]}, ["b old 1"]),
+        ("a", 2, {"a": ["recent"] * 7, "b": ["recent", "old"]}, []),
+    ],
+)
+def test_what_goes_from_a_full_store(writer, units, held, expected):
+    assert dropped(writer, units, 9, held) == expected
+
+
+def test_a_disk_that_others_have_filled_costs_nobody_a_recent_result():
+    assert dropped("b", 1, 9, {"a": ["recent"] * 9}, only_expendable=True) == []
+
+
+STANDINGS = st.lists(st.sampled_from(list(WHEN_NEEDED)), max_size=12)
+
+
+@given(
+    st.dictionaries(st.sampled_from("abc"), STANDINGS), st.sampled_from("abcd"), st.integers(1, 9)
+)
+def test_nothing_needed_goes_nor_anything_recent_within_an_equal_share(held, writer, units):
+    capacity = max(sum(map(len, held.values())), 1)
+    names = [name.split() for name in dropped(writer, units, capacity, held)]
+
+    assert len(names) <= units
+    for user, how, _ in names:
+        left = len(held[user]) - sum(it[0] == user and it[1] != "old" for it in names)
+        assert how != "needed"
+        assert how == "old" or user == writer or left + 1 > capacity / len({*held, writer})
+        assert (user, how) != (writer, "recent")
+
+
+def test_a_quota_takes_only_its_users_old_and_unasked_results():
+    own = parcels(a=["recent", "unasked", "old", "needed"])
+
+    def dropped_for(kind, units):
+        return [
+            it.claim.name for it in eviction.for_quota(Claim("a", kind, ""), units * UNIT, own, NOW)
+        ]
+
+    assert dropped_for(Kind.RESULTS, 2) == ["a old 2", "a unasked 1"]
+    assert dropped_for(Kind.RESULTS, 3) == dropped_for(Kind.SENT, 2) == []
+
+
+def test_one_users_flood_of_jobs_costs_another_no_job_and_no_key():
+    bench = Bench("a", rules=Rules(keep_jobs_count=10))
+    bench.finish(kept := bench.submit("bob", key="mine"))
+    flood = [bench.ask("cancel", id=bench.submit(gpus=1)).id for _ in range(50)]
+    bench.restart()
+    bench.wait(400 * 86_400)
+
+    assert sorted(bench.state.jobs) == [kept, *flood[-9:]]
+    assert bench.submit("bob", key="mine") == kept
+    bench.check()
