@@ -20,14 +20,24 @@ _WINDING_UP_S = 3.0
 
 def _blocking(
     method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
+    drain: Callable[[Any], Any] = drained,
 ) -> Callable[Concatenate["Client", P], T]:
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # An iterator, such as a database's cursor, may work only in the caller's thread.
-        positional: Any = [drained(value) for value in args]
+        positional: Any = [drain(value) for value in args]
         named: Any = {name: drained(value) for name, value in kwargs.items()}
         return self._wait_for(lambda: method(self._client, *positional, **named))
 
     return functools.update_wrapper(call, method)
+
+
+def _pickled_if_iterator(value: Any) -> Any:
+    if not isinstance(value, Iterator):
+        return value
+    from volery.functions.mapping import PickledItems
+
+    (items := PickledItems()).draw(value)
+    return items
 
 
 def _iterating(
@@ -67,7 +77,7 @@ class Client:
 
     submit = _blocking(AsyncClient.submit)
     submit_graph = _blocking(AsyncClient.submit_graph)
-    map = _blocking(AsyncClient.map)
+    map = _blocking(AsyncClient.map, _pickled_if_iterator)
     plan = _blocking(AsyncClient.plan)
     whoami = _blocking(AsyncClient.whoami)
     spec = _blocking(AsyncClient.spec)

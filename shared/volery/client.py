@@ -114,10 +114,11 @@ class AsyncClient:
         from volery.functions import batching, jobs, mapping
 
         draft = jobs.draft_of(fields)
+        pickled = await mapping.pickled_items(items)
         return await mapping.map_calls(
-            jobs.CallJobs(self, self._connection, draft),
+            jobs.CallJobs(self, self._connection, draft, pickled.pickling),
             function,
-            items,
+            pickled,
             slots=batching.slots(await self.nodes(), draft.spec),
             batch_size=batch_size,
             return_exceptions=return_exceptions,

@@ -75,7 +75,9 @@ class Draft(NamedTuple):
         if fields.get("key") is not None:
             given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
-        return cls.of({"key": new_key(), **surroundings(here := Path.cwd())} | given, base=here)
+        here = Path.cwd()
+        ours = {} if "copy_of" in given else surroundings(here)
+        return cls.of({"key": new_key(), **ours} | given, base=here)
 
 
 class Packer:
@@ -88,7 +90,7 @@ class Packer:
         self._said: set[str] = set()
 
     async def pack(self, draft: Draft) -> JobSpec:
-        self._say(notices.about_script(draft.spec))
+        self._say(notices.about_command(draft.spec))
         if not draft.luggage:
             return draft.spec
         fields = _fields_set(draft.spec)

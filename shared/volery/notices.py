@@ -15,10 +15,17 @@ INDEX_REMEDY = "--env UV_INDEX_STRATEGY=unsafe-best-match"
 
 _DIRECTIVE = re.compile(r"^#(?:SBATCH|PBS|BSUB|\$)[ \t]+-.*", re.MULTILINE)
 _EXTRA_INDEX = re.compile(r"^[ \t]*--extra-index-url\b", re.MULTILINE)
+_OUR_DESCRIPTOR = re.compile(r"(/dev|/proc/self)/fd/\d\d+")
+_NAMED = re.compile(r"(?<!\$)\{(task|line)\}")
 _SHOWN = 8
 
 
-def about_script(job: JobFields) -> Iterator[str]:
+def about_command(job: JobFields) -> Iterator[str]:
+    if ours := [word for word in job.command if _OUR_DESCRIPTOR.fullmatch(word)]:
+        yield f"{ours[0]} is open only in this process; put `<(...)` inside the job, in `bash -c`"
+    texts = ("" if job.script_path else job.script or "", *job.env.values())
+    if job.is_array and any(map(_NAMED.search, texts)):
+        yield "only arguments get {task} and {line}; read $VOLERY_TASK_ID or $VOLERY_ENTRY instead"
     if lines := [line.strip()[:80] for line in _DIRECTIVE.findall(job.script or "")]:
         yield f"these lines are ignored, so give their options as flags: {_some(lines)}"
 
@@ -35,6 +42,11 @@ def about_packages(job: JobFields) -> Iterator[str]:
 def secrets_left_behind(paths: Sequence[str]) -> None:
     if paths:
         log.warning("not sent, as secrets may be in %s; to send one, name it", _some(paths))
+
+
+def links_left_dangling(paths: Sequence[str]) -> None:
+    if paths:
+        log.warning("what %s leads to is not sent; to send it, name the link", _some(paths))
 
 
 def _some(items: Sequence[str]) -> str:

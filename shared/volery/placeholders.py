@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 _BRACES = re.compile(r"(?P<placeholder>\{\})")
 _SHELL = re.compile(r"(ba|da|z|k|a|c|tc|fi)?sh")
 _INTERPRETER = re.compile(r"(python|pypy|perl|ruby|node|php|lua)[\d.]*|R|Rscript|julia|octave")
-_CODE_FLAG = re.compile(r"-[a-zA-Z]*[ceE]|--(eval|command|execute)")
+_CODE_FLAG = re.compile(r"-[a-zA-Z]*[ceE]|--(eval|command|execute|expression)")
+_FLAG_WITH_CODE = re.compile(r"(-[a-zA-Z]{0,3}?[ceE]|--(eval|expression)=).*\{.*", re.DOTALL)
 _TAKES_A_PROGRAM = re.compile(r"[gmn]?awk|sed|jq")
 _TAKES_A_COMMAND_LINE = ("ssh", "eval", "watch", "parallel")
 _HAS_ITS_OWN_BRACES = ("xargs", "parallel", "-exec", "-execdir")
@@ -118,6 +119,9 @@ def _code_arguments(command: Sequence[str]) -> Iterator[tuple[int, str]]:
         program, before = os.path.basename(word), command[place - 1] if place else ""
         if is_command_line:
             yield place, "shell"
+        elif language == "other" and _FLAG_WITH_CODE.fullmatch(word):
+            yield place, language
+            expects_code = False
         elif word.startswith("-"):
             is_shells_flag = language == "shell" and re.fullmatch("-[a-zA-Z]*c[a-zA-Z]*", word)
             is_others_flag = language == "other" and _CODE_FLAG.fullmatch(word)
@@ -126,7 +130,10 @@ def _code_arguments(command: Sequence[str]) -> Iterator[tuple[int, str]]:
             continue  # It is the value of an option, as in `bash -o pipefail -c`.
         elif language and expects_code:
             yield place, language
-            language, expects_code = None, False
+            may_have_more = _CODE_FLAG.fullmatch(before) and not before.endswith(
+                "c"
+            )  # As `sed -e`.
+            language, expects_code = language if may_have_more else None, False
         elif _CODE_FLAG.fullmatch(before) and " " in word:
             yield place, "other"
         else:

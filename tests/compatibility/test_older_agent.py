@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.files.kit import complete, shell, tree
+from tests.support.cluster import VOLERY
 
 RELEASE = "9826d7e"
 
@@ -32,6 +33,8 @@ def test_a_plain_job_runs_on_it_and_another_waits_for_the_upgrade(cluster, relea
 
     plain = cluster.cli("run", "--array", "1-2", "--", "echo", "out-{}")
     assert (plain.returncode, plain.stdout) == (0, b"out-1\nout-2\n")
+    with subprocess.Popen([*VOLERY, "run", "true"], env=cluster.env, stdin=subprocess.PIPE) as run:
+        assert run.wait(60) == 0
     assert b"agent needs an upgrade for results" in cluster.cli("why", waiting).stdout
 
     cluster["n"].stop()

@@ -11,6 +11,9 @@ from volery.client import AsyncClient, connection_of
 from volery.files.messages import Keep, Missing
 from volery.files.packing import everything_in, pack, without_attributes
 
+LINKS = (
+    "mkdir -p out/run; touch out/run/m.pt; ln -s run out/latest; ln -s . out/a; ln -s sent best.pt"
+)
 WRITE = "mkdir outputs; echo w > outputs/model.pt; echo l > a.log; echo more >> sent"
 
 
@@ -30,13 +33,28 @@ def results(client, job, here):
     ("script", "fields", "expected"),
     [
         (WRITE, {}, ["a.log", "outputs/model.pt", "sent"]),
-        (f"{WRITE}; touch $VOLERY_RESULTS_DIR/own", {}, ["own"]),
+        ("touch a; mkdir $VOLERY_RESULTS_DIR/plots", {}, ["a", "plots"]),
+        ("mkdir ../outputs; touch ../outputs/best.pt", {}, ["above-start-folder/outputs/best.pt"]),
+        ("echo > out; echo; echo >&2; volery checkpoint", {"ranks": 1, "launch": "first"}, ["out"]),
         (WRITE, {"results": "outputs"}, ["outputs/model.pt"]),
         (WRITE, {"results": ["**/*.pt", "untouched"]}, ["outputs/model.pt", "untouched"]),
         (WRITE, {"no_results": True}, []),
         ("touch $VOLERY_RESULTS_DIR/own", {"output": "logs/out"}, ["logs/out", "own"]),
         ("touch a $VOLERY_RESULTS_DIR/a", {"results": "a"}, ["a", "a.from-start-folder"]),
-        ("mkdir .cache e __pycache__; touch .cache/a e/pyvenv.cfg __pycache__/a b", {}, ["b"]),
+        ("mkdir .cache e __pycache__; touch .cache/a e/pyvenv.cfg __pycache__/a", {}, [".cache/a"]),
+        (
+            LINKS,
+            {"results": ["**/*.pt", "out"]},
+            ["best.pt", "out/a", "out/latest", "out/run/m.pt"],
+        ),
+        (LINKS, {"results": ["out/latest", "out/*"]}, ["out/a", "out/latest/m.pt", "out/run/m.pt"]),
+        (LINKS, {"results": "o*/r*"}, ["out/run/m.pt"]),
+        (
+            "mkdir -p $(yes d | head -n 1200 | tr -d '\\n' | sed 's,d,d/,g'); touch a.pt",
+            {"results": "**/*.pt"},
+            ["a.pt"],
+        ),
+        ("touch 'a[1]' a1", {"results": "{line}", "each_line": ["a[1]"]}, ["0/a[1]"]),
         ("mkdir in; mv untouched in; rm sent; mkfifo pipe", {}, ["in/untouched"]),
         ("rm -r $PWD", {}, []),
     ],
@@ -46,6 +64,31 @@ def test_what_comes_back_from_among_sent_files(shared, here, script, fields, exp
 
     assert results(shared.client, job, here) == expected
     assert shared.client.status(job).reason == "exited with code 0"
+
+
+@pytest.mark.parametrize(
+    ("script", "note"),
+    [
+        ("echo > best.pt", "best.pt (1 B) was not kept: it left other results"),
+        ("touch $VOLERY_CHECKPOINT_DIR/state", "never committed"),
+    ],
+)
+def test_files_that_do_not_come_back_are_named(shared, here, script, note):
+    job = shell(shared.client, f"{script}; touch $VOLERY_RESULTS_DIR/own", send=".")
+
+    assert results(shared.client, complete(shared.client, job), here) == ["own"]
+    assert note in shared.client.status(job).reason
+
+
+def test_sent_files_that_were_moved_stay_moved_when_the_task_resumes(shared, here):
+    lay_out(here, {"todo/a": "", "todo/b": "", "old/deep/c": ""})
+    first = "mv todo/a done; rm -r old; volery checkpoint; exit 1"
+    job = shell(
+        shared.client, f"[ -e done ] || {{ {first}; }}; find * -type f", send=".", retries=1
+    )
+
+    listed = shared.output(complete(shared.client, job)).split()
+    assert listed == [b"done", b"sent", b"todo/b", b"untouched"]
 
 
 def test_a_folder_that_stays_gives_back_only_what_is_named(shared, here):
@@ -103,7 +146,7 @@ def test_a_file_over_the_limit_is_named_and_the_others_come_back(shared, here):
     job = shell(shared.client, "truncate -s 5G huge; echo > small", send=".")
 
     assert results(shared.client, complete(shared.client, job), here) == ["small"]
-    assert "huge (5 GiB) could not be kept" in shared.client.status(job).reason
+    assert "huge (5 GiB) was not kept" in shared.client.status(job).reason
 
 
 def test_unasked_results_give_way_to_the_quota_and_to_results_that_are_asked_for(cluster, here):
@@ -114,9 +157,10 @@ def test_unasked_results_give_way_to_the_quota_and_to_results_that_are_asked_for
 
     unasked = shell(client, f"{noise('9M')} big; {noise('900K')} small", send=".")
     assert results(client, complete(client, unasked), here) == ["small"]
-    assert "big (9 MiB) could not be kept: no room" in client.status(unasked).reason
+    assert "big (9 MiB) was not kept: no room" in client.status(unasked).reason
 
-    asked = shell(client, f"{noise('2500K')} $VOLERY_RESULTS_DIR/model")
+    commit = f"{noise('1500K')} download; volery checkpoint"
+    asked = shell(client, f"{commit}; {noise('2500K')} $VOLERY_RESULTS_DIR/model", send=".")
     assert results(client, complete(client, asked), here) == ["model"]
 
 

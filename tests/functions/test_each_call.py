@@ -12,7 +12,7 @@ import pytest
 
 from tests.files.kit import lay_out, tree
 from tests.support.waiting import eventually
-from volery import Executor
+from volery import AsyncClient, Executor
 from volery.home import CLIENT_CREDENTIAL
 
 
@@ -71,6 +71,15 @@ def test_a_retry_makes_a_failed_call_again_without_a_later_ones_checkpoint(share
 
     options = {"batch_size": 3, "retries": 1, "return_exceptions": True}
     assert shared.client.map(trial, range(3), **options) == [[], [], []]
+
+
+def test_a_call_may_remove_its_folders(shared):
+    def tidy(n):
+        for name in ("CHECKPOINT_DIR", "RESULTS_DIR", "SCRATCH"):
+            os.rmdir(os.environ[f"VOLERY_{name}"])
+        return n
+
+    assert shared.client.map(tidy, range(2), batch_size=2) == [0, 1]
 
 
 def test_the_files_that_calls_leave_are_kept_and_the_caller_is_told(shared, tmp_path, caplog):
@@ -196,3 +205,24 @@ def test_the_caller_is_told_of_a_generator_that_a_module_seeds(shared, tmp_path)
     )
 
     assert "if lazy.rng has a fixed seed" in done.stderr
+
+
+def test_the_caller_is_told_of_a_setting_that_tasks_will_not_see(shared, tmp_path):
+    main = PROJECT["src/main.py"].replace(
+        "with volery", "sys.modules['constants'].TWO = 3\nwith volery"
+    )
+
+    done = run_main(shared, lay_out(tmp_path, PROJECT | {"src/main.py": main}), {})
+
+    assert "constants.TWO differs here from its source" in done.stderr
+
+
+async def test_an_item_is_taken_as_it_was_when_it_was_drawn(shared):
+    def settings():
+        reused = {}
+        for reused["rate"] in range(3):
+            yield reused
+
+    assert shared.client.map(lambda it: it["rate"], settings()) == [0, 1, 2]
+    async with AsyncClient(shared.home / CLIENT_CREDENTIAL, timeout_s=90) as client:
+        assert await client.map(lambda it: it["rate"], settings()) == [0, 1, 2]

@@ -254,4 +254,4 @@ def test_scripts_input_output_files_and_results_have_the_jobs_rights(team):
 
     assert [tree(it) for it in folder.glob("volery-results-*")] == [{"kept": b"piped"}]
     assert done.returncode == 0
-    assert b"closed (1 B) could not be kept: permission denied" in done.stderr
+    assert b"closed (1 B) was not kept: permission denied" in done.stderr

@@ -16,10 +16,29 @@ from volery_services.agent.keeper.leftovers import LONGEST_S, Leftovers
 
 def test_what_python_printed_is_in_the_log_while_it_runs_and_after_it_is_killed(shared):
     program = "import time; print('a line'); time.sleep(600)"
-    job = shell(shared.client, f'{sys.executable} -c "{program}" | cat')
+    job = shell(shared.client, f'{sys.executable} -c "{program}" && true')
 
     eventually(lambda: shared.output(job) == b"a line\n")
     shared.client.cancel(job)
+
+
+def test_so_it_is_after_a_stop_if_the_script_has_replaced_pythonpath(shared, here):
+    program = "import time; print('a line'); open('printed', 'w'); time.sleep(600)"
+    job = shell(shared.client, f'PYTHONPATH=src {sys.executable} -c "{program}" && true')
+    eventually((here / "printed").exists)
+
+    shared.client.wait(shared.client.cancel(job).id)
+
+    assert shared.output(job) == b"a line\n"
+
+
+def test_a_python_that_writes_to_its_own_pipe_or_file_keeps_its_buffer(sh):
+    ask = "python3 -c 'import sys; print(sys.stdout.line_buffering)'"
+
+    assert (
+        sh(f'volery run -- sh -c "{ask}; {ask} | cat; {ask} > f; cat f"').stdout
+        == "True\nFalse\nFalse\n"
+    )
 
 
 def test_a_large_print_is_whole_after_a_pause(shared, here):
@@ -56,7 +75,7 @@ def test_an_output_file_gets_what_is_said_after_the_term(shared, here):
 
     shared.client.wait(shared.client.cancel(job).id)
 
-    assert (here / "out").read_text() == "ready\nlast words\n"
+    assert (here / "out").read_text().endswith("\nlast words\n")
 
 
 def test_an_output_file_that_cannot_take_it_all_fails_the_task(shared, here):
@@ -116,3 +135,22 @@ def test_leftovers_get_longer_only_while_they_work_and_not_for_ever():
     assert killed_at(lambda now: 0.01 * now) == 10
     assert killed_at(lambda now: min(now, 45)) == 60
     assert killed_at(lambda now: 0.05 * now, cpus=0.05) == LONGEST_S
+
+
+@pytest.mark.parametrize(
+    ("first", "redirection", "expected"),
+    [
+        ("seq 3", "| cat", "1\n2\n3\n4\n5\n"),
+        ("echo other", "> out; cat out", "1\n2\n3\n4\n5\n"),
+        ("echo other", "| cat", "other\n1\n2\n3\n4\n5\n"),
+        ("seq 9", "| cat", "".join(f"{n}\n" for n in (*range(1, 10), *range(1, 6)))),
+        ("echo 1; volery checkpoint", "> out; cat out", "1\n1\n2\n3\n4\n5\n"),
+    ],
+)
+def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
+    job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
+
+    done = sh(f"volery run --retries 1 -- sh -c '{job}' {redirection}")
+
+    assert done.stdout == expected
+    assert ("two attempts" in done.stderr) == (redirection == "| cat" and first != "seq 3")

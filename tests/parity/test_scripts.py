@@ -73,3 +73,20 @@ def test_another_schedulers_directives_are_named_as_ignored(sh, here):
     assert done.stdout == "once\n"
     assert done.stderr.endswith("ignored, so give their options as flags: #SBATCH --array=1-3\n")
     assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("path", ['"$PWD"/job', "../my\\ project/job", "--cwd . job"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#!/bin/sh\ntouch "$0.out"',
+        '#!/bin/bash\ntouch "${BASH_SOURCE[0]}.out"',
+        '#!/usr/bin/perl\nopen F, ">$0.out";',
+    ],
+    ids=["sh", "bash", "perl"],
+)
+def test_a_script_knows_its_own_name(sh, here, path, text):
+    lay_out(here, {"job": text})
+
+    assert sh(f"volery run {path}").returncode == 0
+    assert sorted(os.listdir(here)) == ["job", "job.out"]

@@ -119,7 +119,7 @@ def test_an_edited_spec_is_a_new_job_and_an_unedited_one_is_a_resend(shared, her
         jobs = [
             client.submit(edited),
             client.submit(JobSpec(**edited.model_dump())),
-            client.submit(spec, cpus=2),
+            client.submit(spec, umask=0o027),
         ]
 
         assert [shared.output(complete(client, job)) for job in jobs] == [b"B\n", b"B\n", b"A\n"]
@@ -155,3 +155,15 @@ def test_a_jobs_own_sitecustomize_and_import_path_are_as_they_would_be(sh, here)
     assert sh(f"volery run --env PYTHONPATH=lib {command}").stdout == (
         sh(f"PYTHONPATH=lib env {command}").stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "notice"),
+    [
+        ("volery submit -- cat <(echo)", "is open only in this process"),
+        ("volery submit --array 1 --env SEED={task} -- true", "read $VOLERY_TASK_ID"),
+        ("ln -s ../data data; volery submit --send . -- true", "what data leads to is not sent"),
+    ],
+)
+def test_what_will_not_reach_the_job_is_named(sh, command, notice):
+    assert notice in sh(command).stderr

@@ -3,7 +3,8 @@
 import pytest
 
 from volery.protocol import Cause, Commit
-from volery_services.scheduler import checkpoints
+from volery.stored_job import StoredJob
+from volery_services.scheduler import checkpoints, facts
 
 DIGEST = "a" * 64
 
@@ -49,3 +50,13 @@ def test_a_checkpoint_with_results_is_restored_only_by_an_agent_that_knows_of_th
     assert "upgrade for checkpoints" in bench.ask("why", id=job).reason
     bench.ask("resume", node="new")
     assert bench.nodes_of(job) == ["new"]
+
+
+def test_a_job_that_0_1_0_stored_goes_on_running_on_its_agents(cluster_of):
+    bench = cluster_of("old", features=())
+    stored = StoredJob(command=("serve",), service=True, files=DIGEST)
+
+    bench.scheduler.ledger.record(facts.Submitted(job=1, token="t", user="alice", spec=stored))
+    bench.flush()
+
+    assert bench.nodes_of(1) == ["old"]

@@ -232,3 +232,12 @@ def test_a_restart_from_nothing_shows_in_the_status_to_the_end(cluster_of):
     assert (status.state, status.attempts[-1].from_checkpoint) == ("completed", False)
     assert "restarted from nothing" in status.reason
     assert "--checkpoint-by first" in status.reason
+
+
+def test_what_rank_0_alone_committed_at_the_end_can_be_fetched(cluster_of):
+    bench = cluster_of("a", "b")
+    commit(bench, job := bench.submit(nodes=2), 0, 1)
+
+    bench.finish(job)
+
+    assert bench.state.jobs[job].checkpoints == {0: [["1.1.0"]]}

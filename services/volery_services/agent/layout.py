@@ -1,5 +1,9 @@
 """What the agent puts in a keeper's folder for a rank. See also `keeper.files`."""
 
+import re
+
+from volery_services.agent.keeper import files
+
 SCRATCH = "scratch"
 RESULTS = "results"
 CHECKPOINT = "checkpoint"
@@ -10,7 +14,7 @@ FOLDERS = {
 }
 """Every rank finds these, empty unless they were prepared. They are reused, as is its socket."""
 TASK_SOCKET = "task"
-PYTHON_STARTUP = "python"
+PYTHON_STARTUP = files.PYTHON_STARTUP
 
 VENV = "venv"
 PARENTS = "parents"
@@ -20,7 +24,18 @@ WRITABLE = (*FOLDERS.values(), VENV, PARENTS, MPI_SESSION, CALL_SCRATCH)
 
 SCRIPT = "script"
 BASELINE = "baseline.json"
+NOTE = "luggage.json"
 GANG = "gang.json"
 HOSTS = "hosts"
 PROGRAMS = "bin"
 REMOTE_START = "volery-rsh"
+
+_OURS = {
+    *(*WRITABLE, TASK_SOCKET, PYTHON_STARTUP, SCRIPT, BASELINE, NOTE, GANG, HOSTS, PROGRAMS),
+    *(files.SOCKET, files.ORDER, files.END, files.INPUT, files.STDOUT, files.STDERR),
+}
+
+
+def is_volerys(name: str) -> bool:
+    """Whether the agent or the keeper has made the file of this name, or a draft or part of it."""
+    return name in _OURS or re.sub(r"(\.new|\.draft|[.@]\d+)$", "", name) in _OURS

@@ -1,6 +1,5 @@
 """Works out exactly what a keeper is to run for an assignment."""
 
-import glob
 import math
 import os
 import signal
@@ -300,7 +299,7 @@ def _result_rules(
     if in_scratch and os.path.normpath(spec.output or ".").partition("/")[0] == "..":
         cause = f"its output, {spec.output:.200}, would be deleted with its scratch folder"
         raise VoleryError("invalid", f"{cause}; give a path inside that folder, or an absolute one")
-    named = _filled_in(spec, spec.results, assignment, line and glob.escape(line))
+    named = _filled_in(spec, spec.results, assignment, line and results.escaped(line))
     if any(path.startswith("/") or ".." in path.split("/") for path in named):
         raise VoleryError("invalid", "its line makes a path of `results` leave the start folder")
     return results.Rules(
@@ -308,6 +307,8 @@ def _result_rules(
         is_temporary=in_scratch,
         named=tuple(named),
         keeps_changes=(in_scratch or has_restored) and not spec.no_results,
+        is_home=setting.tenant != AGENT
+        and not (setting.tenant.account and setting.tenant.account.home),
         is_for_calls=spec.calls is not None,
         is_alone=spec.rank_count == 1,
         is_first_rank=assignment.rank == 0,

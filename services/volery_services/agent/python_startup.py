@@ -6,10 +6,15 @@ meanwhile, and lines from several processes get mixed. Any release of Python mus
 """
 
 import os
+import stat
 import sys
 
-if hasattr(sys.stdout, "reconfigure"):
-    sys.stdout.reconfigure(line_buffering=True)
+try:  # The task's own output is the pipe that its first process, the session's leader, writes to.
+    _ours, _tasks = os.fstat(1), os.stat("/proc/" + str(os.getsid(0)) + "/fd/1")
+    if stat.S_ISFIFO(_ours.st_mode) and os.path.samestat(_ours, _tasks):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+except (OSError, AttributeError):
+    pass
 
 if __name__ == "sitecustomize":  # Make way for the module of this name that would have been found.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]

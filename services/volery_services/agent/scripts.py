@@ -1,11 +1,12 @@
 """Runs the text that was submitted as if it lay where the user's script does.
 
 A script finds its modules and its data beside itself, but the user may edit or delete the original
-as soon as it is submitted. So the original is never what runs:
+as soon as it is submitted. So:
 
 - In the scratch folder, the text is written to the script's own path.
 - Python and the Bourne shells read a private copy, and are told the original's path.
-- Any other script runs from a hidden copy beside the original, which is removed afterwards.
+- Any other script runs from a hidden copy beside the original, which is removed afterwards. If it
+  asks for its own name and the original is unchanged, the original runs.
 """
 
 import contextlib
@@ -24,6 +25,9 @@ from volery_services.agent.tenant import Tenant
 
 _SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 _PYTHON = re.compile(r"(python|pypy)(3[\d.]*)?")
+_KNOWS_IF_SOURCED = re.compile(r"BASH_SOURCE|ZSH_EVAL_CONTEXT|\(return\b")
+_IMPORTS_ITSELF = re.compile("multiprocessing|spawn|ProcessPool")
+_NAMES_ITSELF = re.compile(r"\$0\b|PROGRAM_(NAME|FILE)|__FILE__|__filename|argv\[1\]|commandArgs")
 _RUN_AS_ORIGINAL = """\
 def run(os, sys):
     del globals()["run"], sys.argv[0]
@@ -74,12 +78,14 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
     typed = (f"./{name}" if name.startswith("-") else name) if base == start else path
     if is_in_scratch and await off_loop(_write_inside, scratch, path, text):
         return Script([*interpreter, typed])
-    is_unchanged = await on_share(_has_text, path, text)
-    if is_unchanged and _PYTHON.fullmatch(_program_of(interpreter)):
+    program, is_unchanged = _program_of(interpreter), await on_share(_has_text, path, text)
+    if _SHELL.fullmatch(program):
+        return _for_a_shell(interpreter, text, typed, start, folder, tenant)
+    if _PYTHON.fullmatch(program) and (is_unchanged or not _IMPORTS_ITSELF.search(text)):
         copy = _private_copy(text, folder, tenant)
         return Script([*interpreter, "-c", _RUN_AS_ORIGINAL, copy, typed])
-    if is_unchanged and _SHELL.fullmatch(_program_of(interpreter)) and _stays_inside(typed):
-        return Script([*interpreter, typed], _mirror(text, typed, start, folder, tenant))
+    if is_unchanged and _NAMES_ITSELF.search(text) and not program.endswith("awk"):
+        return Script([*interpreter, typed])
     hidden = os.path.join(os.path.dirname(path), f".volery-{key}-{os.path.basename(path)[-200:]}")
     try:
         await on_share(_write, hidden, text)
@@ -109,19 +115,28 @@ def _stays_inside(path: str) -> bool:
     return not path.startswith("/") and ".." not in path.split("/")
 
 
-def _mirror(text: str, typed: str, start: str, folder: Path, tenant: Tenant) -> str:
-    """Put a copy at the same relative path below an empty folder, and return that folder.
+def _for_a_shell(
+    interpreter: list[str], text: str, typed: str, start: str, folder: Path, tenant: Tenant
+) -> Script:
+    """A shell can be told any `$0`, but takes `BASH_SOURCE` from the path that it opened.
 
-    A shell that starts there has the right `$0` and `BASH_SOURCE`. The copy first changes to the
-    real start folder, in its first line, so that the other lines keep their numbers.
+    So a copy is put at the same relative path from an empty folder, and the shell starts there.
+    The copy changes to the real start folder in its first line, so that lines keep their numbers.
     """
-    root = folder / layout.SCRIPT
-    for parent in reversed(Path(typed).parents):
-        (root / parent).mkdir()
-        (root / parent).chmod(0o711)
+    if os.path.isabs(typed) and not _KNOWS_IF_SOURCED.search(text):
+        copy = shlex.quote(_private_copy(text, folder, tenant))
+        return Script([*interpreter, "-c", f". {copy}", typed])
+    if not _stays_inside(typed):
+        typed = os.path.relpath(os.path.join(start, typed), start)
+    top = folder / layout.SCRIPT
+    mirror = top.joinpath(*["up"] * Path(typed).parts.count(".."))
+    copy_path = Path(os.path.normpath(mirror / typed))
+    for place in sorted({mirror, *mirror.parents, *copy_path.parents} - set(top.parents)):
+        place.mkdir()
+        place.chmod(0o711)
     prologue = f"{{ cd -- {shlex.quote(start)} || exit; unset OLDPWD; }} 2>/dev/null; "
-    tenant.write(root / typed, (prologue + text).encode(), 0o700)
-    return str(root)
+    tenant.write(copy_path, (prologue + text).encode(), 0o700)
+    return Script([*interpreter, typed], str(mirror))
 
 
 def _write_inside(scratch: Path, path: str, text: str) -> bool:

@@ -9,9 +9,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from volery import api
 from volery.client import AsyncClient, connection_of
 from volery.draft import Draft, Packer
 from volery.errors import VoleryError
+from volery.features import Feature
 from volery.home import CLIENT_CREDENTIAL, credential_file
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
@@ -19,6 +21,7 @@ from volery.status import JobState, JobStatus
 from volery_services.cli import stdin
 from volery_services.cli.files import bring_back, progress_bar
 from volery_services.cli.output import Labels, write
+from volery_services.cli.reruns import OnceOnly
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
@@ -40,9 +43,10 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
         # The upload comes first and alone, since a signal during it need only end us.
         with progress_bar() as progress:
             spec = await Packer(await connection_of(client).store(), progress).pack(draft)
+        is_fed = source is not None and await _can_be_fed(client, source)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        job = await client.submit(spec, stdin=source is not None)
+        job = await client.submit(spec, stdin=is_fed)
         if earlier and job <= earlier[0].id:
             say(f"this key was used for job {job}, so that job is shown, and no new one is made")
         narrator = _Narrator(spec)
@@ -51,9 +55,10 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
                 group.create_task(_cancel_when(stopped, client, job)),
                 group.create_task(narrator.follow(client, job)),
             ]
-            if source:
+            if source and is_fed:
                 aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
-            await _stream(client, job, label)
+            is_one_process = not (spec.is_array or spec.service or spec.rank_count > 1)
+            await _stream(client, job, label, is_one_process)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
             for task in aside:
@@ -63,9 +68,20 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
             source.take(max((attempt.input_bytes for attempt in status.attempts), default=0))
         narrator.tell(status)
         await bring_back(client, job)
+    if source and not is_fed and (first := source.chunk_at(0)) and first.data:
+        cause = "no node's agent is new enough to pass it on"
+        raise VoleryError("failed", f"job {job} ran without the input that came later: {cause}")
     if status.state is JobState.COMPLETED:
         return 0
     return 128 + received if received else status.exit_code or 1
+
+
+async def _can_be_fed(client: AsyncClient, source: stdin.Input) -> bool:
+    """A pipe that stays silent, as under ssh, must not keep a plain job from older agents."""
+    if source.chunk_at(0):
+        return True
+    page = await connection_of(client).ask("nodes", api.ListNodes(), api.NodePage)
+    return not page.nodes or any(Feature.STDIN in node.features for node in page.nodes)
 
 
 def _is_our_input(path: str | None) -> bool:
@@ -128,18 +144,29 @@ async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: i
     await client.cancel(job)
 
 
-async def _stream(client: AsyncClient, job: int, label: bool) -> None:
+async def _stream(client: AsyncClient, job: int, label: bool, is_one_process: bool) -> None:
     latest, labels = (0, 1), Labels()
+    once = OnceOnly(job) if is_one_process and not label else None
     async for chunk in client.logs(job, attempt=1, follow=True):
         try:
             if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
+                if once and not await _has_resumed(client, job, chunk.attempt):
+                    once.start_again()
                 say(f"output of attempt {chunk.attempt} follows")
             latest = (chunk.task, chunk.attempt)
-            write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
+            if once and chunk.stream == "stdout":
+                write(("stdout", data) for data in once.take(chunk.data))
+            else:
+                write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
         except OSError:  # As in a pipeline, a job whose reader has gone should end.
             await client.cancel(job)
             raise
-    write(labels.finish())
+    write((("stdout", data) for data in once.finish()) if once else labels.finish())
+
+
+async def _has_resumed(client: AsyncClient, job: int, number: int) -> bool:
+    attempts = (await client.status(job)).attempts
+    return any(attempt.attempt == number and attempt.from_checkpoint for attempt in attempts)
 
 
 @contextlib.asynccontextmanager

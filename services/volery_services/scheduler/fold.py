@@ -296,7 +296,9 @@ def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
     if was_damaged:
         kept = [refs for refs in kept if refs != attempt.restores]
     if outcome.state is JobState.COMPLETED:
-        kept, note = kept[-1:], ""
+        # Nothing resumes from it now, so even a commit of rank 0 alone is worth fetching.
+        alone = [[ref] for ref in attempt.ranks[0].commits.values()]
+        kept, note = (kept or alone)[-1:], ""
     elif not kept and was_damaged:
         note = "it restarted from nothing, as its checkpoints were gone or damaged"
     elif not kept and attempt.first_commit_at:

@@ -177,7 +177,8 @@ class Job:
     @cached_property
     def features(self) -> frozenset[Feature]:
         """What an agent must support to run it."""
-        needed = needed_by(self.spec)
+        # A job that 0.1.0 stored has been running on agents of that release, and may go on.
+        needed = needed_by(self.spec) if self.spec.named_placeholders else set()
         if self.checkpoints_have_results:
             needed.add(Feature.CHECKPOINTS)
         return frozenset(needed)

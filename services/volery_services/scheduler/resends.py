@@ -1,5 +1,6 @@
 """Tells a resend of a job from a different job that was given the same key."""
 
+import os
 import re
 
 from volery import submitter
@@ -7,7 +8,7 @@ from volery.errors import VoleryError
 from volery.stored_job import JobFields
 from volery_services.scheduler.state import State
 
-_NOT_COMPARED = {*submitter.FIELDS, "script_path", "file_attributes", "stdin", "copy_of"}
+_NOT_COMPARED = {*submitter.FIELDS, "file_attributes", "stdin"}
 """These differ when the same job is sent from another machine or another copy of its folder."""
 _OF_THE_LOGIN = re.compile(
     r"_|PWD|OLDPWD|SHLVL|HOME|PATH|USER|LOGNAME|SHELL|MAIL|HOSTNAME|DISPLAY|STY|LINES|COLUMNS"
@@ -28,10 +29,17 @@ def earlier_job(state: State, user: str, spec: JobFields) -> int | None:
 
 
 def _differences(earlier: JobFields, later: JobFields) -> list[str]:
-    names = set(JobFields.model_fields) - _NOT_COMPARED - {"env"}
+    """A copy from `spec` has the earlier submitter's values, so any change there is an edit."""
+    is_copy = later.copy_of is not None
+    paths = (earlier.script_path or "/", later.script_path or "/")
+    ignored = set() if is_copy else _NOT_COMPARED
+    ignored = ignored | (
+        {"script_path"} if any(map(os.path.isabs, paths)) and not is_copy else set()
+    )
+    names = set(JobFields.model_fields) - ignored - {"env", "copy_of"}
     before, after = earlier.model_dump(include=names), later.model_dump(include=names)
     variables = sorted({name for name, _ in earlier.env.items() ^ later.env.items()})
-    if "PWD" in earlier.env and "PWD" in later.env:  # A shell's whole environment has this.
+    if "PWD" in earlier.env and "PWD" in later.env and not is_copy:  # It is a shell's whole set.
         variables = [name for name in variables if not _OF_THE_LOGIN.fullmatch(name)]
     fields = [name for name in before if before[name] != after[name]]
     return fields + [f"the variable {name:.64}" for name in variables]

@@ -92,6 +92,8 @@ class Office:
             _check(data, *chunks[0])
         claim = party.claim(request.kind, request.number, name_of(chunks))
         claim = claim._replace(unasked=request.unasked and claim.kind is Kind.RESULTS)
+        if request.unasked_bytes:
+            await self._vault.check_room_to_spare(claim, chunks, request.unasked_bytes)
         return messages.Missing(chunks=await self._vault.keep(claim, chunks, data or b""))
 
     async def _put(self, subject: str, payload: bytes) -> api.Done:

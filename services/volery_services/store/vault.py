@@ -29,6 +29,7 @@ _SWEEP_S = 10.0
 _LOOK_S = 0.1
 _REVIEW_S = 5.0
 _CLAIMS_PER_REVIEW = 2_000
+_ROOM_PER_UNASKED_BYTE = 3
 _SLACK_BYTES = 64 * limits.MIB
 """The streams' own limits are a backstop, with room for what has yet to be removed."""
 
@@ -114,6 +115,15 @@ class Vault:
             raise
         catalogue.file(holding, sequence, now)
         return []
+
+    async def check_room_to_spare(
+        self, claim: Claim, chunks: list[tuple[str, int]], unasked_bytes: int
+    ) -> None:
+        """A checkpoint never gives way, so its unasked part must leave room for the results."""
+        cost = self.catalogue.cost_of(claim, chunks)
+        wanted = cost + _ROOM_PER_UNASKED_BYTE * min(cost, unasked_bytes)
+        if cost and (refusal := self._refusal(claim.user, wanted)):
+            raise refusal
 
     async def read_small(self, holding: Holding) -> bytes:
         stored = await self._records.read(holding.claim.kind, holding.sequence)

@@ -164,7 +164,7 @@ class _Arrival:
             self.fetched.tasks += is_first
             self.fetched.files += len(files)
             self.fetched.size += sum(file.size for file in files)
-            self.fetched.outward_links += sum(f.kind == "link" and _leads_out(f) for f in files)
+            self.fetched.outward_links += sum(file.leads_out for file in files)
             self._last_task = result.task
 
 
@@ -204,11 +204,6 @@ def _add_rank(folder: Path, home: Path, rank: int) -> None:
     for source, target in _meetings(folder, home):
         names = (Path(f"{target}{f'.rank-{rank}' * times}") for times in itertools.count())
         source.rename(next(name for name in names if not os.path.lexists(name)))
-
-
-def _leads_out(link: Entry) -> bool:
-    target = os.path.normpath(os.path.join(os.path.dirname(link.path), link.target))
-    return target.partition("/")[0] in ("", "..")
 
 
 def _is_folder(path: Path) -> bool:

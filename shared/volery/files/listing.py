@@ -27,6 +27,12 @@ class Entry(NamedTuple):
     """The permission bits. A link has neither these nor a time."""
     mtime_ns: int | None = None
 
+    @property
+    def leads_out(self) -> bool:
+        """Whether it is a link to something outside its parcel."""
+        target = os.path.normpath(os.path.join(os.path.dirname(self.path), self.target))
+        return self.kind == "link" and target.partition("/")[0] in ("", "..")
+
     def without_attributes(self) -> "Entry":
         return self._replace(mode=None, mtime_ns=None)
 

@@ -58,6 +58,8 @@ class Keep(ForRank):
     """The whole parcel, if it is small."""
     unasked: SkipJsonSchema[bool] = False
     """Nobody asked for these results, so they give way to those that somebody did ask for."""
+    unasked_bytes: SkipJsonSchema[Count] = 0
+    """Of a checkpoint: how much is unasked results. They may take a quarter of the free room."""
 
 
 class Missing(Message):

@@ -59,6 +59,8 @@ async def _send_chosen(
             within_limits, chosen(paths, base, secrets.append), limits.PARCEL_BYTES
         )
     notices.secrets_left_behind(sorted(set(secrets) - {found.entry.path for found in files}))
+    links = (it.entry for it in files if it.entry.kind == "link")
+    notices.links_left_dangling([it.path for it in links if it.leads_out and it.target[0] != "/"])
     digest = await _send_files(link, files, progress)
     attributes = Parcel.of(await off_loop(encode_listing, [found.entry for found in files]))
     if link:

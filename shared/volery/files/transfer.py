@@ -44,6 +44,7 @@ async def upload(
     progress: Progress = unwatched,
     *,
     unasked: bool = False,
+    unasked_bytes: int = 0,
 ) -> None:
     """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
     in_order = asyncio.Lock()
@@ -56,9 +57,8 @@ async def upload(
         return len(data)
 
     whole = await off_loop(parcel.read, 0) if is_small(parcel.chunks) else None
-    keep = link.request(
-        Keep, kind=kind, number=number, chunks=parcel.chunks, data=whole, unasked=unasked
-    )
+    terms = {"kind": kind, "number": number, "unasked": unasked, "unasked_bytes": unasked_bytes}
+    keep = link.request(Keep, chunks=parcel.chunks, data=whole, **terms)
     total, fewest, setbacks = 0, parcel.size + 1, 0
     while missing := (await link.ask("keep", keep, Missing)).chunks:
         left = sum(parcel.chunks[place][1] for place in missing)

@@ -67,7 +67,7 @@ class Executor(concurrent.futures.Executor):
         self._max_workers = max_workers
         self._draft = draft_of(fields)
         self._client = AsyncClient(credential)
-        self._jobs = CallJobs(self._client, connection_of(self._client), self._draft)
+        self._jobs = CallJobs(self._client, connection_of(self._client), self._draft, Pickling())
         self._slots, self._counted_at = 1, -_RECOUNT_S
         self._lock = threading.Lock()
         """Guards the backlog and `_is_open`, which the callers' threads share with the loop's."""

@@ -27,16 +27,14 @@ class CallFolders:
 
     def finish_call(self, number: int) -> None:
         """Keep the results of the call with this number, and clear the rest for the next one."""
-        if not os.path.isdir(self._current):
-            os.mkdir(self._current)
-        elif os.listdir(self._current):
+        if _names_in(self._current):
             _remove(kept := self.results / formats.call_folder(number))
             os.rename(self._current, kept)
             os.mkdir(self._current)
         _empty(self._checkpoint)
-        with os.scandir(self._scratch) as entries:
-            links = [entry.is_symlink() and entry.name in self._sent for entry in entries]
-        if len(links) != len(self._sent) or not all(links):
+        names = _names_in(self._scratch)
+        links = (os.path.islink(os.path.join(self._scratch, name)) for name in names)
+        if self._sent.keys() != set(names) or not all(links):
             self._reset_scratch()
 
     def start_again_at(self, numbers: range) -> None:
@@ -57,8 +55,17 @@ class CallFolders:
             os.symlink(path, os.path.join(self._scratch, name))
 
 
+def _names_in(folder: str) -> list[str]:
+    """A call may have removed the folder, which is then made again."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        os.mkdir(folder, 0o700)
+        return []
+
+
 def _empty(folder: str) -> None:
-    for name in os.listdir(folder):
+    for name in _names_in(folder):
         _remove(Path(folder, name))
 
 

@@ -55,8 +55,10 @@ def _launcher(has_packages: bool) -> str:
 
 
 class CallJobs:
-    def __init__(self, client: "AsyncClient", connection: Connection, draft: Draft) -> None:
-        self.pickling = Pickling()
+    def __init__(
+        self, client: "AsyncClient", connection: Connection, draft: Draft, pickling: Pickling
+    ) -> None:
+        self.pickling = pickling
         self._modules = OwnModules()
         self._client = client
         self._connection = connection

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from volery import limits
@@ -19,7 +19,7 @@ _BATCHES_PER_JOB = limits.PARCEL_FILES // 2
 async def map_calls(
     jobs: CallJobs,
     function: Callable[[Any], object],
-    items: Iterable[object],
+    items: "PickledItems",
     *,
     slots: int,
     batch_size: int | None,
@@ -28,7 +28,10 @@ async def map_calls(
 ) -> list[Any]:
     if batch_size is not None and batch_size < 1:
         raise VoleryError("invalid", "batch_size: must be at least 1")
-    calls = await _calls(jobs.pickling, function, items)
+    if not callable(function):
+        raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
+    code = await off_loop(items.pickling.function, function)
+    calls = [Call(code, arguments) for arguments in items]
     most = batch_size or batching.even_batch_size(len(calls), slots)
     batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], most)]
     sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
@@ -56,23 +59,36 @@ async def map_calls(
     return [answer.value if answer.error is None else answer.error for answer in answers]
 
 
-async def _calls(
-    pickling: Pickling, function: Callable[[Any], object], items: Iterable[object]
-) -> list[Call]:
-    """Items are drawn in this thread, and pickled in another by steps, which can be cancelled."""
-    if not callable(function):
-        raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
-    code = await off_loop(pickling.function, function)
+class PickledItems:
+    """Items that were each pickled as they were drawn, since a generator may reuse its object."""
 
-    def pickle_all(some: list[tuple[int, object]]) -> list[Call]:
-        return [
-            Call(code, pickling.arguments((item,), {}, f"item {place}")) for place, item in some
-        ]
+    def __init__(self) -> None:
+        self.pickling = Pickling()
+        self.arguments: list[bytes] = []
 
-    calls: list[Call] = []
-    numbered = enumerate(items)
-    while some := list(itertools.islice(numbered, _ITEMS_PER_STEP)):
-        calls += await off_loop(pickle_all, some)
-        if len(calls) > (most := limits.TASKS_PER_JOB):
-            raise VoleryError("too_large", f"the items are over the limit of {most:,}")
-    return calls
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.arguments)
+
+    def draw(self, items: Iterator[object], most: int = limits.TASKS_PER_JOB + 1) -> bool:
+        """Add up to `most` items, and return whether there were any."""
+        before = len(self.arguments)
+        for place, item in enumerate(itertools.islice(items, most), before):
+            self.arguments.append(self.pickling.arguments((item,), {}, f"item {place}"))
+        if len(self.arguments) > limits.TASKS_PER_JOB:
+            cause = f"the items are over the limit of {limits.TASKS_PER_JOB:,}"
+            raise VoleryError("too_large", cause)
+        return len(self.arguments) > before
+
+
+async def pickled_items(items: Iterable[object]) -> PickledItems:
+    """An iterator is drawn in this thread, and a list in another. Both go by cancellable steps."""
+    if isinstance(items, PickledItems):
+        return items
+    pickled, iterator = PickledItems(), iter(items)
+    if isinstance(items, list | tuple | range):
+        while await off_loop(pickled.draw, iterator, _ITEMS_PER_STEP):
+            pass
+    else:
+        while pickled.draw(iterator, _ITEMS_PER_STEP // 20):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+    return pickled

@@ -13,7 +13,9 @@ import os
 import site
 import sys
 import sysconfig
+import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -67,7 +69,11 @@ def _read(name: str) -> _Package:
             archive.writestr(zipfile.ZipInfo(f"{folder}/"), b"")  # For namespace packages.
         for path, place in sources:
             archive.writestr(zipfile.ZipInfo(str(place)), source := path.read_bytes())
-            imports.update(_imported_by(source))
+            with contextlib.suppress(
+                SyntaxError, ValueError
+            ):  # It fails in the task if it is used.
+                imports.update(_imported_by(tree := ast.parse(source)))
+                _warn_of_changed_settings(tree, ".".join(place.with_suffix("").parts))
     randomness.warn_of_seeded_modules(
         it for it in list(sys.modules) if it.partition(".")[0] == name
     )
@@ -95,13 +101,42 @@ def _sources(name: str) -> Iterator[tuple[Path, Path]]:
             yield from ((it, name / it.relative_to(top)) for it in paths if it.is_file())
 
 
-def _imported_by(source: bytes) -> Iterator[str]:
-    with contextlib.suppress(SyntaxError, ValueError):  # It fails in the task if it is ever used.
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]
+def _imported_by(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _warn_of_changed_settings(tree: ast.Module, name: str) -> None:
+    """A task imports the module anew, so it has the source's values and not those set since.
+
+    Only constants are looked at that the module's own top level mentions once.
+    """
+    here = getattr(sys.modules.get(name.removesuffix(".__init__")), "__dict__", {})
+    outside = (it for it in tree.body if not isinstance(it, ast.FunctionDef | ast.ClassDef))
+    mentions = Counter(
+        it.id for node in outside for it in ast.walk(node) if isinstance(it, ast.Name)
+    )
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(variable)], value) | ast.AnnAssign(
+                ast.Name(variable), _, ast.expr() as value
+            ):
+                if mentions[variable] == 1 and variable in here and not variable.startswith("_"):
+                    with contextlib.suppress(ValueError, TypeError):
+                        if (written := ast.literal_eval(value)) not in (
+                            None,
+                            [],
+                            {},
+                        ) and written != here[variable]:
+                            cause = (
+                                f"{name}.{variable} differs here from its source, which tasks go by"
+                            )
+                            warnings.warn(
+                                f"{cause}; pass it as an argument", RuntimeWarning, stacklevel=1
+                            )
 
 
 def _is_installed(path: str) -> bool:

@@ -11,13 +11,14 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
 from volery.files.messages import Kind, checkpoint_name
-from volery.files.packing import Found, Stream, pack
+from volery.files.packing import Found, Stream, everything_in, pack
 from volery.files.parcels import P, T, chosen_threads, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
@@ -29,11 +30,20 @@ RESULTS = ".volery-results"
 """Inside a saved checkpoint, this holds what the rank had in `$VOLERY_RESULTS_DIR`."""
 START_FOLDER = ".volery-start-folder"
 """And this holds the results that it had in its scratch folder."""
+REMOVED = ".volery-removed"
+"""This has an empty file for each sent file that the rank had removed or renamed."""
 LEFT_OUT = ".volery-left-out"
 """This is there if some of those could not be saved."""
 
 _STEP_BYTES = 4 * limits.MIB
 _SHARE_THREADS = ThreadPoolExecutor(16, "share")
+
+
+class Extras(NamedTuple):
+    """What a checkpoint holds besides the checkpoint folder."""
+
+    has_results: bool
+    unasked_bytes: int
 
 
 class InStore:
@@ -43,15 +53,17 @@ class InStore:
         self._link = link
         self._assignment = assignment
 
-    async def commit(self, files: list[Found], number: int, has_results: bool) -> None:
+    async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         try:
             parcel = await pack(files)
         except VoleryError as error:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
-        await upload(self._link, parcel, Kind.CHECKPOINT, number)
+        await upload(
+            self._link, parcel, Kind.CHECKPOINT, number, unasked_bytes=extras.unasked_bytes
+        )
         ref = checkpoint_name(self._assignment.key, number, parcel.digest)
-        await _log(self._link, self._assignment, number, ref, has_results)
+        await _log(self._link, self._assignment, number, ref, extras.has_results)
 
     async def restore(self, ref: str, folder: Path) -> None:
         download = await Download.open(self._link, Kind.CHECKPOINT, ref, _digest_in(ref))
@@ -66,7 +78,7 @@ class InFolder:
         self._assignment = assignment
         self._shelf = shelf
 
-    async def commit(self, files: list[Found], number: int, has_results: bool) -> None:
+    async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         stream = await off_loop(Stream, files, None)
         given_up = threading.Event()
         try:
@@ -75,7 +87,7 @@ class InFolder:
             given_up.set()
         # Listed before the commit is accepted, so none of these is from a later attempt.
         earlier = await on_share(os.listdir, self._shelf)
-        committed = await _log(self._link, self._assignment, number, ref, has_results)
+        committed = await _log(self._link, self._assignment, number, ref, extras.has_results)
         for name in set(earlier).difference(committed.kept):
             if name.split(".")[1:2] == [str(self._assignment.rank)]:
                 await on_share(remove, self._shelf / name)
@@ -137,7 +149,10 @@ def put_results_back(folder: Path, are_own: bool) -> set[str]:
     A rank that starts from rank 0's checkpoint does not get rank 0's results.
     """
     restored = folder / layout.CHECKPOINT
-    parts = {RESULTS, START_FOLDER, LEFT_OUT}.intersection(os.listdir(restored))
+    parts = {RESULTS, START_FOLDER, REMOVED, LEFT_OUT}.intersection(os.listdir(restored))
+    for found in everything_in(restored / REMOVED) if REMOVED in parts and are_own else ():
+        if found.entry.kind != "folder":
+            remove(folder / layout.SCRATCH / found.entry.path)
     for name, home in ((RESULTS, layout.RESULTS), (START_FOLDER, layout.SCRATCH)):
         if name in parts and are_own:
             overlay(restored / name, folder / home)

@@ -33,12 +33,11 @@ from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
 from volery_services.agent.files.supplies import FailedInstalls, Supplies
-from volery_services.agent.layout import CALL_SCRATCH, CHECKPOINT, PARENTS, SCRATCH, VENV
+from volery_services.agent.layout import CALL_SCRATCH, CHECKPOINT, NOTE, PARENTS, SCRATCH, VENV
 from volery_services.agent.pool import Pool
 from volery_services.agent.slot import open_privately
 from volery_services.agent.tenant import Tenant
 
-_NOTE = "luggage.json"
 _PATIENCE_S = 600.0
 _TIDY_S = 3.0
 _REDIAL_S = 0.5
@@ -149,7 +148,7 @@ class Porter:
 
     def adopt(self, assignment: Assignment, folder: Path) -> None:
         with contextlib.suppress(OSError, ValidationError):
-            note = _Note.model_validate_json((folder / _NOTE).read_bytes())
+            note = _Note.model_validate_json((folder / NOTE).read_bytes())
             self._notes[assignment.key] = note
             for key in note.cached:
                 self._cache.pin(key, assignment.key)
@@ -191,6 +190,11 @@ class Porter:
         if results.may_exist(folder, rules):
             with tenant.at_work():
                 end = await saving.store_results(await self.link(assignment), folder, rules, end)
+        has_used_checkpoints = assignment.checkpoint or (note and note.commits)
+        if not has_used_checkpoints and results.has_anything(folder / CHECKPOINT):
+            end = saving.with_note(
+                end, "its checkpoint folder was never committed, and is not kept"
+            )
         if note and note.lacks_results:
             end = saving.with_note(
                 end, "it resumed without some files that its checkpoint had no room for"
@@ -266,9 +270,9 @@ class Porter:
     def _note(self, assignment: Assignment, folder: Path, **news: object) -> _Note:
         note = (self._notes.get(assignment.key) or _Note()).model_copy(update=news)
         self._notes[assignment.key] = note
-        with open(draft := folder / f"{_NOTE}.new", "wb", opener=open_privately) as file:
+        with open(draft := folder / f"{NOTE}.new", "wb", opener=open_privately) as file:
             file.write(encode(note))
-        draft.replace(folder / _NOTE)
+        draft.replace(folder / NOTE)
         return note
 
     @contextlib.asynccontextmanager

@@ -5,17 +5,19 @@ leaves none of those in a start folder that will be deleted gets back what it wr
 Those *unasked* results never fail a task: as many are kept as there is room for.
 """
 
-import glob
 import itertools
 import json
+import math
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.choosing import is_rebuilt_by_python
+from volery.files.ignore import IgnoreFile
 from volery.files.listing import Entry
 from volery.files.packing import Found, describe, everything_in
 from volery.units import Size
@@ -27,6 +29,8 @@ Baseline = dict[str, list[object]]
 
 _BUDGETS = (limits.PARCEL_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
 """How many bytes of unasked results to try, if not all of them could be stored."""
+_WILDCARD = re.compile(r"[*?\[\\]")
+_ABOVE = "above-start-folder"
 _FEWER_FILES = limits.PARCEL_FILES // 4
 
 
@@ -41,6 +45,8 @@ class Rules(Message):
     """The job's output file, if it lies in a temporary start folder."""
     keeps_changes: bool = False
     """What the rank writes to the scratch folder may come back unasked."""
+    is_home: bool = False
+    """`HOME` is the scratch folder, so programs keep their caches there."""
     is_for_calls: bool = False
     """The results folder always holds the calls' outcomes, so that says nothing of the rest."""
     is_alone: bool = True
@@ -57,6 +63,15 @@ class Gathered(NamedTuple):
     """Named results that are not there."""
     unreadable: list[Entry]
     """Unasked results that the rank's account may not read."""
+    passed_over: Sequence[Entry] = ()
+    """What it wrote to its start folder, although it left results of its own."""
+    removed: Sequence[str] = ()
+    """The sent files and folders that are no longer there."""
+
+
+def escaped(text: str) -> str:
+    """The text as a pattern that matches nothing else."""
+    return _WILDCARD.sub(r"\\\g<0>", text)
 
 
 def may_exist(folder: Path, rules: Rules | None) -> bool:
@@ -64,7 +79,8 @@ def may_exist(folder: Path, rules: Rules | None) -> bool:
     if rules and (rules.named or rules.output):
         return True
     places = [layout.RESULTS, *([layout.SCRATCH] if rules and rules.keeps_changes else [])]
-    return any(_has_anything(folder / place) for place in places)
+    has_strays = rules and rules.keeps_changes and _written_above(folder)
+    return bool(has_strays) or any(has_anything(folder / place) for place in places)
 
 
 def baseline_of(scratch: Path) -> bytes:
@@ -85,17 +101,27 @@ def gather(folder: Path, rules: Rules | None, baseline: Baseline) -> Gathered:
     if not rules:
         return Gathered(own, [], [], [], [])
     start, named, missing = Path(rules.start_folder), dict[str, Found](), list[str]()
-    for pattern in rules.named:
-        matches = {it.entry.path: it for it in _matching(start, pattern)}
-        named |= matches
-        missing += [] if matches else [pattern]
-    if rules.output:
-        named |= {it.entry.path: it for it in _matching(start, glob.escape(rules.output))}
-    has_asked = (own and not rules.is_for_calls) or rules.named
-    wants_changes = rules.keeps_changes and (missing or not has_asked)
-    changed, unreadable = _changed(folder / layout.SCRATCH, baseline) if wants_changes else ([], [])
-    unasked = [found for found in changed if found.entry.path not in named]
-    return Gathered(own, list(named.values()), unasked, missing, unreadable)
+    searches = [(pattern, _matching(start, pattern)) for pattern in rules.named]
+    for pattern, matches in [
+        *searches,
+        ("", _at(start, Path(rules.output)) if rules.output else ()),
+    ]:
+        is_missing = bool(pattern)
+        for found in matches:
+            is_missing = False
+            if found.entry.kind != "link" or found.entry.path not in named:  # It was followed.
+                named[found.entry.path] = found
+        missing += [pattern] * is_missing
+    if not rules.keeps_changes or (rules.named and not missing):
+        return Gathered(own, list(named.values()), [], missing, [])
+    changed, unreadable = _changed(folder / layout.SCRATCH, baseline, rules.is_home)
+    above = [found for name in _written_above(folder) for found in _whole(folder, name)]
+    unasked = [it for it in changed if it.entry.path not in named] + below(_ABOVE, above)
+    if any(it.entry.kind != "folder" for it in own) and not (rules.is_for_calls or missing):
+        passed_over = [it.entry for it in unasked if it.entry.kind != "folder"]
+        return Gathered(own, list(named.values()), [], missing, [], passed_over)
+    removed = [path for path in baseline if not os.path.lexists(folder / layout.SCRATCH / path)]
+    return Gathered(own, list(named.values()), unasked, missing, unreadable, (), removed)
 
 
 async def store_what_fits(
@@ -123,11 +149,11 @@ async def store_what_fits(
     return describe_loss(left, cause) if left else None
 
 
-def describe_loss(entries: list[Entry], cause: str) -> str:
+def describe_loss(entries: Sequence[Entry], cause: str) -> str:
     files = [entry for entry in entries if entry.kind != "folder"] or entries
     largest, size = max(files, key=lambda entry: entry.size), sum(entry.size for entry in files)
     others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return f"{largest.path:.100}{others} ({Size(size)}) could not be kept: {cause}"
+    return f"{largest.path:.100}{others} ({Size(size)}) was not kept: {cause}"
 
 
 def side_by_side(own: list[Found], others: Iterable[Found]) -> list[Found]:
@@ -152,11 +178,37 @@ def below(name: str, files: list[Found]) -> list[Found]:
     return [Found(Entry(name, "folder"), ""), *moved] if moved else []
 
 
-def _has_anything(folder: Path) -> bool:
+def as_empty_files(paths: Sequence[str]) -> list[Found]:
+    """The topmost of the paths as empty files, with the folders above them."""
+    listed = set(paths)
+    tops = [Path(path) for path in paths if os.path.dirname(path) not in listed]
+    folders = {parent for top in tops for parent in top.parents[:-1]}
+    entries = [
+        *(Entry(str(it), "folder") for it in folders),
+        *(Entry(str(it), "file") for it in tops),
+    ]
+    return [Found(entry, "") for entry in entries]
+
+
+def has_anything(folder: Path) -> bool:
     try:
         return bool(os.listdir(folder))
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
+
+
+def _written_above(folder: Path) -> list[str]:
+    """What the rank has written to `..`, which is its keeper's folder, if it may."""
+    try:
+        return [name for name in os.listdir(folder) if not layout.is_volerys(name)]
+    except OSError:
+        return []
+
+
+def _whole(folder: Path, name: str) -> Iterator[Found]:
+    if found := describe(f"{folder}/{name}", name, os.lstat(folder / name)):
+        yield found
+        yield from everything_in(folder / name, name) if found.entry.kind == "folder" else ()
 
 
 def _version(found: Found) -> list[object]:
@@ -167,29 +219,61 @@ def _version(found: Found) -> list[object]:
 
 
 def _matching(start: Path, pattern: str) -> Iterator[Found]:
-    """What a name or a pattern stands for, with the folders above it. Named links are followed."""
-    names = (
-        [pattern]
-        if (start / pattern).exists()
-        else glob.glob(pattern, root_dir=start, recursive=True)
-    )
-    for name in filter(lambda name: (start / name).exists(), names):
-        place = Path(name)
-        for part in (*reversed(place.parents), place):
-            source = os.path.realpath(start / part)
-            if part.parts and (found := describe(source, str(part), os.stat(source))):
+    """What a path or a pattern stands for. Wildcards lead through no link to a folder."""
+    parts = Path(pattern).parts
+    fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), parts))
+    if (start / pattern).exists() or len(fixed.parts) == len(parts):
+        yield from _at(start, Path(pattern))
+    elif (start / fixed).is_dir():
+        matcher = IgnoreFile([b"/" + os.fsencode(Path(pattern))])
+        depth = math.inf if "**" in pattern else len(parts)
+        inside: set[str] = set()
+        present = everything_in(
+            (start / fixed).resolve(),
+            "/".join(fixed.parts),
+            skip=lambda it: (
+                it.entry.path.count("/") >= depth and os.path.dirname(it.entry.path) not in inside
+            ),
+        )
+        for found in present:
+            path, is_folder = found.entry.path, found.entry.kind == "folder"
+            if path.rpartition("/")[0] in inside:
                 yield found
+            elif matcher.ignores(os.fsencode(path), is_folder):
+                yield from _folders_above(start, Path(path))
+                is_file = os.path.isfile(found.source)
+                yield from _followed(start, Path(path)) if is_file else [found]
+            else:
+                continue
+            inside |= {path} if is_folder else set()
+
+
+def _at(start: Path, place: Path) -> Iterator[Found]:
+    """What is named, with the folders above it and all that is in it. Named links are followed."""
+    if (start / place).exists():
+        yield from _folders_above(start, place)
+        yield from _followed(start, place)
         if (start / place).is_dir():
             yield from everything_in((start / place).resolve(), "/".join(place.parts))
 
 
-def _changed(scratch: Path, baseline: Baseline) -> tuple[list[Found], list[Entry]]:
+def _folders_above(start: Path, place: Path) -> Iterator[Found]:
+    return (found for parent in reversed(place.parents) for found in _followed(start, parent))
+
+
+def _followed(start: Path, place: Path) -> Iterator[Found]:
+    source = os.path.realpath(start / place)
+    if place.parts and (found := describe(source, str(place), os.stat(source))):
+        yield found
+
+
+def _changed(scratch: Path, baseline: Baseline, is_home: bool) -> tuple[list[Found], list[Entry]]:
     """What is new or different, with the folders above it, and what of that cannot be read."""
     unreadable: list[Entry] = []
 
     def skip(found: Found) -> bool:
         entry = found.entry
-        if entry.path == ".cache" or is_rebuilt_by_python(found):  # HOME may be this folder.
+        if (is_home and entry.path == ".cache") or is_rebuilt_by_python(found):
             return True
         if entry.kind != "folder" and not _is_new(found, baseline):
             return True

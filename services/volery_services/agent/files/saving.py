@@ -64,6 +64,9 @@ async def store_results(
         gathered = await _gather(folder, rules)
         if note := await results.store_what_fits(gathered, store):
             end = with_note(end, note)
+        if gathered.passed_over:
+            remedy = "it left other results; name it with --results, or add --no-results"
+            end = with_note(end, results.describe_loss(gathered.passed_over, remedy))
     except VoleryError as error:
         log.warning("could not store results", rank=link.identity, cause=error.message)
         if gathered and not (gathered.own or gathered.named):
@@ -96,9 +99,12 @@ async def save_checkpoint(
         extras += results.below(checkpoints.START_FOLDER, in_scratch)
         if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
             extras.append(Found(Entry(checkpoints.LEFT_OUT, "file"), ""))
+        else:  # A sent file that was renamed must not come back under its old name too.
+            extras += results.below(checkpoints.REMOVED, results.as_empty_files(gathered.removed))
+        size = sum(found.entry.size for found in unasked)
         with as_refusal():
             own = await off_loop(list[Found], everything_in(folder / layout.CHECKPOINT))
-            await place.commit([*own, *extras], number, has_results=bool(extras))
+            await place.commit([*own, *extras], number, checkpoints.Extras(bool(extras), size))
 
     for tries_left in reversed(range(_TRIES)):
         gathered = await _gather(folder, rules)

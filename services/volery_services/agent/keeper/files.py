@@ -11,6 +11,8 @@ END = "end"
 """The last status of a keeper that had no agent to tell."""
 STDOUT = "stdout"
 STDERR = "stderr"
+PYTHON_STARTUP = "python-startup"
+"""A folder on every rank's `PYTHONPATH`."""
 INPUT = "input"
 """The chunk of standard input that the last `FEED` was about."""
 

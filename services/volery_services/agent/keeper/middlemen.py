@@ -23,17 +23,11 @@ def among(pids: list[int], stands_by: bool, ids: rights.Ids | None) -> set[int]:
 
 
 def _was_launched(pid: int) -> bool:
-    return any(pair.partition(b"=")[0] in _MARKS for pair in _read(pid, "environ").split(b"\0"))
+    return any(
+        pair.partition(b"=")[0] in _MARKS for pair in tree.read_proc(pid, "environ").split(b"\0")
+    )
 
 
 def _parent(pid: int) -> int:
     fields = tree.stat_of(pid)[1]
     return int(fields[1]) if fields else 0
-
-
-def _read(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""

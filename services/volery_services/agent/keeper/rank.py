@@ -3,7 +3,7 @@
 import marshal
 import os
 
-from volery_services.agent.keeper import files, launch, middlemen, tree, watch
+from volery_services.agent.keeper import files, launch, middlemen, pythons, tree, watch
 from volery_services.agent.keeper.bounds import Bounds
 from volery_services.agent.keeper.leftovers import Leftovers
 from volery_services.agent.keeper.output_file import OutputFile
@@ -99,7 +99,9 @@ class Rank:
             self._bounds.step_out()
             self._usage.start_sampling()
         if not has_processes and self._exit is not None:
-            self._sweep_at = self._end_after
+            self._sweep_at, self._leftovers = self._end_after, None
+            if self.stdin:
+                self.stdin.look_at = watch.NEVER
             if now >= self._end_after:
                 self._finish(self._exit)
             return
@@ -158,7 +160,11 @@ class Rank:
         return middlemen.among(pids, self._stands_by, self._ids) | self._standing_by
 
     def _not_to_terminate(self, pids: list[int]) -> set[int]:
-        return middlemen.among(pids, self._stands_by, self._ids) - self._standing_by
+        spared = middlemen.among(pids, self._stands_by, self._ids) - self._standing_by
+        interrupted = pythons.holding_output(set(pids) - spared - self._standing_by, self._ids)
+        for pid in interrupted:
+            tree.kill(pid, tree.SIGINT)
+        return spared | interrupted
 
     @property
     def _standing_by(self) -> set[int]:

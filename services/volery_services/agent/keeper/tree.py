@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
+SIGINT, SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 2, 9, 15, 17, 18, 19
 
 _AT_REST = b"TtZXD"  # The parent of a vfork stays in D for as long as its child is stopped.
 _FREEZE_S = 0.5
@@ -21,7 +21,7 @@ def send(number: int, spared: int = 0) -> list[int]:
     """Make one pass, parents first, and return the processes that it found."""
     found = _children(os.getpid())
     for pid in found:
-        _kill(pid, 0 if pid == spared else number)
+        kill(pid, 0 if pid == spared else number)
         found += _children(pid)
     return found
 
@@ -56,7 +56,7 @@ def freeze() -> list[int]:
 
 def thaw(frozen: list[int]) -> None:
     for pid in reversed(frozen):  # Children first, so that no shell sees its child stopped.
-        _kill(pid, SIGCONT)
+        kill(pid, SIGCONT)
 
 
 def send_once(number: int, to_spare: "Callable[[list[int]], set[int]]") -> None:
@@ -65,11 +65,11 @@ def send_once(number: int, to_spare: "Callable[[list[int]], set[int]]") -> None:
     spared = to_spare(frozen)
     for pid in frozen:
         if pid not in spared:
-            _kill(pid, number)
+            kill(pid, number)
     thaw(frozen)
 
 
-def _kill(pid: int, number: int) -> None:
+def kill(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
@@ -78,12 +78,17 @@ def _kill(pid: int, number: int) -> None:
 
 def stat_of(pid: int) -> tuple[str, list[bytes]]:
     """A process's name, and the fields that follow it in /proc/PID/stat."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            name, _, fields = file.read().partition(b"(")[2].rpartition(b") ")
-    except OSError:
-        return "", []
+    name, _, fields = read_proc(pid, "stat").partition(b"(")[2].rpartition(b") ")
     return name.decode(errors="replace"), fields.split()
+
+
+def read_proc(pid: int, name: str) -> bytes:
+    """Nothing, for a process that is gone or not ours to read."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _children(pid: int) -> list[int]:
