@@ -51,9 +51,12 @@ async def save_checkpoint(
         extras += results.below(checkpoints.START_FOLDER, in_scratch)
         if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
             extras.append(Found(Entry(checkpoints.LEFT_OUT, "file"), ""))
+        else:  # A sent file that was renamed must not come back under its old name too.
+            extras += results.below(checkpoints.REMOVED, results.as_empty_files(gathered.removed))
+        size = sum(found.entry.size for found in unasked)
         with as_refusal():
             own = await off_loop(list[Found], everything_in(folder / layout.CHECKPOINT))
-            await place.commit([*own, *extras], number, has_results=bool(extras))
+            await place.commit([*own, *extras], number, checkpoints.Extras(bool(extras), size))
 
     for tries_left in reversed(range(_TRIES)):
         gathered = await gather(folder, rules)

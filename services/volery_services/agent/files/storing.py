@@ -64,6 +64,9 @@ class ResultsUpload:
             gathered = await gather(self._folder, self._rules)
             if note := await self._store(gathered, may_wait=has_succeeded):
                 end = self._set_aside(with_note(end, note))
+            if gathered.passed_over:
+                remedy = "it left other results; name it with --results, or add --no-results"
+                end = with_note(end, results.describe_loss(gathered.passed_over, remedy))
         except VoleryError as error:
             log.warning("could not store results", task=self._name, cause=error.message)
             cause = Cause.LOST if error.code == "denied" else Cause.UNSTORED
