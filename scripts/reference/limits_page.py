@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 
 What goes past one of these is refused before it is expanded or uploaded, with `invalid`,
 `too_large` or `rate_limited`. Admins can also set [limits for users](users.md#limits) and
-[quotas for files](files.md#quotas-and-retention)."""
+[quotas for files](retention.md)."""
 
 
 def page() -> str:

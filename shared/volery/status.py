@@ -23,6 +23,11 @@ class JobState(StrEnum):
         return self in (JobState.COMPLETED, JobState.FAILED, JobState.CANCELLED)
 
 
+def waits_for_the_store(reason: str) -> bool:
+    """Whether a job's reason says that its files are held up, and not merely on their way."""
+    return "wait for room" in reason or "the store does not answer" in reason
+
+
 class NodeState(StrEnum):
     AVAILABLE = "available"
     BUSY = "busy"

@@ -223,6 +223,6 @@ def test_the_commands_fetch_and_discard_results(shared, here):
     shared.client.discard(job)
     gone = shared.cli("fetch", job, "--to", "gone", cwd=here)
     assert (gone.returncode, gone.stdout) == (1, b"")
-    assert b"expired or were discarded" in gone.stderr
+    assert b"were discarded" in gone.stderr
     assert "has no task 2" in refusal(shared.client.fetch, job, "gone", task=2).message
     assert not os.path.exists("gone")

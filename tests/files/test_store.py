@@ -142,14 +142,15 @@ def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
     assert held(cluster) == [0, 0]
 
     first = complete(client, shell(client, leave))
-    second = client.wait(shell(client, leave))
-    assert (second.state, "a quota of 3 MiB" in second.reason) == ("failed", True)
+    second = shell(client, leave)
+    eventually(lambda: "a quota of 3 MiB" in client.status(second).reason)
     assert "volery discard" in refusal(client.submit, ["true"], send="fits").message
     waiting = shell(client, "true", after=first, require=NOWHERE)
     assert refusal(client.discard, first).code == "conflict"
 
     client.cancel(waiting)
     client.discard(first)
+    client.discard(complete(client, second))
     assert held(cluster) == [0, 0]
     complete(client, client.submit(["true"], send="fits"))
 

@@ -98,8 +98,8 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
     eventually(lambda: "volery: following events" in follower.lines())
     client = cluster.client
 
-    chatty = ["head", "-c", "250000", "/dev/zero"]
-    array = client.wait(client.submit(chatty, array="1-4")).id
+    chatty = ["head", "-c", "20000", "/dev/zero"]
+    array = client.wait(client.submit(chatty, array="1-50")).id
     heard(follower, f"job.{array}.completed")
     heard(follower, "alert.store_filling.raised", about="output")
     assert b" times, with an efficiency of " in cluster.cli("status", array).stdout

@@ -76,6 +76,10 @@ def test_what_goes_from_a_full_store(writer, units, held, expected):
     assert dropped(writer, units, 9, held) == expected
 
 
+def test_a_large_store_frees_room_for_many_writes_at_once():
+    assert len(dropped("a", 1, 1000, {"a": ["old"] * 1000})) == 21
+
+
 def test_a_disk_that_others_have_filled_costs_nobody_a_recent_result():
     assert dropped("b", 1, 9, {"a": ["recent"] * 9}, only_expendable=True) == []
 
@@ -103,7 +107,8 @@ def test_a_quota_takes_only_its_users_old_and_unasked_results():
 
     def dropped_for(kind, units):
         return [
-            it.claim.name for it in eviction.for_quota(Claim("a", kind, ""), units * UNIT, own, NOW)
+            it.claim.name
+            for it in eviction.for_quota(Claim("a", kind, ""), units * UNIT, 4 * UNIT, own, NOW)
         ]
 
     assert dropped_for(Kind.RESULTS, 2) == ["a old 2", "a unasked 1"]

@@ -17,7 +17,7 @@ from volery.features import Feature
 from volery.home import CLIENT_CREDENTIAL, credential_file
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
-from volery.status import JobState, JobStatus
+from volery.status import JobState, JobStatus, waits_for_the_store
 from volery_services.cli import stdin
 from volery_services.cli.files import bring_back, progress_bar
 from volery_services.cli.output import Labels, incomplete, write
@@ -25,7 +25,6 @@ from volery_services.cli.reruns import OnceOnly
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
-_FILES_WAIT = re.compile("wait for room|the store does not answer")
 _PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
 
 
@@ -113,7 +112,7 @@ class _Narrator:
             self._expects_scratch = True
             cause = "its node lacks this folder, so it started in an empty scratch folder"
             say(f"job {status.id}: {cause}; --send brings files along")
-        is_held_up = status.state is JobState.QUEUED or _FILES_WAIT.search(status.reason)
+        is_held_up = status.state is JobState.QUEUED or waits_for_the_store(status.reason)
         if is_held_up and not status.state.ended:
             if status.reason != self._reason:
                 say(f"job {status.id} is {status.state}: {status.reason}")

@@ -19,12 +19,16 @@ Reviewed = Iterable[tuple[Holding, float | None]]
 
 _SENT, _OLD, _UNASKED, _WANTED = range(4)
 """The order in which one user's parcels go."""
+_SLACK = 0.02
+"""This part of the limit is freed beyond the need, or a full store would search at every write."""
 
 
-def for_quota(claim: Claim, excess: int, reviewed: Reviewed, now: float) -> list[Holding]:
+def for_quota(
+    claim: Claim, excess: int, quota: int, reviewed: Reviewed, now: float
+) -> list[Holding]:
     """The writer's own parcels to drop, or none if that would not free `excess` bytes."""
     own = _queues(reviewed, now)[claim.user]
-    return _enough((it for rank, it in own if rank <= _most_expendable_for(claim)), excess)
+    return _enough((it for rank, it in own if rank <= _most_expendable_for(claim)), excess, quota)
 
 
 def for_store(
@@ -48,7 +52,7 @@ def for_store(
         yield from _from_the_largest(queues, demand, share, _WANTED if may_take else expendable)
         yield from _from_the_largest(queues, demand, 0, _OLD)
 
-    return _enough(in_order(), sum(demand.values()) - capacity)
+    return _enough(in_order(), sum(demand.values()) - capacity, capacity)
 
 
 def _most_expendable_for(claim: Claim) -> int:
@@ -92,10 +96,11 @@ def _from_the_largest(
         del queues[user][:count]
 
 
-def _enough(holdings: Iterable[Holding], excess: int) -> list[Holding]:
+def _enough(holdings: Iterable[Holding], excess: int, limit: int) -> list[Holding]:
     chosen: list[Holding] = []
     for holding in holdings:
+        if excess <= 0 and holding.own_size - excess > _SLACK * limit:
+            break
         chosen.append(holding)
-        if (excess := excess - holding.own_size) <= 0:
-            return chosen
-    return []
+        excess -= holding.own_size
+    return chosen if excess <= 0 else []

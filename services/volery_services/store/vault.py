@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import shutil
 import time
 from collections.abc import AsyncIterator
@@ -49,6 +50,7 @@ class Vault:
         self._records = Shelf(bus, "parcels", most_bytes, self._check_lead)
         self._chunks = Shelf(bus, "chunks", most_bytes, self._check_lead)
         self._making_room = asyncio.Lock()
+        self._futile: dict[tuple[str, bool], tuple[int, float]] = {}
         self._old_bytes = 0
         self._removing = asyncio.Lock()
 
@@ -215,10 +217,17 @@ class Vault:
         quota = await self.quotas.of(claim.user)
         if self._refusal(claim.user, size, quota):
             async with self._making_room:
-                if self._refusal(claim.user, size, quota):
+                if self._refusal(claim.user, size, quota) and not self._is_futile(claim, size):
                     await self._clear_for(claim, size, quota)
+                    if self._refusal(claim.user, size, quota) and claim.kind is Kind.RESULTS:
+                        self._futile[claim.user, claim.unasked] = size, time.monotonic()
             if refusal := self._refusal(claim.user, size, quota):
                 raise refusal
+
+    def _is_futile(self, claim: Claim, size: int) -> bool:
+        """Results that wait for room keep asking, and each search goes through every parcel."""
+        least, at = self._futile.get((claim.user, claim.unasked), (math.inf, 0))
+        return claim.kind is Kind.RESULTS and size >= least and time.monotonic() - at < _SWEEP_S
 
     async def _clear_for(self, claim: Claim, size: int, quota: int) -> None:
         catalogue, user = self.catalogue, claim.user
@@ -228,7 +237,7 @@ class Vault:
         catalogue.drop_loose(time.time(), is_short_of_room=True)
         if (excess := catalogue.used[user] + size - quota) > 0:
             own = await self._review([it for it in catalogue.holdings if it.claim.user == user])
-            self._drop(eviction.for_quota(claim, excess, own, time.time()))
+            self._drop(eviction.for_quota(claim, excess, quota, own, time.time()))
         fits_quota = catalogue.used[user] + size <= quota
         await self.remove_dead()
         capacity = min(catalogue.terms.size, catalogue.used.total() + self._disk_room())

@@ -21,7 +21,7 @@ from volery.functions import formats
 from volery.functions.calls import Answer, Call, Pickling, read_answers, write_batches
 from volery.functions.modules import OwnModules, import_path
 from volery.spec import JobSpec
-from volery.status import JobState, JobStatus
+from volery.status import JobState, JobStatus, waits_for_the_store
 
 if TYPE_CHECKING:
     from volery.client import AsyncClient
@@ -31,7 +31,7 @@ _OURS_TO_SET = {
     *("max_fails", "ranks", "nodes", "service", "stdin", "script_path"),
 }
 _UPLOADS_AT_ONCE = 8
-_EXPLAIN_AFTER_S = 5.0
+_EXPLAIN_AFTER_S, _LOOK_AGAIN_S = 5.0, 20.0
 _LAST_WORDS = 2_000
 
 
@@ -139,21 +139,28 @@ class CallJobs:
 
     @contextlib.asynccontextmanager
     async def _explaining(self, job: int) -> AsyncIterator[None]:
-        """Say why our first job does not start. That later ones wait their turn is no news."""
+        """Say why our first job does not start, and why any job's answers cannot be stored.
+
+        That later jobs wait their turn is no news.
+        """
 
         async def explain() -> None:
-            await asyncio.sleep(_EXPLAIN_AFTER_S)
-            with contextlib.suppress(VoleryError):
-                if (status := await self._client.status(job)).state is JobState.QUEUED:
-                    notices.log.warning("job %d is queued: %s", job, status.reason)
+            for look in itertools.count():
+                await asyncio.sleep(_EXPLAIN_AFTER_S if is_first and not look else _LOOK_AGAIN_S)
+                with contextlib.suppress(VoleryError):
+                    status = await self._client.status(job)
+                    if is_first and not look and status.state is JobState.QUEUED:
+                        notices.log.warning("job %d is queued: %s", job, status.reason)
+                    if waits_for_the_store(status.reason):
+                        notices.log.warning("job %d: %s", job, status.reason)
+                        return
 
         is_first, self._has_submitted = not self._has_submitted, True
-        task = asyncio.create_task(explain()) if is_first else None
+        task = asyncio.create_task(explain())
         try:
             yield
         finally:
-            if task:
-                task.cancel()
+            task.cancel()
 
     async def _fetch(self, job: JobStatus, tasks: int) -> list[list[Answer]]:
         """The job's results are discarded afterwards, unless the calls have left files there."""

@@ -1,0 +1,28 @@
+"""How long a full store takes to choose what goes, for ten times as many parcels."""
+
+import time
+
+from volery.files.messages import Kind
+from volery.runtime.custody import Claim
+from volery_services.store import eviction
+from volery_services.store.catalogue import Holding
+
+USERS = 20
+
+
+def main() -> None:
+    for count in (10_000, 100_000, 1_000_000):
+        claims = (Claim(f"user-{n % USERS}", Kind.RESULTS, str(n)) for n in range(count))
+        reviewed = [(Holding(claim, (), 0, n, 0), 1.0) for n, claim in enumerate(claims)]
+        size = reviewed[0][0].own_size
+        used = {f"user-{n}": size * count // USERS for n in range(USERS)}
+        began_at = time.process_time()
+        chosen = eviction.for_store(
+            Claim("new", Kind.RESULTS, ""), size, used, size * count, reviewed, now=1e9
+        )
+        took_s = time.process_time() - began_at
+        print(f"{count:>9,} parcels: {took_s * 1000:5.0f} ms, for room for {len(chosen):,} writes")
+
+
+if __name__ == "__main__":
+    main()
