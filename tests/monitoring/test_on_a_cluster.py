@@ -129,7 +129,7 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
 
     client.cancel(long)
     (its,) = json.loads(cluster.cli("usage", "--json").stdout)["users"]
-    assert (its["jobs"], its["tasks_completed"]) == (3, 4)
+    assert (its["jobs"], its["tasks_completed"]) == (3, 50)
     assert its["cpu_s"] > 1
     follower.signal(signal.SIGINT)
     assert follower.process.wait(60) == 0
