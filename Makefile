@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 BED := tests/testbeds
-ON_DOCKER := $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
+# The test beds build their NATS image around the program that this variable names.
+WITH_SERVER := VOLERY_NATS_SERVER=$$($(BIN)/volery install-server) && export VOLERY_NATS_SERVER &&
+ON_DOCKER := $(WITH_SERVER) $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
 
 .PHONY: demo test test-trace test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
 
@@ -24,7 +26,7 @@ test-compose-all: $(VENV)/.dev nats-server
 	$(ON_DOCKER) $(BIN)/pytest tests/containers/test_compose.py tests/containers/lifecycle.py
 
 test-kubernetes: $(VENV)/.dev nats-server
-	$(BED)/kubernetes.sh $(BIN)/python
+	$(WITH_SERVER) $(BED)/kubernetes.sh $(BIN)/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,8 +54,8 @@ chaos: $(VENV)/.dev nats-server
 simulate: $(VENV)/.dev
 	$(BIN)/python -m tests.simulation --seeds 10000
 
-nats-server:
-	@scripts/install-nats-server
+nats-server: | $(VENV)/.runtime
+	@$(BIN)/volery install-server >/dev/null
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Volery needs Python 3.11 or later: try make PYTHON=python3.11")'

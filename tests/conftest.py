@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import Cluster
+from tests.support.programs import find_old_server
 from volery.runtime.processes import become_subreaper
 from volery_services.agent import findings
 
@@ -38,6 +39,14 @@ def cluster(tmp_path):
     """A home with credentials and a free port. Nothing runs until the test starts it."""
     with Cluster(tmp_path) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def old_server():
+    """The path of a real nats-server 2.9."""
+    return find_old_server() or pytest.skip(
+        "nats-server 2.9, as Debian 12 has it, is not installed"
+    )
 
 
 @pytest.fixture(scope="session")

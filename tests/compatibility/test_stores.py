@@ -9,6 +9,7 @@ import pytest
 from tests.compatibility import sample
 from tests.compatibility.record import RELEASES
 from tests.support.cluster import CONTROL_PLANE, Cluster
+from volery_services.bus.program import VARIABLE
 
 
 @pytest.fixture(params=sorted(RELEASES.iterdir()), ids=lambda folder: folder.name)
@@ -47,6 +48,19 @@ def test_a_home_opens_and_its_queued_jobs_run(release, tmp_path):
         outputs = [cluster.output(client.wait(job).id) for job in range(4, 8)]
         assert outputs == [b"checkpointed\n", b"sent along\n", b"line 03999\n", b"sent along\n"]
         assert client.submit(["true"]) == 8
+
+
+def test_a_team_is_refused_on_the_old_server_and_finds_all_on_the_new(
+    release, tmp_path, old_server
+):
+    with Cluster(tmp_path) as cluster:
+        refused = cluster.cli("up", env={VARIABLE: old_server})
+
+        assert refused.returncode == 1
+        assert b"has other users or nodes" in refused.stderr
+        assert b"run `volery install-server`" in refused.stderr
+        cluster.start_control_plane_as_one()
+        assert as_far_as(release, sample.answers(cluster)) == release
 
 
 def test_a_backup_is_restored(release, tmp_path):

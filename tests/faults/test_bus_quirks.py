@@ -1,12 +1,10 @@
 """Rare behaviour of nats-server and nats-py that the chaos benchmark met, staged on purpose."""
 
 import asyncio
-import contextlib
 import time
 
 import pytest
 
-from tests.security.servers import is_old_server, until
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.home import SERVICE_CREDENTIAL, Credential
@@ -32,31 +30,6 @@ async def test_a_connection_that_dies_without_a_word_is_replaced(bus):
 
     await bus.connection.flush()
     assert bus.connections == 2
-
-
-async def ask_in_vain(bus):
-    with pytest.raises(VoleryError, match="no service answered"):
-        await bus.exchange("volery.internal.unheeded", b"", 0.05)
-
-
-async def test_an_old_server_is_dialled_once_more_if_the_first_request_meets_silence(bus):
-    if not is_old_server():
-        pytest.skip("only nats-server 2.9 loses subscriptions when it reloads")
-    async with bus.subscribed("volery.internal.unheeded", asyncio.Queue().put):
-        await ask_in_vain(bus)
-        await until(lambda: bus.connections == 2)
-
-        await ask_in_vain(bus)
-
-        assert not bus._broken.is_set()
-
-
-async def test_a_connection_that_has_had_an_answer_is_kept_through_silence(bus):
-    await bus.exchange("$JS.API.INFO", b"", 60)
-    async with bus.subscribed("volery.internal.unheeded", asyncio.Queue().put):
-        await ask_in_vain(bus)
-
-        assert (bus.connections, bus._broken.is_set()) == (1, False)
 
 
 @pytest.mark.parametrize(("denials", "is_damage"), [(3, False), (1000, True)])
@@ -94,15 +67,3 @@ async def test_a_cancel_that_comes_together_with_jetstreams_answer_is_not_lost(s
             was_in_time = reading.cancel()
             await asyncio.wait([reading])
             assert reading.cancelled() == was_in_time
-
-
-async def test_a_stream_can_be_read_while_another_client_creates_it(cluster, bus):
-    async with await Bus.connect(bus.credential) as other:
-        for role in map(str, range(30)):
-            creating = asyncio.create_task(leadership.register_of(other, role).open())
-            register = leadership.register_of(bus, role)
-            while not creating.done() and bus.is_connected:
-                with contextlib.suppress(VoleryError):
-                    await register.last(leadership.subject_of(role))
-            creating.cancel()
-            assert await register.last(leadership.subject_of(role)) is None

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 
-from tests.security.servers import is_old_server
 from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.ledger import Ledger
 from tests.support.network import Network
@@ -62,15 +61,13 @@ def parted_from_its_peers(_cluster, network, server):
 
 @pytest.mark.parametrize("lost", [killed, frozen, parted_from_its_peers])
 def test_losing_each_server_in_turn_restarts_and_loses_nothing(cluster, network, tmp_path, lost):
-    if lost is not killed and is_old_server():
-        pytest.skip("on nats-server 2.9, replicas can diverge after a freeze or a cut")
     client, ledger, echoes = cluster.client, Ledger(tmp_path / "ledger"), {}
     # The grace is long, since a starved test machine may hold any process up for seconds.
     long_job = client.submit(ledger.command, grace=120)
     first = ledger.wait_for(attempt=1)
 
     for server in SERVERS:
-        # Two servers of which one has yet to catch up may never elect a leader on 2.9.
+        # The cluster outlasts one loss at a time, so the last one must have caught up.
         wait_until_replicated(cluster)
         with lost(cluster, network, server):
             echoes[server] = client.submit(["echo", server])
@@ -93,7 +90,7 @@ async def test_a_replica_that_has_fallen_behind_is_not_taken_for_the_log(cluster
     true_bounds = Stream.bounds
 
     async def bounds(stream):
-        """The server that leads now has nothing but the first batch, as happens on 2.9."""
+        """The server that leads now has nothing but the first batch, as after damage to it."""
         with stream._calling() as jetstream:
             leader = (await jetstream.stream_info(stream.name)).cluster.leader
         is_stale = (stream.name, leader) == ("VOLERY_LOG", stale.replace("bus", "volery"))

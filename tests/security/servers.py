@@ -11,7 +11,7 @@ import nats
 from tests.support.waiting import eventually
 from volery import VoleryError, tls
 from volery.bus import Bus
-from volery_services.bus.server import find_program, version_of
+from volery_services.bus.program import find_program
 
 
 @contextlib.contextmanager
@@ -28,13 +28,9 @@ def running(command, log, env=None):
         process.wait(60)
 
 
-def is_old_server():
-    return version_of(find_program()) < (2, 10)
-
-
-def own_server(folder, port, config):
+def own_server(folder, port, config, program=None):
     (path := folder / f"{port}.conf").write_text(f'host: "127.0.0.1"\nport: {port}\n{config}')
-    return running([find_program(), "--config", path], path.with_suffix(".log"))
+    return running([program or find_program(), "--config", path], path.with_suffix(".log"))
 
 
 async def bare(credential, errors=None):

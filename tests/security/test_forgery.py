@@ -13,7 +13,7 @@ import nats.errors
 import pytest
 from nats.aio.client import Client
 
-from tests.security.servers import bare, is_old_server, own_server
+from tests.security.servers import bare, own_server
 from tests.support.cluster import Cluster
 from volery import subjects
 from volery.bus import Bus
@@ -269,8 +269,6 @@ def test_a_node_has_one_spelling_so_none_gets_round_its_rules(spelling):
 
 @pytest.mark.parametrize("who", OWN)
 async def test_a_wildcard_for_a_reply_subject_does_no_harm(servers, who):
-    if is_old_server():
-        pytest.skip("it crashes nats-server 2.9.10, as docs/security.md warns")
     async with scene_on(servers["ours"], who) as scene:
         await scene.intruder.publish(f"{scene.own}.echo", b"x", "anything.*")
         await scene.settle()

@@ -29,7 +29,7 @@ from tests.security.servers import (
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from volery.home import Credential
-from volery_services.bus.server import find_program
+from volery_services.bus.program import find_program
 
 TOKEN = "a-token-of-the-users"
 

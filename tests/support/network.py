@@ -6,7 +6,7 @@ import shlex
 from tests.support.proxy import Proxy
 from volery.home import SERVICE_CREDENTIAL, Credential
 from volery_services.bus.plan import Plan
-from volery_services.bus.server import find_program
+from volery_services.bus.program import find_program
 
 
 class Network:

@@ -162,7 +162,9 @@ def test_a_clock_is_blamed_only_for_what_the_round_trip_cannot_explain(theirs, v
         ((2, 7, 4), 1, "problem"),
         ((2, 9, 10), 1, "warning"),
         ((2, 9, 10), 3, "problem"),
-        ((2, 10, 0), 3, "warning"),
+        ((2, 10, 22), 1, "warning"),
+        ((2, 10, 22), 3, "problem"),
+        ((2, 10, 23), 3, "warning"),
         ((2, 12, 6), 3, "ok"),
     ],
 )

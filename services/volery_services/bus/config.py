@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pydantic_core
 
+from volery.bus import OLDEST_SAFE_SERVER, format_version
 from volery.errors import VoleryError
 from volery.home import AGENT_CREDENTIAL, Credential, credential_file, write_private
 from volery_services.bus import certificates, store_key
@@ -19,6 +20,10 @@ from volery_services.bus.register import Register
 
 def store_of(home: Path, number: int) -> Path:
     return home / "bus" / f"server-{number}"
+
+
+def register_of(store: Path) -> Path:
+    return store.with_suffix(".logins")
 
 
 class ServerFiles:
@@ -33,7 +38,7 @@ class ServerFiles:
         self._can_sync_always = can_sync_always
         self.store = store_of(home, number)
         self.config = self.store.with_suffix(".conf")
-        self.register = self.store.with_suffix(".logins")
+        self.register = register_of(self.store)
         self._certificate = self.store.with_suffix(".pem")
         self._ca = self.store.with_suffix(".ca")
         self.plan = Plan.read(home)
@@ -90,6 +95,7 @@ class ServerFiles:
             "ca": self._ca,
             "seal": store_key.seal_of(self.store),
             "key_file": self.plan.store_key or "",
+            "oldest": format_version(OLDEST_SAFE_SERVER),
         }
         lines = [f"{name}={shlex.quote(str(value))}\n" for name, value in values.items()]
         script = resources.files(__package__).joinpath("server.sh").read_text()

@@ -17,7 +17,6 @@ from volery.runtime.directory import Roll, follow
 from volery.runtime.levels import announce_disk
 from volery_services.bus.config import AccountsFile, ServerFiles
 from volery_services.bus.founders import FILES
-from volery_services.bus.mender import Mender
 from volery_services.bus.register import Entry, Register
 
 log = structlog.get_logger()
@@ -35,7 +34,7 @@ class Follower:
     def __init__(self, home: Path, target: Target, reload: Callable[[], Awaitable[None]]) -> None:
         self._home = home
         self._target = target
-        self._mender = Mender(home, reload)
+        self._reload = reload
         self._register = self._saved = Register.read(target.register)
         self._has_news = asyncio.Event()
         self._strangers: set[str] = set()
@@ -63,7 +62,6 @@ class Follower:
                 await asyncio.sleep(_LOOK_S)
         self._complaints.pop(_NO_BUS, None)
         async with self._bus as bus, asyncio.TaskGroup() as group:
-            group.create_task(self._mender.run(bus))
             if isinstance(self._target, ServerFiles):
                 group.create_task(announce_disk(bus, self._target.store))
             await follow(bus, self._learn)
@@ -125,7 +123,7 @@ class Follower:
             except (VoleryError, OSError) as error:
                 self._complain(f"cannot update {name}", error)
         if any(outcomes):
-            await self._mender.reload()
+            await self._reload()
             log.info("the bus's configuration has changed", added_logins=len(register.hashes))
         return len(outcomes) == len(steps)
 

@@ -13,13 +13,14 @@ from pathlib import Path
 import structlog
 
 from volery import limits
+from volery.bus import OLDEST_SAFE_SERVER, Version, format_version
 from volery.errors import VoleryError
 from volery.home import Credential
 from volery.runtime.processes import die_with_parent
-from volery_services.bus import store_key
+from volery_services.bus import store_key, versions
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.follower import Follower
-from volery_services.bus.plan import Plan
+from volery_services.bus.program import find_program, version_of
 from volery_services.bus.setup import initialise, locked, revise
 
 log = structlog.get_logger()
@@ -33,22 +34,6 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
 _HARMLESS = re.compile(r"^Plaintext passwords|TLS handshake error: .*(EOF|reset by peer)$")
 
 
-def find_program() -> str:
-    """`$VOLERY_NATS_SERVER`, or nats-server on PATH or where Debian puts it."""
-    path = os.pathsep.join((os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"))
-    name = os.environ.get("VOLERY_NATS_SERVER", "nats-server")
-    if program := shutil.which(name, path=path):
-        return program
-    raise VoleryError(
-        "not_found", f"{name} is not installed; on Debian or Ubuntu, `apt install nats-server`"
-    )
-
-
-def version_of(program: str) -> tuple[int, ...]:
-    banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-    return tuple(map(int, re.findall(r"\d+", banner)[:3]))
-
-
 def configure(
     home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
 ) -> Credential:
@@ -56,23 +41,12 @@ def configure(
     return initialise(home, revise(home, port=port, servers=servers, listen=listen)).admin
 
 
-def _warn_of_an_old_server(plan: Plan) -> None:
-    if plan.servers > 1:
-        log.warning(
-            "on nats-server 2.9, the servers' copies can come to differ after one freezes or "
-            "is cut off; use a current release, or one server"
-        )
-    if plan.uses_tls:
-        log.warning(
-            "nats-server 2.9 lacks later security fixes, and any user or node can crash 2.9.10; "
-            "for a team, name a current release in $VOLERY_NATS_SERVER"
-        )
-
-
 class Server:
     """One nats-server of the cluster in `home`."""
 
-    def __init__(self, home: Path, program: str, files: ServerFiles) -> None:
+    def __init__(self, home: Path, program: str, version: Version, files: ServerFiles) -> None:
+        self._version = version
+        self._needs_restart = False
         self._command = [program, "--config", str(files.config)]
         key = store_key.fitting(files.store, files.plan.store_key)
         self._env = {**os.environ, **({store_key.VARIABLE: f'"{key}"'} if key else {})}
@@ -89,12 +63,14 @@ class Server:
     async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
         """Enter once the server takes clients, and stop it on leaving."""
         program = find_program()
-        is_current = version_of(program) >= (2, 10)
-        files = ServerFiles(home, number, can_sync_always=is_current)
-        if not is_current:
-            _warn_of_an_old_server(files.plan)
+        version = version_of(program)
+        files = ServerFiles(home, number, can_sync_always=version >= versions.OLDEST_THAT_SYNCS)
         with locked(home, number):
-            server = cls(home, program, files)
+            versions.check(version, files.plan, files.store)
+            if version < OLDEST_SAFE_SERVER:
+                name = f"nats-server {format_version(version)}"
+                log.warning(f"{name} can lose jobs in a crash or a power cut; {versions.remedy()}")
+            server = cls(home, program, version, files)
             files.write_all()
             try:
                 await server._start()
@@ -105,8 +81,8 @@ class Server:
     async def watch(self) -> None:
         """Follow the directory, relay the server's log, and raise if it exits.
 
-        On a full disk nats-server 2.9 hangs for good and says nothing. So it is kept stopped
-        while there is no room.
+        On a full disk nats-server hangs or turns JetStream off, and stays so until a restart. So
+        it is kept stopped while there is no room.
         """
         async with asyncio.TaskGroup() as group:
             group.create_task(self._follower.run())
@@ -117,8 +93,15 @@ class Server:
                 if self._is_disk_full():
                     await self._stop(signal.SIGKILL)
                     await self._start()
+                elif self._needs_restart:
+                    await self._stop(signal.SIGINT)
+                    await self._start()
 
     async def _reload(self) -> None:
+        if self._version < OLDEST_SAFE_SERVER:
+            # A reload can leave it dropping every answer. Its one user hardly notices a restart.
+            self._needs_restart = True
+            return
         await self._is_ready.wait()  # Until then, HUP would end it.
         assert self._process
         self._process.send_signal(signal.SIGHUP)
@@ -134,6 +117,8 @@ class Server:
             )
         while self._is_disk_full():  # noqa: ASYNC110
             await asyncio.sleep(_DISK_CHECK_S)
+        versions.record(self._version, self._folder)
+        self._needs_restart = False
         self._process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's spawn has no process_group)
             self._command,
             env=self._env,
@@ -150,7 +135,8 @@ class Server:
         async with asyncio.timeout(_START_S):
             await self._relay_log(until="Server is ready")
         self._is_ready.set()
-        log.info("bus is listening", address=self._address, pid=self._process.pid)
+        version = format_version(self._version)
+        log.info("bus is listening", address=self._address, pid=self._process.pid, version=version)
 
     async def _relay_log(self, until: str | None = None) -> None:
         async for raw in self._output:

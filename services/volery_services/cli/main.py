@@ -15,6 +15,7 @@ from volery_services.cli import (
     doctor,
     events,
     files,
+    install,
     jobs,
     nodes,
     output,
@@ -41,7 +42,7 @@ app = typer.Typer(
 )
 _FOR_JOBS = (submit, status, why, output, jobs, files, task)
 _FOR_WATCHING = (nodes, dashboard, events, usage)
-_FOR_OPERATING = (setup, cluster, users, doctor, backup, simulate)
+_FOR_OPERATING = (install, setup, cluster, users, doctor, backup, simulate)
 for commands in (*_FOR_JOBS, *_FOR_WATCHING, *_FOR_OPERATING):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")

@@ -113,6 +113,7 @@ def init(
     if export:
         founders.export(export)
     say(f"{home} is set up for user {founders.admin.user} at {founders.admin.url}")
+    _warn_of_a_refused_server(home)
 
 
 @app.command()
@@ -167,6 +168,21 @@ def follower(
     with sidecar.written(home := find_home(), server, accounts) as target:
         if not once:
             until_stopped(sidecar.run(home, target, reload, address))
+
+
+def _warn_of_a_refused_server(home: Path) -> None:
+    """This is no error, since the bus may run in a container or on another server."""
+    from volery_services.bus import program, versions
+    from volery_services.bus.config import store_of
+    from volery_services.bus.plan import Plan
+
+    try:
+        versions.check(
+            program.version_of(program.find_program()), Plan.read(home), store_of(home, 1)
+        )
+    except VoleryError as error:
+        if error.code == "conflict":
+            say(f"`volery serve bus` will not start yet: {error.message}")
 
 
 def _is_shared(path: Path) -> bool:

@@ -88,6 +88,12 @@ def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
     return _revoke(ledger, "node", request.node, unlisted=request.unlisted)
 
 
+def has_added_logins(listed: Directory) -> bool:
+    """Return whether any user or node that was added can still log in."""
+    entries = itertools.chain(listed.users.values(), listed.nodes.values())
+    return any(entry.password_hash and entry.member.revoked_at is None for entry in entries)
+
+
 def carry_over(ledger: Ledger, later: Directory) -> None:
     """Into a backup, from the log that it replaces: a restore must give no rights back."""
     listed = ledger.state.head.directory

@@ -11,7 +11,7 @@ import structlog
 from nats.aio.msg import Msg
 
 from volery import subjects
-from volery.bus import Bus
+from volery.bus import Bus, too_old
 from volery.errors import VoleryError
 from volery.events import NodeEvent
 from volery.runtime import clock, vitals
@@ -21,7 +21,7 @@ from volery.runtime.roll import RollChanged
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
 from volery.wire import Message
-from volery_services.scheduler import desk
+from volery_services.scheduler import desk, enrolment
 from volery_services.scheduler.core import TICK_S, Outbox, Scheduler, Sighting
 from volery_services.scheduler.inbox import Inbox
 from volery_services.scheduler.log import Log
@@ -33,6 +33,7 @@ log = structlog.get_logger()
 
 _MESSAGES_PER_BATCH = 2_000
 _BREATH_S = 0.001
+_ADDING_VERBS = ("add-user", "add-node")
 
 
 class Term:
@@ -67,6 +68,7 @@ class Term:
                 await stack.enter_async_context(self._bus.subscribed(subject, self._receive))
             while self._leadership.holds:
                 vitals.beat("scheduling")
+                self._check_server()
                 began_at, outbox = clock.now(), self._step()
                 if outbox.batch:
                     await self._journal.append(outbox.batch)
@@ -79,6 +81,15 @@ class Term:
                     await self._rest()
                 elif not outbox.batch:  # Nothing has been waited for, so nothing has been read.
                     await asyncio.sleep(_BREATH_S)
+
+    def _check_server(self) -> None:
+        """End the service rather than take a team's jobs on a server that may lose them.
+
+        A restore can bring a team to such a server, and a reconnect can bring one to a team.
+        """
+        directory = self._scheduler.state.head.directory
+        if self._bus.has_old_server and enrolment.has_added_logins(directory):
+            raise too_old(self._bus.server_version, "this cluster has other users or nodes")
 
     async def _receive(self, message: Msg) -> None:
         try:
@@ -96,6 +107,8 @@ class Term:
         if subjects.is_from_a_user(subject := message.subject):
             user, directory = subjects.user_of(subject), self._scheduler.state.head.directory
             self._throttle.check(user, directory.rate_of(user), clock.now())
+            if self._bus.has_old_server and subjects.kind_of(subject) in _ADDING_VERBS:
+                raise too_old(self._bus.server_version, "that would share the cluster")
         self._inbox.put(sender_of(subject), message, len(message.data))
 
     def _step(self) -> Outbox:

@@ -32,18 +32,18 @@ async def check_server(credential: Credential, url: str) -> list[Finding]:
             started = time.perf_counter()
             await bus.ping()
             round_trip = format_seconds(time.perf_counter() - started)
-            version = bus.connection.connected_server_version
+            version = bus.server_version
     except VoleryError as error:
         return [on_refusal(error, url)]
     way = "under TLS" if credential.uses_tls else "on loopback"
     return [
         ok("bus", f"{url} answers in {round_trip}, {way}"),
-        findings.on_server((version.major, version.minor, version.patch), len(credential.servers)),
+        findings.on_server(version, len(credential.servers)),
     ]
 
 
 def on_refusal(error: VoleryError, url: str) -> Finding:
-    """A failure of TLS comes with its own advice."""
+    """A failure of TLS and the refusal of an old server come with their own advice."""
     if error.code != "unavailable":
         return problem("bus", error.message)
     fix = "start `volery serve bus` there, and let its TCP port through the firewalls"

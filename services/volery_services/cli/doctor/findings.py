@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
 
+from volery.bus import OLDEST_SAFE_SERVER, Version, format_version
 from volery.status import NodeStatus
 from volery.units import format_seconds
 from volery.wire import Message
+from volery_services.bus.versions import OLDEST_CURRENT, OLDEST_SUPPORTED
 from volery_services.cli.words import some
 
 _CLOCK_SLACK_S = 1.0
@@ -50,17 +52,17 @@ def on_clock(asked_at: float, theirs: float, answered_at: float) -> Finding:
     return warning("clock", text, fix)
 
 
-def on_server(version: tuple[int, ...], servers: int) -> Finding:
-    name, fix = f"nats-server {'.'.join(map(str, version))}", "install a current release"
-    if version >= (2, 11, 15):
+def on_server(version: Version, servers: int) -> Finding:
+    name = f"nats-server {format_version(version)}"
+    fix = "run `volery install-server` on its machine, and restart the bus"
+    if version >= OLDEST_CURRENT:
         return ok("server", name)
-    if version >= (2, 10):
+    if version >= OLDEST_SAFE_SERVER:
         return warning("server", f"{name} lacks later security fixes", fix)
-    if version < (2, 9, 10):
-        return problem("server", f"{name} is older than 2.9.10, the first that Volery runs on", fix)
-    if servers > 1:
-        return problem("server", f"three servers of {name} can come to differ", fix)
-    return warning("server", f"any user can crash {name}, and a power cut can lose jobs", fix)
+    if version < OLDEST_SUPPORTED:
+        return problem("server", f"{name} is too old for Volery", fix)
+    text = f"{name} can lose data, so it may serve only one person on loopback"
+    return (problem if servers > 1 else warning)("server", text, fix)
 
 
 def on_certificate(left: timedelta) -> Finding:

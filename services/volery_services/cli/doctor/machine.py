@@ -11,9 +11,10 @@ from cryptography import x509
 
 from volery.errors import VoleryError
 from volery_services.agent.probe_socket import ProbeSocket
-from volery_services.bus import certificates
+from volery_services.bus import certificates, versions
+from volery_services.bus.config import store_of
 from volery_services.bus.plan import Plan
-from volery_services.bus.server import find_program, version_of
+from volery_services.bus.program import find_program, version_of
 from volery_services.cli import agent
 from volery_services.cli.doctor.findings import (
     Finding,
@@ -48,7 +49,8 @@ def check_head(home: Path, *, is_bus_up: bool) -> Iterator[Finding]:
             expiry = x509.load_pem_x509_certificate(pem).not_valid_after_utc
             yield on_certificate(expiry - datetime.now(UTC))
         if not is_bus_up:
-            yield on_server(version_of(find_program()), plan.servers)
+            versions.check(version := version_of(find_program()), plan, store_of(home, 1))
+            yield on_server(version, plan.servers)
     except VoleryError as error:
         yield problem("server", error.message)
 
