@@ -24,7 +24,7 @@ async def impostor(greeting, certificates=None, refusals=math.inf):
     async def serve(reader, writer):
         line = b""
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            info = {"auth_required": True, "max_payload": 1 << 20, **greeting}
+            info = {"version": "2.15.1", "auth_required": True, "max_payload": 1 << 20, **greeting}
             writer.write(f"INFO {json.dumps(info)}\r\n".encode())
             if certificates:
                 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

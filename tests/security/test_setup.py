@@ -144,9 +144,10 @@ def test_init_spares_the_credential_of_another_cluster(home, file):
 )
 def test_a_supplied_certificate_is_tried_before_it_is_used(home, tmp_path, options, flags, cause):
     supply(tmp_path / "other")
-    given = supply(tmp_path / "own", **options)
+    given = supply(tmp_path / "own", **options) + flags.format(other=tmp_path / "other").split()
+    last_of_each = {flag.partition("=")[0]: flag for flag in given}
 
-    assert cause in complaint(home, "init", *given, *flags.format(other=tmp_path / "other").split())
+    assert cause in complaint(home, "init", *last_of_each.values())
     assert not files_in(home)
 
 
