@@ -22,7 +22,6 @@ from volery.protocol import OutputChunk
 from volery.runtime import directory
 from volery.topology.messages import REPORT, Report
 from volery.wire import decode_reply, encode
-from volery_services.bus.mender import HAIL
 from volery_services.bus.passwords import hashed
 from volery_services.bus.setup import initialise, revise
 from volery_services.scheduler import backup, snapshot
@@ -70,8 +69,7 @@ class Site:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
             connections = json.load(answer)["connections"]
         heard = (subject for each in connections for subject in each.get("subscriptions_list", ()))
-        verbs = {subjects.kind_of(subject) for subject in heard if subjects.is_from_a_user(subject)}
-        return verbs - {HAIL}  # The follower answers itself on that for a moment after a reload.
+        return {subjects.kind_of(subject) for subject in heard if subjects.is_from_a_user(subject)}
 
     async def ask(self, login, verb, **request):
         """As a user or a node, with the client's resends."""

@@ -5,7 +5,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/volery-testbeds
 PATH=$PATH:/usr/sbin:/sbin
 
 find_program() { command -v "$1" || { echo "the test bed needs $1" >&2; return 1; }; }
-nats_server=$(find_program "${VOLERY_NATS_SERVER:-nats-server}")
+nats_server=$(PATH=$repository/.venv/bin:$PATH find_program "${VOLERY_NATS_SERVER:-nats-server}")
 
 requirements() {
     python3 -c 'import sys, tomllib

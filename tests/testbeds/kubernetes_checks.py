@@ -12,7 +12,7 @@ import pytest
 
 from tests.containers.browser import nodes_on_the_page
 from tests.testbeds.kubernetes_release import CHART, Release, run, until
-from volery_services.bus.server import find_program
+from volery_services.bus.program import find_program
 
 HOST = socket.gethostname()
 DATA = {

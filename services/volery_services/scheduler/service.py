@@ -105,7 +105,7 @@ class _Instance:
         return seen
 
     async def _doubt_the_replica(self, cause: str) -> None:
-        """nats-server 2.9 may elect a replica whose copy has fallen behind for good.
+        """The servers may elect one whose copy was damaged, while the others' are whole.
 
         Raises `unavailable` while the others have yet to be asked.
         """
