@@ -1,13 +1,13 @@
 """Compaction, retention, backups, and a store that is damaged or full."""
 
 import asyncio
+import secrets
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import processes
-from tests.support.bench import Bench
 from tests.support.confinement import small_disk
 from tests.support.ledger import Ledger
 from tests.support.waiting import eventually
@@ -149,13 +149,36 @@ def test_an_idle_node_that_the_backup_lacks_rejoins_after_a_restore(cluster):
     assert cluster.client.wait(cluster.client.submit(["true"]), 60).state == "completed"
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"text", lambda _: b""])
-def test_a_damaged_backup_is_refused_before_anything_is_touched(cluster, damage):
-    (backup := cluster.folder / "backup").write_bytes(damage(snapshot.dump(Bench("a").state)))
-    done = cluster.cli("restore", backup)
+async def test_a_standby_that_has_read_the_old_log_takes_up_the_restored_one(cluster):
+    cluster.start_bus()
+    async with await connect(cluster) as bus:
+        writer = await opened(bus)
+        await write(writer, submitted(1))
+        saved = snapshot.load(snapshot.dump(writer.state))
+        await write(writer, submitted(2))
+        standby = await opened(bus)
+        await (await opened(bus)).replace(saved)
+        await standby.catch_up()
 
-    assert done.returncode == 1
-    assert b"not a whole snapshot" in done.stderr
+        assert list(standby.state.jobs) == list((await opened(bus)).state.jobs) == [1]
+
+
+async def test_a_replacement_that_is_cut_short_leaves_the_old_log(cluster):
+    cluster.start_bus()
+    async with await connect(cluster) as bus:
+        writer = await opened(bus)
+        await write(writer, submitted(1))
+        large = snapshot.load(snapshot.dump(writer.state))
+        large.head.lineage = secrets.token_hex(8_000_000)  # Which takes many messages.
+        replacing = asyncio.create_task(writer.replace(large))
+        jetstream = bus.connection.jetstream()
+        while (await jetstream.stream_info("VOLERY_LOG")).state.messages < 3:
+            assert not replacing.done()
+        replacing.cancel()
+        await asyncio.wait([replacing])
+
+        state = (await opened(bus)).state
+        assert (list(state.jobs), state.head.lineage) == ([1], "")
 
 
 def cut_the_end(block):

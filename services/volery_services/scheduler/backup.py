@@ -1,7 +1,9 @@
-"""Saving the scheduler's state to a file, and putting it back."""
+"""Reads, replaces and begins the scheduler's log from outside a scheduler."""
 
 import asyncio
+import contextlib
 import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 from volery.bus import Bus
@@ -10,45 +12,113 @@ from volery.runtime.election import TAKEOVER_S
 from volery.runtime.leadership import Leadership
 from volery_services.scheduler import enrolment, snapshot
 from volery_services.scheduler.ledger import Ledger
-from volery_services.scheduler.log import Log
+from volery_services.scheduler.log import Deposed, Log
 from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.state import State
+from volery_services.scheduler.state import Head, State
 
 _JETSTREAM_S = 30
+_WRITE_S = 300
+_RETRY_S = 0.2
+
+
+async def read(bus: Bus) -> Log:
+    """Read the log as a standby would, so that the leader is not disturbed."""
+    journal = await _opened(bus)
+    await catch_up(journal)
+    if not journal.state.head.position:
+        raise VoleryError("not_found", "the log is empty: no scheduler has run on this bus")
+    return journal
+
+
+async def catch_up(journal: Log) -> None:
+    """Read the log to its end, through a restart of the bus or an election among its servers."""
+    for tries_left in reversed(range(round(_JETSTREAM_S / _RETRY_S))):
+        try:
+            return await journal.catch_up()
+        except VoleryError as error:
+            if error.code != "unavailable" or not tries_left:
+                raise
+        await asyncio.sleep(_RETRY_S)
+    return None
 
 
 async def take(bus: Bus) -> tuple[State, bytes]:
-    """Read the log as a standby would, so that the leader is not disturbed."""
-    journal = await _opened(bus)
-    await journal.catch_up()
-    state = journal.state
-    if not state.head.position:
-        raise VoleryError("not_found", "the log is empty: no scheduler has run on this bus")
+    """Return the state, and a snapshot of it that is marked as a backup."""
+    state = (await read(bus)).state
     state.head.lineage = ""
-    return state, snapshot.dump(state)
+    return state, await asyncio.to_thread(snapshot.dump, state)
 
 
-async def restore(bus: Bus, state: State, *, replace: bool) -> None:
-    """Make `state` the whole log. The next scheduler sees from its lineage that it is a backup."""
+async def restore(
+    bus: Bus,
+    state: State,
+    *,
+    replace: bool,
+    prepare: Callable[[State], Awaitable[None]] | None = None,
+) -> None:
+    """Make `state` the whole log. The next scheduler sees from its lineage that it is a backup.
+
+    `prepare` gets the state that is about to be replaced. It runs once nothing stands in the way
+    of the restore, and no scheduler can lead meanwhile.
+    """
+    journal, is_damaged = await _opened(bus), False
+    async with _as_the_only_writer(bus):
+        try:
+            await catch_up(journal)
+        except VoleryError as error:
+            if not (is_damaged := error.code == "damaged"):
+                raise
+        present = journal.state
+        if present.jobs and not replace and not _is_unused_copy(present.head, state.head):
+            message = f"the log holds {len(present.jobs)} job(s); --replace drops them"
+            raise VoleryError("conflict", message)
+        if prepare:
+            await prepare(present)
+        state.head.last_job = max(state.head.last_job, present.head.last_job)
+        ledger = Ledger(state, Rules(), partial(secrets.token_hex, 8))
+        enrolment.carry_over(ledger, present.head.directory)
+        if is_damaged:
+            await journal.discard()
+        if not await _write(journal, state):
+            cause = "a scheduler wrote to the log meanwhile; stop them all, and restore again"
+            raise VoleryError("conflict", cause)
+
+
+async def bootstrap(bus: Bus) -> bool:
+    """Begin a log with no jobs, unless there is one. Return whether this call began it."""
     journal = await _opened(bus)
+    await catch_up(journal)
+    if journal.state.head.position:
+        return False
+    return await _write(journal, State(Head(lineage=secrets.token_hex(8), position=1)))
+
+
+def _is_unused_copy(present: Head, saved: Head) -> bool:
+    """A restore that was interrupted after its last write has left the same backup in the log."""
+    return not present.lineage and (present.position, present.at) == (saved.position, saved.at)
+
+
+async def _write(journal: Log, state: State) -> bool:
+    """Replace the log, and return False if another writer came first."""
+    try:
+        async with asyncio.timeout(_WRITE_S):
+            await journal.replace(state)
+    except Deposed:
+        return False
+    except TimeoutError:
+        raise VoleryError("unavailable", f"cannot write the log: {journal.trouble}") from None
+    return True
+
+
+@contextlib.asynccontextmanager
+async def _as_the_only_writer(bus: Bus) -> AsyncIterator[None]:
     async with Leadership.campaign(bus, "scheduler") as leadership:
         try:
             async with asyncio.timeout(TAKEOVER_S + 2):
-                while not leadership.leads():  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
+                await leadership.until(holds=True)
         except TimeoutError:
             raise VoleryError("conflict", "a scheduler is running; stop them all first") from None
-        try:
-            await journal.catch_up()
-        except VoleryError as error:
-            if error.code != "damaged":
-                raise
-        if (present := len(journal.state.jobs)) and not replace:
-            raise VoleryError("conflict", f"the log holds {present} job(s); --replace drops them")
-        state.head.last_job = max(state.head.last_job, journal.state.head.last_job)
-        ledger = Ledger(state, Rules(), partial(secrets.token_hex, 8))
-        enrolment.carry_over(ledger, journal.state.head.directory)
-        await journal.replace(state)
+        yield
 
 
 async def _opened(bus: Bus) -> Log:

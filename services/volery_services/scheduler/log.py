@@ -48,6 +48,8 @@ class _Frame(Message):
     writer: str
     part: int
     parts: int
+    replaces: bool = False
+    """Set on a restored snapshot, which readers must load whatever they have read before."""
 
 
 class _Overtaken(Exception):
@@ -119,12 +121,21 @@ class Log:
             await self._stream.purge_before(first)
 
     async def replace(self, state: State) -> None:
-        """Start the log again from `state`. No scheduler may be running."""
+        """Start the log again from `state`. Catch up first, and let no scheduler lead.
+
+        The old log holds until the last part of the new snapshot is stored, so an interruption
+        leaves one or the other.
+        """
+        first, self.state = self._sequence + 1, state
+        await self._write("snapshot", await asyncio.to_thread(snapshot.dump, state), replaces=True)
+        with contextlib.suppress(VoleryError):  # The next compaction purges it too.
+            await self._stream.purge_before(first)
+
+    async def discard(self) -> None:
+        """Empty a log that is damaged, since no reader would get past the damage."""
         await self._stream.delete()
         await self._stream.open()
         self.forget()
-        self.state = state
-        await self.compact()
 
     async def _read(self, first: int, bounds: range) -> AsyncIterator[tuple[int, bytes]]:
         for start in range(first, bounds.stop, _READ_AHEAD):
@@ -151,16 +162,16 @@ class Log:
             # A writer that died midway leaves parts behind, which the next record's first drops.
             self._parts = [*self._parts, part] if frame.part else [part]
             if len(self._parts) == frame.parts == frame.part + 1:
-                await self._fold(frame.kind, b"".join(self._parts))
+                await self._fold(frame, b"".join(self._parts))
                 self._parts = []
         except (ValidationError, KeyError):
             raise _damaged(f"message {sequence} makes no sense to this version") from None
         self._sequence = sequence
 
-    async def _fold(self, kind: Kind, payload: bytes) -> None:
-        self._account_for(kind, payload)
-        if kind == "snapshot":
-            if not self.state.head.position:
+    async def _fold(self, frame: _Frame, payload: bytes) -> None:
+        self._account_for(frame.kind, payload)
+        if frame.kind == "snapshot":
+            if frame.replaces or not self.state.head.position:
                 self.state = await asyncio.to_thread(snapshot.load, payload)
             return
         batch = Batch.model_validate_json(payload, extra="ignore")
@@ -168,10 +179,12 @@ class Log:
             raise _damaged(f"batch {batch.position} follows batch {self.state.head.position}")
         fold.replay(self.state, batch)
 
-    async def _write(self, kind: Kind, payload: bytes) -> None:
+    async def _write(self, kind: Kind, payload: bytes, *, replaces: bool = False) -> None:
         starts = range(0, len(payload), _PART_BYTES)
         for part, start in enumerate(starts):
-            frame = _Frame(kind=kind, writer=self._writer, part=part, parts=len(starts))
+            frame = _Frame(
+                kind=kind, writer=self._writer, part=part, parts=len(starts), replaces=replaces
+            )
             await self._put(encode(frame) + b"\n" + payload[start : start + _PART_BYTES])
         self._account_for(kind, payload)
 

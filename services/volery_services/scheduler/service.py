@@ -18,7 +18,7 @@ from volery_services.scheduler.core import Sighting
 from volery_services.scheduler.log import Deposed, Log
 from volery_services.scheduler.rules import Rules
 from volery_services.scheduler.term import Term
-from volery_services.scheduler.witness import Witness
+from volery_services.scheduler.witness import NO_LOG, Witness
 
 log = structlog.get_logger()
 
@@ -34,7 +34,8 @@ async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
     await journal.open()
     with contextlib.closing(Witness(home)) as witness:
         instance = _Instance(bus, journal, witness, rules)
-        await instance.catch_up()  # Before standing, so that a slow load delays no takeover.
+        with vitals.ready_unless(lambda: instance.hindrance() or "it is reading the log"):
+            await instance.catch_up()  # Before standing, so that a slow load delays no takeover.
         async with (
             Leadership.campaign(bus, "scheduler") as leadership,
             asyncio.TaskGroup() as group,
@@ -84,6 +85,8 @@ class _Instance:
             except VoleryError as error:
                 if error.code != "unavailable":
                     raise
+                if error.message == NO_LOG and self._trouble != NO_LOG:
+                    log.error("waiting for a log", cause=NO_LOG)
                 self._trouble = error.message
                 await asyncio.sleep(_FOLLOW_S)
 

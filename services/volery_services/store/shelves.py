@@ -9,10 +9,15 @@ from nats.js.api import DiscardPolicy, StreamConfig
 
 from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.files.messages import Kind
 from volery.runtime.custody import Claim
 from volery.runtime.streams import Stored, Stream
 from volery.wire import Message, decode, encode
 from volery_services.store.asking import gather
+from volery_services.store.catalogue import scope_of
+
+PARCELS = "VOLERY_PARCELS"
+CHUNKS = "VOLERY_CHUNKS"
 
 _FORMAT = 1
 _MENTION = struct.Struct("<32sIQ")
@@ -55,6 +60,16 @@ class Record(NamedTuple):
             return cls(claim, head.at, [], body)
         mentions = _MENTION.iter_unpack(body)
         return cls(claim, head.at, [(digest.hex(), size, at) for digest, size, at in mentions])
+
+
+def record_subject(kind: Kind) -> str:
+    """Return the subject of the records of this kind, for a backup to read and write them."""
+    return f"volery.parcels.{kind}"
+
+
+def chunk_subject(claim: Claim, digest: str) -> str:
+    """Return the subject of a parcel's chunk, for a backup to read and write it."""
+    return f"volery.chunks.{scope_of(claim)}.{digest}"
 
 
 class Shelf:

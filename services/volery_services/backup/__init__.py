@@ -1,0 +1,1 @@
+"""Saves a whole cluster to one file, and restores it. Only the command line imports this."""

@@ -1,0 +1,83 @@
+"""Points a saved task at a later checkpoint, where the one that it names has been removed.
+
+A task keeps only its last two, so those in a backup's state go while the task runs on. Any later
+one is as good a place to resume from.
+"""
+
+import contextlib
+import os
+from collections import defaultdict
+
+from volery.files.messages import checkpoint_folder
+from volery_services.backup.inventory import Inventory
+from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.state import State
+
+
+def latest_in(later: State, job: Job, task: int) -> list[str] | None:
+    """Return the refs of the task's latest checkpoint in another state of the same cluster."""
+    same = later.jobs.get(job.id)
+    kept = same.checkpoints.get(task) if same and same.token == job.token else None
+    return kept[-1] if kept else None
+
+
+def adopt(later: State, job: Job, task: int) -> None:
+    """Make the latest checkpoint that `later` has for the task its only one."""
+    if refs := latest_in(later, job, task):
+        job.checkpoints[task] = [refs]
+        if later.jobs[job.id].checkpoints_have_results:
+            job.note_checkpointed_results()
+
+
+def adopt_survivors(saved: State, replaced: State, held: Inventory) -> None:
+    """Keep the checkpoints of the log that a restore replaces, where the backup's are gone."""
+    for job in saved.jobs.values():
+        same = replaced.jobs.get(job.id)
+        for task in list(same.checkpoints if same else ()):
+            own, later = job.checkpoints.get(task), latest_in(replaced, job, task)
+            if not later or later in (own or ()):
+                continue
+            if job.spec.checkpoint_dir:
+                is_better = replaced.head.at >= saved.head.at
+            else:
+                has_own = own and held.has_checkpoint(job, own[-1])
+                is_better = bool(own) and not has_own and held.has_checkpoint(job, later)
+            if is_better:
+                adopt(replaced, job, task)
+
+
+def find_in_shared_folders(saved: State) -> list[Job]:
+    """Look up the checkpoints that are kept with `--checkpoint-dir`, which no backup holds.
+
+    Return the unfinished jobs whose folders cannot be read from this machine.
+    """
+    unseen: dict[int, Job] = {}
+    for job in saved.jobs.values():
+        if (shared := job.spec.checkpoint_dir) and job.ended_at is None:
+            for task in {*job.checkpoints, *job.running}:
+                folder = checkpoint_folder(shared, job.id, job.token, task)
+                try:
+                    whole = _whole_in(folder, job.spec.committing_ranks)
+                except OSError:
+                    if task in job.checkpoints:
+                        unseen[job.id] = job
+                    continue
+                if whole and not any(refs in whole for refs in job.checkpoints.get(task, ())):
+                    job.checkpoints[task] = whole[-2:]
+                    job.note_checkpointed_results()  # They may have some, and nothing says.
+    return list(unseen.values())
+
+
+def _whole_in(folder: str, ranks: int) -> list[list[str]]:
+    """Return the checkpoints that every committing rank has written, oldest first."""
+    shards: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    written_at: dict[tuple[str, int], int] = {}
+    for name in os.listdir(folder):
+        with contextlib.suppress(ValueError, FileNotFoundError):
+            token, rank, number, digest = name.split(".")
+            bytes.fromhex(digest)  # A file that is still being written has no digest yet.
+            at, key = os.lstat(os.path.join(folder, name)).st_mtime_ns, (token, int(number))
+            shards[key][rank], written_at[key] = name, max(at, written_at.get(key, 0))
+    numbers = list(map(str, range(ranks)))
+    in_order = (shards[key] for key in sorted(shards, key=lambda key: (written_at[key], key)))
+    return [[found[rank] for rank in numbers] for found in in_order if found.keys() >= {*numbers}]

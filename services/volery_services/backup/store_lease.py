@@ -1,0 +1,87 @@
+"""Takes the lead from the store, so that a restore can write to its streams while it runs.
+
+A store that has lost the lead stands by, and reads its list of files anew when it leads again.
+"""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from typing import Self
+
+from volery.bus import Bus
+from volery.errors import VoleryError
+from volery.runtime import clock
+from volery.runtime.election import RENEW_S, TAKEOVER_S, Claim
+from volery.runtime.leadership import register_of, subject_of
+from volery.runtime.streams import Conflict
+from volery.wire import decode, encode
+from volery_services.backup.streams import patiently
+
+_ROLE = "store"
+
+
+class StoreLease:
+    def __init__(self, bus: Bus) -> None:
+        self._register = register_of(bus, _ROLE)
+        self._name = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(8)}"
+        self._renewing = asyncio.Lock()
+        self._term = 0
+        self._alone_at = 0.0
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def taken(cls, bus: Bus) -> AsyncIterator[Self]:
+        lease = cls(bus)
+        await patiently(lease._register.create)
+        renewing = asyncio.create_task(lease._keep())
+        try:
+            yield lease
+        finally:
+            renewing.cancel()
+            await asyncio.wait([renewing])
+            with contextlib.suppress(VoleryError):  # A store then takes over a little later.
+                await lease._write(None)
+
+    @contextlib.asynccontextmanager
+    async def undisturbed(self) -> AsyncIterator[None]:
+        """Wait until no store can be writing. Raise `unavailable` if one led during the block."""
+        await patiently(self._renew)
+        term = self._term
+        await asyncio.sleep(self._alone_at - clock.now())
+        yield
+        await patiently(self._renew)
+        if self._term != term:
+            raise VoleryError("unavailable", "a store took the lead back during the restore")
+
+    async def _keep(self) -> None:
+        while True:
+            with contextlib.suppress(VoleryError):
+                await self._renew()
+            await asyncio.sleep(RENEW_S)
+
+    async def _renew(self) -> None:
+        async with self._renewing:
+            await self._write(self._name)
+
+    async def _write(self, holder: str | None) -> None:
+        last = await self._register.last(subject_of(_ROLE))
+        revision = last.sequence if last else (await self._register.bounds()).stop - 1
+        before = decode(Claim, last.data).holder if last else None
+        if before != self._name:
+            if holder is None:
+                return
+            self._term += 1
+        try:
+            claim = encode(Claim(holder=holder))
+            await self._register.append(
+                subject_of(_ROLE), claim, after=revision, after_is_kept=bool(last)
+            )
+        except Conflict:
+            raise VoleryError("unavailable", "a store keeps the lead") from None
+        finally:
+            # Even a write that timed out may have deposed a store that is still sure of its lead.
+            if before not in (None, self._name):
+                self._alone_at = clock.now() + TAKEOVER_S
