@@ -25,6 +25,10 @@ spec:
           {{- end }}
           env:
             {{- include "volery.env" $part | nindent 12 }}
+            {{- if eq $name "scheduler" }}
+            # Only bootstrap.yaml begins a log, so a lost volume cannot pass for a new cluster.
+            - {name: VOLERY_REQUIRE_LOG, value: "1"}
+            {{- end }}
           volumeMounts:
             {{- include "volery.mounts" . | nindent 12 }}
       volumes:
