@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
+import random
 import subprocess
 
 import pytest
 
-from benchmarks.chaos import ledger
+from benchmarks.chaos import contents, ledger
 from benchmarks.chaos.checker import Kind, check
 from benchmarks.chaos.history import Action, Fault, History, Job, Part, RecordedEnd
 from benchmarks.chaos.ledger import Ledger
+from benchmarks.chaos.workload import Workload
 from tests.support import processes
 from tests.support.waiting import eventually
 
@@ -53,6 +55,97 @@ def test_a_lost_job_is_found(told, ledgers):
 
 def test_missing_output_is_found():
     assert kinds(job(output=""), SUCCESSOR) == [Kind.NO_OUTPUT]
+
+
+def written(attempt, step, rank=0, task=0):
+    return {contents.file_of(rank): contents.of("j", task, attempt, rank, step, lines=500)}
+
+
+def with_files(**fields):
+    made = {"results": written(2, step=0), "checkpoint": written(2, step=3)}
+    return job(lines=500, commits=3, **made | fields)
+
+
+def resuming(files):
+    """The first attempt has had two commits confirmed, and the second starts from these files."""
+    first = dataclasses.replace(ran(1, 10, 19), commits=2, resumed_from={})
+    return first, dataclasses.replace(SUCCESSOR, commits=3, resumed_from=files)
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+DAMAGE = {
+    "first byte wrong": lambda name, data: {name: flipped(data, 0)},
+    "middle byte wrong": lambda name, data: {name: flipped(data, len(data) // 2)},
+    "last byte wrong": lambda name, data: {name: flipped(data, len(data) - 1)},
+    "last byte missing": lambda name, data: {name: data[:-1]},
+    "middle byte missing": lambda name, data: {name: data[:999] + data[1000:]},
+    "byte added": lambda name, data: {name: data + b"\n"},
+    "halves swapped": lambda name, data: {name: data[3000:] + data[:3000]},
+    "file empty": lambda name, data: {name: b""},
+    "file missing": lambda name, data: {},
+    "file added": lambda name, data: {name: data, "other": b""},
+}
+
+
+@pytest.mark.parametrize("step", [2, 3], ids=["confirmed", "stored but not yet confirmed"])
+def test_files_that_are_as_they_were_written_break_nothing(step):
+    assert kinds(with_files(), *resuming(written(1, step))) == []
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_any_wrong_or_missing_byte_is_found(damage):
+    def damaged(files):
+        return damage(*next(iter(files.items())))
+
+    sound = resuming(written(1, step=2))
+
+    assert kinds(with_files(results=damaged(written(2, 0))), *sound) == [Kind.BAD_RESULT]
+    assert kinds(with_files(checkpoint=damaged(written(2, 3))), *sound) == [Kind.BAD_CHECKPOINT]
+    assert kinds(with_files(), *resuming(damaged(written(1, 2)))) == [Kind.BAD_CHECKPOINT]
+
+
+def test_whole_files_of_another_attempt_or_step_are_found():
+    sound = resuming(written(1, step=2))
+
+    assert kinds(with_files(results=written(1, 0)), *sound) == [Kind.BAD_RESULT]
+    assert kinds(with_files(checkpoint=written(2, 2)), *sound) == [Kind.BAD_CHECKPOINT]
+    for stale_or_never_made in (written(1, 1), written(1, 4), written(2, 1), written(1, 2, task=1)):
+        assert kinds(with_files(), *resuming(stale_or_never_made)) == [Kind.BAD_CHECKPOINT]
+
+
+def test_a_gang_is_owed_only_the_step_that_all_its_ranks_committed():
+    def findings(step):
+        gang = with_files(ranks=2, output="j.0.0\nj.0.1\n")
+        gang.results |= written(2, 0, rank=1)
+        gang.checkpoint |= written(2, 3, rank=1)
+        fellows = [dataclasses.replace(each, rank=1) for each in resuming(written(1, step, rank=1))]
+        fellows[0] = dataclasses.replace(fellows[0], commits=3)
+        return kinds(gang, *resuming(written(1, step)), *fellows)
+
+    assert findings(step=2) == []
+    assert findings(step=1) == [Kind.BAD_CHECKPOINT] * 2
+
+
+def test_the_real_workload_passes_until_a_byte_of_what_it_fetched_changes(shared, tmp_path):
+    (ledgers := tmp_path / "ledgers").mkdir()
+    command = ledger.command(ledgers, "j", seconds=0, lines=50_000, commits=2)
+    first_fails = ["sh", "-c", '"$@"; [ "$VOLERY_ATTEMPT" = 2 ]', "sh", *command]
+    told = Job("j", shared.client.submit(first_fails, name="j", retries=1), lines=50_000, commits=2)
+    shared.client.wait(told.id)
+    workload = Workload(shared.client, ledgers, random.Random(0))
+    workload.jobs.append(told)
+    workload.audit()
+    history = History([told], ledger.read_all(ledgers))
+
+    assert [bool(each.resumed_from) for each in history.ledgers] == [False, True]
+    assert check(history) == []
+    told.results["rank-0"] = flipped(told.results["rank-0"], 600_000)
+    assert [finding.detail for finding in check(history)] == [
+        f"j (id {told.id}): rank-0 differs at byte 600,000"
+    ]
 
 
 def test_an_overlap_is_found():

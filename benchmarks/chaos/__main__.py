@@ -119,6 +119,13 @@ def report(history: History, findings: list[checker.Finding], crashes: list[str]
     print(f"{len(history.faults)} faults, {compound} of them during another:")
     print("  " + ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items())))
     print(f"{len(history.jobs)} jobs, {tasks} tasks, {len(attempts)} attempts")
+    fetched = [data for job in history.jobs for data in job.results.values()]
+    kept = [data for job in history.jobs for data in job.checkpoint.values()]
+    resumed = [data for each in history.ledgers for data in (each.resumed_from or {}).values()]
+    print(
+        f"compared {len(fetched)} results, {len(kept)} last checkpoints and {len(resumed)} that "
+        f"were resumed from: {sum(map(len, [*fetched, *kept, *resumed])):,} bytes"
+    )
     sections = {kind: [f.detail for f in findings if f.kind is kind] for kind in checker.Kind}
     for title, details in (*sections.items(), ("crashes", crashes)):
         print(f"{len(details):4} {title}", *details[:20], sep="\n       ")

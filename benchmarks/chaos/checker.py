@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
+from benchmarks.chaos import contents
 from benchmarks.chaos.history import Action, Fault, History, Job, Part
 from benchmarks.chaos.ledger import Ledger, output_line
 
@@ -19,6 +21,8 @@ class Kind(StrEnum):
     RERUN = "reruns of a recorded end"
     STRAY = "stray processes"
     NO_OUTPUT = "jobs with output missing"
+    BAD_RESULT = "results wrong or missing"
+    BAD_CHECKPOINT = "checkpoints wrong, stale or missing"
     THAWED_HOST = "limit: a host frozen and thawed"
     UNGUARDED = "limit: agent and keeper lost together"
 
@@ -39,7 +43,11 @@ def check(history: History) -> list[Finding]:
     findings = [Finding(Kind.STRAY, f"{process} was left") for process in history.leftovers]
     for job in history.jobs:
         tasks = [by_task[job.name, task] for task in range(job.tasks)]
-        findings += _losses(job, tasks)
+        findings += (losses := list(_losses(job, tasks)))
+        if job.lines and not any(loss.kind is Kind.LOST for loss in losses):
+            findings += _wrong_files(job)
+        if job.commits:
+            findings += _wrong_resumptions(job, tasks[0])
         for task, ledgers in enumerate(tasks):
             findings += _reruns(job, task, ledgers)
             findings += _trespasses(job, task, ledgers, history.faults)
@@ -61,6 +69,49 @@ def _why_lost(job: Job, task: int, ledgers: list[Ledger]) -> str | None:
     done = {ledger.rank for ledger in ledgers if ledger.attempt == end.attempt and ledger.done}
     if done != set(range(job.ranks)):
         return f"task {task} counts as completed, but attempt {end.attempt} did not run to its end"
+    return None
+
+
+def _wrong_files(job: Job) -> Iterator[Finding]:
+    """Compare what was fetched with what each task's completed attempt wrote."""
+    results, checkpoint = {}, {}
+    for task, end in job.ends.items():
+        folder = f"{task}/" if job.tasks > 1 else ""
+        for rank in range(job.ranks):
+            written = partial(contents.of, job.name, task, end.attempt, rank, lines=job.lines)
+            results[folder + contents.file_of(rank)] = written(step=0)
+            if job.commits:
+                checkpoint[contents.file_of(rank)] = written(step=job.commits)
+    for kind, found, expected in (
+        (Kind.BAD_RESULT, job.results, results),
+        (Kind.BAD_CHECKPOINT, job.checkpoint, checkpoint),
+    ):
+        for difference in contents.differences(found, expected):
+            yield Finding(kind, f"{job.name} (id {job.id}): {difference}")
+
+
+def _wrong_resumptions(job: Job, ledgers: list[Ledger]) -> Iterator[Finding]:
+    """Each rank must start from a whole checkpoint of its own, no older than the last confirmed."""
+    for ledger in ledgers:
+        if ledger.resumed_from is not None and (fault := _why_wrong(job, ledger, ledgers)):
+            yield Finding(Kind.BAD_CHECKPOINT, f"{ledger} {fault}")
+
+
+def _why_wrong(job: Job, ledger: Ledger, ledgers: list[Ledger]) -> str | None:
+    earlier = {(e.attempt, e.rank): e.commits for e in ledgers if e.attempt < ledger.attempt}
+    whole = ((a, min(earlier.get((a, rank), 0) for rank in range(job.ranks))) for a, _ in earlier)
+    owed = max(((attempt, step) for attempt, step in whole if step), default=None)
+    if not ledger.resumed_from:
+        return owed and f"started from nothing, not from step {owed[1]} of attempt {owed[0]}"
+    name = contents.file_of(ledger.rank)
+    attempt, step = contents.origin(ledger.resumed_from.get(name, b""))
+    written = contents.of(job.name, ledger.task, attempt, ledger.rank, step, job.lines)
+    if difference := next(contents.differences(ledger.resumed_from, {name: written}), None):
+        return f"started from a checkpoint in which {difference}"
+    if not 0 < step <= earlier.get((attempt, ledger.rank), -1) + 1:
+        return f"started from step {step} of attempt {attempt}, which was never committed"
+    if owed and (attempt, step) < owed:
+        return f"started from step {step} of attempt {attempt}, not {owed[1]} of {owed[0]}"
     return None
 
 

@@ -54,6 +54,13 @@ class Job:
     complaint: str | None = None
     """What Volery said of it that it should not have: that it was unknown, say, or had failed."""
     output: str = ""
+    lines: int = 0
+    """The length of each rank's result, and of each of its checkpoints."""
+    commits: int = 0
+    """How many checkpoints each attempt makes. A job that makes any has one task."""
+    results: dict[str, bytes] = field(default_factory=dict)
+    checkpoint: dict[str, bytes] = field(default_factory=dict)
+    """These two hold what `fetch` gave in the end, by path."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from volery.status import JobState
 _SUBMIT_EVERY_S = 0.6
 _LOOK_EVERY_S = 0.5
 _OPEN_JOBS = 60
+_LINES = {3: 6, 2_000: 3, 50_000: 1}  # With their weights: a small parcel, one chunk, and three.
 _REQUEUES = 100  # No retries, though: a fault that is charged to a job must show as its loss.
 
 
@@ -25,14 +27,15 @@ class _Shape(NamedTuple):
     options: dict[str, Any]
     tasks: int = 1
     ranks: int = 1
+    commits: int = 0
 
 
 _SHAPES = (
     _Shape("short", 60, (0.0, 2.0), {}),
-    _Shape("long", 20, (5.0, 25.0), {}),
-    _Shape("aged", 1, (70.0, 90.0), {}),  # Old enough for a grace above the node's own.
+    _Shape("long", 20, (5.0, 25.0), {}, commits=3),
+    _Shape("aged", 1, (70.0, 90.0), {}, commits=8),  # Old enough for a grace above the node's own.
     _Shape("array", 11, (0.5, 4.0), {"array": "0-4"}, tasks=5),
-    _Shape("gang", 4, (3.0, 12.0), {"nodes": 2}, ranks=2),
+    _Shape("gang", 4, (3.0, 12.0), {"nodes": 2, "checkpoint_by": "all"}, ranks=2, commits=2),
     _Shape("ranks", 4, (3.0, 12.0), {"ranks": 3}, ranks=3),
 )
 
@@ -58,19 +61,33 @@ class Workload:
                     del self.open[job.id]
 
     def audit(self) -> None:
-        """With all faults healed: is every job still known as completed, and its output there?"""
+        """With all faults healed, note each job's state, and fetch all that it made."""
         for job in self.jobs:
             if not self._look_at(job):
                 job.complaint = job.complaint or f"stuck: {self._client.status(job.id).reason}"
             if not job.complaint:
                 job.output = b"".join(chunk.data for chunk in self._client.logs(job.id)).decode()
+                job.results = self._fetch(job, checkpoint=False)
+                job.checkpoint = self._fetch(job, checkpoint=True) if job.commits else {}
+
+    def _fetch(self, job: Job, *, checkpoint: bool) -> dict[str, bytes]:
+        """What cannot be fetched counts as missing, which the checker then reports."""
+        with tempfile.TemporaryDirectory(dir=self._ledgers.parent) as folder:
+            try:
+                self._client.fetch(job.id, folder, checkpoint=checkpoint)
+            except VoleryError as error:
+                print(f"cannot fetch from {job.name}: {error}", flush=True)
+            return ledger.files_in(Path(folder))
 
     def _submit(self, number: int) -> None:
         [shape] = self._rng.choices(_SHAPES, [shape.weight for shape in _SHAPES])
         name = f"{shape.name}-{number}"
-        command = ledger.command(self._ledgers, name, self._rng.uniform(*shape.seconds))
+        [lines] = self._rng.choices(list(_LINES), list(_LINES.values()))
+        seconds = self._rng.uniform(*shape.seconds)
+        command = ledger.command(self._ledgers, name, seconds, lines, shape.commits)
         job_id = self._client.submit(command, name=name, requeues=_REQUEUES, **shape.options)
-        self.jobs.append(job := Job(name, job_id, shape.tasks, shape.ranks))
+        job = Job(name, job_id, shape.tasks, shape.ranks, lines=lines, commits=shape.commits)
+        self.jobs.append(job)
         self.open[job_id] = job
 
     def _look_at(self, job: Job) -> bool:
