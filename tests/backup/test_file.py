@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.bench import Bench
 from tests.support.cluster import VOLERY
+from tests.support.confinement import small_disk
 from volery import VoleryError
 from volery.files.messages import Kind
 from volery.files.parcels import digest_of
@@ -117,6 +118,16 @@ def test_sound_checksums_do_not_excuse_contents_that_cannot_be_restored(entries,
 def test_another_kind_of_file_is_named_from_its_beginning(data, cause):
     assert cause in complaint(file := io.BytesIO(data))
     assert file.tell() < 10_000
+
+
+def test_a_piped_backup_that_has_no_room_for_its_copy_says_where(cluster):
+    large = [stream("VOLERY_OUTPUT"), *[Entry(Tag.OUTPUT, bytes(1 << 20))] * 3, STATE]
+    with small_disk(cluster.folder / "small", "1m") as disk:
+        command, env = [*VOLERY, "restore", "-"], cluster.env | {"TMPDIR": str(disk)}
+        done = subprocess.run(command, input=packed(large), env=env, capture_output=True)
+
+    assert done.returncode == 1
+    assert f"standard input: no room for a copy in {disk}; set TMPDIR" in done.stderr.decode()
 
 
 def test_the_command_refuses_an_endless_file_and_checks_a_backup_with_no_cluster(cluster):

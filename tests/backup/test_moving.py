@@ -38,20 +38,25 @@ def to_three_servers(old, new):
     shutil.rmtree(new.home)
     left_out = shutil.ignore_patterns("bus", "bus.json", "log-witness.json", "nodes")
     shutil.copytree(old.home, new.home, ignore=left_out)
-    succeed(new, "init", "--servers", 3, "--port", new.port)
+    succeed(
+        new, "init", "--servers", 3, "--port", new.port, "--alias", "head.test", "--shared-agent"
+    )
 
 
 def to_an_encrypted_store(old, new):
-    to_a_new_machine(old, new)
+    shutil.rmtree(new.home)
+    shutil.copytree(old.home, new.home, ignore=shutil.ignore_patterns("nodes"))
+    (new.home / "bus/server-1").rename(new.folder / "old-store")
     (key := new.folder / "store.key").write_text("ab" * 32)
-    succeed(new, "init", "--store-key", key)
+    succeed(new, "init", "--store-key", key, "--port", new.port)
 
 
 @pytest.mark.parametrize("move", [to_a_new_machine, to_three_servers, to_an_encrypted_store])
 def test_a_move_loses_nothing(tmp_path, move):
     for name in ("old", "new"):
         (tmp_path / name).mkdir()
-    with Cluster(tmp_path / "old") as old, Cluster(tmp_path / "new") as new:
+    with_tls = {"alias": ["head.test"], "shared_agent": True}
+    with Cluster(tmp_path / "old", **with_tls) as old, Cluster(tmp_path / "new") as new:
         old.start_control_plane()
         old.add_user("ann")
         old.start_nodes("a", cpus=4)

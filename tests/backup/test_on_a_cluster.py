@@ -230,7 +230,7 @@ def test_a_damaged_backup_changes_nothing_and_a_failed_backup_keeps_the_earlier(
     assert (refused.returncode, failed.returncode) == (1, 1)
     assert messages(running, "VOLERY") == []
     assert (running.folder / "backup").read_bytes() == whole
-    assert not list(running.folder.glob(".volery-backup-*"))
+    assert not list(running.folder.glob("*.partial"))
 
 
 def test_each_stream_of_output_returns_with_its_configuration_and_evicts_nothing(cluster):

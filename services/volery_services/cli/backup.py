@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -53,7 +54,7 @@ def backup(
         return f"{len(state.jobs)} job(s) and {len(state.nodes)} node(s)", []
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the draft is removed.
-    with _written(file) as to:
+    with _written(file) as to, _naming_index_errors():
         saved, gaps = asyncio.run(work(to))
     say(f"saved {saved} to {'standard output' if file == _STANDARD else file}")
     if gaps:
@@ -92,7 +93,7 @@ def restore(
         for gap in report.gaps:
             print(printable(str(gap)))
 
-    with _checked(file) as saved:
+    with _checked(file) as saved, _naming_index_errors():
         if check:
             data = "with their files and output" if saved.file else "without files or output"
             say(f"the backup is whole, and holds {len(saved.state.jobs)} job(s) {data}")
@@ -129,7 +130,7 @@ def _written(path: Path) -> Iterator[IO[bytes]]:
         cause = f"{path} is not a plain file, so it is not replaced"
         raise VoleryError("invalid", f"{cause}; for a pipe, use `volery backup -`")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".partial", ".volery-backup-", path.parent)
+    descriptor, draft = tempfile.mkstemp(".partial", f"{path.name:.50}.", path.parent)
     try:
         with open(descriptor, "wb") as file:
             yield file
@@ -152,12 +153,28 @@ def _checked(path: Path) -> Iterator["Backup"]:
         file = sys.stdin.buffer if path == _STANDARD else stack.enter_context(path.open("rb"))
         if file.isatty():
             raise VoleryError("invalid", "a backup cannot come from a terminal; redirect a file")
+        name = "standard input" if path == _STANDARD else path
         try:
             saved = stack.enter_context(checked(file, _scratch()))
         except VoleryError as error:
-            name = "standard input" if path == _STANDARD else path
             raise VoleryError(error.code, f"{name}: {error}") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            cause = f"no room for a copy in {_scratch() or tempfile.gettempdir()}"
+            raise VoleryError("failed", f"{name}: {cause}; set TMPDIR, or give a file") from None
         yield saved
+
+
+@contextlib.contextmanager
+def _naming_index_errors() -> Iterator[None]:
+    import sqlite3
+
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        message = f"cannot write a temporary index: {error}; set TMPDIR to a directory with room"
+        raise VoleryError("failed", message) from None
 
 
 def _scratch() -> Path | None:
