@@ -44,7 +44,7 @@ reference: $(VENV)/.dev
 bench: $(VENV)/.dev nats-server
 	$(BIN)/pip install --quiet hyperqueue ray
 	$(BED)/sandbox.sh $(BIN)/python -m benchmarks.peers
-	for name in submits array core scale retention footprint flood latency launch recovery transfer \
+	for name in submits array core scale retention footprint flood latency launch recovery transfer backup \
 		functions monitor dashboard topology_placement topology_scale topology_live; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 

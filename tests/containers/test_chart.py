@@ -70,7 +70,7 @@ def test_each_pod_has_only_the_credentials_that_it_needs():
 
     assert mounted.pop("agent") == ["agent.json"]
     assert mounted.pop("nats") == ["service.json", "client.json", "agent.json"]
-    assert list(mounted.values()) == [["service.json"]] * 5
+    assert list(mounted.values()) == [["service.json"]] * 6
 
 
 @needs_helm

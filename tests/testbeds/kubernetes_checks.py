@@ -19,6 +19,7 @@ DATA = {
     "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
     "volumeMounts": [{"name": "data", "mountPath": "/data"}],
 }
+SERVICES = "app.kubernetes.io/component in (detector,store,topology,dashboard)"
 EXISTING = {"existingSecrets": dict.fromkeys(["service", "agent", "admin", "tls"], "mine")}
 
 
@@ -255,10 +256,9 @@ def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):
         release.deploy({})
         release.connect()
         add_user(release, "alice")
-        release.volery("run", "--", "true", home="alice")
+        release.volery("run", "--", "echo", "kept", home="alice")
         kubectl, backup = "kubectl --namespace restored", tmp_path / "backup"
-        save = "sh -c 'volery backup /tmp/backup && cat /tmp/backup'"
-        run("sh", "-c", f"{kubectl} exec deployment/volery-store -- {save} >{backup}")
+        run("sh", "-c", f"{kubectl} exec deployment/volery-store -- volery backup - >{backup}")
 
         release.helm("uninstall", "volery", "--wait", "--cascade=foreground")
         release.kubectl("delete", "pvc", "--all")
@@ -272,7 +272,34 @@ def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):
 
         release.connect()
         assert release.query("status", "1")["user"] == "alice"
+        assert release.volery("logs", "1") == "kept\n"
         assert until(lambda: attempt(release.volery, "run", "--", "hostname", home="alice"))
+
+
+def test_a_lost_volume_does_not_pass_for_a_new_cluster(tmp_path):
+    with Release(tmp_path, "lost") as release:
+        release.deploy({})
+        release.connect()
+        release.volery("run", "--", "echo", "kept")
+        kubectl, backup = "kubectl --namespace lost", tmp_path / "backup"
+        run("sh", "-c", f"{kubectl} exec deployment/volery-store -- volery backup - >{backup}")
+
+        release.kubectl("delete", "pvc", "--all", "--wait=false")
+        release.kubectl("delete", "pod", *release.pods("nats"), *release.pods("scheduler"))
+        release.helm("upgrade", "volery", CHART, *release.flags())
+        logs = ("logs", "deployment/volery-scheduler")
+        until(lambda: "has lost its store" in (attempt(release.kubectl, *logs) or ""))
+        assert release.get("jobs")["items"] == []
+
+        run("sh", "-c", f"{kubectl} exec -i deployment/volery-store -- volery restore - <{backup}")
+        services = [f"deployment/volery-{name}" for name in ("detector", "store", "topology")]
+        release.kubectl("delete", "pod", "--selector", SERVICES)
+        for service in (*services, "deployment/volery-scheduler"):
+            release.kubectl("rollout", "status", service)
+
+        release.connect()
+        assert release.volery("logs", "1") == "kept\n"
+        assert until(lambda: attempt(release.volery, "run", "--", "hostname"))
 
 
 def test_a_wrong_tag_is_mended_and_secrets_are_replaced_under_running_pods(tmp_path):

@@ -89,7 +89,9 @@ class Release:
         return json.loads(self.kubectl("get", *what, "--output=json"))
 
     def pods(self, component=None):
-        selector = "app.kubernetes.io/component" + (f"={component}" if component else "")
+        """Without a component, all but the pod that runs once at the install."""
+        label = "app.kubernetes.io/component"
+        selector = f"{label}={component}" if component else f"{label},{label}!=bootstrap"
         pods = self.get("pods", "--selector", selector)["items"]
         return {pod["metadata"]["name"]: pod for pod in pods}
 
