@@ -1,5 +1,6 @@
 """What a node offers, as its agent says it and as the log stores it."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import Field
@@ -9,6 +10,19 @@ from volery.spec import Counters, DataSets, Gpus, Labels, Name
 from volery.wire import Message
 
 Amount = Annotated[int, Field(ge=0, le=1 << 60)]
+
+
+class Sharing(StrEnum):
+    """Whose jobs a node takes, and whether those of different users may run at the same time."""
+
+    ISOLATED = "isolated"
+    """Any users at once. Each job has its own account, /tmp, /dev/shm and list of processes."""
+    SERIAL = "serial"
+    """One user at a time. The agent removes their temporary files before the next one's turn."""
+    TRUSTED = "trusted"
+    """Any users at once, because the node's operator says that they trust each other."""
+    ADMIN = "admin"
+    """The first admin only."""
 
 
 class StoredProfile(Message):
@@ -29,6 +43,10 @@ class StoredProfile(Message):
     """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
     isolation: str = "none"
     """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    sharing: str = ""
+    """One of `Sharing`. An agent of release 0.1.0 leaves it empty."""
+    hides_credential: bool = False
+    """Whether jobs are unable to read the agent's credential. It explains the mode `admin`."""
     features: tuple[str, ...] = ()
     """See `volery.features`. An agent of release 0.1.0 lists none."""
 
@@ -48,4 +66,5 @@ class Profile(StoredProfile):
     data: DataSets = ()
     limited_by: Name = "watched"
     isolation: Name = "none"
+    sharing: Annotated[str, Field(max_length=32)] = ""
     features: Annotated[tuple[Name, ...], Field(max_length=LABELS)] = ()

@@ -4,7 +4,7 @@ from tests.simulation.agent import AgentProcess
 from tests.simulation.spells import Spells
 from tests.simulation.world import Clock
 from volery.features import Feature
-from volery.profile import Profile
+from volery.profile import Profile, Sharing
 
 GIB = 1 << 30
 
@@ -19,6 +19,7 @@ class Node:
         self.devices = [f"GPU-{number}" for number in range(world.random.randint(2, 3))]
         self.profile = Profile(
             features=tuple(Feature),
+            sharing=Sharing.ISOLATED,
             host=name,
             address=name,
             millicpus=world.random.randint(2, 4) * 1000,

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 
 from volery.features import Feature
-from volery.profile import Profile
+from volery.profile import Profile, Sharing
 from volery.protocol import (
     Cause,
     Condition,
@@ -107,7 +107,7 @@ class Bench:
             address="127.0.0.1",
             millicpus=round(cpus * 1000),
             memory_bytes=memory,
-            **{"features": tuple(Feature)} | profile,
+            **{"features": tuple(Feature), "sharing": Sharing.ISOLATED} | profile,
         )
         join = Join(
             identity=identity, run=run or self._token(), last_epoch=0, sent_at=0, profile=profile

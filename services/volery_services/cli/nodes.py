@@ -29,7 +29,7 @@ def nodes(json: JsonFlag = False) -> None:
         return
     rows = [_row(node) for node in found]
     offered = [name for name in _RESOURCES if any(row[name] for row in rows)]
-    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "LIMITS", "ISOLATION", "REASON"]
+    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "LIMITS", "ISOLATION", "USERS", "REASON"]
     print_table(header, ([row[name] or "-" for name in header] for row in rows))
 
 
@@ -85,6 +85,7 @@ def _row(node: NodeStatus) -> dict[str, str]:
         "DATA": ", ".join(node.data),
         "LIMITS": node.limited_by,
         "ISOLATION": node.isolation,
+        "USERS": node.sharing,
         "REASON": node.reason,
     }
 

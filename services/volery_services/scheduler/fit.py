@@ -2,11 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from volery.topology.selection import Offer, Selection
-from volery_services.scheduler import resources
+from volery_services.scheduler import resources, sharing
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.resources import ranks_within
@@ -32,6 +32,8 @@ class Kept:
 
     job: int
     spare: dict[str, int] = field(default_factory=dict)
+    user: str | None = None
+    """The job's user. On a node that takes one user at a time, nothing is spare for any other."""
 
 
 class Fit:
@@ -57,11 +59,15 @@ class Fit:
         slots = ranks_within(self._state.loads[node.name].free, self.job.asked)
         if slots and (self._spec.exclusive or node.profile.host in self._state.exclusive):
             return self.given(Rooms(self._state))(node)
+        if slots and any(self._jobs_of_others(node)):
+            return 0
         return slots and self._allowed(node, slots)
 
     def given(self, rooms: Rooms) -> Slots:
         def slots(node: Node) -> int:
             if rooms.is_taken_whole(node.profile.host):
+                return 0
+            if sharing.is_serial(node) and rooms.has_others(node.name, self.job.user):
                 return 0
             if self._spec.exclusive and not all(
                 map(resources.is_idle, map(rooms.free, self._on_host(node)))
@@ -79,6 +85,8 @@ class Fit:
             resources.is_idle(loads[n].drained) for n in self._on_host(node)
         ):
             return 0
+        if self._has_service_of_another(node):
+            return 0
         return self._allowed(node, ranks_within(loads[node.name].drained, self.job.asked))
 
     def obstacle(self, node: Node) -> str:
@@ -90,6 +98,9 @@ class Fit:
             return cause
         if self.now(node):
             return FREE
+        if any(self._jobs_of_others(node)):
+            work = "service" if self._has_service_of_another(node) else "jobs"
+            return f"taking one user at a time and running another's {work}"
         if kind := resources.lacking(load.free, asked):
             shortage = f"with under {resources.describe(kind, asked[kind])} free"
             return "busy" if kind in (resources.CPUS, resources.RANKS) else shortage
@@ -134,10 +145,17 @@ class Fit:
         if not slots or self._ruled_out(node):
             return 0
         if self.kept and (kept := self._keeper(node)):
-            return (
-                0 if self._spec.exclusive else min(slots, ranks_within(kept.spare, self.job.asked))
-            )
+            if self._spec.exclusive or (kept.user != self.job.user and sharing.is_serial(node)):
+                return 0
+            return min(slots, ranks_within(kept.spare, self.job.asked))
         return slots
+
+    def _jobs_of_others(self, node: Node) -> Iterator[Job]:
+        return sharing.jobs_of_others(self._state, node, self.job.user)
+
+    def _has_service_of_another(self, node: Node) -> bool:
+        has_services = not resources.is_idle(self._state.loads[node.name].drained)
+        return has_services and any(job.spec.service for job in self._jobs_of_others(node))
 
     def _keeper(self, node: Node) -> Kept | None:
         if self._spec.exclusive:
@@ -147,6 +165,8 @@ class Fit:
     def _ruled_out(self, node: Node) -> str | None:
         if self._is_selective and (unmet := unmet_requirement(self.job, node)):
             return unmet
+        if refusal := sharing.refusal(self._state, node, self.job.user):
+            return refusal
         if not node.takes_work:
             return "out of service"
         if node.profile.host in self._replica_hosts:

@@ -43,9 +43,8 @@ class Hold:
                 state, job, claim, timeline.rooms if is_sure or trusts_guesses else Rooms(state)
             )
         else:
-            kept = {
-                name: Kept(job.id) for name, node in state.open.items() if fit.once_drained(node)
-            }
+            usable = filter(fit.once_drained, state.open.values())
+            kept = {node.name: Kept(job.id, user=job.user) for node in usable}
         return cls(job.id, kept, timeline.at, timeline.basis, leeway_s, trusts_guesses)
 
     def lets_pass(self, job: Job, expected_s: float | None, now: float) -> bool:
@@ -70,7 +69,8 @@ def _until_it_fits(state: State, fit: Fit, claim: Claim, now: float) -> Timeline
 def _kept(state: State, job: Job, claim: Claim, rooms: Rooms) -> dict[str, Kept]:
     """`rooms` is what can be counted on when the job is due to start."""
     if job.spec.exclusive:
-        return {n: Kept(job.id) for host in claim.selection.ranks_on for n in state.hosts[host]}
+        names = (name for host in claim.selection.ranks_on for name in state.hosts[host])
+        return {name: Kept(job.id, user=job.user) for name in names}
     for name, ranks in claim.nodes.items():
         rooms.charge(job, name, ranks)
-    return {name: Kept(job.id, dict(rooms.free(name))) for name in claim.nodes}
+    return {name: Kept(job.id, dict(rooms.free(name)), job.user) for name in claim.nodes}

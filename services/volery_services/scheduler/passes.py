@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from volery.topology.selection import Selection
-from volery_services.scheduler import resources
+from volery_services.scheduler import resources, sharing
 from volery_services.scheduler.claims import Claims
 from volery_services.scheduler.finder import Finder
 from volery_services.scheduler.fit import Fit, Kept, Plan
@@ -35,6 +35,8 @@ class Pass:
         self._held: set[str] = set()
         self._shut: set[str] = set()
         self._misses = 0
+        self._turns_begun: dict[str, str] = {}
+        """For each node that takes one user at a time and was empty, the user who has got it."""
 
     @property
     def has_room(self) -> bool:
@@ -71,11 +73,15 @@ class Pass:
     def keep(self, job: Job, nodes: Iterable[str]) -> None:
         """Whole nodes that are being cleared for the job, or the evicted would come back."""
         self._catch_up()
-        kept = {name: Kept(job.id) for name in nodes}
+        kept = {name: Kept(job.id, user=job.user) for name in nodes}
         self._add(Hold(job.id, kept, self._ledger.now, Basis.LIMITS, 0, False))
 
     def note_placed(self, job: Job, plan: Plan) -> None:
         self._claims.drop(job)
+        for name in plan.nodes:
+            is_unclaimed = sharing.is_serial(self._state.nodes[name]) and name not in self._held
+            if is_unclaimed and len(self._state.loads[name].ranks) == plan.nodes.count(name):
+                self._turns_begun[name] = job.user
         if not self._held.isdisjoint(plan.nodes):
             kept = self.kept_from(job)
             for name in filter(kept.__contains__, plan.nodes):
@@ -98,6 +104,11 @@ class Pass:
                 break
             if not (self._backfills and hold.lets_pass(job, expected_s, self._ledger.now)):
                 barriers |= hold.kept  # Holds overlap only where a later one is stricter.
+        for name in barriers.keys() & self._turns_begun.keys():
+            # A user whose turn begins may fill the node. Otherwise two users who wait would
+            # alternate after each task, and leave all its other CPUs idle.
+            if barriers[name].user != job.user == self._turns_begun[name]:
+                del barriers[name]
         return barriers
 
     def _add(self, hold: Hold) -> None:
@@ -132,6 +143,6 @@ class Pass:
             fit = self.finder.fit_for(job, task, kept)
             if claim := self._claims.renew(fit, taken, self.order.has_been_patient(job)):
                 self._add(hold := Hold.of(self._ledger, fit, claim))
-                self._shut.update(() if self._backfills else hold.kept)
+                self._shut.update(() if self._backfills else hold.kept.keys() - self._turns_begun)
             elif not self._holds:  # It waits for nothing, so it must not use up another's chance.
                 self._holds_left += 1

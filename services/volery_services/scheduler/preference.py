@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from volery.topology.nearness import to_nearest
 from volery.topology.snapshot import Topology
-from volery_services.scheduler import resources
+from volery_services.scheduler import resources, sharing
 from volery_services.scheduler.fit import Fit
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.nodes import Node
@@ -60,13 +60,18 @@ class Preference:
         known = self._candidates.get(job.needs) if self._as_of == self._state.openings else None
         return known is not None and not any(known)
 
-    def key(self, job: Job, node: Node) -> tuple[Remoteness, int, float, bool]:
-        """The lowest is best: near its data, wasting no GPUs, spread or packed, files at hand."""
+    def key(self, job: Job, node: Node) -> tuple[Remoteness, int, bool, float, bool]:
+        """The lowest is best.
+
+        It is near its data, wastes no GPUs, leaves empty nodes to other users, is spread or packed,
+        and has its files at hand.
+        """
         load = self._state.loads[node.name]
         fullness = resources.fullness(load.offered, load.free, job.asked, with_rank=self._pack)
         return (
             self.remoteness(job).get(node.name, _AT_HOME),
             len(load.special),
+            sharing.locks_others_out(self._state, node, job.user),
             -fullness if self._pack else fullness,
             job.spec.files not in node.condition.cached,
         )

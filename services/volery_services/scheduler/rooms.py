@@ -1,7 +1,7 @@
 """The room on each node as it would be if some ranks ended or began. The state is left alone."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Self
@@ -16,6 +16,8 @@ class Rooms:
         self._state = state
         self._changed: dict[str, dict[str, int]] = {}
         self._exclusive: Counter[str] = Counter()
+        self._added_ranks: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """By node and user. Ranks that have ended count as negative."""
 
     def free(self, node: str) -> resources.Amounts:
         return self._changed.get(node) or self._state.loads[node].free
@@ -23,7 +25,15 @@ class Rooms:
     def is_taken_whole(self, host: str) -> bool:
         return len(self._state.exclusive.get(host, ())) + self._exclusive[host] > 0
 
+    def has_others(self, node: str, user: str) -> bool:
+        """Whether any other user would have a rank on the node."""
+        ranks = Counter(self._added_ranks.get(node, ()))
+        for attempt, _ in self._state.loads[node].ranks.values():
+            ranks[self._state.jobs[attempt.job].user] += attempt.seated_at is not None
+        return any(count > 0 for owner, count in ranks.items() if owner != user)
+
     def charge(self, job: Job, node: str, ranks: int) -> None:
+        self._added_ranks[node][job.user] += ranks
         if node not in self._changed:
             self._changed[node] = dict(self._state.loads[node].free)
         resources.add(self._changed[node], job.asked, -ranks)

@@ -51,7 +51,7 @@ function load(status) {
   return all.filter(([, , total]) => total).map(([title, ...use]) => h("div", { key: title }, h("h3", title), meter(...use)));
 }
 
-function details({ host, address, labels, data, limited_by, isolation }) {
+function details({ host, address, labels, data, limited_by, isolation, sharing }) {
   const label = ([name, value]) =>
     h("a.chip", { key: name, href: link("nodes", "", { search: `${name}=${value}` }) }, `${name}=${value}`);
   return card(
@@ -61,6 +61,7 @@ function details({ host, address, labels, data, limited_by, isolation }) {
       ["Address", address],
       ["Limited by", limited_by],
       ["Isolation", isolation],
+      ["Users", sharing],
       ["Labels", h("div.chips", Object.entries(labels).map(label))],
       ["Data sets", data.length > 0 && several(data)],
     ),
