@@ -34,7 +34,7 @@ from volery import limits, protocol, subjects
 from volery.bus import Bus
 from volery.features import Feature
 from volery.home import AGENT_CREDENTIAL, Credential
-from volery.profile import Profile
+from volery.profile import Profile, Sharing
 from volery.protocol import Cause, RankEnd, RankReady, RankStart
 from volery.runtime import clock
 from volery.topology import messages
@@ -156,6 +156,7 @@ class _Fleet:
         for number, name in enumerate(self._rows):
             profile = Profile(
                 features=tuple(Feature),
+                sharing=Sharing.ISOLATED,
                 host=name,
                 address=f"10.0.{number // 256}.{number % 256}",
                 millicpus=1000 * cpus,

@@ -21,7 +21,8 @@ class Bench:
 
     def __init__(self, *nodes):
         tokens = (f"{number:016x}" for number in itertools.count(1))
-        self.scheduler = Scheduler(State(), Rules(), tokens.__next__, Sighting(), now=1000)
+        rules = Rules(first_admin="ann")
+        self.scheduler = Scheduler(State(), rules, tokens.__next__, Sighting(), now=1000)
         self.agents = {
             name: Agent(
                 next(tokens),

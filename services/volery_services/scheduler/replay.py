@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from volery.profile import Profile
+from volery.profile import Profile, Sharing
 from volery.protocol import Cause, Join, RankEnd, RankReport, RankStart, Report, rank_key
 from volery.spec import JobSpec
 from volery.wire import Message
@@ -83,7 +83,9 @@ def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[
 
 def _scheduler_with(cpus: int, rules: Rules, numbers: Iterator[int]) -> Scheduler:
     scheduler = Scheduler(State(), rules, lambda: f"{next(numbers):016x}", Sighting(), now=0)
-    profile = Profile(host=_NODE, address=_NODE, millicpus=1000 * cpus, memory_bytes=1)
+    profile = Profile(
+        host=_NODE, address=_NODE, millicpus=1000 * cpus, memory_bytes=1, sharing=Sharing.TRUSTED
+    )
     join = Join(identity="0" * 16, run="0" * 16, last_epoch=0, sent_at=0, profile=profile)
     scheduler.on_join(_NODE, join)
     load = scheduler.state.loads[_NODE]  # It stands for many nodes, so it takes as many ranks.
