@@ -16,7 +16,15 @@ from volery.placeholders import Placeholders
 from volery.protocol import Assignment, Gang, RankStart
 from volery.stored_job import StoredJob
 from volery.wire import Message
-from volery_services.agent import environment, gpus, launchers, layout, mpi, scripts
+from volery_services.agent import (
+    environment,
+    gpus,
+    launchers,
+    layout,
+    mpi,
+    private_folders,
+    scripts,
+)
 from volery_services.agent.effects import Launch
 from volery_services.agent.errands import Errand, Share
 from volery_services.agent.files import results
@@ -88,6 +96,8 @@ def for_rank(
     stored_entry = prepared.entry if prepared else None
     entry = spec.each_line[assignment.task] if spec.each_line else stored_entry
     env = _environment(launch, setting, settings, shares_files=not in_scratch)
+    private = private_folders.for_rank(spec, assignment, folder, start, tenant, settings)
+    env["TMPDIR"] = spec.env.get("TMPDIR", private.tmpdir)
     env |= _identity(launch, setting, settings) | ({} if entry is None else {"VOLERY_ENTRY": entry})
     if meeting:
         if obstacle := launchers.unreachable_peer(meeting.gang):
@@ -119,6 +129,7 @@ def for_rank(
         "leftover_s": 0 if spec.service else spec.kill_wait.total_seconds(),
         "ids": tenant.ids,
         "walls": tenant.walls,
+        "mounts": private.mounts,
         "limits": share(spec, meeting, settings),
         "output_cap": int(settings.output_cap),
         "abandon_after_s": settings.abandon_after_s,
@@ -130,7 +141,7 @@ def for_rank(
     }
     if launch.followers:
         order["followers"] = list(_followers(spec, launch.followers, script, folder))
-        order["folders"] = [f"{folder}/{name}" for name in layout.FOLDERS.values()]
+        order["folders"] = private.reused
     return order, record
 
 
@@ -169,7 +180,7 @@ def for_check(
     if beside is None:
         return Errand(argv, "/", {**environment.of_node(), "VOLERY_NODE": settings.name}, timeout_s)
     alike = {name: beside[name] for name in ("cwd", "env", "ids", "walls", "limits")}
-    return Errand(argv, timeout_s=timeout_s, **alike)
+    return Errand(argv, timeout_s=timeout_s, mounts=beside.get("mounts"), **alike)
 
 
 def share(spec: StoredJob, meeting: launchers.Meeting | None, settings: AgentSettings) -> Share:
@@ -190,7 +201,6 @@ def _environment(
     spec, prepared = launch.brief.spec, setting.prepared
     env = environment.with_locale(environment.of_node(), spec.locale)
     if setting.tenant != AGENT:
-        env.pop("TMPDIR", None)
         env |= setting.tenant.surroundings(setting.folder / layout.SCRATCH)
     if shares_files and spec.submit_path:
         env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))

@@ -164,6 +164,7 @@ class Stay:
             site.wake()
 
     async def _admit(self, brief: Brief) -> None:
+        await self._site.pool.cleaner.enter(self._slot)
         account, self._has_submit_dir = await self._site.admissions.of(brief)
         self.tenant = self._site.premises.admit(brief.user, account, self._slot.folder)
 
