@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not landlock.is_available(), reason="needs Landl
 def box(team):
     box = team.commons / "box"
     if not box.exists():  # A worker may come back to this module with the same team.
-        for folder in (box / "home", box / "secrets", box / "open"):
+        for folder in (box / "home", box / "secrets", box / "open", box / "cleaned"):
             folder.mkdir(parents=True)
         shutil.copy(team.cluster.home / "agent.json", box / "secrets")
         for path in box.rglob("*"):
@@ -26,6 +26,7 @@ def box(team):
         "VOLERY_HOME": str(box / "home"),
         "VOLERY_CREDENTIALS": str(box / "secrets"),
         "VOLERY_HIDE": str(box / "secrets"),
+        "VOLERY_CLEAN": str(box / "cleaned"),
         "VOLERY_RUN_AS": "submitter",
         "VOLERY_AGENT_DRAIN_ON_EXIT": "3m",
     }
@@ -44,6 +45,7 @@ def test_it_says_which_modes_it_is_in(team):
 
 
 def test_a_job_reads_neither_the_credential_nor_another_jobs_files(team, box):
+    """Both jobs are alice's, since the node runs one user's jobs at a time."""
     script = "cd $VOLERY_SCRATCH; echo mine > file; echo $$ $PWD; exec sleep 200"
     hers = team.submit("alice", script, on="c")
     pid, scratch = eventually(lambda: team.output("alice", hers)).split()
@@ -62,7 +64,7 @@ def test_a_job_reads_neither_the_credential_nor_another_jobs_files(team, box):
         "rm $VOLERY_SCRATCH/../order",
     ]
 
-    assert team.what_works("bob", [*tries, allowed], paths, on="c") == [allowed]
+    assert team.what_works("alice", [*tries, allowed], paths, on="c") == [allowed]
     assert (box / "open/file").stat().st_uid == UNPRIVILEGED
     assert os.stat(f"/proc/{agent}/environ").st_uid == 0  # Or a link could lead the agent there.
     team.users["alice"].cancel(hers)

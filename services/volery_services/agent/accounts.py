@@ -11,6 +11,7 @@ from volery.errors import VoleryError
 from volery_services.agent.keeper.rights import Ids
 
 _NUMBERS = re.compile(r"([0-9]{1,10})(?::([0-9]{1,10}))?")
+_FOR_GUESTS = "volery-guest-"  # The image lists its guests, since `whoami` and `ssh` need that.
 _NO_ID = (1 << 32) - 1  # To the kernel it means "leave as it is", which would be root.
 
 
@@ -20,13 +21,17 @@ class Account(NamedTuple):
     home: str | None = None
     shell: str = "/bin/sh"
 
+    def with_groups(self, more: tuple[int, ...]) -> "Account":
+        uid, gid, groups = self.ids
+        return self._replace(ids=(uid, gid, (*groups, *more)))
+
 
 def guest(user: str, uid: int) -> Account:
     """For a user with no account. A name alone gives none: a user may be called `postgres`."""
     for look_up in (pwd.getpwuid, grp.getgrgid):
         with contextlib.suppress(KeyError):
-            cause = f"its guest id {uid} is {look_up(uid)[0]}'s"
-            raise VoleryError("denied", f"{cause}; change `guest_uid`")
+            if not (name := look_up(uid)[0]).startswith(_FOR_GUESTS):
+                raise VoleryError("denied", f"its guest id {uid} is {name}'s; change `guest_uid`")
     return Account(user, (uid, uid, ()))
 
 

@@ -43,6 +43,10 @@ class Admissions:
         account = None
         if self._terms.switch_account_for(brief):
             account = await asyncio.to_thread(self._account, brief)
+            if account.ids[0] == self._terms.data_account and not self._terms.has_walls:
+                cause = f"its account {brief.account} could read the agent's credential"
+                raise VoleryError("denied", f"{cause}; give its user another")
+            account = account.with_groups(self._terms.groups)
         if not orders.may_start_in_submit_dir(brief.spec):
             return Admission(account, has_submit_dir=False)
         with Tenant(account).at_work():

@@ -5,17 +5,20 @@ import contextlib
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from volery.protocol import Cause, RankEnd
 from volery_services.agent.keeper import files, rights
 from volery_services.agent.keeper.files import MARKER
+from volery_services.agent.keeper.mounts import Mounts
 from volery_services.agent.pool import Pool
 
 Share = tuple[float, int, int]
 """CPUs, bytes of memory and processes. 0 is no limit."""
 
 _DYING_S = 2.0
+_SHARED_MEMORY = "/dev/shm"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Errand:
     ids: rights.Ids | None = None
     walls: rights.Walls | None = None
     limits: Share = (0, 0, 0)
+    mounts: Mounts | None = None
 
     def order(self, marker: str) -> dict[str, object]:
         return {
@@ -38,6 +42,7 @@ class Errand:
             "env": {**self.env, "PWD": self.cwd, MARKER: marker},
             "ids": self.ids,
             "walls": self.walls,
+            "mounts": self.mounts,
             "limits": self.limits,
             "output": None,
             "stdin": False,
@@ -54,6 +59,10 @@ class Errand:
 
 async def run(pool: Pool, errand: Errand) -> tuple[RankEnd, str]:
     """Its end, and what it wrote."""
+    if errand.ids and errand.mounts is None and pool.terms.has_mounts:
+        # A package's build runs a user's code, which must not see other users' processes either.
+        is_needed = Path(errand.cwd).is_relative_to(_SHARED_MEMORY)
+        errand = replace(errand, mounts=[] if is_needed else [(_SHARED_MEMORY, None, [])])
     slot = pool.take()
     try:
         slot.run(errand.order(secrets.token_hex(8)), math.inf)

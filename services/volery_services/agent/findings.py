@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from volery.errors import VoleryError
+from volery.profile import Sharing
 from volery_services.agent import cgroups
 from volery_services.agent.keeper import rights
 from volery_services.agent.tenancy import Terms
@@ -20,7 +21,7 @@ _FOR_CGROUPS = (
 
 
 class Finding(NamedTuple):
-    topic: Literal["limits", "isolation"]
+    topic: Literal["limits", "isolation", "users"]
     text: str
     advice: str | None = None
     """What would make it better, if anything would."""
@@ -60,6 +61,31 @@ def on_accounts(terms: Terms, credentials: Iterable[Path]) -> Finding:
     return Finding("isolation", text, advice, bool(terms.hidden) or terms.run_as == "submitter")
 
 
+def hides_credential(terms: Terms, credentials: Iterable[Path]) -> bool:
+    if terms.has_walls:
+        return True
+    if not terms.has_accounts or _obstacle(terms):
+        return False
+    return not any(_as_a_guest(terms, _can_read, path) for path in credentials)
+
+
+def on_users(terms: Terms, is_hidden: bool) -> Finding:
+    """`is_hidden` says whether jobs are kept from the agent's credential."""
+    match terms.sharing(is_hidden):
+        case Sharing.ISOLATED:
+            return Finding(
+                "users", "users' jobs run side by side, each with its own /tmp and /proc"
+            )
+        case Sharing.TRUSTED:
+            return Finding("users", "users are trusted, so their jobs run side by side")
+        case Sharing.SERIAL:
+            cleaned = ", ".join(terms.cleaned)
+            return Finding("users", f"one user's jobs run at a time, and {cleaned} are cleaned")
+    remedy = "name /tmp and /dev/shm in `clean`" if is_hidden else "isolate jobs"
+    text = f"only the first admin's jobs run here; for others, {remedy} or set `trust_users`"
+    return Finding("users", text)
+
+
 def _obstacle(terms: Terms) -> str | None:
     """What keeps a root agent from running any job as another account."""
     held = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16)
@@ -93,7 +119,8 @@ def _flaw(terms: Terms, credentials: Iterable[Path]) -> str | None:
 
 def _as_a_guest(terms: Terms, look: Callable[[str], bool], path: str | Path) -> bool:
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(rights.take_in_thread, (terms.guest_uid, terms.guest_uid, ()), None).result()
+        ids = (terms.guest_uid, terms.guest_uid, terms.groups)
+        thread.submit(rights.take_in_thread, ids, None).result()
         return thread.submit(look, str(path)).result()
 
 

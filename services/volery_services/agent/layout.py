@@ -9,6 +9,11 @@ FOLDERS = {
     "VOLERY_CHECKPOINT_DIR": CHECKPOINT,
 }
 """Every rank finds these, empty unless they were prepared. They are reused, as is its socket."""
+TMP = "tmp"
+"""The rank's TMPDIR."""
+REUSED = (*FOLDERS.values(), TMP)
+USER = "user"
+"""The name of the only user whose ranks the keeper takes, for an agent that adopts it."""
 TASK_SOCKET = "task"
 PYTHON_STARTUP = "python"
 
@@ -16,7 +21,9 @@ VENV = "venv"
 PARENTS = "parents"
 MPI_SESSION = "mpi"
 CALL_SCRATCH = "call"
-WRITABLE = (*FOLDERS.values(), VENV, PARENTS, MPI_SESSION, CALL_SCRATCH)
+SYSTEM_TMP = "system-tmp"
+"""What the rank sees as /tmp, where that is private and is not its TMPDIR."""
+WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP)
 
 SCRIPT = "script"
 BASELINE = "baseline.json"

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import subprocess
+from collections.abc import Coroutine, Iterable
 from pathlib import Path
 
 import psutil
@@ -13,14 +14,15 @@ from volery.files.unpacking import remove
 from volery.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery.units import Size
-from volery_services.agent import cgroups, environment, layout
+from volery_services.agent import cgroups, environment, layout, tmpdir
+from volery_services.agent.cleaner import Cleaner
 from volery_services.agent.keeper import files
 from volery_services.agent.keeper.bounds import has_residue
 from volery_services.agent.keeper.sprint import is_pristine
 from volery_services.agent.programs import bare_python
 from volery_services.agent.slot import Order, Slot
 from volery_services.agent.strays import kill_strays
-from volery_services.agent.tenancy import Premises
+from volery_services.agent.tenancy import ATTEMPTS, Premises
 
 _IDLE_S = 30
 _EXIT_S = 0.5
@@ -30,7 +32,8 @@ _KEPT_BETWEEN_RANKS = {
     files.SOCKET,
     layout.TASK_SOCKET,
     layout.PYTHON_STARTUP,
-    *layout.FOLDERS.values(),
+    layout.USER,
+    *layout.REUSED,
 }
 
 
@@ -39,6 +42,10 @@ class Pool:
         self._folder = folder
         self._premises = premises
         self._cgroups = groups
+        self.terms = premises.terms
+        self.cleaner = Cleaner(premises)
+        self._taken: set[Slot] = set()
+        self._last_user: str | None = None
         self._idle: dict[Slot, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._removals: set[asyncio.Task[None]] = set()
@@ -50,6 +57,11 @@ class Pool:
         slots = [Slot(folder) for place in places for folder in sorted(place.glob("*"))]
         for slot in slots:
             slot.read_order()
+            self._taken.add(slot)
+            with contextlib.suppress(OSError):
+                slot.user = (slot.folder / layout.USER).read_text()
+            if slot.order:
+                self.cleaner.adopt(slot)
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 slot.connect()
                 slot.keeper = _keeper_of(slot)
@@ -59,6 +71,15 @@ class Pool:
 
     def take(self, user: str | None = None) -> Slot:
         """With a `user`, one for a tenant. No folder ever passes from one user to another."""
+        if user and user != self._last_user and self.terms.takes_turns_under_one_account:
+            self._last_user = user
+            for slot in [slot for slot in self._idle if slot.user]:
+                del self._idle[slot]
+                self._retire(slot)
+        self._taken.add(slot := self._idle_or_new(user))
+        return slot
+
+    def _idle_or_new(self, user: str | None) -> Slot:
         while slot := next((slot for slot in reversed(self._idle) if slot.user == user), None):
             del self._idle[slot]
             if slot.is_alive():
@@ -71,8 +92,12 @@ class Pool:
 
     async def release(self, slot: Slot) -> None:
         """Clear up after a rank whose processes are all gone."""
+        self.cleaner.leave(slot)
         is_clean = await _clear(slot.folder)
-        slot.order = None
+        had_shared_folder, slot.order = _attempt_folders([slot]), None
+        self._taken.discard(slot)
+        if had_shared_folder:
+            self._remove_attempt_folders()
         if is_clean and slot.is_reusable and not has_residue(slot.cgroup):
             self._idle[slot] = clock.now()
         else:
@@ -85,11 +110,12 @@ class Pool:
 
     async def end_of(self, slot: Slot, status: dict[str, object] | None) -> RankEnd:
         """The end in a keeper's last status. Without one, first kill what it left running."""
+        if status is None and slot.order:
+            await kill_strays(slot, self._children)
+        self.cleaner.on_exit(slot)
         if status is None:
-            if slot.order:
-                await kill_strays(slot, self._children)
-                if cgroups.has_killed(slot.order["cgroup"]):  # It had yet to step out.
-                    return _out_of_memory(slot.order, RankEnd(cause=Cause.OUT_OF_MEMORY))
+            if slot.order and cgroups.has_killed(slot.order["cgroup"]):  # It had yet to step out.
+                return _out_of_memory(slot.order, RankEnd(cause=Cause.OUT_OF_MEMORY))
             return RankEnd(cause=Cause.LOST, detail="the task's keeper died")
         end = RankEnd.model_validate(status["end"])
         if end.cause not in (Cause.EXIT, Cause.UNSTARTABLE):
@@ -109,6 +135,9 @@ class Pool:
         for pid in [pid for pid, child in self._children.items() if child.poll() is not None]:
             del self._children[pid]
         self._cgroups.sweep()
+        self._remove_attempt_folders()
+        for slot in self._taken:
+            tmpdir.refresh_link(slot.folder)
         if not self._idle:
             with contextlib.suppress(OSError):
                 self._idle[self._start_keeper(None)] = clock.now()
@@ -119,6 +148,7 @@ class Pool:
         while self._idle:
             self._retire(self._idle.popitem()[0])
         await asyncio.gather(*self._removals)
+        self.cleaner.close()
         give_up_at = clock.now() + _EXIT_S
         while any(child.poll() is None for child in leaving) and clock.now() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
@@ -128,8 +158,10 @@ class Pool:
         slot = Slot((self._premises.open() if user else self._folder) / secrets.token_hex(4), user)
         try:
             slot.folder.mkdir(mode=0o700, parents=True)
-            for name in layout.FOLDERS.values():
+            for name in layout.REUSED:
                 (slot.folder / name).mkdir(mode=0o700)
+            if user:
+                (slot.folder / layout.USER).write_text(user)
             environment.install_python_startup(slot.folder)
             slot.listen_for_tasks()
             with slot.listen() as listener:
@@ -155,12 +187,27 @@ class Pool:
 
     def _retire(self, slot: Slot) -> None:
         """A tenant's folders take a thread: its other jobs may have filled them since."""
+        tmpdir.remove_link(slot.folder)
         if slot.user and slot.keeper:
-            self._removals.add(removal := asyncio.create_task(_take_down(slot)))
-            removal.add_done_callback(self._removals.discard)
+            self._in_background(_take_down(slot))
         else:
             remove(slot.folder)
             slot.close()
+
+    def _remove_attempt_folders(self) -> None:
+        for folder in self._premises.unmount_attempts(_attempt_folders(self._taken)):
+            self._in_background(asyncio.to_thread(remove, folder))
+
+    def _in_background(self, removal: Coroutine[None, None, None]) -> None:
+        self._removals.add(task := asyncio.create_task(removal))
+        task.add_done_callback(self._removals.discard)
+
+
+def _attempt_folders(slots: Iterable[Slot]) -> set[Path]:
+    """The folders that the slots' ranks share with others of their attempts."""
+    mounts = (mount for slot in slots if slot.order for mount in slot.order.get("mounts") or ())
+    parents = (Path(source).parent for _, source, _ in mounts if source)
+    return {parent for parent in parents if parent.parent.name == ATTEMPTS}
 
 
 def _keeper_of(slot: Slot) -> int:
@@ -198,7 +245,7 @@ async def _clear(folder: Path) -> bool:
                 os.unlink(f"{folder}/{name}")
             except IsADirectoryError:
                 await asyncio.to_thread(remove, folder / name)
-        for name in layout.FOLDERS.values():
+        for name in layout.REUSED:
             path = f"{folder}/{name}"
             if name not in present or not is_pristine(path):
                 await asyncio.to_thread(remove, Path(path))

@@ -191,6 +191,7 @@ class _Shell:
             was_refused = refusal is not None
             site.pool.tend()
             problem = await checks.node_problem(site.premises.folder)
+            problem = await site.pool.cleaner.problem() or problem
             if (trouble := site.trouble) and clock.now() - trouble[1] < interval_s:
                 problem = problem or trouble[0]
             self._core.on_checkup(problem, checks.is_overloaded(), clock.now())

@@ -6,18 +6,23 @@ import functools
 import os
 import stat
 import tempfile
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from volery import subjects
 from volery.files.unpacking import remove
+from volery.profile import Sharing
 from volery.protocol import Brief
 from volery_services.agent import layout
 from volery_services.agent.accounts import Account
-from volery_services.agent.keeper import landlock
+from volery_services.agent.keeper import landlock, mounts
 from volery_services.agent.tenant import Tenant
 
+ATTEMPTS, ATTEMPTS_SHM = "attempts", "shm"
+"""Where the folders are that an attempt's ranks on one node share, and the tmpfs in each."""
 _KEEPERS, _CACHES = "keepers", "cache"
 
 
@@ -31,6 +36,12 @@ class Terms:
     work_dir: Path = Path("/var/tmp")
     hidden: tuple[str, ...] = ()
     """Real paths. If there are any, the home is among them."""
+    trusts_users: bool = False
+    cleaned: tuple[str, ...] = ()
+    """Real paths, from the setting `clean`."""
+    spared: tuple[str, ...] = ()
+    """What the node itself needs. It is never cleaned away, wherever it lies."""
+    data_account: int | None = None
 
     @functools.cached_property
     def has_accounts(self) -> bool:
@@ -40,12 +51,56 @@ class Terms:
     def has_walls(self) -> bool:
         return bool(self.hidden) and landlock.is_available()
 
+    @functools.cached_property
+    def has_mounts(self) -> bool:
+        """Whether a job can be given its own /tmp, /dev/shm and /proc. A thread tries it."""
+        if not self.has_accounts:
+            return False
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(mounts.can_enter).result()
+
+    @functools.cached_property
+    def takes_turns(self) -> bool:
+        return self.sharing(hides_credential=True) is Sharing.SERIAL
+
+    @property
+    def takes_turns_under_one_account(self) -> bool:
+        """Landlock does not keep a job from changing the modes of another user's files."""
+        return self.takes_turns and not self.has_accounts
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """The groups that every job's account has."""
+        return (self.data_account,) if self.data_account else ()
+
+    def sharing(self, hides_credential: bool) -> Sharing:
+        if hides_credential and self.has_mounts:
+            return Sharing.ISOLATED
+        if self.trusts_users or self.run_as == "agent":
+            return Sharing.TRUSTED
+        return Sharing.SERIAL if hides_credential and self.cleaned else Sharing.ADMIN
+
+    def cleaned_above(self, path: str) -> str | None:
+        """The cleaned folder with which the path would be removed, if any."""
+        for top in self.cleaned:
+            if (inner := f"{os.path.normpath(path)}/").startswith(f"{top}/"):
+                entry = f"{top}/{inner[len(top) + 1 :].partition('/')[0]}"
+                is_spared = any(f"{it}/".startswith(f"{entry}/") for it in self.spared)
+                return None if is_spared else top
+        return None
+
+    def is_of_jobs(self, uid: int) -> bool:
+        """Whether this node's jobs could have the uid."""
+        if self.has_accounts:
+            return uid >= min(self.min_uid or 1, self.guest_uid)
+        return uid == os.geteuid()
+
     @property
     def mode(self) -> str:
         return "accounts" if self.has_accounts else "landlock" if self.has_walls else "none"
 
     def apply_to(self, brief: Brief) -> bool:
-        return self.has_walls or self.switch_account_for(brief)
+        return self.has_walls or bool(self.cleaned) or self.switch_account_for(brief)
 
     def switch_account_for(self, brief: Brief) -> bool:
         is_own = self.run_as == "auto" and brief.personal and not brief.account
@@ -59,14 +114,16 @@ class Premises:
     """
 
     def __init__(self, node_folder: Path, terms: Terms) -> None:
-        self._terms = terms
+        self.terms = terms
         self._link = node_folder / "tenants"
         self._parent = (terms.work_dir if terms.has_accounts else node_folder).resolve()
         self._lock: int | None = None
         self.folder: Path | None = None
         """None until the first tenant comes."""
         with contextlib.suppress(OSError):
-            self._occupy(self._link.readlink())
+            self._occupy(earlier := self._link.readlink())
+            if not self.folder and earlier.parent == node_folder.resolve():
+                remove(earlier)  # An agent with another account made it, and its cache is no use.
         if (
             (old := self.folder)
             and old.parent != self._parent
@@ -106,13 +163,28 @@ class Premises:
         if not cache.is_dir():
             _passage(cache.parent)
             _passage(cache)
-        if self._terms.has_walls:
+        if self.terms.has_walls:
             own = [f"{folder}/{name}" for name in layout.WRITABLE]
-            walls = (list(self._terms.hidden), [str(folder), str(cache)], own)
+            walls = (list(self.terms.hidden), [str(folder), str(cache)], own)
         tenant = Tenant(account, walls, cache)
-        for name in (*layout.FOLDERS.values(), layout.TASK_SOCKET):
+        for name in (*layout.REUSED, layout.TASK_SOCKET):
             tenant.hand_over(f"{folder}/{name}")
         return tenant
+
+    def unmount_attempts(self, in_use: Collection[Path]) -> list[Path]:
+        """Free the memory of all other attempts' shared folders, and return those for removal."""
+        present = self.folder.glob(f"{ATTEMPTS}/*") if self.folder else ()
+        for folder in (unused := [folder for folder in present if folder not in in_use]):
+            mounts.unmount(f"{folder}/{ATTEMPTS_SHM}")
+        return unused
+
+    def discard_cache_if_changed(self, user: str, since: float) -> None:
+        """Remove the user's cached folders in which anything changed after that time."""
+        if self.caches and (cache := self.caches / subjects.token(user)).exists():
+            cache.chmod(0o711)
+            for entry in cache.iterdir():
+                if _has_changed(entry, since):
+                    remove(entry)
 
     def _occupy(self, folder: Path) -> None:
         """In a folder open to all, another may have taken the name since it was cleared away."""
@@ -127,6 +199,19 @@ class Premises:
         if self._lock is not None:
             os.close(self._lock)
         self.folder = self._lock = None
+
+
+def _has_changed(top: Path, since: float) -> bool:
+    paths = [str(top)]
+    try:
+        for path in paths:
+            if (status := os.lstat(path)).st_ctime >= since:
+                return True
+            if stat.S_ISDIR(status.st_mode):
+                paths += [f"{path}/{name}" for name in os.listdir(path)]
+    except OSError:
+        return True
+    return False
 
 
 def _passage(folder: Path) -> Path:

@@ -1,11 +1,13 @@
 """From the flags of `volery serve agent` to a running agent."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import re
 import socket
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
@@ -81,19 +83,22 @@ def agent_runner(
 
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     devices = gpus.find(node.gpus)
-    terms = _terms(home, settings)
+    terms = _terms(home, settings, filter(None, node.data.values()))
     findings.require_accounts(terms)
     cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
     on_accounts = findings.on_accounts(terms, _credentials(home))
-    modes = {"limits": cgroups.mode, "isolation": terms.mode}
+    is_hidden = findings.hides_credential(terms, _credentials(home))
+    sharing = terms.sharing(is_hidden)
+    modes = {"limits": cgroups.mode, "isolation": terms.mode, "users": sharing}
 
     async def run(bus: Bus) -> None:
         name = _name(node, bus.credential.node)
         structlog.contextvars.bind_contextvars(node=name)
-        for finding in (on_limits, on_accounts):
+        for finding in (on_limits, on_accounts, findings.on_users(terms, is_hidden)):
             advice = {"advice": finding.advice} if finding.advice else {}
             level = logging.WARNING if finding.is_fault else logging.INFO
             log.log(level, finding.text, mode=modes[finding.topic], **advice)
+        await asyncio.to_thread(_open_data_dirs, terms, settings.data_dirs)
         address = node.address or await address_for_peers(bus)
         interface = interfaces.holding(address)
         disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
@@ -104,6 +109,8 @@ def agent_runner(
             gpus=len(devices),
             limited_by=cgroups.mode,
             isolation=terms.mode,
+            sharing=sharing,
+            hides_credential=is_hidden,
             features=tuple(Feature),
             **offer,
         )
@@ -137,8 +144,24 @@ def examine(home: Path, settings: Settings) -> "list[Finding]":
     """How an agent that was started from here would isolate its jobs. Changes nothing."""
     from volery_services.agent import findings
 
-    on_accounts = findings.on_accounts(_terms(home, settings), _credentials(home))
-    return [findings.on_limits(settings.cgroup)[1], on_accounts]
+    terms, credentials = _terms(home, settings), _credentials(home)
+    return [
+        findings.on_limits(settings.cgroup)[1],
+        findings.on_accounts(terms, credentials),
+        findings.on_users(terms, findings.hides_credential(terms, credentials)),
+    ]
+
+
+def _open_data_dirs(terms: "Terms", folders: list[str]) -> None:
+    from volery_services.agent.data_folders import open_to_all_users
+
+    if not (terms.has_accounts and terms.data_account):
+        return
+    for folder in folders:
+        try:
+            open_to_all_users(folder, terms.data_account, terms.guest_uid)
+        except (OSError, RecursionError) as error:
+            log.warning("jobs may be unable to write to a folder", folder=folder, cause=str(error))
 
 
 def _name(node: NodeOptions, credited: str | None) -> str:
@@ -148,7 +171,7 @@ def _name(node: NodeOptions, credited: str | None) -> str:
     return node.name or credited or node.host or socket.gethostname()
 
 
-def _terms(home: Path, settings: Settings) -> "Terms":
+def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Terms":
     from volery_services.agent.tenancy import Terms
 
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
@@ -157,7 +180,22 @@ def _terms(home: Path, settings: Settings) -> "Terms":
     with contextlib.suppress(VoleryError):  # A joined node is a team's, even if the log forgets.
         if run_as == "auto" and Credential.read(credential_file(AGENT_CREDENTIAL, home)).node:
             run_as = "submitter"
-    return Terms(run_as, settings.min_uid, settings.guest_uid, work_dir, hidden)
+    needed = [
+        *secret,
+        work_dir,
+        *map(Path, (sys.prefix, __file__, *settings.data_dirs, *data_sets)),
+    ]
+    return Terms(
+        run_as,
+        settings.min_uid,
+        settings.guest_uid,
+        work_dir,
+        hidden,
+        trusts_users=settings.trust_users,
+        cleaned=tuple(sorted(set(map(os.path.realpath, settings.clean)))),
+        spared=tuple({*map(str, needed), *map(os.path.realpath, needed)}),
+        data_account=settings.data_account,
+    )
 
 
 def _credentials(home: Path) -> list[Path]:

@@ -38,6 +38,13 @@ def _names_a_cgroup(text: str) -> str:
     raise ValueError("expected auto, off, or a path as in /proc/self/cgroup")
 
 
+_Folders = Annotated[
+    list[Annotated[Folder, AfterValidator(_not_the_root)]],
+    NoDecode,
+    BeforeValidator(_split_at_colons),
+]
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="VOLERY_", extra="forbid", frozen=True)
 
@@ -76,11 +83,11 @@ class Settings(BaseSettings):
     min_uid: Annotated[int, Field(ge=0)] = 1000
     guest_uid: Annotated[int, Field(ge=1000, le=2_100_000_000)] = 2_000_000_000
     work_dir: Folder = "/var/tmp"
-    hide: Annotated[
-        list[Annotated[Folder, AfterValidator(_not_the_root)]],
-        NoDecode,
-        BeforeValidator(_split_at_colons),
-    ] = Field(default_factory=list)
+    hide: _Folders = Field(default_factory=list)
+    clean: _Folders = Field(default_factory=list)
+    trust_users: bool = False
+    data_account: Annotated[int, Field(ge=1, le=2_100_000_000)] | None = None
+    data_dirs: _Folders = Field(default_factory=list)
     cgroup: Annotated[str, AfterValidator(_names_a_cgroup)] = "auto"
     processes_per_cpu: Annotated[int, Field(ge=16)] = 4096
 

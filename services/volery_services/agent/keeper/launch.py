@@ -5,7 +5,7 @@ import errno
 import marshal
 import os
 
-from volery_services.agent.keeper import files, landlock, rights, tree
+from volery_services.agent.keeper import files, landlock, mounts, rights, tree
 from volery_services.agent.keeper.output_file import OutputFile
 
 TYPE_CHECKING = False
@@ -52,12 +52,16 @@ def confined(order: "Order", streams: Streams, complaints: int) -> int:
     for pipe in (streams.stdin, *streams.spools) if order["ids"] else ():
         if pipe is not None:
             os.fchown(pipe, *order["ids"][:2])  # Or it could not open /dev/stdout.
-    ruleset = _rules.ruleset_for(*order["walls"]) if order["walls"] else None
+    walls, has_mounts = order["walls"], order["mounts"] is not None
+    ruleset = _rules.ruleset_for(*walls) if walls and not has_mounts else None
     if pid := os.fork():
         return pid
     try:
         try:
             os.setsid()
+            if has_mounts:  # Landlock's rules must name the folders that the job will see.
+                mounts.enter(order["mounts"])
+                ruleset = landlock.Rules().ruleset_for(*walls) if walls else None
             rights.take_in_process(order["ids"], ruleset)
             outcome = _start(order, streams, _become)
         except OSError as error:

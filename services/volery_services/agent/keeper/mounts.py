@@ -1,0 +1,74 @@
+"""Gives a job a mount namespace with its own /tmp, /dev/shm and /proc. This needs CAP_SYS_ADMIN.
+
+Each of `mounts` has a folder to replace, the folder that replaces it or None for a new tmpfs, and
+the names of the machine's entries that stay visible in it.
+"""
+
+import ctypes
+import os
+
+Mounts = list[tuple[str, str | None, list[str]]]
+
+_CLONE_NEWNS = 0x20000
+_NOSUID, _NODEV, _NOEXEC, _BIND, _RECURSIVE, _SLAVE = 2, 4, 8, 1 << 12, 1 << 14, 1 << 19
+_DETACH, _NOFOLLOW = 2, 8
+_HIDE_OTHERS = "hidepid=invisible"
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def enter(mounts: Mounts) -> None:
+    """Move the calling thread there. The machine's later mounts still appear, and ours stay in."""
+    _check(_libc.unshare(_CLONE_NEWNS))
+    _mount("none", "/", "", _RECURSIVE | _SLAVE)
+    # All are opened first, since a replaced folder would hide the sources that lie in it.
+    opened = [
+        (target, source and _open(source), {name: _open(f"{target}/{name}") for name in kept})
+        for target, source, kept in mounts
+    ]
+    for target, source, kept in opened:
+        if source:
+            _mount(source, target, "", _BIND)
+        else:
+            mount_tmpfs(target)
+        for name, folder in kept.items():
+            try:  # noqa: SIM105
+                os.mkdir(f"{target}/{name}")
+            except FileExistsError:
+                pass
+            _mount(folder, _open(f"{target}/{name}"), "", _BIND | _RECURSIVE)
+    _mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC, _HIDE_OTHERS)
+
+
+def can_enter() -> bool:
+    """Call it in a thread that then ends. Before 5.8, Linux refuses or ignores our /proc option."""
+    try:
+        enter([("/tmp", None, [])])
+        with open("/proc/thread-self/mounts") as table:
+            return _HIDE_OTHERS in [line for line in table if " /proc " in line][-1]
+    except OSError:
+        return False
+
+
+def mount_tmpfs(folder: str) -> None:
+    _mount("tmpfs", folder, "tmpfs", _NOSUID | _NODEV, "mode=1777")
+
+
+def unmount(folder: str) -> None:
+    """Do nothing if nothing is mounted there."""
+    _libc.umount2(os.fsencode(folder), _DETACH | _NOFOLLOW)
+
+
+def _open(folder: str) -> str:
+    """Return a path to this very folder, so that a job cannot swap a link in before the mount."""
+    return f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)}"
+
+
+def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
+    paths = map(os.fsencode, (source, target, kind))
+    _check(_libc.mount(*paths, ctypes.c_ulong(flags), options.encode()))
+
+
+def _check(result: int) -> None:
+    if result:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
