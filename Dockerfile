@@ -24,10 +24,16 @@ RUN /installer/bin/uv pip install --no-cache --python /opt/volery $(cat /inputs/
 
 FROM ${BASE_IMAGE}
 # The base has no bytecode, and on a read-only root every process would compile its imports anew.
+# Guests are listed because `whoami` and `ssh` fail for a uid that is not.
 RUN python -m compileall -q -j 0 -x '/(idlelib|lib2to3|site-packages|test|tkinter|turtledemo)/' \
         "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && echo volery:x:10001:10001::/var/lib/volery:/bin/sh >>/etc/passwd \
     && echo volery:x:10001: >>/etc/group \
+    && for uid in $(seq 20000 20999) $(seq 2000000000 2000000999); do \
+        echo "volery-guest-$uid:x:$uid:$uid::/tmp:/bin/sh" >>/etc/passwd; \
+        echo "volery-guest-$uid:x:$uid:" >>/etc/group; \
+    done \
+    && install -d -m 711 /var/lib/volery-jobs \
     && install -d -o 10001 -g 10001 /var/lib/volery /data /etc/volery/services /etc/volery/agents /etc/volery/admin
 COPY --from=libraries /opt/volery /opt/volery
 COPY --from=package /package /opt/volery

@@ -100,12 +100,17 @@ services:
     <<: *service
     image: ${AGENT_IMAGE:-${VOLERY_IMAGE:-volery:local}}
     scale: ${AGENTS:-3}
+    # It gives each user's jobs an account of their own. To hide their processes from each other too
+    # would take SYS_ADMIN, so a node runs one user's jobs at a time.
+    user: "0:0"
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID]
     # Compose does not tell a replica its number, so each locks the first that is free. A container
     # that replaces another is then the same node, with its cache, and leaves no dead one behind.
     entrypoint:
       - sh
       - -c
       - |
+        chmod 700 .
         n=1
         until exec 9>"node-$$n.lock" && flock --nonblock 9; do n=$$((n + 1)); done
         exec volery "$$@" --name "node-$$n"
@@ -119,6 +124,11 @@ services:
       VOLERY_CREDENTIALS: /etc/volery/agents
       VOLERY_HIDE: /etc/volery
       VOLERY_RUN_AS: submitter
+      VOLERY_GUEST_UID: ${GUEST_UID:-20000} # Within the 65,536 ids of a rootless engine.
+      VOLERY_WORK_DIR: /var/lib/volery-jobs
+      VOLERY_CLEAN: /tmp:/dev/shm:/dev/mqueue
+      VOLERY_DATA_ACCOUNT: 10001
+      VOLERY_DATA_DIRS: ${DATA_DIRS:-/data}
     cpus: ${AGENT_CPUS:-1}
     mem_limit: ${AGENT_MEMORY:-2g}
     memswap_limit: ${AGENT_MEMORY:-2g}
@@ -127,6 +137,7 @@ services:
     volumes:
       - agents-credential:/etc/volery/agents:ro
       - agents:/var/lib/volery
+      - jobs:/var/lib/volery-jobs
       - ${DATA:-data}:/data
 
   # The command line as the first admin: `docker compose run --rm admin nodes`.
@@ -134,12 +145,14 @@ services:
     <<: *volery
     profiles: [admin]
     environment: {VOLERY_CREDENTIALS: /etc/volery/admin}
+    tmpfs: ["/tmp:mode=1777"] # `run` keeps the job's input there.
     volumes: ["admin-credential:/etc/volery/admin:ro"]
 
 volumes:
   bus: # The log, output and files, and the originals of the keys.
   scheduler: # How far the log had come, so that damage to it is noticed.
-  agents: # Scratch folders and caches.
+  agents: # Each node's identity.
+  jobs: # Scratch folders and caches.
   data:
   services-credential:
   agents-credential:

@@ -85,8 +85,9 @@ agent:
     limits: {cpu: 1, memory: 2Gi}
   # How long a pod that is told to stop lets its jobs run on. Then they move to other nodes.
   drainSeconds: 3600
-  # Gives each user's jobs a Unix account of their own. It needs the `baseline` Pod Security level.
-  runAsRoot: false
+  # Gives each user's jobs a Unix account of their own. It needs the `baseline` Pod Security level,
+  # so set it to false under `restricted`. Either way, an agent runs one user's jobs at a time.
+  runAsRoot: true
   gpus:
     count: 0
     resource: nvidia.com/gpu
@@ -97,7 +98,7 @@ agent:
   volumeMounts: []
   args: []  # More flags for `volery serve agent`, such as --label=disk=ssd or --data=sets=/data.
   env: []
-  settings: {}
+  settings: {}  # With `trust_users: true`, different users' jobs run side by side.
   pod: {}
 
 # The names of Secrets to use. What is left empty is generated once, and then kept.

@@ -6,7 +6,7 @@ import pytest
 from tests.containers.stack import Stack, why_no_engine
 
 # The shell's win over `.env`, and could turn the tests on somebody's real cluster.
-_OVERRIDES = re.compile(r"COMPOSE_(?!BAKE).*|AGENTS|AGENT_.*|DATA|(BUS|DASHBOARD)_PORT")
+_OVERRIDES = re.compile(r"COMPOSE_(?!BAKE).*|AGENTS|AGENT_.*|DATA.*|GUEST_UID|(BUS|DASHBOARD)_PORT")
 
 
 @pytest.fixture(scope="session")

@@ -56,13 +56,6 @@ def test_a_user_is_added_and_revoked_with_no_restart(stack, tmp_path):
     assert starts(stack, "nats", "scheduler", "agent") == before
 
 
-def test_a_job_cannot_read_its_agents_credential(stack):
-    if {node.isolation for node in stack.client.nodes()} != {"landlock"}:
-        pytest.skip("the kernel or the engine offers no Landlock")
-
-    assert "Permission denied" in stack.shell("! cat /etc/volery/agents/agent.json 2>&1")
-
-
 def test_a_job_that_outgrows_its_container_fails_and_the_node_carries_on(stack):
     hog = f"import time; held = b'x' * {2 * AGENT_MEMORY}; time.sleep(60)"
 

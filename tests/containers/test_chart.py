@@ -36,7 +36,7 @@ def pods(*values, chart=CHART):
 def test_the_schema_knows_every_setting():
     definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
     known = [definitions[kind]["propertyNames"]["enum"] for kind in ("settings", "agentSettings")]
-    charts_own = {"run_as", "hide", "work_dir", "cgroup"}
+    charts_own = {"run_as", "hide", "work_dir", "cgroup", "clean", "data_account", "data_dirs"}
 
     assert set().union(*known, charts_own) == {*Settings.model_fields, "log_level"}
 
@@ -71,6 +71,24 @@ def test_each_pod_has_only_the_credentials_that_it_needs():
     assert mounted.pop("agent") == ["agent.json"]
     assert mounted.pop("nats") == ["service.json", "client.json", "agent.json"]
     assert list(mounted.values()) == [["service.json"]] * 5
+
+
+@needs_helm
+def test_only_agents_are_root_and_they_open_only_writable_volumes_to_users():
+    mounts = [
+        {"name": "a", "mountPath": "/data"},
+        {"name": "b", "mountPath": "/sets", "readOnly": "true"},
+    ]
+    values = [
+        f"agent.volumeMounts[{number}].{key}={value}"
+        for number, mount in enumerate(mounts)
+        for key, value in mount.items()
+    ]
+
+    specs = {name: pod["spec"] for name, pod in pods(*values).items()}
+
+    assert [name for name in specs if not specs[name]["securityContext"]["runAsUser"]] == ["agent"]
+    assert {"name": "VOLERY_DATA_DIRS", "value": "/data"} in specs["agent"]["containers"][0]["env"]
 
 
 @needs_helm

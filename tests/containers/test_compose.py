@@ -17,6 +17,7 @@ from tests.support.web import web_client
 pytestmark = pytest.mark.timeout(900)  # The first test builds the image.
 
 CONTROL_PLANE = ("scheduler", "detector", "store", "topology", "dashboard")
+AGENTS_RIGHTS = ("0:0", ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"])
 
 
 def service_of(container):
@@ -50,7 +51,11 @@ def test_each_container_is_restricted_and_has_only_its_own_credential(stack):
     for container in containers:
         host = container["HostConfig"]
         assert (host["ReadonlyRootfs"], host["CapDrop"]) == (True, ["ALL"])
-        assert container["Config"]["User"] == "10001:10001"
+        added = sorted(name.removeprefix("CAP_") for name in host["CapAdd"] or ())
+        rights = container["Config"]["User"], added
+        assert rights == (
+            AGENTS_RIGHTS if service_of(container) == "agent" else ("10001:10001", [])
+        )
     ports = [port for c in containers for port in (c["HostConfig"]["PortBindings"] or {}).values()]
     assert [binding["HostIp"] for port in ports for binding in port] == 2 * ["127.0.0.1"]
 
@@ -91,7 +96,7 @@ async def test_a_job_published_onto_the_bus_runs(stack):
     finally:
         await bus.close()
 
-    assert stack.output(job) == "10001\n"
+    assert stack.output(job) == "20000\n"
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")

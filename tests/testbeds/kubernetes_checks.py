@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.containers.browser import nodes_on_the_page
+from tests.isolation.snooping import Scene
 from tests.testbeds.kubernetes_release import CHART, Release, run, until
 from volery_services.bus.server import find_program
 
@@ -224,7 +225,7 @@ def test_three_servers_and_a_root_daemon_set_with_gpus(tmp_path):
     run("kubectl", "patch", "node", HOST, "--subresource=status", "--patch", offer)
     with Release(tmp_path, "three", pod_security="baseline") as release:
         jobs = Jobs(release)
-        agent = {"kind": "DaemonSet", "runAsRoot": True, "gpus": {"count": 2}, **DATA}
+        agent = {"kind": "DaemonSet", "gpus": {"count": 2}, **DATA}
         release.deploy({"nats": {"replicas": 3}, "agent": agent})
         release.connect()
         add_user(release, "alice")
@@ -248,6 +249,33 @@ def test_three_servers_and_a_root_daemon_set_with_gpus(tmp_path):
         release.connect()
         assert jobs.finish(job) == [f"start {node}", f"end {node}"]
         assert release.volery("run", "--", "echo", "hi", home="alice") == "hi\n"
+
+
+@pytest.mark.parametrize("level", ["baseline", "restricted"])
+def test_users_take_turns_on_an_agent_and_find_nothing_of_each_others(tmp_path, level):
+    with Release(tmp_path, f"turns-{level}", pod_security=level) as release:
+        Jobs(release)
+        release.deploy({"agent": DATA})
+        release.connect()
+        add_user(release, "alice")
+        scene = Scene("/data/gate")
+        hers = release.volery("submit", "--cpus=0.5", "--", *scene.command, home="alice").strip()
+        own = until(lambda: release.volery("logs", hers)).strip()
+
+        snoop = release.volery(
+            "submit", "--cpus=0.5", "--", "sh", "-c", scene.attempts(own)
+        ).strip()
+
+        assert "taking one user at a time" in release.volery("why", snoop)
+        assert "one user at a time, now alice" in release.volery("nodes")
+        (volume_of(release, "data") / "gate").touch()
+        for job in (hers, snoop):
+            release.volery("wait", job)
+        assert release.volery("logs", hers).split()[1:] == scene.undisturbed
+        assert release.volery("logs", snoop) == "done\n"
+        release.volery("run", "--", "touch", "/data/hers", home="alice")
+        with pytest.raises(AssertionError, match="Permission denied"):
+            release.volery("run", "--", "cat", "/etc/volery/agent.json", home="alice")
 
 
 def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):

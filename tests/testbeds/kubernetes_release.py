@@ -54,6 +54,8 @@ class Release:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
         self._values = [SMALL]
+        if pod_security == "restricted":
+            self._values.append({"agent": {"runAsRoot": False}})
         self._forwards = []
         run("kubectl", "create", "namespace", namespace)
         # `warn` judges the templates of workloads too, and `enforce` only pods.

@@ -11,6 +11,12 @@
   (dict "name" "shared-memory" "mountPath" "/dev/shm")
   (dict "name" "home" "mountPath" "/var/tmp" "subPath" "work")
 }}
+{{- $writable := list }}
+{{- range $agent.volumeMounts }}
+{{- if not .readOnly }}
+{{- $writable = append $writable .mountPath }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: {{ $agent.kind }}
 {{ include "volery.metadata" $part }}
@@ -54,7 +60,11 @@ spec:
           env:
             {{- include "volery.env" $part | nindent 12 }}
             - {name: VOLERY_RUN_AS, value: submitter}
-            {{- if not $agent.runAsRoot }}
+            - {name: VOLERY_CLEAN, value: "/tmp:/var/tmp:/dev/shm:/dev/mqueue"}
+            - {name: VOLERY_DATA_DIRS, value: {{ join ":" $writable | quote }}}
+            {{- if $agent.runAsRoot }}
+            - {name: VOLERY_DATA_ACCOUNT, value: "10001"}
+            {{- else }}
             - {name: VOLERY_HIDE, value: /etc/volery}
             {{- end }}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
