@@ -57,10 +57,10 @@ class Fit:
 
     def now(self, node: Node) -> int:
         slots = ranks_within(self._state.loads[node.name].free, self.job.asked)
-        if slots and (self._spec.exclusive or node.profile.host in self._state.exclusive):
-            return self.given(Rooms(self._state))(node)
         if slots and any(self._jobs_of_others(node)):
             return 0
+        if slots and (self._spec.exclusive or node.profile.host in self._state.exclusive):
+            return self.given(Rooms(self._state))(node)
         return slots and self._allowed(node, slots)
 
     def given(self, rooms: Rooms) -> Slots:
