@@ -14,6 +14,7 @@ from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 from volery import Client, subjects
 from volery.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, Credential
+from volery_services.agent import tmpdir
 from volery_services.bus.setup import initialise, revise
 
 VOLERY = [sys.executable, "-m", "volery_services"]
@@ -92,6 +93,8 @@ class Cluster:
         if self._client:
             self._client.close()
         processes.kill_all(lambda: processes.descendants_mentioning(str(self.home)))
+        for keeper in self.home.glob("nodes/*/keepers/*"):  # Its agent had no time to.
+            tmpdir.remove_link(keeper)
         self._claim.close()
 
     def __exit__(self, *_):
