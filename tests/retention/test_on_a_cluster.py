@@ -87,6 +87,8 @@ def test_results_over_the_quota_wait_on_the_node_until_it_is_raised(cluster, tmp
     assert len(bob.status(job).attempts) == 1
     [own] = json.loads(cluster.cli("usage", "--json", env=cluster.as_user("bob")).stdout)["storage"]
     assert (own["quota_bytes"], own["files_bytes"] >> 20) == (10 << 20, 3)
+    row = cluster.cli("whoami", env=cluster.as_user("bob")).stdout.split()
+    assert row[-3:-1] == [b"3MiB", b"10MiB"]
     assert refusal(bob.storage, "someone else").code == "denied"
 
 

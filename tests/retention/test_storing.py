@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.rights.kit import add_user
 from tests.support.bench import Bench
 from volery.protocol import Cause, RankEnd, Storing, Wanted
 from volery_services.scheduler import resources
@@ -67,6 +68,20 @@ def test_a_waiting_job_counts_on_no_room_from_it_and_evicts_another():
     assert bench.ask("why", id=waiting).expected_start == bench.now + 3600
     bench.submit(priority=1)
     assert (bench.attempt(exited).stopping, bool(bench.attempt(running).stopping)) == (None, True)
+
+
+@pytest.mark.parametrize(("isolation", "nodes"), [("accounts", ["a"]), ("landlock", [])])
+def test_it_keeps_other_users_off_a_serial_node_only_if_they_share_its_account(isolation, nodes):
+    bench = Bench("a", cpus=2, sharing="serial", isolation=isolation)
+    add_user(bench, "bob")
+    job, bobs = bench.submit(), bench.submit("bob")
+    assert not bench.nodes_of(bobs)
+
+    exit_(bench, job)
+
+    assert bench.nodes_of(bobs) == nodes
+    bench.end(job)
+    assert bench.nodes_of(bobs) == ["a"]
 
 
 SHAPES = [{}, {"array": "1-60"}, {"ranks": 3}, {"exclusive": True}, {"preemptible": True}]

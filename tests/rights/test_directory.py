@@ -246,3 +246,16 @@ def test_a_restore_keeps_those_who_were_added_to_an_emptied_log(team, cluster_of
         "new": 5,
     }
     assert [listed.limits_of(name).cpus for name in ("bob", "new")] == [1, 2]
+
+
+def test_a_new_user_never_gets_the_guest_account_of_one_whom_the_log_has_lost(team, cluster_of):
+    backup = back_up(team)
+    add_user(team, "lost")
+    lost = team.state.head.directory.number_of("lost")
+    restore(team, backup, over=cluster_of().state.head.directory)
+
+    add_user(team, "new")
+
+    assert (new := team.state.head.directory.number_of("new")) == lost + 100
+    restore(team, backup, over=team.state.head.directory)
+    assert team.state.head.directory.number_of("new") == new

@@ -39,6 +39,7 @@ REMOTE_START = "volery-rsh"
 
 _OURS = {
     *(*WRITABLE, TASK_SOCKET, PYTHON_STARTUP, SCRIPT, BASELINE, NOTE, GANG, HOSTS, PROGRAMS),
+    USER,
     *(files.SOCKET, files.ORDER, files.END, files.INPUT, files.STDOUT, files.STDERR),
 }
 

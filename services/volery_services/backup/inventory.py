@@ -8,6 +8,7 @@ from typing import NamedTuple
 from volery.files.messages import Kind
 from volery.runtime.custody import Claim
 from volery.status import JobState
+from volery_services.scheduler.custody import sent_with
 from volery_services.scheduler.jobs import Job
 from volery_services.scheduler.state import State
 
@@ -63,7 +64,8 @@ class Inventory:
 
     def _missing(self, job: Job) -> Iterator[str]:
         may_run = job.ended_at is None or job.state is not JobState.COMPLETED
-        if may_run and not all(self._has(Kind.SENT, f"{job.user} {d}") for d in _sent_with(job)):
+        sent = (f"{job.user} {digest}" for digest in sent_with(job.spec))
+        if may_run and not all(self._has(Kind.SENT, name) for name in sent):
             yield "sent files" + (", without which it fails" if job.ended_at is None else "")
         for kept in () if job.spec.checkpoint_dir else job.checkpoints.values():
             if not self.has_checkpoint(job, kept[-1]):
@@ -83,9 +85,3 @@ class Inventory:
     def _has(self, kind: str, name: str) -> bool:
         query = "SELECT 1 FROM held WHERE kind = ? AND name = ?"
         return bool(self._names.execute(query, (str(kind), name)).fetchone())
-
-
-def _sent_with(job: Job) -> Iterator[str]:
-    spec = job.spec
-    lines = spec.stored_lines.digest if spec.stored_lines else None
-    return filter(None, (spec.files, spec.file_attributes, spec.calls, lines))

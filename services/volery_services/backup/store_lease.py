@@ -76,9 +76,7 @@ class StoreLease:
             self._term += 1
         try:
             claim = encode(Claim(holder=holder))
-            await self._register.append(
-                subject_of(_ROLE), claim, after=revision, after_is_kept=bool(last)
-            )
+            await self._register.append(subject_of(_ROLE), claim, after=revision)
         except Conflict:
             raise VoleryError("unavailable", "a store keeps the lead") from None
         finally:

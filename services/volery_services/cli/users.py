@@ -17,6 +17,7 @@ from volery_services.cli.flags import named_as_flags, pairs
 from volery_services.cli.handover import Handover
 from volery_services.cli.setup import Url
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
+from volery_services.cli.usage import storage_cells, storage_or_nothing
 
 if TYPE_CHECKING:
     from volery.administration import Administration
@@ -49,14 +50,16 @@ _FLAGS = ("account", "host")
 
 @app.command()
 def whoami(as_json: JsonFlag = False) -> None:
-    """Your name on the cluster, and your limits."""
+    """Your name on the cluster, your limits, and the storage that you use."""
     with Client() as client:
         me = client.whoami()
+    storage = next(iter(storage_or_nothing(me.name)), None)
     if as_json:
-        print_json(me)
+        print_json(me.model_dump(mode="json") | {"storage": storage})
     else:
         row = (me.name, _role(me.admin), me.account or "-", _spelt(me.limits))
-        print_table(("NAME", "ROLE", "ACCOUNT", "LIMITS"), [row])
+        header = ("NAME", "ROLE", "ACCOUNT", "LIMITS", "FILES", "QUOTA", "OUTPUT")
+        print_table(header, [row + storage_cells(storage)])
 
 
 @user.command("add")

@@ -41,7 +41,7 @@ def vouch(state: State, request: custody.Vouch) -> custody.Grant:
         job=job.id,
         job_token=job.token,
         task=placed[0].task,
-        sent=_sent_with(spec),
+        sent=sent_with(spec),
         parents=parents,
     )
 
@@ -127,7 +127,8 @@ def _job_of(state: State, number: int, token: str, task: int) -> Job | None:
     return job if job and job.token == token and task in job.indices else None
 
 
-def _sent_with(spec: JobFields) -> list[str]:
+def sent_with(spec: JobFields) -> list[str]:
+    """Return the digests of all that was uploaded for the job."""
     digests = (
         spec.files,
         spec.file_attributes,
@@ -140,7 +141,7 @@ def _sent_with(spec: JobFields) -> list[str]:
 def _senders(state: State, claims: list[Claim]) -> dict[tuple[str, str], list[Job]]:
     senders: dict[tuple[str, str], list[Job]] = {(claim.user, claim.name): [] for claim in claims}
     for job in state.jobs.values() if claims else ():
-        for digest in _sent_with(job.spec):
+        for digest in sent_with(job.spec):
             senders.get((job.user, digest), []).append(job)
     return senders
 

@@ -39,6 +39,12 @@ class Directory:
     users: dict[str, Entry] = field(default_factory=dict)
     nodes: dict[str, Entry] = field(default_factory=dict)
     version: int = 0
+    last_number: int = 0
+    """The highest user number that was given out or skipped. Release 0.1.0 did not store it."""
+
+    @property
+    def next_number(self) -> int:
+        return max(self.last_number, UNLISTED + len(self.users)) + 1
 
     def of_kind(self, kind: Kind) -> dict[str, Entry]:
         return self.users if kind == "user" else self.nodes

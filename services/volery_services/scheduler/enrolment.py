@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sized
 from dataclasses import replace
 
 from volery import directory, limits, subjects
@@ -11,7 +10,7 @@ from volery.errors import VoleryError
 from volery.runtime.roll import Login, ReadRoll, Roll
 from volery.status import JobState
 from volery_services.scheduler import attempts, facts, membership
-from volery_services.scheduler.directory import UNLISTED, Directory, Entry
+from volery_services.scheduler.directory import Directory, Entry
 from volery_services.scheduler.ledger import Ledger
 from volery_services.scheduler.state import State
 from volery_services.scheduler.tasks import Ending, Origin
@@ -101,10 +100,10 @@ def carry_over(ledger: Ledger, later: Directory) -> None:
     if is_ahead:
         ledger.record(facts.DefaultsSet(limits=later.defaults))
     for entry in (*later.users.values(), *later.nodes.values()):
-        member, entries = entry.member, listed.of_kind(entry.member.kind)
-        known = entries.get(member.name)
+        known = listed.of_kind(entry.member.kind).get(entry.member.name)
         if not known or (entry.changed_at, is_ahead) > (known.changed_at, False):
-            ledger.record(facts.Enrolled(entry=replace(entry, number=_number(entries, known))))
+            number = known.number if known else max(entry.number, listed.next_number)
+            ledger.record(facts.Enrolled(entry=replace(entry, number=number)))
     for name, entry in listed.nodes.items():
         (_bar if entry.member.revoked_at else _readmit)(ledger, name)
     _cancel_jobs_of_the_revoked(ledger)
@@ -193,19 +192,15 @@ def _entry(state: State, kind: Kind, name: str) -> Entry:
 
 def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
     listed = ledger.state.head.directory
-    entries = listed.of_kind(member.kind)
-    known = entries.get(member.name)
+    known = listed.of_kind(member.kind).get(member.name)
     before = known or Entry(Member(kind=member.kind, name=member.name), None)
     changed_at = before.changed_at
     if (password_hash, member.revoked_at) != (before.password_hash, before.member.revoked_at):
         changed_at = max(ledger.now, math.nextafter(changed_at, math.inf))
-    if (entry := Entry(member, password_hash, changed_at, _number(entries, known))) != known:
+    number = known.number if known else listed.next_number
+    if (entry := Entry(member, password_hash, changed_at, number)) != known:
         ledger.record(facts.Enrolled(entry=entry))
     return listed.user(member.name) if member.kind == "user" else member
-
-
-def _number(entries: Sized, known: Entry | None) -> int:
-    return known.number if known else UNLISTED + 1 + len(entries)
 
 
 def _spare_the_first_admin(state: State, name: str) -> None:

@@ -34,6 +34,7 @@ class Restored(Message):
     type: Literal["restored"] = "restored"
     lineage: str
     last_job: int
+    last_user_number: int = 0
     last_epoch: int
     unaccounted: dict[str, float]
 

@@ -55,6 +55,7 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
         case facts.Restored():
             head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
             head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
+            head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
             head.accounts.on_restored(head.at, at)
             for node in state.nodes.values():
                 node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
@@ -63,6 +64,8 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
 def _enrol(state: State, entry: Entry) -> None:
     head, member = state.head, entry.member
     head.directory.of_kind(member.kind)[member.name] = entry
+    if member.kind == "user":
+        head.directory.last_number = max(head.directory.last_number, entry.number)
     head.directory.version += 1
     is_revoked_node = member.kind == "node" and member.revoked_at is not None
     if is_revoked_node and (node := state.nodes.get(member.name)):

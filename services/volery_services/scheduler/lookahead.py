@@ -57,7 +57,8 @@ class Lookahead:
             return 0
         load = self._state.loads[node.name]
         lined_up = len(load.lines.get(job.id, ()))
-        seats = sum(attempt.job == job.id for attempt, _ in load.ranks.values()) - lined_up
+        its_ranks = (a.ranks[number] for a, number in load.ranks.values() if a.job == job.id)
+        seats = sum(not rank.has_exited for rank in its_ranks) - lined_up
         # Lines shrink as the job runs out, so that its seats all finish together.
         fair_part = (job.startable + job.lined_up) // (2 * job.seats)
         per_seat = int(min(HORIZON_S / pace_s, _MOST_PER_SEAT, fair_part))

@@ -17,6 +17,8 @@ from volery_services.scheduler.nodes import Hold, Liveness, Node
 from volery_services.scheduler.state import State
 
 _IDS_SKIPPED = 1_000_000
+_USER_NUMBERS_SKIPPED = 100
+"""A user's number picks their guest uid. A new user must not get one that owns another's files."""
 _HIGHEST_UNSEEN_EPOCH = 1 << 40
 
 
@@ -169,6 +171,7 @@ def after_setting_back(ledger: Ledger, last_job_seen: int) -> None:
             lineage=ledger.new_token(),
             last_job=max(head.last_job, last_job_seen) + _IDS_SKIPPED,
             last_epoch=head.last_epoch + _IDS_SKIPPED,
+            last_user_number=head.directory.next_number + _USER_NUMBERS_SKIPPED - 1,
             unaccounted=dict.fromkeys(ledger.state.nodes, grace_s),
         )
     )

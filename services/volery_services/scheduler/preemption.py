@@ -95,5 +95,5 @@ class Preemption:
         return (node for candidate in self._candidates for node in self._nodes_of(candidate))
 
     def _nodes_of(self, *some: Attempt) -> list[Node]:
-        names = dict.fromkeys(rank.node for a in some for rank in a.ranks if not rank.end)
+        names = dict.fromkeys(rank.node for a in some for rank in a.ranks if not rank.has_exited)
         return [self._state.nodes[name] for name in names]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Self
 
-from volery_services.scheduler import resources
+from volery_services.scheduler import resources, sharing
 from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.state import State
 
@@ -28,7 +28,7 @@ class Rooms:
     def has_others(self, node: str, user: str) -> bool:
         """Whether any other user would have a rank on the node."""
         ranks = Counter(self._added_ranks.get(node, ()))
-        for attempt, _ in self._state.loads[node].ranks.values():
+        for attempt in sharing.occupants(self._state, self._state.nodes[node]):
             ranks[self._state.jobs[attempt.job].user] += attempt.seated_at is not None
         return any(count > 0 for owner, count in ranks.items() if owner != user)
 
@@ -42,7 +42,7 @@ class Rooms:
 
     def charge_for(self, attempt: Attempt, sign: int) -> None:
         for rank in attempt.ranks:
-            if not rank.end and attempt.seated_at is not None:
+            if not rank.has_exited and attempt.seated_at is not None:
                 self.charge(self._state.jobs[attempt.job], rank.node, sign)
 
 
@@ -68,8 +68,8 @@ class Timeline:
             (*self._expected_end(attempt), attempt.job, node)
             for host in hosts
             for node in state.hosts[host]
-            for attempt, _ in state.loads[node].ranks.values()
-            if attempt.seated_at is not None
+            for attempt, number in state.loads[node].ranks.values()
+            if attempt.seated_at is not None and not attempt.ranks[number].has_exited
             if attempt.stopping or not state.jobs[attempt.job].spec.service
         ]
         heapq.heapify(self._ends)

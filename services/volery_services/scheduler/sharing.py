@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from volery.profile import Sharing, StoredProfile
-from volery_services.scheduler.jobs import Job
+from volery_services.scheduler.jobs import Attempt, Job
 from volery_services.scheduler.nodes import Node
 from volery_services.scheduler.state import State
 
@@ -35,17 +35,28 @@ def refusal(state: State, node: Node, user: str) -> str | None:
     return f"for the first admin only ({_remedy(node.profile)})"
 
 
+def occupants(state: State, node: Node) -> Iterator[Attempt]:
+    """Yield an attempt for each rank that makes the node its user's.
+
+    A rank that only waits for its results to be stored counts where users share one account, since
+    another user's job could make those files unreadable.
+    """
+    for attempt, number in state.loads[node.name].ranks.values():
+        if not (attempt.ranks[number].has_exited and node.profile.isolation == "accounts"):
+            yield attempt
+
+
 def jobs_of_others(state: State, node: Node, user: str) -> Iterator[Job]:
     """The other users' jobs that keep this user off the node, once for each of their ranks."""
     if is_serial(node):
-        for attempt, _ in state.loads[node.name].ranks.values():
+        for attempt in occupants(state, node):
             if (job := state.jobs[attempt.job]).user != user:
                 yield job
 
 
 def locks_others_out(state: State, node: Node, user: str) -> bool:
     """Whether a job of the user would take a node that is still open to the other users."""
-    is_open_to_all = is_serial(node) and not state.loads[node.name].ranks
+    is_open_to_all = is_serial(node) and not any(occupants(state, node))
     return is_open_to_all and not state.head.directory.users.keys() <= {user}
 
 
@@ -55,8 +66,7 @@ def describe(state: State, node: Node) -> str:
     if mode is Sharing.ADMIN:
         is_team = state.head.directory.users.keys() - {state.head.directory.first_admin}
         return "the first admin only" + (f" ({_remedy(node.profile)})" if is_team else "")
-    if mode is Sharing.SERIAL and (ranks := state.loads[node.name].ranks):
-        attempt, _ = next(iter(ranks.values()))
+    if mode is Sharing.SERIAL and (attempt := next(occupants(state, node), None)):
         return f"{_DESCRIPTIONS[mode]}, now {state.jobs[attempt.job].user}"
     return _DESCRIPTIONS[mode]
 

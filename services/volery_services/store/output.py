@@ -92,7 +92,9 @@ class Output:
         return use if self._is_listed.is_set() else None
 
     async def keep_within_size(self) -> None:
-        """Run while this store leads."""
+        """Run while this store leads. A restore may have changed the streams since it last did."""
+        self._is_listed.clear()
+        self._streams.clear()
         while True:
             self._is_full.clear()
             try:
@@ -164,7 +166,8 @@ class Output:
         share = fair_share((size for size, _ in self._sizes.values()), _TRIM_TO * self._max_bytes)
         for user in [user for user, (size, _) in self._sizes.items() if size > share]:
             stream = await self._stream_of(user)
-            del self._streams[user]  # If we fail halfway, opening it again lifts the limit.
+            # If we fail halfway, opening it again lifts the limit.
+            self._streams.pop(user, None)
             await stream.limit(max(int(share), 1), self._max_age_s)
             await self._stream_of(user)
         await self.measure()
