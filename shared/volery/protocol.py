@@ -227,7 +227,7 @@ class Assignment(Message):
     storing: bool = False
     """The log has seen it exit, so it has no room any more."""
     abandoned: bool = False
-    """It was cancelled, so its results are not to wait for room in the store."""
+    """It was cancelled or its gang has failed, so its results are not to wait for room."""
     user: str | None = None
     checkpoint: str | None = None
     """The ref of the checkpoint to start from."""

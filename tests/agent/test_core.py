@@ -1,7 +1,7 @@
 import itertools
 import math
 
-from volery import JobSpec
+from volery import JobSpec, limits
 from volery.profile import Profile
 from volery.protocol import (
     Assignment,
@@ -17,6 +17,7 @@ from volery.protocol import (
     RankStart,
     Refusal,
     Report,
+    Storing,
     Wanted,
     Welcome,
 )
@@ -285,3 +286,13 @@ def test_a_drain_hands_a_replica_back_at_once():
     node.core.drain(1)
 
     assert only(Stop, node.core.flush(1)) == [Stop("x.0", Cause.EVICTED)]
+
+
+def test_one_users_waiting_ranks_leave_another_users_free_to_wait():
+    node, floods = Node(), [rank(f"x{n}", user="ann") for n in range(limits.WAITING_RANKS + 1)]
+    node.welcome(0, *floods, rank("y", user="bob"))
+
+    for assignment in floods:
+        node.core.on_storing(assignment.key, Storing(end=EXITED, why="no room"), 1)
+
+    assert (node.core.may_wait(floods[-1].key), node.core.may_wait("y.0")) == (False, True)

@@ -1,11 +1,9 @@
 """The manual's procedures for a new machine, three servers, an encrypted store and a lost one."""
 
-import json
 import shutil
 import subprocess
 
 import pytest
-import yaml
 
 from tests.backup.kit import (
     finished_job,
@@ -20,7 +18,6 @@ from tests.backup.kit import (
 from tests.files.kit import complete, shell
 from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.waiting import eventually
-from tests.testbeds.kubernetes_release import CHART
 
 SECRET = "only-the-store-holds-this"
 
@@ -127,20 +124,3 @@ def test_bootstrap_lets_a_scheduler_go_on_whose_log_is_gone_for_good(cluster):
     start_services(cluster)
 
     assert cluster.client.jobs() == []
-
-
-@pytest.mark.skipif(not shutil.which("helm"), reason="not installed: helm")
-@pytest.mark.parametrize("is_upgrade", [False, True])
-def test_the_chart_begins_a_log_only_at_the_install(is_upgrade):
-    flags = [f"--set=existingSecrets.{name}=mine" for name in ("service", "agent", "admin", "tls")]
-    flags.append(f"--is-upgrade={json.dumps(is_upgrade)}")
-    rendered = subprocess.check_output(["helm", "template", "volery", CHART, *flags])
-    containers = {
-        container["name"]: container
-        for document in filter(None, yaml.safe_load_all(rendered))
-        if document["kind"] in ("Job", "Deployment")
-        for container in document["spec"]["template"]["spec"]["containers"]
-    }
-
-    assert {"name": "VOLERY_REQUIRE_LOG", "value": "1"} in containers["scheduler"]["env"]
-    assert ("bootstrap" in containers) == (not is_upgrade)

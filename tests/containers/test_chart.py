@@ -111,3 +111,20 @@ def test_a_mistake_in_the_values_is_named(value, complaint):
 
     assert refusal.returncode
     assert complaint in refusal.stderr
+
+
+@needs_helm
+@pytest.mark.parametrize("is_upgrade", [False, True])
+def test_the_chart_begins_a_log_only_at_the_install(is_upgrade):
+    flags = [f"--set={value}" for value in SECRETS]
+    flags.append(f"--is-upgrade={json.dumps(is_upgrade)}")
+    rendered = subprocess.check_output(["helm", "template", "volery", CHART, *flags])
+    containers = {
+        container["name"]: container
+        for document in filter(None, yaml.safe_load_all(rendered))
+        if document["kind"] in ("Job", "Deployment")
+        for container in document["spec"]["template"]["spec"]["containers"]
+    }
+
+    assert {"name": "VOLERY_REQUIRE_LOG", "value": "1"} in containers["scheduler"]["env"]
+    assert ("bootstrap" in containers) == (not is_upgrade)

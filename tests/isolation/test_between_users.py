@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 import volery
-from tests.files.kit import complete, lay_out, tree
+from tests.files.kit import complete, lay_out, shell, tree
 from tests.isolation.snooping import Scene
 from tests.isolation.team import ALICE, UNPRIVILEGED
 from tests.support.waiting import eventually
+from volery import Client
 from volery_services.agent.keeper import landlock
 
 WITHOUT_SYS_ADMIN = ("setpriv", "--bounding-set=-sys_admin")
@@ -168,6 +169,30 @@ def test_a_node_whose_jobs_overlap_lets_them_end_once_leftovers_hold_memory(team
     (team.commons / "second").touch()
     for job in (second, third):
         assert team.users["bob"].wait(job).state == "completed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "results", "waits"),
+    [
+        ("accounts", "$VOLERY_RESULTS_DIR", [], True),
+        ("accounts", ".", ["big"], False),
+        pytest.param("landlock", "$VOLERY_RESULTS_DIR", [], False, marks=needs_landlock),
+    ],
+)
+def test_results_over_the_quota_keep_no_other_user_off_the_node(
+    team, node, kind, place, results, waits
+):
+    credential = team.cluster.add_user(f"{kind}-{waits}".lower(), "--limit", "storage=1M")
+    with Client(credential, timeout_s=90) as client:
+        script = f"head -c 2M /dev/urandom > {place}/big"
+        job = shell(client, script, require={"node": node(kind)}, cwd="/tmp", results=results)
+        eventually(lambda: "room" in client.status(job).reason)
+
+        assert team.run("alice", "echo hers", on=kind) == "hers"
+
+        assert (client.status(job).state == "running") is waits
+        client.cancel(job)
+        client.wait(job)
 
 
 def test_output_that_the_node_would_clean_away_is_refused(team, node):

@@ -57,3 +57,13 @@ def test_a_new_work_dir_is_used_once_no_rank_is_left_in_the_old(tmp_path):
     assert third.open().parents[1] == tmp_path / "new"
     assert not os.listdir(tmp_path / "work")
     third.close()
+
+
+def test_a_new_work_dir_spares_the_results_that_were_set_aside_in_the_old(tmp_path):
+    old = (first := premises_in(tmp_path)).open().parent
+    lay_out(old, {"unstored/task/results/model": "weights", "caches/user/file": "cached"})
+    first.close()
+
+    premises_in(tmp_path, "new").close()
+
+    assert tree(old) == {"unstored/task/results/model": b"weights"}

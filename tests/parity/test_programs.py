@@ -64,7 +64,7 @@ PROGRAMS = {
     "umask": "umask 077; {} -- sh -c 'umask; mkdir new; echo x > new/file'",
     "modes and times": "{} -- stat -c '%n %a %y' data data/private.txt bin/build.sh",
     "set modes and times": "{} -- sh -c 'echo x > f; chmod 751 f; touch -d @1000 f'",
-    "make": "{} -- make out.txt old.txt",
+    "make": "{} -- env -u MAKELEVEL -u MAKEFLAGS make out.txt old.txt",
     "new files": "{} -- sh -c 'mkdir -p outputs/deep empty; echo w > outputs/deep/model.pt'",
     "changed in place": "{} -- sh -c 'echo more >> data/table.csv; sed -i s/fig/FIG/ data/w*'",
     "same size and time": "{} -- sh -c 'cp -p old.txt t; echo N 1<>old.txt; touch -r t old.txt'",

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -220,3 +221,84 @@ def test_results_that_were_set_aside_go_before_the_node_would_be_full(cluster, s
     eventually(lambda: not first.parent.exists())
 
     assert (second / "big").exists()
+
+
+def test_another_users_passing_use_of_the_disk_costs_no_results(cluster, small_disk, tmp_path):
+    admin, bob = start(cluster, "bob", min_free_disk="3M", file_quota="1M")
+    aside = set_aside(admin.wait(shell(admin, f"{noise('2M', 'big')}; exit 1")))
+    reason_with(admin, waiting := shell(admin, noise("2M", "big")), "wait for room")
+
+    complete(bob, shell(bob, "head -c 7M /dev/zero > $TMPDIR/fill; sleep 5"))
+
+    cluster.cli("user", "defaults", "--limit", "storage=10M")
+    assert fetched(admin, complete(admin, waiting), tmp_path) == {"big": 2 << 20}
+    assert (aside / "big").exists()
+
+
+def test_a_new_agent_does_not_report_success_for_results_that_were_set_aside(cluster, tmp_path):
+    [client] = start(cluster)
+    script = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done; truncate -s 5G {RESULTS}/huge"
+    cluster.running_on(job := shell(client, script, grace="5m"))
+    cluster["scheduler"].stop()
+    (tmp_path / "go").touch()
+    eventually(lambda: any(cluster.home.glob("nodes/a/unstored/*/results/huge")))
+
+    cluster["a"].kill()
+    cluster["a"].start()
+    cluster["scheduler"].start()
+
+    assert (status := client.wait(job)).state == "failed"
+    assert (set_aside(status) / "huge").exists()
+
+
+def test_an_agent_that_is_stopped_hands_back_a_task_whose_results_wait(cluster):
+    cluster.configure(file_quota="1M")
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a", flags=["--evict-on-exit"])
+    reason_with(cluster.client, job := shell(cluster.client, noise("2M", "big")), "wait for room")
+
+    cluster["a"].stop()
+
+    eventually(lambda: cluster.client.status(job).state == "queued")
+
+
+def test_a_quota_full_of_expendable_files_does_not_thin_out_a_checkpoint(cluster, tmp_path):
+    [client] = start(cluster, file_quota="4M")
+    (tmp_path / "large").write_bytes(os.urandom(3_300_000))
+    (tmp_path / "small").write_text("x")
+    complete(client, shell(client, "true", send=[tmp_path / "large"]))
+    first = "head -c 300K /dev/urandom > log; $VOLERY_PYTHON -m volery_services checkpoint; exit 1"
+    script = f"if [ $VOLERY_ATTEMPT = 1 ]; then {first}; fi; wc -c < log"
+
+    job = shell(client, script, send=[tmp_path / "small"], retries=1)
+
+    assert output(client, complete(client, job)) == b"%d\n" % (300 << 10)
+
+
+RESUMES = """
+import os, pathlib, signal, sys, time
+from volery import task
+if os.environ["VOLERY_ATTEMPT"] == "1":
+    sys.stdout.write("a" * 30_000_000 + "\\n")
+    pathlib.Path(os.environ["VOLERY_CHECKPOINT_DIR"], "step").touch()
+    task.checkpoint()
+    pathlib.Path("committed").touch()
+    time.sleep(600)
+print("end")
+"""
+
+
+def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(cluster, tmp_path):
+    start(cluster)
+    command = [*VOLERY, "run", "--", sys.executable, "-c", RESUMES]
+    with (tmp_path / "out").open("wb") as out:
+        run = subprocess.Popen(
+            command, env=cluster.env, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=out
+        )
+    eventually((tmp_path / "committed").exists)
+
+    cluster.kill_node("a")
+    cluster.start_nodes("b")
+
+    assert run.wait(120) == 0
+    assert (tmp_path / "out").read_bytes().split(b"a" * 30_000_000) == [b"", b"\nend\n"]

@@ -10,6 +10,7 @@ from tests.support.bench import Bench
 from volery.files.messages import Kind
 from volery.runtime.custody import Claim
 from volery.runtime.shares import fair_share
+from volery_services.agent.files import unstored
 from volery_services.scheduler.rules import Rules
 from volery_services.store import eviction
 from volery_services.store.catalogue import OLD_AFTER_S, Holding
@@ -68,8 +69,9 @@ def dropped(writer, units, capacity, held, **options):
         ("c", 1, {"a": ["recent"] * 6 + ["unasked", "old"], "b": ["old"]}, ["a old 7"]),
         ("c", 1, {"a": ["needed"] * 8, "b": ["recent"]}, []),
         ("a", 1, {"a": ["recent"] * 7, "b": ["recent", "unasked"]}, []),
-        ("a", 1, {"a": ["recent"] * 7, "b": ["recent", "old"]}, ["b old 1"]),
-        ("a", 2, {"a": ["recent"] * 7, "b": ["recent", "old"]}, []),
+        ("a", 1, {"a": ["recent"] * 7, "b": ["recent", "old"]}, []),
+        ("b", 1, {"a": ["needed"] * 7, "b": ["recent", "old"]}, ["b old 1"]),
+        ("b", 2, {"a": ["needed"] * 7, "b": ["recent", "old"]}, []),
     ],
 )
 def test_what_goes_from_a_full_store(writer, units, held, expected):
@@ -78,6 +80,21 @@ def test_what_goes_from_a_full_store(writer, units, held, expected):
 
 def test_a_large_store_frees_room_for_many_writes_at_once():
     assert len(dropped("a", 1, 1000, {"a": ["old"] * 1000})) == 21
+    assert len(dropped("b", 1, 1000, {"a": ["recent"] * 1000})) == 21
+
+
+def test_the_room_beyond_the_need_costs_nothing_more_precious_than_the_need_did():
+    held = {"a": ["recent"] * 899 + ["unasked"], "b": ["old"] * 100}
+
+    assert dropped("c", 1, 1000, held) == ["a unasked 899"]
+
+
+@pytest.mark.parametrize(
+    ("needed", "expected"),
+    [(0, []), (1, ["b.1"]), (6, ["b.1", "b.2"]), (11, ["b.1", "b.2", "a.1"]), (14, [])],
+)
+def test_a_full_node_removes_the_oldest_of_whoever_has_set_most_aside(needed, expected):
+    assert unstored.to_remove({"a.1": 3, "b.1": 5, "b.2": 5}, needed) == expected
 
 
 def test_a_disk_that_others_have_filled_costs_nobody_a_recent_result():
@@ -90,15 +107,15 @@ STANDINGS = st.lists(st.sampled_from(list(WHEN_NEEDED)), max_size=12)
 @given(
     st.dictionaries(st.sampled_from("abc"), STANDINGS), st.sampled_from("abcd"), st.integers(1, 9)
 )
-def test_nothing_needed_goes_nor_anything_recent_within_an_equal_share(held, writer, units):
+def test_nothing_needed_goes_nor_anything_of_anothers_within_an_equal_share(held, writer, units):
     capacity = max(sum(map(len, held.values())), 1)
     names = [name.split() for name in dropped(writer, units, capacity, held)]
 
     assert len(names) <= units
     for user, how, _ in names:
-        left = len(held[user]) - sum(it[0] == user and it[1] != "old" for it in names)
+        left = len(held[user]) - sum(it[0] == user for it in names)
         assert how != "needed"
-        assert how == "old" or user == writer or left + 1 > capacity / len({*held, writer})
+        assert user == writer or left + 1 > capacity / len({*held, writer})
         assert (user, how) != (writer, "recent")
 
 

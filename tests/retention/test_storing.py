@@ -48,6 +48,18 @@ def test_a_failed_ranks_files_do_not_keep_its_gang_running():
     assert bench.attempt(job).stopping.reason == "rank 1: exited with code 7"
 
 
+@pytest.mark.parametrize(("code", "is_abandoned"), [(0, False), (1, True)])
+def test_its_results_stop_waiting_for_room_once_its_gang_has_failed(code, is_abandoned):
+    bench = Bench("a", cpus=2)
+    exit_(bench, job := bench.submit(ranks=2))
+
+    bench.tell(job, 0, 1, end=RankEnd(cause=Cause.EXIT, exit_code=code))
+
+    sent = (message for _, message in bench.sent if isinstance(message, Wanted))
+    latest = [it for wanted in sent for it in wanted.assignments if it.rank == 0][-1]
+    assert latest.abandoned is is_abandoned
+
+
 def test_its_agent_hears_of_a_cancel_even_if_it_was_stopping_already():
     bench = Bench("a")
     exit_(bench, job := bench.submit())

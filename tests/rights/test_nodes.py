@@ -167,7 +167,7 @@ def test_a_second_agent_cannot_take_a_live_nodes_name(team):
 
 
 def test_a_join_cannot_use_up_the_clusters_epochs_or_room(team, monkeypatch):
-    profile = team.state.nodes["a"].profile
+    profile = team.state.nodes["a"].profile.model_dump()
     join = Join(identity="1" * 16, run="1" * 16, last_epoch=2**48 - 1, sent_at=0, profile=profile)
     team.scheduler.on_join("c", join)
     team.flush()

@@ -74,6 +74,12 @@ class Cleaner:
             if Path(start).is_relative_to(slot.folder) or not self._terms.cleaned_above(start):
                 self.leave(slot)
 
+    def keeps_others_out(self, slot: Slot) -> bool:
+        """Whether other users cannot have the node until this exited rank's files are stored."""
+        if self._terms.takes_turns_under_one_account:
+            return slot.user is not None
+        return self._terms.takes_turns and slot in self._running
+
     def leave(self, slot: Slot) -> None:
         if self._running.pop(slot, None):
             self._one_has_left.set()

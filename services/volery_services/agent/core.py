@@ -86,6 +86,10 @@ class Agent:
         return not self._reporter.has_news and not (self._evicts and self._held)
 
     @property
+    def is_evicting(self) -> bool:
+        return self._evicts
+
+    @property
     def is_idle(self) -> bool:
         return all(held.end for held in self._held.values())
 
@@ -155,7 +159,7 @@ class Agent:
     def on_storing(self, key: str, storing: Storing, now: float) -> None:
         """The rank has exited. Past the limit it keeps its resources, so that no more pile up."""
         held = self._held.get(key)
-        if held and held.storing != storing and (held.storing or self._has_room_to_wait()):
+        if held and held.storing != storing and (held.storing or self._has_room_to_wait(held)):
             held.storing = storing
             self._reporter.tell_rank(held.news, now)
 
@@ -164,13 +168,11 @@ class Agent:
         held, wanted = self._held.get(key), self._wanted.get(key)
         if not held or self._evicts or (wanted and wanted.abandoned):
             return False
-        return bool(held.storing) or self._has_room_to_wait()
+        return bool(held.storing) or self._has_room_to_wait(held)
 
-    def _has_room_to_wait(self) -> bool:
-        return (
-            sum(bool(it.storing and not it.end) for it in self._held.values())
-            < limits.WAITING_RANKS
-        )
+    def _has_room_to_wait(self, held: Held) -> bool:
+        waiting = (it.assignment.user for it in self._held.values() if it.storing and not it.end)
+        return sum(user == held.assignment.user for user in waiting) < limits.WAITING_RANKS
 
     def on_ended(self, key: str, end: RankEnd, now: float) -> None:
         if key in self._sprints:  # It could not be launched.

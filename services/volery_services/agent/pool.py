@@ -45,6 +45,7 @@ class Pool:
         self.terms = premises.terms
         self.cleaner = Cleaner(premises)
         self._taken: set[Slot] = set()
+        self._exited: set[Slot] = set()
         self._last_user: str | None = None
         self._idle: dict[Slot, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
@@ -96,6 +97,7 @@ class Pool:
         is_clean = await _clear(slot.folder)
         had_shared_folder, slot.order = _attempt_folders([slot]), None
         self._taken.discard(slot)
+        self._exited.discard(slot)
         if had_shared_folder:
             self._remove_attempt_folders()
         if is_clean and slot.is_reusable and not has_residue(slot.cgroup):
@@ -113,6 +115,7 @@ class Pool:
         if status is None and slot.order:
             await kill_strays(slot, self._children)
         self.cleaner.on_exit(slot)
+        self._exited.add(slot)  # Its shared memory need not wait until its files are stored.
         if status is None:
             if slot.order and cgroups.has_killed(slot.order["cgroup"]):  # It had yet to step out.
                 return _out_of_memory(slot.order, RankEnd(cause=Cause.OUT_OF_MEMORY))
@@ -195,7 +198,7 @@ class Pool:
             slot.close()
 
     def _remove_attempt_folders(self) -> None:
-        for folder in self._premises.unmount_attempts(_attempt_folders(self._taken)):
+        for folder in self._premises.unmount_attempts(_attempt_folders(self._taken - self._exited)):
             self._in_background(asyncio.to_thread(remove, folder))
 
     def _in_background(self, removal: Coroutine[None, None, None]) -> None:

@@ -1,6 +1,7 @@
 """Sends a rank's spooled output to the store, for as long as that takes."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -45,6 +46,7 @@ class Shipper:
         self._is_whole = bool(order.get("whole_output"))
         self._head, self._tail = files.head_and_tail(order["output_cap"])
         self._turn = turn
+        self._shipping = asyncio.Lock()
         self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
         self._chunk_bytes, self._answer_s = limits.OUTPUT_CHUNK_BYTES, _FIRST_ANSWER_S
 
@@ -53,17 +55,32 @@ class Shipper:
             await asyncio.sleep(_FOLLOW_S)
             await self._catch_up(has_ended=False)
 
+    async def flush(self) -> None:
+        """Ship what an attached rank has written so far, before it commits a checkpoint.
+
+        An attempt that resumes from there does not print that again. The second round takes what
+        was still in the pipe while the keeper was held back.
+        """
+        for _ in range(2 if self._is_whole else 0):
+            ends = {stream: self._spooled(stream) for stream in self._shipped}
+            await self._catch_up(has_ended=False, until=ends)
+
     async def finish(self, on_trouble: Callable[[], None] = lambda: None) -> None:
         """Ship the rest. `on_trouble` is called whenever the store does not take a chunk."""
         await self._catch_up(has_ended=True, on_trouble=on_trouble)
 
     async def _catch_up(
-        self, *, has_ended: bool, on_trouble: Callable[[], None] = lambda: None
+        self,
+        *,
+        has_ended: bool,
+        on_trouble: Callable[[], None] = lambda: None,
+        until: dict[StreamName, int] | None = None,
     ) -> None:
-        while True:
+        while not until or any(self._shipped[stream] < end for stream, end in until.items()):
             try:
-                if not any([await self._ship_chunk(it, has_ended) for it in self._shipped]):
-                    return
+                async with self._shipping:
+                    if not any([await self._ship_chunk(it, has_ended) for it in self._shipped]):
+                        return
             except (VoleryError, OSError) as error:
                 if isinstance(error, VoleryError) and error.code == "denied":
                     return  # The attempt has been superseded.
@@ -115,6 +132,12 @@ class Shipper:
             if self._is_whole and place < len(parts) - 1:
                 path.unlink()
         return None
+
+    def _spooled(self, stream: StreamName) -> int:
+        with contextlib.suppress(OSError, IndexError):
+            start, path = self._parts(stream)[-1]
+            return start + path.stat().st_size
+        return 0
 
     def _parts(self, stream: StreamName) -> list[tuple[int, Path]]:
         if self._place is not None:

@@ -67,7 +67,7 @@ class Sprint:
 
     async def _ship(self, place: int, assignment: Assignment, end: RankEnd) -> None:
         site = self._site
-        with (waiting := WaitingFiles(site, assignment.key, self.slot.folder, end)).watched():
+        with (waiting := WaitingFiles(site, assignment.key, self.slot, end)).watched():
             await site.shipper_for(assignment, self.slot, place).finish(waiting.store_is_away)
         site.core.on_ended(assignment.key, end, clock.now())
         site.wake()

@@ -188,7 +188,7 @@ class Stay:
     def _attend(self, record: orders.Record, shipper: Shipper) -> None:
         self._help(shipper.follow())
         if listener := self._slot.task_listener:
-            self._help(calls.serve(listener, self._key, partial(self._answer, record)))
+            self._help(calls.serve(listener, self._key, partial(self._answer, record, shipper)))
         if record.is_replica:
             self._help(self._check_health(record))
 
@@ -221,7 +221,9 @@ class Stay:
 
     async def _store_files(self, record: orders.Record, shipper: Shipper, end: RankEnd) -> RankEnd:
         folder, rules = self._slot.folder, self._result_rules(record)
-        with (waiting := WaitingFiles(self._site, self._key, folder, end)).watched():
+        if not (rules and rules.named):  # Nothing is read from a folder that the node cleans.
+            self._site.pool.cleaner.leave(self._slot)
+        with (waiting := WaitingFiles(self._site, self._key, self._slot, end)).watched():
             if end.output_bytes or end.cause is Cause.LOST:
                 await shipper.finish(waiting.store_is_away)
             return await self._site.porter.finish(
@@ -265,8 +267,9 @@ class Stay:
         is_unhealthy = end.cause is Cause.UNHEALTHY
         return end.model_copy(update={"detail": self._complaint}) if is_unhealthy else end
 
-    async def _answer(self, record: orders.Record, call: calls.Call) -> Message:
+    async def _answer(self, record: orders.Record, shipper: Shipper, call: calls.Call) -> Message:
         if call.verb == "checkpoint":
+            await shipper.flush()
             folder, rules = self._slot.folder, self._result_rules(record)
             await self._site.porter.commit(self._assignment, folder, self.tenant, rules, call.id)
             return api.Done()

@@ -18,6 +18,7 @@ from volery.profile import Sharing
 from volery.protocol import Brief
 from volery_services.agent import layout
 from volery_services.agent.accounts import Account
+from volery_services.agent.files import unstored
 from volery_services.agent.keeper import landlock, mounts
 from volery_services.agent.tenant import Tenant
 
@@ -123,13 +124,14 @@ class Premises:
         with contextlib.suppress(OSError):
             self._occupy(earlier := self._link.readlink())
             if not self.folder and earlier.parent == node_folder.resolve():
-                remove(earlier)  # An agent with another account made it, and its cache is no use.
+                # An agent with another account made it, and its cache is of no use.
+                unstored.remove_all_else(earlier)
         if (
             (old := self.folder)
             and old.parent != self._parent
             and not any(old.glob(f"{_KEEPERS}/*"))
         ):
-            remove(old)  # The settings have changed, and no rank is left there.
+            unstored.remove_all_else(old)  # The settings have changed, and no rank is left there.
             self._vacate()
 
     @property

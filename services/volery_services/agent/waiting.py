@@ -4,25 +4,26 @@ import asyncio
 import contextlib
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 from volery.protocol import RankEnd, Storing
 from volery.runtime import clock
 from volery_services.agent.files.saving import fitted
 from volery_services.agent.files.storing import STORE_IS_AWAY
 from volery_services.agent.site import Site
+from volery_services.agent.slot import Slot
 
 _QUIET_S = 1.5
 """Most files are stored sooner than this, and those ranks need only one report."""
 
 
 class WaitingFiles:
-    def __init__(self, site: Site, key: str, folder: Path, end: RankEnd) -> None:
+    def __init__(self, site: Site, key: str, slot: Slot, end: RankEnd) -> None:
         self._site = site
         self._key = key
-        self._folder = folder
+        self._slot = slot
         self._end = end
         self._timer: asyncio.TimerHandle | None = None
+        self._has_waited = False
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -45,7 +46,18 @@ class WaitingFiles:
     def store_is_away(self) -> None:
         self.tell(STORE_IS_AWAY)
 
+    @property
+    def is_evicted(self) -> bool:
+        return self._site.core.is_evicting
+
     def may_wait_for_room(self) -> bool:
-        """Not once the task is cancelled, nor at the cost of the node's other work."""
-        has_disk = shutil.disk_usage(self._folder).free >= 2 * self._site.settings.min_free_disk
-        return has_disk and self._site.core.may_wait(self._key)
+        """Return False if the task cannot complete anyway, or if other work would pay for the wait.
+
+        The disk counts only at the start, so that another job's use of it cannot end a wait.
+        """
+        site = self._site
+        if site.pool.cleaner.keeps_others_out(self._slot) or not site.core.may_wait(self._key):
+            return False
+        free = shutil.disk_usage(self._slot.folder).free
+        self._has_waited = self._has_waited or free >= 2 * site.settings.min_free_disk
+        return self._has_waited

@@ -178,7 +178,7 @@ class Dispatch:
             grace=attempt.grace,
             started=bool(attempt.ranks[rank].start or attempt.ranks[rank].storing),
             storing=attempt.ranks[rank].storing is not None,
-            abandoned=bool(job.abandoned or attempt.cancelled),
+            abandoned=bool(job.abandoned or attempt.cancelled or attempt.is_failed_gang),
             user=job.user,
             stop=attempt.stopping is not None,
             ahead=attempt.seated_at is None,

@@ -97,6 +97,12 @@ class Attempt:
         return any(rank.start for rank in self.ranks)
 
     @property
+    def is_failed_gang(self) -> bool:
+        """Whether its ranks are being stopped for a fault, so that none can complete the task."""
+        is_faulty = self.stopping is not None and self.stopping.fault is not Fault.NOBODY
+        return is_faulty and len(self.ranks) > 1
+
+    @property
     def is_over(self) -> bool:
         return all(rank.end for rank in self.ranks)
 

@@ -15,7 +15,7 @@ from volery.runtime.custody import Claim
 from volery.units import Size
 
 OLD_AFTER_S = 7 * 86_400.0
-"""What no job has needed for this long goes when room is needed, whoever needs it."""
+"""What no job has needed for this long is among the first to go when room is needed."""
 
 _LEAST_BYTES = limits.SMALL_PARCEL_BYTES
 _BYTES_PER_MENTION = 64

@@ -1,8 +1,8 @@
 """Chooses which parcels go when a new one needs room. Pure.
 
 Nothing that a job still needs ever goes. Of the rest, what can be sent again, was never asked for
-or is old is *expendable*. Anything else goes only from a user who is over their share of a full
-store, and only for a user who is within theirs.
+or is old is *expendable*. A user who is within their share loses nothing but sent files to anyone
+else. What is not expendable goes only for a user who is within theirs.
 """
 
 import heapq
@@ -28,7 +28,7 @@ def for_quota(
 ) -> list[Holding]:
     """The writer's own parcels to drop, or none if that would not free `excess` bytes."""
     own = _queues(reviewed, now)[claim.user]
-    return _enough((it for rank, it in own if rank <= _most_expendable_for(claim)), excess, quota)
+    return _enough([(it for rank, it in own if rank <= _most_expendable_for(claim))], excess, quota)
 
 
 def for_store(
@@ -44,15 +44,17 @@ def for_store(
     """The parcels to drop so that `size` more bytes fit, or none if they never would."""
     demand = {**used, claim.user: used.get(claim.user, 0) + size}
     share, queues = fair_share(demand.values(), capacity), _queues(reviewed, now)
+    floor = fair_share(demand.values(), (1 - _SLACK) * capacity)
+    over = {user: queue for user, queue in queues.items() if demand.get(user, 0) > share}
     may_take = demand[claim.user] <= share and not only_expendable
     expendable = _most_expendable_for(claim)
-
-    def in_order() -> Iterator[Holding]:
-        yield from _from_the_largest(queues, demand, share, expendable)
-        yield from _from_the_largest(queues, demand, share, _WANTED if may_take else expendable)
-        yield from _from_the_largest(queues, demand, 0, _OLD)
-
-    return _enough(in_order(), sum(demand.values()) - capacity, capacity)
+    steps = [
+        _from_the_largest(over, demand, floor, expendable),
+        _from_the_largest(over if may_take else {}, demand, floor, _WANTED),
+        _from_the_largest(queues, demand, 0, _SENT),
+        _from_the_largest({claim.user: queues[claim.user]}, demand, 0, expendable),
+    ]
+    return _enough(steps, sum(demand.values()) - capacity, capacity)
 
 
 def _most_expendable_for(claim: Claim) -> int:
@@ -96,11 +98,15 @@ def _from_the_largest(
         del queues[user][:count]
 
 
-def _enough(holdings: Iterable[Holding], excess: int, limit: int) -> list[Holding]:
+def _enough(steps: Iterable[Iterable[Holding]], excess: int, limit: int) -> list[Holding]:
+    """Take parcels until `excess` bytes are free. The slack never comes from a further step."""
     chosen: list[Holding] = []
-    for holding in holdings:
-        if excess <= 0 and holding.own_size - excess > _SLACK * limit:
-            break
-        chosen.append(holding)
-        excess -= holding.own_size
-    return chosen if excess <= 0 else []
+    for step in steps:
+        for holding in step:
+            if excess <= 0 and holding.own_size - excess > _SLACK * limit:
+                break
+            chosen.append(holding)
+            excess -= holding.own_size
+        if excess <= 0:
+            return chosen
+    return []

@@ -119,6 +119,8 @@ class Output:
                 age_s = time.time() - datetime.fromisoformat(state["first_ts"]).timestamp()
                 user = subjects.name_in(name.removeprefix(f"{_SHARED}_"))
                 sizes[user] = _Measured(state["bytes"], age_s >= OLD_AFTER_S)
+                if info["config"]["max_bytes"] > 0:  # Opening it again lifts a trim's limit.
+                    self._streams.pop(user, None)
                 await self._stream_of(user)
         self._sizes, self._total = sizes, sum(size for size, _ in sizes.values())
         self._is_listed.set()
@@ -165,11 +167,7 @@ class Output:
             return
         share = fair_share((size for size, _ in self._sizes.values()), _TRIM_TO * self._max_bytes)
         for user in [user for user, (size, _) in self._sizes.items() if size > share]:
-            stream = await self._stream_of(user)
-            # If we fail halfway, opening it again lifts the limit.
-            self._streams.pop(user, None)
-            await stream.limit(max(int(share), 1), self._max_age_s)
-            await self._stream_of(user)
+            await (await self._stream_of(user)).limit(max(int(share), 1), self._max_age_s)
         await self.measure()
 
     async def _stream_of(self, user: str) -> _OutputStream:

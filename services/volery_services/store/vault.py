@@ -133,10 +133,7 @@ class Vault:
         """A checkpoint never gives way, so its unasked part must leave room for the results."""
         cost = self.catalogue.cost_of(claim, chunks)
         wanted = cost + _ROOM_PER_UNASKED_BYTE * min(cost, unasked_bytes)
-        if cost and (
-            refusal := self._refusal(claim.user, wanted, await self.quotas.of(claim.user))
-        ):
-            raise refusal
+        await self._make_room(claim._replace(unasked=True), wanted)
 
     async def read_small(self, holding: Holding) -> bytes:
         stored = await self._records.read(holding.claim.kind, holding.sequence)

@@ -28,7 +28,7 @@ from volery.stored_job import StoredJob
 from volery.wire import Message, encode
 from volery_services.agent import scripts
 from volery_services.agent.errands import Share
-from volery_services.agent.files import checkpoints, results, saving
+from volery_services.agent.files import checkpoints, results, saving, unstored
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_share
 from volery_services.agent.files.entries import Entries
@@ -77,6 +77,8 @@ class _Note(Message):
     script_copy: str | None = None
     lacks_results: bool = False
     """Its checkpoint was saved without some of its results."""
+    unstored_end: RankEnd | None = None
+    """Its end, if results were set aside. A later agent would not find them, and report success."""
 
 
 class Porter:
@@ -190,11 +192,14 @@ class Porter:
             with tenant.at_work():
                 await scripts.remove_hidden_copy(note.script_copy)
             self._notes[assignment.key] = note.model_copy(update={"script_copy": None})
-        if results.may_exist(folder, rules):
+        if note and note.unstored_end:
+            end = self._set_aside(assignment, folder, rules, note.unstored_end)
+        elif results.may_exist(folder, rules):
             link = dataclasses.replace(await self.link(assignment), patience_s=_TELL_AFTER_S)
-            name = f"task-{assignment.task}-{assignment.key}"
             with tenant.at_work():
-                end = await ResultsUpload(link, folder, rules, name, waiting).run(end)
+                end = await (upload := ResultsUpload(link, folder, rules, waiting)).run(end)
+            if upload.has_left_files:
+                end = self._set_aside(assignment, folder, rules, end)
         has_used_checkpoints = assignment.checkpoint or (note and note.commits)
         if not has_used_checkpoints and results.has_anything(folder / CHECKPOINT):
             end = saving.with_note(
@@ -221,6 +226,19 @@ class Porter:
                 link = dataclasses.replace(await self.link(assignment), patience_s=_TIDY_S)
                 if (kept := (await link.ask("outcome", task, Outcome)).kept) is not None:
                     await on_share(checkpoints.remove_all_but, kept, note.shelf)
+
+    def _set_aside(
+        self, assignment: Assignment, folder: Path, rules: results.Rules | None, end: RankEnd
+    ) -> RankEnd:
+        """Return the end with a note that says where the files are."""
+        with contextlib.suppress(OSError):
+            self._note(assignment, folder, unstored_end=end)
+        with_scratch = bool(rules and (rules.is_temporary or rules.keeps_changes))
+        try:
+            place = unstored.set_aside(folder, assignment, with_scratch=with_scratch)
+        except OSError:
+            return end
+        return saving.with_note(end, f"the files stay on the node in {place}")
 
     async def _install_script(
         self, spec: StoredJob, assignment: Assignment, folder: Path, start: str, tenant: Tenant

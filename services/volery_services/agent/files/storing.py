@@ -20,7 +20,7 @@ from volery.files.parcels import Parcel, off_loop
 from volery.files.transfer import upload
 from volery.protocol import Cause, RankEnd
 from volery.units import Size
-from volery_services.agent.files import results, unstored
+from volery_services.agent.files import results
 from volery_services.agent.files.saving import as_refusal, fitted, gather, with_note
 
 log = structlog.get_logger()
@@ -32,6 +32,10 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 15.0
 
 
 class Waiting(Protocol):
+    @property
+    def is_evicted(self) -> bool:
+        """Whether the agent is stopping, and hands its work back."""
+
     def tell(self, why: str, *, has_results: bool = False) -> None:
         """Show in the job's status why its files are waiting, and whether some are stored."""
 
@@ -46,14 +50,13 @@ class ResultsUpload:
         link: StoreLink,
         folder: Path,
         rules: results.Rules | None,
-        name: str,
         waiting: Waiting,
     ) -> None:
-        """`name` is that of the folder in which files are set aside."""
+        self.has_left_files = False
+        """Whether the rank's folder holds results that were not stored."""
         self._link = link
         self._folder = folder
         self._rules = rules
-        self._name = name
         self._waiting = waiting
         self._has_results = False
 
@@ -63,15 +66,17 @@ class ResultsUpload:
         try:
             gathered = await gather(self._folder, self._rules)
             if note := await self._store(gathered, may_wait=has_succeeded):
-                end = self._set_aside(with_note(end, note))
+                end, self.has_left_files = with_note(end, note), True
             if gathered.passed_over:
                 remedy = "it left other results; name it with --results, or add --no-results"
                 end = with_note(end, results.describe_loss(gathered.passed_over, remedy))
         except VoleryError as error:
-            log.warning("could not store results", task=self._name, cause=error.message)
+            log.warning("could not store results", folder=str(self._folder), cause=error.message)
             cause = Cause.LOST if error.code == "denied" else Cause.UNSTORED
+            if error.code == "too_large" and self._waiting.is_evicted:
+                cause = Cause.EVICTED
             end = _failed(end, cause, f"its results could not be stored: {error}")
-            end = end if error.code == "denied" else self._set_aside(end)
+            self.has_left_files = error.code != "denied"
         else:
             end = self._check_named(end, gathered.missing) if has_succeeded else end
         return end.model_copy(update={"has_results": self._has_results})
@@ -132,15 +137,6 @@ class ResultsUpload:
             else:
                 self._has_results = True
                 return
-
-    def _set_aside(self, end: RankEnd) -> RankEnd:
-        """Return the end with a note that says where the files are."""
-        with_scratch = bool(self._rules and (self._rules.is_temporary or self._rules.keeps_changes))
-        try:
-            place = unstored.set_aside(self._folder, self._name, with_scratch=with_scratch)
-        except OSError:
-            return end
-        return with_note(end, f"the files stay on the node in {place}")
 
     def _check_named(self, end: RankEnd, missing: list[str]) -> RankEnd:
         if not (missing and self._rules):

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import structlog
 
+from volery import subjects
 from volery.files.parcels import off_loop
 from volery.files.unpacking import remove
+from volery.protocol import Assignment
 from volery_services.agent import layout
 
 log = structlog.get_logger()
@@ -21,11 +24,12 @@ FOLDER = "unstored"
 _LOOK_S = 2.0
 
 
-def set_aside(folder: Path, name: str, *, with_scratch: bool) -> Path:
+def set_aside(folder: Path, assignment: Assignment, *, with_scratch: bool) -> Path:
     """Move a rank's folders out of its keeper's, and return where they are now.
 
     They stay their account's, and closed to all others. Raises `OSError`.
     """
+    name = f"{subjects.token(assignment.user or '-')}.task-{assignment.task}-{assignment.key}"
     place = folder.parent.parent / FOLDER / name
     for passage in (place.parent, place):
         passage.mkdir(exist_ok=True)
@@ -38,18 +42,56 @@ def set_aside(folder: Path, name: str, *, with_scratch: bool) -> Path:
     return place
 
 
-async def keep_disk_free(roots: Callable[[], Iterable[Path]], least_free: int) -> None:
-    """Remove the oldest of them before the node would leave service for a full disk."""
+def remove_all_else(root: Path) -> None:
+    """Remove a folder of the agent's, except for the results that were set aside in it."""
+    with contextlib.suppress(OSError):
+        for entry in root.iterdir():
+            if entry.name != FOLDER:
+                remove(entry)
+        root.rmdir()
+
+
+async def keep_disk_free(
+    roots: Callable[[], Iterable[Path]], least_free: int, is_busy: Callable[[], bool]
+) -> None:
+    """Remove some of them before the node would leave service for a full disk.
+
+    Nothing goes while a rank runs, since it may be that rank that fills the disk for a while.
+    """
     while True:
         await asyncio.sleep(_LOOK_S)
-        for root in roots():
+        for root in () if is_busy() else roots():
             with contextlib.suppress(OSError):
                 await off_loop(_make_room, root / FOLDER, 2 * least_free)
 
 
+def to_remove(sizes: dict[str, int], needed: int) -> list[str]:
+    """Choose among folders, given oldest first: each time the oldest of the user who has most.
+
+    Choose none if removing all of them would not free `needed` bytes.
+    """
+    by_user: defaultdict[str, list[str]] = defaultdict(list)
+    totals: defaultdict[str, int] = defaultdict(int)
+    for name in reversed(sizes):
+        by_user[user := name.partition(".")[0]].append(name)
+        totals[user] += sizes[name]
+    chosen: list[str] = []
+    while 0 < needed <= sum(totals.values()):
+        user = max(totals, key=totals.__getitem__)
+        chosen.append(name := by_user[user].pop())
+        totals[user] -= sizes[name]
+        needed -= sizes[name]
+    return chosen
+
+
 def _make_room(folder: Path, wanted: int) -> None:
-    if shutil.disk_usage(folder).free < wanted:
-        for place in sorted(folder.iterdir(), key=lambda place: place.lstat().st_mtime):
-            if shutil.disk_usage(folder).free < wanted:
-                log.warning("removed unstored results, as the disk is filling", path=str(place))
-                remove(place)
+    if (needed := wanted - shutil.disk_usage(folder).free) > 0:
+        places = sorted(folder.iterdir(), key=lambda place: place.lstat().st_mtime)
+        for name in to_remove({place.name: _bytes_on_disk(place) for place in places}, needed):
+            log.warning("removed unstored results, as the disk is filling", path=str(folder / name))
+            remove(folder / name)
+
+
+def _bytes_on_disk(place: Path) -> int:
+    files = (Path(folder, name) for folder, _, names in os.walk(place) for name in names)
+    return sum(512 * file.lstat().st_blocks for file in files)
