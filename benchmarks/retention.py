@@ -4,6 +4,7 @@ python -m benchmarks.retention
 """
 
 import asyncio
+import contextlib
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from tests.support.cluster import Cluster
 from volery import subjects
 from volery.bus import Bus
+from volery.errors import VoleryError
 
 ROUNDS = 100
 TASKS = 5_000
@@ -23,11 +25,11 @@ def restart_s(cluster: Cluster) -> float:
     async def first_answer() -> None:
         subject = subjects.api(cluster.credential.user, "whoami")
         async with await Bus.connect(cluster.credential) as bus, asyncio.timeout(60):
-            asking: set[asyncio.Task[bytes]] = set()
-            answered: set[asyncio.Task[bytes]] = set()
-            while not answered:  # A client's own resends are over a second apart.
-                asking.add(asyncio.create_task(bus.exchange(subject, b"", 60)))
-                answered, asking = await asyncio.wait(asking, timeout=0.05)
+            while True:  # A client's own resends are over a second apart.
+                with contextlib.suppress(VoleryError):
+                    await bus.exchange(subject, b"", 0.1)
+                    return
+                await asyncio.sleep(0.02)
 
     cluster["scheduler"].stop()
     began_at = time.monotonic()

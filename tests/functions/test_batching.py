@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.functions.batching import JOB_BYTES, Backlog, cut, even_batch_size
+from volery.functions.calls import Pickling
 from volery.functions.formats import Outcome, read_outcomes
 
 OUTCOMES = st.builds(Outcome, st.integers(0, 2), st.floats(0, 9), st.binary(max_size=20))
@@ -67,3 +68,17 @@ def test_a_record_that_was_cut_short_is_left_out(whole, last, missing):
     file.seek(0)
 
     assert (list(read_outcomes(file)), file.tell()) == (whole, end)
+
+
+def test_a_function_that_is_pickled_whole_takes_its_module_along_only_if_it_imports():
+    def imports():
+        from . import sibling
+
+        return sibling
+
+    def modules_for(function):
+        (pickling := Pickling()).function(function)
+        return pickling.modules
+
+    assert __name__ not in modules_for(lambda n: n * n)
+    assert __name__ in modules_for(lambda: imports())

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -78,12 +78,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file name of code, without which a traceback shows no lines.
             restore = methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
+        reduction = self.generators.reduce(value, is_in_function=self.is_function)
+        reduction = reduction or super().reducer_override(value)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
-            self.modules.add(module)
-        reduction = self.generators.reduce(value, is_in_function=self.is_function)
-        return reduction or super().reducer_override(value)
+            # A function that is pickled whole needs its package only for a relative import.
+            is_whole = isinstance(value, FunctionType) and reduction is not NotImplemented
+            if not is_whole or _has_imports(value.__code__):
+                self.modules.add(module)
+        return reduction
+
+
+def _has_imports(code: CodeType) -> bool:
+    inner = (it for it in code.co_consts if isinstance(it, CodeType))
+    return bool(_imported_by(code)) or any(map(_has_imports, inner))
 
 
 @functools.lru_cache(1024)

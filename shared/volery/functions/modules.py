@@ -6,6 +6,7 @@ or package becomes one zip file, which a task uses only if its node lacks the ve
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import io
 import itertools
@@ -31,6 +32,11 @@ class _Package(NamedTuple):
     archive: bytes | None
     """None if it is not the user's own, or too large to send."""
     imports: frozenset[str] = frozenset()
+
+
+class _Parsed(NamedTuple):
+    imports: frozenset[str]
+    settings: dict[str, object]
 
 
 class OwnModules:
@@ -69,11 +75,8 @@ def _read(name: str) -> _Package:
             archive.writestr(zipfile.ZipInfo(f"{folder}/"), b"")  # For namespace packages.
         for path, place in sources:
             archive.writestr(zipfile.ZipInfo(str(place)), source := path.read_bytes())
-            with contextlib.suppress(
-                SyntaxError, ValueError
-            ):  # It fails in the task if it is used.
-                imports.update(_imported_by(tree := ast.parse(source)))
-                _warn_of_changed_settings(tree, ".".join(place.with_suffix("").parts))
+            imports.update((parsed := _parse(source)).imports)
+            _warn_of_changed_settings(parsed.settings, ".".join(place.with_suffix("").parts))
     randomness.warn_of_seeded_modules(
         it for it in list(sys.modules) if it.partition(".")[0] == name
     )
@@ -101,6 +104,16 @@ def _sources(name: str) -> Iterator[tuple[Path, Path]]:
             yield from ((it, name / it.relative_to(top)) for it in paths if it.is_file())
 
 
+@functools.lru_cache(_MOST_FILES)
+def _parse(source: bytes) -> _Parsed:
+    """Parsing a large package takes a second, which only the first `map` should pay."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # It fails in the task if it is used.
+        return _Parsed(frozenset(), {})
+    return _Parsed(frozenset(_imported_by(tree)), dict(_settings_in(tree)))
+
+
 def _imported_by(tree: ast.Module) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -109,12 +122,8 @@ def _imported_by(tree: ast.Module) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _warn_of_changed_settings(tree: ast.Module, name: str) -> None:
-    """A task imports the module anew, so it has the source's values and not those set since.
-
-    Only constants are looked at that the module's own top level mentions once.
-    """
-    here = getattr(sys.modules.get(name.removesuffix(".__init__")), "__dict__", {})
+def _settings_in(tree: ast.Module) -> Iterator[tuple[str, object]]:
+    """Yield the public constants that the module's top level mentions once, with their values."""
     outside = (it for it in tree.body if not isinstance(it, ast.FunctionDef | ast.ClassDef))
     mentions = Counter(
         it.id for node in outside for it in ast.walk(node) if isinstance(it, ast.Name)
@@ -123,20 +132,20 @@ def _warn_of_changed_settings(tree: ast.Module, name: str) -> None:
         match statement:
             case ast.Assign([ast.Name(variable)], value) | ast.AnnAssign(
                 ast.Name(variable), _, ast.expr() as value
-            ):
-                if mentions[variable] == 1 and variable in here and not variable.startswith("_"):
-                    with contextlib.suppress(ValueError, TypeError):
-                        if (written := ast.literal_eval(value)) not in (
-                            None,
-                            [],
-                            {},
-                        ) and written != here[variable]:
-                            cause = (
-                                f"{name}.{variable} differs here from its source, which tasks go by"
-                            )
-                            warnings.warn(
-                                f"{cause}; pass it as an argument", RuntimeWarning, stacklevel=1
-                            )
+            ) if mentions[variable] == 1 and not variable.startswith("_"):
+                with contextlib.suppress(ValueError, TypeError):
+                    if (written := ast.literal_eval(value)) not in (None, [], {}):
+                        yield variable, written
+
+
+def _warn_of_changed_settings(settings: dict[str, object], name: str) -> None:
+    """A task imports the module anew, so it has the source's values and not those set since."""
+    here = getattr(sys.modules.get(name.removesuffix(".__init__")), "__dict__", {})
+    for variable, written in settings.items():
+        with contextlib.suppress(ValueError, TypeError):  # An array has no truth value.
+            if written != here.get(variable, written):
+                cause = f"{name}.{variable} differs here from its source, which tasks go by"
+                warnings.warn(f"{cause}; pass it as an argument", RuntimeWarning, stacklevel=1)
 
 
 def _is_installed(path: str) -> bool:
