@@ -84,8 +84,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(value.__name__)
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
             # A function that is pickled whole needs its package only for a relative import.
-            is_whole = isinstance(value, FunctionType) and reduction is not NotImplemented
-            if not is_whole or _has_imports(value.__code__):
+            code = value.__code__ if isinstance(value, FunctionType) else None
+            if not code or reduction is NotImplemented or _has_imports(code):
                 self.modules.add(module)
         return reduction
 
