@@ -207,6 +207,8 @@ class OutputChunk(Message):
     user: Name | None = None
     permit: Token | None = None
     """This and `user` are from the assignment."""
+    attached: bool = False
+    """`volery run` must get all of it. While that is far behind, the answer is `rate_limited`."""
 
 
 # To an agent.

@@ -65,7 +65,7 @@ def node(team):
             for path in (own, own / "agent.json"):
                 os.chown(path, UNPRIVILEGED, UNPRIVILEGED)
         # As on a real node, the node's own folder is not in /tmp.
-        move = ("sh", "-ec", f'mount --bind {own} /mnt; exec "$@"', "sh")
+        move = ("sh", "-ec", f'mount -B {own} /mnt; mount -t tmpfs tmpfs {own}; exec "$@"', "sh")
         prefix = (*with_empty_temporary_folders(team), *move, *prefix)
         team.start_node(kind, env=env, prefix=prefix)
         started.append(kind)

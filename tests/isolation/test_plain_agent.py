@@ -31,7 +31,9 @@ def box(team):
         "VOLERY_AGENT_DRAIN_ON_EXIT": "3m",
     }
     ids = (f"--reuid={UNPRIVILEGED}", f"--regid={UNPRIVILEGED}", "--clear-groups")
-    team.start_node("c", env=env, prefix=("setpriv", *ids))
+    second_mount = f'mount --bind {box} /mnt; exec "$@"'
+    prefix = ("unshare", "--mount", "sh", "-ec", second_mount, "sh", "setpriv", *ids)
+    team.start_node("c", env=env, prefix=prefix)
     team.cluster["c"].wait_for_log("joined")
     yield box
     team.cluster["c"].stop()
@@ -42,6 +44,12 @@ def test_it_says_which_modes_it_is_in(team):
 
     assert (node.limited_by, node.isolation) == ("watched", "landlock")
     assert any("the agent watches jobs' memory, as" in it for it in team.cluster["c"].events())
+
+
+def test_a_second_mount_leads_to_nothing_that_is_hidden(team, box):
+    tries = ["cat /mnt/secrets/agent.json", f"cat {box}/secrets/agent.json", "touch /mnt/open/x"]
+
+    assert team.what_works("alice", tries, [], on="c") == ["touch /mnt/open/x"]
 
 
 def test_a_job_reads_neither_the_credential_nor_another_jobs_files(team, box):

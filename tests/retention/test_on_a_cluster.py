@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,9 @@ def test_results_over_the_quota_wait_on_the_node_until_it_is_raised(cluster, tmp
     reason = reason_with(bob, job, "3 MiB of results wait for room")
     assert "an admin can raise your `storage` limit" in reason
     assert fetched(bob, job, tmp_path) == {"small": 1024}
+    assert "discard" not in reason
+    partial = cluster.cli("fetch", job, "--to", tmp_path / "partial", env=cluster.as_user("bob"))
+    assert b"results wait for room" in partial.stderr
     complete(bob, shell(bob, "true"))  # The node has one CPU.
 
     cluster["a"].kill()
@@ -302,3 +306,20 @@ def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(clust
 
     assert run.wait(120) == 0
     assert (tmp_path / "out").read_bytes().split(b"a" * 30_000_000) == [b"", b"\nend\n"]
+
+
+def test_a_slow_reader_of_run_gets_more_than_the_store_could_hold(cluster, tmp_path):
+    start(cluster, output_store_size="4M")
+    script = f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.05; done; head -c 12M /dev/zero"
+    command = [*VOLERY, "run", "--", "sh", "-c", script]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+
+    with subprocess.Popen(command, env=cluster.env, **pipes) as run:
+        assert run.stdout.readline() == b"ready\n"
+        (tmp_path / "go").touch()
+        size = 0
+        while block := run.stdout.read(64 << 10):
+            size += len(block)
+            time.sleep(0.03)
+
+    assert (run.returncode, size) == (0, 12 << 20)

@@ -14,6 +14,7 @@ from volery_services.agent.files import unstored
 from volery_services.scheduler.rules import Rules
 from volery_services.store import eviction
 from volery_services.store.catalogue import OLD_AFTER_S, Holding
+from volery_services.store.readers import PATIENCE_S, Readers
 
 NOW = 100 * OLD_AFTER_S
 UNIT = Holding(Claim("", Kind.RESULTS, ""), (), 0, 0, 0).own_size
@@ -142,3 +143,18 @@ def test_one_users_flood_of_jobs_costs_another_no_job_and_no_key():
     assert sorted(bench.state.jobs) == [kept, *flood[-9:]]
     assert bench.submit("bob", key="mine") == kept
     bench.check()
+
+
+def test_a_reader_holds_output_back_only_while_it_is_behind_and_still_asks():
+    readers = Readers(most_unread_bytes=10)
+    readers.on_stored("unread", 1, 50)
+    readers.on_read("read", before=1, now=0)
+    for sequence in (2, 3, 4):
+        readers.on_stored("read", sequence, 9)
+    assert (readers.must_wait("unread", 1), readers.must_wait("read", 1)) == (False, True)
+
+    readers.on_read("read", before=4, now=2)
+    assert not readers.must_wait("read", 2)
+
+    readers.on_stored("read", 5, 9)
+    assert [readers.must_wait("read", 2 + PATIENCE_S + s) for s in (0, 1)] == [True, False]

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from volery.files.unpacking import remove
-from volery_services.agent import tmpdir
+from volery_services.agent import mount_table, tmpdir
 from volery_services.agent.keeper import rights
 from volery_services.agent.tenancy import Terms
 
@@ -20,7 +19,6 @@ _SHARED_MEMORY = "/dev/shm"
 _SEGMENTS = "/proc/sysvipc/shm"
 _IPC_RMID = 0
 _BLOCK_BYTES = 512
-_ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 class Leftovers(NamedTuple):
@@ -33,7 +31,7 @@ def find(terms: Terms) -> Leftovers:
     """Call it while no job runs. What other accounts own is left alone, and so are volumes."""
     paths = [entry.path for folder in terms.cleaned for entry in _of_jobs(terms, folder)]
     if paths:
-        needed = [*terms.spared, *_mount_points()]
+        needed = [*terms.spared, *(mount.point for mount in mount_table.read())]
         paths = [it for it in paths if not any(f"{path}/".startswith(f"{it}/") for path in needed)]
     return Leftovers(paths, dict(_segments(terms)) if _SHARED_MEMORY in terms.cleaned else {})
 
@@ -86,9 +84,3 @@ def _segments(terms: Terms) -> Iterator[tuple[int, int]]:
             row = dict(zip(names, line.split(), strict=True))
             if row["nattch"] == "0" and terms.is_of_jobs(creator := int(row["cuid"])):
                 yield int(row["shmid"]), creator
-
-
-def _mount_points() -> list[str]:
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    escaped = (line.split(b" ")[4] for line in lines)
-    return [os.fsdecode(_ESCAPE.sub(lambda it: bytes([int(it[1], 8)]), path)) for path in escaped]

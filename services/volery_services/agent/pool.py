@@ -52,6 +52,11 @@ class Pool:
         self._removals: set[asyncio.Task[None]] = set()
         folder.mkdir(exist_ok=True)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any rank's folders are in use, or have yet to be cleared."""
+        return bool(self._taken or self._removals)
+
     def inherit(self) -> list[Slot]:
         """The slots that an earlier agent left behind, whether or not their keepers live."""
         places = filter(None, (self._folder, self._premises.keepers))

@@ -34,7 +34,7 @@ class Ranks:
             unstored.keep_disk_free(
                 lambda: filter(None, (site.settings.folder, site.premises.folder)),
                 site.settings.min_free_disk,
-                lambda: self.are_running,
+                lambda: site.pool.is_busy,
             )
         )
         for slot in self._site.pool.inherit():

@@ -20,7 +20,7 @@ LAST_OUTPUT_S = 600.0
 _SMALLEST_CHUNK_BYTES = 8 * limits.KIB
 _FOLLOW_S = 0.2
 _FIRST_ANSWER_S, _LONGEST_ANSWER_S = 2.0, 15.0
-_RETRY_S = 0.25
+_RETRY_S, _HELD_BACK_S = 0.25, 0.05
 
 
 class Shipper:
@@ -82,8 +82,12 @@ class Shipper:
                     if not any([await self._ship_chunk(it, has_ended) for it in self._shipped]):
                         return
             except (VoleryError, OSError) as error:
-                if isinstance(error, VoleryError) and error.code == "denied":
+                code = error.code if isinstance(error, VoleryError) else None
+                if code == "denied":
                     return  # The attempt has been superseded.
+                if code == "rate_limited":
+                    await asyncio.sleep(_HELD_BACK_S)
+                    continue
                 # On a slow link, a large chunk would never arrive in time.
                 self._chunk_bytes = max(self._chunk_bytes // 2, _SMALLEST_CHUNK_BYTES)
                 self._answer_s = min(1.25 * self._answer_s, _LONGEST_ANSWER_S)
@@ -106,6 +110,7 @@ class Shipper:
                 stream=stream,
                 offset=offset,
                 data=data,
+                attached=self._is_whole,
             )
             await self._bus.request(self._subject, chunk, api.Done, self._answer_s)
         self._shipped[stream] = offset + len(data)

@@ -27,7 +27,7 @@ def fitting(store: Path, file: Path | None) -> str | None:
     if digest != sealed:
         if any(store.glob("jetstream/*/streams/*")):
             state = "encrypted with another key" if sealed else "not encrypted"
-            remedy = "to change that, back the cluster up and restore it into an empty store"
+            remedy = "undo that choice; to change keys, back up and restore into an empty store"
             raise VoleryError("conflict", f"--store-key: {store} is {state}; {remedy}")
         write_private(seal, digest.encode())
     return key

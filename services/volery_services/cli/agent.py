@@ -172,10 +172,11 @@ def _name(node: NodeOptions, credited: str | None) -> str:
 
 
 def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Terms":
+    from volery_services.agent.mount_table import paths_to
     from volery_services.agent.tenancy import Terms
 
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
-    hidden = tuple(sorted({os.path.realpath(path) for path in secret})) if settings.hide else ()
+    hidden = {way for path in secret for way in paths_to(str(path))} if settings.hide else set()
     run_as, work_dir = settings.run_as, Path(settings.work_dir)
     with contextlib.suppress(VoleryError):  # A joined node is a team's, even if the log forgets.
         if run_as == "auto" and Credential.read(credential_file(AGENT_CREDENTIAL, home)).node:
@@ -190,7 +191,7 @@ def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Te
         settings.min_uid,
         settings.guest_uid,
         work_dir,
-        hidden,
+        tuple(sorted(hidden)),
         trusts_users=settings.trust_users,
         cleaned=tuple(sorted(set(map(os.path.realpath, settings.clean)))),
         spared=tuple({*map(str, needed), *map(os.path.realpath, needed)}),

@@ -58,7 +58,7 @@ def backup(
         saved, gaps = asyncio.run(work(to))
     say(f"saved {saved} to {'standard output' if file == _STANDARD else file}")
     if gaps:
-        say("the store did not have these, so the backup lacks them:")
+        say("these had been discarded, removed for room or lost, so the backup lacks them:")
         for gap in gaps[:_GAPS_SHOWN]:
             say(f"  {gap}")
         if len(gaps) > _GAPS_SHOWN:

@@ -18,6 +18,7 @@ from volery.blocking import Client
 from volery.client import AsyncClient
 from volery.errors import VoleryError
 from volery.runtime.processes import stop_signals
+from volery.status import JobState, JobStatus, waits_for_the_store
 from volery.units import Size
 from volery_services.cli.flags import Job, Jobs
 from volery_services.cli.terminal import JsonFlag, print_json, say
@@ -53,6 +54,8 @@ def fetch(
         with progress_bar() as progress:
             fetched = client.fetch(job, folder, task=task, checkpoint=checkpoint, progress=progress)
     whose = f"job {job}" if task is None else f"task {task} of job {job}"
+    if not checkpoint and _may_lack_results(status):
+        say(f"some results may be missing, as the job's status says: {status.reason}")
     if not fetched.tasks:
         so_far = "" if status.state.ended else f" so far; the job is {status.state}"
         what = "committed no checkpoint" if checkpoint else "left no results"
@@ -71,6 +74,11 @@ def discard(ids: Jobs) -> None:
     with Client() as client:
         for job in ids:
             client.discard(job)
+
+
+def _may_lack_results(status: JobStatus) -> bool:
+    has_failed = status.state in (JobState.FAILED, JobState.CANCELLED)
+    return has_failed or waits_for_the_store(status.reason)
 
 
 def results_folder(job: int) -> Path:

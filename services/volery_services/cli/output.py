@@ -45,7 +45,7 @@ def logs(
 
 
 def incomplete(job: int, missing: int) -> VoleryError:
-    cause = "it was past `output_limit`, its node's disk was full, or the store has dropped it"
+    cause = "it was past `output_limit`, its node's disk was full, or the store no longer has it"
     return VoleryError("not_found", f"{Size(missing)} of job {job}'s output is missing: {cause}")
 
 

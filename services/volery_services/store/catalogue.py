@@ -147,7 +147,8 @@ class Catalogue:
             remedy = "an admin can raise `file_store_size`"
         else:
             return None
-        remedy = f"`volery discard ID` frees a job's results, or {remedy}" if used else remedy
+        if used and size <= min(quota, self.terms.size):
+            remedy = f"`volery discard ID` frees an ended job's results, or {remedy}"
         return VoleryError("too_large", f"no room for {Size(size)} more: {cause} ({remedy})")
 
     def chunk(self, claim: Claim, digest: str, size: int) -> Chunk:

@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 
 from nats.js import api
 
-from volery import subjects
+from volery import limits, subjects
 from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.overview import Use
 from volery.protocol import OutputChunk
+from volery.runtime import clock
 from volery.runtime.shares import fair_share
 from volery.runtime.streams import Stream
 from volery.wire import decode, encode
 from volery_services.store.catalogue import OLD_AFTER_S
+from volery_services.store.readers import Readers
 
 _SHARED = "VOLERY_OUTPUT"
 """Release 0.1.0 kept everyone's output in this stream. It is read, and no longer written."""
@@ -30,6 +32,7 @@ _AFTER_SHARED = 1 << 40
 """A reader's sequences count through the shared stream, and from here through the user's."""
 _MOST_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
 _CHUNK_OVERHEAD = 100
+_MOST_UNREAD_BYTES = 8 * limits.MIB
 _TRIM_TO = 0.95
 _MEASURE_S, _REST_S = 10.0, 0.1
 _OPEN_S = 5.0
@@ -67,6 +70,7 @@ class _OutputStream(Stream):
 
 class Output:
     def __init__(self, bus: Bus, max_bytes: int, max_age_s: float) -> None:
+        self.readers = Readers(min(max_bytes // 8, _MOST_UNREAD_BYTES))
         self._bus = bus
         self._max_bytes = max_bytes
         self._max_age_s = 0 if math.isinf(max_age_s) else max_age_s
@@ -127,8 +131,12 @@ class Output:
 
     async def put(self, user: str, chunk: OutputChunk) -> None:
         """A resent chunk is stored twice. Readers drop the repeat by its offset."""
-        data = encode(chunk.model_copy(update={"permit": None, "user": None}))
-        await self._append(user, f"{chunk.token}.{chunk.rank}", data)
+        if chunk.attached and self.readers.must_wait(chunk.token, clock.now()):
+            raise VoleryError("rate_limited", "the job's reader is behind")
+        data = encode(chunk.model_copy(update={"permit": None, "user": None, "attached": False}))
+        sequence = await self._append(user, f"{chunk.token}.{chunk.rank}", data)
+        if chunk.attached:
+            self.readers.on_stored(chunk.token, _AFTER_SHARED + sequence, len(data))
         self._total += len(data) + _CHUNK_OVERHEAD
         if self._total > self._max_bytes:
             self._is_full.set()
@@ -154,9 +162,10 @@ class Output:
             return _AFTER_SHARED + stored.sequence, decode(OutputChunk, stored.data)
         return None
 
-    async def _append(self, user: str, ending: str, data: bytes) -> None:
+    async def _append(self, user: str, ending: str, data: bytes) -> int:
         try:
-            await (await self._stream_of(user)).append(f"{_subjects_of(user)}.{ending}", data)
+            stream = await self._stream_of(user)
+            return await stream.append(f"{_subjects_of(user)}.{ending}", data)
         except VoleryError:
             self._streams.pop(user, None)  # It may have to be made again, as after a restore.
             raise

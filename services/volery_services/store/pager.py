@@ -1,6 +1,7 @@
 """Fills one reply to `logs`: task after task, and when following, attempt after attempt."""
 
 import asyncio
+import math
 
 from volery import api, limits
 from volery.bus import Bus
@@ -67,6 +68,7 @@ class Pager:
         source, rank = reading.source, 0 if reading.source.ranks == 1 else self._request.rank
         chunks: list[LogChunk] = []
         room = self._room
+        self._note_progress(source, reading.sequence)
         while source.token and not reading.is_whole:
             if found := await self._output.next(source.user, source.token, rank, reading.sequence):
                 chunks += (taken := reading.take(*found))
@@ -74,6 +76,8 @@ class Pager:
                 if not reading.is_whole and (room <= 0 or self._is_late()):
                     return chunks, False
             elif not (missing := await self._missing_from(reading)):
+                if not chunks:  # A trim may have taken what it had yet to read.
+                    self._note_progress(source, math.inf)
                 break
             elif self._is_confirmed:
                 return chunks + missing, True
@@ -81,6 +85,10 @@ class Pager:
                 await self._output.confirm_leader(source.user)
                 self._is_confirmed = True
         return chunks, True
+
+    def _note_progress(self, source: Source, before: float) -> None:
+        if self._request.follow and source.token and not source.over:
+            self._output.readers.on_read(source.token, before, clock.now())
 
     async def _missing_from(self, reading: Reading) -> list[LogChunk]:
         source = reading.source

@@ -56,7 +56,7 @@ async def keep_disk_free(
 ) -> None:
     """Remove some of them before the node would leave service for a full disk.
 
-    Nothing goes while a rank runs, since it may be that rank that fills the disk for a while.
+    Nothing goes while a rank is on the node, since it may be filling the disk only for a while.
     """
     while True:
         await asyncio.sleep(_LOOK_S)
