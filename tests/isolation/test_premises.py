@@ -67,3 +67,13 @@ def test_a_new_work_dir_spares_the_results_that_were_set_aside_in_the_old(tmp_pa
     premises_in(tmp_path, "new").close()
 
     assert tree(old) == {"unstored/task/results/model": b"weights"}
+
+
+def test_a_link_in_place_of_another_accounts_folder_is_not_followed(tmp_path):
+    precious = lay_out(tmp_path / "precious", {"file": "kept"})
+    (earlier := tmp_path / "volery-earlier").symlink_to(precious)
+    (tmp_path / "tenants").symlink_to(earlier)
+
+    premises_in(tmp_path).close()
+
+    assert (tree(precious), earlier.is_symlink()) == ({"file": b"kept"}, False)

@@ -123,9 +123,9 @@ class Premises:
         """None until the first tenant comes."""
         with contextlib.suppress(OSError):
             self._occupy(earlier := self._link.readlink())
-            if not self.folder and earlier.parent == node_folder.resolve():
-                # An agent with another account made it, and its cache is of no use.
-                unstored.remove_all_else(earlier)
+            is_anothers = not self.folder and earlier.parent == node_folder.resolve()
+            if is_anothers and not os.path.lexists(earlier / unstored.FOLDER):
+                remove(earlier)  # An agent with another account made it, and its cache is no use.
         if (
             (old := self.folder)
             and old.parent != self._parent

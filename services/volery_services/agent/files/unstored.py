@@ -43,7 +43,10 @@ def set_aside(folder: Path, assignment: Assignment, *, with_scratch: bool) -> Pa
 
 
 def remove_all_else(root: Path) -> None:
-    """Remove a folder of the agent's, except for the results that were set aside in it."""
+    """Remove a folder of the agent's, except for the results that were set aside in it.
+
+    This follows a link at `root`, so no other account may be able to replace that.
+    """
     with contextlib.suppress(OSError):
         for entry in root.iterdir():
             if entry.name != FOLDER:
