@@ -154,3 +154,13 @@ def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
 
     assert done.stdout == expected
     assert ("two attempts" in done.stderr) == (redirection == "| cat" and first != "seq 3")
+
+
+@pytest.mark.parametrize(
+    ("flags", "first", "code"),
+    [("", "seq 3", 0), ("", "echo other", 1), ("--array 1", "seq 3", 1), ("--array 1", "true", 0)],
+)
+def test_run_fails_if_its_pipe_got_two_attempts(sh, flags, first, code):
+    job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
+
+    assert sh(f"volery run {flags} --retries 1 -- sh -c '{job}'").returncode == code

@@ -22,6 +22,8 @@ class OnceOnly:
     """For the stdout of a job with one process. Each method yields what is to be written."""
 
     def __init__(self, job: int) -> None:
+        self.has_two_attempts = False
+        """Whether a rerun's output differed, and so follows the earlier attempt's."""
         self._job = job
         self._forget()
         self._held: BufferedRandom | None = None
@@ -58,6 +60,7 @@ class OnceOnly:
             held.seek(0)
             if hashlib.file_digest(held, "sha256").digest() != self._digest.digest():
                 say(f"stdout has two attempts; `volery logs {self._job}` gives the last alone")
+                self.has_two_attempts = True
                 held.seek(0)
                 self._forget()
                 while data := held.read(limits.MIB):

@@ -17,7 +17,7 @@ from volery.features import Feature
 from volery.home import CLIENT_CREDENTIAL, credential_file
 from volery.runtime.processes import stop_signals
 from volery.spec import JobSpec
-from volery.status import JobState, JobStatus, waits_for_the_store
+from volery.status import JobState, JobStatus, LogChunk, waits_for_the_store
 from volery_services.cli import stdin
 from volery_services.cli.files import bring_back, progress_bar
 from volery_services.cli.output import Labels, incomplete, write
@@ -58,7 +58,7 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
             if source and is_fed:
                 aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
             is_one_process = not (spec.is_array or spec.service or spec.rank_count > 1)
-            missing = await _stream(client, job, label, is_one_process)
+            output_error = await _stream(client, job, label, is_one_process)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
             for task in aside:
@@ -72,8 +72,8 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
         cause = "no node's agent is new enough to pass it on"
         raise VoleryError("failed", f"job {job} ran without the input that came later: {cause}")
     if status.state is JobState.COMPLETED:
-        if missing:
-            raise incomplete(job, missing)
+        if output_error:
+            raise output_error
         return 0
     return 128 + received if received else status.exit_code or 1
 
@@ -148,18 +148,26 @@ async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: i
     await client.cancel(job)
 
 
-async def _stream(client: AsyncClient, job: int, label: bool, is_one_process: bool) -> int:
-    """Return how many bytes were missing."""
+async def _stream(
+    client: AsyncClient, job: int, label: bool, is_one_process: bool
+) -> VoleryError | None:
+    """Print the job's output. Return an error if bytes were missing, or came from two attempts."""
     latest, labels, missing = (0, 1), Labels(), 0
     once = OnceOnly(job) if is_one_process and not label else None
+    last_to_print, is_repeated = None, False
     async for chunk in client.logs(job, attempt=1, follow=True):
         missing += chunk.missing_bytes
         try:
             if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
-                if once and not await _has_resumed(client, job, chunk.attempt):
-                    once.start_again()
+                if last_to_print == chunk.task and not await _has_resumed(client, job, chunk):
+                    if once:
+                        once.start_again()
+                    else:
+                        is_repeated = not os.isatty(1)
                 say(f"output of attempt {chunk.attempt} follows")
             latest = (chunk.task, chunk.attempt)
+            if chunk.stream == "stdout":
+                last_to_print = chunk.task
             if once and chunk.stream == "stdout":
                 write(("stdout", data) for data in once.take(chunk.data))
             else:
@@ -168,12 +176,17 @@ async def _stream(client: AsyncClient, job: int, label: bool, is_one_process: bo
             await client.cancel(job)
             raise
     write((("stdout", data) for data in once.finish()) if once else labels.finish())
-    return missing
+    if is_repeated or (once and once.has_two_attempts):
+        return VoleryError("failed", f"job {job} completed, but an earlier attempt is in stdout")
+    return incomplete(job, missing) if missing else None
 
 
-async def _has_resumed(client: AsyncClient, job: int, number: int) -> bool:
+async def _has_resumed(client: AsyncClient, job: int, chunk: LogChunk) -> bool:
     attempts = (await client.status(job)).attempts
-    return any(attempt.attempt == number and attempt.from_checkpoint for attempt in attempts)
+    return any(
+        (it.task, it.attempt) == (chunk.task, chunk.attempt) and it.from_checkpoint
+        for it in attempts
+    )
 
 
 @contextlib.asynccontextmanager
