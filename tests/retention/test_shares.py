@@ -95,7 +95,7 @@ def test_the_room_beyond_the_need_costs_nothing_more_precious_than_the_need_did(
     [(0, []), (1, ["b.1"]), (6, ["b.1", "b.2"]), (11, ["b.1", "b.2", "a.1"]), (14, [])],
 )
 def test_a_full_node_removes_the_oldest_of_whoever_has_set_most_aside(needed, expected):
-    assert unstored.to_remove({"a.1": 3, "b.1": 5, "b.2": 5}, needed) == expected
+    assert unstored.choose_for_removal({"a.1": 3, "b.1": 5, "b.2": 5}, needed) == expected
 
 
 def test_a_disk_that_others_have_filled_costs_nobody_a_recent_result():

@@ -61,8 +61,10 @@ class Shipper:
         An attempt that resumes from there does not print that again. The second round takes what
         was still in the pipe while the keeper was held back.
         """
-        for _ in range(2 if self._is_whole else 0):
-            ends = {stream: self._spooled(stream) for stream in self._shipped}
+        if not self._is_whole:
+            return
+        for _ in range(2):
+            ends = {stream: self._spooled_bytes(stream) for stream in self._shipped}
             await self._catch_up(has_ended=False, until=ends)
 
     async def finish(self, on_trouble: Callable[[], None] = lambda: None) -> None:
@@ -138,7 +140,7 @@ class Shipper:
                 path.unlink()
         return None
 
-    def _spooled(self, stream: StreamName) -> int:
+    def _spooled_bytes(self, stream: StreamName) -> int:
         with contextlib.suppress(OSError, IndexError):
             start, path = self._parts(stream)[-1]
             return start + path.stat().st_size

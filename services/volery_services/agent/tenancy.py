@@ -131,7 +131,8 @@ class Premises:
             and old.parent != self._parent
             and not any(old.glob(f"{_KEEPERS}/*"))
         ):
-            unstored.remove_all_else(old)  # The settings have changed, and no rank is left there.
+            # The settings have changed, and no rank is left there.
+            unstored.remove_except_unstored(old)
             self._vacate()
 
     @property

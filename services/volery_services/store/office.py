@@ -97,7 +97,7 @@ class Office:
         claim = party.claim(request.kind, request.number, name_of(chunks))
         claim = claim._replace(unasked=request.unasked and claim.kind is Kind.RESULTS)
         if request.unasked_bytes:
-            await self._vault.check_room_to_spare(claim, chunks, request.unasked_bytes)
+            await self._vault.make_room_for_checkpoint(claim, chunks, request.unasked_bytes)
         return messages.Missing(chunks=await self._vault.keep(claim, chunks, data or b""))
 
     async def _put(self, subject: str, payload: bytes) -> api.Done:

@@ -48,7 +48,7 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
 
 
 async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorman: Doorman) -> None:
-    """None of it is kept in memory, so a moment with two leaders does no harm."""
+    """Serve output and input while leading. Output is in JetStream, so two leaders do no harm."""
     permits = Permits(bus.credential.password)
 
     async def put(subject: str, chunk: OutputChunk) -> api.Done:

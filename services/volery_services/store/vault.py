@@ -127,10 +127,13 @@ class Vault:
         catalogue.file(holding, sequence, now)
         return []
 
-    async def check_room_to_spare(
+    async def make_room_for_checkpoint(
         self, claim: Claim, chunks: list[tuple[str, int]], unasked_bytes: int
     ) -> None:
-        """A checkpoint never gives way, so its unasked part must leave room for the results."""
+        """Free room for the checkpoint and for the results that will follow it, or raise.
+
+        A needed checkpoint is never evicted, so its unasked part must not crowd those out.
+        """
         cost = self.catalogue.cost_of(claim, chunks)
         wanted = cost + _ROOM_PER_UNASKED_BYTE * min(cost, unasked_bytes)
         await self._make_room(claim._replace(unasked=True), wanted)

@@ -106,7 +106,7 @@ def _sources(name: str) -> Iterator[tuple[Path, Path]]:
 
 @functools.lru_cache(_MOST_FILES)
 def _parse(source: bytes) -> _Parsed:
-    """Parsing a large package takes a second, which only the first `map` should pay."""
+    """Return a module's imports and constants. The cache spares each later `map` the parsing."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # It fails in the task if it is used.

@@ -78,7 +78,7 @@ class _Note(Message):
     lacks_results: bool = False
     """Its checkpoint was saved without some of its results."""
     unstored_end: RankEnd | None = None
-    """Its end, if results were set aside. A later agent would not find them, and report success."""
+    """The end of a rank whose results were set aside, so that a later agent reports the same."""
 
 
 class Porter:
@@ -198,7 +198,7 @@ class Porter:
             link = dataclasses.replace(await self.link(assignment), patience_s=_TELL_AFTER_S)
             with tenant.at_work():
                 end = await (upload := ResultsUpload(link, folder, rules, waiting)).run(end)
-            if upload.has_left_files:
+            if upload.has_unstored_files:
                 end = self._set_aside(assignment, folder, rules, end)
         has_used_checkpoints = assignment.checkpoint or (note and note.commits)
         if not has_used_checkpoints and results.has_anything(folder / CHECKPOINT):

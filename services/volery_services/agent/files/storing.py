@@ -52,7 +52,7 @@ class ResultsUpload:
         rules: results.Rules | None,
         waiting: Waiting,
     ) -> None:
-        self.has_left_files = False
+        self.has_unstored_files = False
         """Whether the rank's folder holds results that were not stored."""
         self._link = link
         self._folder = folder
@@ -66,7 +66,7 @@ class ResultsUpload:
         try:
             gathered = await gather(self._folder, self._rules)
             if note := await self._store(gathered, may_wait=has_succeeded):
-                end, self.has_left_files = with_note(end, note), True
+                end, self.has_unstored_files = with_note(end, note), True
             if gathered.passed_over:
                 remedy = "it left other results; name it with --results, or add --no-results"
                 end = with_note(end, results.describe_loss(gathered.passed_over, remedy))
@@ -76,7 +76,7 @@ class ResultsUpload:
             if error.code == "too_large" and self._waiting.is_evicted:
                 cause = Cause.EVICTED
             end = _failed(end, cause, f"its results could not be stored: {error}")
-            self.has_left_files = error.code != "denied"
+            self.has_unstored_files = error.code != "denied"
         else:
             end = self._check_named(end, gathered.missing) if has_succeeded else end
         return end.model_copy(update={"has_results": self._has_results})

@@ -42,7 +42,7 @@ def set_aside(folder: Path, assignment: Assignment, *, with_scratch: bool) -> Pa
     return place
 
 
-def remove_all_else(root: Path) -> None:
+def remove_except_unstored(root: Path) -> None:
     """Remove a folder of the agent's, except for the results that were set aside in it.
 
     This follows a link at `root`, so no other account may be able to replace that.
@@ -68,7 +68,7 @@ async def keep_disk_free(
                 await off_loop(_make_room, root / FOLDER, 2 * least_free)
 
 
-def to_remove(sizes: dict[str, int], needed: int) -> list[str]:
+def choose_for_removal(sizes: dict[str, int], needed: int) -> list[str]:
     """Choose among folders, given oldest first: each time the oldest of the user who has most.
 
     Choose none if removing all of them would not free `needed` bytes.
@@ -90,7 +90,9 @@ def to_remove(sizes: dict[str, int], needed: int) -> list[str]:
 def _make_room(folder: Path, wanted: int) -> None:
     if (needed := wanted - shutil.disk_usage(folder).free) > 0:
         places = sorted(folder.iterdir(), key=lambda place: place.lstat().st_mtime)
-        for name in to_remove({place.name: _bytes_on_disk(place) for place in places}, needed):
+        for name in choose_for_removal(
+            {place.name: _bytes_on_disk(place) for place in places}, needed
+        ):
             log.warning("removed unstored results, as the disk is filling", path=str(folder / name))
             remove(folder / name)
 
