@@ -27,6 +27,7 @@ from tests.security.servers import (
     until,
 )
 from tests.support.cluster import Cluster
+from tests.support.replicas import wait_until_an_emptied_server_can_vote
 from tests.support.waiting import eventually
 from volery.home import Credential
 from volery_services.bus.program import find_program
@@ -69,7 +70,10 @@ def readiness(port):
 
 
 def holds_in_clear(folder, text):
-    return any(text.encode() in p.read_bytes() for p in folder.rglob("*") if p.is_file())
+    """A running server renames its files, so a search that meets that begins again."""
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            return any(text.encode() in p.read_bytes() for p in folder.rglob("*") if p.is_file())
 
 
 def test_beside_the_official_image_with_a_supplied_certificate_and_a_key(cluster):
@@ -178,7 +182,7 @@ def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
     with Cluster(tmp_path, servers=3, alias=["head.test"]) as cluster:
         cluster.start_control_plane("scheduler")
         asyncio.run(assert_users_come_and_go(cluster))
-        bob, job = add_user(cluster, "bob"), cluster.client.submit(["true"])
+        bob, job = add_user(cluster, "bob"), cluster.client.submit(["true"], name="before-the-loss")
         route, own = cluster.port + 3, cluster.home / "tls" / "server.pem"
         assert eventually(lambda: route_greeting(route, bob.ca, own)) == b"INFO"
         assert route_greeting(route, bob.ca) == b""
@@ -194,7 +198,9 @@ def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
         store.with_suffix(".logins").unlink()
         cluster["bus-3"].start()
         eventually(lambda: is_admitted(bob.at(bob.servers[2])))
-        eventually(lambda: holds_in_clear(store, '"true"'), 120, 0.5)
+        cluster.client.submit(["true"])
+        wait_until_an_emptied_server_can_vote(cluster)
+        assert eventually(lambda: holds_in_clear(store, "before-the-loss"))
         cluster["bus-1"].kill()
 
         assert cluster.client.submit(["true"]) > job

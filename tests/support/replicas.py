@@ -27,6 +27,25 @@ def wait_until_replicated(cluster):
     return eventually(lambda: asyncio.run(leaders()), every_s=0.2)
 
 
+def wait_until_an_emptied_server_can_vote(cluster):
+    """Wait until a server that lost its store has copied the streams and their definitions.
+
+    Until then its vote does not count. A leader goes on calling it current until the next write,
+    so the caller writes to the log first, and this adds a stream.
+    """
+
+    async def add_stream():
+        with contextlib.suppress(nats.errors.Error, VoleryError):
+            async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+                jetstream = bus.connection.jetstream(timeout=2)
+                await jetstream.add_stream(name="LATEST", subjects=["latest"], num_replicas=3)
+                return await jetstream.publish("latest")
+        return None
+
+    eventually(lambda: asyncio.run(add_stream()), every_s=0.2)
+    wait_until_replicated(cluster)
+
+
 def _is_replicated(group):
     if not (group and group.leader and group.replicas):
         return False
