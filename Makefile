@@ -16,14 +16,14 @@ test: $(VENV)/.dev nats-server
 	$(BIN)/pytest -m alone
 
 test-trace: $(VENV)/.dev
-	$(BIN)/pytest -n 2 tests/scheduler/kth_trace.py
+	$(BIN)/pytest -n 2 tests/unit/scheduler/kth_trace.py
 
 # These three need root, and start their own Docker or Kubernetes in a sandbox.
 test-compose: $(VENV)/.dev nats-server
-	$(ON_DOCKER) $(BIN)/pytest tests/containers
+	$(ON_DOCKER) $(BIN)/pytest tests/deployment/compose tests/deployment/kubernetes
 
 test-compose-all: $(VENV)/.dev nats-server
-	$(ON_DOCKER) $(BIN)/pytest tests/containers/test_compose.py tests/containers/lifecycle.py
+	$(ON_DOCKER) $(BIN)/pytest tests/deployment/compose/test_compose.py tests/deployment/compose/lifecycle.py
 
 test-kubernetes: $(VENV)/.dev nats-server
 	$(WITH_SERVER) $(BED)/kubernetes.sh $(BIN)/python
@@ -35,7 +35,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 format: $(VENV)/.dev
-	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff check --fix --silent --exit-zero .
 	$(BIN)/ruff format .
 
 reference: $(VENV)/.dev

@@ -7,8 +7,8 @@ import random
 import time
 
 from tests.support.bench import GIB, Bench
-from volery.protocol import Cause, RankEnd, RankReport, RankStart, Report
-from volery.runtime.collector import collect_rarely
+from volery.messages.protocol import Cause, RankEnd, RankReport, RankStart, StatusReport
+from volery.runtime.garbage import collect_rarely
 
 SIZES = (500, 5_000)
 USERS = 20
@@ -49,7 +49,7 @@ def place(bench: Bench) -> tuple[int, float]:
 def end_some(bench: Bench, chance: random.Random, number: int) -> float:
     """One running task in fifty."""
     reports = [
-        (node := attempt.ranks[0].node, Report(
+        (node := attempt.ranks[0].node, StatusReport(
             epoch=bench.state.nodes[node].epoch,
             number=number,
             version=bench.state.head.position,

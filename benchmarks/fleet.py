@@ -30,17 +30,17 @@ from pydantic_core import from_json, to_json
 from benchmarks.topology_networks import racks
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
-from volery import limits, protocol, subjects
-from volery.bus import Bus
-from volery.features import Feature
-from volery.home import AGENT_CREDENTIAL, Credential
-from volery.profile import Profile, Sharing
-from volery.protocol import Cause, RankEnd, RankReady, RankStart
+from volery import limits
+from volery.messages import protocol, subjects, topology
+from volery.messages.features import Feature
+from volery.messages.profile import Profile, Sharing
+from volery.messages.protocol import Cause, RankEnd, RankReady, RankStart
 from volery.runtime import clock
-from volery.topology import messages
+from volery.transport.bus import Bus
+from volery.transport.home import AGENT_CREDENTIAL, Credential
 from volery.wire import Message, decode
-from volery_services.agent.core import Agent
-from volery_services.agent.effects import Discard, Effect, Launch, Prepare, Renew, Stop
+from volery_services.agent.core.agent import Agent
+from volery_services.agent.core.effects import Discard, Effect, Launch, Prepare, Renew, Stop
 from volery_services.topology.core import period_s
 
 _MESSAGES_PER_BREATH = 20
@@ -95,7 +95,7 @@ class _Node:
         while effects := self.core.flush(now := clock.now()):
             for effect in effects:
                 self._perform(effect, now)
-            if all(isinstance(effect, protocol.Signal | Renew) for effect in effects):
+            if all(isinstance(effect, protocol.OneWay | Renew) for effect in effects):
                 break  # These give the core no news.
         if (due_at := self.core.next_deadline) != self._due_at:
             if self._alarm:
@@ -109,7 +109,7 @@ class _Node:
 
     def _perform(self, effect: Effect, now: float) -> None:
         match effect:
-            case protocol.Signal():
+            case protocol.OneWay():
                 self.send(effect.kind, effect)
             case Prepare(assignment, brief):
                 ready = RankReady(port=1, master_port=2) if brief.spec.is_gang else None
@@ -166,10 +166,12 @@ class _Fleet:
 
     async def receive(self, raw: Msg) -> None:
         if node := self._nodes.get(subjects.node_of(raw.subject)):
-            if (kind := subjects.kind_of(raw.subject)) == messages.PROBE_PLAN:
+            if (kind := subjects.kind_of(raw.subject)) == topology.PROBE_PLAN:
                 node.plan = raw.data
-            elif kind == protocol.Pulse.kind:  # It needs no step, as nothing here keeps a lease.
-                node.core.receive(decode(protocol.Pulse, raw.data), clock.now())
+            elif (
+                kind == protocol.HeartbeatAck.kind
+            ):  # It needs no step, as nothing here keeps a lease.
+                node.core.receive(decode(protocol.HeartbeatAck, raw.data), clock.now())
             else:
                 self._inbox.put_nowait((node, kind, raw.data))
 
@@ -202,7 +204,7 @@ class _Fleet:
         while True:
             began_at = clock.now()
             for number, node in enumerate(nodes, start=1):
-                node.send(messages.REPORT, self._report(node))
+                node.send(topology.REPORT, self._report(node))
                 await asyncio.sleep(began_at + every_s * number / len(nodes) - clock.now())
 
     def _report(self, node: _Node) -> bytes:

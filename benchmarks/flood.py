@@ -17,9 +17,10 @@ from pathlib import Path
 import uvloop
 
 from tests.support.cluster import Cluster
-from volery import VoleryError, subjects
-from volery.bus import Bus
-from volery.home import Credential
+from volery import VoleryError
+from volery.messages import subjects
+from volery.transport.bus import Bus
+from volery.transport.home import Credential
 
 SAMPLES = 100
 APART_S = 0.02

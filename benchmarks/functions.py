@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.support.cluster import Cluster
 from volery import Executor
-from volery.home import CLIENT_CREDENTIAL
+from volery.transport.home import CLIENT_CREDENTIAL
 
 RUNS = 5
 

@@ -15,16 +15,16 @@ import numpy as np
 
 from tests.support.bench import Bench
 from volery.limits import PROBE_TARGETS
-from volery.overview import DAY_S
-from volery.runtime.census import Census
+from volery.messages.overview import DAY_S
+from volery.messages.statistics import Statistics
+from volery.messages.topology import Host, Page
 from volery.topology.measurements import Links, Measurements
-from volery.topology.messages import Host, Page
 from volery.wire import decode, encode
 from volery_services.dashboard.monitor.alarms import Alarms
 from volery_services.dashboard.monitor.history import Chronicle
 from volery_services.dashboard.monitor.metrics import render
 from volery_services.dashboard.monitor.reading import ROLES, Network, Reading
-from volery_services.scheduler.census import CensusTaker
+from volery_services.scheduler.api.statistics import CensusTaker
 
 NAMES = [f"n{number:04}" for number in range(5_000)]
 TASKS = 1_000_000
@@ -76,7 +76,7 @@ def cpu_ms(work: Callable[[], object]) -> float:
     return (time.process_time() - began_at) * 1000
 
 
-def census() -> Census:
+def census() -> Statistics:
     core = Core(*NAMES, cpus=2)
     array = core.submit(array=f"0-{TASKS - 1}")
     for number in range(JOBS):
@@ -102,7 +102,7 @@ def measurements() -> Measurements:
     return Measurements(tuple(hosts), Links.of(a, b, rtt_us, zeros, zeros))
 
 
-def monitor(counted: Census) -> None:
+def monitor(counted: Statistics) -> None:
     pages = list(map(encode, measurements().to_pages()))
 
     def network() -> Network:
@@ -115,7 +115,7 @@ def monitor(counted: Census) -> None:
         chronicle.add(counted.figures, at)
 
     def turn(reading: Reading) -> None:
-        chronicle.add(decode(Census, sent).figures, DAY_S)
+        chronicle.add(decode(Statistics, sent).figures, DAY_S)
         alarms.step(reading, 0, DAY_S)
 
     works = {

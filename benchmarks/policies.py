@@ -7,10 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from volery_services.cli import trace
+from volery_services.cli.jobs import trace
 from volery_services.scheduler import replay
-from volery_services.scheduler.policy import Policy
-from volery_services.scheduler.rules import Rules
+from volery_services.scheduler.state.policy import Policy
+from volery_services.scheduler.state.rules import Rules
 
 KTH, NASA = "KTH-SP2-filtered.swf", "NASA-iPSC-1993-3.1-cln.swf.gz"
 CASES = [

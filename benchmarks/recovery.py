@@ -33,14 +33,15 @@ from benchmarks.chaos.rig import ROLES, freeze_node
 from tests.support.cluster import Cluster, Service
 from tests.support.replicas import wait_until_replicated
 from tests.support.waiting import eventually
-from volery import JobSpec, VoleryError, api, subjects
-from volery.bus import Bus
-from volery.home import SERVICE_CREDENTIAL, Credential
-from volery.protocol import Heartbeat, OutputChunk, Pulse
+from volery import JobSpec, VoleryError
+from volery.messages import api, subjects
+from volery.messages.protocol import Heartbeat, HeartbeatAck, OutputChunk
+from volery.messages.topology import Page, PageRequest
 from volery.runtime.permits import Permits
 from volery.runtime.processes import become_subreaper
 from volery.runtime.streams import Stream
-from volery.topology.messages import Page, PageRequest
+from volery.transport.bus import Bus
+from volery.transport.home import SERVICE_CREDENTIAL, Credential
 from volery.wire import decode
 
 Figures = Iterator[tuple[str, float]]
@@ -237,7 +238,7 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
     pulses: dict[float, asyncio.Event] = {}
 
     async def on_pulse(message: Msg) -> None:
-        pulses.get(decode(Pulse, message.data).sent_at, asyncio.Event()).set()
+        pulses.get(decode(HeartbeatAck, message.data).sent_at, asyncio.Event()).set()
 
     async def beat() -> None:
         pulses[sent_at := time.monotonic()] = asyncio.Event()
@@ -255,7 +256,7 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
     chunk = OutputChunk(
         token=token, rank=0, user="probe", permit=permit, stream="stdout", offset=0, data=b"x"
     )
-    async with bus.subscribed(subjects.to_agent("probe", Pulse.kind), on_pulse):
+    async with bus.subscribed(subjects.to_agent("probe", HeartbeatAck.kind), on_pulse):
         yield {
             "JetStream": read_streams,
             "scheduler": partial(ask, subjects.api("probe", "submit"), unplaceable, api.Submitted),

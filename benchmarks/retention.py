@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from tests.support.cluster import Cluster
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.messages import subjects
+from volery.transport.bus import Bus
 
 ROUNDS = 100
 TASKS = 5_000

@@ -20,8 +20,8 @@ from benchmarks.fleet import Handle, fleet
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 from volery import limits
-from volery.bus import Bus
-from volery.events import NodeEvent
+from volery.messages.events import NodeEvent
+from volery.transport.bus import Bus
 from volery.wire import decode
 
 SERVICES = ("scheduler", "detector", "store", "topology")

@@ -14,9 +14,9 @@ from pathlib import Path
 import uvloop
 
 from tests.support.cluster import Cluster
-from volery import subjects
-from volery.bus import Bus
-from volery.home import Credential
+from volery.messages import subjects
+from volery.transport.bus import Bus
+from volery.transport.home import Credential
 
 SIZES = (2_000, 20_000)
 RUNS = 3

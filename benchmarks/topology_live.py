@@ -16,14 +16,15 @@ from nats.aio.msg import Msg
 from benchmarks.topology_networks import racks
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
-from volery import Topology, subjects
-from volery.bus import Bus
-from volery.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+from volery import Topology
+from volery.messages import subjects
+from volery.messages.topology import PROBE_PLAN, REPORT, ProbePlan, RttReport, Sample
 from volery.topology.fetch import follow
-from volery.topology.messages import PROBE_PLAN, REPORT, ProbePlan, Report, Sample
 from volery.topology.outline import outline
+from volery.transport.bus import Bus
+from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.wire import decode
-from volery_services.agent import probe
+from volery_services.agent.node import probe
 
 SPAWN = multiprocessing.get_context("spawn")
 HOSTS = 5_000
@@ -121,10 +122,10 @@ async def pretending(home: Path) -> None:
     async def on_plan(raw: Msg) -> None:
         plans[subjects.node_of(raw.subject)] = raw.data
 
-    def report(host: int) -> Report:
+    def report(host: int) -> RttReport:
         plan = decode(ProbePlan, plans[str(host)]) if str(host) in plans else None
         targets = plan.targets if plan else ()
-        return Report(
+        return RttReport(
             host=str(host),
             address=f"10.0.{addresses[host] // 256}.{addresses[host] % 256}",
             port=1,

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from volery.messages.topology import RttReport, Sample
 from volery.topology.cliques import CliqueSearch
-from volery.topology.messages import Report, Sample
 from volery.topology.snapshot import Topology
 from volery_services.topology import core, planning
 from volery_services.topology.roster import Roster
@@ -67,14 +67,14 @@ class Probed:
         hosts = len(self.matrix)
         return float((self.ever_probed | self.ever_probed.T).sum() / (hosts * (hosts - 1)))
 
-    def report(self, host: int) -> Report:
+    def report(self, host: int) -> RttReport:
         plan = self.memory.plans.get(name := f"{self._prefix}{host}")
         peers = [target.host for target in plan.targets] if plan else []
         indices = [int(peer) for peer in peers]
         self.ever_probed[host, indices] = True
         rtts = self.matrix[host, indices].tolist()
         number = self._addresses[host]
-        return Report(
+        return RttReport(
             host=name,
             address=f"10.0.{number // 256}.{number % 256}",
             port=4748,

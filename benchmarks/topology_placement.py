@@ -53,7 +53,7 @@ def exclusive_on_mixed_hosts() -> None:
         best = min(zip(taken[fits], widths[fits], strict=True))
         offers = [Offer(str(host), count, count) for host, count in enumerate(cpus.tolist())]
         demand = Demand(ranks, exclusive=True, within_us=bound)
-        found = select(Topology.from_matrix(matrix), offers, demand)
+        found = select(Topology.from_matrix(matrix)._table, offers, demand)
         got = sum(cpus[int(host)] for host in found.ranks_on), found.diameter_us
         counts["optimal" if got == best else "wider" if got[0] == best[0] else "more waste"] += 1
     print(f"--exclusive on mixed hosts: {dict(counts)}")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.topology_networks import Probed, diameter, racks
+from volery.messages.topology import Page, RttReport
 from volery.topology.measurements import Measurements
-from volery.topology.messages import Page, Report
 from volery.topology.selection import Demand, Offer, select
 from volery.topology.snapshot import Topology
 from volery.topology.table import Table
@@ -74,7 +74,7 @@ def the_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
     print(f"Peak memory, with the benchmark's own 125 MB of matrices: {peak:.0f} MB")
 
     report = encode(network.report(0))
-    hear = timed(lambda: network.roster.hear("0", decode(Report, report), network.now), 1000)
+    hear = timed(lambda: network.roster.hear("0", decode(RttReport, report), network.now), 1000)
     show("Taking in one report", hear)
     pages = [encode(page) for page in network.memory.measurements.to_pages()]
     print(f"A snapshot: {len(pages)} pages, {sum(map(len, pages)) / 1e6:.1f} MB")
@@ -97,8 +97,8 @@ def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
         "--nodes 1000": Demand(1000, one_per_host=True),
     }
     for title, demand in demands.items():
-        width = diameter(matrix, list(select(topology, offers, demand).ranks_on))
-        timing = timed(lambda demand=demand: select(topology, offers, demand), 5)
+        width = diameter(matrix, list(select(topology._table, offers, demand).ranks_on))
+        timing = timed(lambda demand=demand: select(topology._table, offers, demand), 5)
         show(f"{title}, true diameter {width:.0f} us", timing)
     whole = Topology.from_matrix(matrix)
     width = whole.closest(64).diameter_us
@@ -107,7 +107,7 @@ def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
         small = Topology.from_matrix(racks(count)[0])
         few = [Offer(host, 1, 1) for host in small.hosts]
         for k in 3, 8, 16:
-            timing = timed(lambda t=small, o=few, k=k: select(t, o, Demand(k)), 50)
+            timing = timed(lambda t=small, o=few, k=k: select(t._table, o, Demand(k)), 50)
             print(f"{k} of {count} hosts: {timing[0] * 1e3:.2f} ms")
 
 

@@ -21,8 +21,8 @@ from nats.aio.msg import Msg
 
 from tests.support.cluster import Cluster
 from volery import AsyncClient
-from volery.bus import Bus
-from volery.home import CLIENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+from volery.transport.bus import Bus
+from volery.transport.home import CLIENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 
 GIGABYTE = 10**9
 TASKS = 10_000

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from benchmarks.chaos import ledger
 from benchmarks.chaos.history import Job, RecordedEnd
 from volery import Client, VoleryError
-from volery.status import JobState
+from volery.messages.status import JobState
 
 _SUBMIT_EVERY_S = 0.6
 _LOOK_EVERY_S = 0.5
 _OPEN_JOBS = 60
-_LINES = {3: 6, 2_000: 3, 50_000: 1}  # With their weights: a small parcel, one chunk, and three.
+_LINES = {3: 6, 2_000: 3, 50_000: 1}  # With their weights: a small blob, one chunk, and three.
 _REQUEUES = 100  # No retries, though: a fault that is charged to a job must show as its loss.
 
 

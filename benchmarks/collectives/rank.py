@@ -66,7 +66,7 @@ def across_racks():
     from volery.group import Group
     from volery.group.mesh import Mesh
     from volery.group.routing import tree_edges
-    from volery.protocol import Link
+    from volery.messages.protocol import HostPair
 
     placed, big = task.gang(), np.ones(ELEMENTS, "f4")
     peers = sorted(placed.peers, key=lambda peer: peer.host[::-1])  # a1, b1, a2, b2, ...
@@ -74,7 +74,9 @@ def across_racks():
         update={"peers": peers, "rank": peers.index(placed.peers[placed.rank])}
     )
     # Links that are each far longer than the last are followed as they are: a binary tree.
-    by_number = [Link(peers[(r - 1) // 2].host, peers[r].host, 9**r) for r in range(1, len(peers))]
+    by_number = [
+        HostPair(peers[(r - 1) // 2].host, peers[r].host, 9**r) for r in range(1, len(peers))
+    ]
     gangs = {"measured": gang, "by rank number": gang.model_copy(update={"links": by_number})}
     times = {name: [] for name in gangs}
     for name in [*gangs] * 3:

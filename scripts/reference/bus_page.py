@@ -1,9 +1,11 @@
 """docs/bus-reference.md, from the bus's schema."""
 
+import itertools
 import json
 from collections.abc import Iterator
 
-from scripts.reference.catalogue import SERVICES
+from scripts.reference import docstrings
+from volery.messages import verbs
 
 _INTRODUCTION = """\
 # Bus reference
@@ -16,15 +18,20 @@ left out unless it is **bold**. Replies and events have all their fields. Times 
 
 
 def page(schema: dict) -> str:
-    lines = [_INTRODUCTION]
-    for service, verbs in SERVICES.items():
+    lines, summaries = [_INTRODUCTION], docstrings.under_names(verbs)
+    for service, its_verbs in itertools.groupby(verbs.VERBS.values(), lambda verb: verb.service):
         lines += _table(
             f"## Verbs of the {service} service", "Verb", "Who", "Request", "Reply", "Does"
         )
-        for name, verb in verbs.items():
-            reply = _type(schema["replies"][name]) if verb.reply else "bytes"
+        for verb in its_verbs:
+            name = verb.name
+            reply = _type(schema["replies"][name]) if verb.reply is not bytes else "bytes"
             request = _type(schema["requests"][name])
-            lines.append(_row(f"`{name}`", verb.who, request, reply, verb.does))
+            lines.append(
+                _row(
+                    f"`{name}`", verb.who, request, reply, summaries[name.upper().replace("-", "_")]
+                )
+            )
     lines += _table("## Events", "Subject", "Message")
     lines += [_row(f"`{subject}`", _type(event)) for subject, event in schema["events"].items()]
     lines += ["", "## Messages"]

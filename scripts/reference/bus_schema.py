@@ -7,11 +7,12 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from scripts.reference import docstrings
-from scripts.reference.catalogue import EVENTS, VERBS
-from volery.spec import JobSpec
+from scripts.reference.events import EVENTS
+from volery.messages.spec import JobSpec
+from volery.messages.verbs import VERBS
 from volery.units import Rate, Size
 from volery.wire import ErrorReply
-from volery_services.cli.job_flags import FLAGS
+from volery_services.cli.jobs.job_flags import FLAGS
 
 IN, OUT = "validation", "serialization"
 
@@ -47,14 +48,16 @@ class _Documented(GenerateJsonSchema):
 
 
 def schema() -> dict:
-    sent = [ErrorReply, *EVENTS.values(), *(verb.reply for verb in VERBS.values() if verb.reply)]
+    replies = {name: verb.reply for name, verb in VERBS.items() if verb.reply is not bytes}
+    replies["spec"] = JobSpec  # It has the same fields as the reply, and describes them.
+    sent = [ErrorReply, *EVENTS.values(), *replies.values()]
     models = [*((verb.request, IN) for verb in VERBS.values()), *((model, OUT) for model in sent)]
     refs, shared = models_json_schema(list(dict.fromkeys(models)), schema_generator=_Documented)
     return {
         "$schema": GenerateJsonSchema.schema_dialect,
         "title": "Volery's bus",
         "requests": {name: refs[verb.request, IN] for name, verb in VERBS.items()},
-        "replies": {name: refs[verb.reply, OUT] for name, verb in VERBS.items() if verb.reply},
+        "replies": {name: refs[reply, OUT] for name, reply in replies.items()},
         "error": refs[ErrorReply, OUT],
         "events": {subject: refs[model, OUT] for subject, model in EVENTS.items()},
         **shared,

@@ -4,9 +4,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from volery import limits
 from volery.draft import LISTS
-from volery.graph import GraphJob
 from volery.jobfile.reading import FIELDS, VERSION
-from volery_services.cli.job_flags import FLAGS
+from volery.messages.graph import GraphJob
+from volery_services.cli.jobs.job_flags import FLAGS
 
 TEXT = {"type": ["string", "number", "boolean"]}
 """Volery reads `5` and `true` as text where it wants text, but an editor's YAML parser does not."""

@@ -3,7 +3,7 @@
 import atexit
 import gc
 
-from volery.runtime.collector import collect_rarely
+from volery.runtime.garbage import collect_rarely
 from volery_services.cli.encoding import use_utf8
 
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from volery import group, task
-    from volery.blocking import Client
-    from volery.client import AsyncClient
+    from volery.client.asynchronous import AsyncClient
+    from volery.client.blocking import Client
+    from volery.client.executor import Executor
     from volery.errors import VoleryError
-    from volery.functions.executor import Executor
-    from volery.spec import JobSpec
-    from volery.status import (
+    from volery.messages.spec import JobSpec
+    from volery.messages.status import (
         AttemptStatus,
         Endpoint,
         Explanation,
@@ -45,11 +45,11 @@ __all__ = [
 # Names load on first use, so that a command or a task pays only for what it needs.
 _SUBMODULES = ("group", "task")
 _MODULES = {
-    "AsyncClient": "client",
-    "Client": "blocking",
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.blocking",
     "Distance": "topology.snapshot",
-    "Executor": "functions.executor",
-    "JobSpec": "spec",
+    "Executor": "client.executor",
+    "JobSpec": "messages.spec",
     "Topology": "topology.snapshot",
     "VoleryError": "errors",
 }
@@ -61,4 +61,6 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'volery' has no attribute {name!r}")
         if name in _SUBMODULES:
             return importlib.import_module(f"volery.{name}")
-        return getattr(importlib.import_module(f"volery.{_MODULES.get(name, 'status')}"), name)
+        return getattr(
+            importlib.import_module(f"volery.{_MODULES.get(name, 'messages.status')}"), name
+        )

@@ -13,13 +13,13 @@ from pydantic import ValidationError
 
 from volery import limits, notices
 from volery.errors import VoleryError
-from volery.spec import DEPENDENCY_FIELDS, JobSpec, Text
+from volery.messages.spec import DEPENDENCY_FIELDS, JobSpec, Text
 from volery.submitter import surroundings
 from volery.wire import Request, build
 
 if TYPE_CHECKING:
+    from volery.files.blobs import Progress
     from volery.files.link import StoreLink
-    from volery.files.parcels import Progress
 
 LUGGAGE = ("send", "requirements", "each_line")
 """What is given as files or lines on this machine, and may have to go through the store."""
@@ -110,7 +110,7 @@ class Packer:
                 notices.log.warning("%s", text)
 
     async def _pack(self, name: str, given: Any, base: Path | None) -> dict[str, object]:
-        from volery.files.parcels import unwatched
+        from volery.files.blobs import unwatched
         from volery.files.sending import luggage
 
         if (key := (name, given, base)) not in self._packed:

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 
-from volery.stored_job import JobFields
+from volery.messages.stored_job import JobFields
 
 log = logging.getLogger("volery")
 

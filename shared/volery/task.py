@@ -7,10 +7,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from volery.errors import VoleryError
-from volery.runtime.sockets import short_path
+from volery.sockets import short_path
 
 if TYPE_CHECKING:
-    from volery.protocol import Gang
+    from volery.messages.protocol import Gang
 
 __all__ = ["checkpoint", "gang"]
 
@@ -29,7 +29,7 @@ def checkpoint() -> None:
 
 def gang() -> "Gang":
     """This rank's number, where its peers are, and the secret that they share."""
-    from volery.protocol import Gang
+    from volery.messages.protocol import Gang
 
     return Gang.model_validate(_ask("gang"))
 

@@ -4,10 +4,18 @@ from dataclasses import dataclass
 
 from tests.simulation.keeper import Keeper
 from tests.simulation.world import Bell, Process
-from volery.protocol import Cause, Heartbeat, Join, Pulse, RankEnd, RankReady, Report
-from volery_services.agent.core import Agent
-from volery_services.agent.effects import Discard, GiveUp, Launch, Prepare, Renew, Resume, Stop
-from volery_services.agent.holding import STOPPED_EARLY
+from volery.messages.protocol import (
+    Cause,
+    Heartbeat,
+    HeartbeatAck,
+    Join,
+    RankEnd,
+    RankReady,
+    StatusReport,
+)
+from volery_services.agent.core.agent import Agent
+from volery_services.agent.core.effects import Discard, GiveUp, Launch, Prepare, Renew, Resume, Stop
+from volery_services.agent.core.held_rank import STOPPED_EARLY
 
 _DETACH_S, _EVICT_S = 1.0, 25.0
 _FRESH_S = 0.05
@@ -75,7 +83,7 @@ class AgentProcess(Process):
 
     def _receive(self, _sender, message):
         self._core.receive(message, now := self.clock.now())
-        is_fresh = isinstance(message, Pulse) and now - message.sent_at < _FRESH_S
+        is_fresh = isinstance(message, HeartbeatAck) and now - message.sent_at < _FRESH_S
         if is_fresh and self._core.session.is_live(now):
             self._node.harm.recover()
         self._news.ring()
@@ -91,7 +99,7 @@ class AgentProcess(Process):
         match effect:
             case Heartbeat():
                 self._node.network.publish(self, "heartbeat", effect)
-            case Join() | Report():
+            case Join() | StatusReport():
                 self._node.network.publish(self, "scheduler", effect)
             case Prepare():
                 self._unlaunched.add(effect.assignment.key)

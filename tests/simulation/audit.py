@@ -9,10 +9,10 @@ from collections import defaultdict
 from tests.simulation.promises import Promise, demand
 from tests.simulation.world import DRIFT, WALL_SKEW_S
 from volery.errors import VoleryError
-from volery.protocol import Cause
-from volery.status import JobState, JobStatus
-from volery_services.scheduler import facts, fold, snapshot
-from volery_services.scheduler.state import State
+from volery.messages.protocol import Cause
+from volery.messages.status import JobState, JobStatus
+from volery_services.scheduler.state import facts, fold, snapshot
+from volery_services.scheduler.state.cluster import State
 
 _HEARTBEAT_S = 1.0
 _REQUEUE_SLACK_S = 2.0  # Within 7 s, for a grace of 5.

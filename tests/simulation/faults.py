@@ -5,7 +5,7 @@ import contextlib
 from tests.simulation.jetstream import JETSTREAM
 from tests.simulation.network import Trouble
 from tests.simulation.world import Bell, Clock, Process
-from volery import api
+from volery.messages import api
 
 _AMBUSH_S = 4.0
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tests.simulation.program import Program
 from tests.simulation.world import Process
-from volery.protocol import Cause, RankEnd, RankStart
+from volery.messages.protocol import Cause, RankEnd, RankStart
 from volery_services.agent.keeper import watch
-from volery_services.agent.keeper.sprint import Sprint
+from volery_services.agent.keeper.batch import Sprint
 from volery_services.agent.keeper.watch import Watch
 
 SOCKET_S = 0.0005

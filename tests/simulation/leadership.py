@@ -4,7 +4,7 @@ import contextlib
 
 from tests.simulation.jetstream import Unavailable, call
 from tests.simulation.world import Bell, Clock, Process
-from volery.runtime.election import POLL_S, RENEW_S, Candidate, Claim
+from volery.runtime.election import POLL_S, RENEW_S, Candidate, LeaderRecord
 
 
 class Contender(Process):
@@ -26,13 +26,13 @@ class Contender(Process):
     def quit(self):
         """Exit as on SIGTERM, handing over the lead at once."""
         if self.candidate.holds:
-            resignation = (Claim(holder=None), self.candidate.revision)
+            resignation = (LeaderRecord(holder=None), self.candidate.revision)
             next(self.call(self._register.append, *resignation))
         self.crash()
 
     def campaign(self):
         candidate, is_unsure = self.candidate, True
-        claim = Claim(holder=candidate.name)
+        claim = LeaderRecord(holder=candidate.name)
         while True:
             must_read, is_unsure = is_unsure or not candidate.holds, True
             with contextlib.suppress(Unavailable):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tests.simulation.jetstream import Unavailable
 from volery.wire import encode
-from volery_services.scheduler import fold, snapshot
-from volery_services.scheduler.facts import Batch
-from volery_services.scheduler.state import State
+from volery_services.scheduler.state import fold, snapshot
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.facts import Batch
 
 _RETRY_S = 0.1
 

@@ -3,8 +3,8 @@
 from tests.simulation.agent import AgentProcess
 from tests.simulation.spells import Spells
 from tests.simulation.world import Clock
-from volery.features import Feature
-from volery.profile import Profile, Sharing
+from volery.messages.features import Feature
+from volery.messages.profile import Profile, Sharing
 
 GIB = 1 << 30
 

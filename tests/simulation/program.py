@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tests.simulation.world import Bell, Process
-from volery.protocol import Commit
+from volery.messages.protocol import Commit
 
 _SIGKILL_CODE, _SIGTERM_CODE = 137, 143
 

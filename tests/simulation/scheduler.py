@@ -6,12 +6,13 @@ from tests.simulation.leadership import Contender
 from tests.simulation.log import Deposed, Log
 from tests.simulation.world import Bell
 from volery.errors import VoleryError
-from volery.protocol import Commit, Join, Report, Verdicts
+from volery.messages.protocol import Commit, Join, StatusReport, Verdicts
+from volery.messages.verbs import VERBS
 from volery.wire import Request
-from volery_services.scheduler import checkpoints
+from volery_services.scheduler.api import handlers
 from volery_services.scheduler.core import TICK_S, Scheduler, Sighting
-from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.verbs import VERBS
+from volery_services.scheduler.lifecycle import checkpoints
+from volery_services.scheduler.state.rules import Rules
 
 _RULES = Rules(first_admin="users")
 _FOLLOW_S = 1.0  # Slower than a real standby, which is cheaper and leaves more to catch up on.
@@ -105,7 +106,7 @@ class _Term:
             match message:
                 case Verdicts():
                     core.on_verdicts(message)
-                case Report():
+                case StatusReport():
                     core.on_report(sender, message)
                 case Join():
                     core.on_join(sender, message)
@@ -113,7 +114,9 @@ class _Term:
                     reply = _try(checkpoints.commit, core.ledger, sender, message)
                     owed.append((sender, message, reply))
                 case Ask(_, verb, request):
-                    owed.append((sender, message, _try(VERBS[verb].call, core, sender, request)))
+                    owed.append(
+                        (sender, message, _try(handlers.call, core, sender, VERBS[verb], request))
+                    )
         return core.flush(), owed
 
     def _publish(self, outbox, owed):

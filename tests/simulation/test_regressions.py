@@ -3,17 +3,18 @@
 import itertools
 import math
 
-from volery.profile import Profile
-from volery.protocol import Cause, Join, RankEnd, RankReady, Report
-from volery.spec import JobSpec
-from volery.status import JobState
-from volery_services.agent.core import Agent
-from volery_services.agent.effects import Launch, Prepare, Renew, Stop
+from volery.messages.profile import Profile
+from volery.messages.protocol import Cause, Join, RankEnd, RankReady, StatusReport
+from volery.messages.spec import JobSpec
+from volery.messages.status import JobState
+from volery.messages.verbs import VERBS
+from volery_services.agent.core.agent import Agent
+from volery_services.agent.core.effects import Launch, Prepare, Renew, Stop
 from volery_services.agent.keeper.watch import Watch
+from volery_services.scheduler.api import handlers
 from volery_services.scheduler.core import Scheduler, Sighting
-from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.state import State
-from volery_services.scheduler.verbs import VERBS
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.rules import Rules
 
 
 class Bench:
@@ -35,7 +36,9 @@ class Bench:
 
     def submit(self, **fields):
         spec = JobSpec(command=["work"], **fields)
-        return self.scheduler.state.job(VERBS["submit"].call(self.scheduler, "ann", spec)().id)
+        return self.scheduler.state.job(
+            handlers.call(self.scheduler, "ann", VERBS["submit"], spec)().id
+        )
 
     def settle(self):
         """Pass messages until there are none, and return what each agent did to its ranks."""
@@ -49,7 +52,7 @@ class Bench:
                 match effect:
                     case Join():
                         self.scheduler.on_join(name, effect)
-                    case Report():
+                    case StatusReport():
                         self.scheduler.on_report(name, effect)
                     case Prepare():
                         ready = RankReady(port=2000, master_port=2001)

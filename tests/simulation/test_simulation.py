@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation import agent_mutations, scheduler_mutations
 from tests.simulation.cluster import simulate
-from tests.simulation.mutations import MUTATIONS
 from tests.simulation.promises import Broken, Promise
 
+MUTATIONS = agent_mutations.MUTATIONS + scheduler_mutations.MUTATIONS
 QUICK_SEEDS = 100
 SEEDS_TO_CATCH = 400
 # Few seeds break these, so the search starts at one that is known to.

@@ -6,11 +6,11 @@ import math
 from tests.simulation.program import Script
 from tests.simulation.scheduler import Ask
 from tests.simulation.world import Bell, Clock, Process
-from volery import api
-from volery.directory import NewLimits, SetDefaults
 from volery.errors import VoleryError
-from volery.spec import JobSpec
-from volery.status import NodeState
+from volery.messages import api
+from volery.messages.directory import NewLimits, SetDefaults
+from volery.messages.spec import JobSpec
+from volery.messages.status import NodeState
 
 _RESEND_S = 1.2
 _EARLY_S = 5

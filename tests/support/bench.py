@@ -4,27 +4,28 @@ import contextlib
 import itertools
 from dataclasses import replace
 
-from volery.features import Feature
-from volery.profile import Profile, Sharing
-from volery.protocol import (
+from volery.messages.features import Feature
+from volery.messages.profile import Profile, Sharing
+from volery.messages.protocol import (
     Cause,
     Condition,
     Join,
     RankEnd,
     RankReport,
     RankStart,
-    Report,
     Silence,
+    StatusReport,
     Verdicts,
 )
+from volery.messages.verbs import VERBS
 from volery.wire import decode, encode
-from volery_services.scheduler import fold, snapshot
+from volery_services.scheduler.api import handlers
 from volery_services.scheduler.core import Scheduler, Sighting
-from volery_services.scheduler.facts import Batch
-from volery_services.scheduler.policy import Policy
-from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.state import State
-from volery_services.scheduler.verbs import VERBS
+from volery_services.scheduler.state import fold, snapshot
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.facts import Batch
+from volery_services.scheduler.state.policy import Policy
+from volery_services.scheduler.state.rules import Rules
 
 GIB = 1 << 30
 
@@ -88,7 +89,7 @@ class Bench:
         self.flush()
 
     def ask(self, verb, caller="alice", /, **fields):
-        reply = VERBS[verb].call(self.scheduler, caller, VERBS[verb].request(**fields))
+        reply = handlers.call(self.scheduler, caller, VERBS[verb], VERBS[verb].request(**fields))
         self.flush()
         return reply()
 
@@ -116,7 +117,7 @@ class Bench:
         self.flush()
 
     def report(self, node, *ranks, epoch=None, **condition):
-        report = Report(
+        report = StatusReport(
             epoch=epoch or self.state.nodes[node].epoch,
             number=next(self._numbers),
             version=self.state.head.position,

@@ -12,9 +12,10 @@ import psutil
 from tests.support import processes
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
-from volery import Client, subjects
-from volery.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, Credential
-from volery_services.agent import tmpdir
+from volery import Client
+from volery.messages import subjects
+from volery.transport.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, Credential
+from volery_services.agent.isolation import tmpdir
 from volery_services.bus.setup import initialise, revise
 
 VOLERY = [sys.executable, "-m", "volery_services"]

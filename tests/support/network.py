@@ -4,7 +4,7 @@ import itertools
 import shlex
 
 from tests.support.proxy import Proxy
-from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.transport.home import SERVICE_CREDENTIAL, Credential
 from volery_services.bus.plan import Plan
 from volery_services.bus.program import find_program
 

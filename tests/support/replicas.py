@@ -7,8 +7,8 @@ import nats.errors
 
 from tests.support.waiting import eventually
 from volery import VoleryError
-from volery.bus import Bus
-from volery.home import SERVICE_CREDENTIAL, Credential
+from volery.transport.bus import Bus
+from volery.transport.home import SERVICE_CREDENTIAL, Credential
 
 _HEARD_NS = 2e9
 

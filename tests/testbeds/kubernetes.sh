@@ -20,4 +20,4 @@ trap 'rm -rf "$scratch"' EXIT
 bash "$beds/sandbox.sh" "$beds/with-docker.sh" "$beds/save-images.sh" "$scratch/images.tar"
 bash "$beds/sandbox.sh" "$beds/with-kube.sh" "$beds/with-node.sh" "$scratch/images.tar" \
     "$python" -m pytest --verbose --exitfirst --timeout 900 --basetemp "$scratch/tests" \
-    "$beds/kubernetes_checks.py" "$@"
+    "$beds/../deployment/kubernetes/checks.py" "$@"

@@ -12,25 +12,25 @@ from pathlib import Path
 import structlog
 from nats.aio.msg import Msg
 
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.protocol import Heartbeat, Join, Report, ToAgent
+from volery.messages import subjects
+from volery.messages.protocol import Heartbeat, Join, StatusReport, ToAgent
 from volery.runtime import clock, vitals
 from volery.runtime.processes import become_opaque, become_subreaper
+from volery.transport.bus import Bus
 from volery.wire import decode
-from volery_services.agent import probe
-from volery_services.agent.admissions import Admissions
-from volery_services.agent.core import Agent
-from volery_services.agent.effects import GiveUp, TryAnotherServer
+from volery_services.agent.core.agent import Agent
+from volery_services.agent.core.effects import GiveUp, TryAnotherServer
 from volery_services.agent.files.cache import Cache
-from volery_services.agent.files.porter import Porter
-from volery_services.agent.health import Checks
-from volery_services.agent.pool import Pool
-from volery_services.agent.ranks import Ranks
+from volery_services.agent.files.stager import Porter
+from volery_services.agent.isolation.tenancy import Premises
+from volery_services.agent.node import probe
+from volery_services.agent.pool.keeper_pool import Pool
+from volery_services.agent.runner.context import Site
+from volery_services.agent.runner.health import Checks
+from volery_services.agent.runner.lookups import Admissions
+from volery_services.agent.runner.ranks import Ranks
 from volery_services.agent.settings import AgentSettings
-from volery_services.agent.site import Site
-from volery_services.agent.tenancy import Premises
 
 log = structlog.get_logger()
 
@@ -167,7 +167,7 @@ class _Shell:
             self._wake.clear()
             for effect in self._core.flush(clock.now()):
                 match effect:
-                    case Join() | Heartbeat() | Report():
+                    case Join() | Heartbeat() | StatusReport():
                         subject = subjects.from_node(self._settings.name, effect.kind)
                         await self._bus.publish(subject, effect)
                     case TryAnotherServer():

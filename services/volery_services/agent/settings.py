@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from volery import limits
-from volery.profile import Profile
-from volery_services.agent.cgroups import Cgroups
-from volery_services.agent.interfaces import Interface
-from volery_services.agent.tenancy import Terms
+from volery.messages.profile import Profile
+from volery_services.agent.isolation.cgroups import Cgroups
+from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.node.interfaces import Interface
 
 
 @dataclass(frozen=True)

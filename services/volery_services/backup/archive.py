@@ -27,9 +27,9 @@ class Tag(IntEnum):
     STREAM = 1
     """The configuration of a stream, as JSON."""
     CHUNK = 2
-    """A subject, a newline and a chunk. It comes before any parcel that names it."""
-    PARCEL = 3
-    """A parcel's record, as the store keeps it."""
+    """A subject, a newline and a chunk. It comes before any blob that names it."""
+    BLOB = 3
+    """A blob's record, as the store keeps it."""
     OUTPUT = 4
     """A subject, a newline and a message of the stream whose configuration came last."""
     STATE = 5

@@ -14,12 +14,12 @@ from typing import IO
 from nats.js.api import StreamConfig
 
 from volery.errors import VoleryError
-from volery.files.parcels import digest_of
+from volery.files.blobs import digest_of
 from volery_services.backup import archive
 from volery_services.backup.archive import Entry, Tag, damaged
-from volery_services.scheduler import snapshot
-from volery_services.scheduler.state import State
-from volery_services.store.shelves import CHUNKS, PARCELS, Record, chunk_subject
+from volery_services.scheduler.state import snapshot
+from volery_services.scheduler.state.cluster import State
+from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject
 
 OUTPUT = "VOLERY_OUTPUT"
 """The name of each stream of output begins with this."""
@@ -128,22 +128,20 @@ class _Contents:
             case Tag.STREAM:
                 name = config_in(entry).name or ""
                 self._streams.append(name)
-                if self._streams not in ([CHUNKS], [CHUNKS, PARCELS]) and not name.startswith(
-                    OUTPUT
-                ):
+                if self._streams not in ([CHUNKS], [CHUNKS, BLOBS]) and not name.startswith(OUTPUT):
                     raise damaged(f"it holds the unexpected stream {name!r:.80}")
             case Tag.OUTPUT:
                 entry.message()
                 if not self._streams or not self._streams[-1].startswith(OUTPUT):
                     raise damaged("it holds output that belongs to no stream")
-            case Tag.CHUNK | Tag.PARCEL if self._streams != [CHUNKS, PARCELS]:
+            case Tag.CHUNK | Tag.BLOB if self._streams != [CHUNKS, BLOBS]:
                 raise damaged("it holds files that belong to no stream")
             case Tag.CHUNK:
                 subject, data = entry.message()
                 if subject.rpartition(".")[2] != digest_of(data):
                     raise damaged("a chunk does not match its hash")
                 self._chunks[subject] = len(data)
-            case Tag.PARCEL:
+            case Tag.BLOB:
                 record = Record.decode(entry.data)
                 for digest, size, _ in record.chunks:
                     if self._chunks.get(chunk_subject(record.claim, digest)) != size:

@@ -8,10 +8,10 @@ import contextlib
 import os
 from collections import defaultdict
 
-from volery.files.messages import checkpoint_folder
+from volery.messages.files import checkpoint_folder
 from volery_services.backup.inventory import Inventory
-from volery_services.scheduler.jobs import Job
-from volery_services.scheduler.state import State
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Job
 
 
 def latest_in(later: State, job: Job, task: int) -> list[str] | None:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from volery.files.messages import Kind
-from volery.runtime.custody import Claim
-from volery.status import JobState
-from volery_services.scheduler.custody import sent_with
-from volery_services.scheduler.jobs import Job
-from volery_services.scheduler.state import State
+from volery.messages.files import BlobKind
+from volery.messages.status import JobState
+from volery.messages.store_queries import BlobOwner
+from volery_services.scheduler.api.store_queries import sent_with
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Job
 
 _OUTPUT = "output"
 
@@ -29,7 +29,7 @@ class Gap(NamedTuple):
 
 
 class Inventory:
-    """The names of parcels and output. They are kept in a temporary file: there can be millions."""
+    """The names of blobs and output. They are kept in a temporary file: there can be millions."""
 
     def __init__(self) -> None:
         self._names = sqlite3.connect("", check_same_thread=False)
@@ -41,9 +41,9 @@ class Inventory:
     def close(self) -> None:
         self._names.close()
 
-    def add_parcel(self, claim: Claim) -> None:
+    def add_blob(self, claim: BlobOwner) -> None:
         # The state says only that some rank of an attempt has results, so the token must do.
-        name = claim.name.partition(".")[0] if claim.kind is Kind.RESULTS else claim.name
+        name = claim.name.partition(".")[0] if claim.kind is BlobKind.RESULTS else claim.name
         self._add(claim.kind, f"{claim.user} {name}")
 
     def add_output(self, subject: str) -> None:
@@ -54,7 +54,7 @@ class Inventory:
                 self._add(_OUTPUT, part)
 
     def has_checkpoint(self, job: Job, refs: list[str]) -> bool:
-        return all(self._has(Kind.CHECKPOINT, f"{job.user} {ref}") for ref in refs)
+        return all(self._has(BlobKind.CHECKPOINT, f"{job.user} {ref}") for ref in refs)
 
     def gaps(self, state: State) -> Iterator[Gap]:
         """Yield what is missing, first for the jobs that have yet to end."""
@@ -65,7 +65,7 @@ class Inventory:
     def _missing(self, job: Job) -> Iterator[str]:
         may_run = job.ended_at is None or job.state is not JobState.COMPLETED
         sent = (f"{job.user} {digest}" for digest in sent_with(job.spec))
-        if may_run and not all(self._has(Kind.SENT, name) for name in sent):
+        if may_run and not all(self._has(BlobKind.SENT, name) for name in sent):
             yield "sent files" + (", without which it fails" if job.ended_at is None else "")
         for kept in () if job.spec.checkpoint_dir else job.checkpoints.values():
             if not self.has_checkpoint(job, kept[-1]):
@@ -74,7 +74,7 @@ class Inventory:
         for position in range(len(job.table)):
             row = job.table[position]
             has_results = row.has_results and (row.ending or job.ended_at is not None)
-            if has_results and not self._has(Kind.RESULTS, f"{job.user} {row.token}"):
+            if has_results and not self._has(BlobKind.RESULTS, f"{job.user} {row.token}"):
                 yield "results"
             if row.output_bytes and not self._has(_OUTPUT, row.token):
                 yield "output"

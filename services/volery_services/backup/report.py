@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from volery.files.messages import Kind
+from volery.messages.files import BlobKind
 from volery.units import Size
 from volery_services.backup.inventory import Gap
 
@@ -12,7 +12,7 @@ from volery_services.backup.inventory import Gap
 class Report:
     jobs: int = 0
     nodes: int = 0
-    parcels: Counter[Kind] = field(default_factory=Counter)
+    blobs: Counter[BlobKind] = field(default_factory=Counter)
     output_bytes: int = 0
     """As the stream holds it, which is about a third more than the tasks printed."""
     gaps: list[Gap] = field(default_factory=list)
@@ -20,8 +20,8 @@ class Report:
     @property
     def data(self) -> str:
         """Name what there is beside the jobs."""
-        parcels = self.parcels
+        blobs = self.blobs
         return (
-            f"{parcels[Kind.RESULTS]:,} result(s), {parcels[Kind.CHECKPOINT]:,} checkpoint(s), "
-            f"{parcels[Kind.SENT]:,} upload(s) and {Size(self.output_bytes)} of stored output"
+            f"{blobs[BlobKind.RESULTS]:,} result(s), {blobs[BlobKind.CHECKPOINT]:,} checkpoint(s), "
+            f"{blobs[BlobKind.SENT]:,} upload(s) and {Size(self.output_bytes)} of stored output"
         )

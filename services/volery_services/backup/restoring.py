@@ -10,11 +10,11 @@ import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import partial
 
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.files.messages import Kind
-from volery.files.parcels import digest_of
+from volery.files.blobs import digest_of
+from volery.messages.files import BlobKind
 from volery.runtime.streams import Stream
+from volery.transport.bus import Bus
 from volery_services.backup import checkpoints
 from volery_services.backup.archive import Entry, Tag
 from volery_services.backup.checking import OUTPUT, Backup, config_in
@@ -30,10 +30,10 @@ from volery_services.backup.streams import (
     patiently,
     scan,
 )
-from volery_services.scheduler import backup as scheduler
-from volery_services.scheduler.state import State
+from volery_services.scheduler.shell import backup as scheduler
+from volery_services.scheduler.state.cluster import State
 from volery_services.store.asking import gather
-from volery_services.store.shelves import CHUNKS, PARCELS, Record, chunk_subject, record_subject
+from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject, record_subject
 
 _TRIES = 4
 _UNSEEN = "any later checkpoints in {}, which cannot be read from here"
@@ -88,7 +88,7 @@ async def _add(bus: Bus, backup: Backup, lease: StoreLease, held: Inventory) -> 
             await target.open()
             targets[name := target.stream.name] = target
             unsaved.pop(name, None)
-            if name == PARCELS:
+            if name == BLOBS:
                 await _Files(targets[CHUNKS], target, held, report).add(entries)
             elif name != CHUNKS:
                 await _add_output(target, entries, held, report)
@@ -99,16 +99,16 @@ async def _add(bus: Bus, backup: Backup, lease: StoreLease, held: Inventory) -> 
 async def _survey(streams: dict[str, Stream], held: Inventory) -> None:
     """Note what these streams hold, for which the backup has nothing."""
     for name, stream in streams.items():
-        if name == PARCELS or name.startswith(OUTPUT):
+        if name == BLOBS or name.startswith(OUTPUT):
             async for _, subject, data in scan(stream):
-                if name != PARCELS:
+                if name != BLOBS:
                     held.add_output(subject)
                 elif data:
-                    held.add_parcel(Record.decode(data).claim)
+                    held.add_blob(Record.decode(data).claim)
 
 
 class _Files:
-    """Adds the chunks and parcels that the store lacks. Records get their chunks' new sequences."""
+    """Adds the chunks and blobs that the store lacks. Records get their chunks' new sequences."""
 
     def __init__(self, chunks: Target, records: Target, held: Inventory, report: Report) -> None:
         self._chunks = chunks
@@ -117,8 +117,8 @@ class _Files:
         self._report = report
         self._sequences: dict[str, int] = {}
         """Where each chunk is, by its subject."""
-        self._present: dict[tuple[str, Kind, str], tuple[float, str]] = {}
-        """When each parcel that the store had was kept, and the digest of its record."""
+        self._present: dict[tuple[str, BlobKind, str], tuple[float, str]] = {}
+        """When each blob that the store had was kept, and the digest of its record."""
 
     async def add(self, entries: Iterable[Entry]) -> None:
         async for stored in scan(self._records.stream):
@@ -126,11 +126,11 @@ class _Files:
                 self._note_present(Record.decode(stored.data))
         async for batch in _batches(entries):
             await self._add_chunks([entry.message() for entry in batch if entry.tag is Tag.CHUNK])
-            saved = (Record.decode(entry.data) for entry in batch if entry.tag is Tag.PARCEL)
+            saved = (Record.decode(entry.data) for entry in batch if entry.tag is Tag.BLOB)
             await self._records.append(list(filter(None, map(self._message_for, saved))))
 
     def _note_present(self, record: Record) -> None:
-        self._held.add_parcel(record.claim)
+        self._held.add_blob(record.claim)
         self._present[record.claim.key] = record.at, digest_of(record.encode())
         for digest, _, sequence in record.chunks:
             subject = chunk_subject(record.claim, digest)
@@ -157,8 +157,8 @@ class _Files:
     def _message_for(self, saved: Record) -> tuple[str, bytes] | None:
         """Return the record to store, or None if the store has it or a later one of its name."""
         claim = saved.claim
-        self._held.add_parcel(claim)
-        self._report.parcels[claim.kind] += 1
+        self._held.add_blob(claim)
+        self._report.blobs[claim.kind] += 1
         chunks = [
             (d, size, self._sequences[chunk_subject(claim, d)]) for d, size, _ in saved.chunks
         ]
@@ -166,7 +166,7 @@ class _Files:
         if present := self._present.get(claim.key):
             at, digest = present
             # Only results can differ under one name. The other names hold the content's hash.
-            is_superseded = at > saved.at and claim.kind is Kind.RESULTS
+            is_superseded = at > saved.at and claim.kind is BlobKind.RESULTS
             if is_superseded or digest == digest_of(record._replace(at=at).encode()):
                 return None
         return record_subject(claim.kind), record.encode()

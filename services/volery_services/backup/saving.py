@@ -15,24 +15,24 @@ from pathlib import Path
 from typing import IO
 
 from volery import limits
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.files.messages import Kind
-from volery.files.parcels import digest_of, off_loop
+from volery.files.blobs import digest_of, off_loop
+from volery.messages.files import BlobKind
 from volery.runtime.streams import Stream
+from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
 from volery_services.backup.archive import Entry, Tag
 from volery_services.backup.checking import OUTPUT
 from volery_services.backup.inventory import Inventory
 from volery_services.backup.report import Report
 from volery_services.backup.streams import BATCH_BYTES, all_streams, patiently, scan
-from volery_services.scheduler import backup as scheduler
-from volery_services.scheduler import snapshot
-from volery_services.scheduler.jobs import Job
-from volery_services.scheduler.log import Log
-from volery_services.scheduler.state import State
+from volery_services.scheduler.shell import backup as scheduler
+from volery_services.scheduler.shell.log import Log
+from volery_services.scheduler.state import snapshot
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Job
 from volery_services.store.asking import gather
-from volery_services.store.shelves import CHUNKS, PARCELS, Record, chunk_subject, record_subject
+from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject, record_subject
 
 _CHUNKS_AT_ONCE = 8
 _CHECKPOINT_TRIES = 10
@@ -46,8 +46,8 @@ async def save(bus: Bus, file: IO[bytes], scratch: Path | None = None) -> Report
     state.head.lineage = ""
     report, sink = Report(len(state.jobs), len(state.nodes)), _Sink(file)
     with contextlib.closing(Inventory()) as held:
-        if (streams := await all_streams(bus)).keys() >= {CHUNKS, PARCELS}:
-            files = _Files(streams[CHUNKS], streams[PARCELS], sink, held, report)
+        if (streams := await all_streams(bus)).keys() >= {CHUNKS, BLOBS}:
+            files = _Files(streams[CHUNKS], streams[BLOBS], sink, held, report)
             await files.begin()
             await _Checkpoints(files, journal, scratch).copy_latest(state)
             await files.copy_the_rest()
@@ -91,7 +91,7 @@ class _Sink:
 
 
 class _Files:
-    """Copies parcels, and each of their chunks once."""
+    """Copies blobs, and each of their chunks once."""
 
     def __init__(
         self, chunks: Stream, records: Stream, sink: _Sink, held: Inventory, report: Report
@@ -111,9 +111,9 @@ class _Files:
         await self._sink.add(await _configuration(self.records))
 
     async def copy(self, stored: bytes) -> bool:
-        """Copy the parcel of this record, and return False if a chunk of it is gone."""
+        """Copy the blob of this record, and return False if a chunk of it is gone."""
         claim = (record := Record.decode(stored)).claim
-        if claim.kind is Kind.CHECKPOINT and claim.name in self._copied_checkpoints:
+        if claim.kind is BlobKind.CHECKPOINT and claim.name in self._copied_checkpoints:
             return True
         places = {chunk_subject(claim, digest): at for digest, _, at in record.chunks}
         wanted = [place for place in places.items() if place[0] not in self._copied_chunks]
@@ -125,10 +125,10 @@ class _Files:
                     return False
                 await self._sink.add(Entry.of_message(Tag.CHUNK, subject, data))
                 self._copied_chunks.add(subject)
-        await self._sink.add(Entry(Tag.PARCEL, stored))
-        self._held.add_parcel(claim)
-        self._report.parcels[claim.kind] += 1
-        if claim.kind is Kind.CHECKPOINT:
+        await self._sink.add(Entry(Tag.BLOB, stored))
+        self._held.add_blob(claim)
+        self._report.blobs[claim.kind] += 1
+        if claim.kind is BlobKind.CHECKPOINT:
             self._copied_checkpoints.add(claim.name)
         return True
 
@@ -138,7 +138,7 @@ class _Files:
         for _ in range(_ROUNDS):
             bounds = await patiently(self.records.bounds)
             async for stored in scan(self.records, range(max(start, bounds.start), bounds.stop)):
-                is_checkpoint = stored.subject == record_subject(Kind.CHECKPOINT)
+                is_checkpoint = stored.subject == record_subject(BlobKind.CHECKPOINT)
                 is_unnamed = is_checkpoint and stored.sequence >= self._end
                 if stored.data and not is_unnamed:  # The store's barriers have no data.
                     await self.copy(stored.data)
@@ -209,7 +209,7 @@ class _Checkpoints:
 
     async def _index(self) -> None:
         """Note where the records are of the checkpoints that were stored since the last call."""
-        records, subject = self._files.records, record_subject(Kind.CHECKPOINT)
+        records, subject = self._files.records, record_subject(BlobKind.CHECKPOINT)
         end = (await patiently(records.bounds)).stop
         while self._indexed_to < end:
             if not (stored := await patiently(partial(records.next, subject, self._indexed_to))):

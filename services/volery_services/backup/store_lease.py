@@ -11,12 +11,12 @@ import socket
 from collections.abc import AsyncIterator
 from typing import Self
 
-from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock
-from volery.runtime.election import RENEW_S, TAKEOVER_S, Claim
+from volery.runtime.election import RENEW_S, TAKEOVER_S, LeaderRecord
 from volery.runtime.leadership import register_of, subject_of
 from volery.runtime.streams import Conflict
+from volery.transport.bus import Bus
 from volery.wire import decode, encode
 from volery_services.backup.streams import patiently
 
@@ -69,13 +69,13 @@ class StoreLease:
     async def _write(self, holder: str | None) -> None:
         last = await self._register.last(subject_of(_ROLE))
         revision = last.sequence if last else (await self._register.bounds()).stop - 1
-        before = decode(Claim, last.data).holder if last else None
+        before = decode(LeaderRecord, last.data).holder if last else None
         if before != self._name:
             if holder is None:
                 return
             self._term += 1
         try:
-            claim = encode(Claim(holder=holder))
+            claim = encode(LeaderRecord(holder=holder))
             await self._register.append(subject_of(_ROLE), claim, after=revision)
         except Conflict:
             raise VoleryError("unavailable", "a store keeps the lead") from None

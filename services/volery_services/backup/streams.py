@@ -10,10 +10,10 @@ from typing import TypeVar
 from nats.js.api import StreamConfig
 
 from volery import limits
-from volery.bus import Bus
 from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.runtime.streams import Stored, Stream, stream_names
+from volery.transport.bus import Bus
 from volery_services.store.asking import gather
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ still aim one at another client, which `subjects.NOTICE_MARK` guards against.
 
 from collections.abc import Mapping
 
-from volery import subjects
+from volery.messages import subjects
 from volery_services.bus.founders import Founders
 
 _INBOUND = ("volery.api.>", "volery.node.>")

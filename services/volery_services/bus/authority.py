@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from volery.errors import VoleryError
-from volery.home import write_private
+from volery.transport.home import write_private
 from volery_services.bus.plan import ISSUED_FILE
 
 _AUTHORITY_FILE = "tls/authority.pem"

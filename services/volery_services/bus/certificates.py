@@ -5,8 +5,8 @@ import os
 import ssl
 from pathlib import Path
 
-from volery import tls
 from volery.errors import VoleryError
+from volery.transport import tls
 from volery_services.bus.plan import Plan
 
 

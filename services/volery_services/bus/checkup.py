@@ -6,10 +6,10 @@ from pathlib import Path
 
 import nats.errors
 
-from volery.bus import Bus, cancellable
 from volery.errors import VoleryError
-from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
 from volery.runtime import vitals
+from volery.transport.bus import Bus, cancellable
+from volery.transport.home import SERVICE_CREDENTIAL, Credential, credential_file
 
 _ASK_S = 0.5
 _ANSWER_S = 2.0

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import pydantic_core
 
-from volery.bus import OLDEST_SAFE_SERVER, format_version
 from volery.errors import VoleryError
-from volery.home import AGENT_CREDENTIAL, Credential, credential_file, write_private
+from volery.transport.bus import OLDEST_SAFE_SERVER, format_version
+from volery.transport.home import AGENT_CREDENTIAL, Credential, credential_file, write_private
 from volery_services.bus import certificates, store_key
 from volery_services.bus.accounts import accounts
 from volery_services.bus.founders import Founders

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import structlog
 
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.home import SERVICE_CREDENTIAL, Credential, credential_file
+from volery.messages import subjects
+from volery.messages.directory_snapshot import DirectorySnapshot
 from volery.runtime import vitals
-from volery.runtime.directory import Roll, follow
+from volery.runtime.directory import follow
 from volery.runtime.levels import announce_disk
+from volery.transport.bus import Bus
+from volery.transport.home import SERVICE_CREDENTIAL, Credential, credential_file
 from volery_services.bus.config import AccountsFile, ServerFiles
 from volery_services.bus.founders import FILES
 from volery_services.bus.register import Entry, Register
@@ -66,7 +67,7 @@ class Follower:
                 group.create_task(announce_disk(bus, self._target.store))
             await follow(bus, self._learn)
 
-    def _learn(self, roll: Roll) -> None:
+    def _learn(self, roll: DirectorySnapshot) -> None:
         news = {
             each.name if each.kind == "user" else subjects.login_of_node(each.name): Entry(
                 changed_at=each.changed_at, password_hash=each.password_hash

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from volery import subjects
 from volery.errors import VoleryError
-from volery.home import (
+from volery.messages import subjects
+from volery.transport.home import (
     AGENT_CREDENTIAL,
     CLIENT_CREDENTIAL,
     SERVICE_CREDENTIAL,

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from volery.errors import VoleryError
-from volery.home import is_loopback, write_private
 from volery.runtime.listening import Address
+from volery.transport.home import is_loopback, write_private
 from volery.wire import Message
 
 DEFAULT_PORT = 4747

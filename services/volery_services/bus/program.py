@@ -8,8 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
-from volery.bus import Version, parse_version
 from volery.errors import VoleryError
+from volery.transport.bus import Version, parse_version
 
 NAME = "nats-server"
 VARIABLE = "VOLERY_NATS_SERVER"

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationError
 
 from volery.errors import VoleryError
-from volery.home import write_private
+from volery.transport.home import write_private
 from volery.wire import Message, encode
 
 

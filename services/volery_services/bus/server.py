@@ -13,10 +13,10 @@ from pathlib import Path
 import structlog
 
 from volery import limits
-from volery.bus import OLDEST_SAFE_SERVER, Version, format_version
 from volery.errors import VoleryError
-from volery.home import Credential
 from volery.runtime.processes import die_with_parent
+from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version
+from volery.transport.home import Credential
 from volery_services.bus import store_key, versions
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.follower import Follower

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from volery.errors import VoleryError
-from volery.home import SERVICE_CREDENTIAL, credential_file, is_loopback
+from volery.transport.home import SERVICE_CREDENTIAL, credential_file, is_loopback
 from volery.wire import build
 from volery_services.bus import certificates, store_key
 from volery_services.bus.config import ServerFiles, store_of

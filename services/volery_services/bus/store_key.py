@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from volery.errors import VoleryError
-from volery.home import write_private
+from volery.transport.home import write_private
 
 VARIABLE = "VOLERY_STORE_KEY"
 """How the server gets it, so that it lies nowhere beside the store."""

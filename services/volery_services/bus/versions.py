@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from volery.bus import OLDEST_SAFE_SERVER, Version, format_version, parse_version, too_old
 from volery.errors import VoleryError
-from volery.home import is_loopback, write_private
+from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version, parse_version, too_old
+from volery.transport.home import is_loopback, write_private
 from volery_services.bus.config import register_of
 from volery_services.bus.plan import Plan
 from volery_services.bus.program import VARIABLE

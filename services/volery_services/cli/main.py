@@ -8,29 +8,11 @@ import typer
 
 from volery import notices
 from volery.errors import VoleryError
-from volery_services.cli import (
-    backup,
-    cluster,
-    dashboard,
-    doctor,
-    events,
-    files,
-    install,
-    jobs,
-    nodes,
-    output,
-    setup,
-    simulate,
-    status,
-    submit,
-    task,
-    topology,
-    usage,
-    users,
-    why,
-)
+from volery_services.cli.admin import backup, cluster, doctor, install, setup, users
 from volery_services.cli.flags import RefusingRepeats
+from volery_services.cli.jobs import control, files, output, simulate, submit, task, why
 from volery_services.cli.terminal import NoticeHandler, say
+from volery_services.cli.watch import dashboard, events, nodes, status, topology, usage
 
 app = typer.Typer(
     cls=RefusingRepeats,
@@ -40,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_FOR_JOBS = (submit, status, why, output, jobs, files, task)
+_FOR_JOBS = (submit, status, why, output, control, files, task)
 _FOR_WATCHING = (nodes, dashboard, events, usage)
 _FOR_OPERATING = (install, setup, cluster, users, doctor, backup, simulate)
 for commands in (*_FOR_JOBS, *_FOR_WATCHING, *_FOR_OPERATING):

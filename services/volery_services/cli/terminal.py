@@ -11,7 +11,7 @@ from typing import Annotated
 import pydantic_core
 import typer
 
-from volery.runtime.plain import printable as printable
+from volery.runtime.escaping import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -6,9 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from volery.bus import Bus
 from volery.runtime import vitals
 from volery.runtime.listening import Address, listen
+from volery.transport.bus import Bus
 from volery_services.dashboard.monitor.metrics import CONTENT_TYPE
 from volery_services.dashboard.monitor.service import Monitor
 from volery_services.dashboard.web import server

@@ -9,8 +9,15 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from volery.protocol import Heartbeat, Pulse, Rejoin, Roster, Silence, Verdicts
-from volery.timing import Timing
+from volery.messages.protocol import (
+    Heartbeat,
+    HeartbeatAck,
+    Rejoin,
+    Silence,
+    Verdicts,
+    WatchedNodes,
+)
+from volery.messages.timing import Timing
 
 TICK_S = 0.1
 
@@ -52,7 +59,7 @@ class Detector:
         """After an election, a reconnect or a stall: count every node as heard just now."""
         self._listening_since = self._ticked_at = now
 
-    def on_roster(self, roster: Roster, now: float) -> None:
+    def on_roster(self, roster: WatchedNodes, now: float) -> None:
         self._timing = roster.timing
         if roster.whole:
             self._listed_up_to = roster.last_epoch
@@ -64,7 +71,7 @@ class Detector:
                 node.epoch, node.heard_at = epoch, now
                 self._nodes.move_to_end(name)
 
-    def on_heartbeat(self, name: str, heartbeat: Heartbeat, now: float) -> Pulse | Rejoin:
+    def on_heartbeat(self, name: str, heartbeat: Heartbeat, now: float) -> HeartbeatAck | Rejoin:
         """A node that is not watched yet is answered too: its silence has not begun to count."""
         if node := self._nodes.get(name):
             if heartbeat.epoch < node.epoch:
@@ -76,7 +83,7 @@ class Detector:
             self._nodes.move_to_end(name)
         elif heartbeat.epoch <= self._listed_up_to:  # It has failed, or a restored log lacks it.
             return Rejoin(epoch=heartbeat.epoch)
-        return Pulse(epoch=heartbeat.epoch, sent_at=heartbeat.sent_at)
+        return HeartbeatAck(epoch=heartbeat.epoch, sent_at=heartbeat.sent_at)
 
     def tick(self, now: float) -> Verdicts | None:
         """Call every `TICK_S`, and only while sure of the lead."""

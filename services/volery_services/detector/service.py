@@ -2,12 +2,12 @@
 
 import asyncio
 
-from volery import subjects
-from volery.bus import Bus
-from volery.protocol import Heartbeat, Roster, Verdicts
+from volery.messages import subjects
+from volery.messages.protocol import Heartbeat, Verdicts, WatchedNodes
 from volery.runtime import clock, vitals
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import listening
+from volery.transport.bus import Bus
 from volery_services.detector.core import TICK_S, Detector
 
 
@@ -25,7 +25,9 @@ class _Shell:
 
     async def run(self) -> None:
         bus = self._bus
-        async with listening(bus, subjects.internal(Roster.kind), Roster, self._on_roster):
+        async with listening(
+            bus, subjects.internal(WatchedNodes.kind), WatchedNodes, self._on_roster
+        ):
             while True:
                 await self._leadership.until(holds=True)
                 heartbeats = subjects.from_any_node(Heartbeat.kind)
@@ -39,7 +41,7 @@ class _Shell:
                 await self._bus.publish(subjects.internal(Verdicts.kind), verdicts)
             await asyncio.sleep(TICK_S)
 
-    async def _on_roster(self, _subject: str, roster: Roster) -> None:
+    async def _on_roster(self, _subject: str, roster: WatchedNodes) -> None:
         self._detector.on_roster(roster, clock.now())
 
     async def _on_heartbeat(self, subject: str, heartbeat: Heartbeat) -> None:

@@ -3,32 +3,26 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from volery.events import Event, JobEvent, NodeEvent
-from volery.protocol import Join, RankReport, Report, Roster, ToAgent, Verdicts
-from volery.spec import JobSpec
-from volery.status import Explanation, JobState, JobStatus
-from volery.stored_job import StoredJob
-from volery_services.scheduler import (
-    attempts,
-    dependencies,
-    facts,
-    membership,
-    replicas,
-    retention,
-    views,
-)
+from volery.messages.events import Event, JobEvent, NodeEvent
+from volery.messages.protocol import Join, RankReport, StatusReport, ToAgent, Verdicts, WatchedNodes
+from volery.messages.spec import JobSpec
+from volery.messages.status import Explanation, JobState, JobStatus
+from volery.messages.stored_job import StoredJob
 from volery_services.scheduler.dispatch import Dispatch
-from volery_services.scheduler.explanation import DryRun
-from volery_services.scheduler.jobs import Attempt, Job, Moment, size_of
-from volery_services.scheduler.ledger import Changes, Ledger
-from volery_services.scheduler.lookahead import Lookahead
-from volery_services.scheduler.mustering import muster_if_ready
-from volery_services.scheduler.nodes import Liveness
-from volery_services.scheduler.placement import Placement
-from volery_services.scheduler.reasons import Reasons
-from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.searches import Search
-from volery_services.scheduler.state import State
+from volery_services.scheduler.lifecycle import attempts, dependencies, membership, retention
+from volery_services.scheduler.lifecycle.rendezvous import muster_if_ready
+from volery_services.scheduler.placement import replicas
+from volery_services.scheduler.placement.explanation import DryRun
+from volery_services.scheduler.placement.placer import Placement
+from volery_services.scheduler.placement.prefetch import Lookahead
+from volery_services.scheduler.placement.reasons import Reasons
+from volery_services.scheduler.placement.searches import Search
+from volery_services.scheduler.state import facts, views
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Attempt, Job, Moment, size_of
+from volery_services.scheduler.state.ledger import Changes, Ledger
+from volery_services.scheduler.state.nodes import Liveness
+from volery_services.scheduler.state.rules import Rules
 
 TICK_S = 0.1
 
@@ -39,7 +33,7 @@ class Outbox:
 
     batch: facts.Batch | None
     to_agents: list[tuple[str, ToAgent]]
-    roster: Roster | None
+    roster: WatchedNodes | None
     events: list[Event]
     searches: list[Search]
     roll_changed: bool
@@ -104,7 +98,7 @@ class Scheduler:
         else:
             self._dispatch.welcome(node, join)
 
-    def on_report(self, node: str, report: Report) -> None:
+    def on_report(self, node: str, report: StatusReport) -> None:
         if not self._dispatch.admit(node, report):
             return
         if condition := report.condition:
@@ -188,7 +182,7 @@ class Scheduler:
         self.placement.searches.expire(now)
         self._dispatch.resend_overdue(now)
 
-    def _roster(self, changes: Changes, *, whole: bool) -> Roster | None:
+    def _roster(self, changes: Changes, *, whole: bool) -> WatchedNodes | None:
         if whole:
             watched = [
                 n for n in self.state.nodes.values() if membership.is_watched(self.ledger, n)
@@ -199,7 +193,7 @@ class Scheduler:
         if not (whole or epochs):
             return None
         timing, last_epoch = self.ledger.rules.timing, self.state.head.last_epoch
-        return Roster(timing=timing, epochs=epochs, whole=whole, last_epoch=last_epoch)
+        return WatchedNodes(timing=timing, epochs=epochs, whole=whole, last_epoch=last_epoch)
 
     def _events(self, changes: Changes) -> Iterator[Event]:
         at = self.ledger.now

@@ -7,23 +7,23 @@ acknowledged in time. None of this is logged: a new leader starts by sending eve
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from volery.protocol import (
+from volery.messages.protocol import (
     Assignment,
-    Brief,
+    JobDescriptor,
     Join,
-    Muster,
     Rejoin,
-    Report,
+    Rendezvous,
+    StatusReport,
     ToAgent,
     Wanted,
     Welcome,
 )
+from volery.messages.timing import backed_off
 from volery.runtime.permits import Permits
-from volery.timing import backed_off
-from volery_services.scheduler.checkpoints import ref_for
-from volery_services.scheduler.jobs import Attempt, Job
-from volery_services.scheduler.nodes import Liveness, Node
-from volery_services.scheduler.state import State
+from volery_services.scheduler.lifecycle.checkpoints import ref_for
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Attempt, Job
+from volery_services.scheduler.state.nodes import Liveness, Node
 
 _RESEND_HEARTBEATS = 1.0
 
@@ -57,7 +57,7 @@ class Dispatch:
         self._owed_all = dict.fromkeys(state.nodes)
         self._owed_receipt: dict[str, None] = {}
         self._unacknowledged: dict[str, _Unacknowledged] = {}
-        self._briefs: dict[int, Brief] = {}
+        self._briefs: dict[int, JobDescriptor] = {}
         self._queued: list[tuple[str, ToAgent]] = []
 
     def tell(self, node: str, message: ToAgent) -> None:
@@ -76,7 +76,7 @@ class Dispatch:
         self.tell(node, welcome)
         return True
 
-    def admit(self, name: str, report: Report) -> bool:
+    def admit(self, name: str, report: StatusReport) -> bool:
         """Take a report as an acknowledgement, and say whether its news may be believed."""
         node = self._believed(name)
         if not node or node.epoch != report.epoch or report.version > self._state.head.position:
@@ -154,9 +154,9 @@ class Dispatch:
             yield wanted
         yield from _musters(placed[key] for key in keys if key in placed)
 
-    def _brief(self, job_id: int) -> Brief:
+    def _brief(self, job_id: int) -> JobDescriptor:
         job, directory = self._state.jobs[job_id], self._state.head.directory
-        return Brief(
+        return JobDescriptor(
             id=job.id,
             token=job.token,
             user=job.user,
@@ -193,7 +193,7 @@ class Dispatch:
         return any(parent.has_results and parent.user == job.user for parent in parents)
 
 
-def _musters(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Muster]:
+def _musters(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Rendezvous]:
     """For the ranks that have yet to start on theirs."""
     waiting = (attempt for attempt, rank in ranks if not attempt.ranks[rank].start)
     return {a.token: a.muster for a in waiting if a.muster and not a.stopping}.values()

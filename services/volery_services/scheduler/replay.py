@@ -11,14 +11,23 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from volery.profile import Profile, Sharing
-from volery.protocol import Cause, Join, RankEnd, RankReport, RankStart, Report, rank_key
-from volery.spec import JobSpec
+from volery.messages.profile import Profile, Sharing
+from volery.messages.protocol import (
+    Cause,
+    Join,
+    RankEnd,
+    RankReport,
+    RankStart,
+    StatusReport,
+    rank_key,
+)
+from volery.messages.spec import JobSpec
 from volery.wire import Message
-from volery_services.scheduler import admission, facts, resources
 from volery_services.scheduler.core import Scheduler, Sighting
-from volery_services.scheduler.rules import Rules
-from volery_services.scheduler.state import State
+from volery_services.scheduler.lifecycle import admission
+from volery_services.scheduler.state import facts, resources
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.rules import Rules
 
 _NODE = "machine"
 _SLOWDOWN_FROM_S = 10.0
@@ -70,7 +79,7 @@ def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[
         scheduler.advance(now := min(next_arrival, ends[0][0] if ends else math.inf))
         while ends and ends[0][0] <= now:
             news = [RankReport(key=heapq.heappop(ends)[1], start=_START, end=_END)]
-            report = Report(epoch=1, number=next(numbers), version=head.position, ranks=news)
+            report = StatusReport(epoch=1, number=next(numbers), version=head.position, ranks=news)
             scheduler.on_report(_NODE, report)
         while arrived < len(jobs) and jobs[arrived].submitted_at <= now:
             admission.submit(scheduler.ledger, jobs[arrived].user, _spec_of(jobs[arrived]))

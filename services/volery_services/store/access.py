@@ -1,10 +1,10 @@
-"""Who may read and write which parcels. Pure."""
+"""Who may read and write which blobs. Pure."""
 
 from dataclasses import dataclass
 
 from volery.errors import VoleryError
-from volery.files.messages import Kind, checkpoint_name
-from volery.runtime.custody import Claim, Grant
+from volery.messages.files import BlobKind, checkpoint_name
+from volery.messages.store_queries import BlobOwner, Grant
 
 
 @dataclass(frozen=True)
@@ -15,16 +15,16 @@ class AsUser:
     is_admin: bool = False
 
     @property
-    def writes(self) -> Claim:
+    def writes(self) -> BlobOwner:
         """Stands for all that this party writes, where only the scope counts."""
-        return Claim(self.user, Kind.SENT, "")
+        return BlobOwner(self.user, BlobKind.SENT, "")
 
-    def claim(self, kind: Kind, number: int, digest: str) -> Claim:
-        if kind is not Kind.SENT:
+    def claim(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
+        if kind is not BlobKind.SENT:
             raise VoleryError("denied", f"only a node can store {kind}")
-        return Claim(self.user, kind, digest)
+        return BlobOwner(self.user, kind, digest)
 
-    def may_read(self, claim: Claim) -> bool:
+    def may_read(self, claim: BlobOwner) -> bool:
         return self.is_admin or claim.user == self.user
 
     def may_list(self, job: int, task: int | None) -> bool:
@@ -43,25 +43,25 @@ class AsRank:
         return self.grant.user
 
     @property
-    def writes(self) -> Claim:
+    def writes(self) -> BlobOwner:
         grant = self.grant
-        return Claim(
-            grant.user, Kind.RESULTS, self.rank_key, grant.job, grant.job_token, grant.task
+        return BlobOwner(
+            grant.user, BlobKind.RESULTS, self.rank_key, grant.job, grant.job_token, grant.task
         )
 
-    def claim(self, kind: Kind, number: int, digest: str) -> Claim:
-        if kind is Kind.SENT:
+    def claim(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
+        if kind is BlobKind.SENT:
             raise VoleryError("denied", "only a user can send files")
-        if kind is Kind.RESULTS:
+        if kind is BlobKind.RESULTS:
             return self.writes
         return self.writes._replace(kind=kind, name=checkpoint_name(self.rank_key, number, digest))
 
-    def may_read(self, claim: Claim) -> bool:
+    def may_read(self, claim: BlobOwner) -> bool:
         if claim.user != self.user:
             return False
-        if claim.kind is Kind.SENT:
+        if claim.kind is BlobKind.SENT:
             return claim.name in self.grant.sent
-        if claim.kind is Kind.CHECKPOINT:
+        if claim.kind is BlobKind.CHECKPOINT:
             return (claim.job_token, claim.task) == (self.grant.job_token, self.grant.task)
         return self.may_list(claim.job, claim.task)
 

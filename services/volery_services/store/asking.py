@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
-from volery.bus import Bus
-from volery.runtime.custody import Question
+from volery.messages.store_queries import Query
+from volery.transport.bus import Bus
 from volery.wire import M
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ _ANSWER_S = 1.0
 
 
 async def ask_scheduler(
-    bus: Bus, question: Question, reply: type[M], timeout_s: float = _ANSWER_S
+    bus: Bus, question: Query, reply: type[M], timeout_s: float = _ANSWER_S
 ) -> M:
     return await bus.request(question.subject, question, reply, timeout_s)
 

@@ -1,6 +1,6 @@
 """What the store holds, for whom, and until when. Pure.
 
-A chunk belongs to a scope: a user's sent files, or one task's results and checkpoints. Parcels
+A chunk belongs to a scope: a user's sent files, or one task's results and checkpoints. Blobs
 share chunks only within a scope, so a hash opens no door and tells nobody what others hold.
 """
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.messages import Kind
-from volery.runtime.custody import Claim
+from volery.messages.files import BlobKind
+from volery.messages.store_queries import BlobOwner
 from volery.units import Size
 
 OLD_AFTER_S = 7 * 86_400.0
 """What no job has needed for this long is among the first to go when room is needed."""
 
-_LEAST_BYTES = limits.SMALL_PARCEL_BYTES
+_LEAST_BYTES = limits.SMALL_BLOB_BYTES
 _BYTES_PER_MENTION = 64
 _LONGEST_REVIEW_S = 3600.0
 _TO_SUBMIT_S = 600.0
@@ -48,9 +48,9 @@ class Chunk:
 
 @dataclass(slots=True, eq=False)
 class Holding:
-    """A parcel. A small one has no chunks: it lies in its record."""
+    """A blob. A small one has no chunks: it lies in its record."""
 
-    claim: Claim
+    claim: BlobOwner
     chunks: tuple[Chunk, ...]
     size: int
     kept_at: float
@@ -86,8 +86,8 @@ class Holding:
         return _LEAST_BYTES + _BYTES_PER_MENTION * len(self.chunks)
 
 
-def scope_of(claim: Claim) -> str:
-    if claim.kind is Kind.SENT:
+def scope_of(claim: BlobOwner) -> str:
+    if claim.kind is BlobKind.SENT:
         return f"user.{claim.user}"
     return f"task.{claim.job_token}-{claim.task}"
 
@@ -101,7 +101,7 @@ class Catalogue:
         self.dead_records: list[int] = []
         self.dead_chunks: list[int] = []
         """Sequences that nothing refers to any more, for the shell to remove."""
-        self._holdings: dict[tuple[str, Kind, str], Holding] = {}
+        self._holdings: dict[tuple[str, BlobKind, str], Holding] = {}
         self._chunks: dict[tuple[str, str], Chunk] = {}
         self._loose: set[Chunk] = set()
 
@@ -113,13 +113,13 @@ class Catalogue:
     def chunks(self) -> Iterable[Chunk]:
         return self._chunks.values()
 
-    def find(self, user: str, kind: Kind, name: str) -> Holding | None:
+    def find(self, user: str, kind: BlobKind, name: str) -> Holding | None:
         return self._holdings.get((user, kind, name))
 
-    def find_anyones(self, kind: Kind, name: str) -> Holding | None:
+    def find_anyones(self, kind: BlobKind, name: str) -> Holding | None:
         return next(filter(None, (self.find(user, kind, name) for user in self.used)), None)
 
-    def missing(self, claim: Claim, chunks: list[tuple[str, int]], now: float) -> list[int]:
+    def missing(self, claim: BlobOwner, chunks: list[tuple[str, int]], now: float) -> list[int]:
         """The places of the chunks to send, each once. The others are held for the sender."""
         scope = scope_of(claim)
         places: dict[str, int] = {}
@@ -132,7 +132,7 @@ class Catalogue:
                 places.setdefault(digest, place)
         return list(places.values())
 
-    def cost_of(self, claim: Claim, chunks: Iterable[tuple[str, int]]) -> int:
+    def cost_of(self, claim: BlobOwner, chunks: Iterable[tuple[str, int]]) -> int:
         """Of those of these chunks that are not counted yet."""
         scope = scope_of(claim)
         new = {digest: size for digest, size in chunks if (scope, digest) not in self._chunks}
@@ -151,7 +151,7 @@ class Catalogue:
             remedy = f"`volery discard ID` frees an ended job's results, or {remedy}"
         return VoleryError("too_large", f"no room for {Size(size)} more: {cause} ({remedy})")
 
-    def chunk(self, claim: Claim, digest: str, size: int) -> Chunk:
+    def chunk(self, claim: BlobOwner, digest: str, size: int) -> Chunk:
         """It counts from now on, so that uploads under way cannot overrun a quota together."""
         if not (chunk := self._chunks.get(key := (scope_of(claim), digest))):
             chunk = self._chunks[key] = Chunk(claim.user, *key, size)
@@ -159,7 +159,7 @@ class Catalogue:
             self._loose.add(chunk)
         return chunk
 
-    def expect(self, claim: Claim, digest: str, size: int, now: float) -> Chunk:
+    def expect(self, claim: BlobOwner, digest: str, size: int, now: float) -> Chunk:
         """Set room aside for a chunk, for as long as its sender goes on asking about it."""
         if (chunk := self.chunk(claim, digest, size)).size != size:
             raise VoleryError("invalid", f"chunk {digest} was said to have {chunk.size:,} bytes")
@@ -173,8 +173,8 @@ class Catalogue:
         else:
             chunk.sequence = sequence
 
-    def begin(self, claim: Claim, chunks: list[Chunk], size: int, kept_at: float) -> Holding:
-        """Hold the chunks while the parcel's record is written. `file` or `abandon` follows."""
+    def begin(self, claim: BlobOwner, chunks: list[Chunk], size: int, kept_at: float) -> Holding:
+        """Hold the chunks while the blob's record is written. `file` or `abandon` follows."""
         holding = Holding(
             claim, tuple(chunks), size, kept_at, sum(chunk.sequence for chunk in chunks)
         )
@@ -193,7 +193,7 @@ class Catalogue:
                 return
             self.drop(other)
         self._holdings[holding.claim.key] = holding
-        if holding.claim.kind is Kind.RESULTS:
+        if holding.claim.kind is BlobKind.RESULTS:
             self.results_size[holding.claim.job_token] += holding.size
         self.renew(holding, now)
         self._put_off(holding, holding.kept_at + self.terms.keep_s, now)
@@ -201,7 +201,7 @@ class Catalogue:
     def renew(self, holding: Holding, now: float) -> None:
         for chunk in holding.chunks:
             chunk.wanted_at = None
-        if holding.claim.kind is Kind.SENT:
+        if holding.claim.kind is BlobKind.SENT:
             holding.safe_until = now + min(_TO_SUBMIT_S, self.terms.keep_s)
 
     def abandon(self, holding: Holding) -> None:
@@ -217,7 +217,7 @@ class Catalogue:
     def drop(self, holding: Holding) -> None:
         if self._holdings.get(holding.claim.key) is holding:
             del self._holdings[holding.claim.key]
-            if holding.claim.kind is Kind.RESULTS:
+            if holding.claim.kind is BlobKind.RESULTS:
                 self.results_size[job := holding.claim.job_token] -= holding.size
                 if not self.results_size[job]:
                     del self.results_size[job]
@@ -231,7 +231,7 @@ class Catalogue:
         if needed_until is None:
             self._put_off(holding, now + self.terms.keep_s, now)
             return
-        if holding.claim.kind is Kind.SENT:
+        if holding.claim.kind is BlobKind.SENT:
             expires_at = max(needed_until, holding.kept_at) + self.terms.keep_s
         else:
             expires_at = needed_until + self.terms.keep_s if needed_until else now
@@ -255,5 +255,5 @@ class Catalogue:
 
     def _put_off(self, holding: Holding, until: float, now: float) -> None:
         """A running job keeps superseding its checkpoints, so every sweep asks about them."""
-        is_checkpoint = holding.claim.kind is Kind.CHECKPOINT
+        is_checkpoint = holding.claim.kind is BlobKind.CHECKPOINT
         holding.review_at = now if is_checkpoint else min(until, now + _LONGEST_REVIEW_S)

@@ -1,4 +1,4 @@
-"""Chooses which parcels go when a new one needs room. Pure.
+"""Chooses which blobs go when a new one needs room. Pure.
 
 Nothing that a job still needs ever goes. Of the rest, what can be sent again, was never asked for
 or is old is *expendable*. A user who is within their share loses nothing but sent files to anyone
@@ -9,30 +9,30 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from volery.files.messages import Kind
-from volery.runtime.custody import Claim
+from volery.messages.files import BlobKind
+from volery.messages.store_queries import BlobOwner
 from volery.runtime.shares import fair_share
 from volery_services.store.catalogue import OLD_AFTER_S, Holding
 
 Reviewed = Iterable[tuple[Holding, float | None]]
-"""Parcels, each with the time when it was last needed, or None if it still is."""
+"""Blobs, each with the time when it was last needed, or None if it still is."""
 
 _SENT, _OLD, _UNASKED, _WANTED = range(4)
-"""The order in which one user's parcels go."""
+"""The order in which one user's blobs go."""
 _SLACK = 0.02
 """This part of the limit is freed beyond the need, or a full store would search at every write."""
 
 
 def for_quota(
-    claim: Claim, excess: int, quota: int, reviewed: Reviewed, now: float
+    claim: BlobOwner, excess: int, quota: int, reviewed: Reviewed, now: float
 ) -> list[Holding]:
-    """The writer's own parcels to drop, or none if that would not free `excess` bytes."""
+    """The writer's own blobs to drop, or none if that would not free `excess` bytes."""
     own = _queues(reviewed, now)[claim.user]
     return _enough([(it for rank, it in own if rank <= _most_expendable_for(claim))], excess, quota)
 
 
 def for_store(
-    claim: Claim,
+    claim: BlobOwner,
     size: int,
     used: Mapping[str, int],
     capacity: int,
@@ -41,7 +41,7 @@ def for_store(
     *,
     only_expendable: bool = False,
 ) -> list[Holding]:
-    """The parcels to drop so that `size` more bytes fit, or none if they never would."""
+    """The blobs to drop so that `size` more bytes fit, or none if they never would."""
     demand = {**used, claim.user: used.get(claim.user, 0) + size}
     share, queues = fair_share(demand.values(), capacity), _queues(reviewed, now)
     floor = fair_share(demand.values(), (1 - _SLACK) * capacity)
@@ -57,15 +57,15 @@ def for_store(
     return _enough(steps, sum(demand.values()) - capacity, capacity)
 
 
-def _most_expendable_for(claim: Claim) -> int:
+def _most_expendable_for(claim: BlobOwner) -> int:
     """Unasked results give way only to what a task would otherwise have to wait for."""
-    return _OLD if claim.kind is Kind.SENT or claim.unasked else _UNASKED
+    return _OLD if claim.kind is BlobKind.SENT or claim.unasked else _UNASKED
 
 
 def _queues(reviewed: Reviewed, now: float) -> defaultdict[str, list[tuple[int, Holding]]]:
     queues = defaultdict[str, list[tuple[int, Holding]]](list)
     for holding, needed_until in reviewed:
-        if holding.claim.kind is Kind.SENT:
+        if holding.claim.kind is BlobKind.SENT:
             rank = _SENT if holding.is_spare(needed_until, now) else None
         elif needed_until is None:
             rank = None
@@ -83,7 +83,7 @@ def _queues(reviewed: Reviewed, now: float) -> defaultdict[str, list[tuple[int, 
 def _from_the_largest(
     queues: dict[str, list[tuple[int, Holding]]], demand: dict[str, int], floor: float, last: int
 ) -> Iterator[Holding]:
-    """Take parcels up to the rank `last`, each from whoever then has the most above `floor`."""
+    """Take blobs up to the rank `last`, each from whoever then has the most above `floor`."""
     largest = [(-amount, user) for user, amount in demand.items() if queues.get(user)]
     heapq.heapify(largest)
     taken = dict.fromkeys(queues, 0)
@@ -99,7 +99,7 @@ def _from_the_largest(
 
 
 def _enough(steps: Iterable[Iterable[Holding]], excess: int, limit: int) -> list[Holding]:
-    """Take parcels until `excess` bytes are free. The slack never comes from a further step."""
+    """Take blobs until `excess` bytes are free. The slack never comes from a further step."""
     chosen: list[Holding] = []
     for step in steps:
         for holding in step:

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 
 from nats.js import api
 
-from volery import limits, subjects
-from volery.bus import Bus
+from volery import limits
 from volery.errors import VoleryError
-from volery.overview import Use
-from volery.protocol import OutputChunk
+from volery.messages import subjects
+from volery.messages.overview import Use
+from volery.messages.protocol import OutputChunk
 from volery.runtime import clock
 from volery.runtime.shares import fair_share
 from volery.runtime.streams import Stream
+from volery.transport.bus import Bus
 from volery.wire import decode, encode
 from volery_services.store.catalogue import OLD_AFTER_S
 from volery_services.store.readers import Readers

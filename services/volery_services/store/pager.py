@@ -3,11 +3,12 @@
 import asyncio
 import math
 
-from volery import api, limits
-from volery.bus import Bus
+from volery import limits
+from volery.messages import api
+from volery.messages.status import LogChunk
+from volery.messages.store_queries import Locate, Located, OutputSource
 from volery.runtime import clock
-from volery.runtime.custody import Locate, Located, Source
-from volery.status import LogChunk
+from volery.transport.bus import Bus
 from volery_services.store.asking import ask_scheduler, gather
 from volery_services.store.output import Output
 from volery_services.store.reading import Reading
@@ -45,7 +46,7 @@ class Pager:
         return api.LogPage(chunks=self._chunks, cursor=cursor)
 
     async def _read_all(
-        self, sources: list[Source], start: api.LogCursor
+        self, sources: list[OutputSource], start: api.LogCursor
     ) -> tuple[api.LogCursor | None, bool]:
         """Where to go on from, and whether there is nothing there yet."""
         onward: tuple[api.LogCursor | None, bool] = None, False
@@ -86,7 +87,7 @@ class Pager:
                 self._is_confirmed = True
         return chunks, True
 
-    def _note_progress(self, source: Source, before: float) -> None:
+    def _note_progress(self, source: OutputSource, before: float) -> None:
         if self._request.follow and source.token and not source.over:
             self._output.readers.on_read(source.token, before, clock.now())
 
@@ -108,7 +109,7 @@ class Pager:
             return api.LogCursor(task=source.task, attempt=source.attempt + 1), False
         return api.LogCursor(task=source.task + 1) if request.task is None else None, False
 
-    async def _locate(self, cursor: api.LogCursor) -> list[Source]:
+    async def _locate(self, cursor: api.LogCursor) -> list[OutputSource]:
         request = self._request
         question = Locate(
             user=self._user,
@@ -130,7 +131,7 @@ class Pager:
         return self._room <= 0 or self._is_late()
 
 
-def _short_run(sources: list[Source], room: int) -> list[Source]:
+def _short_run(sources: list[OutputSource], room: int) -> list[OutputSource]:
     """The first source, and with it as many short ones as can be read side by side."""
     for count, source in enumerate(sources[:_READ_AT_ONCE]):
         room -= source.output_bytes

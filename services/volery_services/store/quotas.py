@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 
-from volery.bus import Bus
-from volery.runtime import clock, custody
+from volery.messages import store_queries
+from volery.runtime import clock
+from volery.transport.bus import Bus
 from volery_services.store.asking import ask_scheduler
 
 _FRESH_S = 2.0
@@ -25,5 +26,7 @@ class Quotas:
         return known[0]
 
     async def of_all(self, users: list[str]) -> list[int]:
-        answer = await ask_scheduler(self._bus, custody.FindQuotas(users=users), custody.Quotas)
+        answer = await ask_scheduler(
+            self._bus, store_queries.FindQuotas(users=users), store_queries.Quotas
+        )
         return [self._default if size is None else size for size in answer.sizes]

@@ -1,15 +1,15 @@
 """Turns stored chunks, which may repeat or have expired, into each byte once and in order. Pure."""
 
-from volery.api import LogCursor
-from volery.protocol import OutputChunk
-from volery.runtime.custody import Source
-from volery.status import LogChunk, StreamName
+from volery.messages.api import LogCursor
+from volery.messages.protocol import OutputChunk
+from volery.messages.status import LogChunk, StreamName
+from volery.messages.store_queries import OutputSource
 
 
 class Reading:
     """A reader's way through one attempt's output."""
 
-    def __init__(self, source: Source, cursor: LogCursor) -> None:
+    def __init__(self, source: OutputSource, cursor: LogCursor) -> None:
         resumes = (cursor.task, cursor.attempt) == (source.task, source.attempt)
         self.source = source
         self.sequence = cursor.sequence if resumes else 1

@@ -7,24 +7,25 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from volery import api, limits, subjects
-from volery.bus import Bus
-from volery.protocol import OutputChunk
+from volery import limits
+from volery.messages import api, subjects, verbs
+from volery.messages.protocol import OutputChunk
+from volery.messages.stdin import AskInput
+from volery.messages.store_queries import CheckRank, Grant
 from volery.runtime import vitals
-from volery.runtime.custody import Grant, Vouch
-from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
 from volery.runtime.permits import Permits
-from volery.runtime.requests import answering
-from volery.stdin import AskInput, SendInput
+from volery.runtime.request_gate import RequestGate
+from volery.runtime.requests import answering, serving
+from volery.transport.bus import Bus
 from volery_services.store.asking import ask_scheduler
+from volery_services.store.blob_store import Vault
 from volery_services.store.catalogue import Terms
-from volery_services.store.office import Office
+from volery_services.store.handlers import Office
 from volery_services.store.output import Output
 from volery_services.store.pager import Pager
 from volery_services.store.stdin import InputRelay
-from volery_services.store.vault import Vault
 
 
 async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, disk: Path) -> None:
@@ -34,20 +35,22 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
     async with (
         await Bus.connect(bus.credential, "store-files") as bulk,
         Leadership.campaign(bus, "store") as leadership,
-        Doorman.on_duty(bus) as doorman,
+        RequestGate.following(bus) as gate,
         asyncio.TaskGroup() as group,
     ):
         while True:
             await leadership.until(holds=True)
-            files = group.create_task(_serve_files(bulk, output, leadership, doorman, terms, disk))
+            files = group.create_task(_serve_files(bulk, output, leadership, gate, terms, disk))
             trimming = group.create_task(output.keep_within_size())
             level = group.create_task(announce_level(bus, "output", output.level))
-            await _serve_output(bus, output, leadership, doorman)
+            await _serve_output(bus, output, leadership, gate)
             for task in (files, trimming, level):
                 task.cancel()
 
 
-async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorman: Doorman) -> None:
+async def _serve_output(
+    bus: Bus, output: Output, leadership: Leadership, gate: RequestGate
+) -> None:
     """Serve output and input while leading. Output is in JetStream, so two leaders do no harm."""
     permits = Permits(bus.credential.password)
 
@@ -55,31 +58,33 @@ async def _serve_output(bus: Bus, output: Output, leadership: Leadership, doorma
         node, token, rank = subjects.node_of(subject), chunk.token, chunk.rank
         # The permit may be from an old password, and an agent of release 0.1.0 names no user.
         if not (user := chunk.user) or not permits.honours(chunk.permit, node, token, rank, user):
-            user = (await ask_scheduler(bus, Vouch(node=node, token=token, rank=rank), Grant)).user
+            user = (
+                await ask_scheduler(bus, CheckRank(node=node, token=token, rank=rank), Grant)
+            ).user
         await output.put(user, chunk)
         return api.Done()
 
     async def logs(subject: str, request: api.ReadLogs) -> api.LogPage:
         return await Pager(bus, output, subjects.user_of(subject), request).read()
 
-    readers, writers, relay = subjects.api("*", "logs"), subjects.api("*", "input"), InputRelay(bus)
+    relay = InputRelay(bus)
     async with (
         answering(bus, subjects.from_any_node("output"), OutputChunk, put),
-        answering(bus, readers, api.ReadLogs, logs, doorman=doorman, most=limits.OPEN_LOGS),
-        answering(bus, subjects.from_any_node("input"), AskInput, relay.on_node),
-        answering(bus, writers, SendInput, relay.on_client, doorman=doorman, most=limits.OPEN_LOGS),
+        serving(bus, gate, verbs.LOGS, logs, limits.OPEN_LOGS),
+        answering(bus, subjects.from_any_node(verbs.READ_INPUT.name), AskInput, relay.on_node),
+        serving(bus, gate, verbs.INPUT, relay.on_client, limits.OPEN_LOGS),
     ):
         await leadership.until(holds=False)
 
 
 async def _serve_files(
-    bus: Bus, output: Output, leadership: Leadership, doorman: Doorman, terms: Terms, disk: Path
+    bus: Bus, output: Output, leadership: Leadership, gate: RequestGate, terms: Terms, disk: Path
 ) -> None:
     """The catalogue is read anew whenever another instance may have written."""
     while True:
         vault = Vault(bus, leadership, terms, disk)
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in Office(bus, vault, output, doorman).subscriptions():
+            for subscription in Office(bus, vault, output, gate).subscriptions():
                 await stack.enter_async_context(subscription)
             stack.enter_context(vitals.ready_unless(vault.hindrance))
             stack.callback(asyncio.create_task(announce_level(bus, "files", vault.level)).cancel)

@@ -8,10 +8,8 @@ import contextlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from volery import subjects
-from volery.bus import Bus
-from volery.runtime import clock, custody
-from volery.stdin import (
+from volery.messages import store_queries, subjects
+from volery.messages.stdin import (
     CLIENT_GONE_S,
     HOLD_S,
     AskInput,
@@ -20,6 +18,8 @@ from volery.stdin import (
     InputWanted,
     SendInput,
 )
+from volery.runtime import clock
+from volery.transport.bus import Bus
 from volery_services.store.asking import ask_scheduler
 
 _OFFSETS_TOLD = 64
@@ -40,8 +40,10 @@ class InputRelay:
         self._channels: OrderedDict[str, _Channel] = OrderedDict()
 
     async def on_client(self, subject: str, request: SendInput) -> InputWanted:
-        question = custody.FindJob(user=subjects.user_of(subject), job=request.id)
-        channel = self._channel((await ask_scheduler(self._bus, question, custody.FoundJob)).token)
+        question = store_queries.FindJob(user=subjects.user_of(subject), job=request.id)
+        channel = self._channel(
+            (await ask_scheduler(self._bus, question, store_queries.FoundJob)).token
+        )
         channel.client_seen_at = clock.now()
         for future, offset in list(channel.waiting.items()):
             if request.chunk and request.chunk.offset == offset:
@@ -56,8 +58,10 @@ class InputRelay:
 
     async def on_node(self, subject: str, request: AskInput) -> InputAnswer:
         node = subjects.node_of(subject)
-        question = custody.Vouch(node=node, token=request.token, rank=request.rank)
-        channel = self._channel((await ask_scheduler(self._bus, question, custody.Grant)).job_token)
+        question = store_queries.CheckRank(node=node, token=request.token, rank=request.rank)
+        channel = self._channel(
+            (await ask_scheduler(self._bus, question, store_queries.Grant)).job_token
+        )
         if clock.now() - channel.client_seen_at > CLIENT_GONE_S:
             return InputAnswer(chunk=InputChunk(offset=request.offset, state="lost"))
         future: asyncio.Future[InputChunk] = asyncio.Future()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from volery.events import ClusterEvent, ReachEvent
+from volery.messages.events import ClusterEvent, ReachEvent
 from volery.topology.measurements import Measurements
 
 _NAMES_PER_EVENT = 100

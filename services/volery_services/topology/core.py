@@ -5,13 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from volery.events import ClusterEvent, ReachEvent
+from volery.messages.events import ClusterEvent, ReachEvent
+from volery.messages.topology import REPORT_EVERY_S, ProbePlan, ProbeTarget
 from volery.topology.measurements import Measurements
-from volery.topology.messages import (
-    REPORT_EVERY_S,
-    ProbePlan,
-    Target,
-)
 from volery.topology.table import Table
 from volery_services.topology import changes, naming, planning
 from volery_services.topology.roster import LONGEST_PERIOD_S, Member
@@ -73,7 +69,7 @@ def recompute(
     return Outcome(Memory(current, plans, probation), replace(table, measurements=current), events)
 
 
-def _probe_plan(targets: Sequence[Target], key: bytes, every_s: float) -> ProbePlan:
+def _probe_plan(targets: Sequence[ProbeTarget], key: bytes, every_s: float) -> ProbePlan:
     content = repr([every_s, *((t.host, t.address, t.port, t.every_s) for t in targets)])
     digest = hashlib.blake2s(content.encode(), key=key, digest_size=8).hexdigest()
     return ProbePlan(digest=digest, key=key, report_every_s=every_s, targets=tuple(targets))

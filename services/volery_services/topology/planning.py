@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from volery import limits
+from volery.messages.topology import PROBE_EVERY_S, ProbeTarget
 from volery.topology.measurements import UNREACHABLE
-from volery.topology.messages import PROBE_EVERY_S, Target
 from volery.topology.table import Table
 from volery_services.topology.scouting import Scout
 from volery_services.topology.survey import Survey
@@ -32,14 +32,15 @@ _BROKEN_KEPT = 8
 
 
 def plan(
-    survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]], elapsed_s: float
-) -> list[list[Target]]:
+    survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[ProbeTarget]], elapsed_s: float
+) -> list[list[ProbeTarget]]:
     """Each host's targets. `unconfirmed` has the plans that agents have not yet reported on."""
     count, reports = len(survey.hosts), [prober.report for prober in survey.probers]
 
-    def targets(every_s: float) -> list[Target]:
+    def targets(every_s: float) -> list[ProbeTarget]:
         return [
-            Target(host=r.host, address=r.address, port=r.port, every_s=every_s) for r in reports
+            ProbeTarget(host=r.host, address=r.address, port=r.port, every_s=every_s)
+            for r in reports
         ]
 
     usual = targets(PROBE_EVERY_S)
@@ -60,7 +61,7 @@ class _NeighbourSearch:
     """One round: each host keeps its nearest targets and tries a few that may be nearer."""
 
     def __init__(
-        self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[Target]]
+        self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[ProbeTarget]]
     ) -> None:
         self._survey, self._table, self._unconfirmed = survey, table, unconfirmed
         self._random = np.random.default_rng(table.measurements.version)

@@ -6,8 +6,8 @@ from datetime import timedelta
 from typing import Any
 
 from volery import limits
-from volery.topology.heatmap import HeatmapRequest, heatmap
-from volery.topology.messages import (
+from volery.messages import verbs
+from volery.messages.topology import (
     Closest,
     ClosestRequest,
     Clusters,
@@ -18,8 +18,10 @@ from volery.topology.messages import (
     DistancesRequest,
     Reach,
 )
+from volery.messages.verbs import Verb
+from volery.topology.heatmap import heatmap
 from volery.topology.snapshot import Topology
-from volery.wire import Message, Request
+from volery.wire import Message
 
 _LISTED = 100
 
@@ -58,10 +60,10 @@ def reach(topology: Topology, node: str) -> Reach:
     )
 
 
-VERBS: dict[str, tuple[type[Request], Callable[[Topology, Any], Message]]] = {
-    "distance": (DistanceRequest, distance),
-    "distances": (DistancesRequest, distances),
-    "clusters": (ClustersRequest, clusters),
-    "closest": (ClosestRequest, closest),
-    "heatmap": (HeatmapRequest, heatmap),
+HANDLERS: dict[Verb[Any, Any], Callable[[Topology, Any], Message]] = {
+    verbs.DISTANCE: distance,
+    verbs.DISTANCES: distances,
+    verbs.CLUSTERS: clusters,
+    verbs.CLOSEST: closest,
+    verbs.HEATMAP: heatmap,
 }

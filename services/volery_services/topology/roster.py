@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from volery import limits
+from volery.messages.topology import REPORT_EVERY_S, RttReport, Sample
 from volery.topology.measurements import Floats
-from volery.topology.messages import REPORT_EVERY_S, Report, Sample
 
 FORGET_AFTER_S = 60.0
 LONGEST_PERIOD_S = 20.0
@@ -22,7 +22,7 @@ class Member:
     """A node's last report, with only its believable samples, in a compact form."""
 
     node: str
-    report: Report
+    report: RttReport
     heard_at: float
     peers: tuple[str, ...]
     """The hosts that it has a verdict on."""
@@ -51,7 +51,7 @@ class Roster:
         self._nodes_on = Counter[str]()
         self._listening_since = now
 
-    def hear(self, node: str, report: Report, now: float) -> Member | None:
+    def hear(self, node: str, report: RttReport, now: float) -> Member | None:
         """Take in a report. None if its node is beyond the limits."""
         former = self.members.get(node)
         is_full = former is None and len(self.members) >= limits.TOPOLOGY_NODES
@@ -96,7 +96,7 @@ class Roster:
                 del self._nodes_on[host]
 
 
-def _member(node: str, report: Report, now: float) -> Member:
+def _member(node: str, report: RttReport, now: float) -> Member:
     samples = {s.host: s for s in report.samples if s.host != report.host and _believable(s)}
     decided = [s for s in samples.values() if s.silent or s.rtt_us is not None]
     rows = [(s.rtt_us or math.nan, s.age_s, s.loss, s.silent) for s in decided]

@@ -6,22 +6,24 @@ import hmac
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import structlog
 
-from volery import limits, subjects
-from volery.bus import Bus
+from volery import limits
 from volery.errors import VoleryError
+from volery.messages import subjects, topology, verbs
+from volery.messages.topology import NewVersion, Page, PageRequest, RttReport
+from volery.messages.verbs import Verb
 from volery.runtime import clock, vitals
-from volery.runtime.doorman import Doorman
-from volery.runtime.fairness import Seats, sender_of
+from volery.runtime.fairness import FairCapacity, sender_of
 from volery.runtime.leadership import Leadership
-from volery.runtime.requests import answering, listening
-from volery.topology import messages
+from volery.runtime.request_gate import RequestGate
+from volery.runtime.requests import answering, listening, serving
 from volery.topology.fetch import follow_measurements
 from volery.topology.measurements import Measurements
-from volery.topology.messages import NewVersion, Page, PageRequest, Report
 from volery.topology.snapshot import Topology
+from volery.transport.bus import Bus
 from volery.wire import Message, Request
 from volery_services.topology import core, queries
 from volery_services.topology.roster import Roster
@@ -44,18 +46,14 @@ async def run(bus: Bus) -> None:
         )
         group = await stack.enter_async_context(asyncio.TaskGroup())
         vetting = Vetting(bus, group, service.hear)
-        reports = subjects.from_any_node(messages.REPORT)
-        await stack.enter_async_context(listening(bus, reports, Report, vetting.hear))
-        await stack.enter_async_context(answering(bus, messages.PAGES, PageRequest, service.page))
-        doorman = await stack.enter_async_context(Doorman.on_duty(bus))
-        for_users = partial(answering, bus, doorman=doorman)
-        await stack.enter_async_context(
-            for_users(subjects.api("*", "topology"), PageRequest, service.page)
-        )
-        for verb, (request, _) in queries.VERBS.items():
-            subject = subjects.api("*", verb)
-            await stack.enter_async_context(for_users(subject, request, service.query))
-        reaches = subjects.from_any_node(messages.REACH)
+        reports = subjects.from_any_node(topology.REPORT)
+        await stack.enter_async_context(listening(bus, reports, RttReport, vetting.hear))
+        await stack.enter_async_context(answering(bus, topology.PAGES, PageRequest, service.page))
+        gate = await stack.enter_async_context(RequestGate.following(bus))
+        await stack.enter_async_context(serving(bus, gate, verbs.TOPOLOGY, service.page))
+        for verb in queries.HANDLERS:
+            await stack.enter_async_context(serving(bus, gate, verb, partial(service.query, verb)))
+        reaches = subjects.from_any_node(topology.REACH)
         await stack.enter_async_context(answering(bus, reaches, Request, service.reach))
         while True:
             await service.stand_by()
@@ -75,7 +73,7 @@ class _Service:
         self._topology: Topology | None = None
         self._pages: dict[int, list[Page]] = {}
         self._search_turn = asyncio.Lock()
-        self._searches = Seats(limits.OPEN_SEARCHES, "topology queries waiting")
+        self._searches = FairCapacity(limits.OPEN_SEARCHES, "topology queries waiting")
 
     async def stand_by(self) -> None:
         async def keep(measurements: Measurements) -> None:
@@ -103,16 +101,16 @@ class _Service:
                 await self._take_snapshot(taken_at := now)
             if self._topology and (fresh or now - announced_at >= _ANNOUNCE_S):
                 await self._bus.publish(
-                    messages.VERSIONS, NewVersion(version=self._topology.version)
+                    topology.VERSIONS, NewVersion(version=self._topology.version)
                 )
                 announced_at = now
             await self._tick()
 
-    async def hear(self, node: str, report: Report) -> None:
+    async def hear(self, node: str, report: RttReport) -> None:
         if self._roster.hear(node, report, clock.now()) is None:
             log.warning("ignored a node beyond the limits", node=node, host=report.host)
         elif (plan := self._memory.plans.get(node)) and plan.digest != report.plan:
-            await self._bus.publish(subjects.to_agent(node, messages.PROBE_PLAN), plan)
+            await self._bus.publish(subjects.to_agent(node, topology.PROBE_PLAN), plan)
 
     async def page(self, _: str, request: PageRequest) -> Page | None:
         if self._topology is None:
@@ -124,11 +122,11 @@ class _Service:
             raise VoleryError("invalid", f"page: the last of this version is {len(pages) - 1}")
         return pages[request.page]
 
-    async def query(self, subject: str, request: Request) -> Message | None:
+    async def query(self, verb: Verb[Any, Any], subject: str, request: Request) -> Message | None:
         if (topology := self._topology) is None:
             return None
-        _, answer = queries.VERBS[verb := subjects.kind_of(subject)]
-        if verb in ("distance", "distances"):
+        answer = queries.HANDLERS[verb]
+        if verb in (verbs.DISTANCE, verbs.DISTANCES):
             return answer(topology, request)
         return await self._in_turn(subject, lambda: answer(self._topology or topology, request))
 
@@ -173,6 +171,6 @@ class _Service:
             await self._bus.publish(event.subject, event)
         for number, member in enumerate(members, start=1):
             if (plan := memory.plans[member.node]).digest != member.report.plan:
-                await self._bus.publish(subjects.to_agent(member.node, messages.PROBE_PLAN), plan)
+                await self._bus.publish(subjects.to_agent(member.node, topology.PROBE_PLAN), plan)
             if number % _SENDS_PER_TURN == 0:
                 await asyncio.sleep(0)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.messages.topology import PROBE_EVERY_S, Host
 from volery.topology.measurements import UNREACHABLE, Links
-from volery.topology.messages import PROBE_EVERY_S, Host
 from volery_services.topology.roster import Member
 
 Mask = NDArray[np.bool_]

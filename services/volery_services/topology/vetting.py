@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import structlog
 
-from volery import api, limits, subjects
-from volery.bus import Bus
+from volery import limits
 from volery.errors import VoleryError
+from volery.messages import api, subjects
+from volery.messages.directory_snapshot import CheckHost
+from volery.messages.topology import RttReport
 from volery.runtime import clock
-from volery.runtime.roll import VouchForHost
-from volery.topology.messages import Report
+from volery.transport.bus import Bus
 
 log = structlog.get_logger()
 
@@ -29,16 +30,19 @@ class Vetting:
     """Distances outlast the scheduler: while it is away, a node keeps the host that it has."""
 
     def __init__(
-        self, bus: Bus, group: asyncio.TaskGroup, accept: Callable[[str, Report], Awaitable[None]]
+        self,
+        bus: Bus,
+        group: asyncio.TaskGroup,
+        accept: Callable[[str, RttReport], Awaitable[None]],
     ) -> None:
         self._bus = bus
         self._group = group
         self._accept = accept
         self._verdicts: dict[str, _Verdict] = {}
         """Oldest first."""
-        self._waiting: dict[str, Report] = {}
+        self._waiting: dict[str, RttReport] = {}
 
-    async def hear(self, subject: str, report: Report) -> None:
+    async def hear(self, subject: str, report: RttReport) -> None:
         verdict = self._verdicts.get(node := subjects.node_of(subject))
         if verdict and verdict.host == report.host and clock.now() - verdict.at < _BELIEVED_S:
             await self._accept(node, report)
@@ -54,7 +58,7 @@ class Vetting:
             await self._accept(node, latest)
 
     async def _ask(self, node: str, host: str) -> bool:
-        question, earlier = VouchForHost(node=node, host=host), self._verdicts.get(node)
+        question, earlier = CheckHost(node=node, host=host), self._verdicts.get(node)
         try:
             await self._bus.request(question.subject, question, api.Done, _ANSWER_S)
         except VoleryError as error:

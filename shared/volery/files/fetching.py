@@ -10,14 +10,15 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from volery import api, limits
+from volery import limits
 from volery.errors import VoleryError
+from volery.files.blobs import Progress, off_loop, unwatched
 from volery.files.link import StoreLink
 from volery.files.listing import Entry, damaged
-from volery.files.messages import Kind, ListResults, Result, ResultPage
-from volery.files.parcels import Progress, off_loop, unwatched
 from volery.files.transfer import Download, overlapped
 from volery.files.unpacking import Unpacker, remove, unpack_whole
+from volery.messages import api, verbs
+from volery.messages.files import BlobKind, ListResults, Result, ResultPage
 from volery.wire import build
 
 
@@ -47,7 +48,7 @@ async def fetch(
 
     A dependant gets a folder for each task of any job, and all the results or none.
     """
-    kind = Kind.CHECKPOINT if checkpoint else Kind.RESULTS
+    kind = BlobKind.CHECKPOINT if checkpoint else BlobKind.RESULTS
     arrival = _Arrival(link, kind, into, progress)
     try:
         cursor: tuple[int, int] | None = (0, 0)
@@ -55,7 +56,7 @@ async def fetch(
             request = link.request(
                 ListResults, id=job, task=task, cursor=cursor, checkpoint=checkpoint
             )
-            page = await link.ask("results", request, ResultPage)
+            page = await link.ask(verbs.RESULTS, request)
             await arrival.take(page, by_task=for_dependant or page.has_many_tasks)
             cursor = page.cursor
         if arrival.fetched.gone and (for_dependant or not arrival.fetched.tasks):
@@ -71,13 +72,13 @@ async def fetch(
 
 
 async def discard(link: StoreLink, job: int) -> None:
-    await link.ask("discard", build(api.AboutJob, id=job), api.Done)
+    await link.ask(verbs.DISCARD, build(api.AboutJob, id=job))
 
 
 class _Arrival:
     """Each rank's results are unpacked alone in a hidden folder, and moved from there."""
 
-    def __init__(self, link: StoreLink, kind: Kind, into: Path, progress: Progress) -> None:
+    def __init__(self, link: StoreLink, kind: BlobKind, into: Path, progress: Progress) -> None:
         self.fetched = Fetched()
         self._link = link
         self._kind = kind

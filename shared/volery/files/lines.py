@@ -1,4 +1,4 @@
-"""A list of lines as a parcel. Chunks end with a line, and the first says where each begins.
+"""A list of lines as a blob. Chunks end with a line, and the first says where each begins.
 
 So line N takes two chunks to find, however long the list is. A NUL ends each line, since one that
 comes from a program may hold a newline.
@@ -14,8 +14,8 @@ from typing import IO
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files.blobs import Blob, digest_of
 from volery.files.listing import damaged, versioned
-from volery.files.parcels import Parcel, digest_of
 from volery.files.text import blocks_of
 from volery.units import Size
 
@@ -78,15 +78,15 @@ def encoded(line: object, source: object, number: int) -> bytes:
     raise VoleryError("invalid", f"{source}: line {number} {fault}")
 
 
-def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
+def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Blob, int]:
     """Also gives the number of lines."""
     starts, chunks = [0], []
     for data in pieces:
         spool.write(data)
         chunks.append((digest_of(data), len(data)))
         starts.append(starts[-1] + data.count(0))
-        if spool.tell() > limits.PARCEL_BYTES:
-            cause = f"the lines are over the limit of {Size(limits.PARCEL_BYTES)}"
+        if spool.tell() > limits.BLOB_BYTES:
+            cause = f"the lines are over the limit of {Size(limits.BLOB_BYTES)}"
             raise VoleryError("too_large", cause)
     spool.flush()
     guide = json.dumps([_FORMAT, starts]).encode()
@@ -97,7 +97,7 @@ def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Parcel, int]:
             return guide
         return os.pread(spool.fileno(), chunks[number - 1][1], offsets[number - 1])
 
-    return Parcel([(digest_of(guide), len(guide)), *chunks], read), starts[-1]
+    return Blob([(digest_of(guide), len(guide)), *chunks], read), starts[-1]
 
 
 class Guide:

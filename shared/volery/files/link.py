@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, Self
 
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.resending import Resending
+from volery.messages import subjects
+from volery.messages.verbs import Q, Verb
+from volery.transport.bus import Bus
+from volery.transport.connection import Connection
+from volery.transport.retry import RetryPolicy
 from volery.wire import M, Message, Request, build, decode_reply
 
 _FIRST_TRY_S, _LONGEST_TRY_S = 2.0, 15.0
@@ -75,6 +77,10 @@ class StoreLink:
         return cls(bus, partial(subjects.api, bus.credential.user), patience_s)
 
     @classmethod
+    async def over(cls, connection: Connection) -> Self:
+        return cls.of_user(await connection.open(), connection.patience_s)
+
+    @classmethod
     def of_node(cls, bus: Bus, patience_s: float, node: str) -> Self:
         return cls(bus, partial(subjects.from_node, node), patience_s)
 
@@ -85,16 +91,16 @@ class StoreLink:
         request = build(model, **self.identity, **fields)
         return request.model_dump_json(exclude_defaults=True).encode()
 
-    async def ask(self, verb: str, request: Message | bytes, reply: type[M]) -> M:
-        return decode_reply(reply, await self.exchange(verb, request))
+    async def ask(self, verb: Verb[Q, M], request: Q | bytes) -> M:
+        return decode_reply(verb.reply, await self.exchange(verb, request))
 
-    async def exchange(self, verb: str, request: Message | bytes) -> bytes:
+    async def exchange(self, verb: Verb[Q, Any], request: Q | bytes) -> bytes:
         """The answer as it came, unless it is an error."""
-        resending = Resending(self.bus, self.patience_s)
+        resending = RetryPolicy(self.bus, self.patience_s)
         try_s = min(_FIRST_TRY_S + self.window.last_s, _LONGEST_TRY_S)
         while True:
             try:
-                answer = await self.bus.exchange(self.subject_of(verb), request, try_s)
+                answer = await self.bus.exchange(self.subject_of(verb.name), request, try_s)
                 if answer.startswith(b'{"error":'):
                     decode_reply(Message, answer)
             except VoleryError as error:

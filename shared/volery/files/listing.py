@@ -1,4 +1,4 @@
-"""The first line of a parcel of files, which says what follows and is trusted by nobody. Pure."""
+"""The first line of a blob of files, which says what follows and is trusted by nobody. Pure."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
     @property
     def leads_out(self) -> bool:
-        """Whether it is a link to something outside its parcel."""
+        """Whether it is a link to something outside its blob."""
         target = os.path.normpath(os.path.join(os.path.dirname(self.path), self.target))
         return self.kind == "link" and target.partition("/")[0] in ("", "..")
 
@@ -69,8 +69,8 @@ def encode_listing(entries: list[Entry]) -> bytes:
 def decode_listing(line: bytes) -> list[Entry]:
     """Each entry lies directly in a folder listed before it, so none is reached through a link."""
     listed = versioned(line, _FORMAT)
-    if len(listed) > limits.PARCEL_FILES:
-        raise damaged(f"it lists over {limits.PARCEL_FILES:,} files")
+    if len(listed) > limits.BLOB_FILES:
+        raise damaged(f"it lists over {limits.BLOB_FILES:,} files")
     try:
         entries = [_rows().validate_python(row).entry() for row in listed]
     except ValueError:

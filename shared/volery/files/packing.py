@@ -1,4 +1,4 @@
-"""Turns files into a parcel: their listing, and then their bytes, one file after another."""
+"""Turns files into a blob: their listing, and then their bytes, one file after another."""
 
 import asyncio
 import os
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
 from volery.files.listing import Entry, EntryKind, encode_listing
-from volery.files.parcels import Parcel, Progress, digest_of, off_loop, unwatched
 from volery.units import Size
 
 _CHUNKS_PER_CUT = 4
@@ -83,7 +83,7 @@ def without_attributes(files: Iterable[Found]) -> Iterator[Found]:
 
 
 class Stream:
-    """Files as a parcel's chunks. Nothing is held in memory: each is read when it is wanted."""
+    """Files as a blob's chunks. Nothing is held in memory: each is read when it is wanted."""
 
     def __init__(self, files: Iterable[Found], most_bytes: int | None) -> None:
         self._cuts = list(_cut(within_limits(files, most_bytes)))
@@ -96,11 +96,11 @@ class Stream:
         return [(digest_of(self.read(number)), self.sizes[number]) for number in numbers]
 
 
-async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Parcel:
+async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Blob:
     def begin() -> tuple[Stream, list[tuple[str, int]]]:
-        """Most parcels have one chunk, and then need no second trip to a thread."""
-        if len((stream := Stream(files, limits.PARCEL_BYTES)).sizes) > limits.PARCEL_CHUNKS:
-            raise VoleryError("too_large", f"over the limit of {limits.PARCEL_CHUNKS:,} chunks")
+        """Most blobs have one chunk, and then need no second trip to a thread."""
+        if len((stream := Stream(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
+            raise VoleryError("too_large", f"over the limit of {limits.BLOB_CHUNKS:,} chunks")
         return stream, stream.digests(range(1))
 
     stream, chunks = await off_loop(begin)
@@ -110,7 +110,7 @@ async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Parcel
         for digests in await asyncio.gather(*(off_loop(stream.digests, s) for s in steps)):
             chunks += digests
         progress("reading", sum(stream.sizes[: len(chunks)]), total)
-    return Parcel(chunks, stream.read)
+    return Blob(chunks, stream.read)
 
 
 def within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found]:
@@ -121,8 +121,8 @@ def within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found]
         earlier = taken.get(found.entry.path)
         taken[found.entry.path] = kept = _one_of(earlier, found) if earlier else found
         size += kept.entry.size - (earlier.entry.size if earlier else 0)
-        if len(taken) > limits.PARCEL_FILES:
-            raise VoleryError("too_large", f"over the limit of {limits.PARCEL_FILES:,} files")
+        if len(taken) > limits.BLOB_FILES:
+            raise VoleryError("too_large", f"over the limit of {limits.BLOB_FILES:,} files")
         if most_bytes is not None and size > most_bytes:
             cause = f"with {found.entry.path}, the files are over the limit of {Size(most_bytes)}"
             raise VoleryError("too_large", cause)

@@ -6,7 +6,7 @@ import os
 from volery import limits
 from volery.files.ignore import IgnoreFile
 from volery.files.packing import Found
-from volery.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, SERVICE_CREDENTIAL
+from volery.transport.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, SERVICE_CREDENTIAL
 
 _BY_NAME = IgnoreFile(
     b"""

@@ -11,11 +11,11 @@ from pathlib import Path
 from volery import limits, notices
 from volery.errors import VoleryError
 from volery.files import lines
+from volery.files.blobs import Blob, Progress, off_loop, unwatched
 from volery.files.choosing import chosen
 from volery.files.link import StoreLink
 from volery.files.listing import encode_listing
 from volery.files.packing import Found, everything_in, pack, within_limits, without_attributes
-from volery.files.parcels import Parcel, Progress, off_loop, unwatched
 from volery.files.requirements import read_requirements
 from volery.files.transfer import upload
 
@@ -56,13 +56,13 @@ async def _send_chosen(
     secrets: list[str] = []
     with _naming_the_file():
         files = await off_loop(
-            within_limits, chosen(paths, base, secrets.append), limits.PARCEL_BYTES
+            within_limits, chosen(paths, base, secrets.append), limits.BLOB_BYTES
         )
     notices.secrets_left_behind(sorted(set(secrets) - {found.entry.path for found in files}))
     links = (it.entry for it in files if it.entry.kind == "link")
     notices.links_left_dangling([it.path for it in links if it.leads_out and it.target[0] != "/"])
     digest = await _send_files(link, files, progress)
-    attributes = Parcel.of(await off_loop(encode_listing, [found.entry for found in files]))
+    attributes = Blob.of(await off_loop(encode_listing, [found.entry for found in files]))
     if link:
         await upload(link, attributes)
     return {"files": digest, "file_attributes": attributes.digest}
@@ -70,10 +70,10 @@ async def _send_chosen(
 
 async def _send_files(link: StoreLink | None, files: Iterable[Found], progress: Progress) -> str:
     with _naming_the_file():
-        parcel = await pack(without_attributes(files), progress=progress)
+        blob = await pack(without_attributes(files), progress=progress)
         if link:
-            await upload(link, parcel, progress=progress)
-    return parcel.digest
+            await upload(link, blob, progress=progress)
+    return blob.digest
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ async def _send_lines(
     if len(json.dumps(entries := lines.split(first))) <= limits.INLINE_LINES_BYTES:
         return {"each_line": entries}
     with tempfile.TemporaryFile() as spool:
-        parcel, count = await off_loop(lines.pack_lines, itertools.chain([first], chunks), spool)
+        blob, count = await off_loop(lines.pack_lines, itertools.chain([first], chunks), spool)
         if link:
-            await upload(link, parcel, progress=progress)
-    return {"stored_lines": {"digest": parcel.digest, "count": count}}
+            await upload(link, blob, progress=progress)
+    return {"stored_lines": {"digest": blob.digest, "count": count}}

@@ -1,7 +1,7 @@
-"""Moves parcels to and from the store, a few chunks at a time.
+"""Moves blobs to and from the store, a few chunks at a time.
 
 nats-server reads its disk in blocks of 8 MB, and holds each for seconds unless it was read straight
-through. So a parcel's chunks are stored one after another, and read in the order that they lie in.
+through. So a blob's chunks are stored one after another, and read in the order that they lie in.
 """
 
 import asyncio
@@ -12,13 +12,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import TypeVar
 
-from volery import api
 from volery.errors import VoleryError
-from volery.files.link import StoreLink, Window
-from volery.files.listing import damaged
-from volery.files.messages import Contents, Get, Keep, Kind, Missing, Open, Put, is_small
-from volery.files.parcels import (
-    Parcel,
+from volery.files.blobs import (
+    Blob,
     Progress,
     digest_of,
     name_of,
@@ -26,6 +22,10 @@ from volery.files.parcels import (
     recycle_buffers,
     unwatched,
 )
+from volery.files.link import StoreLink, Window
+from volery.files.listing import damaged
+from volery.messages import verbs
+from volery.messages.files import BlobKind, Contents, Get, Keep, Open, Put, is_small
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -33,36 +33,36 @@ T = TypeVar("T")
 _FEW_CHUNKS = 4
 _MOST_SETBACKS = 3
 _REMIND_S = 20
-"""The store holds the chunks of an unfinished parcel for as long as it is asked about them."""
+"""The store holds the chunks of an unfinished blob for as long as it is asked about them."""
 
 
 async def upload(
     link: StoreLink,
-    parcel: Parcel,
-    kind: Kind = Kind.SENT,
+    blob: Blob,
+    kind: BlobKind = BlobKind.SENT,
     number: int = 0,
     progress: Progress = unwatched,
     *,
     unasked: bool = False,
     unasked_bytes: int = 0,
 ) -> None:
-    """Send the chunks that the store lacks. Until it has them all, nobody sees the parcel."""
+    """Send the chunks that the store lacks. Until it has them all, nobody sees the blob."""
     in_order = asyncio.Lock()
 
     async def put(place: int) -> int:
         async with in_order:
-            data = await off_loop(parcel.read, place)
-        head = link.request(Put, digest=parcel.chunks[place][0])
-        await link.ask("put", b"\n".join((head, data)), api.Done)
+            data = await off_loop(blob.read, place)
+        head = link.request(Put, digest=blob.chunks[place][0])
+        await link.ask(verbs.PUT, b"\n".join((head, data)))
         return len(data)
 
-    whole = await off_loop(parcel.read, 0) if is_small(parcel.chunks) else None
+    whole = await off_loop(blob.read, 0) if is_small(blob.chunks) else None
     terms = {"kind": kind, "number": number, "unasked": unasked, "unasked_bytes": unasked_bytes}
-    keep = link.request(Keep, chunks=parcel.chunks, data=whole, **terms)
-    total, fewest, setbacks = 0, parcel.size + 1, 0
-    while missing := (await link.ask("keep", keep, Missing)).chunks:
-        left = sum(parcel.chunks[place][1] for place in missing)
-        # A store that takes over knows no chunk of an unfinished parcel.
+    keep = link.request(Keep, chunks=blob.chunks, data=whole, **terms)
+    total, fewest, setbacks = 0, blob.size + 1, 0
+    while missing := (await link.ask(verbs.KEEP, keep)).chunks:
+        left = sum(blob.chunks[place][1] for place in missing)
+        # A store that takes over knows no chunk of an unfinished blob.
         if (setbacks := setbacks + (left >= fewest)) > _MOST_SETBACKS:
             raise VoleryError("unavailable", "the store keeps losing what is sent to it")
         total, fewest = max(total, left), left
@@ -76,9 +76,9 @@ async def upload(
 
 
 class Download:
-    """A parcel in the store. Each chunk is checked against its digest before it is given out."""
+    """A blob in the store. Each chunk is checked against its digest before it is given out."""
 
-    def __init__(self, link: StoreLink, kind: Kind, name: str, contents: Contents) -> None:
+    def __init__(self, link: StoreLink, kind: BlobKind, name: str, contents: Contents) -> None:
         self._link = link
         self._kind = kind
         self._name = name
@@ -87,9 +87,9 @@ class Download:
 
     @classmethod
     async def open(
-        cls, link: StoreLink, kind: Kind, name: str, digest: str | None = None
+        cls, link: StoreLink, kind: BlobKind, name: str, digest: str | None = None
     ) -> "Download":
-        contents = await link.ask("open", link.request(Open, kind=kind, name=name), Contents)
+        contents = await link.ask(verbs.OPEN, link.request(Open, kind=kind, name=name))
         if digest not in (None, name_of(contents.chunks)):
             raise damaged("it does not match its hash")
         return cls(link, kind, name, contents)
@@ -106,7 +106,7 @@ class Download:
             raise damaged("it ends early")
         if (data := self._contents.data) is None:
             get = self._link.request(Get, kind=self._kind, name=self._name, number=number)
-            data = (await self._link.exchange("get", get))[1:]
+            data = (await self._link.exchange(verbs.GET, get))[1:]
         if digest_of(data) != self._contents.chunks[number][0]:
             raise damaged("a chunk does not match its hash")
         return data

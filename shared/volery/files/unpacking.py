@@ -1,4 +1,4 @@
-"""Turns a parcel back into files, in an empty folder that nothing else writes to meanwhile."""
+"""Turns a blob back into files, in an empty folder that nothing else writes to meanwhile."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from volery import limits
 from volery.files.attributes import apply_attributes
+from volery.files.blobs import off_loop
 from volery.files.listing import Entry, damaged, decode_listing
-from volery.files.parcels import off_loop
 
 
 async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entry]:
@@ -23,9 +23,9 @@ async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entr
         return await off_loop(unpacker.finish)
 
 
-def unpack_whole(parcel: bytes, folder: Path) -> list[Entry]:
+def unpack_whole(blob: bytes, folder: Path) -> list[Entry]:
     with contextlib.closing(Unpacker(folder)) as unpacker:
-        unpacker.feed(parcel)
+        unpacker.feed(blob)
         return unpacker.finish()
 
 

@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from volery import limits
-from volery.spec import JobSpec
-from volery.status import NodeState, NodeStatus
+from volery.messages.spec import JobSpec
+from volery.messages.status import NodeState, NodeStatus
 
 T = TypeVar("T")
 

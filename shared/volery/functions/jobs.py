@@ -9,22 +9,20 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from volery import notices
-from volery.connection import Connection
 from volery.draft import Draft, Packer
 from volery.errors import VoleryError
-from volery.files.parcels import off_loop
+from volery.files.blobs import off_loop
+from volery.files.link import StoreLink
 from volery.files.sending import send_plainly
 from volery.functions import formats
 from volery.functions.calls import Answer, Call, Pickling, read_answers, write_batches
 from volery.functions.modules import OwnModules, import_path
-from volery.spec import JobSpec
-from volery.status import JobState, JobStatus, waits_for_the_store
-
-if TYPE_CHECKING:
-    from volery.client import AsyncClient
+from volery.messages.spec import JobSpec
+from volery.messages.status import JobState, JobStatus, LogChunk
+from volery.transport.connection import Connection
 
 _OURS_TO_SET = {
     *("command", "script", "calls", "key", "array", "each_line", "stored_lines"),
@@ -54,9 +52,21 @@ def _launcher(has_packages: bool) -> str:
     return f'{choice}\nexec "$python" -P -m volery.functions.runner\n'
 
 
+class JobClient(Protocol):
+    """The methods of `AsyncClient` that `CallJobs` uses."""
+
+    async def submit(self, /, **fields: Any) -> int: ...
+    async def status(self, job: int) -> JobStatus: ...
+    async def wait(self, job: int, timeout_s: float | None) -> JobStatus: ...
+    async def cancel(self, job: int) -> JobStatus: ...
+    async def fetch(self, job: int, to: str) -> object: ...
+    async def discard(self, job: int) -> None: ...
+    def logs(self, job: int, *, task: int | None) -> AsyncIterator[LogChunk]: ...
+
+
 class CallJobs:
     def __init__(
-        self, client: "AsyncClient", connection: Connection, draft: Draft, pickling: Pickling
+        self, client: JobClient, connection: Connection, draft: Draft, pickling: Pickling
     ) -> None:
         self.pickling = pickling
         self._modules = OwnModules()
@@ -99,7 +109,7 @@ class CallJobs:
     async def _upload(
         self, name: str, batches: Sequence[Sequence[Call]], first_call: int, stops_at_failure: bool
     ) -> dict[str, Any]:
-        link = await self._connection.store()
+        link = await StoreLink.over(self._connection)
         async with self._packing:
             spec = self._spec = self._spec or await Packer(link, None).pack(self._draft)
             modules = await off_loop(self._modules.archives, self.pickling.modules)
@@ -151,7 +161,7 @@ class CallJobs:
                     status = await self._client.status(job)
                     if is_first and not look and status.state is JobState.QUEUED:
                         notices.log.warning("job %d is queued: %s", job, status.reason)
-                    if waits_for_the_store(status.reason):
+                    if status.waits_for_store:
                         notices.log.warning("job %d: %s", job, status.reason)
                         return
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.parcels import off_loop
+from volery.files.blobs import off_loop
 from volery.functions import batching
 from volery.functions.calls import Call, Pickling
 from volery.functions.jobs import CallJobs, name_of
 
 _ITEMS_PER_STEP = 2_000
-_BATCHES_PER_JOB = limits.PARCEL_FILES // 2
+_BATCHES_PER_JOB = limits.BLOB_FILES // 2
 
 
 async def map_calls(

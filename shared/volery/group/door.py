@@ -18,7 +18,7 @@ from typing import Any
 
 from volery.errors import VoleryError
 from volery.group.steps import Step
-from volery.protocol import Gang, Peer
+from volery.messages.protocol import Gang, Peer
 
 _FORMAT = b"volery.group 1"
 _NONCE_BYTES, _PROOF_BYTES = 16, 32

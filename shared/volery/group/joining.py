@@ -8,7 +8,7 @@ import time
 from volery import task
 from volery.group.mesh import Mesh
 from volery.group.operators import Group
-from volery.protocol import Gang, Peer
+from volery.messages.protocol import Gang, Peer
 
 _DEFERENCE_S = 1
 

@@ -24,7 +24,7 @@ from volery.group.routing import Edge, Tree, flat_edges, tree_edges
 from volery.group.steps import Step
 from volery.group.watch import Alarmed, Watch
 from volery.group.watcher import Notice
-from volery.protocol import Gang
+from volery.messages.protocol import Gang
 
 _LENGTH = struct.Struct("!I")
 _LONGEST_RETRANSMIT_S = 120

@@ -12,7 +12,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from volery.protocol import Link, Peer
+from volery.messages.protocol import HostPair, Peer
 
 _SLOW_PER_SHORTEST = 2
 
@@ -69,7 +69,7 @@ def flat_edges(size: int, root: int) -> list[Edge]:
     return [(root, rank) for rank in range(size) if rank != root]
 
 
-def tree_edges(peers: Sequence[Peer], links: Iterable[Link] = ()) -> list[Edge]:
+def tree_edges(peers: Sequence[Peer], links: Iterable[HostPair] = ()) -> list[Edge]:
     """Join all ranks in one tree, given the shortest links between their hosts."""
     ranks_on: dict[str, list[int]] = {}
     for rank, peer in enumerate(peers):
@@ -86,7 +86,7 @@ def _sort_key(peer: Peer) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), f"{peer.address} {peer.host}")
 
 
-def _join_hosts(hosts: list[str], links: Iterable[Link]) -> list[tuple[str, str]]:
+def _join_hosts(hosts: list[str], links: Iterable[HostPair]) -> list[tuple[str, str]]:
     measured = [(rtt_us, (a, b)) for a, b, rtt_us in links if rtt_us is not None]
     slow_us = _SLOW_PER_SHORTEST * min((rtt_us for rtt_us, _ in measured), default=0)
     edges = [ends for rtt_us, ends in measured if rtt_us > slow_us]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 from volery import limits
 from volery.draft import Draft, Packer, as_sent, blaming, new_key
 from volery.errors import VoleryError
-from volery.graph import Graph, GraphJob
 from volery.jobfile import reading
+from volery.messages.graph import Graph, GraphJob
 from volery.submitter import surroundings
 from volery.wire import build
 

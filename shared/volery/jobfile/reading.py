@@ -10,7 +10,7 @@ from volery import limits, submitter
 from volery.draft import LUGGAGE
 from volery.errors import VoleryError
 from volery.jobfile.syntax import Tree, from_json, from_yaml
-from volery.spec import DEPENDENCY_FIELDS, JobSpec
+from volery.messages.spec import DEPENDENCY_FIELDS, JobSpec
 from volery.units import Size
 
 VERSION = 1

@@ -8,12 +8,14 @@ from typing import NoReturn
 import structlog
 from nats.aio.msg import Msg
 
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.runtime.roll import Login, ReadRoll, Roll, RollChanged
-
-__all__ = ["Login", "Roll", "follow"]
+from volery.messages import subjects
+from volery.messages.directory_snapshot import (
+    DirectoryChanged,
+    DirectorySnapshot,
+    ReadDirectory,
+)
+from volery.transport.bus import Bus
 
 log = structlog.get_logger()
 
@@ -21,14 +23,14 @@ _ANSWER_S = 1.0
 _POLL_S = 2.0
 
 
-async def follow(bus: Bus, use: Callable[[Roll], None]) -> NoReturn:
+async def follow(bus: Bus, use: Callable[[DirectorySnapshot], None]) -> NoReturn:
     """Call `use` with the whole roll once a scheduler answers, and again after each change."""
     nudged, version = asyncio.Event(), None
 
     async def nudge(_: Msg) -> None:
         nudged.set()
 
-    async with bus.subscribed(subjects.internal(RollChanged.kind), nudge):
+    async with bus.subscribed(subjects.internal(DirectoryChanged.kind), nudge):
         while True:
             nudged.clear()
             try:
@@ -45,10 +47,10 @@ async def follow(bus: Bus, use: Callable[[Roll], None]) -> NoReturn:
                     await nudged.wait()
 
 
-async def _fetch(bus: Bus, known: str | None) -> Roll:
-    async def page(start: int) -> Roll:
-        question = ReadRoll(known=known, start=start)
-        return await bus.request(question.subject, question, Roll, _ANSWER_S)
+async def _fetch(bus: Bus, known: str | None) -> DirectorySnapshot:
+    async def page(start: int) -> DirectorySnapshot:
+        question = ReadDirectory(known=known, start=start)
+        return await bus.request(question.subject, question, DirectorySnapshot, _ANSWER_S)
 
     roll = await page(0)
     while roll.next_start is not None:

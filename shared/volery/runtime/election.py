@@ -14,7 +14,7 @@ SURE_S = 2.5
 TAKEOVER_S = 3.0
 
 
-class Claim(Message):
+class LeaderRecord(Message):
     format: int = 1
     holder: str | None
     """None once the holder has resigned, so that a standby need not wait."""
@@ -37,7 +37,7 @@ class Candidate:
     def should_write(self, now: float) -> bool:
         return self.holds or now >= self._may_claim_at
 
-    def saw(self, revision: int, claim: Claim | None, now: float) -> None:
+    def saw(self, revision: int, claim: LeaderRecord | None, now: float) -> None:
         """Take in a read of the register. `now` is from after the answer came."""
         if claim is None or claim.holder in (None, self.name):
             self._may_claim_at = now

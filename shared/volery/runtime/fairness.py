@@ -33,7 +33,7 @@ class Throttle:
             raise VoleryError("rate_limited", f"{user} may send {per_s:g} requests a second")
 
 
-class Seats:
+class FairCapacity:
     """Room for so many of `what`. Nobody gets more than stays free, so a newcomer finds some."""
 
     def __init__(self, count: int, what: str) -> None:

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from volery import subjects
-from volery.bus import Bus
-from volery.overview import Use
+from volery.messages import subjects
+from volery.messages.overview import Use
+from volery.transport.bus import Bus
 from volery.wire import Message
 
 LEVELS = subjects.internal("level")

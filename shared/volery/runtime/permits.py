@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 
-from volery.protocol import rank_key
+from volery.messages.protocol import rank_key
 
 
 class Permits:

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from volery.bus import Bus
 from volery.runtime import clock
+from volery.transport.bus import Bus
 
 STALL_S = 60.0
 """Longer than any one step takes, such as loading the snapshot of a large cluster."""
@@ -21,7 +21,7 @@ Check = Callable[[], str | None]
 """Says why the service cannot do its job now, if it cannot."""
 
 
-class Standing(NamedTuple):
+class ServiceHealth(NamedTuple):
     leads: bool
     leader: str | None
 
@@ -32,7 +32,7 @@ class Vitals:
     awaited: str = "it is starting"
     """Why it is not ready while it has no checks."""
     checks: list[Check] = field(default_factory=list)
-    standing: Callable[[], Standing] | None = None
+    standing: Callable[[], ServiceHealth] | None = None
     loops: dict[asyncio.Task[object], tuple[str, float]] = field(default_factory=dict)
     """The name of each loop, and when it last came round."""
 

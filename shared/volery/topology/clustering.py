@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.messages.topology import Linkage
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats
-from volery.topology.messages import Linkage
 
 LINKAGES: dict[Linkage, Literal["single", "complete", "weighted"]] = {
     "min": "single",

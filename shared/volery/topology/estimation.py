@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from volery.messages.topology import Host
 from volery.topology.measurements import (
     UNKNOWN,
     UNREACHABLE,
@@ -12,7 +13,6 @@ from volery.topology.measurements import (
     Links,
     Measurements,
 )
-from volery.topology.messages import Host
 
 _BLOCK_ROWS = 32
 _FRESH_S = 30

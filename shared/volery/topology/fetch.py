@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 
 from nats.aio.msg import Msg
 
-from volery.bus import Bus
 from volery.errors import VoleryError
+from volery.messages.topology import PAGES, VERSIONS, NewVersion, Page, PageRequest
 from volery.topology.measurements import Measurements
-from volery.topology.messages import PAGES, VERSIONS, NewVersion, Page, PageRequest
 from volery.topology.snapshot import Topology
 from volery.topology.table import Table
-from volery.wire import Message, decode
+from volery.transport.bus import Bus
+from volery.wire import decode
 
-Ask = Callable[[Message, type[Page]], Awaitable[Page]]
+Ask = Callable[[PageRequest], Awaitable[Page]]
 
 _RESTARTS = 3
 _PAGE_TIMEOUT_S = 2.0
@@ -42,8 +42,8 @@ async def follow_measurements(bus: Bus, take: Callable[[Measurements], Awaitable
         if decode(NewVersion, raw.data).version != held:
             behind.set()
 
-    def ask(request: Message, reply: type[Page]) -> Awaitable[Page]:
-        return bus.request(PAGES, request, reply, _PAGE_TIMEOUT_S)
+    def ask(request: PageRequest) -> Awaitable[Page]:
+        return bus.request(PAGES, request, Page, _PAGE_TIMEOUT_S)
 
     async with bus.subscribed(VERSIONS, on_announcement):
         while True:
@@ -59,10 +59,10 @@ async def follow_measurements(bus: Bus, take: Callable[[Measurements], Awaitable
 
 async def _fetch_measurements(ask: Ask) -> Measurements:
     for _ in range(_RESTARTS):
-        pages = [first := await ask(PageRequest(), Page)]
+        pages = [first := await ask(PageRequest())]
         try:
             for number in range(1, first.pages):
-                pages.append(await ask(PageRequest(version=first.version, page=number), Page))
+                pages.append(await ask(PageRequest(version=first.version, page=number)))
         except VoleryError as error:
             if error.code != "conflict":
                 raise

@@ -7,70 +7,22 @@ share a band, and bands end where the tree branches if they can.
 import itertools
 import re
 import weakref
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
-from volery import limits
+from volery.messages.topology import Axis, Band, Fork, Heatmap, HeatmapRequest
 from volery.topology.clustering import Group
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices
-from volery.topology.messages import Name
 from volery.topology.outline import tree
 from volery.topology.snapshot import Topology
 from volery.topology.table import Table
-from volery.wire import Message, Request
 
 BANDS = 64
 _SAMPLE = 128
 
 Counts = NDArray[np.int64]
-
-
-class HeatmapRequest(Request):
-    rows: tuple[Name, Name] | None = None
-    """The first and the last host. All hosts, if left out or if one of the two has gone."""
-    columns: tuple[Name, Name] | None = None
-    marked: Annotated[frozenset[Name], Field(max_length=limits.TOPOLOGY_NODES)] = frozenset()
-
-
-class Band(Message):
-    first: str
-    last: str
-    hosts: int
-    cluster: str | None
-    """None unless all its hosts are in the same."""
-    marked: int
-
-
-class Fork(Message):
-    """Where in the tree two neighbouring bands part."""
-
-    depth: int
-    rtt_us: float | None
-    """The median across that fork, from a sample in a large cluster."""
-
-
-class Axis(Message):
-    bands: list[Band]
-    forks: list[Fork]
-
-
-class Heatmap(Message):
-    """The last five have a value for each cell, row by row. Pairs not counted are estimated."""
-
-    taken_at: float | None
-    hosts: int
-    clusters: int
-    rows: Axis
-    columns: Axis
-    rtt_us: list[float | None]
-    """The mean of the pairs that have one."""
-    pairs: list[int]
-    measured: list[int]
-    unreachable: list[int]
-    unknown: list[int]
 
 
 class _Layout(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from volery import limits
-from volery.topology.messages import Host, LinkColumns, Page
+from volery.messages.topology import Host, LinkColumns, Page
 from volery.wire import encode
 
 Floats = NDArray[np.float32]

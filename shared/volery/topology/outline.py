@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from volery.messages.topology import Host
 from volery.topology.clustering import Group, hierarchy
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, plain
-from volery.topology.messages import Host
 from volery.topology.snapshot import Topology
 from volery.wire import Message
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from volery.topology.proximity import Field, tightest
 from volery.topology.table import Table
 from volery.topology.thrift import least_wasteful
 from volery.units import format_seconds
-
-if TYPE_CHECKING:
-    from volery.topology.snapshot import Topology
 
 _ANY_REACHABLE = np.finfo(np.float32).max
 
@@ -56,9 +52,8 @@ class Shortfall:
     reason: str
 
 
-def select(topology: "Topology", offers: Sequence[Offer], demand: Demand) -> Selection | Shortfall:
+def select(table: Table, offers: Sequence[Offer], demand: Demand) -> Selection | Shortfall:
     """Place all the ranks or none. Among equal choices, earlier offers win."""
-    table = topology._table
     if shortfall := _lack_of_room(offers, demand):
         return shortfall
     if demand.single_host:

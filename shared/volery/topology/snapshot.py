@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volery.errors import VoleryError
+from volery.messages.topology import Closest, Distance, Host, Linkage
 from volery.topology import clustering, estimation, selection
 from volery.topology.measurements import UNKNOWN, Measurements
-from volery.topology.messages import Closest, Distance, Host, Linkage
 from volery.topology.table import Table
 
 __all__ = ["Distance", "Topology"]
@@ -116,7 +116,7 @@ class Topology:
         if k > len(self.hosts):
             raise VoleryError("not_found", f"{k} hosts were asked for, of {len(self.hosts)} known")
         offers = [selection.Offer(host, 1, 1) for host in self.hosts]
-        found = selection.select(self, offers, selection.Demand(k, within_us=within_us))
+        found = selection.select(self._table, offers, selection.Demand(k, within_us=within_us))
         if isinstance(found, selection.Shortfall):
             raise VoleryError("not_found", found.reason.replace(" free host", " host"))
         return Closest(

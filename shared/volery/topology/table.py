@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from volery.messages.topology import Distance
 from volery.topology import estimation
 from volery.topology.measurements import (
     UNKNOWN,
@@ -16,7 +17,6 @@ from volery.topology.measurements import (
     Measurements,
     plain,
 )
-from volery.topology.messages import Distance
 
 
 class Spread(NamedTuple):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from volery.files.parcels import off_loop, working_in
+from volery.files.blobs import off_loop, working_in
 from volery.files.unpacking import remove
 from volery.wire import Message, encode
 from volery_services.agent.files import trees
-from volery_services.agent.tenant import AGENT, Tenant
+from volery_services.agent.isolation.tenant import AGENT, Tenant
 
 Build = Callable[[Path], Awaitable[object]]
 

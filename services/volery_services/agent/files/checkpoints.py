@@ -15,16 +15,17 @@ from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files.blobs import P, T, chosen_threads, off_loop
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
-from volery.files.messages import Kind, checkpoint_name
 from volery.files.packing import Found, Stream, everything_in, pack
-from volery.files.parcels import P, T, chosen_threads, off_loop
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
-from volery.protocol import Assignment, Commit, Committed
-from volery_services.agent import layout
+from volery.messages import verbs
+from volery.messages.files import BlobKind, checkpoint_name
+from volery.messages.protocol import Assignment, Commit, Committed
 from volery_services.agent.files.trees import overlay, warily
+from volery_services.agent.pool import layout
 
 RESULTS = ".volery-results"
 """Inside a saved checkpoint, this holds what the rank had in `$VOLERY_RESULTS_DIR`."""
@@ -55,18 +56,18 @@ class InStore:
 
     async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         try:
-            parcel = await pack(files)
+            blob = await pack(files)
         except VoleryError as error:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
         await upload(
-            self._link, parcel, Kind.CHECKPOINT, number, unasked_bytes=extras.unasked_bytes
+            self._link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=extras.unasked_bytes
         )
-        ref = checkpoint_name(self._assignment.key, number, parcel.digest)
+        ref = checkpoint_name(self._assignment.key, number, blob.digest)
         await _log(self._link, self._assignment, number, ref, extras.has_results)
 
     async def restore(self, ref: str, folder: Path) -> None:
-        download = await Download.open(self._link, Kind.CHECKPOINT, ref, _digest_in(ref))
+        download = await Download.open(self._link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
         await unpack(download.chunks(), folder)
 
 
@@ -183,4 +184,4 @@ async def _log(
 ) -> Committed:
     token, rank = assignment.token, assignment.rank
     commit = Commit(token=token, rank=rank, number=number, ref=ref, has_results=has_results)
-    return await link.ask(Commit.kind, commit, Committed)
+    return await link.ask(verbs.COMMIT, commit)

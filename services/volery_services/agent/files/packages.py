@@ -14,15 +14,15 @@ from uv import find_uv_bin
 import volery
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.parcels import digest_of, off_loop
+from volery.files.blobs import digest_of, off_loop
+from volery.messages.protocol import Cause
+from volery.messages.stored_job import StoredJob
 from volery.notices import INDEX_REMEDY
-from volery.protocol import Cause
-from volery.stored_job import StoredJob
-from volery_services.agent import errands
-from volery_services.agent.errands import Errand, Share
 from volery_services.agent.files import trees
-from volery_services.agent.pool import Pool
-from volery_services.agent.tenant import AGENT, Tenant
+from volery_services.agent.isolation.tenant import AGENT, Tenant
+from volery_services.agent.pool import helper_commands
+from volery_services.agent.pool.helper_commands import Errand, Share
+from volery_services.agent.pool.keeper_pool import Pool
 
 _VENV = "venv"
 _INSTALL_S = 3600
@@ -111,7 +111,9 @@ def _installers_environment() -> dict[str, str]:
 
 
 async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
-    end, output = await errands.run(pool, replace(installer, argv=[*installer.argv, *arguments]))
+    end, output = await helper_commands.run(
+        pool, replace(installer, argv=[*installer.argv, *arguments])
+    )
     if end.cause in (Cause.RETURNED, Cause.LOST):
         raise VoleryError("unavailable", end.detail)
     if end.cause is Cause.TIME_LIMIT:

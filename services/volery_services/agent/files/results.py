@@ -22,16 +22,16 @@ from volery.files.listing import Entry
 from volery.files.packing import Found, describe, everything_in
 from volery.units import Size
 from volery.wire import Message
-from volery_services.agent import layout
+from volery_services.agent.pool import layout
 
 Baseline = dict[str, list[object]]
 """By path, what each file in the scratch folder was like before the rank started."""
 
-_BUDGETS = (limits.PARCEL_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
+_BUDGETS = (limits.BLOB_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
 """How many bytes of unasked results to try, if not all of them could be stored."""
 _WILDCARD = re.compile(r"[*?\[\\]")
 _ABOVE = "above-start-folder"
-_FEWER_FILES = limits.PARCEL_FILES // 4
+_FEWER_FILES = limits.BLOB_FILES // 4
 
 
 class Rules(Message):

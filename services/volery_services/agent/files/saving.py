@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from volery.errors import VoleryError
+from volery.files.blobs import off_loop, working_in
 from volery.files.listing import Entry
 from volery.files.packing import Found, everything_in
-from volery.files.parcels import off_loop, working_in
-from volery.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
-from volery_services.agent import layout
+from volery.messages.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
 from volery_services.agent.files import checkpoints, results
 from volery_services.agent.files.checkpoints import InFolder, InStore
-from volery_services.agent.slot import open_privately
+from volery_services.agent.pool import layout
+from volery_services.agent.pool.keeper_handle import open_privately
 
 OUR_FAULTS = ("unavailable", "internal", "denied")
 """Errors that are the cluster's doing and not the job's."""

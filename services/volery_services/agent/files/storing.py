@@ -13,12 +13,12 @@ from typing import Protocol
 import structlog
 
 from volery.errors import VoleryError
+from volery.files.blobs import Blob, off_loop
 from volery.files.link import StoreLink
-from volery.files.messages import Kind
 from volery.files.packing import Found, pack
-from volery.files.parcels import Parcel, off_loop
 from volery.files.transfer import upload
-from volery.protocol import Cause, RankEnd
+from volery.messages.files import BlobKind
+from volery.messages.protocol import Cause, RankEnd
 from volery.units import Size
 from volery_services.agent.files import results
 from volery_services.agent.files.saving import as_refusal, fitted, gather, with_note
@@ -111,24 +111,24 @@ class ResultsUpload:
         readable = await off_loop(lambda: list(filter(_is_readable, asked)))
         await results.store_what_fits(results.Gathered([], [], readable, [], []), store)
 
-    async def _wait_for_room(self, parcel: Parcel, refusal: VoleryError, may_wait: bool) -> None:
+    async def _wait_for_room(self, blob: Blob, refusal: VoleryError, may_wait: bool) -> None:
         rest_s = _FIRST_RETRY_S
         while refusal.code == "too_large" and may_wait and self._waiting.may_wait_for_room():
-            why = f"{Size(parcel.size)} of results wait for room: {refusal.message:.300}"
+            why = f"{Size(blob.size)} of results wait for room: {refusal.message:.300}"
             self._waiting.tell(why, has_results=self._has_results)
             await asyncio.sleep(rest_s)
             rest_s = min(1.5 * rest_s, _LONGEST_RETRY_S)
             try:
-                return await self._upload(parcel)
+                return await self._upload(blob)
             except VoleryError as error:
                 refusal = error
         raise refusal
 
-    async def _upload(self, parcel: Parcel, gives_way: bool = False) -> None:
+    async def _upload(self, blob: Blob, gives_way: bool = False) -> None:
         while True:
             try:
                 with as_refusal():
-                    await upload(self._link, parcel, Kind.RESULTS, unasked=gives_way)
+                    await upload(self._link, blob, BlobKind.RESULTS, unasked=gives_way)
             except VoleryError as error:
                 if error.code not in _OUTAGES:
                     raise
@@ -148,7 +148,7 @@ class ResultsUpload:
         return with_note(end, f"rank 0 {detail}") if self._rules.is_first_rank else end
 
 
-async def _pack(files: list[Found]) -> Parcel:
+async def _pack(files: list[Found]) -> Blob:
     with as_refusal():
         return await pack(files)
 

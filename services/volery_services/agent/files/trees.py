@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from volery import limits
+from volery.files.blobs import off_loop
 from volery.files.packing import everything_in, without_attributes
-from volery.files.parcels import off_loop
 from volery.files.unpacking import create, remove
 
 _STEP_BYTES = 16 * limits.MIB

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import structlog
 
-from volery import subjects
-from volery.files.parcels import off_loop
+from volery.files.blobs import off_loop
 from volery.files.unpacking import remove
-from volery.protocol import Assignment
-from volery_services.agent import layout
+from volery.messages import subjects
+from volery.messages.protocol import Assignment
+from volery_services.agent.pool import layout
 
 log = structlog.get_logger()
 

@@ -9,9 +9,9 @@ import select
 import time
 
 from volery_services.agent.keeper import files, tree
+from volery_services.agent.keeper.batch import Sprint
 from volery_services.agent.keeper.bounds import Bounds
 from volery_services.agent.keeper.rank import Rank
-from volery_services.agent.keeper.sprint import Sprint
 from volery_services.agent.keeper.watch import NEVER
 
 _PR_SET_CHILD_SUBREAPER = 36

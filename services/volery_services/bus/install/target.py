@@ -4,8 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from volery.bus import Version, format_version
 from volery.errors import VoleryError
+from volery.transport.bus import Version, format_version
 from volery_services.bus.program import NAME, own_folders, version_of
 from volery_services.bus.versions import OLDEST_CURRENT
 

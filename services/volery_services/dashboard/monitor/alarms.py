@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from volery.events import AlertEvent
-from volery.overview import Alert, AlertKind, Alerts
-from volery.runtime.census import EXAMPLES
+from volery.messages.events import AlertEvent
+from volery.messages.overview import Alert, AlertKind, Alerts
+from volery.messages.statistics import EXAMPLES
 from volery_services.dashboard.monitor import troubles
 from volery_services.dashboard.monitor.reading import Reading
 from volery_services.dashboard.monitor.troubles import Key

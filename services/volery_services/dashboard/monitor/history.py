@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from volery.overview import DAY_S, Figures, History
+from volery.messages.overview import DAY_S, Figures, History
 
 POINTS = 450
 SPANS_S = (900, 3600, DAY_S)

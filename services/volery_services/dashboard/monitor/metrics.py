@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from volery.overview import AlertKind, Alerts
-from volery.runtime.census import Census, Histogram
+from volery.messages.overview import AlertKind, Alerts
+from volery.messages.statistics import Histogram, Statistics
 from volery_services.dashboard.monitor.reading import Network, Reading
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -49,7 +49,7 @@ class _Scrape(Collector):
             yield from _of_the_network(reading.network)
 
 
-def _of_the_scheduler(census: Census) -> Iterator[Metric]:
+def _of_the_scheduler(census: Statistics) -> Iterator[Metric]:
     figures = census.figures
     yield _gauge("nodes", "Nodes.", figures.nodes, "state")
     yield _gauge("jobs", "Jobs that are kept.", figures.jobs, "state")

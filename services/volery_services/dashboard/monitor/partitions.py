@@ -7,15 +7,15 @@ off the bus too, and then all that shows is a cluster of hosts that has fallen s
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from volery.overview import Alert, AlertKind
-from volery.runtime.census import EXAMPLES, Census
+from volery.messages.overview import Alert, AlertKind
+from volery.messages.statistics import EXAMPLES, Statistics
 from volery_services.dashboard.monitor.reading import Network, Reading
 
 _MOST_CLUSTERS = 10
 """That have an alert of their own. The alert for failed nodes counts them all."""
 
 
-def is_unclear(reading: Reading, census: Census) -> bool:
+def is_unclear(reading: Reading, census: Statistics) -> bool:
     """Whether a partition that is not found may be there all the same."""
     if not (network := _network_to_judge(reading, census)):
         return True
@@ -25,7 +25,7 @@ def is_unclear(reading: Reading, census: Census) -> bool:
     return any(map(down.isdisjoint, network.broken))
 
 
-def among_the_living(reading: Reading, census: Census, at: float) -> Iterator[Alert]:
+def among_the_living(reading: Reading, census: Statistics, at: float) -> Iterator[Alert]:
     if not ((network := _network_to_judge(reading, census)) and network.broken):
         return
     excused = _hosts_with(network, reading.lately_silent)
@@ -45,7 +45,7 @@ def among_the_living(reading: Reading, census: Census, at: float) -> Iterator[Al
 
 
 def off_the_bus(
-    reading: Reading, census: Census, standing: Iterable[Alert], at: float
+    reading: Reading, census: Statistics, standing: Iterable[Alert], at: float
 ) -> Iterator[Alert]:
     """The topology soon forgets silent hosts, so from then on an alert rests on its own nodes."""
     if not (failed := set(census.failed.first)):
@@ -77,7 +77,7 @@ def off_the_bus(
             )
 
 
-def _network_to_judge(reading: Reading, census: Census) -> Network | None:
+def _network_to_judge(reading: Reading, census: Statistics) -> Network | None:
     """A broken path means nothing unless we know which nodes are dead."""
     knows_the_dead = reading.leaders.get("detector") and census.silent.is_whole
     return reading.network if knows_the_dead else None

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from volery.overview import Figures, Use
-from volery.runtime.census import Census
+from volery.messages.overview import Figures, Use
+from volery.messages.statistics import Statistics
 from volery.topology.measurements import Measurements
 
 ROLES = ("scheduler", "detector", "store", "topology")
@@ -51,7 +51,7 @@ class Network:
 
 @dataclass(frozen=True)
 class Reading:
-    census: Census | None = None
+    census: Statistics | None = None
     is_counting: bool = False
     """The scheduler answers, if only that its census is not yet whole."""
     network: Network | None = None

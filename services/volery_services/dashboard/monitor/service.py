@@ -6,13 +6,13 @@ import time
 
 import structlog
 
-from volery import subjects
-from volery.bus import Bus
-from volery.overview import Alerts, AskOverview, ListAlerts, Overview
+from volery.messages import subjects, verbs
+from volery.messages.overview import Alerts, AskOverview, ListAlerts, Overview
 from volery.runtime import clock, vitals
-from volery.runtime.doorman import Doorman
 from volery.runtime.leadership import Leadership
-from volery.runtime.requests import answering, listening
+from volery.runtime.request_gate import RequestGate
+from volery.runtime.requests import listening, serving
+from volery.transport.bus import Bus
 from volery_services.dashboard.monitor import metrics
 from volery_services.dashboard.monitor.alarms import Alarms
 from volery_services.dashboard.monitor.history import Chronicle
@@ -39,11 +39,9 @@ class Monitor:
         bus = self._bus
         async with (
             listening(bus, _ANNOUNCED, Alerts, self._on_announced),
-            Doorman.on_duty(bus) as door,
-            answering(
-                bus, subjects.api("*", "overview"), AskOverview, self._overview, doorman=door
-            ),
-            answering(bus, subjects.api("*", "alerts"), ListAlerts, self._alerts, doorman=door),
+            RequestGate.following(bus) as gate,
+            serving(bus, gate, verbs.OVERVIEW, self._overview),
+            serving(bus, gate, verbs.ALERTS, self._alerts),
             asyncio.TaskGroup() as group,
         ):
             group.create_task(self._sources.run())

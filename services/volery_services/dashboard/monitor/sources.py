@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from volery import subjects
-from volery.bus import Bus
 from volery.errors import VoleryError
-from volery.overview import Use
-from volery.runtime import census, clock, leadership, levels, vitals
-from volery.runtime.election import TAKEOVER_S, Claim
+from volery.messages import statistics, subjects
+from volery.messages.overview import Use
+from volery.runtime import clock, leadership, levels, vitals
+from volery.runtime.election import TAKEOVER_S, LeaderRecord
 from volery.runtime.requests import listening
 from volery.runtime.streams import Stream
 from volery.topology.fetch import follow_measurements
 from volery.topology.measurements import Measurements
+from volery.transport.bus import Bus
 from volery.wire import decode
 from volery_services.dashboard.monitor.reading import ROLES, STORES, Network, Reading
 
@@ -62,7 +62,7 @@ class _Seat:
     last_holder: str | None = None
     changes: int = 0
 
-    def saw(self, revision: int, claim: Claim, now: float) -> None:
+    def saw(self, revision: int, claim: LeaderRecord, now: float) -> None:
         if self.revision is not None and revision != self.revision:
             self.renewed_at = now
         self.revision, self.leader = revision, leadership.leader_in(claim)
@@ -74,7 +74,7 @@ class _Seat:
 class Sources:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._census: _Recent[None, census.Census] = _Recent(_FRESH_S)
+        self._census: _Recent[None, statistics.Statistics] = _Recent(_FRESH_S)
         self._answered_at = -math.inf
         self._network: _Recent[None, Network] = _Recent(_NETWORK_FRESH_S)
         self._silent: _Recent[str, None] = _Recent(_SILENCE_LINGERS_S)
@@ -115,9 +115,11 @@ class Sources:
             await asyncio.sleep(EVERY_S)
 
     async def _take_census(self) -> None:
-        subject, taken = subjects.internal(census.TOPIC), None
+        subject, taken = subjects.internal(statistics.TOPIC), None
         while taken is None:
-            taken = (await self._bus.request(subject, b"", census.Counted, _CENSUS_S)).census
+            taken = (
+                await self._bus.request(subject, b"", statistics.StatisticsReply, _CENSUS_S)
+            ).census
             self._answered_at = clock.now()
             vitals.note_attempt()
         self._census.put(None, taken)
@@ -128,7 +130,7 @@ class Sources:
         seat = self._seats[role]
         with contextlib.suppress(VoleryError):  # Without JetStream, no claim is renewed.
             if last := await seat.register.last(leadership.subject_of(role)):
-                seat.saw(last.sequence, decode(Claim, last.data), clock.now())
+                seat.saw(last.sequence, decode(LeaderRecord, last.data), clock.now())
         now = clock.now()
         if not self._bus.is_connected:
             seat.watched_since = now

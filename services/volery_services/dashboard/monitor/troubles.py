@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from volery import limits
-from volery.overview import Alert, AlertKind, Use
-from volery.runtime.census import EXAMPLES, Affected, Census
-from volery.status import NodeState
+from volery.messages.overview import Alert, AlertKind, Use
+from volery.messages.statistics import EXAMPLES, Affected, Statistics
+from volery.messages.status import NodeState
 from volery.units import Size
 from volery_services.dashboard.monitor import partitions
 from volery_services.dashboard.monitor.reading import ROLES, STORES, Reading
@@ -117,7 +117,7 @@ def _capacity(resource: str, use: Use, queued: int, at: float) -> Alert:
     )
 
 
-def _of_nodes_and_jobs(census: Census, at: float) -> Iterator[Alert]:
+def _of_nodes_and_jobs(census: Statistics, at: float) -> Iterator[Alert]:
     nodes = census.figures.nodes
     is_any_left = nodes[NodeState.AVAILABLE] or nodes[NodeState.BUSY]
     for kind, affected, verbs in (

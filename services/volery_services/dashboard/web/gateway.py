@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -14,6 +15,8 @@ from starlette.staticfiles import StaticFiles
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.messages import verbs
+from volery.messages.verbs import Verb
 from volery.wire import decode, encode, encode_error
 from volery_services.dashboard.web.guard import Guard
 from volery_services.dashboard.web.messages import Admitted, Login, Redeem
@@ -23,12 +26,17 @@ SESSION_HEADER = "volery-session"
 """Not `Authorization`, which a proxy in front may want for itself."""
 
 _QUICK_S, _SLOW_S = 3.0, 8.0
-VERBS = {
-    **dict.fromkeys(("whoami", "overview", "alerts", "jobs", "describe", "why"), _QUICK_S),
-    **dict.fromkeys(("nodes", "node", "cancel", "retry", "drain", "resume"), _QUICK_S),
-    **dict.fromkeys(("logs", "heatmap"), _SLOW_S),
+_TIMEOUTS_S: dict[Verb[Any, Any], float] = {
+    **dict.fromkeys(
+        (verbs.WHOAMI, verbs.OVERVIEW, verbs.ALERTS, verbs.JOBS, verbs.DESCRIBE, verbs.WHY),
+        _QUICK_S,
+    ),
+    **dict.fromkeys(
+        (verbs.NODES, verbs.NODE, verbs.CANCEL, verbs.RETRY, verbs.DRAIN, verbs.RESUME), _QUICK_S
+    ),
+    **dict.fromkeys((verbs.LOGS, verbs.HEATMAP), _SLOW_S),
 }
-"""With how long each is waited for. No `submit`: a stolen session cannot run a new program."""
+"""The verbs that the page may send. Without `submit`, a stolen session cannot run a program."""
 
 _BODY_S = 10
 _STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "rate_limited": 429}
@@ -52,10 +60,10 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
     async def relay(request: Request) -> Response:
         """A service's refusal is passed on as it came, with status 200."""
         login = sessions.holder(request.headers.get(SESSION_HEADER, ""))
-        if (verb := request.path_params["verb"]) not in VERBS:
+        if (verb := verbs.VERBS.get(request.path_params["verb"])) not in _TIMEOUTS_S:
             raise VoleryError("not_found", "the page has no such verb")
         body = await _body(request, limits.JOB_BYTES)
-        return _json(await sessions.ask(login, verb, body, VERBS[verb]))
+        return _json(await sessions.ask(login, verb.name, body, _TIMEOUTS_S[verb]))
 
     app = Starlette(
         routes=[

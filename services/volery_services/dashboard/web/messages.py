@@ -1,4 +1,4 @@
-"""Logging in: from the page over HTTP, and for `volery dashboard` over the bus."""
+"""The JSON that the page and the gateway exchange to log in."""
 
 import re
 from typing import Annotated
@@ -6,13 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from volery.errors import VoleryError
+from volery.messages.dashboard import Secret
 from volery.wire import Message, Request
-
-LINK = "link"
-"""The verb that trades a password for a one-time link."""
-LINK_LASTS_S = 120
-
-Secret = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=256, repr=False)]
 
 
 def check_url(url: str, flag: str) -> None:
@@ -23,15 +18,6 @@ def check_url(url: str, flag: str) -> None:
 class Login(Request):
     user: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=256)]
     password: Secret
-
-
-class AskLink(Request):
-    password: Secret
-
-
-class Link(Message):
-    url: str
-    ticket: str = Field(repr=False)
 
 
 class Redeem(Request):

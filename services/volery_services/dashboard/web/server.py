@@ -11,14 +11,15 @@ from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from volery import subjects
-from volery.bus import Bus
-from volery.home import Credential
-from volery.runtime.doorman import Doorman
-from volery.runtime.requests import answering
+from volery.messages import subjects, verbs
+from volery.messages.dashboard import AskLink, LoginLink
+from volery.runtime.request_gate import RequestGate
+from volery.runtime.requests import serving
+from volery.transport.bus import Bus
+from volery.transport.home import Credential
+from volery_services.dashboard.web.connections import Lines
 from volery_services.dashboard.web.gateway import application
-from volery_services.dashboard.web.lines import Lines
-from volery_services.dashboard.web.messages import LINK, AskLink, Link, Login, check_url
+from volery_services.dashboard.web.messages import Login, check_url
 from volery_services.dashboard.web.sessions import Sessions
 
 CONNECTIONS = 512
@@ -32,16 +33,16 @@ async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[Ba
         own = bus.credential.refreshed()
         return Credential(url=own.url, ca=own.ca, user=login.user, password=login.password)
 
-    async def link(subject: str, request: AskLink) -> Link:
+    async def link(subject: str, request: AskLink) -> LoginLink:
         login = Login(user=subjects.user_of(subject), password=request.password)
-        return Link(url=url, ticket=sessions.ticket_for(login))
+        return LoginLink(url=url, ticket=sessions.ticket_for(login))
 
     check_url(url, "--dashboard-url")
     sessions = Sessions(Lines(credential_of))
     server = _Server(_config(application(sessions, url, routes)))
     async with (
-        Doorman.on_duty(bus) as doorman,
-        answering(bus, subjects.api("*", LINK), AskLink, link, doorman=doorman),
+        RequestGate.following(bus) as gate,
+        serving(bus, gate, verbs.LINK, link),
         asyncio.TaskGroup() as tasks,
     ):
         tasks.create_task(sessions.keep_tidy())

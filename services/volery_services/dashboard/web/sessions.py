@@ -3,13 +3,15 @@
 import asyncio
 import secrets
 
+from volery.messages.dashboard import LINK_LASTS_S
+
 from volery import limits
 from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.wire import ErrorReply, decode
-from volery_services.dashboard.web.lines import Lines
-from volery_services.dashboard.web.messages import LINK_LASTS_S, Login
-from volery_services.dashboard.web.passes import Passes
+from volery_services.dashboard.web.connections import Lines
+from volery_services.dashboard.web.messages import Login
+from volery_services.dashboard.web.tokens import Passes
 
 _REFUSAL_S = 0.5
 _SESSION_S = 24 * 3600

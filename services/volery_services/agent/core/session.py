@@ -1,0 +1,95 @@
+"""The node's standing in the cluster: its epoch, its lease, and the heartbeats that renew it."""
+
+import math
+
+from volery.messages.profile import Profile
+from volery.messages.protocol import Heartbeat, Join, Refusal, Welcome
+from volery.messages.timing import Timing
+from volery_services.agent.core.effects import Effect, GiveUp, TryAnotherServer
+
+_JOIN_HEARTBEATS = 0.5
+_UNANSWERED_BEFORE_SWITCH = 2
+_NAME_PATIENCE = 2  # In units of `failed_after_s`: the name's holder may have only just died.
+
+
+class Session:
+    def __init__(self, identity: str, run: str, profile: Profile) -> None:
+        self.epoch = 0
+        self.timing = Timing()
+        self.renewed_from = -math.inf
+        """When the latest heartbeat or join that renewed the node's lease was sent."""
+        self._identity = identity
+        self._run = run
+        self._profile = profile
+        self._must_rejoin = True
+        self._joined_at = self._beat_at = -math.inf
+        self._unanswered = 0
+        self._refused_since: float | None = None
+
+    def is_live(self, now: float) -> bool:
+        return not self._must_rejoin and now < self._lease_until
+
+    @property
+    def next_deadline(self) -> float:
+        return min(self._beat_at + self.timing.heartbeat_s, self._join_due_at)
+
+    def rejoin(self) -> None:
+        self._must_rejoin = True
+
+    def on_welcome(self, welcome: Welcome) -> bool:
+        """Enter the new epoch, unless the welcome is stale or another agent's."""
+        if welcome.run != self._run or welcome.wanted.epoch <= self.epoch:
+            return False
+        self.epoch, self.timing = welcome.wanted.epoch, welcome.timing
+        self.renewed_from, self._must_rejoin = welcome.sent_at, False
+        self._unanswered, self._refused_since = 0, None
+        return True
+
+    def on_pulse(self, sent_at: float, now: float) -> None:
+        self._unanswered = 0
+        if now < self._lease_until:
+            self.renewed_from = max(self.renewed_from, sent_at)
+
+    def on_refusal(self, refusal: Refusal, now: float) -> list[Effect]:
+        if refusal.run != self._run:
+            return []
+        self._unanswered = 0
+        if not refusal.name_in_use or self._refused_since is None:
+            self._refused_since = now
+        waited_out = now - self._refused_since > _NAME_PATIENCE * self.timing.failed_after_s
+        return [GiveUp(refusal.reason)] if waited_out else []
+
+    def tick(self, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        if now >= self._beat_at + self.timing.heartbeat_s:
+            if self._unanswered >= _UNANSWERED_BEFORE_SWITCH:
+                self._unanswered = 0
+                effects.append(TryAnotherServer())
+            self._beat_at, self._unanswered = now, self._unanswered + 1
+            # Even with the node's lease lapsed: they show it alive, and renew longer leases.
+            if self.epoch:
+                effects.append(Heartbeat(epoch=self.epoch, sent_at=now))
+        if now >= self._join_due_at:
+            self._joined_at = now
+            effects.append(self._join(now))
+        return effects
+
+    @property
+    def _lease_until(self) -> float:
+        return self.renewed_from + self.timing.node_lease_s
+
+    @property
+    def _join_due_at(self) -> float:
+        """A welcome grants leases too. Asking in time spares a pause while detectors change."""
+        pause_s = _JOIN_HEARTBEATS * self.timing.heartbeat_s
+        wanted_at = -math.inf if self._must_rejoin else self._lease_until - pause_s
+        return max(wanted_at, self._joined_at + pause_s)
+
+    def _join(self, now: float) -> Join:
+        return Join(
+            identity=self._identity,
+            run=self._run,
+            last_epoch=self.epoch,
+            sent_at=now,
+            profile=self._profile,
+        )

@@ -1,0 +1,132 @@
+"""Says how well this machine can isolate jobs, and what would make it better."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from volery.errors import VoleryError
+from volery.messages.profile import Sharing
+from volery_services.agent.isolation import cgroups
+from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.keeper import rights
+
+_CAPABILITIES = {"CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "KILL": 5, "SETGID": 6, "SETUID": 7}
+_FOR_CGROUPS = (
+    "for hard limits on memory, CPU and processes, run the agent from the shipped systemd units,"
+    " or under `systemd-run --scope -p Delegate=yes`"
+)
+
+
+class Finding(NamedTuple):
+    topic: Literal["limits", "isolation", "users"]
+    text: str
+    advice: str | None = None
+    """What would make it better, if anything would."""
+    is_fault: bool = False
+    """The settings ask for more than the machine gives."""
+
+
+def on_limits(chosen: str, *, claim: bool = False) -> tuple[cgroups.Cgroups, Finding]:
+    """`chosen` is the setting `cgroup`. Without `claim`, nothing is changed."""
+    try:
+        found = cgroups.find(chosen)
+        if claim:
+            cgroups.claim(found)
+    except cgroups.Unavailable as cause:
+        text = f"the agent watches jobs' memory, as {cause}"
+        return cgroups.none(), Finding("limits", text, _FOR_CGROUPS, chosen.startswith("/"))
+    return found, Finding("limits", f"{found.mode} limits jobs' memory, CPU and processes")
+
+
+def on_accounts(terms: Terms, credentials: Iterable[Path]) -> Finding:
+    if terms.has_accounts:
+        text = "jobs run as their users' accounts"
+        if terms.run_as == "auto":
+            text += ", once the cluster has a second user or a joined node"
+        advice = _obstacle(terms) or _flaw(terms, credentials)
+        return Finding("isolation", text, advice, bool(advice) and terms.run_as == "submitter")
+    if terms.has_walls:
+        text = f"jobs run as the agent's account, and Landlock hides {', '.join(terms.hidden)}"
+        return Finding("isolation", text)
+    text = "jobs run as the agent's account, and can read its credential and each other's files"
+    if terms.hidden:
+        advice = "`hide` needs Landlock: Linux 5.19 or later, and a container that allows it"
+    elif os.geteuid():
+        advice = "for a team, run the agent as root, or set `hide`"
+    else:
+        advice = "for a team, take `run_as` off `agent`"
+    return Finding("isolation", text, advice, bool(terms.hidden) or terms.run_as == "submitter")
+
+
+def hides_credential(terms: Terms, credentials: Iterable[Path]) -> bool:
+    if terms.has_walls:
+        return True
+    if not terms.has_accounts or _obstacle(terms):
+        return False
+    return not any(_as_a_guest(terms, _can_read, path) for path in credentials)
+
+
+def on_users(terms: Terms, is_hidden: bool) -> Finding:
+    """`is_hidden` says whether jobs are kept from the agent's credential."""
+    match terms.sharing(is_hidden):
+        case Sharing.ISOLATED:
+            return Finding(
+                "users", "users' jobs run side by side, each with its own /tmp and /proc"
+            )
+        case Sharing.TRUSTED:
+            return Finding("users", "users are trusted, so their jobs run side by side")
+        case Sharing.SERIAL:
+            cleaned = ", ".join(terms.cleaned)
+            return Finding("users", f"one user's jobs run at a time, and {cleaned} are cleaned")
+    remedy = "name /tmp and /dev/shm in `clean`" if is_hidden else "isolate jobs"
+    text = f"only the first admin's jobs run here; for others, {remedy} or set `trust_users`"
+    return Finding("users", text)
+
+
+def _obstacle(terms: Terms) -> str | None:
+    """What keeps a root agent from running any job as another account."""
+    held = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16)
+    if lacking := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
+        return f"give the agent the capabilities {', '.join(lacking)}"
+    if not os.access(terms.work_dir, os.W_OK):
+        return f"{terms.work_dir} is not writable; set `work_dir`"
+    try:
+        if not _as_a_guest(terms, os.path.exists, f"{terms.work_dir}/."):
+            return f"other accounts cannot enter {terms.work_dir}; set `work_dir`"
+    except OSError as error:
+        return f"uid {terms.guest_uid} cannot be used here ({error.strerror}); set `guest_uid`"
+    return None
+
+
+def require_accounts(terms: Terms) -> None:
+    if terms.has_accounts and terms.run_as == "submitter" and (advice := _obstacle(terms)):
+        raise VoleryError("invalid", f"jobs could not run as other accounts: {advice}")
+
+
+def _flaw(terms: Terms, credentials: Iterable[Path]) -> str | None:
+    for path in () if terms.has_walls else credentials:
+        if _as_a_guest(terms, _can_read, path):
+            return f"any account can read {path}; give it the mode 600"
+    for path in map(Path, (sys.executable, __file__)):
+        if not _as_a_guest(terms, _can_read, path):
+            needs = "which --requirements, Python calls and --launch first need"
+            return f"other accounts cannot read {path}, {needs}; install Volery where they can"
+    return None
+
+
+def _as_a_guest(terms: Terms, look: Callable[[str], bool], path: str | Path) -> bool:
+    with ThreadPoolExecutor(1) as thread:
+        ids = (terms.guest_uid, terms.guest_uid, terms.groups)
+        thread.submit(rights.take_in_thread, ids, None).result()
+        return thread.submit(look, str(path)).result()
+
+
+def _can_read(path: str) -> bool:
+    try:
+        with open(path, "rb"):
+            return True
+    except OSError:
+        return False

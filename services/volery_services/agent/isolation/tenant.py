@@ -1,0 +1,88 @@
+"""The rights of one rank, where they are less than its agent's.
+
+The rank's folder stays the agent's, so nothing directly in it can be swapped for a link. What lies
+deeper, or at a path that the job names, is touched only by threads that have the rank's rights.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from volery.files.blobs import P, T, working_in
+from volery_services.agent.isolation.accounts import Account
+from volery_services.agent.keeper import rights
+
+_THREADS = 8
+
+
+class Tenant(NamedTuple):
+    account: Account | None = None
+    walls: rights.Walls | None = None
+    cache: Path | None = None
+    """Where what is cached for its user goes."""
+
+    @property
+    def ids(self) -> rights.Ids | None:
+        return self.account.ids if self.account else None
+
+    def may_write(self, folder: Path | None) -> "Tenant":
+        if not (self.walls and folder):
+            return self
+        hidden, readable, writable = self.walls
+        return self._replace(walls=(hidden, readable, [*writable, str(folder)]))
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(0o700, exist_ok=True)
+        self.hand_over(path)
+
+    def write(self, path: Path, content: bytes, mode: int = 0o600) -> None:
+        """A new file that only the rank can read."""
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        self.hand_over(path)
+
+    def hand_over(self, path: Path | str) -> None:
+        if self.account:
+            os.chown(path, *self.account.ids[:2], follow_symlinks=False)
+
+    def surroundings(self, scratch: Path) -> dict[str, str]:
+        """The variables that say who it is, in place of the agent's."""
+        if not (account := self.account):
+            return {"HOME": str(scratch)}
+        who = dict.fromkeys(("USER", "LOGNAME"), account.name)
+        return who | {"HOME": account.home or str(scratch), "SHELL": account.shell}
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Within this, `off_loop` works with the rank's rights. A hung one holds up no other."""
+        threads = None if self == AGENT else _Threads(self.may_write(self.cache))
+        try:
+            with working_in(threads):
+                yield
+        finally:
+            if threads:
+                threads.shutdown(wait=False)
+
+
+AGENT = Tenant()
+"""For a rank that has all of its agent's rights."""
+
+
+class _Threads(ThreadPoolExecutor):
+    def __init__(self, tenant: Tenant) -> None:
+        super().__init__(_THREADS, "tenant")
+        self._tenant = tenant
+        self._thread = threading.local()
+
+    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        def confined() -> T:  # As an initializer, its failure would not reach the caller.
+            if not hasattr(self._thread, "is_confined"):
+                rights.take_in_thread(self._tenant.ids, self._tenant.walls)
+                self._thread.is_confined = True
+            return work(*args, **kwargs)
+
+        return super().submit(confined)

@@ -1,0 +1,124 @@
+"""Decides what a rank sees as TMPDIR, /tmp and /dev/shm. `keeper.mounts` carries that out."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from volery.errors import VoleryError
+from volery.messages.protocol import Assignment
+from volery.messages.stored_job import StoredJob
+from volery_services.agent.isolation import tmpdir
+from volery_services.agent.isolation.tenancy import ATTEMPTS, ATTEMPTS_SHM
+from volery_services.agent.isolation.tenant import Tenant
+from volery_services.agent.keeper import mounts
+from volery_services.agent.pool import layout
+from volery_services.agent.settings import AgentSettings
+
+_TMP, _SHM = "/tmp", "/dev/shm"
+
+
+class PrivateFolders(NamedTuple):
+    tmpdir: str
+    mounts: mounts.Mounts | None
+    """None if the rank sees the machine's /tmp, /dev/shm and /proc."""
+    reused: list[str]
+    """The folders that must be empty before the next task of a batch may start."""
+
+
+def for_rank(
+    spec: StoredJob,
+    assignment: Assignment,
+    folder: Path,
+    start: str,
+    tenant: Tenant,
+    settings: AgentSettings,
+) -> PrivateFolders:
+    """`start` is the start folder. Raises `VoleryError` if the node would delete the job's work."""
+    written = [os.path.join(start, path) for path in (spec.output, spec.checkpoint_dir) if path]
+    _refuse_if_cleaned(written, folder, settings)
+    reused = [f"{folder}/{name}" for name in layout.REUSED]
+    if not (tenant.account and settings.terms.has_mounts):
+        return PrivateFolders(tmpdir.short_path(folder), None, reused)
+
+    script = spec.script_path and os.path.join(spec.submit_dir or start, spec.script_path)
+    read = [*_programs(), *settings.variables.values(), str(folder), script or start]
+    in_tmp, in_shm = (_entries_to_keep(top, [start, *written], read) for top in (_TMP, _SHM))
+    # A gang's ranks on one node use both folders to talk, and a health command looks into them.
+    is_shared = spec.rank_count > 1 or spec.health_command
+    shared = _attempt_folder(folder, assignment) if is_shared else None
+    planned: mounts.Mounts = []
+    if in_shm is not None:
+        planned.append((_SHM, shared and f"{shared}/{ATTEMPTS_SHM}", in_shm))
+    if in_tmp == [] and not shared:
+        return PrivateFolders(_TMP, [*planned, (_TMP, f"{folder}/{layout.TMP}", [])], reused)
+
+    # Here TMPDIR is not /tmp, or emptying it would delete what the machine or another rank has.
+    own = tmpdir.short_path(folder)
+    if in_tmp is not None:
+        tenant.make_folder(source := Path(shared or folder, layout.SYSTEM_TMP))
+        if (link := Path(own).parent).parent == Path(_TMP) and link != folder:
+            _link_in(source, link.name, folder)
+        planned.append((_TMP, str(source), in_tmp))
+        reused.append(str(source))
+    return PrivateFolders(own, planned, reused)
+
+
+def _refuse_if_cleaned(written: Iterable[str], folder: Path, settings: AgentSettings) -> None:
+    for path in written:
+        cleaned = settings.terms.cleaned_above(path)
+        if cleaned and not Path(path).is_relative_to(folder):
+            cause = f"{path:.200} would be deleted, since the node cleans {cleaned} between jobs"
+            raise VoleryError("invalid", f"{cause}; give a path elsewhere")
+
+
+def _entries_to_keep(top: str, needed: Iterable[str], read: Iterable[str]) -> list[str] | None:
+    """Return the machine's folders in `top` that hold any of the paths.
+
+    Return None if the job must see the machine's `top` itself, because it starts or writes there.
+    """
+    kept = set()
+    for paths, is_needed in ((needed, True), (read, False)):
+        for path in map(os.path.normpath, paths):
+            if f"{path}/".startswith(f"{top}/"):
+                name = path[len(top) + 1 :].partition("/")[0]
+                if name and _is_folder(f"{top}/{name}"):
+                    kept.add(name)
+                elif is_needed:
+                    return None
+    return sorted(kept) if os.path.isdir(top) else None
+
+
+def _attempt_folder(folder: Path, assignment: Assignment) -> str:
+    """Only root can enter it. `Premises` removes it once no keeper's order names it."""
+    (attempts := folder.parent.parent / ATTEMPTS).mkdir(0o700, exist_ok=True)
+    # Anyone can read the list of mounts, so the attempt's token is not put into it.
+    memory = attempts / hashlib.sha256(assignment.token.encode()).hexdigest()[:16] / ATTEMPTS_SHM
+    memory.mkdir(parents=True, exist_ok=True)
+    if not os.path.ismount(memory):
+        mounts.mount_tmpfs(str(memory))
+    return str(memory.parent)
+
+
+def _link_in(source: Path, name: str, folder: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        (source / name).symlink_to(folder)
+
+
+def _is_folder(path: str) -> bool:
+    try:
+        return stat.S_ISDIR(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+@functools.cache
+def _programs() -> list[str]:
+    """Where Volery and its Python are, which jobs run too."""
+    paths = (sys.executable, sys.prefix, sys.base_prefix, __file__)
+    return [*paths, *map(os.path.realpath, paths)]

@@ -1,0 +1,157 @@
+"""Sends a rank's spooled output to the store, for as long as that takes."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages import api, subjects
+from volery.messages.protocol import Assignment, OutputChunk
+from volery.messages.status import StreamName
+from volery.transport.bus import Bus
+from volery_services.agent.keeper import files
+from volery_services.agent.pool.keeper_handle import Order
+
+LAST_OUTPUT_S = 600.0
+"""How long the output of an attempt that the scheduler has given up is still sent for."""
+
+_SMALLEST_CHUNK_BYTES = 8 * limits.KIB
+_FOLLOW_S = 0.2
+_FIRST_ANSWER_S, _LONGEST_ANSWER_S = 2.0, 15.0
+_RETRY_S, _HELD_BACK_S = 0.25, 0.05
+
+
+class Shipper:
+    def __init__(
+        self,
+        bus: Bus,
+        node: str,
+        assignment: Assignment,
+        folder: Path,
+        order: Order,
+        turn: asyncio.Semaphore,
+        place: int | None = None,
+    ) -> None:
+        """`turn` bounds the node's chunks in flight, so that heartbeats never queue for long.
+
+        `place` is that of a task that has passed in a sprint.
+        """
+        self._place = place
+        self._bus = bus
+        self._subject = subjects.from_node(node, "output")
+        self._assignment = assignment
+        self._folder = folder
+        self._is_whole = bool(order.get("whole_output"))
+        self._head, self._tail = files.head_and_tail(order["output_cap"])
+        self._turn = turn
+        self._shipping = asyncio.Lock()
+        self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
+        self._chunk_bytes, self._answer_s = limits.OUTPUT_CHUNK_BYTES, _FIRST_ANSWER_S
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_S)
+            await self._catch_up(has_ended=False)
+
+    async def flush(self) -> None:
+        """Ship what an attached rank has written so far, before it commits a checkpoint.
+
+        An attempt that resumes from there does not print that again. The second round takes what
+        was still in the pipe while the keeper was held back.
+        """
+        if not self._is_whole:
+            return
+        for _ in range(2):
+            ends = {stream: self._spooled_bytes(stream) for stream in self._shipped}
+            await self._catch_up(has_ended=False, until=ends)
+
+    async def finish(self, on_trouble: Callable[[], None] = lambda: None) -> None:
+        """Ship the rest. `on_trouble` is called whenever the store does not take a chunk."""
+        await self._catch_up(has_ended=True, on_trouble=on_trouble)
+
+    async def _catch_up(
+        self,
+        *,
+        has_ended: bool,
+        on_trouble: Callable[[], None] = lambda: None,
+        until: dict[StreamName, int] | None = None,
+    ) -> None:
+        while not until or any(self._shipped[stream] < end for stream, end in until.items()):
+            try:
+                async with self._shipping:
+                    if not any([await self._ship_chunk(it, has_ended) for it in self._shipped]):
+                        return
+            except (VoleryError, OSError) as error:
+                code = error.code if isinstance(error, VoleryError) else None
+                if code == "denied":
+                    return  # The attempt has been superseded.
+                if code == "rate_limited":
+                    await asyncio.sleep(_HELD_BACK_S)
+                    continue
+                # On a slow link, a large chunk would never arrive in time.
+                self._chunk_bytes = max(self._chunk_bytes // 2, _SMALLEST_CHUNK_BYTES)
+                self._answer_s = min(1.25 * self._answer_s, _LONGEST_ANSWER_S)
+                on_trouble()
+                await asyncio.sleep(_RETRY_S)
+
+    async def _ship_chunk(self, stream: StreamName, has_ended: bool) -> bool:
+        if not (found := self._next_bytes(stream, has_ended)):
+            return False
+        path, start, offset = found
+        async with self._turn:
+            with path.open("rb") as file:
+                data = os.pread(file.fileno(), self._chunk_bytes, offset - start)
+            whose = self._assignment
+            chunk = OutputChunk(
+                token=whose.token,
+                rank=whose.rank,
+                user=whose.user,
+                permit=whose.permit,
+                stream=stream,
+                offset=offset,
+                data=data,
+                attached=self._is_whole,
+            )
+            await self._bus.request(self._subject, chunk, api.Done, self._answer_s)
+        self._shipped[stream] = offset + len(data)
+        self._chunk_bytes = min(self._chunk_bytes * 9 // 8, limits.OUTPUT_CHUNK_BYTES)
+        self._answer_s = max(0.9 * self._answer_s, _FIRST_ANSWER_S)
+        return True
+
+    def _next_bytes(self, stream: StreamName, has_ended: bool) -> tuple[Path, int, int] | None:
+        """The file that has the next bytes to ship, its first offset, and theirs.
+
+        What follows the head waits for the rank's end, since only then is it known to be the tail.
+        """
+        parts = self._parts(stream)
+        is_capped = not self._is_whole
+        for place, (start, path) in enumerate(parts):
+            offset = max(self._shipped[stream], start)
+            if is_capped and start >= self._head:
+                if not has_ended:
+                    return None
+                last_start, last = parts[-1]
+                offset = max(offset, last_start + last.stat().st_size - self._tail)
+            if offset < start + path.stat().st_size:
+                return path, start, offset
+            if self._is_whole and place < len(parts) - 1:
+                path.unlink()
+        return None
+
+    def _spooled_bytes(self, stream: StreamName) -> int:
+        with contextlib.suppress(OSError, IndexError):
+            start, path = self._parts(stream)[-1]
+            return start + path.stat().st_size
+        return 0
+
+    def _parts(self, stream: StreamName) -> list[tuple[int, Path]]:
+        if self._place is not None:
+            path = self._folder / files.of_passed(stream, self._place)
+            return [(0, path)] if path.exists() else []
+        names = os.listdir(self._folder) if self._folder.exists() else ()
+        starts = (files.offset_of(stream, name) for name in names)
+        known = sorted(start for start in starts if start is not None)
+        return [(start, self._folder / files.part(stream, start)) for start in known]

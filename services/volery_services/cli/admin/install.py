@@ -1,0 +1,95 @@
+"""`volery install-server`: gets a nats-server that is safe for a team."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from volery.errors import VoleryError
+from volery.transport.bus import Version, format_version
+from volery_services.cli.terminal import say
+
+app = typer.Typer()
+
+Fetch = Callable[[], bytes]
+
+
+class Source(StrEnum):
+    DEBIAN = "debian"
+    RELEASE = "release"
+
+
+@app.command()
+def install_server(
+    source: Annotated[
+        Source | None, typer.Option(help="Default: Debian's archive on Debian, then the release.")
+    ] = None,
+    archive: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="A copy of the makers' release.")
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", file_okay=False, help="Default: where Volery looks first."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if there is a current one.")] = False,
+) -> None:
+    """Install a current nats-server unless there is one, and print its path.
+
+    It comes from Debian's signed archive, or from its makers with a pinned checksum. It needs no
+    root, and the system's own nats-server stays as it is.
+    """
+    from volery_services.bus import program
+    from volery_services.bus.install import target
+
+    if archive and source is Source.DEBIAN:
+        raise VoleryError("invalid", "--archive is a copy of the release, not of Debian's package")
+    chosen = os.environ.get(program.VARIABLE)
+    present = [to.absolute() / program.NAME] if to else [chosen, program.default_program()]
+    if force or not (path := next(filter(_is_current, present), None)):
+        path = (to.absolute() if to else target.default_folder()) / program.NAME
+        version = _install(_sources(source, archive), path)
+        say(f"installed nats-server {format_version(version)}; restart a running bus to use it")
+    if chosen and not to and str(path) != chosen:
+        say(f"${program.VARIABLE} names another program; unset it to use this one")
+    print(path)
+
+
+def _is_current(path: str | Path | None) -> bool:
+    from volery_services.bus.program import version_of
+    from volery_services.bus.versions import OLDEST_CURRENT
+
+    with contextlib.suppress(VoleryError):
+        return path is not None and version_of(path) >= OLDEST_CURRENT
+    return False
+
+
+def _sources(source: Source | None, archive: str | None) -> dict[str, Fetch]:
+    """Debian's comes first, since a machine behind a firewall can still reach its own mirror."""
+    from volery_services.bus.install import debian, release
+
+    sources: dict[str, Fetch] = {}
+    if source is Source.DEBIAN or (not (source or archive) and debian.mirrors()):
+        sources[f"Debian {debian.SUITE}"] = debian.fetch
+    if source is not Source.DEBIAN:
+        sources[f"the makers' release {release.VERSION}"] = partial(release.fetch, archive)
+    return sources
+
+
+def _install(sources: dict[str, Fetch], path: Path) -> Version:
+    from volery_services.bus.install.target import place
+
+    for name, fetch in sources.items():
+        say(f"getting nats-server from {name}")
+        try:
+            return place(fetch(), path)
+        except VoleryError as error:
+            if error.code == "invalid":
+                raise
+            say(error.message)
+    remedy = "without a network, copy the makers' archive here and name it with --archive"
+    raise VoleryError("failed", f"no server was installed; {remedy}")

@@ -1,0 +1,204 @@
+"""The commands that fill a home with credentials."""
+
+import asyncio
+import contextlib
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from volery.errors import VoleryError
+from volery.messages import subjects
+from volery.runtime.listening import Address
+from volery.transport.bus import Bus
+from volery.transport.home import (
+    AGENT_CREDENTIAL,
+    CLIENT_CREDENTIAL,
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+    find_home,
+)
+from volery_services.cli.admin.handover import print_credential
+from volery_services.cli.flags import named_as_flags
+from volery_services.cli.terminal import say
+
+app = typer.Typer()
+
+Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
+Url = Annotated[str | None, typer.Option(help="Another address for the bus, such as a tunnel's.")]
+Health = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
+]
+Source = Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")]
+
+
+class Secret(StrEnum):
+    SERVICES = "services"
+    AGENTS = "agents"
+    ADMIN = "admin"
+    CERTIFICATE = "certificate"
+
+
+def _file(purpose: str) -> object:
+    return typer.Option(metavar="FILE", exists=True, dir_okay=False, help=purpose)
+
+
+@app.command()
+def init(
+    port: Port = None,
+    servers: Annotated[int | None, typer.Option(metavar="1|3", help="Bus servers.")] = None,
+    advertise: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST", help="How others reach the bus. Three for three hosts."),
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Default: all, once it is advertised.")
+    ] = None,
+    alias: Annotated[
+        list[str] | None, typer.Option(metavar="HOST", help="Also in the certificate. Repeatable.")
+    ] = None,
+    cert: Annotated[Path | None, _file("A certificate, in place of a generated one.")] = None,
+    key: Annotated[Path | None, _file("Its key.")] = None,
+    ca: Annotated[Path | None, _file("Its authority, unless systems trust that anyway.")] = None,
+    admin: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The first admin. Default: you.")
+    ] = None,
+    shared_agent: Annotated[
+        bool | None, typer.Option(help="One credential for any node. Default: on loopback only.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy each credential to a folder there.")
+    ] = None,
+    monitor: Annotated[
+        str | None, typer.Option(metavar="ADDRESS:PORT", help="The server's own HTTP port.")
+    ] = None,
+    store_key: Annotated[Path | None, _file("Encrypt the store with this key.")] = None,
+    renew: Annotated[list[Secret] | None, typer.Option(help="Replace it. Repeatable.")] = None,
+) -> None:
+    """Write the bus's configuration and credentials.
+
+    It is safe to repeat, and what is not named stays as it was.
+    """
+    from volery_services.bus.plan import Plan
+    from volery_services.bus.setup import initialise, present_plan, revise
+
+    if servers not in (None, 1, 3):
+        raise typer.BadParameter("must be 1 or 3", param_hint="--servers")
+    home = find_home()
+    with named_as_flags(Plan.model_fields):
+        plan = revise(
+            home,
+            port=port,
+            servers=servers,
+            advertise=advertise,
+            listen=listen,
+            alias=alias,
+            cert=cert,
+            key=key,
+            ca=ca,
+            shared_agent=shared_agent,
+            monitor=monitor,
+            store_key=store_key,
+        )
+    before = present_plan(home)
+    if shared_agent is None and plan.uses_tls and not (before and before.uses_tls):
+        plan = plan.model_copy(update={"shared_agent": False})
+    founders = initialise(home, plan, admin=admin, renew=renew or ())
+    if before and before.shared_agent and not plan.shared_agent:
+        say("the agents' shared credential has ended; `volery node add` gives each node its own")
+    if export:
+        founders.export(export)
+    say(f"{home} is set up for user {founders.admin.user} at {founders.admin.url}")
+    _warn_of_a_refused_server(home)
+
+
+@app.command()
+def credential(url: Url = None) -> None:
+    """Print your own credential, for `volery connect` elsewhere. It holds your password."""
+    print_credential(Credential.load(credential_file(CLIENT_CREDENTIAL)).at(url))
+
+
+@app.command()
+def connect(file: Source, url: Url = None) -> None:
+    """Use the cluster that this credential file names."""
+    given = Credential.parse(file, file.name).at(url)
+    if given.user.startswith(subjects.RESERVED_LOGINS):
+        raise VoleryError("invalid", f"{file.name} is not a user's; a node's is for `volery join`")
+    if (own := credential_file(SERVICE_CREDENTIAL)).exists():
+        raise VoleryError("conflict", f"{own.parent} has its own cluster; set another VOLERY_HOME")
+    _adopt(given, credential_file(CLIENT_CREDENTIAL))
+    say(f"connected to {given.url} as {given.user}")
+
+
+@app.command()
+def join(file: Source, url: Url = None) -> None:
+    """Make this machine the node that a file from `volery node add` names."""
+    path, given = credential_file(AGENT_CREDENTIAL), Credential.parse(file, file.name).at(url)
+    if not given.node and given.user != subjects.AGENTS_LOGIN:
+        raise VoleryError("invalid", f"{file.name} is not a node's; `volery node add` makes one")
+    if path.with_name(SERVICE_CREDENTIAL).exists() and _is_shared(path):
+        message = f"{path} is this cluster's shared credential, and an agent here can use that"
+        raise VoleryError("conflict", message)
+    _adopt(given, path)
+    say(f"joined {given.url} as {given.node or 'any node'}; now run `volery serve agent`")
+
+
+@app.command()
+def follower(
+    server: Annotated[int, typer.Option(help="Which of three bus servers it is beside.")] = 1,
+    accounts: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write only this, for your own server to include."),
+    ] = None,
+    reload: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run in a shell after each change.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Write what is known, and exit.")] = False,
+    health: Health = None,
+) -> None:
+    """Keep a nats-server's users and certificate current, where `serve bus` does not run it."""
+    from volery_services.bus import sidecar
+    from volery_services.cli.hosting.serving import until_stopped
+
+    address = Address.parse(health, "--health") if health else None
+    with sidecar.written(home := find_home(), server, accounts) as target:
+        if not once:
+            until_stopped(sidecar.run(home, target, reload, address))
+
+
+def _warn_of_a_refused_server(home: Path) -> None:
+    """This is no error, since the bus may run in a container or on another server."""
+    from volery_services.bus import program, versions
+    from volery_services.bus.config import store_of
+    from volery_services.bus.plan import Plan
+
+    try:
+        versions.check(
+            program.version_of(program.find_program()), Plan.read(home), store_of(home, 1)
+        )
+    except VoleryError as error:
+        if error.code == "conflict":
+            say(f"`volery serve bus` will not start yet: {error.message}")
+
+
+def _is_shared(path: Path) -> bool:
+    return path.exists() and not Credential.read(path).node
+
+
+def _adopt(given: Credential, path: Path) -> None:
+    """If it logs in. Another login's is kept, since its password may exist nowhere else."""
+
+    async def log_in() -> None:
+        bus = await Bus.connect(given.at(os.environ.get("VOLERY_URL"), "$VOLERY_URL"))
+        await bus.close()
+
+    asyncio.run(log_in())
+    with contextlib.suppress(VoleryError):
+        if ((old := Credential.read(path)).user, old.url) != (given.user, given.url):
+            old.write(kept := path.with_suffix(".old"))
+            say(f"the credential of {old.node or old.user} at {old.url} is now {kept}")
+    given.write(path)

@@ -1,0 +1,219 @@
+"""A whole cluster on this machine: the bus, and each service as a child process."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from volery.client.asynchronous import AsyncClient
+from volery.errors import VoleryError
+from volery.messages.spec import JobSpec
+from volery.messages.status import NodeState
+from volery.runtime import clock, logs
+from volery.runtime.listening import DASHBOARD, Address, listen
+from volery.runtime.processes import die_with_parent
+from volery.transport.home import CLIENT_CREDENTIAL
+from volery.units import Rate, Size
+from volery_services.agent.node import capacity, gpus
+from volery_services.agent.node.ports import Claims
+from volery_services.bus.plan import Plan
+from volery_services.bus.server import Server, configure
+from volery_services.cli.hosting.agent import NodeOptions
+from volery_services.cli.hosting.serving import CONTROL_PLANE, first_failure, in_background
+from volery_services.cli.hosting.settings import Settings
+
+log = structlog.get_logger()
+
+_WATCH_S = 0.05
+_STOP_S = 30
+_RESTART_AFTER_S = 5
+_READY_S = 120
+
+
+class _Command(NamedTuple):
+    """What follows `volery serve`, and the variables that are this process's own."""
+
+    words: list[str]
+    env: Mapping[str, str]
+
+
+async def up(
+    home: Path, port: int | None, nodes: int, each: NodeOptions, dashboard: Address | None
+) -> None:
+    settings = Settings.load(home)  # A mistake is then told once, not by each child.
+    credential = configure(home, port)
+    if nodes and not Plan.read(home).shared_agent:
+        remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
+        raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
+    agents = _agents(nodes, _shared_out(each, nodes, home, settings))
+    with Claims() as ports:
+        page = dashboard or _free_for_dashboard(ports)
+        control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
+        async with _cluster(home, control, agents, {}) as tasks:
+            tasks.append(asyncio.create_task(_announce(home, credential.url, nodes, page)))
+            try:
+                await first_failure(tasks)
+            finally:
+                tasks[-1].cancel()
+
+
+def _free_for_dashboard(ports: Claims) -> Address:
+    """The claim keeps two clusters that start together from choosing the same port."""
+    if ports.hold(DASHBOARD.port):
+        with contextlib.suppress(VoleryError), listen(DASHBOARD, "--dashboard"):
+            return DASHBOARD
+    return DASHBOARD._replace(port=ports.pick(DASHBOARD.host))
+
+
+@contextlib.asynccontextmanager
+async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
+    """A quiet cluster that is just big enough for this job."""
+    quiet = {"VOLERY_LOG_LEVEL": os.environ.setdefault("VOLERY_LOG_LEVEL", "error")}
+    for of_another_cluster in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
+        os.environ.pop(of_another_cluster, None)
+    logs.configure()
+    nodes = spec.nodes or spec.replicas or 1
+    agents = _agents(nodes, _sized_for(spec, nodes, home))
+    control = [["scheduler", "detector", "store"], *([["topology"]] if nodes > 1 else [])]
+    with Claims() as ports:
+        configure(home, ports.pick("127.0.0.1"))
+        async with _cluster(home, control, agents, quiet):
+            yield
+
+
+@contextlib.asynccontextmanager
+async def _cluster(
+    home: Path, control: list[list[str]], agents: list[_Command], env: Mapping[str, str]
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Yield the tasks that fail if the cluster does. Agents stop first, and the bus last."""
+    env = {**os.environ, **env, "VOLERY_HOME": str(home)}
+    env.pop("VOLERY_HEALTH", None)  # The children could not all listen there.
+    async with contextlib.AsyncExitStack() as stack:
+        tasks = []
+        for number in range(1, Plan.read(home).servers + 1):
+            server = await stack.enter_async_context(Server.running(home, number))
+            tasks.append(await stack.enter_async_context(in_background("bus", server.watch)))
+        services = [_Command(words, {}) for words in control]
+        for commands, restarts in ((services, True), (agents, False)):
+            children = await stack.enter_async_context(_Children(commands, env, restarts))
+            tasks.append(await stack.enter_async_context(in_background("up", children.watch)))
+        yield tasks
+
+
+class _Children:
+    """Processes that run `volery serve`. A dead node stays dead, as it would in a real cluster."""
+
+    def __init__(self, commands: list[_Command], env: Mapping[str, str], restarts: bool) -> None:
+        self._env = env
+        self._restarts = restarts
+        self._running: dict[subprocess.Popen[bytes], tuple[_Command, float]] = {}
+        for command in commands:
+            self._start(command)
+
+    async def __aenter__(self) -> "_Children":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for child in self._running:
+            child.terminate()
+            child.send_signal(signal.SIGCONT)
+        give_up_at = clock.now() + _STOP_S
+        for child in self._running:
+            while child.poll() is None:
+                if clock.now() > give_up_at:
+                    child.kill()
+                await asyncio.sleep(_WATCH_S / 5)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            for child in [child for child in self._running if child.poll() is not None]:
+                command, started_at = self._running.pop(child)
+                failed_at_once = (
+                    child.returncode > 0 and clock.now() - started_at < _RESTART_AFTER_S
+                )
+                if failed_at_once:
+                    raise VoleryError("unavailable", f"the {command.words[0]} could not start")
+                log.warning("a process exited", process=command.words[0], code=child.returncode)
+                if self._restarts:
+                    self._start(command)
+
+    def _start(self, command: _Command) -> None:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "volery_services", "serve", *command.words],
+            stdin=subprocess.DEVNULL,
+            env={**self._env, **command.env},
+            process_group=0,  # Ctrl-C reaches us alone, so that we can stop them in order.
+            preexec_fn=die_with_parent(signal.SIGTERM),
+        )
+        self._running[child] = (command, clock.now())
+
+
+def _shared_out(each: NodeOptions, nodes: int, home: Path, settings: Settings) -> NodeOptions:
+    """Fill in what was not asked for with an equal share of the machine."""
+    parts = max(nodes, 1)
+    shares = {
+        "cpus": max(1, math.floor(capacity.cpus() / parts)),
+        "memory": Size(capacity.memory_bytes() // parts),
+        "disk": Size(capacity.disk_bytes(home, settings.min_free_disk) // parts),
+    }
+    return each.model_copy(update={k: v for k, v in shares.items() if getattr(each, k) is None})
+
+
+def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
+    """CPUs and counters can be made up. A job that needs more of the rest would wait for ever."""
+    ranks = spec.ranks or 1
+    wanted = NodeOptions(
+        cpus=max(capacity.cpus(), round(spec.cpus * ranks, 3)),
+        gpus=None if spec.gpus else 0,
+        bandwidth=Rate(spec.bandwidth * ranks),
+        resource={name: count * ranks for name, count in spec.resource.items()},
+    )
+    each = _shared_out(wanted, nodes, home, Settings.load(home))
+    is_lacking = {
+        "--memory": spec.memory * ranks > (each.memory or 0),
+        "--disk": spec.disk * ranks > (each.disk or 0),
+        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(each.gpus)),
+        "--require": not spec.require.items() <= capacity.labels().items(),
+        "--require-data": bool(spec.require_data),
+    }
+    if flags := ", ".join(flag for flag, lacks in is_lacking.items() if lacks):
+        message = f"{flags}: a temporary cluster cannot offer that; declare it to `volery up`"
+        raise VoleryError("invalid", message)
+    return each
+
+
+def _agents(count: int, each: NodeOptions) -> list[_Command]:
+    sizes = each.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
+    flags = [f"--{name}={size}" for name, size in sizes.items() if size is not None]
+    for name in ("resource", "label", "data"):
+        pairs = getattr(each, name).items()
+        flags += [
+            f"--{name}={key}" + ("" if value is None else f"={value}") for key, value in pairs
+        ]
+    devices = gpus.find(None if each.gpus is None else each.gpus * count)
+    return [
+        _Command(
+            ["agent", "--name", name, "--host", name, *flags, "--evict-on-exit"],
+            {gpus.VISIBLE: ",".join(devices[index::count])},
+        )
+        for index, name in enumerate(f"node-{number + 1}" for number in range(count))
+    ]
+
+
+async def _announce(home: Path, url: str, nodes: int, page: Address) -> None:
+    async with AsyncClient(home / CLIENT_CREDENTIAL, timeout_s=_READY_S) as client:
+        absent = (NodeState.FAILED, NodeState.UNREACHABLE)
+        while sum(node.state not in absent for node in await client.nodes()) < nodes:  # noqa: ASYNC110
+            await asyncio.sleep(_WATCH_S)
+    log.info("the cluster is up; try `volery run -- hostname`", url=url, nodes=nodes)
+    log.info("log in to the dashboard with `volery dashboard`", url=page.url)
+    await asyncio.Future()

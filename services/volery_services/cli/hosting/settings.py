@@ -1,0 +1,130 @@
+"""The cluster's settings: `volery.toml` in the home, overridden by `VOLERY_*` variables."""
+
+import os
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages.spec import Folder, Span
+from volery.messages.timing import Timing
+from volery.units import Bytes, Duration, Size
+
+
+def _at_least_a_mebibyte(size: Size) -> Size:
+    if size < limits.MIB:
+        raise ValueError("must be at least 1M")
+    return size
+
+
+def _split_at_colons(paths: object) -> object:
+    return [path for path in paths.split(":") if path] if isinstance(paths, str) else paths
+
+
+def _not_the_root(path: str) -> str:
+    if os.path.realpath(path) == "/":
+        raise ValueError("cannot be /, which holds all that a job could run")
+    return path
+
+
+def _names_a_cgroup(text: str) -> str:
+    if text in ("auto", "off") or (text.startswith("/") and ".." not in text.split("/")):
+        return text
+    raise ValueError("expected auto, off, or a path as in /proc/self/cgroup")
+
+
+_Folders = Annotated[
+    list[Annotated[Folder, AfterValidator(_not_the_root)]],
+    NoDecode,
+    BeforeValidator(_split_at_colons),
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="VOLERY_", extra="forbid", frozen=True)
+
+    # Read by schedulers, which pass the times on to detectors and agents.
+    heartbeat: Span = timedelta(seconds=1)
+    failed_after: Span = timedelta(seconds=5)
+    max_grace: Span = timedelta(minutes=5)
+    policy: str = "default"
+    age_step: Span = timedelta(hours=1)
+    usage_half_life: Span = timedelta(days=1)
+    shares: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(
+        default_factory=dict
+    )
+    keep_jobs: Span | None = None
+    keep_jobs_count: Annotated[int, Field(ge=1)] = 100_000
+    forget_nodes: Duration = timedelta(days=1)
+    move_after: Duration = timedelta(minutes=1)
+    snapshot_after: Bytes = Size(4 * limits.MIB)
+
+    # Read by stores.
+    keep_output: Span | None = None
+    output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(limits.GIB)
+    keep_files: Span | None = None
+    file_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(20 * limits.GIB)
+    file_quota: Bytes = Size(10 * limits.GIB)
+
+    # Read by agents.
+    output_limit: Bytes = Size(limits.OUTPUT_BYTES)
+    cache_size: Bytes = Size(10 * limits.GIB)
+    abandon_after: Duration = timedelta(minutes=1)
+    node_health_command: str | None = None
+    node_health_interval: Span = timedelta(seconds=5)
+    min_free_disk: Bytes = Size(256 * limits.MIB)
+    overload_at: Annotated[float, Field(ge=0)] = 2.0
+    run_as: Literal["auto", "submitter", "agent"] = "auto"
+    min_uid: Annotated[int, Field(ge=0)] = 1000
+    guest_uid: Annotated[int, Field(ge=1000, le=2_100_000_000)] = 2_000_000_000
+    work_dir: Folder = "/var/tmp"
+    hide: _Folders = Field(default_factory=list)
+    clean: _Folders = Field(default_factory=list)
+    trust_users: bool = False
+    data_account: Annotated[int, Field(ge=1, le=2_100_000_000)] | None = None
+    data_dirs: _Folders = Field(default_factory=list)
+    cgroup: Annotated[str, AfterValidator(_names_a_cgroup)] = "auto"
+    processes_per_cpu: Annotated[int, Field(ge=16)] = 4096
+
+    @classmethod
+    def load(cls, home: Path) -> Self:
+        path = home / "volery.toml"
+        try:
+            written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+            return cls(**written)
+        except ValidationError as error:
+            raise VoleryError.from_validation(error, f"{path} or a VOLERY_ variable") from None
+        except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+            raise VoleryError("invalid", f"{path} is not TOML in UTF-8: {error}") from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @model_validator(mode="after")
+    def _times_agree(self) -> Self:
+        if self.failed_after < 3 * self.heartbeat:
+            raise ValueError("failed_after: must be at least three heartbeats")
+        if self.max_grace < self.failed_after:
+            raise ValueError("max_grace: must be at least failed_after")
+        return self
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(
+            heartbeat_s=self.heartbeat.total_seconds(),
+            failed_after_s=self.failed_after.total_seconds(),
+            max_grace_s=self.max_grace.total_seconds(),
+        )

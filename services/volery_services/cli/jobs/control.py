@@ -1,0 +1,115 @@
+"""The commands that wait for jobs, and those that change them."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import typer
+
+from volery.client.blocking import Client
+from volery.errors import VoleryError
+from volery.messages.status import JobState, JobStatus
+from volery.units import parse_duration
+from volery_services.cli.flags import Job, Jobs, named_as_flags
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
+
+app = typer.Typer()
+
+
+@app.command()
+def wait(
+    ids: Jobs,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Wait for jobs to end. Exits 0 only if all of them completed."""
+    try:
+        patience_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
+    except ValueError as error:
+        raise VoleryError("invalid", f"--timeout: {error}") from None
+    deadline = time.monotonic() + patience_s
+    with Client() as client:
+        # A mistyped id should not show only after a long wait.
+        later = [client.status(job) for job in ids[1:]]
+        with _progress_bar(later) as show:
+            ended = [client.wait(job, deadline - time.monotonic(), progress=show) for job in ids]
+    if json:
+        print_json(ended)
+    unsuccessful = [job for job in ended if job.state is not JobState.COMPLETED]
+    for found in unsuccessful:
+        say(f"job {found.id} {found.state}: {found.reason}")
+    raise typer.Exit(1 if unsuccessful else 0)
+
+
+@app.command()
+def cancel(
+    ids: Jobs,
+    tasks: Annotated[
+        str | None, typer.Option(metavar="RANGE", help="Only these tasks of an array: 3,10-19.")
+    ] = None,
+) -> None:
+    """Stop jobs: TERM, a wait, then KILL. A job that has ended is left as it is."""
+    unknown = []
+    with Client() as client, named_as_flags({"tasks"}):
+        for job in ids:
+            try:
+                client.cancel(job, tasks=tasks)
+            except VoleryError as error:
+                if error.code != "not_found":
+                    raise
+                unknown.append(error.message)
+    if unknown:
+        raise VoleryError("not_found", "; ".join(unknown))
+
+
+@app.command()
+def retry(job: Job) -> None:
+    """Run a job's failures again, or resume it if it was cancelled. What has completed is kept."""
+    with Client() as client:
+        found = client.retry(job)
+    say(f"job {job} is {found.state}: {found.reason}")
+
+
+@app.command()
+def scale(job: Job, replicas: Annotated[int, typer.Argument(metavar="REPLICAS", min=0)]) -> None:
+    """Change how many replicas a service keeps."""
+    with Client() as client:
+        client.scale(job, replicas)
+
+
+@app.command()
+def endpoints(job: Job, json: JsonFlag = False) -> None:
+    """Print the address of each healthy replica of a service."""
+    with Client() as client:
+        found = client.endpoints(job)
+    if json:
+        return print_json(found)
+    hosts = (f"[{e.address}]" if ":" in e.address else e.address for e in found)
+    return print_table((), ([f"{host}:{e.port}"] for host, e in zip(hosts, found, strict=True)))
+
+
+@contextlib.contextmanager
+def _progress_bar(jobs: list[JobStatus]) -> Iterator[Callable[[JobStatus], None] | None]:
+    """On a terminal, one bar for the tasks of these jobs and of any that it is shown later."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import console, progress
+
+    latest = {job.id: job.tasks for job in jobs}
+
+    def show(job: JobStatus) -> None:
+        latest[job.id] = job.tasks
+        counts = {state: sum(t.get(state, 0) for t in latest.values()) for state in JobState}
+        bar.update(
+            row,
+            description=", ".join(f"{n:,} {state}" for state, n in counts.items() if n),
+            completed=sum(n for state, n in counts.items() if state.ended),
+            total=sum(counts.values()),
+        )
+
+    with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
+        row = bar.add_task("", total=None)
+        yield show

@@ -1,0 +1,218 @@
+"""`volery run`: a job in the foreground, on a temporary cluster if there is no other."""
+
+import asyncio
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from volery.client.asynchronous import AsyncClient, connection_of
+from volery.draft import Draft, Packer
+from volery.errors import VoleryError
+from volery.files.link import StoreLink
+from volery.messages import api, verbs
+from volery.messages.features import Feature
+from volery.messages.spec import JobSpec
+from volery.messages.status import JobState, JobStatus, LogChunk
+from volery.runtime.processes import stop_signals
+from volery.transport.home import CLIENT_CREDENTIAL, credential_file
+from volery_services.cli.jobs import stdin
+from volery_services.cli.jobs.files import bring_back, progress_bar
+from volery_services.cli.jobs.output import Labels, incomplete, write
+from volery_services.cli.jobs.reruns import OnceOnly
+from volery_services.cli.terminal import say
+
+_EXPLAIN_EVERY_S = 2.0
+_PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
+
+
+def run_in_foreground(fields: dict[str, Any], label: bool) -> int:
+    """Return the exit code for the command."""
+    draft = Draft.of(fields)
+    has_no_input = draft.spec.service or _is_our_input(fields.get("each_line"))
+    # This comes before the event loop, which would take the number of an input that is closed.
+    source = None if has_no_input else stdin.our_input()
+    with contextlib.closing(source) if source else contextlib.nullcontext():
+        return asyncio.run(_run(draft, source, label))
+
+
+async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
+    async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
+        # The upload comes first and alone, since a signal during it need only end us.
+        with progress_bar() as progress:
+            spec = await Packer(await StoreLink.over(connection_of(client)), progress).pack(draft)
+        is_fed = source is not None and await _can_be_fed(client, source)
+        earlier = await client.jobs(limit=1) if spec.key else []
+        stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
+        job = await client.submit(spec, stdin=is_fed, whole_output=True)
+        if earlier and job <= earlier[0].id:
+            say(f"this key was used for job {job}, so that job is shown, and no new one is made")
+        narrator = _Narrator(spec)
+        async with asyncio.TaskGroup() as group:
+            aside = [
+                group.create_task(_cancel_when(stopped, client, job)),
+                group.create_task(narrator.follow(client, job)),
+            ]
+            if source and is_fed:
+                aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
+            is_one_process = not (spec.is_array or spec.service or spec.rank_count > 1)
+            output_error = await _stream(client, job, label, is_one_process)
+            status = await client.wait(job)
+            received = stopped.result() if stopped.done() else None
+            for task in aside:
+                task.cancel()
+        _restore_signals()
+        if source:
+            source.take(max((attempt.input_bytes for attempt in status.attempts), default=0))
+        narrator.tell(status)
+        await bring_back(client, job)
+    if source and not is_fed and (first := source.chunk_at(0)) and first.data:
+        cause = "no node's agent is new enough to pass it on"
+        raise VoleryError("failed", f"job {job} ran without the input that came later: {cause}")
+    if status.state is JobState.COMPLETED:
+        if output_error:
+            raise output_error
+        return 0
+    return 128 + received if received else status.exit_code or 1
+
+
+async def _can_be_fed(client: AsyncClient, source: stdin.Input) -> bool:
+    """A pipe that stays silent, as under ssh, must not keep a plain job from older agents."""
+    if source.chunk_at(0):
+        return True
+    page = await connection_of(client).ask(verbs.NODES, api.ListNodes())
+    return not page.nodes or any(Feature.STDIN in node.features for node in page.nodes)
+
+
+def _is_our_input(path: str | None) -> bool:
+    try:
+        return path is not None and os.path.samestat(os.stat(path), os.fstat(0))
+    except OSError:
+        return False
+
+
+class _Narrator:
+    """Says what the job's own output and exit code do not, each thing once."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._expects_scratch = spec.files is not None
+        self._reason = ""
+
+    async def follow(self, client: AsyncClient, job: int) -> None:
+        while True:
+            await asyncio.sleep(_EXPLAIN_EVERY_S)
+            with contextlib.suppress(VoleryError):
+                if not (status := await client.status(job)).state.ended:
+                    self.tell(status)
+
+    def tell(self, status: JobStatus) -> None:
+        if status.in_scratch and not self._expects_scratch:
+            self._expects_scratch = True
+            cause = "its node lacks this folder, so it started in an empty scratch folder"
+            say(f"job {status.id}: {cause}; --send brings files along")
+        is_held_up = status.state is JobState.QUEUED or status.waits_for_store
+        if is_held_up and not status.state.ended:
+            if status.reason != self._reason:
+                say(f"job {status.id} is {status.state}: {status.reason}")
+            self._reason = status.reason
+        elif status.state.ended and not _PLAIN_END.fullmatch(status.reason):
+            say(f"job {status.id} {status.state}: {status.reason}")
+
+
+def _first_stop_signal() -> asyncio.Future[int]:
+    """A second signal has its usual effect, and ends us without waiting."""
+    loop = asyncio.get_running_loop()
+    first: asyncio.Future[int] = loop.create_future()
+
+    def on_signal(number: int) -> None:
+        loop.remove_signal_handler(number)
+        if not first.done():
+            first.set_result(number)
+
+    for number in stop_signals():
+        loop.add_signal_handler(number, on_signal, number)
+    return first
+
+
+def _restore_signals() -> None:
+    for number in stop_signals():
+        asyncio.get_running_loop().remove_signal_handler(number)
+
+
+async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: int) -> None:
+    await stopped
+    with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+        say(f"cancelling job {job}")
+    await client.cancel(job)
+
+
+async def _stream(
+    client: AsyncClient, job: int, label: bool, is_one_process: bool
+) -> VoleryError | None:
+    """Print the job's output. Return an error if bytes were missing, or came from two attempts."""
+    latest, labels, missing = (0, 1), Labels(), 0
+    once = OnceOnly(job) if is_one_process and not label else None
+    last_to_print, is_repeated = None, False
+    async for chunk in client.logs(job, attempt=1, follow=True):
+        missing += chunk.missing_bytes
+        try:
+            if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
+                if last_to_print == chunk.task and not await _has_resumed(client, job, chunk):
+                    if once:
+                        once.start_again()
+                    else:
+                        is_repeated = not os.isatty(1)
+                say(f"output of attempt {chunk.attempt} follows")
+            latest = (chunk.task, chunk.attempt)
+            if chunk.stream == "stdout":
+                last_to_print = chunk.task
+            if once and chunk.stream == "stdout":
+                write(("stdout", data) for data in once.take(chunk.data))
+            else:
+                write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
+        except OSError:  # As in a pipeline, a job whose reader has gone should end.
+            await client.cancel(job)
+            raise
+    write((("stdout", data) for data in once.finish()) if once else labels.finish())
+    if is_repeated or (once and once.has_two_attempts):
+        return VoleryError("failed", f"job {job} completed, but an earlier attempt is in stdout")
+    return incomplete(job, missing) if missing else None
+
+
+async def _has_resumed(client: AsyncClient, job: int, chunk: LogChunk) -> bool:
+    attempts = (await client.status(job)).attempts
+    return any(
+        (it.task, it.attempt) == (chunk.task, chunk.attempt) and it.from_checkpoint
+        for it in attempts
+    )
+
+
+@contextlib.asynccontextmanager
+async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
+    """Give the credential file of the cluster to use."""
+    if (configured := credential_file(CLIENT_CREDENTIAL)).exists():
+        yield configured
+        return
+    from volery_services.cli.hosting.local import temporary_cluster
+
+    say("no cluster is configured, so this runs on a temporary local one")
+    home = Path(tempfile.mkdtemp(prefix="volery-"))
+    try:
+        async with temporary_cluster(home, spec):
+            yield home / CLIENT_CREDENTIAL
+    finally:
+        _remove_but_for_unstored_results(home)
+
+
+def _remove_but_for_unstored_results(home: Path) -> None:
+    """The job's reason has told the user where those are."""
+    from volery.files.unpacking import remove
+    from volery_services.agent.files import unstored
+
+    kept = set(home.glob(f"nodes/*/{unstored.FOLDER}"))
+    above = {parent for path in kept for parent in path.parents if parent.is_relative_to(home)}
+    for path in {home, *(path for folder in above for path in folder.iterdir())} - above - kept:
+        remove(path)

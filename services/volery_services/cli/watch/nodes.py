@@ -1,0 +1,98 @@
+"""The commands that list nodes, and take them out of service and back."""
+
+from typing import Annotated
+
+import typer
+
+from volery.client.blocking import Client
+from volery.messages.status import NodeStatus
+from volery.units import Rate, Size
+from volery_services.cli.flags import named_as_flags
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
+
+app = typer.Typer()
+
+Node = Annotated[str, typer.Argument(metavar="NODE")]
+Reason = Annotated[str | None, typer.Option(help="Shown beside the node's state.")]
+
+_RESOURCES = ("MEMORY", "GPUS", "DISK", "BANDWIDTH", "RESOURCES", "DATA")
+"""Each has a column if some node offers it."""
+
+
+@app.command()
+def nodes(json: JsonFlag = False) -> None:
+    """List the nodes, with their state and what is in use."""
+    with Client() as client:
+        found = client.nodes()
+    if json:
+        print_json(found)
+        return
+    rows = [_row(node) for node in found]
+    offered = [name for name in _RESOURCES if any(row[name] for row in rows)]
+    header = ["NAME", "HOST", "STATE", "CPUS", *offered, "LIMITS", "ISOLATION", "USERS", "REASON"]
+    print_table(header, ([row[name] or "-" for name in header] for row in rows))
+
+
+@app.command()
+def drain(
+    node: Node,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Evict what still runs after this long.")
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Give a node no new work. Once its work has ended, it is in maintenance."""
+    with Client() as client, named_as_flags(("deadline", "reason")):
+        _tell(client.drain(node, deadline=deadline, reason=reason))
+
+
+@app.command()
+def maintenance(node: Node, reason: Reason = None) -> None:
+    """Take a node out of service now. Its work is evicted, which spends no retry."""
+    drain(node, "0", reason or "in maintenance")
+
+
+@app.command()
+def resume(node: Node) -> None:
+    """Put a drained or quarantined node back in service."""
+    with Client() as client:
+        _tell(client.resume(node))
+
+
+@app.command()
+def remove(node: Node) -> None:
+    """Forget a node whose agent has stopped."""
+    with Client() as client:
+        client.remove(node)
+
+
+def _row(node: NodeStatus) -> dict[str, str]:
+    counters = (
+        f"{name} {_share(node.resources_used.get(name, 0), count)}"
+        for name, count in sorted(node.resources.items())
+        if count
+    )
+    return {
+        "NAME": node.name,
+        "HOST": node.host,
+        "STATE": node.state,
+        "CPUS": f"{node.cpus_used:g} of {node.cpus:g}",
+        "MEMORY": _share(Size(node.memory_bytes_used), Size(node.memory_bytes)),
+        "GPUS": _share(node.gpus_used, node.gpus),
+        "DISK": _share(Size(node.disk_bytes_used), Size(node.disk_bytes)),
+        "BANDWIDTH": _share(Rate(node.bandwidth_used), Rate(node.bandwidth)),
+        "RESOURCES": ", ".join(counters),
+        "DATA": ", ".join(node.data),
+        "LIMITS": node.limited_by,
+        "ISOLATION": node.isolation,
+        "USERS": node.sharing,
+        "REASON": node.reason,
+    }
+
+
+def _share(used: int, offered: int) -> str:
+    return f"{used!s} of {offered!s}" if offered else ""
+
+
+def _tell(node: NodeStatus) -> None:
+    say(f"node {node.name} is now in state {node.state}: {node.reason}")

@@ -1,0 +1,107 @@
+"""One job or node with all that surrounds it, for `describe` and `node`."""
+
+import heapq
+import itertools
+from collections.abc import Iterable
+
+from volery import limits
+from volery.messages.inspection import Asked, JobDescription, NodeDescription, Relative, Work
+from volery.messages.spec import DEPENDENCY_FIELDS
+from volery.messages.stored_job import JobFields
+from volery_services.scheduler.api import privacy
+from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.lifecycle import control
+from volery_services.scheduler.state import views
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.directory import Caller
+from volery_services.scheduler.state.jobs import Job
+
+_RELATIVES_SHOWN = 30
+_RUNNING_SHOWN = 60
+_WORK_SHOWN = 200
+_WORDS_SHOWN, _WORD_CHARACTERS = 40, 200
+_NODES_OF_ATTEMPTS = 500
+_HOST_BYTES = limits.JOB_BYTES // 2
+
+
+def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescription:
+    state, spec = scheduler.state, job.spec
+    children = state.dependants.get(job.id, set())
+    attempts = [*job.history, *itertools.islice(job.seated(), _RUNNING_SHOWN)]
+    nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
+    is_own = caller.may_see(job.user)
+    statuses = (views.attempt_status(attempt) for attempt in attempts)
+    status = scheduler.status(job).model_copy(update={"attempts": [], "hosts": []})
+    return JobDescription(
+        at=scheduler.ledger.now,
+        status=privacy.job(caller, status),
+        asked=Asked(
+            ranks=spec.rank_count,
+            one_per_host=bool(spec.nodes),
+            cpus=spec.cpus,
+            memory_bytes=spec.memory,
+            gpus=spec.gpus,
+            priority=spec.priority,
+            time_s=job.limit_s,
+        ),
+        command=_command(spec) if is_own else None,
+        parents=[_relative(state, caller, parent, job, parent) for parent in _first(spec.parents)],
+        parent_count=len(spec.parents),
+        children=[
+            _relative(state, caller, child, state.jobs[child], job.id) for child in _first(children)
+        ],
+        child_count=len(children),
+        attempts=[
+            shown.model_copy(update={"nodes": shown.nodes[:nodes_each]})
+            for shown in (statuses if is_own else map(privacy.attempt, statuses))
+        ],
+        hosts=_hosts(job),
+        can_retry=is_own and control.can_retry(state, job),
+    )
+
+
+def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDescription:
+    state = scheduler.state
+    node = state.node(name)
+    placed: dict[int, list[float]] = {}
+    for attempt, _ in state.loads[name].ranks.values():
+        if attempt.seated_at is not None:
+            placed.setdefault(attempt.job, []).append(attempt.seated_at)
+    return NodeDescription(
+        at=scheduler.ledger.now,
+        status=views.node_status(state, node),
+        is_held=node.hold is not None,
+        work=[_work(caller, state.jobs[job], placed[job]) for job in sorted(placed)[:_WORK_SHOWN]],
+    )
+
+
+def _command(spec: JobFields) -> list[str]:
+    shown = spec.command[:_WORDS_SHOWN]
+    words = [word[:_WORD_CHARACTERS] + "…" * (len(word) > _WORD_CHARACTERS) for word in shown]
+    return ["(script)"] * bool(spec.script) + words + ["…"] * (len(spec.command) > _WORDS_SHOWN)
+
+
+def _first(jobs: Iterable[int]) -> list[int]:
+    return heapq.nsmallest(_RELATIVES_SHOWN, jobs)
+
+
+def _relative(state: State, caller: Caller, shown: int, child: Job, parent: int) -> Relative:
+    relation = next(field for field in DEPENDENCY_FIELDS if parent in getattr(child.spec, field))
+    if (job := state.jobs.get(shown)) is None:
+        return Relative(id=shown, relation=relation)
+    return Relative(id=shown, relation=relation, name=privacy.name(caller, job), state=job.state)
+
+
+def _hosts(job: Job) -> list[str]:
+    """No more than a request to `heatmap` can name."""
+    attempts = job.running.values() or (job.history if job.size > 1 else job.history[-1:])
+    hosts = list({rank.host: None for attempt in attempts for rank in attempt.ranks})
+    sizes = itertools.accumulate(len(host.encode()) + len('"",') for host in hosts)
+    return [host for host, size in zip(hosts, sizes, strict=True) if size <= _HOST_BYTES]
+
+
+def _work(caller: Caller, job: Job, placed_at: list[float]) -> Work:
+    ranks = len(placed_at)
+    cpus = ranks * job.spec.millicpus / 1000
+    name = privacy.name(caller, job)
+    return Work(job=job.id, name=name, user=job.user, ranks=ranks, cpus=cpus, since=min(placed_at))

@@ -1,0 +1,95 @@
+"""Tells the store which attempt's output a reader should get next."""
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages.store_queries import Locate, OutputSource
+from volery_services.scheduler.state.jobs import Attempt, Job
+
+_TASKS_PER_LOOK = 2_000
+_SOURCES_PER_LOOK = 256
+_BYTES_PER_LOOK = limits.MIB
+
+
+def positions(job: Job, first_task: int, only_this_task: bool) -> range:
+    count = max(job.size, len(job.table))  # Replicas that were scaled away have output too.
+    first = job.indices.position(first_task)
+    if only_this_task and (first_task not in job.indices or first >= count):
+        raise VoleryError("not_found", f"job {job.id} has no task {first_task}")
+    return range(first, first + 1 if only_this_task else count)
+
+
+def locate(job: Job, request: Locate) -> list[OutputSource]:
+    """Empty when there is nothing further to read."""
+    if (request.rank or 0) >= job.spec.rank_count:
+        raise VoleryError("not_found", f"job {job.id} has no rank {request.rank}")
+    wanted = positions(job, request.task, request.only_this_task)
+    if not request.follow or job.abandoned:  # What has never been placed has nothing to read.
+        wanted = range(wanted.start, min(wanted.stop, len(job.table)))
+    must_exist = request.only_this_task or max(job.size, len(job.table)) == 1
+    found: list[OutputSource] = []
+    size = 0
+    for looks, position in enumerate(wanted):
+        task = job.indices[position]
+        resume_at = request.resume_at if task == request.task else None
+        if request.attempt and not request.follow and not resume_at:
+            _check_attempt(job, position, request.attempt, must_exist)
+        if source := _source(job, position, resume_at or request.attempt, request):
+            found.append(source)
+            is_final = source.last or (source.over and not request.follow)
+            size += source.output_bytes
+            if not is_final or len(found) >= _SOURCES_PER_LOOK or size >= _BYTES_PER_LOOK:
+                break
+        elif looks >= _TASKS_PER_LOOK:  # The store asks again, and others get a turn.
+            return [
+                *found,
+                OutputSource(task=task, attempt=0, token=None, ranks=1, over=True, last=True),
+            ]
+    return found
+
+
+def _check_attempt(job: Job, position: int, number: int, must_exist: bool) -> None:
+    task, finished = job.indices[position], job.table[position].attempt
+    if must_exist and number > finished + (task in job.running):
+        raise VoleryError("not_found", f"task {task} of job {job.id} has no attempt {number}")
+    if number < finished and not any((a.task, a.number) == (task, number) for a in job.history):
+        raise VoleryError("not_found", f"attempt {number} of task {task} is no longer kept")
+
+
+def _source(job: Job, position: int, wanted: int | None, request: Locate) -> OutputSource | None:
+    """The task's latest attempt, or else the first that is still known from `wanted` on."""
+    task, row = job.indices[position], job.table[position]
+    running = job.running.get(task)
+    task_ended = not running and bool(row.ending or job.abandoned or position >= job.size)
+    latest = running.number if running else row.attempt
+
+    def found(number: int, token: str | None, *, over: bool, output_bytes: int = 0) -> OutputSource:
+        is_of_one = request.rank is not None and job.spec.rank_count > 1
+        own = _written_by(job.history, token, request.rank or 0) if is_of_one else output_bytes
+        return OutputSource(
+            user=job.user,
+            task=task,
+            attempt=number,
+            token=token,
+            ranks=job.spec.rank_count,
+            over=over,
+            last=task_ended and number == latest,
+            output_bytes=output_bytes if own is None else own,
+            counts_other_ranks=own is None,
+        )
+
+    if (wanted or max(latest, 1)) > latest:
+        return found(latest + 1, None, over=False) if request.follow and not task_ended else None
+    for old in job.history if wanted else ():
+        if old.task == task and old.number >= (wanted or 0):
+            return found(old.number, old.token, over=True, output_bytes=old.output_bytes)
+    if running and (wanted or latest) > row.attempt:
+        return found(running.number, running.token, over=False)
+    if row.ending and row.ending.exit_code == 0 and not row.output_bytes:
+        return None  # Spares the store a look-up for each silent task of an array.
+    return found(row.attempt, row.token, over=True, output_bytes=row.output_bytes)
+
+
+def _written_by(history: list[Attempt], token: str | None, rank: int) -> int | None:
+    """Of attempts that have left the history, only the sum over all ranks is kept."""
+    end = next((old.ranks[rank].end for old in history if old.token == token), None)
+    return end.output_bytes if end else None

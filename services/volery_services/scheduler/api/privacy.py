@@ -1,0 +1,60 @@
+"""What is left of a job for those who may not see it: enough to understand a shared queue.
+
+Names and reasons are made from commands, files, labels and lines. Each view names what it keeps,
+so a field that is added later stays private until it is listed here.
+"""
+
+import re
+
+from volery.errors import VoleryError
+from volery.messages.spec import JobSpec
+from volery.messages.status import AttemptStatus, Explanation, JobAhead, JobStatus
+from volery.wire import Problem
+from volery_services.scheduler.state.directory import Caller
+from volery_services.scheduler.state.jobs import Job
+
+_OF_A_JOB = (
+    *("id", "user", "state", "exit_code", "tasks", "submitted_at", "started_at", "ended_at"),
+    *("hosts", "diameter_us", "measured_at"),
+)
+_OF_AN_ATTEMPT = ("task", "attempt", "state", "exit_code", "nodes", "placed_at", "ended_at")
+_OF_A_JOB_AHEAD = ("id", "user", "waiting", "cause")
+_ABOUT_AMOUNTS = ("denied", "too_large", "rate_limited", "unavailable")
+"""Errors that quote nothing of the job but numbers."""
+
+
+def name(caller: Caller, of: Job) -> str:
+    return of.name if caller.may_see(of.user) else ""
+
+
+def job(caller: Caller, status: JobStatus) -> JobStatus:
+    if caller.may_see(status.user):
+        return status
+    return JobStatus(
+        name="",
+        reason=f"only {status.user} and admins see more",
+        attempts=[attempt(each) for each in status.attempts],
+        **{field: getattr(status, field) for field in _OF_A_JOB},
+    )
+
+
+def attempt(status: AttemptStatus) -> AttemptStatus:
+    return AttemptStatus(reason="", **{field: getattr(status, field) for field in _OF_AN_ATTEMPT})
+
+
+def problem(error: VoleryError) -> Problem:
+    """A refused submit, as everyone may hear it."""
+    if error.code in _ABOUT_AMOUNTS:
+        return Problem(code=error.code, message=error.message)
+    field = re.split("[.:]", error.message)[0]
+    where = f"{field}: " if field in JobSpec.model_fields else ""
+    return Problem(code=error.code, message=f"{where}send the job as a request to learn the cause")
+
+
+def explanation(caller: Caller, own: Explanation) -> Explanation:
+    def shown(other: JobAhead) -> JobAhead:
+        if caller.may_see(other.user):
+            return other
+        return JobAhead(name="", **{field: getattr(other, field) for field in _OF_A_JOB_AHEAD})
+
+    return own.model_copy(update={"ahead": list(map(shown, own.ahead))})

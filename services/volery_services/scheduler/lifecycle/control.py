@@ -1,0 +1,110 @@
+"""What users ask of a job once it is submitted: cancel, retry and scale."""
+
+import heapq
+
+from volery.errors import VoleryError
+from volery.indices import Indices
+from volery.messages.status import JobState
+from volery_services.scheduler.lifecycle import admission, attempts, dependencies, outcomes
+from volery_services.scheduler.state import facts
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Blame, Fault, Job
+from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.tasks import Ending, Origin
+
+_UNDONE_BY_A_RETRY = [Origin.TASK, Origin.JOB, Origin.MAX_FAILS, Origin.PARENT]
+
+
+def cancel(ledger: Ledger, user: str, job: Job) -> None:
+    if job.ended_at is None and not job.abandoned:
+        ending = Ending(JobState.CANCELLED, f"cancelled by {user}", origin=Origin.JOB)
+        attempts.abandon(ledger, job, ending)
+
+
+def cancel_tasks(ledger: Ledger, user: str, job: Job, tasks: str) -> None:
+    if job.spec.service:
+        raise VoleryError("invalid", f"job {job.id} is a service: scale it instead")
+    if not (picked := job.indices.intersection(Indices.parse(tasks))):
+        raise VoleryError("not_found", f"job {job.id} has no task among {tasks:.60}")
+    if job.ended_at is not None or job.abandoned:
+        return
+    ending = Ending(JobState.CANCELLED, f"cancelled by {user}", origin=Origin.PICKED)
+    ledger.record(facts.TasksCancelled(job=job.id, tasks=str(picked), ending=ending))
+    for attempt in job.running.values():
+        if attempt.cancelled:
+            attempts.stop(ledger, attempt, Blame(Fault.NOBODY, ending.reason))
+    dependencies.on_tasks_ended(ledger, job)
+
+
+def retry(ledger: Ledger, job: Job, key: str | None) -> None:
+    """Reopen what did not complete, then its owner's dependants that were cancelled for that."""
+    if key and key == job.retry_key:
+        return
+    if refusal := _refusal(ledger.state, job, _UNDONE_BY_A_RETRY):
+        raise VoleryError("conflict", f"job {job.id} cannot be retried: {refusal}")
+    _check_limits(ledger.state, job)
+    ledger.record(facts.Reopened(job=job.id, origins=_UNDONE_BY_A_RETRY, key=key))
+    reopened, seen = [job], set()
+    children = sorted(ledger.state.dependants.get(job.id, ()))
+    while children:  # By id, so that a job's parents have all been dealt with before it.
+        child = ledger.state.jobs[heapq.heappop(children)]
+        is_due = child.id not in seen and child.user == job.user
+        if is_due and not _refusal(ledger.state, child, [Origin.PARENT]):
+            ledger.record(facts.Reopened(job=child.id, origins=[Origin.PARENT]))
+            reopened.append(child)
+            for grandchild in ledger.state.dependants.get(child.id, ()):
+                heapq.heappush(children, grandchild)
+        seen.add(child.id)
+    for job in reopened:
+        dependencies.catch_up(ledger, job)
+
+
+def can_retry(state: State, job: Job) -> bool:
+    return _refusal(state, job, _UNDONE_BY_A_RETRY) is None
+
+
+def scale(ledger: Ledger, job: Job, replicas: int) -> None:
+    if not job.spec.service:
+        raise VoleryError("invalid", f"job {job.id} is not a service")
+    if job.abandoned:
+        raise VoleryError("conflict", f"job {job.id} was cancelled")
+    ledger.record(facts.Scaled(job=job.id, replicas=replicas))
+    for task, attempt in job.running.items():
+        if task >= replicas:
+            attempts.stop(ledger, attempt, Blame(Fault.NOBODY, outcomes.SCALED_DOWN))
+
+
+def _check_limits(state: State, job: Job) -> None:
+    """Before anything is reopened, so the count is of the dependants that may come back."""
+    family, unvisited = {job.id: job}, [job]
+    while unvisited:
+        for child in state.children_of(unvisited.pop()):
+            is_undone = any(ending.is_undone_by([Origin.PARENT]) for ending in child.endings())
+            if is_undone and child.user == job.user and child.id not in family:
+                family[child.id] = child
+                unvisited.append(child)
+    returning = sum(member.ended_at is not None for member in family.values())
+    for member in family.values():
+        try:
+            admission.check_limits(state, job.user, member.spec, new_jobs=returning)
+        except VoleryError as error:
+            raise VoleryError(error.code, f"job {member.id} cannot be retried: {error}") from None
+
+
+def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
+    if state.head.directory.has_revoked("user", job.user):
+        return f"user {job.user} has been revoked"
+    if job.abandoned and job.running:
+        return "it is still stopping"
+    if job.abandoned and job.abandoned.origin not in origins:
+        return job.abandoned.reason
+    if not any(ending.is_undone_by(origins) for ending in job.endings()):
+        return "none of its tasks has failed"
+    for parent in sorted(job.spec.parents):
+        if parent not in state.jobs:
+            return f"its dependency, job {parent}, is no longer kept"
+        if job.started_at is None and (
+            cause := dependencies.obstacle(job.spec, state.jobs[parent])
+        ):
+            return cause
+    return None

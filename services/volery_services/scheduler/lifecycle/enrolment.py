@@ -1,0 +1,211 @@
+"""Adding, changing and revoking users and nodes. A resend of any of these changes nothing."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages import directory, subjects
+from volery.messages.directory import Limits, Member, MemberKind
+from volery.messages.directory_snapshot import DirectorySnapshot, Login, ReadDirectory
+from volery.messages.status import JobState
+from volery_services.scheduler.lifecycle import attempts, membership
+from volery_services.scheduler.state import facts
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.directory import Directory, Entry
+from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.tasks import Ending, Origin
+
+_REVOKED = "its credential was revoked"
+_LOGINS_PER_PAGE = 500
+
+
+def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
+    state, name = ledger.state, request.user
+    if name.startswith(subjects.RESERVED_LOGINS):
+        raise VoleryError("invalid", f"user: {subjects.RESERVED_LOGINS}... is kept for services")
+    _spare_the_first_admin(state, name)
+    if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
+        return known
+    if not request.inherit and (kept := sum(job.user == name for job in state.jobs.values())):
+        cause = f"{kept:,} job(s) of an earlier {name} are kept, with their output and files"
+        raise VoleryError("conflict", f"{cause}; choose another name, or inherit them")
+    given = {field: getattr(request, field) for field in ("admin", "account")}
+    given["limits"] = Limits().changed_by(request.limits)
+    member = Member(kind="user", name=name, added_at=ledger.now, **given)
+    return _enter(ledger, member, request.password_hash)
+
+
+def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
+    if request.password_hash or request.admin is False:
+        _spare_the_first_admin(ledger.state, request.user)
+    entry = _entry(ledger.state, "user", request.user)
+    if entry.member.revoked_at is not None:
+        raise VoleryError("conflict", f"user {request.user} has been revoked")
+    changes: dict[str, object] = {"limits": entry.member.limits.changed_by(request.limits)}
+    if request.admin is not None:
+        changes["admin"] = request.admin
+    if "account" in request.model_fields_set:
+        changes["account"] = request.account
+    member = entry.member.model_copy(update=changes)
+    return _enter(ledger, member, request.password_hash or entry.password_hash)
+
+
+def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
+    """Their jobs are cancelled: whoever held the credential may have left some behind."""
+    _spare_the_first_admin(ledger.state, name := request.user)
+    member = _revoke(ledger, "user", name, unlisted=request.unlisted)
+    _cancel_jobs_of_the_revoked(ledger)
+    return member
+
+
+def set_defaults(ledger: Ledger, request: directory.SetDefaults) -> Limits:
+    before = ledger.state.head.directory.defaults
+    if (defaults := before.changed_by(request.limits)) != before:
+        ledger.record(facts.DefaultsSet(limits=defaults))
+    return defaults
+
+
+def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
+    state, name = ledger.state, request.node
+    if known := _added_before(
+        state, "node", name, request.password_hash, may_replace=request.replace
+    ):
+        return known
+    former = state.head.directory.nodes.get(name)
+    kept_host = former.member.host if former and not former.member.revoked_at else None
+    member = Member(kind="node", name=name, host=request.host or kept_host, added_at=ledger.now)
+    _enter(ledger, member, request.password_hash)
+    _readmit(ledger, name)
+    return member
+
+
+def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
+    """It is believed no more, so its work moves only when its leases are sure to have lapsed."""
+    if not request.unlisted:
+        _entry(ledger.state, "node", request.node)
+    _bar(ledger, request.node)
+    return _revoke(ledger, "node", request.node, unlisted=request.unlisted)
+
+
+def has_added_logins(listed: Directory) -> bool:
+    """Return whether any user or node that was added can still log in."""
+    entries = itertools.chain(listed.users.values(), listed.nodes.values())
+    return any(entry.password_hash and entry.member.revoked_at is None for entry in entries)
+
+
+def carry_over(ledger: Ledger, later: Directory) -> None:
+    """Into a backup, from the log that it replaces: a restore must give no rights back."""
+    listed = ledger.state.head.directory
+    is_ahead = later.version > listed.version  # Not if it was emptied, or was itself restored.
+    if is_ahead:
+        ledger.record(facts.DefaultsSet(limits=later.defaults))
+    for entry in (*later.users.values(), *later.nodes.values()):
+        known = listed.of_kind(entry.member.kind).get(entry.member.name)
+        if not known or (entry.changed_at, is_ahead) > (known.changed_at, False):
+            number = known.number if known else max(entry.number, listed.next_number)
+            ledger.record(facts.Enrolled(entry=replace(entry, number=number)))
+    for name, entry in listed.nodes.items():
+        (_bar if entry.member.revoked_at else _readmit)(ledger, name)
+    _cancel_jobs_of_the_revoked(ledger)
+
+
+def read_roll(state: State, request: ReadDirectory) -> DirectorySnapshot:
+    listed = state.head.directory
+    version = f"{state.head.lineage}.{listed.version}"
+    if request.known == version:
+        return DirectorySnapshot(version=version, logins=[])
+    entries = itertools.chain(listed.users.values(), listed.nodes.values())
+    end = request.start + _LOGINS_PER_PAGE
+    page = list(itertools.islice(entries, request.start, end))
+    return DirectorySnapshot(
+        version=version,
+        logins=[_login(entry) for entry in page if entry.changed_at],
+        next_start=end if end < len(listed.users) + len(listed.nodes) else None,
+        rates={e.member.name: rate for e in page if (rate := e.member.limits.requests_per_s)},
+        admins=frozenset(e.member.name for e in page if e.member.admin and not e.member.revoked_at),
+        default_rate=listed.defaults.requests_per_s,
+    )
+
+
+def _cancel_jobs_of_the_revoked(ledger: Ledger) -> None:
+    listed = ledger.state.head.directory
+    for job in ledger.state.jobs.values():
+        is_live = job.ended_at is None and not job.abandoned
+        if is_live and listed.has_revoked("user", job.user):
+            ending = Ending(JobState.CANCELLED, f"user {job.user} was revoked", origin=Origin.JOB)
+            attempts.abandon(ledger, job, ending)
+
+
+def _bar(ledger: Ledger, name: str) -> None:
+    if (node := ledger.state.nodes.get(name)) and not node.hold:
+        membership.drain(ledger, node, _REVOKED, deadline_s=None)
+
+
+def _readmit(ledger: Ledger, name: str) -> None:
+    if (node := ledger.state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
+        membership.resume(ledger, node)
+
+
+def _login(entry: Entry) -> Login:
+    member = entry.member
+    valid = entry.password_hash if member.revoked_at is None else None
+    return Login(
+        kind=member.kind, name=member.name, password_hash=valid, changed_at=entry.changed_at
+    )
+
+
+def _added_before(
+    state: State, kind: MemberKind, name: str, password_hash: str, *, may_replace: bool
+) -> Member | None:
+    """The member, if this is a resend. Raises if the name cannot be given."""
+    entries = state.head.directory.of_kind(kind)
+    if not (entry := entries.get(name)):
+        if len(entries) >= limits.MEMBERS:
+            raise VoleryError("too_large", f"the directory is full: {limits.MEMBERS:,} {kind}s")
+        return None
+    is_live = entry.member.revoked_at is None
+    if entry.password_hash == password_hash:
+        if is_live:
+            return entry.member
+        raise VoleryError("conflict", f"this credential of {kind} {name} has been revoked")
+    if is_live and entry.password_hash and not may_replace:
+        raise VoleryError("conflict", f"there is a {kind} named {name} already")
+    return None
+
+
+def _revoke(ledger: Ledger, kind: MemberKind, name: str, *, unlisted: bool) -> Member:
+    if unlisted and name not in ledger.state.head.directory.of_kind(kind):
+        return _enter(ledger, Member(kind=kind, name=name, revoked_at=ledger.now), None)
+    entry = _entry(ledger.state, kind, name)
+    revoked = entry.member.model_copy(update={"revoked_at": entry.member.revoked_at or ledger.now})
+    return _enter(ledger, revoked, entry.password_hash)
+
+
+def _entry(state: State, kind: MemberKind, name: str) -> Entry:
+    listed = state.head.directory
+    if entry := listed.of_kind(kind).get(name):
+        return entry
+    if kind == "user" and name == listed.first_admin:
+        return Entry(Member(kind=kind, name=name), None)
+    raise VoleryError("not_found", f"no {kind} named {name!r} has been added")
+
+
+def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
+    listed = ledger.state.head.directory
+    known = listed.of_kind(member.kind).get(member.name)
+    before = known or Entry(Member(kind=member.kind, name=member.name), None)
+    changed_at = before.changed_at
+    if (password_hash, member.revoked_at) != (before.password_hash, before.member.revoked_at):
+        changed_at = max(ledger.now, math.nextafter(changed_at, math.inf))
+    number = known.number if known else listed.next_number
+    if (entry := Entry(member, password_hash, changed_at, number)) != known:
+        ledger.record(facts.Enrolled(entry=entry))
+    return listed.user(member.name) if member.kind == "user" else member
+
+
+def _spare_the_first_admin(state: State, name: str) -> None:
+    if name == state.head.directory.first_admin:
+        cause = "whose credential is part of the cluster's configuration"
+        raise VoleryError("conflict", f"{name} is the first admin, {cause}")

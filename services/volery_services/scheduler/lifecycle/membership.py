@@ -1,0 +1,195 @@
+"""Nodes joining, falling silent, being drained and being forgotten."""
+
+import itertools
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages.api import Done
+from volery.messages.directory_snapshot import CheckHost
+from volery.messages.profile import StoredProfile
+from volery.messages.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
+from volery.units import Size, format_seconds
+from volery.wire import encode
+from volery_services.scheduler.lifecycle import attempts
+from volery_services.scheduler.state import facts
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Blame, Fault
+from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.nodes import Hold, Liveness, Node
+
+_IDS_SKIPPED = 1_000_000
+_USER_NUMBERS_SKIPPED = 100
+"""A user's number picks their guest uid. A new user must not get one that owns another's files."""
+_HIGHEST_UNSEEN_EPOCH = 1 << 40
+
+
+def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
+    """Give the node a new epoch, unless its name or its host belongs to another."""
+    state = ledger.state
+    known = state.nodes.get(name)
+    if reason := _objection(state, name, request):
+        return Refusal(run=request.run, reason=reason, name_in_use=True)
+    if known and known.identity != request.identity:
+        if known.liveness is not Liveness.FAILED:
+            reason = f"another agent, on host {known.profile.host}, is already node {name}"
+            return Refusal(run=request.run, reason=reason, name_in_use=True)
+        if state.loads[name].ranks or name in state.head.unaccounted:
+            reason = f"work on the earlier node {name} is still within its grace"
+            return Refusal(run=request.run, reason=reason, name_in_use=False)
+    ledger.record(
+        facts.NodeJoined(
+            node=name,
+            identity=request.identity,
+            epoch=max(state.head.last_epoch, request.last_epoch) + 1,
+            profile=StoredProfile(**dict(request.profile)),
+            timing=ledger.rules.timing,
+        )
+    )
+    return None
+
+
+def vouch_for_host(state: State, question: CheckHost) -> Done:
+    """The shared credential can speak as any node, so only those with their own are held to it."""
+    name, host = question.node, question.host
+    if name in state.head.directory.nodes:
+        if state.head.directory.has_revoked("node", name):
+            raise VoleryError("denied", f"node {name} has been revoked")
+        if name not in state.hosts.get(host, ()):
+            raise VoleryError("denied", f"node {name} has not joined as host {host}")
+    return Done()
+
+
+def _objection(state: State, name: str, request: Join) -> str | None:
+    if state.head.directory.has_revoked("node", name):
+        return f"node {name} has been revoked"
+    if name not in state.nodes and len(state.nodes) >= limits.NODES:
+        return f"the cluster is full: {limits.NODES:,} nodes"
+    if len(encode(request.profile)) > limits.PROFILE_BYTES:
+        return f"its labels, resources and data sets take over {Size(limits.PROFILE_BYTES)}"
+    # Later epochs count on from this one, so it must leave them room.
+    if request.last_epoch > max(state.head.last_epoch, _HIGHEST_UNSEEN_EPOCH):
+        return f"it has never had epoch {request.last_epoch}"
+    return _objection_to_host(state, name, request.profile.host)
+
+
+def _objection_to_host(state: State, name: str, host: str) -> str | None:
+    """Nodes of one host are at distance 0 and are reserved together, so an admin must allow it."""
+    listed = state.head.directory.nodes
+    if not (entry := listed.get(name)):
+        return None
+    if given := entry.member.host:
+        return None if host == given else f"node {name} was added for host {given}, not {host}"
+    if host == name or name in (present := state.hosts.get(host, {})):
+        return None
+    # Those that were added for it, or are named after it, keep it while they are away too.
+    live = (e.member for e in listed.values() if e.member.revoked_at is None)
+    entitled = (member.name for member in live if (member.host or member.name) == host)
+    staying = (other for other in present if not state.head.directory.has_revoked("node", other))
+    if other := next(itertools.chain(staying, entitled), None):
+        remedy = "give this agent its own --host, or add the node for that host"
+        return f"host {host} belongs to node {other}: {remedy}"
+    return None
+
+
+def on_verdicts(ledger: Ledger, verdicts: Verdicts, were_late: set[str]) -> set[str]:
+    """Act on the detector's list of late nodes, and return those that are late but not failed."""
+    nodes = ledger.state.nodes
+    current = [s for s in verdicts.late if s.node in nodes and nodes[s.node].epoch == s.epoch]
+    for silence in current:
+        _on_silence(ledger, nodes[silence.node], silence)
+    late = {silence.node for silence in current if nodes[silence.node].liveness is Liveness.LATE}
+    for name in sorted(were_late - late):
+        if name in nodes and nodes[name].liveness is Liveness.LATE:
+            ledger.record(facts.NodeJudged(node=name, liveness=Liveness.HEARD))
+    return late
+
+
+def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
+    if silence.silent_s < node.timing.failed_after_s:
+        if node.liveness is Liveness.HEARD:
+            ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.LATE))
+        return
+    if node.liveness is not Liveness.FAILED:
+        ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.FAILED))
+    # A verdict that was delayed makes an attempt look older, which only lengthens its grace.
+    last_heard_at = ledger.now - silence.silent_s
+    for attempt, number in list(ledger.state.loads[node.name].ranks.values()):
+        grace_s = attempt.grace.at(last_heard_at - attempt.placed_at)
+        if silence.silent_s >= grace_s:
+            end = RankEnd(cause=Cause.LOST, detail=f"silent for {format_seconds(grace_s)}")
+            attempts.end_rank(ledger, attempt, number, end)
+    if silence.silent_s >= ledger.state.head.unaccounted.get(node.name, float("inf")):
+        ledger.record(facts.NodeAccounted(node=node.name))
+
+
+def drain(ledger: Ledger, node: Node, reason: str, deadline_s: float | None) -> None:
+    evict_at = None if deadline_s is None else ledger.now + deadline_s
+    ledger.record(facts.NodeHeld(node=node.name, hold=Hold(reason, evict_at)))
+    _evict_due(ledger, node)
+
+
+def resume(ledger: Ledger, node: Node) -> None:
+    if ledger.state.head.directory.has_revoked("node", node.name):
+        raise VoleryError("conflict", f"node {node.name} has been revoked; add it again")
+    if node.hold:
+        ledger.record(facts.NodeHeld(node=node.name, hold=None))
+
+
+def remove(ledger: Ledger, node: Node) -> None:
+    if node.liveness is not Liveness.FAILED:
+        raise VoleryError("conflict", f"node {node.name} is alive: drain it and stop its agent")
+    if ledger.state.loads[node.name].ranks:
+        raise VoleryError("conflict", f"work on node {node.name} is still within its grace")
+    ledger.record(facts.NodeForgotten(node=node.name))
+
+
+def tend(ledger: Ledger) -> None:
+    """Act on the deadlines of nodes. Call it about once a second."""
+    for node in list(ledger.state.nodes.values()):
+        _evict_due(ledger, node)
+        gone_s = 0 if node.failed_at is None else ledger.now - node.failed_at
+        if gone_s > ledger.rules.forget_nodes_s and not is_watched(ledger, node):
+            ledger.record(facts.NodeForgotten(node=node.name))
+
+
+def is_watched(ledger: Ledger, node: Node) -> bool:
+    """Whether a verdict on the node could still change anything."""
+    state = ledger.state
+    has_work = bool(state.loads[node.name].ranks) or node.name in state.head.unaccounted
+    return has_work or node.liveness is not Liveness.FAILED
+
+
+def after_setting_back(ledger: Ledger, last_job_seen: int) -> None:
+    """The log is older than the world: skip the numbers, and await the work, that it missed."""
+    head = ledger.state.head
+    fixed = [job.spec.grace for job in ledger.state.jobs.values() if job.ended_at is None]
+    grace_s = max(
+        [ledger.rules.timing.grace().at(ledger.now - head.at)]
+        + [grace.total_seconds() for grace in fixed if grace]
+    )
+    ledger.record(
+        facts.Restored(
+            lineage=ledger.new_token(),
+            last_job=max(head.last_job, last_job_seen) + _IDS_SKIPPED,
+            last_epoch=head.last_epoch + _IDS_SKIPPED,
+            last_user_number=head.directory.next_number + _USER_NUMBERS_SKIPPED - 1,
+            unaccounted=dict.fromkeys(ledger.state.nodes, grace_s),
+        )
+    )
+
+
+def _evict_due(ledger: Ledger, node: Node) -> None:
+    """A service would never leave by itself, so a drain does not wait for it."""
+    if node.hold is None:
+        return
+    is_due = node.hold.evict_at is not None and ledger.now >= node.hold.evict_at
+    for attempt in ledger.state.attempts_on(node.name):
+        if is_due or ledger.state.jobs[attempt.job].spec.service:
+            reason = f"evicted from node {node.name}: {node.hold.reason}"
+            attempts.stop(ledger, attempt, Blame(Fault.EVICTION, reason))
+
+
+def checkup(ledger: Ledger, name: str) -> Checkup:
+    node = ledger.state.nodes.get(name)
+    limited_by = node.profile.limited_by if node and node.liveness is Liveness.HEARD else None
+    return Checkup(now=ledger.now, limited_by=limited_by)

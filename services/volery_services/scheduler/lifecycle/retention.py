@@ -1,0 +1,38 @@
+"""Decides which ended jobs are forgotten, so that no user's jobs push out another's."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from volery.runtime.shares import fair_share
+from volery_services.scheduler.state import facts
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.ledger import Ledger
+
+_FORGOTTEN_PER_BATCH = 5_000
+
+
+def forget_old_jobs(ledger: Ledger) -> None:
+    """Forget those past `keep_jobs`, and the oldest of each user who has more than a fair share."""
+    state, rules = ledger.state, ledger.rules
+    cutoff = ledger.now - rules.keep_jobs_s
+    expired = itertools.takewhile(lambda job: state.ended[job] <= cutoff, state.ended)
+    _forget(ledger, _not_needed(state, expired))
+    if len(state.ended) > rules.keep_jobs_count:
+        _forget(ledger, _over_their_share(state, rules.keep_jobs_count))
+
+
+def _over_their_share(state: State, most: int) -> Iterator[int]:
+    share = math.ceil(fair_share(map(len, state.ended_by_user.values()), most))
+    for _, ended in sorted(state.ended_by_user.items()):
+        yield from _not_needed(state, itertools.islice(ended, max(len(ended) - share, 0)))
+
+
+def _not_needed(state: State, jobs: Iterable[int]) -> Iterator[int]:
+    """A job stays while a dependant may yet need its results."""
+    return (job for job in jobs if all(it in state.ended for it in state.dependants.get(job, ())))
+
+
+def _forget(ledger: Ledger, jobs: Iterable[int]) -> None:
+    for job in list(itertools.islice(jobs, _FORGOTTEN_PER_BATCH)):
+        ledger.record(facts.JobForgotten(job=job))

@@ -1,0 +1,132 @@
+"""Reads, replaces and begins the scheduler's log from outside a scheduler."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from volery.errors import VoleryError
+from volery.runtime.election import TAKEOVER_S
+from volery.runtime.leadership import Leadership
+from volery.transport.bus import Bus
+from volery_services.scheduler.lifecycle import enrolment
+from volery_services.scheduler.shell.log import Deposed, Log
+from volery_services.scheduler.state import snapshot
+from volery_services.scheduler.state.cluster import Head, State
+from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.rules import Rules
+
+_JETSTREAM_S = 30
+_WRITE_S = 300
+_RETRY_S = 0.2
+
+
+async def read(bus: Bus) -> Log:
+    """Read the log as a standby would, so that the leader is not disturbed."""
+    journal = await _opened(bus)
+    await catch_up(journal)
+    if not journal.state.head.position:
+        raise VoleryError("not_found", "the log is empty: no scheduler has run on this bus")
+    return journal
+
+
+async def catch_up(journal: Log) -> None:
+    """Read the log to its end, through a restart of the bus or an election among its servers."""
+    for tries_left in reversed(range(round(_JETSTREAM_S / _RETRY_S))):
+        try:
+            return await journal.catch_up()
+        except VoleryError as error:
+            if error.code != "unavailable" or not tries_left:
+                raise
+        await asyncio.sleep(_RETRY_S)
+    return None
+
+
+async def take(bus: Bus) -> tuple[State, bytes]:
+    """Return the state, and a snapshot of it that is marked as a backup."""
+    state = (await read(bus)).state
+    state.head.lineage = ""
+    return state, await asyncio.to_thread(snapshot.dump, state)
+
+
+async def restore(
+    bus: Bus,
+    state: State,
+    *,
+    replace: bool,
+    prepare: Callable[[State], Awaitable[None]] | None = None,
+) -> None:
+    """Make `state` the whole log. The next scheduler sees from its lineage that it is a backup.
+
+    `prepare` gets the state that is about to be replaced. It runs once nothing stands in the way
+    of the restore, and no scheduler can lead meanwhile.
+    """
+    journal, is_damaged = await _opened(bus), False
+    async with _as_the_only_writer(bus):
+        try:
+            await catch_up(journal)
+        except VoleryError as error:
+            if not (is_damaged := error.code == "damaged"):
+                raise
+        present = journal.state
+        if present.jobs and not replace and not _is_unused_copy(present.head, state.head):
+            message = f"the log holds {len(present.jobs)} job(s); --replace drops them"
+            raise VoleryError("conflict", message)
+        if prepare:
+            await prepare(present)
+        state.head.last_job = max(state.head.last_job, present.head.last_job)
+        ledger = Ledger(state, Rules(), partial(secrets.token_hex, 8))
+        enrolment.carry_over(ledger, present.head.directory)
+        if is_damaged:
+            await journal.discard()
+        if not await _write(journal, state):
+            cause = "a scheduler wrote to the log meanwhile; stop them all, and restore again"
+            raise VoleryError("conflict", cause)
+
+
+async def bootstrap(bus: Bus) -> bool:
+    """Begin a log with no jobs, unless there is one. Return whether this call began it."""
+    journal = await _opened(bus)
+    await catch_up(journal)
+    if journal.state.head.position:
+        return False
+    return await _write(journal, State(Head(lineage=secrets.token_hex(8), position=1)))
+
+
+def _is_unused_copy(present: Head, saved: Head) -> bool:
+    """A restore that was interrupted after its last write has left the same backup in the log."""
+    return not present.lineage and (present.position, present.at) == (saved.position, saved.at)
+
+
+async def _write(journal: Log, state: State) -> bool:
+    """Replace the log, and return False if another writer came first."""
+    try:
+        async with asyncio.timeout(_WRITE_S):
+            await journal.replace(state)
+    except Deposed:
+        return False
+    except TimeoutError:
+        raise VoleryError("unavailable", f"cannot write the log: {journal.trouble}") from None
+    return True
+
+
+@contextlib.asynccontextmanager
+async def _as_the_only_writer(bus: Bus) -> AsyncIterator[None]:
+    async with Leadership.campaign(bus, "scheduler") as leadership:
+        try:
+            async with asyncio.timeout(TAKEOVER_S + 2):
+                await leadership.until(holds=True)
+        except TimeoutError:
+            raise VoleryError("conflict", "a scheduler is running; stop them all first") from None
+        yield
+
+
+async def _opened(bus: Bus) -> Log:
+    journal = Log(bus)
+    try:
+        async with asyncio.timeout(_JETSTREAM_S):
+            await journal.open()
+    except TimeoutError:
+        raise VoleryError("unavailable", "JetStream does not answer") from None
+    return journal

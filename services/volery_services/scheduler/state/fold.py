@@ -1,0 +1,370 @@
+"""How each fact changes the state. The leader, its standbys and a restart all use this alone."""
+
+import numpy as np
+
+from volery.indices import Indices
+from volery.messages.protocol import Cause, Condition
+from volery.messages.status import JobState
+from volery.messages.timing import Grace
+from volery_services.scheduler.state import facts, gates, resources
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.directory import Entry
+from volery_services.scheduler.state.effort import Effort
+from volery_services.scheduler.state.jobs import Attempt, Job, Moment, Rank, size_of
+from volery_services.scheduler.state.nodes import Liveness, Node
+from volery_services.scheduler.state.tasks import BLOCKED, READY, TAKEN, Ending, Row
+
+HISTORY = 20
+CHECKPOINTS = 2
+ONLY_RANK_0 = "if only rank 0 does, use --checkpoint-by first"
+
+_OWN_ENDS = (Cause.EXIT, Cause.TIME_LIMIT)
+
+
+def replay(state: State, batch: facts.Batch) -> None:
+    for fact in batch.facts:
+        apply(state, fact, batch.at)
+    state.head.position, state.head.at = batch.position, batch.at
+
+
+def apply(state: State, fact: facts.Fact, at: float) -> None:
+    head = state.head
+    match fact:
+        case facts.TaskFact():
+            _apply_to_task(state, state.jobs[fact.job], fact, at)
+        case facts.Submitted():
+            _submit(state, fact, at)
+        case facts.SentAhead():
+            _send_ahead(state, state.jobs[fact.job], fact, at)
+        case facts.JobFact():
+            _apply_to_job(state, state.jobs[fact.job], fact, at)
+        case facts.NodeJoined():
+            _join(state, fact)
+        case facts.NodeForgotten():
+            state.drop_node(fact.node)
+        case facts.NodeFact():
+            _apply_to_node(state, state.nodes[fact.node], fact, at)
+        case facts.Elected():
+            head.lineage, head.usage_half_life_s = fact.lineage, fact.usage_half_life_s
+            head.directory.first_admin = fact.first_admin
+        case facts.Enrolled():
+            _enrol(state, fact.entry)
+        case facts.DefaultsSet():
+            head.directory.defaults = fact.limits
+            head.directory.version += 1
+        case facts.Restored():
+            head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
+            head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
+            head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
+            head.accounts.on_restored(head.at, at)
+            for node in state.nodes.values():
+                node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
+
+
+def _enrol(state: State, entry: Entry) -> None:
+    head, member = state.head, entry.member
+    head.directory.of_kind(member.kind)[member.name] = entry
+    if member.kind == "user":
+        head.directory.last_number = max(head.directory.last_number, entry.number)
+    head.directory.version += 1
+    is_revoked_node = member.kind == "node" and member.revoked_at is not None
+    if is_revoked_node and (node := state.nodes.get(member.name)):
+        head.last_epoch = node.epoch = head.last_epoch + 1  # Its agent has lost its voice.
+
+
+def _submit(state: State, fact: facts.Submitted, at: float) -> None:
+    spec, now = fact.spec, Moment(at, state.head.turnovers)
+    job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, spec.awaited)
+    if spec.after_each:
+        job.table.set_all(job.table.having(job.size, READY), BLOCKED)
+        job.advance()
+    if not spec.service and (job.size > 1 or spec.rank_count > 1):
+        job.effort = Effort()
+    state.add_job(job)
+    state.head.accounts.on_submitted(job, at)
+    state.head.last_job = fact.job
+
+
+def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> None:
+    if not job.startable:
+        job.queued = Moment(at, state.head.turnovers)
+    match fact:
+        case facts.JobForgotten():
+            return state.drop_job(job.id)
+        case facts.ParentEnded():
+            job.awaited.remove(fact.parent)
+        case facts.GatesUpdated():
+            parents = [state.jobs[parent] for parent in sorted(set(job.spec.after_each))]
+            gates.update(job, parents, fact.task)
+        case facts.Abandoned():
+            job.abandoned = fact.ending
+            job.awaited.clear()
+            _drop_setbacks(job, list(job.setbacks), READY)
+        case facts.TasksCancelled():
+            _cancel_tasks(job, Indices.from_stored(fact.tasks), fact.ending)
+        case facts.Reopened():
+            _reopen(state, job, fact)
+        case facts.Scaled():
+            job.size = fact.replicas
+            _drop_setbacks(job, [task for task in job.setbacks if task >= job.size], READY)
+    job.advance()
+    return _end_if_finished(state, job, at)
+
+
+def _drop_setbacks(job: Job, tasks: list[int], to: int | Ending) -> None:
+    for task in tasks:
+        del job.setbacks[task]
+        if task not in job.running:
+            job.table.set(position := job.indices.position(task), to)
+            job.advance(back_to=position)
+
+
+def _cancel_tasks(job: Job, picked: Indices, ending: Ending) -> None:
+    chosen = np.zeros(job.indices.position(picked[len(picked) - 1]) + 1, np.bool_)
+    for part in job.indices.intersection(picked).ranges:
+        chosen[job.indices.places(part)] = True
+    job.table.set_all(chosen & job.table.having(len(chosen), READY, BLOCKED), ending)
+    _drop_setbacks(job, [task for task in job.setbacks if task in picked], ending)
+    for task, attempt in job.running.items():
+        if task in picked:
+            attempt.cancelled = ending
+
+
+def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
+    to = BLOCKED if job.spec.after_each else READY
+    job.table.reopen(lambda ending: ending.is_undone_by(fact.origins), to)
+    job.advance(back_to=0)
+    if job.started_at is None:
+        job.awaited = job.spec.awaited
+    for child in state.children_of(job):
+        if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
+            child.awaited.add(job.id)
+    state.unfinished[job.user] += job.ended_at is not None
+    state.unlist_as_ended(job)
+    job.reopen()
+    job.retry_key = fact.key or job.retry_key
+
+
+def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> None:
+    if isinstance(fact, facts.Placed):
+        return _place(state, job, fact, at)
+    attempt = job.running[fact.task]
+    match fact:
+        case facts.RankEnded():
+            rank = attempt.ranks[fact.rank]
+            _exit(state, job, attempt, fact.rank, at)
+            state.drop_rank(attempt, fact.rank)
+            state.head.accounts.on_cpu_used(job, fact.end.cpu_s, at)
+            rank.storing, rank.end = None, fact.end
+            if len(attempt.ranks) > 1:
+                _note_if_storing(state, job, attempt, at)
+        case facts.RankExited():
+            _exit(state, job, attempt, fact.rank, at)
+            attempt.ranks[fact.rank].storing = fact.storing
+            job.has_results |= fact.storing.end.has_results
+            _note_if_storing(state, job, attempt, at)
+        case facts.AttemptOver():
+            _close(state, job, attempt, fact, at)
+        case facts.RankStarted():
+            attempt.ranks[fact.rank].start = fact.start
+        case facts.GivenBack():
+            _free(state, job, job.running.pop(fact.task), 0, at)
+            state.drop_rank(attempt, 0)
+            job.table.set(position := job.indices.position(fact.task), READY)
+            job.advance(back_to=position)
+        case facts.HealthChanged():
+            attempt.ranks[fact.rank].healthy = fact.healthy
+        case facts.Stopping():
+            attempt.stopping = fact.blame
+        case facts.RankPrepared():
+            attempt.ranks[fact.rank].ready = fact.ready
+        case facts.Mustered():
+            attempt.muster = fact.muster
+        case facts.CheckpointCommitted():
+            _commit(job, attempt, fact, at)
+    return None
+
+
+def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
+    ranks = [_rank(state, job, node, fact.nodes) for node in fact.nodes]
+    attempt = _begin(job, fact.task, fact.token, fact.grace, ranks, at)
+    attempt.diameter_us, attempt.measured_at = fact.diameter_us, fact.measured_at
+    state.occupy(attempt)
+    _seat(state, job, attempt, at)
+    state.count_use(job.user, sum(rank.cost for rank in ranks), at)
+    state.head.accounts.on_placed(job, attempt.ranks, at)
+    if job.effort:
+        job.effort.on_placed(job, at)
+    job.advance()
+    if job.started_at is None:
+        job.started_at = at
+
+
+def _send_ahead(state: State, job: Job, fact: facts.SentAhead, at: float) -> None:
+    host = state.nodes[fact.node].profile.host
+    for task, token in fact.tokens.items():
+        attempt = _begin(job, task, token, fact.grace, [Rank(fact.node, host, cost=0)], at)
+        attempt.was_sent_ahead = True
+        state.line_up(attempt)
+    job.lined_up += len(fact.tokens)
+    job.advance()
+
+
+def _begin(job: Job, task: int, token: str, grace: Grace, ranks: list[Rank], at: float) -> Attempt:
+    position = job.indices.position(task)
+    number = job.table[position].attempt + 1
+    job.running[task] = attempt = Attempt(job.id, task, number, token, at, grace, ranks, None)
+    if checkpoints := job.checkpoints.get(task):
+        attempt.restores = checkpoints[-1]
+    attempt.note = job.restart_notes.get(task, "")
+    job.table.set(position, TAKEN)
+    return attempt
+
+
+def _seat(state: State, job: Job, attempt: Attempt, at: float) -> None:
+    attempt.seated_at = at
+    cost = sum(rank.cost for rank in attempt.ranks)
+    state.head.turnovers += 1000 * cost / state.working_millicpus
+    job.queued = Moment(at, state.head.turnovers)
+
+
+def _exit(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
+    if not attempt.ranks[number].storing:
+        _free(state, job, attempt, number, at)
+        attempt.departed = number if attempt.departed is None else attempt.departed
+
+
+def _note_if_storing(state: State, job: Job, attempt: Attempt, at: float) -> None:
+    """Record that the task holds no room any more, if only its files are left."""
+    if all(rank.has_exited for rank in attempt.ranks) and not attempt.is_over:
+        attempt.seated_at = at if attempt.seated_at is None else attempt.seated_at
+        job.storing.add(attempt.task)
+        state.let_go(attempt)
+
+
+def _free(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
+    """A seat that has a line behind it never comes free, since the node may have filled it."""
+    rank = attempt.ranks[number]
+    if not (next_in_line := job.lined_up and state.next_in_line(attempt)):
+        state.vacate(attempt, number)
+        state.count_use(job.user, -rank.cost, at)
+        state.head.accounts.on_vacated(job, rank, at)
+        return
+    state.shorten_line(attempt, next_in_line)
+    job.lined_up -= 1
+    if next_in_line is not attempt:
+        next_in_line.ranks[0].cost = rank.cost
+        _seat(state, job, next_in_line, at)
+
+
+def _rank(state: State, job: Job, node: str, fellows: list[str]) -> Rank:
+    profile = state.nodes[node].profile
+    if job.spec.exclusive:
+        return Rank(node, profile.host, round(profile.millicpus / 1000 / fellows.count(node), 3))
+    return Rank(node, profile.host, resources.in_cpus(job.asked, state.loads[node].offered))
+
+
+def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: float) -> None:
+    attempt.first_commit_at = attempt.first_commit_at or at
+    if fact.has_results and not job.checkpoints_have_results:
+        job.note_checkpointed_results()
+    attempt.ranks[fact.rank].commits[fact.number] = fact.ref
+    ranks = attempt.ranks[: job.spec.committing_ranks]
+    if all(fact.number in rank.commits for rank in ranks):
+        earlier = job.checkpoints.get(attempt.task, [])[1 - CHECKPOINTS :]
+        job.checkpoints[attempt.task] = [*earlier, [rank.commits[fact.number] for rank in ranks]]
+        attempt.whole = fact.number
+        for rank in ranks:
+            rank.commits = {n: ref for n, ref in rank.commits.items() if n > fact.number}
+
+
+def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
+    task, ends = attempt.task, attempt.ends
+    del job.running[task]
+    job.storing.discard(task)
+    state.let_go(attempt)
+    if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
+        state.head.usage[job.user].note_run(attempt.seated_s(at), job.limit_s)
+    attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None
+    job.history = [*job.history[1 - HISTORY :], attempt]
+    # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.
+    ending = None if fact.setback or job.spec.service else fact.outcome
+    if ending:
+        state.head.accounts.on_task_ended(job, ending.state, at)
+    if job.effort:
+        job.effort.on_over(job, attempt, at)
+    has_results = any(end.has_results for end in ends)
+    job.has_results |= has_results
+    row = Row(ending, attempt.number, attempt.token, attempt.output_bytes, has_results)
+    entry = next((end.entry for end in ends if end.entry is not None), None)
+    job.table.write(position := job.indices.position(task), row, entry)
+    job.setbacks.pop(task, None)
+    if fact.setback:
+        job.setbacks[task] = fact.setback
+    elif job.spec.service:
+        job.table.set(position, READY)
+        job.advance(back_to=position)
+    if attempt.restores or attempt.first_commit_at or attempt.note:
+        _review_checkpoints(job, attempt, fact.outcome)
+    if fact.outcome.state is JobState.COMPLETED:
+        for rank in attempt.ranks:
+            if node := state.nodes.get(rank.node):
+                node.strikes, node.succeeded_at = 0, at
+    _end_if_finished(state, job, at)
+
+
+def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
+    """Decide which checkpoints stay after an attempt, and note what a rerun would be without."""
+    task, kept = attempt.task, job.checkpoints.pop(attempt.task, [])
+    job.restart_notes.pop(task, None)
+    was_damaged = any(end.cause is Cause.BAD_CHECKPOINT for end in attempt.ends)
+    idle_ranks = attempt.ranks[job.spec.committing_ranks :]
+    note = "" if attempt.whole and not attempt.restores else attempt.note
+    if was_damaged:
+        kept = [refs for refs in kept if refs != attempt.restores]
+    if outcome.state is JobState.COMPLETED:
+        # Nothing resumes from it now, so even a commit of rank 0 alone is worth fetching.
+        alone = [[ref] for ref in attempt.ranks[0].commits.values()]
+        kept, note = (kept or alone)[-1:], ""
+    elif not kept and was_damaged:
+        note = "it restarted from nothing, as its checkpoints were gone or damaged"
+    elif not kept and attempt.first_commit_at:
+        note = f"it restarted from nothing, as not every rank had committed ({ONLY_RANK_0})"
+    elif kept and any(rank.end and rank.end.has_results for rank in idle_ranks):
+        note = "it resumed with rank 0's results only, as the other ranks make no checkpoints"
+    if kept:
+        job.checkpoints[task] = kept
+    if note:
+        job.restart_notes[task] = note
+
+
+def _end_if_finished(state: State, job: Job, at: float) -> None:
+    if job.ended_at is None and job.is_finished:
+        job.awaited.clear()
+        state.list_as_ended(job, at)
+        state.unfinished[job.user] -= 1
+
+
+def _join(state: State, fact: facts.NodeJoined) -> None:
+    node = Node(fact.node, fact.identity, fact.epoch, fact.profile, fact.timing)
+    if known := state.nodes.get(fact.node):
+        node.hold, node.strikes, node.succeeded_at = known.hold, known.strikes, known.succeeded_at
+        node.condition = Condition(problem=known.condition.problem)
+    state.add_node(node)
+    state.head.last_epoch = fact.epoch
+
+
+def _apply_to_node(state: State, node: Node, fact: facts.NodeFact, at: float) -> None:
+    match fact:
+        case facts.NodeJudged():
+            node.liveness = fact.liveness
+            node.failed_at = at if fact.liveness is Liveness.FAILED else None
+        case facts.NodeReported():
+            state.set_condition(node, fact.condition)
+        case facts.NodeHeld():
+            node.hold, node.strikes = fact.hold, 0
+        case facts.NodeStruck():
+            node.strikes += 1
+        case facts.NodeAccounted():
+            del state.head.unaccounted[node.name]
+    state.reconsider(node)

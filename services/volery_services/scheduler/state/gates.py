@@ -1,0 +1,55 @@
+"""Index-to-index dependencies: a task is blocked until its namesake in each parent completes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from volery.messages.status import JobState
+from volery_services.scheduler.state.jobs import Job
+from volery_services.scheduler.state.tasks import BLOCKED, READY, Ending, Mask, Origin
+
+
+def update(child: Job, parents: Sequence[Job], task: int | None) -> None:
+    return _update_all(child, parents) if task is None else _update_one(child, parents, task)
+
+
+def _update_one(child: Job, parents: Sequence[Job], task: int) -> None:
+    position = child.indices.position(task)
+    endings = [parent.ending_of(task) for parent in parents]
+    for parent, ending in zip(parents, endings, strict=True):
+        if ending and ending.state is not JobState.COMPLETED:
+            return child.table.set(position, _doomed_by(parent))
+    if all(endings):
+        child.table.set(position, READY)
+        child.advance(back_to=position)
+    return None
+
+
+def _update_all(child: Job, parents: Sequence[Job]) -> None:
+    table = child.table
+    cleared = table.having(child.size, BLOCKED)
+    for parent in parents:
+        completed, settled = _namesakes(child, parent)
+        table.set_all(settled & ~completed & table.having(child.size, BLOCKED), _doomed_by(parent))
+        cleared &= completed
+    table.set_all(cleared, READY)
+    child.advance(back_to=0)
+
+
+def _namesakes(child: Job, parent: Job) -> tuple[Mask, Mask]:
+    """By the child's positions: which of the parent's tasks have completed, and which ended."""
+    marks = np.zeros(child.size, np.uint8)
+    for shared in child.indices.intersection(parent.indices).ranges:
+        known = np.frombuffer(parent.table.marks[parent.indices.places(shared)], np.uint8)
+        marks[child.indices.places(shared)][: len(known)] = known
+    completed = parent.table.marks_of(lambda ending: ending.state is JobState.COMPLETED)[marks]
+    settled = parent.table.marks_of(lambda _: True)[marks]
+    if parent.abandoned:
+        settled[:] = True
+        settled[[child.indices.position(t) for t in parent.running if t in child.indices]] = False
+    return completed, settled
+
+
+def _doomed_by(parent: Job) -> Ending:
+    reason = f"its dependency, the same task of job {parent.id}, did not complete"
+    return Ending(JobState.CANCELLED, reason, origin=Origin.PARENT)

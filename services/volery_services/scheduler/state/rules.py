@@ -1,0 +1,29 @@
+"""The choices that a cluster's admin can make for the scheduler."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from volery.messages.timing import Timing
+from volery.runtime.permits import Permits
+from volery_services.scheduler.state.policy import Policy
+
+_DAY = 86400.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    first_admin: str | None = None
+    permits: Permits | None = None
+    timing: Timing = field(default_factory=Timing)
+    policy: Policy = field(default_factory=lambda: Policy.parse("default"))
+    age_step_s: float = 3600
+    """Waiting this long is worth one step of priority."""
+    usage_half_life_s: float = _DAY
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Each user's weight in the fair share. Those who are not named have 1."""
+    keep_jobs_s: float = math.inf
+    keep_jobs_count: int = 100_000
+    forget_nodes_s: float = _DAY
+    move_after_s: float = 60
+    """How long all of a service's replicas must have run before one leaves an overloaded node."""

@@ -1,0 +1,184 @@
+"""What is kept of each task of a job: one byte for how it stands, and a row once it has run."""
+
+import base64
+import bisect
+import struct
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
+
+from volery.messages.status import JobState
+
+READY, TAKEN, BLOCKED = range(3)
+"""The marks of tasks with no ending. A taken one runs, or waits to run again after a setback."""
+
+Mask = NDArray[np.bool_]
+
+_FIRST_ENDING = 3
+_DISTINCT_ENDINGS = 200
+_EXAMPLES = 10
+_PAGE_ROWS = 1024
+_ROW = struct.Struct("<I8sQ?")
+
+_Packed = Annotated[
+    bytearray,
+    PlainValidator(lambda text: bytearray(base64.b64decode(text))),
+    PlainSerializer(lambda rows: base64.b64encode(rows).decode(), str),
+]
+
+
+class Origin(StrEnum):
+    """What brought an ending about, which decides whether a retry undoes it."""
+
+    TASK = "task"
+    PICKED = "picked"
+    """A user cancelled this task by its index."""
+    JOB = "job"
+    """A user cancelled the whole job."""
+    MAX_FAILS = "max_fails"
+    PARENT = "parent"
+
+
+class Ending(NamedTuple):
+    state: JobState
+    reason: str
+    exit_code: int | None = None
+    origin: Origin = Origin.TASK
+
+    def is_undone_by(self, origins: Collection[Origin]) -> bool:
+        return self.state is not JobState.COMPLETED and self.origin in origins
+
+
+COMPLETED = Ending(JobState.COMPLETED, "exited with code 0", 0)
+_OTHER_NOTES = COMPLETED._replace(reason=f"{COMPLETED.reason}; other notes")
+
+
+class Row(NamedTuple):
+    """A task's last finished attempt, and its ending if it has one."""
+
+    ending: Ending | None
+    attempt: int = 0
+    token: str = ""
+    output_bytes: int = 0
+    has_results: bool = False
+
+
+@dataclass(slots=True)
+class Tally:
+    ending: Ending
+    count: int = 0
+    examples: list[tuple[int, str | None]] = field(default_factory=list)
+    """Of a failure, the first few positions that have it, each with its line if that came too."""
+
+
+@dataclass(slots=True)
+class TaskTable:
+    """By position in the array. It grows as needed: past the last mark, a task is ready."""
+
+    marks: _Packed = field(default_factory=bytearray)
+    pages: dict[int, _Packed] = field(default_factory=dict)
+    """Of rows. A stretch of tasks that never ran has none."""
+    reach: int = 0
+    tallies: list[Tally] = field(default_factory=list)
+    ended: int = 0
+    blocked: int = 0
+
+    def __len__(self) -> int:
+        """No task from this position on has ever been placed."""
+        return self.reach
+
+    def __getitem__(self, position: int) -> Row:
+        mark = self.mark(position)
+        ending = self.tallies[mark - _FIRST_ENDING].ending if mark >= _FIRST_ENDING else None
+        page, row = divmod(position, _PAGE_ROWS)
+        if row * _ROW.size >= len(self.pages.get(page, b"")):
+            return Row(ending)
+        attempt, token, *stored = _ROW.unpack_from(self.pages[page], row * _ROW.size)
+        return Row(ending, attempt, token.hex(), *stored)
+
+    def mark(self, position: int) -> int:
+        return self.marks[position] if position < len(self.marks) else READY
+
+    def first_ready(self, start: int) -> int:
+        found = self.marks.find(READY, start)
+        return found if found >= 0 else max(start, len(self.marks))
+
+    def count(self, state: JobState) -> int:
+        return sum(tally.count for tally in self.tallies if tally.ending.state is state)
+
+    def set(self, position: int, to: int | Ending) -> None:
+        """Mark a task that has no ending so far."""
+        _grow(self.marks, position + 1)
+        self.blocked -= self.marks[position] == BLOCKED
+        self.marks[position] = self._account(to, 1)
+        if to == TAKEN:
+            self.reach = max(self.reach, position + 1)
+
+    def set_all(self, chosen: Mask, to: int | Ending) -> None:
+        """Mark many tasks that have no ending so far, without a step for each."""
+        if count := int(np.count_nonzero(chosen)):
+            marks = self._column(len(chosen))
+            self.blocked -= int(np.count_nonzero(chosen & (marks == BLOCKED)))
+            marks[chosen] = self._account(to, count)
+
+    def having(self, size: int, *marks: int) -> Mask:
+        return np.isin(np.arange(256), marks)[self._column(size)]
+
+    def marks_of(self, test: Callable[[Ending], bool]) -> Mask:
+        """By mark, whether it stands for an ending that passes the test."""
+        tallies = enumerate(self.tallies, _FIRST_ENDING)
+        return np.isin(np.arange(256), [mark for mark, tally in tallies if test(tally.ending)])
+
+    def write(self, position: int, row: Row, entry: str | None) -> None:
+        """Note the end of a taken task's attempt."""
+        fields = (row.attempt, bytes.fromhex(row.token), row.output_bytes, row.has_results)
+        page, at = divmod(position, _PAGE_ROWS)
+        _grow(rows := self.pages.setdefault(page, bytearray()), (at + 1) * _ROW.size)
+        _ROW.pack_into(rows, at * _ROW.size, *fields)
+        if row.ending:
+            self.set(position, row.ending)
+        if row.ending and row.ending.state is JobState.FAILED:
+            examples = self.tallies[self.marks[position] - _FIRST_ENDING].examples
+            bisect.insort(examples, (position, entry))
+            del examples[_EXAMPLES:]
+
+    def reopen(self, test: Callable[[Ending], bool], to: int) -> None:
+        """Take these endings back."""
+        chosen = self.marks_of(test)[self._column(len(self.marks))]
+        for tally in self.tallies:
+            if test(tally.ending):
+                self.ended -= tally.count
+                tally.count, tally.examples = 0, []
+        self.set_all(chosen, to)
+
+    def _column(self, size: int) -> NDArray[np.uint8]:
+        """A view, which must be dropped before the marks can grow again."""
+        _grow(self.marks, size)
+        return np.frombuffer(self.marks, np.uint8, size)
+
+    def _account(self, to: int | Ending, count: int) -> int:
+        if isinstance(to, int):
+            self.blocked += count * (to == BLOCKED)
+            return to
+        known = [tally.ending for tally in self.tallies]
+        if to not in known and len(known) >= _DISTINCT_ENDINGS and to != COMPLETED:
+            has_completed = to.state is JobState.COMPLETED
+            to = (
+                _OTHER_NOTES if has_completed else Ending(to.state, "other causes", None, to.origin)
+            )
+        if to not in known:
+            known.append(to)
+            self.tallies.append(Tally(to))
+        self.tallies[at := known.index(to)].count += count
+        self.ended += count
+        return _FIRST_ENDING + at
+
+
+def _grow(column: bytearray, size: int) -> None:
+    if size > len(column):
+        column.extend(bytes(size - len(column)))

@@ -1,0 +1,305 @@
+"""The state as users see it."""
+
+from collections.abc import Callable
+
+from volery.messages.protocol import ENTRY_CHARACTERS
+from volery.messages.status import (
+    AttemptStatus,
+    Endpoint,
+    FailedTask,
+    Failures,
+    JobState,
+    JobStatus,
+    NodeState,
+    NodeStatus,
+)
+from volery.units import format_seconds
+from volery_services.scheduler.state import resources, sharing
+from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.jobs import Attempt, Job
+from volery_services.scheduler.state.nodes import Liveness, Node
+from volery_services.scheduler.state.tasks import COMPLETED, Origin
+
+Explain = Callable[[Job], str]
+
+_ATTEMPTS_SHOWN = 20
+_CAUSES_SHOWN = 10
+_NODES_SHOWN = 64
+_PARENTS_SHOWN = 5
+
+
+def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
+    job_state = job.state
+    return JobStatus(
+        id=job.id,
+        name=job.name,
+        user=job.user,
+        state=job_state,
+        reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),
+        exit_code=exit_code(job),
+        tasks=_task_counts(job),
+        submitted_at=job.submitted_at,
+        started_at=job.started_at,
+        ended_at=job.ended_at,
+        speedup=job.effort.speedup if job.effort and job_state.ended else None,
+        efficiency=job.effort.efficiency if job.effort and job_state.ended else None,
+    )
+
+
+def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
+    summary = job_summary(state, job, explain, now)
+    if not (attempts := [*job.history, *job.seated()][-_ATTEMPTS_SHOWN:]):
+        return summary
+    latest = attempts[-1]
+    shown = job.running.values() if job.spec.service and job.running else [latest]
+    starts = [rank.start for rank in latest.ranks if rank.start]
+    return summary.model_copy(
+        update={
+            "hosts": list(dict.fromkeys(rank.host for a in shown for rank in a.ranks)),
+            "diameter_us": latest.diameter_us,
+            "measured_at": latest.measured_at,
+            "in_scratch": any(start.in_scratch for start in starts),
+            "attempts": [attempt_status(attempt) for attempt in attempts],
+            "failures": _failures(job) if job.spec.is_array else [],
+        }
+    )
+
+
+def exit_code(job: Job) -> int | None:
+    """Of an ended job: the code of its commonest ending in the job's own state."""
+    if not (state := job.state).ended:
+        return None
+    return next((e.exit_code for e, _ in job.endings().most_common() if e.state is state), None)
+
+
+def endpoints(state: State, job: Job) -> list[Endpoint]:
+    found = []
+    for task, attempt in sorted(job.running.items()):
+        rank = attempt.ranks[0]
+        node = state.nodes[rank.node]
+        serving = (
+            rank.healthy
+            and not (attempt.stopping or rank.storing)
+            and node.liveness is Liveness.HEARD
+        )
+        if serving and rank.start and rank.start.port:
+            address = node.profile.address
+            found.append(Endpoint(task=task, node=node.name, address=address, port=rank.start.port))
+    return found
+
+
+def node_status(state: State, node: Node) -> NodeStatus:
+    load, profile = state.loads[node.name], node.profile
+    standing, reason = node_state(state, node)
+    used = dict(load.offered)
+    resources.add(used, load.free, -1)
+    return NodeStatus(
+        name=node.name,
+        host=profile.host,
+        address=profile.address,
+        state=standing,
+        reason=reason,
+        cpus=profile.millicpus / 1000,
+        cpus_used=used[resources.CPUS] / 1000,
+        memory_bytes=profile.memory_bytes,
+        memory_bytes_used=used[resources.MEMORY],
+        gpus=profile.gpus,
+        gpus_used=used.get(resources.GPUS, 0),
+        disk_bytes=profile.disk_bytes,
+        disk_bytes_used=used.get(resources.DISK, 0),
+        bandwidth=profile.bandwidth,
+        bandwidth_used=used.get(resources.BANDWIDTH, 0),
+        resources=profile.resources,
+        resources_used=resources.named(used),
+        ranks=used[resources.RANKS],
+        labels=profile.labels,
+        data=list(profile.data),
+        limited_by=profile.limited_by,
+        isolation=profile.isolation,
+        sharing=sharing.describe(state, node),
+        features=list(profile.features),
+    )
+
+
+def node_state(state: State, node: Node) -> tuple[NodeState, str]:
+    standing, reason = service_state(state, node)
+    if standing is NodeState.AVAILABLE and node.profile.host in state.exclusive:
+        return NodeState.BUSY, "its host is reserved whole"
+    if standing is NodeState.AVAILABLE and node.name not in state.open:
+        return NodeState.BUSY, "all its CPUs are in use"
+    return standing, reason
+
+
+def service_state(state: State, node: Node) -> tuple[NodeState, str]:
+    """The node's state and reason, with `busy` counted as `available`."""
+    if state.head.directory.has_revoked("node", node.name):
+        is_failed = node.liveness is Liveness.FAILED
+        return NodeState.FAILED if is_failed else NodeState.UNREACHABLE, "it has been revoked"
+    if node.liveness is Liveness.FAILED:
+        silent = f"silent for over {format_seconds(node.timing.failed_after_s)}"
+        return NodeState.FAILED, "its agent was stopped" if node.condition.leaving else silent
+    if node.condition.leaving:
+        is_draining = node.liveness is Liveness.HEARD and state.loads[node.name].ranks
+        return NodeState.DRAINING if is_draining else NodeState.UNREACHABLE, "its agent is stopping"
+    if node.liveness is Liveness.LATE:
+        return NodeState.UNREACHABLE, "its heartbeats are late"
+    if reason := node.hold.reason if node.hold else node.condition.problem:
+        is_empty = not state.loads[node.name].ranks
+        return NodeState.MAINTENANCE if is_empty else NodeState.DRAINING, reason
+    return NodeState.AVAILABLE, "overloaded" if node.condition.overloaded else "ready"
+
+
+def _task_counts(job: Job) -> dict[JobState, int]:
+    counts = dict.fromkeys(JobState, 0)
+    for ending, count in job.endings().items():
+        counts[ending.state] += count
+    for attempt in job.seated():
+        counts[_attempt_state(attempt)] += 1
+    counts[JobState.QUEUED] = job.queued_tasks
+    return counts
+
+
+def _failures(job: Job) -> list[Failures]:
+    def example(position: int, entry: str | None) -> FailedTask:
+        line = job.spec.each_line[position][:ENTRY_CHARACTERS] if job.spec.each_line else entry
+        return FailedTask(task=job.indices[position], entry=line)
+
+    tallies = [tally for tally in job.table.tallies if tally.examples]
+    return [
+        Failures(
+            reason=tally.ending.reason,
+            exit_code=tally.ending.exit_code,
+            count=tally.count,
+            first=[example(*sample) for sample in tally.examples],
+        )
+        for tally in sorted(tallies, key=lambda tally: -tally.count)[:_CAUSES_SHOWN]
+    ]
+
+
+def _end_reason(job: Job) -> str:
+    state = job.state
+    alike = [(e, count) for e, count in job.endings().most_common() if e.state is state]
+    reason, count = alike[0][0].reason, sum(count for _, count in alike)
+    if job.size <= 1 or job.spec.service:
+        return reason
+    if state is JobState.COMPLETED:
+        summary = f"all {job.size:,} tasks completed"
+        if noted := [(ending, count) for ending, count in alike if ending != COMPLETED]:
+            note = noted[0][0].reason.removeprefix(f"{COMPLETED.reason}; ")
+            others = ", or the like" if len(noted) > 1 else ""
+            summary += f"; in {sum(count for _, count in noted):,} of them, {note}{others}"
+        return summary
+    summary = f"{count:,} of {job.size:,} tasks {state}: {reason}"
+    if len({ending.reason for ending, _ in alike}) > 1:
+        summary += ", and other causes"
+    if job.abandoned and job.abandoned.origin is Origin.MAX_FAILS:
+        summary += "; the rest were cancelled for that"
+    return summary
+
+
+def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
+    if job.storing and job.size > 1:
+        first = _storing_reason(job.running[task := min(job.storing)])
+        ended = f"{job.table.ended:,} of {job.size:,} tasks ended"
+        return f"{ended}; {len(job.storing):,} more have exited (task {task}: {first})"
+    if job.abandoned and not job.storing:
+        return f"stopping: {job.abandoned.reason}"
+    if job.awaited:
+        return "waiting for job " + ", ".join(map(str, sorted(job.awaited)[:_PARENTS_SHOWN]))
+    waiting = _wait_reason(job, explain, now) if job.idle_tasks else ""
+    if job.spec.service:
+        standing = f"{len(endpoints(state, job))} of {job.size} replicas healthy"
+    elif job.size > 1:
+        standing = f"{job.table.ended:,} of {job.size:,} tasks ended"
+    else:
+        return waiting or _running_reason(state, job, next(iter(job.running.values())))
+    return f"{standing}; {waiting}" if waiting else standing
+
+
+def _wait_reason(job: Job, explain: Explain, now: float) -> str:
+    if job.is_throttled:
+        return f"it may run {job.spec.max_running:,} at once"
+    if job.table.blocked == job.idle_tasks:
+        parents = ", ".join(map(str, job.spec.after_each[:_PARENTS_SHOWN]))
+        return f"waiting for the same tasks of job {parents}"
+    setback = next((s for task, s in job.setbacks.items() if task not in job.running), None)
+    if setback is None:
+        return explain(job)
+    if setback.not_before > now:
+        return f"{setback.reason}; trying again in {format_seconds(setback.not_before - now)}"
+    return f"{setback.reason}; {explain(job)}"
+
+
+def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
+    for rank in attempt.ranks:
+        if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
+            return f"node {rank.node} is silent, and is waited for through the attempt's grace"
+    if attempt.task in job.storing:
+        return _attempt_reason(attempt)
+    if not (attempt.has_started or attempt.stopping):
+        return _attempt_reason(attempt) + _preparing(job, attempt)
+    return _attempt_reason(attempt) + (
+        "; in its scratch folder, not the submitter's"
+        if any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
+        else ""
+    )
+
+
+def _preparing(job: Job, attempt: Attempt) -> str:
+    """What may take a while before a placed task starts."""
+    spec = job.spec
+    needed = {"files": spec.files, "packages": spec.packages, "checkpoint": attempt.restores}
+    words = (
+        f"; getting its {' and '.join(chosen)}"
+        if (chosen := [w for w in needed if needed[w]])
+        else ""
+    )
+    late = [number for number, rank in enumerate(attempt.ranks) if not rank.ready]
+    if 0 < len(late) < len(attempt.ranks):
+        return f"{words}; rank {late[0]}, on node {attempt.ranks[late[0]].node}, is not ready"
+    return words
+
+
+def _attempt_state(attempt: Attempt) -> JobState:
+    if attempt.outcome:
+        return attempt.outcome.state
+    return JobState.RUNNING if attempt.has_started else JobState.SCHEDULED
+
+
+def _attempt_reason(attempt: Attempt) -> str:
+    if attempt.outcome:
+        return attempt.outcome.reason
+    if all(rank.has_exited for rank in attempt.ranks):
+        return f"it has exited, and {_storing_reason(attempt)}"
+    if attempt.stopping:
+        return f"stopping: {attempt.stopping.reason}"
+    nodes = {rank.node for rank in attempt.ranks}
+    place = f"node {attempt.ranks[0].node}" if len(nodes) == 1 else f"{len(nodes)} nodes"
+    return f"{'running' if attempt.has_started else 'starting'} on {place}" + (
+        attempt.note and f"; {attempt.note}"
+    )
+
+
+def _storing_reason(attempt: Attempt) -> str:
+    waits = (
+        f"its files are on node {it.node}: {it.storing.why}" for it in attempt.ranks if it.storing
+    )
+    return next(waits, "")
+
+
+def attempt_status(attempt: Attempt) -> AttemptStatus:
+    ends = attempt.ends
+    return AttemptStatus(
+        task=attempt.task,
+        attempt=attempt.number,
+        state=_attempt_state(attempt),
+        reason=_attempt_reason(attempt),
+        exit_code=attempt.outcome.exit_code if attempt.outcome else None,
+        nodes=list(dict.fromkeys(rank.node for rank in attempt.ranks))[:_NODES_SHOWN],
+        placed_at=attempt.placed_at,
+        ended_at=attempt.ended_at,
+        cpu_s=sum(end.cpu_s for end in ends) if ends else None,
+        peak_memory_bytes=max((end.peak_memory_bytes for end in ends), default=None),
+        from_checkpoint=attempt.restores is not None,
+        input_bytes=max((end.input_bytes for end in ends), default=0),
+    )

@@ -1,0 +1,309 @@
+"""The asyncio client. It hides uploads, paging and long polls."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from volery.draft import Draft, Packer, as_sent, new_key
+from volery.errors import VoleryError
+from volery.files.link import StoreLink
+from volery.messages import api, verbs
+from volery.messages.accounting import AskStorage, UserStorage
+from volery.messages.directory import Identity, WhoAmI
+from volery.messages.spec import JobSpec, StoredLines
+from volery.messages.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
+from volery.transport.connection import Connection
+from volery.transport.home import CLIENT_CREDENTIAL, Credential, credential_file
+from volery.wire import build
+
+if TYPE_CHECKING:
+    from volery.files.blobs import Progress
+    from volery.files.fetching import Fetched
+    from volery.topology.snapshot import Topology
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_POLL_S, _WATCHED_POLL_S = 2.0, 0.25
+_OUTAGE_S = 900.0
+
+
+class AsyncClient:
+    """A connection to a cluster, made on first use. Refusals and failures raise `VoleryError`.
+
+    `credential` is a credential file, by default the current user's. A request that nobody
+    answers is sent again for `timeout_s`, which is long enough for a failover.
+    """
+
+    def __init__(
+        self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
+    ) -> None:
+        path = Path(credential or credential_file(CLIENT_CREDENTIAL))
+        self._connection = Connection(Credential.load(path), timeout_s)
+        self._ask = self._connection.ask
+
+    async def __aenter__(self) -> Self:
+        await self._connection.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def submit(
+        self,
+        /,
+        command: Sequence[str] | JobSpec = (),
+        *,
+        progress: "Progress | None" = None,
+        **fields: Any,
+    ) -> int:
+        """Submit a command with any fields of `JobSpec`, and return its id once it is stored.
+
+        `send` takes paths, `requirements` a path, and `each_line` a path or any iterable.
+        Unless told otherwise, the job starts in this folder and with this PATH, where it can.
+        """
+        draft = Draft.from_here(command, fields)
+        link = await StoreLink.over(self._connection) if draft.luggage else None
+        spec = await Packer(link, progress).pack(draft)
+        try:
+            return (await self._ask(verbs.SUBMIT, as_sent(spec))).id
+        except VoleryError as error:
+            if error.code != "conflict" or spec.copy_of is None:
+                raise
+        edited = spec.model_copy(update={"key": new_key()})
+        return (await self._ask(verbs.SUBMIT, as_sent(edited))).id
+
+    async def submit_graph(
+        self,
+        jobs: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+        *,
+        key: str | None = None,
+        progress: "Progress | None" = None,
+    ) -> list[int]:
+        """Submit all of the jobs or none, and return their ids in the same order.
+
+        Give a job file's path, or the arguments of `submit` for each. Parents may be names.
+        """
+        from volery.jobfile.graphs import GraphDraft
+
+        draft = GraphDraft.of(jobs, key)
+        payload = await draft.pack(Packer(await StoreLink.over(self._connection), progress))
+        return (await self._ask(verbs.GRAPH, payload)).ids
+
+    async def map(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        /,
+        *,
+        batch_size: int | None = None,
+        return_exceptions: bool = False,
+        timeout_s: float | None = None,
+        **fields: Any,
+    ) -> list[Result]:
+        """Call `function` on each item in the cluster. `fields` are those of `submit`.
+
+        When a call raises, the others are cancelled and its exception is raised here. With
+        `return_exceptions` they go on, and the exception takes its place in the list.
+        """
+        from volery.functions import batching, jobs, mapping
+
+        draft = jobs.draft_of(fields)
+        pickled = await mapping.pickled_items(items)
+        return await mapping.map_calls(
+            jobs.CallJobs(self, self._connection, draft, pickled.pickling),
+            function,
+            pickled,
+            slots=batching.slots(await self.nodes(), draft.spec),
+            batch_size=batch_size,
+            return_exceptions=return_exceptions,
+            timeout_s=timeout_s,
+        )
+
+    async def plan(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> Explanation:
+        """What would become of this job if it were submitted now. Nothing is uploaded."""
+        has_program = command or fields.get("script")
+        draft = Draft.from_here(command if has_program else ["true"], fields)
+        spec = await Packer(None, None).pack(draft)
+        return await self._ask(verbs.PLAN, as_sent(spec))
+
+    async def whoami(self) -> Identity:
+        """Who the cluster takes this credential for, and that user's limits."""
+        return await self._ask(verbs.WHOAMI, WhoAmI())
+
+    async def storage(self, user: str | None = None) -> list[UserStorage]:
+        """What you have in the store. An admin is told of everyone, or of `user`."""
+        pages = self._connection.pages(verbs.STORAGE, build(AskStorage, user=user))
+        return [its async for page in pages for its in page.users]
+
+    async def spec(self, job: int) -> JobSpec:
+        """The job as it was submitted. If you edit it and submit it, that makes a new job."""
+        fields = dict(await self._ask(verbs.SPEC, build(api.AboutJob, id=job)))
+        if lines := fields["stored_lines"]:
+            fields["stored_lines"] = StoredLines.model_construct(**dict(lines))
+        return JobSpec.model_construct(**fields)  # It may be past a limit that came after it.
+
+    async def why(self, job: int) -> Explanation:
+        """Which nodes are ruled out for what, who is ahead, and when the job should start."""
+        return await self._ask(verbs.WHY, build(api.AboutJob, id=job))
+
+    async def status(self, job: int) -> JobStatus:
+        return await self._ask(verbs.STATUS, build(api.AboutJob, id=job))
+
+    async def wait(
+        self,
+        job: int,
+        timeout_s: float | None = None,
+        *,
+        progress: Callable[[JobStatus], None] | None = None,
+    ) -> JobStatus:
+        """The job's status once it has ended. After `timeout_s`, raises the code `timeout`.
+
+        `progress` is given the status a few times a second.
+        """
+        poll_s = _WATCHED_POLL_S if progress else _POLL_S
+        deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        patience_s = self._connection.patience_s
+        while True:
+            left_s = max(deadline - time.monotonic(), 0)
+            request = build(api.Wait, id=job, wait_s=min(left_s, poll_s))
+            status = await self._ask(verbs.WAIT, request, request.wait_s, patience_s)
+            if progress:
+                progress(status)
+            if status.state.ended:
+                return status
+            if time.monotonic() >= deadline:
+                raise VoleryError("timeout", f"job {job} is still {status.state}: {status.reason}")
+            patience_s = max(self._connection.patience_s, min(left_s, _OUTAGE_S))
+
+    async def logs(
+        self,
+        job: int,
+        *,
+        task: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+        follow: bool = False,
+    ) -> AsyncIterator[LogChunk]:
+        """The output of each task's latest attempt. With `follow`, until the job has ended."""
+        request = build(
+            api.ReadLogs,
+            id=job,
+            task=task,
+            rank=rank,
+            attempt=attempt,
+            follow=follow,
+            wait_s=_POLL_S if follow else 0,
+        )
+        patience_s = self._connection.patience_s
+        while True:
+            page = await self._ask(verbs.LOGS, request, request.wait_s + 1, patience_s)
+            for chunk in page.chunks:
+                yield chunk
+            if page.cursor is None:
+                return
+            request = request.model_copy(update={"cursor": page.cursor})
+            patience_s = max(self._connection.patience_s, _OUTAGE_S if follow else 0)
+
+    async def fetch(
+        self,
+        job: int,
+        to: str | os.PathLike[str],
+        *,
+        task: int | None = None,
+        checkpoint: bool = False,
+        progress: "Progress | None" = None,
+    ) -> "Fetched":
+        """Copy the results of the ended tasks into a folder; an array's, to a subfolder each.
+
+        With `checkpoint`, copy each task's latest checkpoint instead, even while it runs.
+        """
+        from volery.files import blobs, fetching
+
+        link, progress = await StoreLink.over(self._connection), progress or blobs.unwatched
+        return await fetching.fetch(
+            link, job, Path(to), task=task, checkpoint=checkpoint, progress=progress
+        )
+
+    async def discard(self, job: int) -> None:
+        """Drop an ended job's results and checkpoints from the store."""
+        from volery.files import fetching
+
+        await fetching.discard(await StoreLink.over(self._connection), job)
+
+    async def cancel(self, job: int, *, tasks: str | int | None = None) -> JobStatus:
+        """Have the job stopped, or only some `tasks`, such as "3,10-19".
+
+        It ends once its processes are gone, which `wait` waits for.
+        """
+        request = build(api.Cancel, id=job, tasks=tasks)
+        return await self._ask(verbs.CANCEL, as_sent(request))
+
+    async def retry(self, job: int) -> JobStatus:
+        """Run the job's failures again, under the same id."""
+        request = build(api.Retry, id=job, key=new_key())
+        return await self._ask(verbs.RETRY, request)
+
+    async def jobs(
+        self,
+        *,
+        user: str | None = None,
+        states: Iterable[JobState | str] = (),
+        limit: int | None = None,
+    ) -> list[JobStatus]:
+        """The jobs that are kept, or the latest `limit` of them, oldest first."""
+        request = build(
+            api.ListJobs, user=user, states=[states] if isinstance(states, str) else list(states)
+        )
+        found: list[JobStatus] = []
+        async for page in self._connection.pages(verbs.JOBS, request):
+            found += page.jobs
+            if limit is not None and len(found) >= limit:
+                break
+        return found[:limit][::-1]
+
+    async def scale(self, job: int, replicas: int) -> JobStatus:
+        return await self._ask(verbs.SCALE, build(api.Scale, id=job, replicas=replicas))
+
+    async def endpoints(self, job: int) -> list[Endpoint]:
+        """The addresses of a service's healthy replicas."""
+        return (await self._ask(verbs.ENDPOINTS, build(api.AboutJob, id=job))).endpoints
+
+    async def nodes(self) -> list[NodeStatus]:
+        pages = self._connection.pages(verbs.NODES, api.ListNodes())
+        return [node async for page in pages for node in page.nodes]
+
+    async def drain(
+        self,
+        node: str,
+        *,
+        deadline: timedelta | float | str | None = None,
+        reason: str | None = None,
+    ) -> NodeStatus:
+        """Give the node no new work, and evict what still runs there after `deadline`."""
+        request = build(api.Drain, node=node, deadline=deadline, reason=reason)
+        return await self._ask(verbs.DRAIN, request)
+
+    async def resume(self, node: str) -> NodeStatus:
+        return await self._ask(verbs.RESUME, build(api.AboutNode, node=node))
+
+    async def remove(self, node: str) -> None:
+        """Forget a node that has failed."""
+        await self._ask(verbs.REMOVE, build(api.AboutNode, node=node))
+
+    async def topology(self) -> "Topology":
+        from volery.topology.fetch import fetch  # It loads numpy.
+
+        return await fetch(partial(self._ask, verbs.TOPOLOGY))
+
+
+def connection_of(client: AsyncClient) -> Connection:
+    """For the parts of Volery that are built on a client. It is no part of the public surface."""
+    return client._connection

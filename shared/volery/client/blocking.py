@@ -1,0 +1,128 @@
+"""The blocking client: `AsyncClient`, on an event loop in a thread of its own."""
+
+import asyncio
+import functools
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from volery.client.asynchronous import AsyncClient
+from volery.draft import drained
+from volery.errors import VoleryError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WINDING_UP_S = 3.0
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
+    drain: Callable[[Any], Any] = drained,
+) -> Callable[Concatenate["Client", P], T]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        # An iterator, such as a database's cursor, may work only in the caller's thread.
+        positional: Any = [drain(value) for value in args]
+        named: Any = {name: drained(value) for name, value in kwargs.items()}
+        return self._wait_for(lambda: method(self._client, *positional, **named))
+
+    return functools.update_wrapper(call, method)
+
+
+def _pickled_if_iterator(value: Any) -> Any:
+    if not isinstance(value, Iterator):
+        return value
+    from volery.functions.mapping import PickledItems
+
+    (items := PickledItems()).draw(value)
+    return items
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncClient, P], AsyncIterator[T]],
+) -> Callable[Concatenate["Client", P], Iterator[T]]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._client, *args, **kwargs)
+        while (item := self._wait_for(lambda: anext(items, None))) is not None:
+            yield item
+
+    return functools.update_wrapper(call, method)
+
+
+class Client:
+    """The verbs of `AsyncClient`, blocking. It is safe in threads, and inside an event loop."""
+
+    def __init__(
+        self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
+    ) -> None:
+        self._client = AsyncClient(credential, timeout_s=timeout_s)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=_serve, args=(self._loop, self._client), name="volery", daemon=True
+        )
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join()
+
+    submit = _blocking(AsyncClient.submit)
+    submit_graph = _blocking(AsyncClient.submit_graph)
+    map = _blocking(AsyncClient.map, _pickled_if_iterator)
+    plan = _blocking(AsyncClient.plan)
+    whoami = _blocking(AsyncClient.whoami)
+    storage = _blocking(AsyncClient.storage)
+    spec = _blocking(AsyncClient.spec)
+    why = _blocking(AsyncClient.why)
+    status = _blocking(AsyncClient.status)
+    wait = _blocking(AsyncClient.wait)
+    logs = _iterating(AsyncClient.logs)
+    fetch = _blocking(AsyncClient.fetch)
+    discard = _blocking(AsyncClient.discard)
+    cancel = _blocking(AsyncClient.cancel)
+    retry = _blocking(AsyncClient.retry)
+    jobs = _blocking(AsyncClient.jobs)
+    scale = _blocking(AsyncClient.scale)
+    endpoints = _blocking(AsyncClient.endpoints)
+    nodes = _blocking(AsyncClient.nodes)
+    drain = _blocking(AsyncClient.drain)
+    resume = _blocking(AsyncClient.resume)
+    remove = _blocking(AsyncClient.remove)
+    topology = _blocking(AsyncClient.topology)
+
+    def _wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
+        async def work() -> tuple[T] | Exception:
+            try:
+                return (await start(),)
+            except Exception as error:  # If raised, asyncio would swap some kinds for its own.
+                return error
+            finally:
+                finished.set()
+
+        if not self._stop.alive:
+            raise VoleryError("invalid", "the client is closed")
+        finished = threading.Event()
+        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            if isinstance(outcome := future.result(), Exception):
+                raise outcome
+            return outcome[0]
+        finally:
+            # After Ctrl-C, a request must not go on being resent, and a map must cancel its job.
+            if future.cancel():
+                finished.wait(_WINDING_UP_S)
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.get_loop().run_forever()
+        runner.run(client.close())

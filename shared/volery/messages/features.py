@@ -1,0 +1,46 @@
+"""What an agent may or may not be able to do, since agents are upgraded after the scheduler.
+
+An agent ignores the fields that it does not know. So it lists its features when it joins, and a
+job is placed only where every feature that it depends on is listed. To add one, name it here and
+say in `needed_by` which jobs depend on it.
+"""
+
+from enum import StrEnum
+
+from volery.messages.stored_job import JobFields
+from volery.placeholders import Placeholders
+
+_USUAL_UMASK = 0o022
+
+
+class Feature(StrEnum):
+    CALLS = "calls"
+    """Each Python call has its own folders."""
+    CHECKPOINTS = "checkpoints"
+    """Results are restored with a checkpoint, and success leaves the last checkpoint in place."""
+    OUTPUT_FILE = "output-file"
+    PLACEHOLDERS = "placeholders"
+    RESULTS = "results"
+    """Sent files keep their modes and times, and results may come from the start folder."""
+    SCRIPT_PATH = "script-path"
+    STDIN = "stdin"
+    UMASK = "umask"
+
+
+def needed_by(job: JobFields) -> set[Feature]:
+    """The features without which the job would lose files, reveal them or compute something else.
+
+    The locale, thread counts and a looser umask are left out, so that plain jobs run anywhere.
+    """
+    placeholders = Placeholders(has_lines=bool(job.line_count))
+    needs = {
+        Feature.CALLS: job.calls,
+        Feature.CHECKPOINTS: job.checkpoint_dir,
+        Feature.OUTPUT_FILE: job.output,
+        Feature.PLACEHOLDERS: job.is_array and placeholders.uses_names(job.command),
+        Feature.RESULTS: job.files or job.results,
+        Feature.SCRIPT_PATH: job.script_path,
+        Feature.STDIN: job.stdin,
+        Feature.UMASK: (job.umask or 0) & ~_USUAL_UMASK,
+    }
+    return {feature for feature, is_needed in needs.items() if is_needed}

@@ -1,0 +1,70 @@
+"""What a node offers, as its agent says it and as the log stores it."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from volery.limits import CPUS, LABELS
+from volery.messages.spec import Counters, DataSets, Gpus, Labels, Name
+from volery.wire import Message
+
+Amount = Annotated[int, Field(ge=0, le=1 << 60)]
+
+
+class Sharing(StrEnum):
+    """Whose jobs a node takes, and whether those of different users may run at the same time."""
+
+    ISOLATED = "isolated"
+    """Any users at once. Each job has its own account, /tmp, /dev/shm and list of processes."""
+    SERIAL = "serial"
+    """One user at a time. The agent removes their temporary files before the next one's turn."""
+    TRUSTED = "trusted"
+    """Any users at once, because the node's operator says that they trust each other."""
+    ADMIN = "admin"
+    """The first admin only."""
+
+
+class StoredProfile(Message):
+    """What a node offers, as the log stores it. The limits are in `Profile`."""
+
+    host: str
+    address: str
+    millicpus: int
+    memory_bytes: int
+    gpus: int = 0
+    disk_bytes: int = 0
+    bandwidth: int = 0
+    """In bits a second."""
+    resources: dict[str, int] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    data: tuple[str, ...] = ()
+    limited_by: str = "watched"
+    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    isolation: str = "none"
+    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    sharing: str = ""
+    """One of `Sharing`. An agent of release 0.1.0 leaves it empty."""
+    hides_credential: bool = False
+    """Whether jobs are unable to read the agent's credential. It explains the mode `admin`."""
+    features: tuple[str, ...] = ()
+    """See `volery.features`. An agent of release 0.1.0 lists none."""
+
+
+class Profile(StoredProfile):
+    """What a node offers, as it says when it joins."""
+
+    host: Name
+    address: Name
+    millicpus: Annotated[int, Field(gt=0, le=CPUS * 1000)]
+    memory_bytes: Annotated[Amount, Field(gt=0)]
+    gpus: Gpus = 0
+    disk_bytes: Amount = 0
+    bandwidth: Amount = 0
+    resources: Counters = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
+    data: DataSets = ()
+    limited_by: Name = "watched"
+    isolation: Name = "none"
+    sharing: Annotated[str, Field(max_length=32)] = ""
+    features: Annotated[tuple[Name, ...], Field(max_length=LABELS)] = ()

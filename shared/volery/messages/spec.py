@@ -1,0 +1,300 @@
+"""What a user submits. Each field is named after its command-line flag."""
+
+import os
+import re
+import signal
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from volery import limits
+from volery.indices import Indices
+from volery.messages.stored_job import JobFields, LineList
+from volery.placeholders import Placeholders
+from volery.submitter import LOCALE_VARIABLE
+from volery.units import Bandwidth, Bytes, Duration, Rate, Rtt, Size, TimeLimit
+from volery.wire import Request
+
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+def _plain_text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not contain a NUL character")
+    if _UNDECODED.search(text):
+        raise ValueError("must be valid UTF-8")
+    return text
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("must be an absolute path")
+    return path
+
+
+def _inside_the_start_folder(path: str) -> str:
+    if not path or path.startswith("/") or ".." in path.split("/"):
+        raise ValueError("must be a path inside the folder that the job starts in")
+    return path
+
+
+def _in_thousandths(cpus: float) -> float:
+    if round(cpus, 3) != cpus:
+        raise ValueError("must be a multiple of 0.001")
+    return cpus
+
+
+def _positive(span: timedelta) -> timedelta:
+    if not span:
+        raise ValueError("must be longer than zero")
+    return span
+
+
+def _catchable_signal(name: str) -> str:
+    name = "SIG" + name.upper().removeprefix("SIG")
+    if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+        raise ValueError("expected the name of a signal that can be caught, such as USR1")
+    return name
+
+
+def _canonical_indices(text: str) -> str:
+    return str(Indices.parse(text))
+
+
+def _number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+Text = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    AfterValidator(_plain_text),
+]
+Name = Annotated[
+    str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), AfterValidator(_plain_text)
+]
+Folder = Annotated[Text, AfterValidator(_absolute)]
+VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+Cpus = Annotated[float, Field(gt=0, le=limits.CPUS, strict=True), AfterValidator(_in_thousandths)]
+JobId = Annotated[int, Field(ge=1, lt=1 << 63, strict=True)]
+Labels = Annotated[dict[Name, Name], Field(max_length=limits.LABELS)]
+Span = Annotated[Duration, AfterValidator(_positive)]
+Ranks = Annotated[int, Field(ge=1, le=limits.RANKS_PER_TASK, strict=True)]
+Replicas = Annotated[int, Field(ge=0, le=limits.REPLICAS, strict=True)]
+Retries = Annotated[int, Field(ge=0, le=limits.RETRIES, strict=True)]
+Parents = Annotated[tuple[JobId, ...], Field(max_length=limits.DEPENDENCIES)]
+Ranges = Annotated[
+    str,
+    BeforeValidator(_number_as_text, json_schema_input_type=str | int),
+    AfterValidator(_canonical_indices),
+]
+Tasks = Annotated[int, Field(ge=1, le=limits.TASKS_PER_JOB, strict=True)]
+Gpus = Annotated[int, Field(ge=0, le=limits.GPUS, strict=True)]
+Priority = Annotated[int, Field(ge=-limits.PRIORITY, le=limits.PRIORITY, strict=True)]
+Counters = Annotated[
+    dict[Name, Annotated[int, Field(ge=0, lt=1 << 48, strict=True)]],
+    Field(max_length=limits.LABELS),
+]
+DataSets = Annotated[tuple[Name, ...], Field(max_length=limits.LABELS)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Umask = Annotated[int, Field(ge=0, le=0o777, strict=True)]
+Locale = Annotated[
+    dict[Annotated[str, Field(pattern=f"^({LOCALE_VARIABLE.pattern})$")], Name],
+    Field(max_length=limits.LABELS),
+]
+ResultPaths = Annotated[
+    tuple[Annotated[Text, AfterValidator(_inside_the_start_folder)], ...],
+    Field(max_length=limits.RESULT_PATHS),
+]
+
+DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
+
+_CONFLICTS = (
+    ("results", "no_results"),
+    ("ranks", "nodes"),
+    ("nodes", "single_host"),
+    ("anywhere", "within"),
+    ("anywhere", "near"),
+    ("array", "each_line"),
+    ("array", "stored_lines"),
+    ("each_line", "stored_lines"),
+    ("service", "stdin"),
+    ("service", "array"),
+    ("service", "each_line"),
+    ("service", "stored_lines"),
+    ("service", "after_each"),
+    ("service", "max_running"),
+    ("service", "max_fails"),
+    ("service", "ranks"),
+    ("service", "nodes"),
+    ("service", "retries"),
+    ("service", "preemptible"),
+)
+_NEEDS = (
+    ("replicas", "service"),
+    ("health_command", "service"),
+    ("move_when_overloaded", "service"),
+    ("warn_signal", "time"),
+)
+
+
+class StoredLines(Request, LineList):
+    """A list of lines that was too long to travel with its job, and is in the store."""
+
+    digest: Digest
+    count: Tasks
+
+
+class JobSpec(Request, JobFields):
+    """A job: what to run, what it needs, where it may go, and what to do when it fails."""
+
+    command: tuple[Text, ...] = ()
+    """The program and its arguments; with `script`, the arguments alone. No shell reads them."""
+    script: Text | None = None
+    """The text of a script to run. Without a `#!` line, /bin/sh runs it."""
+    script_path: Text | None = None
+    """Where the script seems to lie while it runs. It counts from `files`, or `submit_dir`."""
+    name: Name | None = None
+    key: Name | None = None
+    """A resend with the same key gives the same job. Another job with that key is a `conflict`."""
+    copy_of: JobId | None = None
+    """Set by `spec`. The Python clients give such a job a new key if it has been edited."""
+
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    cwd: Folder | None = None
+    """The folder to start in. If the node lacks it, the job fails."""
+    submit_dir: Folder | None = None
+    """The folder to start in if the node has it; otherwise the job starts in its scratch folder."""
+    submit_path: Text | None = None
+    """Put ahead of the node's PATH when the job starts in `submit_dir` or `cwd`."""
+    umask: Umask | None = None
+    """The task's umask, by default the agent's."""
+    locale: Locale = Field(default_factory=dict)
+    """`LANG`, `LC_*` and `TZ`. A locale that the node lacks is replaced by `C.UTF-8`."""
+    stdin: bool = False
+    """Rank 0 of each task reads what is sent with `input`. Otherwise its input is empty."""
+    output: Text | None = None
+    """A file on the node that takes stdout and stderr in place of the store."""
+    whole_output: bool = False
+    """For a reader who follows it: no output is cut, and a task waits while the store is behind."""
+
+    files: Digest | None = None
+    """Files that were sent to the store. The job starts among them."""
+    file_attributes: Digest | None = None
+    """Their modes and times, as a blob that has a listing and no contents."""
+    packages: Text | None = None
+    """The text of a requirements file. The job runs in a virtual environment built from it."""
+    calls: Digest | None = None
+    """Python calls that were sent to the store, for the tasks to read at `$VOLERY_CALLS`."""
+    results: ResultPaths = ()
+    """Paths or patterns in the start folder that are kept as results."""
+    no_results: bool = False
+    """What the task writes to a start folder that will be deleted is not kept."""
+    checkpoint_by: Literal["all", "first"] | None = None
+    """The ranks that must have committed a checkpoint for it to count; by default as `launch`."""
+    checkpoint_dir: Folder | None = None
+    """A folder that all nodes share, to keep checkpoints in place of the store."""
+
+    cpus: Cpus = 1
+    memory: Bytes = Size(0)
+    gpus: Gpus = 0
+    disk: Bytes = Size(0)
+    bandwidth: Bandwidth = Rate(0)
+    resource: Counters = Field(default_factory=dict)
+    """How many of each of the node's named counters a rank takes."""
+    require: Labels = Field(default_factory=dict)
+    require_data: DataSets = ()
+    """Only nodes that hold all of these data sets."""
+    prefer_data: DataSets = ()
+    """The nodes that hold these data sets, or else the hosts nearest to them."""
+
+    priority: Priority = 0
+    preemptible: bool = False
+    """It may be evicted to make room for a job of higher priority."""
+
+    time: Annotated[TimeLimit, AfterValidator(_positive)] | None = None
+    warn_signal: Annotated[str, AfterValidator(_catchable_signal)] | None = None
+    warn_before: Duration = timedelta(seconds=60)
+    kill_wait: Duration = timedelta(seconds=10)
+    """The time between TERM and KILL."""
+
+    retries: Retries = 0
+    """Further attempts after the task's own failures."""
+    requeues: Retries = 5
+    """Further attempts after lost nodes. With 0, not even an eviction starts the task again."""
+    on_disconnect: Literal["pause", "continue"] | None = None
+    grace: Duration | None = None
+    """How long a silent node is waited for, in place of a tenth of the attempt's age."""
+
+    array: Ranges | None = None
+    """A task for each index. As in Slurm, `%4` at the end sets `max_running`."""
+    each_line: tuple[Text, ...] = ()
+    """A task for each of these lines, counted from 0."""
+    stored_lines: StoredLines | None = None
+    """In place of `each_line`, for a list that was sent to the store."""
+    max_running: Tasks | None = None
+    max_fails: Annotated[int, Field(ge=0, le=limits.TASKS_PER_JOB, strict=True)] | None = None
+    """Once more tasks than this have failed, the others are cancelled."""
+    after: Parents = ()
+    after_any: Parents = ()
+    after_failure: Parents = ()
+    after_each: Parents = ()
+    """Each task waits for the task with the same index in these jobs to complete."""
+
+    ranks: Ranks | None = None
+    nodes: Ranks | None = None
+    launch: Literal["each", "first"] = "each"
+    """With `first`, the command runs on rank 0 alone, and may start processes on the others."""
+    single_host: bool = False
+    exclusive: bool = False
+    anywhere: bool = False
+    within: Rtt | None = None
+    near: JobId | Name | None = None
+    """A job's id or a host's name."""
+
+    service: bool = False
+    replicas: Replicas | None = None
+    health_command: Text | None = None
+    """A shell command, run beside each replica, that exits 0 while the replica is healthy."""
+    health_interval: Span = timedelta(seconds=5)
+    health_start: Duration = timedelta(seconds=60)
+    """How long a replica may take to become healthy before failed checks count."""
+    move_when_overloaded: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_off_the_throttle(cls, fields: Any) -> Any:
+        array = fields.get("array") if isinstance(fields, dict) else None
+        if not isinstance(array, str) or "%" not in array:
+            return fields
+        ranges, _, most = array.partition("%")
+        if not re.fullmatch(r"\s*[1-9][0-9]{0,7}\s*", most):
+            raise ValueError("array: expected the most to run at once after the %, as in 0-15%4")
+        if fields.get("max_running") not in (None, int(most)):
+            raise ValueError("array: its % cannot be combined with max_running")
+        return fields | {"array": ranges, "max_running": int(most)}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.script == "":
+            raise ValueError("script: it is empty")
+        if self.script is None and not (self.command and self.command[0]):
+            raise ValueError("command: a job needs a program to run, or a script")
+        for field, other in _CONFLICTS:
+            if getattr(self, field) and getattr(self, other):
+                raise ValueError(f"{other}: cannot be combined with {field}")
+        for field, other in _NEEDS:
+            if getattr(self, field) and not getattr(self, other):
+                raise ValueError(f"{field}: needs {other} too")
+        if self.is_array:
+            self._check_placeholders()
+        return self
+
+    def _check_placeholders(self) -> None:
+        try:
+            Placeholders(has_lines=bool(self.line_count)).check_command(self.command)
+        except ValueError as error:
+            raise ValueError(f"command: {error}") from None
+        if self.line_count and "{line}" in (self.output or ""):
+            raise ValueError("output: a line could name any file; use {task} in place of {line}")

@@ -1,0 +1,181 @@
+"""Declares every verb of the bus once: its service, who may call it, its request and its reply.
+
+Clients send by this table, services subscribe by it, and docs/bus-reference.md is made from it.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from volery.errors import VoleryError
+from volery.messages import (
+    accounting,
+    api,
+    dashboard,
+    directory,
+    files,
+    inspection,
+    overview,
+    protocol,
+    status,
+    stdin,
+    topology,
+)
+from volery.messages.graph import Graph
+from volery.messages.spec import JobSpec
+from volery.messages.stored_job import JobFields
+from volery.wire import Message
+
+Q = TypeVar("Q", bound=Message)
+R = TypeVar("R", bound=Message | bytes)
+
+
+class Who(StrEnum):
+    """Who may call a verb."""
+
+    ANYONE = "anyone"
+    """Any user who is not revoked. The private fields of other users' jobs are left empty."""
+    OWNER = "owner"
+    """The user who owns the job or blob that the request names, or an admin."""
+    ADMIN = "admin"
+    NODE = "node"
+    """An agent, for a rank on its node. These verbs are not public."""
+
+
+@dataclass(frozen=True, eq=False)
+class Verb(Generic[Q, R]):
+    name: str
+    service: str
+    who: Who
+    request: type[Q]
+    reply: type[R]
+
+    def check_admin(self, user: str, is_admin: bool) -> None:
+        """Raise `denied` if the verb is for admins and the user is not one."""
+        if self.who is Who.ADMIN and not is_admin:
+            raise VoleryError("denied", f"only an admin may do that, and {user} is not one")
+
+
+VERBS: dict[str, Verb[Any, Any]] = {}
+"""The verbs that users send to `volery.api.<user>.<verb>`, by name."""
+
+
+class _Service(NamedTuple):
+    name: str
+
+    def verb(self, name: str, who: Who, request: type[Q], reply: type[R]) -> Verb[Q, R]:
+        verb = Verb(name, self.name, who, request, reply)
+        if who is not Who.NODE:
+            VERBS[name] = verb
+        return verb
+
+
+_scheduler = _Service("scheduler")
+
+SUBMIT = _scheduler.verb("submit", Who.ANYONE, JobSpec, api.Submitted)
+"""Queues a job. The reply comes once it is in the log."""
+GRAPH = _scheduler.verb("graph", Who.ANYONE, Graph, api.SubmittedGraph)
+"""Queues several jobs that name each other, or none of them."""
+PLAN = _scheduler.verb("plan", Who.ANYONE, JobSpec, status.Explanation)
+"""Says what would become of a job. Nothing is queued."""
+STATUS = _scheduler.verb("status", Who.ANYONE, api.AboutJob, status.JobStatus)
+"""Gives a job's state and the reason for it."""
+WAIT = _scheduler.verb("wait", Who.ANYONE, api.Wait, status.JobStatus)
+"""Gives a job's state once it has ended or the time is up."""
+DESCRIBE = _scheduler.verb("describe", Who.ANYONE, api.AboutJob, inspection.JobDescription)
+"""Gives a job with its related jobs and its attempts."""
+SPEC = _scheduler.verb("spec", Who.OWNER, api.AboutJob, JobFields)
+"""Gives a job as it was submitted, variables included."""
+WHY = _scheduler.verb("why", Who.OWNER, api.AboutJob, status.Explanation)
+"""Says why a job waits."""
+JOBS = _scheduler.verb("jobs", Who.ANYONE, api.ListJobs, api.JobPage)
+"""Lists the jobs that are kept."""
+CANCEL = _scheduler.verb("cancel", Who.OWNER, api.Cancel, status.JobStatus)
+"""Stops a job, or some of its tasks."""
+RETRY = _scheduler.verb("retry", Who.OWNER, api.Retry, status.JobStatus)
+"""Runs a job's failed tasks again."""
+SCALE = _scheduler.verb("scale", Who.OWNER, api.Scale, status.JobStatus)
+"""Changes how many replicas a service keeps."""
+ENDPOINTS = _scheduler.verb("endpoints", Who.OWNER, api.AboutJob, api.Endpoints)
+"""Lists a service's healthy replicas."""
+NODES = _scheduler.verb("nodes", Who.ANYONE, api.ListNodes, api.NodePage)
+"""Lists the nodes."""
+NODE = _scheduler.verb("node", Who.ANYONE, api.AboutNode, inspection.NodeDescription)
+"""Gives a node with the work on it."""
+DRAIN = _scheduler.verb("drain", Who.ADMIN, api.Drain, status.NodeStatus)
+"""Stops placing new work on a node."""
+RESUME = _scheduler.verb("resume", Who.ADMIN, api.AboutNode, status.NodeStatus)
+"""Puts a node back in service."""
+REMOVE = _scheduler.verb("remove", Who.ADMIN, api.AboutNode, api.Done)
+"""Forgets a failed node."""
+USAGE = _scheduler.verb("usage", Who.ANYONE, accounting.AskUsage, accounting.Usage)
+"""Sums what users have used. Only admins see others."""
+WHOAMI = _scheduler.verb("whoami", Who.ANYONE, directory.WhoAmI, directory.Identity)
+"""Gives the caller's name and limits."""
+MEMBERS = _scheduler.verb("members", Who.ADMIN, directory.ListMembers, directory.MemberPage)
+"""Lists the users, or the nodes that have a credential."""
+ADD_USER = _scheduler.verb("add-user", Who.ADMIN, directory.AddUser, directory.Member)
+"""Adds a user."""
+SET_USER = _scheduler.verb("set-user", Who.ADMIN, directory.SetUser, directory.Member)
+"""Changes a user."""
+REVOKE_USER = _scheduler.verb("revoke-user", Who.ADMIN, directory.RevokeUser, directory.Member)
+"""Disconnects a user permanently, and cancels their jobs."""
+SET_DEFAULTS = _scheduler.verb("set-defaults", Who.ADMIN, directory.SetDefaults, directory.Limits)
+"""Changes the limits of users who have none of their own."""
+ADD_NODE = _scheduler.verb("add-node", Who.ADMIN, directory.AddNode, directory.Member)
+"""Gives a node a credential of its own."""
+REVOKE_NODE = _scheduler.verb("revoke-node", Who.ADMIN, directory.RevokeNode, directory.Member)
+"""Disconnects a node permanently."""
+COMMIT = _scheduler.verb("commit", Who.NODE, protocol.Commit, protocol.Committed)
+"""Records that a rank's checkpoint is stored."""
+
+_store = _Service("store")
+
+LOGS = _store.verb("logs", Who.OWNER, api.ReadLogs, api.LogPage)
+"""Reads a job's output."""
+INPUT = _store.verb("input", Who.OWNER, stdin.SendInput, stdin.InputWanted)
+"""Feeds a job's standard input."""
+RESULTS = _store.verb("results", Who.OWNER, files.ListResults, files.ResultPage)
+"""Lists a job's results or checkpoints."""
+DISCARD = _store.verb("discard", Who.OWNER, api.AboutJob, api.Done)
+"""Deletes an ended job's results."""
+STORAGE = _store.verb("storage", Who.ANYONE, accounting.AskStorage, accounting.Storage)
+"""Sums what users have stored. Only admins see others."""
+KEEP = _store.verb("keep", Who.ANYONE, files.Keep, files.Missing)
+"""Makes a blob of chunks, or says which are missing."""
+PUT = _store.verb("put", Who.ANYONE, files.Put, api.Done)
+"""Uploads a chunk, which follows a newline."""
+OPEN = _store.verb("open", Who.OWNER, files.Open, files.Contents)
+"""Lists a blob's chunks."""
+GET = _store.verb("get", Who.OWNER, files.Get, bytes)
+"""Downloads a chunk, which follows a newline."""
+PARENTS = _store.verb("parents", Who.NODE, files.ForRank, files.Parents)
+"""Lists the jobs whose results a rank may read."""
+OUTCOME = _store.verb("outcome", Who.NODE, files.AboutTask, files.TaskOutcome)
+"""Says whether a task's results were kept."""
+READ_INPUT = _store.verb("input", Who.NODE, stdin.AskInput, stdin.InputAnswer)
+"""Reads the next chunk of a rank's standard input."""
+
+_topology = _Service("topology")
+
+TOPOLOGY = _topology.verb("topology", Who.ANYONE, topology.PageRequest, topology.Page)
+"""Gives a page of a snapshot."""
+DISTANCE = _topology.verb("distance", Who.ANYONE, topology.DistanceRequest, topology.Distance)
+"""Gives the distance between two hosts."""
+DISTANCES = _topology.verb("distances", Who.ANYONE, topology.DistancesRequest, topology.Distances)
+"""Gives the distances from one host to all others."""
+CLUSTERS = _topology.verb("clusters", Who.ANYONE, topology.ClustersRequest, topology.Clusters)
+"""Groups the hosts."""
+CLOSEST = _topology.verb("closest", Who.ANYONE, topology.ClosestRequest, topology.Closest)
+"""Finds the hosts whose longest round trip to each other is shortest."""
+HEATMAP = _topology.verb("heatmap", Who.ANYONE, topology.HeatmapRequest, topology.Heatmap)
+"""Gives any part of the distances, in up to 64 by 64 cells."""
+
+_dashboard = _Service("dashboard")
+
+OVERVIEW = _dashboard.verb("overview", Who.ANYONE, overview.AskOverview, overview.Overview)
+"""Gives the cluster's figures."""
+ALERTS = _dashboard.verb("alerts", Who.ANYONE, overview.ListAlerts, overview.Alerts)
+"""Lists the alerts that are raised."""
+LINK = _dashboard.verb("link", Who.ANYONE, dashboard.AskLink, dashboard.LoginLink)
+"""Gives a ticket to put after the page's `url` as `#ticket=`."""

@@ -1,0 +1,388 @@
+"""A connection to NATS that speaks in models and outlives any one server."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlsplit
+
+import nats.errors
+from nats.aio.client import Client as Connection
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from volery import limits
+from volery.errors import VoleryError
+from volery.messages import subjects
+from volery.messages.verbs import VERBS
+from volery.transport import tls
+from volery.transport.home import Credential, is_loopback
+from volery.wire import M, Message, decode_reply, encode
+
+Handler = Callable[[Msg], Awaitable[None]]
+Version = tuple[int, ...]
+
+OLDEST_SAFE_SERVER = (2, 10, 23)
+"""An older nats-server can lose data, and any user can crash 2.9. It may serve only one person."""
+
+_UPGRADE = "on its machine, run `volery install-server` and restart the bus with that server"
+_FIRST_CONNECT_S = 3.0
+_HANDSHAKE_S = 1.5
+_REDIAL_S = 0.2
+_UNANSWERED_S = 1.5
+_LOOK_S = 0.25
+
+# nats-py prints a traceback when it trips over a dead socket. We reconnect, so that is noise.
+logging.getLogger("nats").addHandler(logging.NullHandler())
+# Its way of starting TLS makes asyncio warn at each close.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
+
+
+@dataclass(eq=False)
+class _Interest:
+    subject: str
+    handler: Handler
+    subscription: Subscription | None = None
+
+
+class Bus:
+    """Publishes, requests and subscriptions that carry on across reconnects.
+
+    Each reconnect makes a new nats-py client. Its own reconnect would replay stale heartbeats,
+    stall behind a frozen server, and may choose the server that just failed.
+    """
+
+    def __init__(self, credential: Credential, name: str) -> None:
+        self.credential = credential
+        self.connections = 0
+        """How many connections have been made. When it rises, messages may have been missed."""
+        self.refusal: VoleryError | None = None
+        """Why we are not let back in, if that is what keeps us away."""
+        self.server_version: Version = ()
+        """The version of the nats-server that we were connected to last."""
+        self._name = name
+        self._servers = random.sample(credential.servers, len(credential.servers))
+        self._connection = Connection()
+        self._interests: list[_Interest] = []
+        self._broken = asyncio.Event()
+        self._unanswered_since = math.inf
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @classmethod
+    async def connect(cls, credential: Credential, name: str = "volery") -> Self:
+        """Connect within a few seconds or raise. After that, reconnect for as long as it takes."""
+        bus = cls(credential, name)
+        try:
+            async with asyncio.timeout(_FIRST_CONNECT_S + _HANDSHAKE_S * (len(bus._servers) - 1)):
+                await bus._dial()
+        except TimeoutError:
+            hint = "it running, and its port open" if credential.uses_tls else "`volery up` running"
+            message = f"no bus answers at {credential.url}; is {hint}?"
+            raise VoleryError("unavailable", message) from None
+        bus._spawn(bus._stay_connected())
+        return bus
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await _discard(self._connection)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection.is_connected
+
+    @property
+    def has_old_server(self) -> bool:
+        """Whether our server is one that may serve only one person on loopback."""
+        return self.server_version < OLDEST_SAFE_SERVER
+
+    @property
+    def connection(self) -> Connection:
+        """The present connection, for JetStream calls. Do not keep it."""
+        if self.is_connected:
+            return self._connection
+        # A user is told at once. Services and agents wait to be let back in.
+        is_final = self.refusal and not self.credential.user.startswith(subjects.RESERVED_LOGINS)
+        cause = self.refusal or f"no bus answers at {self.credential.url}"
+        raise VoleryError("denied" if is_final else "unavailable", str(cause))
+
+    async def local_address(self) -> str:
+        """Our own address on the way to the bus: the one that its other users most likely reach."""
+        server = self.connection.connected_url
+        assert server
+        reader, writer = await asyncio.open_connection(server.hostname, server.port)
+        with contextlib.closing(writer):
+            if self.credential.uses_tls:  # The server logs an error for a caller who hangs up.
+                await reader.readline()
+                context = tls.trusting(self.credential.ca)
+                await writer.start_tls(context, server_hostname=server.hostname)
+            return str(writer.get_extra_info("sockname")[0])
+
+    def try_another_server(self) -> None:
+        """Move to the next server that lets us in. Until then the present one stays in use."""
+        if self.is_connected and len(self._servers) > 1:
+            self._broken.set()
+
+    def note_answer(self) -> None:
+        self._unanswered_since = math.inf
+
+    def note_silence(self) -> None:
+        """A server that is cut off from the others still takes clients. Only silence shows it."""
+        self._unanswered_since = min(self._unanswered_since, now := time.monotonic())
+        if now - self._unanswered_since >= _UNANSWERED_S:
+            self.try_another_server()
+
+    async def publish(self, subject: str, message: Message | bytes) -> None:
+        """Send at most once. While the bus is away the message is dropped, never held back."""
+        payload = _payload(message)
+        mark = subjects.NOTICE_MARK if subject.startswith(subjects.NOTICES) else ""
+        if self.is_connected:
+            with contextlib.suppress(nats.errors.ConnectionClosedError):
+                await self._connection.publish(subject, payload, reply=mark)
+
+    async def reply(self, request: Msg, message: Message | bytes) -> None:
+        # Not `request.respond`, which would echo the sender's headers with our rights.
+        if request.reply:
+            await self.publish(request.reply, message)
+
+    async def request(
+        self, subject: str, message: Message | bytes, reply: type[M], timeout_s: float
+    ) -> M:
+        """Ask once. Silence raises `unavailable`, and does not mean that nothing was done."""
+        return decode_reply(reply, await self.exchange(subject, message, timeout_s))
+
+    async def exchange(self, subject: str, message: Message | bytes, timeout_s: float) -> bytes:
+        """As `request`, for an answer that need not be JSON."""
+        try:
+            with cancellable():
+                answer = await self.connection.request(subject, _payload(message), timeout_s)
+        except (nats.errors.Error, OSError):
+            verb = VERBS.get(kind := subjects.kind_of(subject))
+            silent = f"the {verb.service} service did not answer" if verb else "no service answered"
+            raise VoleryError("unavailable", f"{silent} `{kind}`") from None
+        return answer.data
+
+    async def ping(self, timeout_s: int = 10) -> None:
+        """Return once the server has read all that was sent to it."""
+        with cancellable():
+            await self.connection.flush(timeout_s)
+
+    @contextlib.asynccontextmanager
+    async def subscribed(self, subject: str, handler: Handler) -> AsyncIterator[None]:
+        """Call `handler` for each message, one at a time and in order."""
+        is_for_notices = subject.startswith(subjects.NOTICES)
+        interest = _Interest(subject, _if_marked(handler) if is_for_notices else handler)
+        self._interests.append(interest)
+        try:
+            if self.is_connected:
+                await _subscribe(self._connection, interest)
+            yield
+        finally:
+            self._interests.remove(interest)
+            await _unsubscribe(interest)
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _stay_connected(self) -> None:
+        while True:
+            # Looked at too, since nats-py can hang or fail in closing, and then tells nobody.
+            while self.is_connected and not self._broken.is_set():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LOOK_S):
+                        await self._broken.wait()
+            old = self._connection
+            while self._connection is old:
+                try:
+                    await self._dial()
+                except VoleryError as refusal:
+                    await self._recover_from(refusal)
+            self.refusal = None
+            self._spawn(_discard(old))
+
+    async def _recover_from(self, refusal: VoleryError) -> None:
+        """A password that was renewed is in its file before the server ends the old one."""
+        refused, self.credential = self.credential, self.credential.refreshed()
+        if self.credential == refused:
+            self.refusal = refusal
+            await asyncio.sleep(_HANDSHAKE_S)
+
+    async def _dial(self) -> None:
+        """Try the servers in turn until one lets us in. Raise after two rounds with a refusal.
+
+        One proves nothing: a server that reloads turns away whoever is still logging in.
+        """
+        was_refused = False
+        while True:
+            refusal = None
+            for _ in self._servers:
+                self._servers.append(self._servers.pop(0))
+                try:
+                    return await self._attach(self._servers[-1])
+                except VoleryError as error:
+                    refusal = error
+                except (nats.errors.Error, OSError):
+                    pass
+            if refusal and was_refused:
+                raise refusal
+            was_refused = bool(refusal)
+            await asyncio.sleep(random.uniform(0.5, 1.5) * _REDIAL_S)
+
+    async def _attach(self, server: str) -> None:
+        connection, broken = Connection(), asyncio.Event()
+        try:
+            with cancellable():
+                async with asyncio.timeout(_HANDSHAKE_S):
+                    await self._log_in(connection, server, broken)
+            self.server_version = _checked_version(connection, self.credential)
+        except BaseException:
+            await _discard(connection)
+            raise
+        self._connection, self._broken = connection, broken
+        self._unanswered_since = math.inf
+        self.connections += 1
+        for interest in list(self._interests):
+            if interest in self._interests:
+                await _subscribe(connection, interest)
+            if interest not in self._interests:  # It was given up while we were attaching.
+                await _unsubscribe(interest)
+
+    async def _log_in(self, connection: Connection, server: str, broken: asyncio.Event) -> None:
+        async def on_closed() -> None:
+            broken.set()
+
+        async def on_error(error: Exception) -> None:
+            # Refused connections surface as exceptions. Anything else is a fault in a handler.
+            if not isinstance(error, nats.errors.Error | OSError):
+                asyncio.get_running_loop().call_exception_handler(
+                    {"message": "a message handler failed", "exception": error}
+                )
+
+        user = self.credential.user
+        # Given a context, nats-py sends nothing to a server that offers no TLS.
+        context = tls.trusting(self.credential.ca) if self.credential.uses_tls else None
+        try:
+            await connection.connect(
+                server,
+                name=self._name,
+                user=user,
+                password=self.credential.password,
+                tls=context,
+                inbox_prefix=subjects.inbox_prefix(user),
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=1,
+                max_outstanding_pings=2,
+                flush_timeout=1,
+                closed_cb=on_closed,
+                error_cb=on_error,
+            )
+        except ssl.SSLCertVerificationError as error:
+            cause = tls.explain(error, urlsplit(server).hostname or "")
+            raise VoleryError("denied", f"the bus at {server} is not trusted: {cause}") from None
+        except nats.errors.SecureConnWantedError:
+            message = f"the bus at {server} offers no TLS, so no password was sent to it"
+            raise VoleryError("denied", message) from None
+        except nats.errors.Error as error:
+            if "authorization" in str(error).lower():
+                message = f"the bus at {server} refused the credential of user {user!r}"
+                raise VoleryError("denied", message) from None
+            raise
+
+
+def parse_version(text: str) -> Version:
+    """Return the first version in the text, or an empty one if it has none."""
+    found = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def format_version(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def too_old(version: Version, cause: str, remedy: str = _UPGRADE) -> VoleryError:
+    """Return the refusal for a use of an old server by more than one person on loopback."""
+    rule = "can lose data, so it may serve only one person on loopback"
+    message = f"{cause}, but nats-server {format_version(version)} {rule}; {remedy}"
+    return VoleryError("conflict", message)
+
+
+def _checked_version(connection: Connection, credential: Credential) -> Version:
+    """Return the server's version, or raise if it is old and more than one machine uses it.
+
+    Each connection is checked, since Volery does not start every server that it uses.
+    """
+    greeting = connection._server_info  # nats-py has no public way to the host or the cluster.
+    version = parse_version(greeting.get("version", ""))
+    if version < OLDEST_SAFE_SERVER:
+        if len(credential.servers) > 1 or greeting.get("cluster"):
+            raise too_old(version, "the bus has several servers")
+        if credential.uses_tls or not is_loopback(greeting.get("host", "")):
+            raise too_old(version, "the bus is set up for other machines")
+    return version
+
+
+@contextlib.contextmanager
+def cancellable() -> Iterator[None]:
+    """Python 3.11's `wait_for`, in nats-py, loses a cancel that comes together with an outcome."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    except Exception:
+        if task.cancelling() <= before:
+            raise
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
+
+
+def _if_marked(handler: Handler) -> Handler:
+    async def handle(message: Msg) -> None:
+        if message.reply == subjects.NOTICE_MARK:
+            await handler(message)
+
+    return handle
+
+
+async def _subscribe(connection: Connection, interest: _Interest) -> None:
+    interest.subscription = await connection.subscribe(interest.subject, cb=interest.handler)
+
+
+async def _unsubscribe(interest: _Interest) -> None:
+    if interest.subscription:
+        with contextlib.suppress(nats.errors.Error):
+            await interest.subscription.unsubscribe()
+
+
+async def _discard(connection: Connection) -> None:
+    """Close without waiting long for a frozen server to take what is unsent."""
+    with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
+        async with asyncio.timeout(1):
+            await connection.close()
+
+
+def _payload(message: Message | bytes) -> bytes:
+    payload = message if isinstance(message, bytes) else encode(message)
+    if len(payload) > limits.MESSAGE_BYTES:
+        raise VoleryError(
+            "too_large", f"a message of {len(payload)} bytes is over the bus's limit of 1 MiB"
+        )
+    return payload

@@ -1,0 +1,140 @@
+"""A backup is checked in full, and what is not a backup is refused from its first bytes."""
+
+import gzip
+import io
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.support.bench import Bench
+from tests.support.cluster import VOLERY
+from tests.support.confinement import small_disk
+from volery import VoleryError
+from volery.files.blobs import digest_of
+from volery.messages.files import BlobKind
+from volery.messages.store_queries import BlobOwner
+from volery_services.backup import archive
+from volery_services.backup.archive import Entry, Tag
+from volery_services.backup.checking import checked
+from volery_services.scheduler.state import snapshot
+from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject
+
+CLAIM, DATA = BlobOwner("ann", BlobKind.SENT, "name"), b"a chunk"
+SNAPSHOT = snapshot.dump(Bench("a").state)
+
+
+def stream(name):
+    return Entry(Tag.STREAM, json.dumps({"name": name}).encode())
+
+
+CHUNK = Entry.of_message(Tag.CHUNK, chunk_subject(CLAIM, digest_of(DATA)), DATA)
+BLOB = Entry(Tag.BLOB, Record(CLAIM, 1, [(digest_of(DATA), len(DATA), 7)]).encode())
+OUTPUT = Entry.of_message(Tag.OUTPUT, "volery.output.t.0", b"one\ntwo")
+FILES, STATE = [stream(CHUNKS), stream(BLOBS)], Entry(Tag.STATE, SNAPSHOT)
+ENTRIES = [*FILES, CHUNK, BLOB, stream("VOLERY_OUTPUT_ann"), OUTPUT, STATE]
+
+
+def packed(entries):
+    writer = archive.Writer(file := io.BytesIO())
+    writer.write(entries)
+    writer.finish()
+    return file.getvalue()
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def complaint(file):
+    with pytest.raises(VoleryError) as refusal, checked(file):
+        pass
+    assert refusal.value.code == "damaged"
+    return refusal.value.message
+
+
+@pytest.mark.parametrize("source", [io.BytesIO, Pipe])
+def test_a_whole_backup_can_be_read_again_and_again(source):
+    with checked(source(packed(ENTRIES))) as backup:
+        assert list(backup.state.nodes) == ["a"]
+        assert list(backup.entries()) == list(backup.entries()) == ENTRIES
+
+
+@pytest.mark.parametrize("source", [io.BytesIO, Pipe])
+def test_every_cut_and_every_changed_or_missing_byte_is_refused(source):
+    whole = packed(ENTRIES)
+    for at in range(len(whole)):
+        assert complaint(source(whole[:at]))
+        assert complaint(source(whole[:at] + whole[at + 1 :]))
+        assert complaint(source(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]))
+    assert "other data follows" in complaint(source(whole + whole))
+
+
+def test_a_backup_of_jobs_only_is_refused_wherever_it_is_cut():
+    for at in range(2, len(SNAPSHOT)):
+        assert "not a whole snapshot" in complaint(io.BytesIO(SNAPSHOT[:at]))
+
+
+def test_a_whole_entry_that_is_taken_out_is_missed():
+    before, after = (len(packed(ENTRIES[:count])) - 9 for count in (5, 6))
+    whole = packed(ENTRIES)
+
+    assert "checksum" in complaint(io.BytesIO(whole[:before] + whole[after:]))
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ([*FILES, BLOB, STATE], "lacks a chunk"),
+        ([*FILES, Entry(Tag.CHUNK, CHUNK.data + b"!"), STATE], "does not match its hash"),
+        ([*FILES, Entry(Tag.BLOB, b"{}"), STATE], "makes no sense"),
+        ([CHUNK, STATE], "no stream"),
+        ([*FILES, OUTPUT, STATE], "no stream"),
+        ([stream(BLOBS), STATE], "unexpected stream"),
+        ([stream("VOLERY_LOG"), STATE], "unexpected stream"),
+        ([Entry(Tag.STREAM, b"[1"), STATE], "makes no sense"),
+        (FILES, "not a whole snapshot"),
+    ],
+)
+def test_sound_checksums_do_not_excuse_contents_that_cannot_be_restored(entries, cause):
+    assert cause in complaint(io.BytesIO(packed(entries)))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "it is empty"),
+        (bytes(1_000_000), "not a Volery backup"),
+        (gzip.compress(os.urandom(1_000_000)), "not a Volery backup"),
+        (gzip.compress(packed(ENTRIES)), "gunzip"),
+        (b"volery backup 3\n" + bytes(1_000_000), "from a newer Volery"),
+        (packed(ENTRIES).replace(b"\n", b"\r\n"), "converted as text"),
+        (packed(ENTRIES).decode("latin-1").encode("utf-16"), "converted as text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_named_from_its_beginning(data, cause):
+    assert cause in complaint(file := io.BytesIO(data))
+    assert file.tell() < 10_000
+
+
+def test_a_piped_backup_that_has_no_room_for_its_copy_says_where(cluster):
+    large = [stream("VOLERY_OUTPUT"), *[Entry(Tag.OUTPUT, bytes(1 << 20))] * 3, STATE]
+    with small_disk(cluster.folder / "small", "1m") as disk:
+        command, env = [*VOLERY, "restore", "-"], cluster.env | {"TMPDIR": str(disk)}
+        done = subprocess.run(command, input=packed(large), env=env, capture_output=True)
+
+    assert done.returncode == 1
+    assert f"standard input: no room for a copy in {disk}; set TMPDIR" in done.stderr.decode()
+
+
+def test_the_command_refuses_an_endless_file_and_checks_a_backup_with_no_cluster(cluster):
+    refusal = cluster.cli("restore", "/dev/zero")
+    check = [*VOLERY, "restore", "--check", "-"]
+    done = subprocess.run(check, input=packed(ENTRIES), env=cluster.env, capture_output=True)
+
+    assert refusal.returncode == 1
+    assert refusal.stderr == b"volery: /dev/zero: it is not a Volery backup\n"
+    assert (done.returncode, b"the backup is whole" in done.stderr) == (0, True)

@@ -1,0 +1,30 @@
+"""A prefix for a `volery` command line, under which the monitor and the probes wait less long.
+
+The scheduler's loop also hangs while there is a file `stall` in the home.
+"""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from volery.runtime import vitals
+from volery_services.__main__ import main
+from volery_services.dashboard.monitor import alarms
+from volery_services.scheduler.shell.term import Term
+
+STALL_S = 6
+
+
+async def _rest(term, as_usual=Term._rest):
+    await as_usual(term)
+    while os.access(Path(os.environ["VOLERY_HOME"], "stall"), os.F_OK):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+
+
+if __name__ == "__main__":
+    alarms.DELAYS.update(dict.fromkeys(alarms.DELAYS, alarms.Delays(0, 0)))
+    vitals.STALL_S = STALL_S
+    Term._rest = _rest
+    del sys.argv[: sys.argv.index("volery_services")]
+    main()

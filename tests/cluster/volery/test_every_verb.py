@@ -1,0 +1,160 @@
+"""Whatever is sent to a verb, the answer is its documented reply or a documented refusal."""
+
+import contextlib
+import copy
+import json
+import random
+
+import pytest
+from jsonschema import Draft202012Validator
+from tests.support.paths import ROOT
+from volery.messages.verbs import VERBS
+
+from tests.support.waiting import eventually
+from volery import VoleryError
+from volery.files.blobs import digest_of
+from volery.messages import subjects
+from volery.transport.bus import Bus
+from volery_services.bus.passwords import hashed
+
+SCHEMA = json.loads((ROOT / "docs/bus.schema.json").read_text())
+REFUSALS = {"invalid", "too_large", "denied", "not_found", "conflict"}
+SLIVER = 0.01
+"""The node's CPUs. No odd value is this small, so no odd job ever runs."""
+ODD = [
+    *(None, True, 0, 1, -1, 2.5, 10**6, 2**63, 10**30, 1e308, float("nan"), float("-inf")),
+    *("", " ", "1", "a", "1-3", "5s", "{}", "../..", "*.>", "\0", "é\n", "\ud800", "x" * 70_000),
+    *([], [1], [1, 1], ["a"], [None], [[]], ["a", "\0"], {}, {"a": "b"}, {"a": 1}, {"": None}),
+]
+MIXTURES = 30
+RESENDS = 3
+CHUNK = b"too long to travel inside a request" * 200
+
+
+def examples(cluster):
+    """A sound request for each verb. Those that spoil another's come after it."""
+    client, secret = cluster.client, hashed("a password")
+    script = 'echo hello; echo result >"$VOLERY_RESULTS_DIR/result"; exit 1'
+    (sent := cluster.folder / "sent").write_text("text" * 2000)
+    job = {"id": client.wait(client.submit(script=script, send=sent, cpus=SLIVER)).id}
+    service = {"id": client.submit(["true"], service=True)}
+    blob = {"kind": "sent", "name": client.spec(job["id"]).files}
+    eventually(lambda: client.topology().hosts)
+    return {
+        **dict.fromkeys(("status", "describe", "spec", "why", "logs", "results"), job),
+        **{
+            verb: {}
+            for verb in ("jobs", "nodes", "usage", "storage", "whoami", "overview", "alerts")
+        },
+        **{verb: {} for verb in ("topology", "clusters", "heatmap")},
+        "wait": job | {"wait_s": 0},
+        "distance": {"a": "a", "b": "a"},
+        "distances": {"host": "a"},
+        "closest": {"k": 1},
+        "link": {"password": cluster.credential.password},
+        "open": blob,
+        "get": blob | {"number": 0},
+        "put": {"digest": digest_of(CHUNK)},
+        "keep": {"chunks": [[digest_of(CHUNK), len(CHUNK)]]},
+        "input": job | {"chunk": {"offset": 0, "data": "aGkK"}},
+        "discard": job,
+        "endpoints": service,
+        "scale": service | {"replicas": 2},
+        "plan": {"command": ["true"]},
+        "submit": {"command": ["true"]},
+        "graph": {"jobs": [{"name": "a", "script": "true"}, {"script": "true", "after": ["a"]}]},
+        "retry": job,
+        "cancel": service,
+        **{verb: {"node": "a"} for verb in ("node", "drain", "resume")},
+        "remove": {"node": "gone"},
+        "members": {"kind": "user"},
+        "add-user": {"user": "bob", "password_hash": secret, "limits": {"cpus": 1}},
+        "set-user": {"user": "bob", "limits": {"memory": "1G", "priority": 1}},
+        "revoke-user": {"user": "bob"},
+        "add-node": {"node": "b", "password_hash": secret},
+        "revoke-node": {"node": "b"},
+        "set-defaults": {"limits": {"gpus": 1, "queued_jobs": 10**6}},
+    }
+
+
+def places(value, path=()):
+    """The path to each part of a request."""
+    parts = enumerate(value) if isinstance(value, list) else ()
+    for step, part in value.items() if isinstance(value, dict) else parts:
+        yield (*path, step)
+        yield from places(part, (*path, step))
+
+
+def spoilt(request, path, value):
+    holder = request = copy.deepcopy(request)
+    for step in path[:-1]:
+        holder = holder[step]
+    holder[path[-1]] = value
+    return request
+
+
+def trials(verb, example):
+    """Each odd value in each place, and then several at once."""
+    fields = list(VERBS[verb].request.model_fields)
+    for path in dict.fromkeys([*places(example), *((name,) for name in fields)]):
+        yield from (spoilt(example, path, value) for value in ODD)
+    chance = random.Random(verb)
+    for _ in range(MIXTURES if fields else 0):
+        yield example | {name: chance.choice(ODD) for name in chance.choices(fields, k=3)}
+    yield from ODD
+
+
+def conforms(value, part, verb=None):
+    schema = SCHEMA[part][verb] if verb else SCHEMA[part]
+    return Draft202012Validator(schema | {"$defs": SCHEMA["$defs"]}).is_valid(value)
+
+
+async def answer_to(bus, subject, payload):
+    """A server can lose a request as it reloads, which it does for each new user."""
+    for _ in range(RESENDS):
+        with contextlib.suppress(VoleryError):
+            return await bus.exchange(subject, payload, 4)
+    return await bus.exchange(subject, payload, 60)
+
+
+async def refusal_of(bus, user, verb, request):
+    """None if it is granted. The answer is held to the schema either way."""
+    payload = json.dumps(request).encode() + (b"\n" + CHUNK if verb == "put" else b"")
+    answer = await answer_to(bus, subjects.api(user, verb), payload)
+    if answer.startswith(b'{"error":'):
+        assert conforms(json.loads(answer), "error")
+        return VoleryError(**json.loads(answer)["error"])
+    assert verb == "get" or conforms(json.loads(answer), "replies", verb), (verb, request)
+    return None
+
+
+@pytest.fixture
+def busy(cluster):
+    cluster.start_control_plane("scheduler", "detector", "store", "topology")
+    cluster.start("dashboard", "serve", "dashboard", "--dashboard", f":{cluster.port + 2}")
+    cluster.start_nodes("gone", cpus=SLIVER)
+    cluster.kill_node("gone")
+    cluster.start_nodes("a", cpus=SLIVER)
+    eventually(lambda: cluster.node("gone").state == "failed")
+    eventually(lambda: cluster.cli("alerts", "--json").stdout)
+    return examples(cluster)
+
+
+async def test_every_verb_grants_its_example_and_survives_any_other_request(cluster, busy):
+    user = cluster.credential.user
+    assert set(busy) == set(VERBS)
+
+    async with await Bus.connect(cluster.credential) as bus:
+        for verb, example in busy.items():
+            assert conforms(example, "requests", verb)
+            assert await refusal_of(bus, user, verb, example) is None, verb
+            for request in trials(verb, example):
+                if refusal := await refusal_of(bus, user, verb, request):
+                    assert refusal.code in REFUSALS, (verb, request, refusal)
+                    assert 0 < len(refusal.message) < 2000, (verb, request)
+
+    # Whatever was granted can also be read back from the log.
+    specs = {job.id: cluster.client.spec(job.id) for job in cluster.client.jobs()}
+    cluster["scheduler"].kill()
+    cluster["scheduler"].start()
+    assert {job.id: cluster.client.spec(job.id) for job in cluster.client.jobs()} == specs

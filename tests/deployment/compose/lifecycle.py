@@ -1,0 +1,180 @@
+"""Scaling, restarts, upgrades and users: slow, so only `make test-compose-all` runs them."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.deployment.compose.stack import AGENT_CPUS, AGENT_MEMORY, REPOSITORY, run
+from tests.support.waiting import eventually
+from volery import Client, VoleryError
+
+pytestmark = pytest.mark.timeout(900)
+
+THREE = ["node-1", "node-2", "node-3"]
+
+
+@pytest.fixture(autouse=True)
+def _whole(stack):
+    stack.compose("up", "--wait")
+
+
+def start_waiting_job(stack, gate, **options):
+    """A running job that completes once /data/GATE is there."""
+    script = f"echo started; until [ -e /data/{gate} ]; do sleep 0.5; done"
+    job = stack.client.submit(["sh", "-c", script], **options)
+    eventually(lambda: "started" in stack.output(job), every_s=0.2)
+    return job
+
+
+def finish(stack, gate, job):
+    stack.compose("exec", "-T", "agent", "touch", f"/data/{gate}")
+    status = stack.client.wait(job)
+    assert status.state == "completed", status.reason
+    return status
+
+
+def starts(stack, *services):
+    return {each["Id"]: each["State"]["StartedAt"] for each in stack.inspect(*services)}
+
+
+def names(stack):
+    return sorted(node.name for node in stack.client.nodes())
+
+
+def test_a_user_is_added_and_revoked_with_no_restart(stack, tmp_path):
+    before = starts(stack, "nats", "scheduler", "agent")
+
+    credential = stack.volery("user", "add", "alice")
+    stack.volery("connect", "-", input=credential, home=tmp_path)
+    assert stack.volery("run", "--", "echo", "hi", home=tmp_path) == "hi\n"
+    stack.volery("user", "revoke", "alice")
+
+    with pytest.raises(VoleryError) as refusal, Client(tmp_path / "client.json") as alice:
+        alice.nodes()
+    assert refusal.value.code == "denied"
+    assert starts(stack, "nats", "scheduler", "agent") == before
+
+
+def test_a_job_that_outgrows_its_container_fails_and_the_node_carries_on(stack):
+    hog = f"import time; held = b'x' * {2 * AGENT_MEMORY}; time.sleep(60)"
+
+    status = stack.client.wait(stack.client.submit(["python", "-c", hog], memory="500M"))
+
+    assert status.state == "failed"
+    assert "out of memory" in status.reason
+    assert sorted(stack.await_nodes(3)) == THREE
+
+
+@pytest.mark.parametrize("commands", [["restart"], ["down", "up --wait"]], ids=" ".join)
+def test_stopping_everything_keeps_jobs_output_credentials_and_nodes(stack, commands):
+    done = stack.client.wait(stack.client.submit(["echo", "kept"])).id
+    running = start_waiting_job(stack, commands[0])
+    queued = stack.client.submit(["true"], after=[running])
+
+    for command in commands:
+        stack.compose(*command.split())
+
+    stack.await_nodes(3)
+    first = min(finish(stack, commands[0], running).attempts, key=lambda each: each.attempt)
+    assert "evicted" in first.reason
+    assert stack.client.wait(queued).state == "completed"
+    assert stack.output(done) == "kept\n"
+    assert names(stack) == THREE
+
+
+def test_an_upgrade_replaces_the_containers_and_not_the_nodes(stack):
+    job = start_waiting_job(stack, "upgraded")
+    (stack.clone / "shared/volery/novelty.py").write_text("print('new')\n")
+
+    stack.compose("up", "--build", "--wait")
+
+    finish(stack, "upgraded", job)
+    assert stack.shell("python -m volery.novelty") == "new\n"
+    assert names(stack) == THREE
+
+
+def test_agents_with_an_image_of_their_own_keep_their_jobs_through_an_upgrade(stack, tmp_path):
+    example = shutil.copytree(REPOSITORY / "examples/agent-image", tmp_path / "example")
+    if wheels := os.environ.get("TESTBED_WHEELS"):
+        shutil.copytree(wheels, example / "wheels", ignore=lambda _, all_: _but_tabulate(all_))
+        with (example / "requirements.txt").open("a") as requirements:
+            requirements.write("--no-index\n--find-links wheels\n")
+    base = f"VOLERY_IMAGE={stack.image}"
+    run("docker", "build", "--build-arg", base, "--tag", stack.agent_image, example)
+    stack.set(AGENT_IMAGE=stack.agent_image)
+    stack.compose("up", "--wait")
+
+    table = stack.shell("python -c 'from tabulate import tabulate; print(tabulate([[1, 2]]))'")
+    assert "1  2" in table
+
+    job, scheduler = start_waiting_job(stack, "own-image"), starts(stack, "scheduler")
+    (stack.clone / "shared/volery/novelty.py").write_text("print('newer')\n")
+    stack.compose("up", "--build", "--wait")
+
+    assert starts(stack, "scheduler") != scheduler
+    assert len(finish(stack, "own-image", job).attempts) == 1
+
+
+def test_what_plain_pip_adds_to_the_image_is_found_by_its_python(stack, tmp_path):
+    (tmp_path / "added.py").write_text("print('found')")
+    (tmp_path / "Dockerfile").write_text(f"""
+        FROM {stack.image}
+        USER root
+        COPY added.py /
+        RUN cp /added.py "$(pip show pip | sed -n 's/^Location: //p')" && python -m added
+    """)
+
+    run("docker", "rmi", run("docker", "build", "--quiet", tmp_path).strip())
+
+
+def _but_tabulate(files):
+    return [file for file in files if not file.startswith("tabulate")]
+
+
+def test_settings_saved_on_windows_and_a_folder_of_the_host_reach_the_containers(stack):
+    (stack.clone / "volery.env").write_bytes(b"\xef\xbb\xbfVOLERY_KEEP_JOBS=30d\r\n")
+    (data := stack.clone / "data").mkdir()
+    data.chmod(0o777)
+    (data / "in").write_text("from the host")
+    stack.set(DATA="./data")
+    stack.compose("up", "--wait")
+
+    stack.shell("cp /data/in /data/out")
+
+    assert (data / "out").read_text() == "from the host"
+    assert stack.compose("exec", "-T", "scheduler", "printenv", "VOLERY_KEEP_JOBS") == "30d\n"
+
+
+def test_a_backup_is_taken_and_restored(stack):
+    saved = stack.client.wait(stack.client.submit(["true"])).id
+    stack.compose("exec", "-T", "scheduler", "volery", "backup", "backup")
+    stack.compose("cp", "scheduler:/var/lib/volery/backup", "backup")
+    later = stack.client.wait(stack.client.submit(["true"])).id
+
+    stack.compose("stop", "scheduler")
+    with (stack.clone / "backup").open("rb") as backup:
+        restore = ["scheduler", "restore", "--replace", "/dev/stdin"]
+        stack.compose("run", "--rm", "-T", *restore, stdin=backup)
+    stack.compose("up", "--wait")
+
+    assert stack.client.status(saved).state == "completed"
+    with pytest.raises(VoleryError, match=str(later)):
+        stack.client.status(later)
+    assert stack.shell("echo restored") == "restored\n"
+
+
+def test_it_scales_to_ten_agents_and_back(stack):
+    stack.compose("up", "--wait", "--scale", "agent=10")
+
+    nodes = stack.await_nodes(10)
+    assert sorted(nodes) == sorted(f"node-{n}" for n in range(1, 11))
+    assert {(n.cpus, n.memory_bytes) for n in nodes.values()} == {(AGENT_CPUS, AGENT_MEMORY)}
+    everywhere = stack.client.wait(stack.client.submit(["true"], nodes=10))
+    assert (everywhere.state, len(everywhere.hosts)) == ("completed", 10)
+
+    job = start_waiting_job(stack, "scaled", array="1-10")
+    stack.compose("up", "--wait", "--scale", "agent=3")
+
+    stack.await_nodes(3)
+    assert finish(stack, "scaled", job).tasks["completed"] == 10

@@ -1,0 +1,44 @@
+"""Readings for the monitor's cores, taken from the scheduler's real core."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.bench import Bench
+from volery.messages.statistics import Statistics, StatisticsReply
+from volery.wire import decode, encode
+from volery_services.dashboard.monitor.reading import ROLES, Reading
+from volery_services.scheduler.api.statistics import CensusTaker
+
+LEADERS = dict.fromkeys(ROLES, "head/1")
+HASH = "$2b$04$" + "a" * 53
+
+
+class Counting(Bench):
+    """A bench whose every leader takes a census, as in the scheduler's shell."""
+
+    def elect(self, state, seen=None):
+        super().elect(state, seen)
+        self.taker = CensusTaker(self.scheduler)
+
+    def census(self) -> Statistics:
+        while not (counted := self.taker.take()).census:
+            pass
+        return decode(StatisticsReply, encode(counted)).census
+
+    def reading(self, **known) -> Reading:
+        return Reading(**{"census": self.census(), "leaders": LEADERS} | known)
+
+    def fail(self, *nodes):
+        for node in nodes:
+            self.silence(node, 6)
+
+
+def samples(text: str) -> dict[str, float]:
+    """As Prometheus's own parser reads them, under names like `nodes{busy}`."""
+    found = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            labels = f"{{{','.join(sample.labels.values())}}}" if sample.labels else ""
+            name = sample.name.removeprefix("volery_") + labels
+            assert name not in found
+            found[name] = sample.value
+    return found
