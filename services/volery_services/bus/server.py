@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import structlog
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.runtime.processes import die_with_parent
+from volery.runtime.child import Child
 from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version
 from volery.transport.home import Credential
 from volery_services.bus import store_key, versions
@@ -53,7 +52,7 @@ class Server:
         self._folder = files.store
         self._address = str(files.listener)
         self._follower = Follower(home, files, self._reload)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._is_ready = asyncio.Event()
         self._output = asyncio.StreamReader()
         self._complaint = ""
@@ -119,15 +118,7 @@ class Server:
             await asyncio.sleep(_DISK_CHECK_S)
         versions.record(self._version, self._folder)
         self._needs_restart = False
-        self._process = subprocess.Popen(  # noqa: ASYNC220 (uvloop's spawn has no process_group)
-            self._command,
-            env=self._env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0,  # Ctrl-C reaches us alone, and we stop the bus last.
-            preexec_fn=die_with_parent(signal.SIGKILL),
-        )
+        self._process = Child(self._command, self._env, signal.SIGKILL, pipe_output=True)
         self._output = asyncio.StreamReader()
         await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(self._output), self._process.stdout
@@ -158,10 +149,5 @@ class Server:
 
     async def _stop(self, number: signal.Signals) -> None:
         self._is_ready.clear()
-        if process := self._process:
-            process.send_signal(number)
-            try:
-                await asyncio.to_thread(process.wait, _STOP_S)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                await asyncio.to_thread(process.wait)
+        if self._process:
+            await self._process.stop(number, _STOP_S)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from volery.errors import VoleryError
 from volery.files.ignore import IgnoreFile
+from volery.files.lines import encoded
 from volery.files.packing import Found, children, describe
 from volery.files.secret_files import is_secret
 from volery.files.text import lines_of
@@ -80,7 +81,7 @@ def _below(top: Found, rules: _Rules, on_secret: Callable[[str], None]) -> Itera
 def _with_rules_of(folder: str, path: str, rules: _Rules) -> _Rules:
     if not (file := Path(folder, IGNORE_FILE)).is_file():
         return rules
-    patterns = IgnoreFile(line.encode(errors="surrogateescape") for line in lines_of(file))
+    patterns = IgnoreFile(encoded(line, file, n) for n, line in enumerate(lines_of(file), 1))
     return (*rules, (path and f"{path}/", patterns))
 
 

@@ -67,14 +67,14 @@ def encoded(line: object, source: object, number: int) -> bytes:
     try:
         if not isinstance(line, str):
             fault = f"is {type(line).__name__}, not text"
-        elif "\0" in line:
+        elif b"\0" in (data := line.encode()):
             fault = "has a NUL character"
-        elif len(data := line.encode()) > limits.LINE_BYTES:
+        elif len(data) > limits.LINE_BYTES:
             fault = f"is over the limit of {Size(limits.LINE_BYTES)}"
         else:
             return data
     except UnicodeEncodeError:
-        fault = "is not valid UTF-8"
+        fault = "is not valid UTF-8; save the text as UTF-8"
     raise VoleryError("invalid", f"{source}: line {number} {fault}")
 
 

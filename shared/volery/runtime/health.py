@@ -6,6 +6,8 @@ import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 
+import h11
+
 from volery.runtime import clock
 from volery.runtime.listening import Address, listen
 from volery.runtime.vitals import Vitals
@@ -13,10 +15,15 @@ from volery.runtime.vitals import Vitals
 _REQUEST_S = 5.0
 _REQUEST_BYTES = 8192
 _OPEN_REQUESTS = 64
+_HEADERS = [
+    ("Content-Type", "application/json"),
+    ("Cache-Control", "no-store"),
+    ("Connection", "close"),
+]
 
-_PROBES: dict[str, Callable[[Vitals], str | None]] = {
-    "/healthz": lambda vitals: vitals.stall(clock.now()),
-    "/readyz": lambda vitals: vitals.stall(clock.now()) or vitals.hindrance(),
+_PROBES: dict[bytes, Callable[[Vitals], str | None]] = {
+    b"/healthz": lambda vitals: vitals.stall(clock.now()),
+    b"/readyz": lambda vitals: vitals.stall(clock.now()) or vitals.hindrance(),
 }
 
 
@@ -32,7 +39,7 @@ async def serving_health(address: Address, services: Mapping[str, Vitals]) -> As
         try:
             async with asyncio.timeout(_REQUEST_S):
                 writer.write(_response(await reader.readuntil(b"\r\n\r\n"), services))
-        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError, h11.ProtocolError):
             pass
         finally:
             callers.pop(writer, None)
@@ -43,11 +50,14 @@ async def serving_health(address: Address, services: Mapping[str, Vitals]) -> As
         yield
 
 
-def _response(request: bytes, services: Mapping[str, Vitals]) -> bytes:
-    method, _, rest = request.decode("latin-1").partition(" ")
-    path = rest.partition(" ")[0].partition("?")[0]
+def _response(head: bytes, services: Mapping[str, Vitals]) -> bytes:
+    http = h11.Connection(h11.SERVER)
+    http.receive_data(head)
+    request = http.next_event()
+    assert isinstance(request, h11.Request)
     report: dict[str, object]
-    if method in ("GET", "HEAD") and (probe := _PROBES.get(path)):
+    probe = _PROBES.get(request.target.partition(b"?")[0])
+    if probe and request.method in (b"GET", b"HEAD"):
         found = {name: _findings(vitals, probe(vitals)) for name, vitals in services.items()}
         is_well = all(findings["ok"] for findings in found.values())
         status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
@@ -55,11 +65,9 @@ def _response(request: bytes, services: Mapping[str, Vitals]) -> bytes:
     else:
         status, report = HTTPStatus.NOT_FOUND, {"error": "GET /healthz or /readyz"}
     body = json.dumps(report).encode() + b"\n"
-    head = (
-        f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n"
-    )
-    return head.encode() + (b"" if method == "HEAD" else body)
+    headers = [*_HEADERS, ("Content-Length", str(len(body)))]
+    response = http.send(h11.Response(status_code=status, reason=status.phrase, headers=headers))
+    return response if request.method == b"HEAD" else response + body
 
 
 def _findings(vitals: Vitals, problem: str | None) -> dict[str, object]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -117,12 +116,11 @@ class Credential(Message):
     def parse(cls, file: BinaryIO, source: object) -> Self:
         content = file.read(limits.CREDENTIAL_BYTES)
         try:
-            # As a Windows shell redirects it, a credential is in UTF-16.
-            return cls.model_validate_json(content.decode(json.detect_encoding(content)))
+            return cls.model_validate_json(content.decode("utf-8-sig"))
         except ValidationError as error:
             raise VoleryError.from_validation(error, source) from None
         except UnicodeError:
-            raise VoleryError("invalid", f"cannot read {source} as UTF-8 text") from None
+            raise VoleryError("invalid", f"{source} is not UTF-8 text; save it as UTF-8") from None
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -246,7 +246,7 @@ def test_a_credential_file_logs_in_however_it_was_saved(site, page):
 
     choose(b"{}")
     expect(page.locator(".problem")).to_contain_text("client.json is not a credential")
-    for encoding in "utf-8-sig", "utf-16":
+    for encoding in "utf-8", "utf-8-sig":
         choose(site.credential.as_json().replace("\n", "\r\n").encode(encoding))
         press(page, "Log out")
         expect(page.locator(".problem")).to_be_empty()

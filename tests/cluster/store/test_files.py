@@ -90,7 +90,7 @@ def test_another_user_gains_nothing_from_a_hash(shared, here):
     assert through(shared.credential, offer).chunks == []
     with Client(file, timeout_s=90) as client:
         named = client.wait(shell(client, "cat secret", files=blob.digest, near="a"))
-        assert (named.state, "never sent by this user" in named.reason) == ("failed", True)
+        assert (named.state, "this user never sent them" in named.reason) == ("failed", True)
         complete(client, shell(client, 'test -z "$VOLERY_PARENTS_DIR"', after=mine))
         assert refusal(client.fetch, mine, "stolen").code == "denied"
         assert refusal(client.discard, mine).code == "denied"

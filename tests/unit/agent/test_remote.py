@@ -23,7 +23,7 @@ def command(tmp_path):
             peers = [Peer("n", "h", address, port) for address in (CLIENT, SERVER)]
             gang = Gang(rank=int(end == "server"), peers=peers, secret=secret, links=[], grace_s=60)
             (path := tmp_path / end).write_bytes(encode(gang))
-            return [*bare_python(f"remote.{end}"), path, *arguments]
+            return [*bare_python(f"launch.remote.{end}"), path, *arguments]
 
         command.port = port
         yield command

@@ -194,10 +194,11 @@ def test_each_file_reads_the_same_however_it_was_saved(home, tmp_path, save):
     assert after.ca.split() == before[1].ca.split()
 
 
-def test_a_credential_that_powershell_redirected_is_read():
+def test_a_credential_that_powershell_redirected_is_refused_for_its_encoding():
     credential = Credential(url="tls://head.test:4747", user="ann", password="p")
 
-    assert Credential.parse(io.BytesIO(credential.as_json().encode("utf-16")), "-") == credential
+    with pytest.raises(VoleryError, match="- is not UTF-8 text; save it as UTF-8"):
+        Credential.parse(io.BytesIO(credential.as_json().encode("utf-16")), "-")
 
 
 @pytest.mark.parametrize(

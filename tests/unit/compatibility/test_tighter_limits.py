@@ -14,8 +14,8 @@ import sys
 from volery import limits
 for name in filter(str.isupper, dir(limits)):
     setattr(limits, name, 1)
-from volery_services.scheduler import facts, fold, snapshot, state
-replayed = state.State()
+from volery_services.scheduler.state import cluster, facts, fold, snapshot
+replayed = cluster.State()
 for line in open(sys.argv[1], "rb"):
     fold.replay(replayed, facts.Batch.model_validate_json(line, extra="ignore"))
 sys.stdout.buffer.write(snapshot.dump(snapshot.load(snapshot.dump(replayed))))

@@ -146,7 +146,7 @@ def many(hosts: int, version: int = 1) -> Measurements:
 
 
 def asking(answer: Callable[[PageRequest], Page]) -> Callable[..., Awaitable[Page]]:
-    async def ask(request: PageRequest, _: object) -> Page:
+    async def ask(request: PageRequest) -> Page:
         payload = encode(answer(request))
         assert len(payload) <= limits.MESSAGE_BYTES
         return decode(Page, payload)

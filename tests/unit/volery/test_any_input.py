@@ -89,7 +89,7 @@ def test_a_trace_gives_its_jobs_in_the_order_of_their_submission(file, jobs):
     assert found == sorted(jobs, key=lambda job: job[0])
 
 
-@given(st.ip_addresses(), st.integers(1, 65_535), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@given(st.ip_addresses(), st.integers(1, 65_535), st.sampled_from(["utf-8", "utf-8-sig"]))
 def test_any_address_reads_back_alone_and_in_a_credential(host, port, encoding):
     address = Address(str(host), port)
     text = json.dumps({"url": f"tls://{address}", "user": "ann", "password": "secret"})

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from collections.abc import Iterator
+from functools import partial
 
 from volery.messages.protocol import RankEnd, Storing
 from volery.runtime import clock
@@ -28,19 +29,19 @@ class WaitingFiles:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Free the rank's resources if what is done within this takes long."""
-        self._timer = asyncio.get_running_loop().call_later(
-            _QUIET_S, self.tell, "they are being sent"
-        )
+        sending = partial(self.tell, "they are being sent", is_held_up=False)
+        self._timer = asyncio.get_running_loop().call_later(_QUIET_S, sending)
         try:
             yield
         finally:
             self._timer.cancel()
 
-    def tell(self, why: str, *, has_results: bool = False) -> None:
+    def tell(self, why: str, *, has_results: bool = False, is_held_up: bool = True) -> None:
         if self._timer:
             self._timer.cancel()
         end = self._end.model_copy(update={"has_results": has_results})
-        self._site.core.on_storing(self._key, Storing(end=end, why=fitted(why)), clock.now())
+        storing = Storing(end=end, why=fitted(why), is_held_up=is_held_up)
+        self._site.core.on_storing(self._key, storing, clock.now())
         self._site.wake()
 
     def store_is_away(self) -> None:

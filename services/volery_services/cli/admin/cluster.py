@@ -96,7 +96,7 @@ def serve(
     ] = None,
 ) -> None:
     """Run services in this process: bus, scheduler, detector, topology, store, dashboard, agent."""
-    from volery_services.cli.hosting import serving
+    from volery_services.cli.hosting import serving, supervisor
 
     listeners = serving.Listeners(
         Address.parse(health, "--health") if health else None,
@@ -119,7 +119,7 @@ def serve(
         drain_on_exit=drain_on_exit,
         evict_on_exit=evict_on_exit,
     )
-    serving.until_stopped(serving.serve(find_home(), set(services), node, server, listeners))
+    supervisor.until_stopped(serving.serve(find_home(), set(services), node, server, listeners))
 
 
 @app.command()
@@ -147,13 +147,13 @@ def up(
 
     The sizes are those of each node. By default the nodes share out the machine's.
     """
-    from volery_services.cli.hosting import local, serving
+    from volery_services.cli.hosting import local, supervisor
 
     each = _node_options(
         resource, label, data, cpus=cpus, memory=memory, gpus=gpus, disk=disk, bandwidth=bandwidth
     )
     page = Address.parse(dashboard, "--dashboard") if dashboard else None
-    serving.until_stopped(local.up(find_home(), port, nodes, each, page))
+    supervisor.until_stopped(local.up(find_home(), port, nodes, each, page))
 
 
 def _node_options(

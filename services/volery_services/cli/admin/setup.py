@@ -162,7 +162,7 @@ def follower(
 ) -> None:
     """Keep a nats-server's users and certificate current, where `serve bus` does not run it."""
     from volery_services.bus import sidecar
-    from volery_services.cli.hosting.serving import until_stopped
+    from volery_services.cli.hosting.supervisor import until_stopped
 
     address = Address.parse(health, "--health") if health else None
     with sidecar.written(home := find_home(), server, accounts) as target:

@@ -4,12 +4,9 @@ import asyncio
 import contextlib
 import math
 import os
-import signal
-import subprocess
-import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import structlog
 
@@ -17,32 +14,23 @@ from volery.client.asynchronous import AsyncClient
 from volery.errors import VoleryError
 from volery.messages.spec import JobSpec
 from volery.messages.status import NodeState
-from volery.runtime import clock, logs
+from volery.runtime import logs
 from volery.runtime.listening import DASHBOARD, Address, listen
-from volery.runtime.processes import die_with_parent
 from volery.transport.home import CLIENT_CREDENTIAL
 from volery.units import Rate, Size
 from volery_services.agent.node import capacity, gpus
 from volery_services.agent.node.ports import Claims
 from volery_services.bus.plan import Plan
-from volery_services.bus.server import Server, configure
+from volery_services.bus.server import configure
 from volery_services.cli.hosting.agent import NodeOptions
-from volery_services.cli.hosting.serving import CONTROL_PLANE, first_failure, in_background
+from volery_services.cli.hosting.serving import CONTROL_PLANE
 from volery_services.cli.hosting.settings import Settings
+from volery_services.cli.hosting.supervisor import ServeCommand, Supervisor
 
 log = structlog.get_logger()
 
 _WATCH_S = 0.05
-_STOP_S = 30
-_RESTART_AFTER_S = 5
 _READY_S = 120
-
-
-class _Command(NamedTuple):
-    """What follows `volery serve`, and the variables that are this process's own."""
-
-    words: list[str]
-    env: Mapping[str, str]
 
 
 async def up(
@@ -57,12 +45,10 @@ async def up(
     with Claims() as ports:
         page = dashboard or _free_for_dashboard(ports)
         control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
-        async with _cluster(home, control, agents, {}) as tasks:
-            tasks.append(asyncio.create_task(_announce(home, credential.url, nodes, page)))
-            try:
-                await first_failure(tasks)
-            finally:
-                tasks[-1].cancel()
+        async with Supervisor() as supervisor:
+            await _start_cluster(supervisor, home, control, agents)
+            supervisor.start("up", partial(_announce, home, credential.url, nodes, page))
+            await supervisor.until_a_part_ends()
 
 
 def _free_for_dashboard(ports: Claims) -> Address:
@@ -76,7 +62,7 @@ def _free_for_dashboard(ports: Claims) -> Address:
 @contextlib.asynccontextmanager
 async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     """A quiet cluster that is just big enough for this job."""
-    quiet = {"VOLERY_LOG_LEVEL": os.environ.setdefault("VOLERY_LOG_LEVEL", "error")}
+    os.environ.setdefault("VOLERY_LOG_LEVEL", "error")
     for of_another_cluster in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
         os.environ.pop(of_another_cluster, None)
     logs.configure()
@@ -85,76 +71,21 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     control = [["scheduler", "detector", "store"], *([["topology"]] if nodes > 1 else [])]
     with Claims() as ports:
         configure(home, ports.pick("127.0.0.1"))
-        async with _cluster(home, control, agents, quiet):
+        async with Supervisor() as supervisor:
+            await _start_cluster(supervisor, home, control, agents)
             yield
 
 
-@contextlib.asynccontextmanager
-async def _cluster(
-    home: Path, control: list[list[str]], agents: list[_Command], env: Mapping[str, str]
-) -> AsyncIterator[list[asyncio.Task[None]]]:
-    """Yield the tasks that fail if the cluster does. Agents stop first, and the bus last."""
-    env = {**os.environ, **env, "VOLERY_HOME": str(home)}
+async def _start_cluster(
+    supervisor: Supervisor, home: Path, control: list[list[str]], agents: list[ServeCommand]
+) -> None:
+    """Start the bus, the control plane and then the agents, so that the agents stop first."""
+    env = {**os.environ, "VOLERY_HOME": str(home)}
     env.pop("VOLERY_HEALTH", None)  # The children could not all listen there.
-    async with contextlib.AsyncExitStack() as stack:
-        tasks = []
-        for number in range(1, Plan.read(home).servers + 1):
-            server = await stack.enter_async_context(Server.running(home, number))
-            tasks.append(await stack.enter_async_context(in_background("bus", server.watch)))
-        services = [_Command(words, {}) for words in control]
-        for commands, restarts in ((services, True), (agents, False)):
-            children = await stack.enter_async_context(_Children(commands, env, restarts))
-            tasks.append(await stack.enter_async_context(in_background("up", children.watch)))
-        yield tasks
-
-
-class _Children:
-    """Processes that run `volery serve`. A dead node stays dead, as it would in a real cluster."""
-
-    def __init__(self, commands: list[_Command], env: Mapping[str, str], restarts: bool) -> None:
-        self._env = env
-        self._restarts = restarts
-        self._running: dict[subprocess.Popen[bytes], tuple[_Command, float]] = {}
-        for command in commands:
-            self._start(command)
-
-    async def __aenter__(self) -> "_Children":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        for child in self._running:
-            child.terminate()
-            child.send_signal(signal.SIGCONT)
-        give_up_at = clock.now() + _STOP_S
-        for child in self._running:
-            while child.poll() is None:
-                if clock.now() > give_up_at:
-                    child.kill()
-                await asyncio.sleep(_WATCH_S / 5)
-
-    async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(_WATCH_S)
-            for child in [child for child in self._running if child.poll() is not None]:
-                command, started_at = self._running.pop(child)
-                failed_at_once = (
-                    child.returncode > 0 and clock.now() - started_at < _RESTART_AFTER_S
-                )
-                if failed_at_once:
-                    raise VoleryError("unavailable", f"the {command.words[0]} could not start")
-                log.warning("a process exited", process=command.words[0], code=child.returncode)
-                if self._restarts:
-                    self._start(command)
-
-    def _start(self, command: _Command) -> None:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "volery_services", "serve", *command.words],
-            stdin=subprocess.DEVNULL,
-            env={**self._env, **command.env},
-            process_group=0,  # Ctrl-C reaches us alone, so that we can stop them in order.
-            preexec_fn=die_with_parent(signal.SIGTERM),
-        )
-        self._running[child] = (command, clock.now())
+    for number in range(1, Plan.read(home).servers + 1):
+        await supervisor.start_bus(home, number)
+    supervisor.start_processes([ServeCommand(words, env, restarts=True) for words in control])
+    supervisor.start_processes([agent._replace(env={**env, **agent.env}) for agent in agents])
 
 
 def _shared_out(each: NodeOptions, nodes: int, home: Path, settings: Settings) -> NodeOptions:
@@ -191,7 +122,7 @@ def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
     return each
 
 
-def _agents(count: int, each: NodeOptions) -> list[_Command]:
+def _agents(count: int, each: NodeOptions) -> list[ServeCommand]:
     sizes = each.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
     flags = [f"--{name}={size}" for name, size in sizes.items() if size is not None]
     for name in ("resource", "label", "data"):
@@ -201,9 +132,10 @@ def _agents(count: int, each: NodeOptions) -> list[_Command]:
         ]
     devices = gpus.find(None if each.gpus is None else each.gpus * count)
     return [
-        _Command(
+        ServeCommand(
             ["agent", "--name", name, "--host", name, *flags, "--evict-on-exit"],
             {gpus.VISIBLE: ",".join(devices[index::count])},
+            restarts=False,  # A dead node stays dead, as it would in a real cluster.
         )
         for index, name in enumerate(f"node-{number + 1}" for number in range(count))
     ]

@@ -1,27 +1,24 @@
-"""Runs several services in one process, and stops them in a safe order."""
+"""`volery serve`: runs the named services in this process."""
 
 import asyncio
-import contextlib
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import structlog
-import uvloop
 
 from volery.errors import VoleryError
-from volery.runtime import logs, vitals
-from volery.runtime.health import serving_health
+from volery.runtime import vitals
 from volery.runtime.listening import Address
-from volery.runtime.processes import stop_signals
 from volery.runtime.vitals import Vitals
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, credential_file
 from volery_services.cli.hosting.agent import NodeOptions, agent_runner
 from volery_services.cli.hosting.settings import Settings
+from volery_services.cli.hosting.supervisor import Supervisor
 
 log = structlog.get_logger()
 
@@ -38,22 +35,6 @@ class Listeners(NamedTuple):
     dashboard_url: str | None
 
 
-def until_stopped(work: Coroutine[None, None, None]) -> None:
-    """Run `work`. Ctrl-C and SIGTERM cancel it once, and then its clean-up is waited for."""
-
-    async def main() -> None:
-        task = asyncio.create_task(work)
-        for number in stop_signals():
-            loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
-
-    logs.configure()
-    loop = uvloop.new_event_loop()
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.run(main())
-
-
 async def serve(
     home: Path, services: set[str], node: NodeOptions, server: int, listeners: Listeners
 ) -> None:
@@ -65,28 +46,23 @@ async def serve(
         if name in services
     }
     health = {name: Vitals() for name in sorted(services)}
-    async with contextlib.AsyncExitStack() as stack:
+    async with Supervisor() as supervisor:
         if listeners.health:
-            await stack.enter_async_context(serving_health(listeners.health, health))
+            from volery.runtime.health import serving_health
 
-        async def start(name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-            return await stack.enter_async_context(in_background(name, work, health[name]))
-
-        tasks = []
+            await supervisor.enter_async_context(serving_health(listeners.health, health))
         if "bus" in services:
-            from volery_services.bus import checkup
-            from volery_services.bus.server import Server
-
-            bus = await stack.enter_async_context(Server.running(home, server))
-            tasks.append(await start("bus", bus.watch))
+            await supervisor.start_bus(home, server, health["bus"])
             if listeners.health:
-                tasks.append(await start("bus", partial(checkup.run, home, server)))
+                from volery_services.bus import checkup
+
+                supervisor.start("bus", partial(checkup.run, home, server), health["bus"])
         for name, runner in runners.items():
             connection = await _connect(home, name, health[name] if listeners.health else None)
-            await stack.enter_async_context(connection)
-            tasks.append(await start(name, partial(_run_on, connection, runner)))
+            await supervisor.enter_async_context(connection)
+            supervisor.start(name, partial(_run_on, connection, runner), health[name])
             log.info("started", service=name)
-        await first_failure(tasks)
+        await supervisor.until_a_part_ends()
 
 
 async def _connect(home: Path, name: str, probed: Vitals | None) -> Bus:
@@ -108,32 +84,6 @@ async def _run_on(bus: Bus, runner: Runner) -> None:
     if reported := vitals.current.get():
         reported.bus, reported.awaited = bus, "it is starting"
     await runner(bus)
-
-
-@contextlib.asynccontextmanager
-async def in_background(
-    service: str, work: Callable[[], Awaitable[None]], reported: Vitals | None = None
-) -> AsyncIterator[asyncio.Task[None]]:
-    """Unlike a task group's, these end one after another: the last to start is the first."""
-
-    async def named() -> None:
-        structlog.contextvars.bind_contextvars(service=service)
-        vitals.current.set(reported)
-        await work()
-
-    task = asyncio.create_task(named())
-    try:
-        yield task
-    finally:
-        if reported:
-            reported.awaited = "it is stopping"
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-
-
-async def first_failure(tasks: list[asyncio.Task[None]]) -> None:
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    done.pop().result()
 
 
 def _seconds(span: timedelta | None) -> float:

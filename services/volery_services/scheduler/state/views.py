@@ -36,6 +36,7 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
         user=job.user,
         state=job_state,
         reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),
+        waits_for_store=bool(job.storing) and _is_held_up(job.running[min(job.storing)]),
         exit_code=exit_code(job),
         tasks=_task_counts(job),
         submitted_at=job.submitted_at,
@@ -278,6 +279,10 @@ def _attempt_reason(attempt: Attempt) -> str:
     return f"{'running' if attempt.has_started else 'starting'} on {place}" + (
         attempt.note and f"; {attempt.note}"
     )
+
+
+def _is_held_up(attempt: Attempt) -> bool:
+    return any(rank.storing.is_held_up for rank in attempt.ranks if rank.storing)
 
 
 def _storing_reason(attempt: Attempt) -> str:

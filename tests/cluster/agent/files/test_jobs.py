@@ -83,7 +83,7 @@ def test_packages_are_installed_once_and_a_task_cannot_add_to_them(shared, here)
     fields = {"send": ".", "requirements": "requirements.txt", "near": "a", "max_running": 2}
     script = """
         tool
-        python -c "import tool, volery.spec; tool.main()"
+        python -c "import tool, volery.messages.spec; tool.main()"
         python -c "import extra" && exit 1
         pip install --no-cache --no-index wheels/extra-*.whl
         python -c "import extra"

@@ -128,7 +128,7 @@ def test_a_later_format_is_named(tmp_path):
         unpack_whole(b'[2, {"new": "shape"}]\n', tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ignore_files_work_as_in_git(tmp_path, encoding):
     rules = "*.log\r\n# a comment\r\n/build/\r\n!keep.log\r\n".encode(encoding)
     files = ["a.py", "a.log", "keep.log", "build/x", "src/build/x", "src/b.log", "src/c.log"]
@@ -140,6 +140,14 @@ def test_ignore_files_work_as_in_git(tmp_path, encoding):
     assert paths(["."], tmp_path) == [".voleryignore", "a.py", "keep.log", *in_src]
     assert paths(["src"], tmp_path) == in_src
     assert paths(["a.log"], tmp_path) == ["a.log"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_an_ignore_file_that_is_not_utf8_is_refused_rather_than_misread(tmp_path, encoding):
+    lay_out(tmp_path, {"é.key": "", ".voleryignore": "é.key\n".encode(encoding)})
+
+    with pytest.raises(VoleryError, match=r"\.voleryignore: line 1 is not valid UTF-8"):
+        paths(["."], tmp_path)
 
 
 def test_a_path_keeps_its_place_or_else_goes_by_its_last_name(tmp_path):

@@ -31,7 +31,7 @@ def test_every_line_is_found_in_the_one_chunk_that_the_guide_names(parts, repeat
     assert max(map(len, chunks)) <= limits.CHUNK_BYTES
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 async def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, ending):
     (path := tmp_path / "list").write_bytes(ending.join(["a b ", "", " ", "é\f"]).encode(encoding))
@@ -47,6 +47,7 @@ async def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, endin
         (b"\n \n", "there are no lines"),
         (b"a\nb\0\n", "line 2 has a NUL"),
         (b"a\n\nb\xe9\n", "line 3 is not valid UTF-8"),
+        ("a\nb\n".encode("utf-16"), "line 1 is not valid UTF-8; save the text as UTF-8"),
         (b"a\n" + b"x" * 70_000, "line 2 is over the limit of 64 KiB"),
     ],
 )

@@ -19,7 +19,7 @@ _JOIN = """
 import os, signal, sys
 from volery.group import Group
 from volery.group.mesh import Mesh
-from volery.protocol import Gang
+from volery.messages.protocol import Gang
 group = Group(Mesh(Gang.model_validate_json(sys.argv[1])), timeout_s=120)
 """
 

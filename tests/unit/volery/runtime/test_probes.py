@@ -96,7 +96,9 @@ async def test_one_service_that_is_not_ready_makes_its_process_so(address):
     services = {"well": Vitals(checks=[lambda: None]), "young": Vitals()}
     async with serving_health(address, services):
         live = await ask(address, b"HEAD /healthz?verbose HTTP/1.0\r\n\r\n")
-        head, body = (await ask(address, b"GET /readyz HTTP/1.1\r\n\r\n")).split(b"\r\n\r\n")
+        head, body = (await ask(address, b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n")).split(
+            b"\r\n\r\n"
+        )
 
     assert live.startswith(b"HTTP/1.1 200 ")
     assert live.endswith(b"\r\n\r\n")
@@ -110,11 +112,11 @@ async def test_one_service_that_is_not_ready_makes_its_process_so(address):
 async def test_idle_and_mistaken_callers_keep_no_probe_out(address):
     async with serving_health(address, {"store": Vitals()}):
         idle = [await asyncio.open_connection(*address) for _ in range(80)]
-        assert b" 404 " in await ask(address, b"GET /metrics HTTP/1.1\r\n\r\n")
-        assert b" 404 " in await ask(address, b"\x16\x03\xff\r\n\r\n")
+        assert b" 404 " in await ask(address, b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert await ask(address, b"\x16\x03\xff\r\n\r\n") == b""
         with contextlib.suppress(ConnectionResetError):
             assert await ask(address, b"x" * 20_000) == b""
-        assert b" 200 " in await ask(address, b"GET /healthz HTTP/1.1\r\n\r\n")
+        assert b" 200 " in await ask(address, b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
         for reader, writer in idle:
             writer.write_eof()
             await reader.read()

@@ -49,12 +49,9 @@ async function attempt(find) {
 
 async function read(file) {
   try {
-    const content = new Uint8Array(await file.slice(0, LONGEST_FILE).arrayBuffer());
-    // A Windows shell redirects into UTF-16.
-    const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[content[0]] ?? "utf-8";
-    const { user, password } = JSON.parse(new TextDecoder(encoding).decode(content));
+    const { user, password } = JSON.parse(await file.slice(0, LONGEST_FILE).text());
     return { user: user.toString(), password: password.toString() };
   } catch {
-    throw new Error(`the file ${file.name} is not a credential, such as client.json`);
+    throw new Error(`the file ${file.name} is not a credential in UTF-8, such as client.json`);
   }
 }
