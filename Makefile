@@ -1,18 +1,25 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 BED := tests/testbeds
 # The test beds build their NATS image around the program that this variable names.
 WITH_SERVER := VOLERY_NATS_SERVER=$$($(BIN)/volery install-server) && export VOLERY_NATS_SERVER &&
 ON_DOCKER := $(WITH_SERVER) $(BED)/install-docker.sh && $(BED)/sandbox.sh $(BED)/with-docker.sh
 
-.PHONY: demo test test-trace test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
+.PHONY: demo test-unit test test-all test-trace test-compose test-compose-all test-kubernetes lint format reference bench chaos simulate nats-server
 
 demo: $(VENV)/.runtime nats-server
 	@$(BIN)/python examples/demo.py
 
+test-unit: $(VENV)/.dev
+	$(PYTEST) tests/unit -m "not slow"
+
 test: $(VENV)/.dev nats-server
-	$(BIN)/pytest -n 3 --dist worksteal -m "not alone"
+	$(PYTEST) -m "not slow and not alone"
+
+test-all: $(VENV)/.dev nats-server
+	$(PYTEST) -m "slow and not alone"
 	$(BIN)/pytest -m alone
 
 test-trace: $(VENV)/.dev

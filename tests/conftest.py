@@ -26,6 +26,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_itemcollected(item):
+    if item.nodeid.startswith("tests/deployment/"):
+        item.add_marker("slow")
+
+
 def pytest_sessionfinish():
     """Agents that were killed left their empty cgroups for a next one to remove."""
     findings.on_limits("auto")[0].sweep()
