@@ -1,11 +1,11 @@
-"""Networks for the topology benchmarks, and the real service core measuring them."""
+"""Provides networks for the topology benchmarks, and runs the real service core on them."""
 
 from pathlib import Path
 
 import numpy as np
 
 from volery.messages.topology import RttReport, Sample
-from volery.topology.cliques import CliqueSearch
+from volery.topology.closest import CliqueSearch
 from volery.topology.snapshot import Topology
 from volery_services.topology import core, planning
 from volery_services.topology.roster import Roster
@@ -18,7 +18,7 @@ def planetlab() -> np.ndarray:
 
 
 def racks(hosts: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Racks of 40 in zones of 25 racks, in shuffled order: the round trips, and each one's rack."""
+    """Return round trips and each host's rack, for shuffled racks of 40 in zones of 25 racks."""
     random = np.random.default_rng(seed)
     rack = random.permutation(hosts) // 40
     zone = rack // 25
@@ -36,7 +36,7 @@ def diameter(matrix: np.ndarray, hosts: list[str]) -> float:
 
 
 def optimum(matrix: np.ndarray, k: int) -> float:
-    """The least diameter of `k` hosts, by bisection and a clique search with no budget."""
+    """Return the least diameter of `k` hosts, by bisection over an unlimited clique search."""
     widths, slots = np.unique(matrix), np.ones(len(matrix), np.intp)
     low, high = 0, len(widths) - 1
     while low < high:
@@ -49,7 +49,7 @@ def optimum(matrix: np.ndarray, k: int) -> float:
 
 
 class Probed:
-    """Agents that follow the service's plans, and read each round trip off a matrix."""
+    """Simulates agents that follow the service's probe plans, reading round trips from a matrix."""
 
     def __init__(self, matrix: np.ndarray, seed: int = 0, addresses: np.ndarray | None = None):
         self.matrix, self.now = matrix, 1000.0 * seed

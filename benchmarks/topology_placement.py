@@ -1,4 +1,4 @@
-"""How close the chosen hosts are to the best possible, on PlanetLab's measured round trips."""
+"""Measures how close the chosen hosts are to the optimum, on PlanetLab's measured round trips."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.topology_networks import PLANETLAB, Probed, diameter, optimum, planetlab
 from volery.errors import VoleryError
 from volery.topology.selection import Demand, Offer, select
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
 
 SAMPLES = 20
 PROBED_RUNS = 30
@@ -40,7 +40,7 @@ def with_every_pair(whole: np.ndarray) -> None:
 
 
 def exclusive_on_mixed_hosts() -> None:
-    """Against every subset of 10 hosts of mixed sizes in a plane, with and without a bound."""
+    """Compare exclusive placement with brute force, on 10 hosts of mixed sizes in a plane."""
     random, counts = np.random.default_rng(0), Counter[str]()
     subsets = (np.arange(1, 1024)[:, None] >> np.arange(10) & 1).astype(bool)
     for _ in range(1500):
@@ -53,7 +53,7 @@ def exclusive_on_mixed_hosts() -> None:
         best = min(zip(taken[fits], widths[fits], strict=True))
         offers = [Offer(str(host), count, count) for host, count in enumerate(cpus.tolist())]
         demand = Demand(ranks, exclusive=True, within_us=bound)
-        found = select(Topology.from_matrix(matrix)._table, offers, demand)
+        found = select(table_of(Topology.from_matrix(matrix)), offers, demand)
         got = sum(cpus[int(host)] for host in found.ranks_on), found.diameter_us
         counts["optimal" if got == best else "wider" if got[0] == best[0] else "more waste"] += 1
     print(f"--exclusive on mixed hosts: {dict(counts)}")
@@ -96,7 +96,7 @@ def with_the_probe_plan(whole: np.ndarray) -> None:
 
 
 def probe_up_to_the_share(matrix: np.ndarray, seed: int) -> tuple[Topology, float]:
-    """The last snapshot before the pairs probed in all rounds together pass the share."""
+    """Probe until over `PROBED_SHARE` of pairs were seen. Return the last snapshot before that."""
     network, last = Probed(matrix, seed), (Topology.empty(), 0.0)
     while True:
         network.hear_all()

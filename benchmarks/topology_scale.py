@@ -1,4 +1,4 @@
-"""What 5,000 hosts in generated racks cost the topology service and the scheduler."""
+"""Measures what 5,000 hosts in generated racks cost the topology service and the scheduler."""
 
 import resource
 import statistics
@@ -12,7 +12,7 @@ from benchmarks.topology_networks import Probed, diameter, racks
 from volery.messages.topology import Page, RttReport
 from volery.topology.measurements import Measurements
 from volery.topology.selection import Demand, Offer, select
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
 from volery.topology.table import Table
 from volery.wire import decode, encode
 
@@ -21,7 +21,7 @@ ROUNDS = 20
 
 
 def timed(work: Callable[[], object], times: int = 1) -> tuple[float, float]:
-    """In a thread, as the services do it: the median time, and the main thread's longest stall."""
+    """Run `work` in a thread. Return its median time, and the main thread's longest stall."""
     seconds, stall = [], 0.0
 
     def repeat() -> None:
@@ -56,7 +56,7 @@ def without_hints(hosts: int) -> None:
     print(f"Of {rack.max() + 1} racks with random addresses, found by round: {found[1:]}")
 
 
-def the_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
+def measure_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
     network = Probed(matrix, addresses=rack.argsort().argsort())
     latest, timings, found = [Topology.empty()], [], []
 
@@ -83,7 +83,7 @@ def the_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
     return latest[0]
 
 
-def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
+def measure_scheduler(topology: Topology, matrix: np.ndarray) -> None:
     cpus = np.random.default_rng(0).choice([8, 16, 32, 64], HOSTS).tolist()
     offers = [Offer(host, n, n) for host, n in zip(topology.hosts, cpus, strict=True)]
     demands = {
@@ -97,8 +97,8 @@ def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
         "--nodes 1000": Demand(1000, one_per_host=True),
     }
     for title, demand in demands.items():
-        width = diameter(matrix, list(select(topology._table, offers, demand).ranks_on))
-        timing = timed(lambda demand=demand: select(topology._table, offers, demand), 5)
+        width = diameter(matrix, list(select(table_of(topology), offers, demand).ranks_on))
+        timing = timed(lambda demand=demand: select(table_of(topology), offers, demand), 5)
         show(f"{title}, true diameter {width:.0f} us", timing)
     whole = Topology.from_matrix(matrix)
     width = whole.closest(64).diameter_us
@@ -107,11 +107,11 @@ def the_scheduler(topology: Topology, matrix: np.ndarray) -> None:
         small = Topology.from_matrix(racks(count)[0])
         few = [Offer(host, 1, 1) for host in small.hosts]
         for k in 3, 8, 16:
-            timing = timed(lambda t=small, o=few, k=k: select(t._table, o, Demand(k)), 50)
+            timing = timed(lambda t=small, o=few, k=k: select(table_of(t), o, Demand(k)), 50)
             print(f"{k} of {count} hosts: {timing[0] * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":
     truth, rack_of = racks(HOSTS)
-    the_scheduler(the_service(truth, rack_of), truth)
+    measure_scheduler(measure_service(truth, rack_of), truth)
     without_hints(1_000)

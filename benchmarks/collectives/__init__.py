@@ -1,1 +1,1 @@
-"""`volery.group` beside MPI, and across two racks."""
+"""Compares `volery.group` with MPI, and measures its routing across two racks."""

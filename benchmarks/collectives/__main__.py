@@ -1,4 +1,4 @@
-"""64 MiB on four ranks over loopback TCP: Volery and each MPI in turns.
+"""Times collectives of 64 MiB on four ranks over loopback TCP, alternating Volery and each MPI.
 
 tests/testbeds/sandbox.sh python -m benchmarks.collectives VENV...
 

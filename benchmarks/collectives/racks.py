@@ -1,4 +1,4 @@
-"""A broadcast of 64 MiB across two racks, with a tree that follows distance and one that does not.
+"""Times a 64 MiB broadcast across two racks, with a tree that follows distance and one without.
 
 tests/testbeds/sandbox.sh tests/testbeds/with-racks.sh python -m benchmarks.collectives.racks
 """

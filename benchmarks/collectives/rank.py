@@ -1,4 +1,4 @@
-"""One rank of a comparison. Rank 0 prints the times as JSON.
+"""Runs one rank of a benchmark. Rank 0 prints the times as JSON.
 
 MPI's environments run this file too, so it imports each library only when asked to use it.
 """
@@ -14,7 +14,7 @@ RUNS, SMALL_CALLS = 7, 100
 
 
 def measure(operations, barrier, slowest, runs=RUNS):
-    """For each operation, the seconds that the slowest rank took in each run but a first."""
+    """Return, by operation, the slowest rank's seconds in each run after a warm-up run."""
     times = {name: [] for name in operations}
     for name, operation in operations.items():
         for _ in range(1 + runs):
@@ -61,7 +61,7 @@ def with_volery():
 
 
 def across_racks():
-    """The same broadcast by the cluster's measurements and by rank numbers alone, in turns."""
+    """Time one broadcast alternately on the measured tree and on a tree by rank number."""
     from volery import task
     from volery.group import Group
     from volery.group.mesh import Mesh
@@ -73,7 +73,7 @@ def across_racks():
     gang = placed.model_copy(
         update={"peers": peers, "rank": peers.index(placed.peers[placed.rank])}
     )
-    # Links that are each far longer than the last are followed as they are: a binary tree.
+    # Routing keeps links that are each far longer than the last, so these force a binary tree.
     by_number = [
         HostPair(peers[(r - 1) // 2].host, peers[r].host, 9**r) for r in range(1, len(peers))
     ]

@@ -1,4 +1,4 @@
-"""A job between its user and the bus: checked first, and only then is its luggage uploaded."""
+"""Validates a job on the client first, and only then uploads its inputs to complete its spec."""
 
 import contextlib
 import itertools
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from volery.files.blobs import Progress
     from volery.files.link import StoreLink
 
-LUGGAGE = ("send", "requirements", "each_line")
-"""What is given as files or lines on this machine, and may have to go through the store."""
+INPUT_FIELDS = ("send", "requirements", "each_line")
+"""The options that name local files or lines, which may have to be uploaded to the store."""
 LISTS = ("send", "results", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
-"""Fields for which one value may stand in place of a list."""
+"""The fields that accept a single value in place of a list."""
 
 
 class _Paths(Request):
@@ -33,10 +33,12 @@ class _Paths(Request):
 
 
 class Draft(NamedTuple):
+    """A validated job whose inputs have not been read or uploaded yet."""
+
     spec: JobSpec
     luggage: dict[str, Any]
     base: Path | None = None
-    """Where relative paths count from, if not from this folder."""
+    """The folder that relative paths start from. None means the working directory."""
 
     @classmethod
     def of(
@@ -47,8 +49,8 @@ class Draft(NamedTuple):
         *,
         strict: bool | None = None,
     ) -> Self:
-        """`strict=False` takes numbers and truth values as text."""
-        given = {name: _plain(value) for name, value in fields.items() if value is not None}
+        """Validate a job's fields. With `strict=False`, numbers and booleans may be text."""
+        given = {name: _to_builtin(value) for name, value in fields.items() if value is not None}
         if isinstance(indices := given.get("array"), range):
             given["array"] = f"{indices.start}-{indices.stop - 1}:{indices.step}"
         for name in given.keys() & {"cwd", "checkpoint_dir"}:
@@ -57,9 +59,9 @@ class Draft(NamedTuple):
         for name in given.keys() & LISTS:
             if isinstance(given[name], str | int | os.PathLike):
                 given[name] = [given[name]]
-        luggage = {name: given.pop(name) for name in LUGGAGE if name in given}
+        luggage = {name: given.pop(name) for name in INPUT_FIELDS if name in given}
         if "each_line" in luggage:
-            given["each_line"] = [""]  # A stand-in, so that conflicts show before an upload.
+            given["each_line"] = [""]  # This placeholder reveals conflicts before any upload.
             luggage["each_line"] = _lines(luggage["each_line"])
         try:
             if paths := {name: luggage[name] for name in luggage.keys() & _Paths.model_fields}:
@@ -70,52 +72,54 @@ class Draft(NamedTuple):
 
     @classmethod
     def from_here(cls, command: Sequence[str] | JobSpec, fields: Mapping[str, Any]) -> Self:
-        """It has a key, which makes a resend safe, and starts in our folder where it can."""
-        given = _fields_set(command) if isinstance(command, JobSpec) else {"command": command}
+        """Draft a job with this process's folder and settings, and a key for safe retries."""
+        given = (
+            _non_default_fields(command) if isinstance(command, JobSpec) else {"command": command}
+        )
         if fields.get("key") is not None:
             given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
         here = Path.cwd()
-        ours = {} if "copy_of" in given else surroundings(here)
-        return cls.of({"key": new_key(), **ours} | given, base=here)
+        inherited = {} if "copy_of" in given else surroundings(here)
+        return cls.of({"key": new_key(), **inherited} | given, base=here)
 
 
 class Packer:
-    """Uploads luggage, or with no link only reads it. What several jobs share is read once."""
+    """Uploads drafts' inputs, each only once. If `store` is None, it only reads them."""
 
-    def __init__(self, link: "StoreLink | None", progress: "Progress | None") -> None:
-        self._link = link
+    def __init__(self, store: "StoreLink | None", progress: "Progress | None") -> None:
+        self._store = store
         self._progress = progress
         self._packed: dict[object, dict[str, object]] = {}
-        self._said: set[str] = set()
+        self._warnings: set[str] = set()
 
     async def pack(self, draft: Draft) -> JobSpec:
-        self._say(notices.about_command(draft.spec))
+        self._warn_once(notices.about_command(draft.spec))
         if not draft.luggage:
             return draft.spec
-        fields = _fields_set(draft.spec)
+        fields = _non_default_fields(draft.spec)
         if "each_line" in draft.luggage:
-            del fields["each_line"]  # It holds only the stand-in.
+            del fields["each_line"]  # It holds only the placeholder.
         for name, given in draft.luggage.items():
             fields |= await self._pack(name, given, draft.base)
         spec = build(type(draft.spec), **fields)
         if "requirements" in draft.luggage:
-            self._say(notices.about_packages(spec))
+            self._warn_once(notices.about_packages(spec))
         return spec
 
-    def _say(self, texts: Iterable[str]) -> None:
+    def _warn_once(self, texts: Iterable[str]) -> None:
         for text in texts:
-            if text not in self._said:
-                self._said.add(text)
+            if text not in self._warnings:
+                self._warnings.add(text)
                 notices.log.warning("%s", text)
 
     async def _pack(self, name: str, given: Any, base: Path | None) -> dict[str, object]:
         from volery.files.blobs import unwatched
-        from volery.files.sending import luggage
+        from volery.files.inputs import upload_inputs
 
         if (key := (name, given, base)) not in self._packed:
-            self._packed[key] = await luggage(
-                self._link, base=base, progress=self._progress or unwatched, **{name: given}
+            self._packed[key] = await upload_inputs(
+                self._store, base=base, progress=self._progress or unwatched, **{name: given}
             )
         return self._packed[key]
 
@@ -132,26 +136,26 @@ def as_sent(request: Request) -> bytes:
 
 
 @contextlib.contextmanager
-def blaming(culprit: object) -> Iterator[None]:
-    """Begin a refusal with what it is about."""
+def prefix_errors(subject: object) -> Iterator[None]:
+    """Put `subject`, such as a file or job name, before the message of any `VoleryError` raised."""
     try:
         yield
     except VoleryError as error:
-        raise VoleryError(error.code, f"{culprit}: {error.message}") from None
+        raise VoleryError(error.code, f"{subject}: {error.message}") from None
 
 
 def drained(value: Any) -> Any:
-    """An iterator as a list, cut where it is already too long for any job; all else as it is."""
+    """Read an iterator into a list, stopping just past the task limit. Leave other values."""
     is_iterator = isinstance(value, Iterator)
     return list(itertools.islice(value, limits.TASKS_PER_JOB + 1)) if is_iterator else value
 
 
-def _plain(value: object) -> Any:
-    """An integer of another kind, such as numpy's, as an `int`."""
+def _to_builtin(value: object) -> Any:
+    """Convert an integer of another type, such as numpy's, to `int`. Return other values as is."""
     return int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
 
 
-def _fields_set(spec: JobSpec) -> dict[str, Any]:
+def _non_default_fields(spec: JobSpec) -> dict[str, Any]:
     fields = type(spec).model_fields
     return {
         name: value

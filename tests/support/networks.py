@@ -1,9 +1,10 @@
-"""Networks to test on."""
+"""Provides measured and generated round-trip matrices for tests."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
+
 from tests.support.paths import DATA
 
 
@@ -15,7 +16,7 @@ def outside_data(name: str) -> Path:
 
 
 def racks(*sizes: int, inside: float = 50, across: float = 1000, seed: int = 0) -> np.ndarray:
-    """Round trips between racks of these sizes, each up to a fifth longer than the base."""
+    """Return round trips for racks of these sizes, each up to 20% over `inside` or `across`."""
     rack = np.repeat(np.arange(len(sizes)), sizes)
     base = np.where(rack[:, None] == rack, inside, across)
     upper = np.triu(base * np.random.default_rng(seed).uniform(1, 1.2, base.shape), 1)

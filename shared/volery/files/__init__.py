@@ -1,4 +1,5 @@
-"""Files on their way between users, the store and nodes.
+"""Moves files between users, the store and nodes, as blobs of chunks named by their hashes.
 
-Whatever travels is a blob: a stream of bytes, cut into chunks that are named by their hashes.
+Start with `blobs`. To send, `inputs` calls `selection`, `packing` and `transfer`. To receive,
+`fetching` calls `transfer` and `unpacking`. `listing` and `lines` define the two blob formats.
 """

@@ -1,4 +1,4 @@
-"""A stream of bytes as a list of chunks, and the hashes that name both."""
+"""Defines the blob, a byte stream split into hashed chunks, and the threads for file work."""
 
 import asyncio
 import contextlib
@@ -17,13 +17,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 Progress = Callable[[str, int, int], None]
-"""Is told what is being done, how many of its bytes are done, and how many there are."""
+"""A callback that takes the activity (such as "sending"), the bytes done and the total."""
 
-_chosen_threads: ContextVar[Executor | None] = ContextVar("threads", default=None)
+_current_threads: ContextVar[Executor | None] = ContextVar("threads", default=None)
 
 
-def unwatched(_doing: str, _done: int, _total: int) -> None:
-    """The progress that nobody looks at."""
+def unwatched(_activity: str, _done: int, _total: int) -> None:
+    """Ignore a progress report. This is the default `Progress` callback."""
 
 
 def digest_of(data: bytes) -> str:
@@ -31,13 +31,13 @@ def digest_of(data: bytes) -> str:
 
 
 def name_of(chunks: Iterable[tuple[str, int]]) -> str:
-    """A blob's digest is that of its chunks' digests, with a newline after each."""
+    """Return a blob's digest, which is the hash of its chunks' digests, one to a line."""
     return digest_of("".join(f"{digest}\n" for digest, _ in chunks).encode())
 
 
 @dataclass(frozen=True)
 class Blob:
-    """What is ready to be sent: each chunk's digest and size, and a way to read one by number."""
+    """Data that is ready to upload: each chunk's (digest, size), and a function to read chunk N."""
 
     chunks: list[tuple[str, int]]
     read: Callable[[int], bytes]
@@ -58,39 +58,42 @@ class Blob:
 
 
 async def off_loop(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run `work` in a thread. A cancelled caller waits for it, so that it can clear up after it."""
-    threads = chosen_threads() or _threads(os.getpid())
-    running = asyncio.wrap_future(threads.submit(work, *args, **kwargs))
+    """Run `work` in a thread. If cancelled, wait for it to end, so that cleanup cannot race it."""
+    threads = chosen_threads() or _default_threads(os.getpid())
+    future = asyncio.wrap_future(threads.submit(work, *args, **kwargs))
     try:
-        return await asyncio.shield(running)
+        return await asyncio.shield(future)
     except asyncio.CancelledError:
-        await asyncio.gather(running, return_exceptions=True)
+        await asyncio.gather(future, return_exceptions=True)
         raise
 
 
 @contextlib.contextmanager
 def working_in(threads: Executor | None) -> Iterator[None]:
-    """Have `off_loop` use these threads, or the usual ones. An agent's have a job's rights."""
-    token = _chosen_threads.set(threads)
+    """Make `off_loop` use `threads`, or the default pool for None, inside the `with` block.
+
+    An agent uses this to do file work in threads that have only a job's permissions.
+    """
+    token = _current_threads.set(threads)
     try:
         yield
     finally:
-        _chosen_threads.reset(token)
+        _current_threads.reset(token)
 
 
 def chosen_threads() -> Executor | None:
-    return _chosen_threads.get()
+    return _current_threads.get()
 
 
 @functools.cache
-def _threads(_process: int) -> ThreadPoolExecutor:
-    """Not the loop's own, which a slow disk must not fill. Threads do not survive a fork."""
-    return ThreadPoolExecutor(8, "files")
+def _default_threads(_process: int) -> ThreadPoolExecutor:
+    """Return the default pool, which is per process because threads do not survive a fork."""
+    return ThreadPoolExecutor(8, "files")  # A slow disk must not fill the event loop's own pool.
 
 
 @functools.cache
 def recycle_buffers() -> None:
-    """Have malloc keep chunks' memory, where it would give it back and fault it in for each one.
+    """Make malloc reuse chunk-sized buffers, and not unmap and fault in each one.
 
     glibc raises its thresholds to the size of the largest block that has been freed.
     """

@@ -1,4 +1,4 @@
-"""Brings a job's results into a folder: for its user, or for a task that depends on it."""
+"""Downloads a job's results or checkpoints into a folder, for a user or a dependent task."""
 
 import contextlib
 import hashlib
@@ -27,15 +27,15 @@ class Fetched:
     tasks: int = 0
     files: int = 0
     size: int = 0
-    """Of the files, in bytes."""
+    """The total size of the files, in bytes."""
     gone: int = 0
-    """Tasks whose results have expired or were discarded."""
+    """The number of tasks whose results have expired or were discarded."""
     outward_links: int = 0
-    """Links that lead out of their results, to something that did not come along."""
+    """The number of symbolic links whose targets lie outside the results."""
 
 
 async def fetch(
-    link: StoreLink,
+    store: StoreLink,
     job: int,
     into: Path,
     *,
@@ -44,64 +44,65 @@ async def fetch(
     for_dependant: bool = False,
     progress: Progress = unwatched,
 ) -> Fetched:
-    """Files take the place of those with the same names, once all have arrived and are checked.
+    """Download a job's results into `into`, replacing files only once all have been verified.
 
-    A dependant gets a folder for each task of any job, and all the results or none.
+    With `for_dependant`, each task gets a subfolder even if it is the job's only task, and the
+    fetch fails if any task's results are gone.
     """
     kind = BlobKind.CHECKPOINT if checkpoint else BlobKind.RESULTS
-    arrival = _Arrival(link, kind, into, progress)
+    staging = _StagingFolder(store, kind, into, progress)
     try:
         cursor: tuple[int, int] | None = (0, 0)
         while cursor:
-            request = link.request(
+            request = store.request(
                 ListResults, id=job, task=task, cursor=cursor, checkpoint=checkpoint
             )
-            page = await link.ask(verbs.RESULTS, request)
-            await arrival.take(page, by_task=for_dependant or page.has_many_tasks)
+            page = await store.ask(verbs.RESULTS, request)
+            await staging.add_page(page, by_task=for_dependant or page.has_many_tasks)
             cursor = page.cursor
-        if arrival.fetched.gone and (for_dependant or not arrival.fetched.tasks):
+        if staging.fetched.gone and (for_dependant or not staging.fetched.tasks):
             what = "checkpoints" if checkpoint else "results"
             cause = "have expired, were discarded, or had to make room"
             raise VoleryError("not_found", f"{what} of job {job} {cause}")
-        await off_loop(arrival.finish)
-    except OSError as error:  # It would name the hidden folder.
+        await off_loop(staging.finish)
+    except OSError as error:  # Name the destination in the error, not the hidden folder.
         raise OSError(error.errno, error.strerror, str(into)) from None
     finally:
-        await off_loop(arrival.clear_up)
-    return arrival.fetched
+        await off_loop(staging.clean_up)
+    return staging.fetched
 
 
-async def discard(link: StoreLink, job: int) -> None:
-    await link.ask(verbs.DISCARD, build(api.AboutJob, id=job))
+async def discard(store: StoreLink, job: int) -> None:
+    await store.ask(verbs.DISCARD, build(api.AboutJob, id=job))
 
 
-class _Arrival:
-    """Each rank's results are unpacked alone in a hidden folder, and moved from there."""
+class _StagingFolder:
+    """Unpacks each rank's results in a hidden folder, and moves them into place at the end."""
 
-    def __init__(self, link: StoreLink, kind: BlobKind, into: Path, progress: Progress) -> None:
+    def __init__(self, store: StoreLink, kind: BlobKind, into: Path, progress: Progress) -> None:
         self.fetched = Fetched()
-        self._link = link
+        self._store = store
         self._kind = kind
         self._into = into
         self._progress = progress
-        self._was_there = into.exists()
+        self._existed = into.exists()
         self._hidden = into / f".volery-partial-{secrets.token_hex(4)}"
-        self._whole = self._hidden / "whole"
+        self._merged = self._hidden / "whole"
         self._last_task: int | None = None
-        self._done = 0
+        self._bytes_done = 0
 
-    async def take(self, page: ResultPage, *, by_task: bool) -> None:
+    async def add_page(self, page: ResultPage, *, by_task: bool) -> None:
         self.fetched.gone += len(page.gone)
         if not page.results:
             return
-        await off_loop(self._whole.mkdir, parents=True, exist_ok=True)
+        await off_loop(self._merged.mkdir, parents=True, exist_ok=True)
         in_chunks = [result for result in page.results if not (result.data or result.path)]
         listings = await self._download(in_chunks, page)
-        await off_loop(self._gather, page.results, listings, by_task)
-        self._advance(sum(result.size for result in page.results if result.data), page)
+        await off_loop(self._merge, page.results, listings, by_task)
+        self._report_progress(sum(result.size for result in page.results if result.data), page)
 
     def finish(self) -> None:
-        moves = _meetings(self._whole, self._into) if self.fetched.tasks else []
+        moves = _merge_moves(self._merged, self._into) if self.fetched.tasks else []
         for new, old in moves:
             if _is_folder(old) or (_is_folder(new) and os.path.lexists(old)):
                 what = "a folder" if _is_folder(new) else "a file"
@@ -109,19 +110,22 @@ class _Arrival:
         for new, old in moves:
             new.replace(old)
 
-    def clear_up(self) -> None:
+    def clean_up(self) -> None:
         remove(self._hidden)
-        if not self._was_there:
+        if not self._existed:
             with contextlib.suppress(OSError):
                 self._into.rmdir()
 
     async def _download(self, results: list[Result], page: ResultPage) -> dict[str, list[Entry]]:
-        """All at once, since the chunks of tasks that ended together lie mixed in the store."""
+        """Download and unpack results together, since their chunks are interleaved on disk."""
 
         async def start(result: Result) -> None:
-            downloads[result.name] = await Download.open(self._link, self._kind, result.name)
+            downloads[result.name] = await Download.open(self._store, self._kind, result.name)
             await off_loop((self._hidden / result.name).mkdir)
             unpackers[result.name] = Unpacker(self._hidden / result.name)
+
+        def chunk_order(name: str) -> list[tuple[int, str, int]]:
+            return [(at, name, number) for number, at in enumerate(downloads[name].positions)]
 
         async def get(step: tuple[int, str, int]) -> tuple[str, bytes]:
             _, name, number = step
@@ -129,28 +133,28 @@ class _Arrival:
 
         downloads: dict[str, Download] = {}
         unpackers: dict[str, Unpacker] = {}
-        async for _ in overlapped(start, results, self._link.window):
+        async for _ in overlapped(start, results, self._store.window):
             pass
-        steps = heapq.merge(*map(_steps, downloads, downloads.values()))
+        steps = heapq.merge(*map(chunk_order, downloads))
         try:
-            async with contextlib.aclosing(overlapped(get, steps, self._link.window)) as chunks:
+            async with contextlib.aclosing(overlapped(get, steps, self._store.window)) as chunks:
                 async for name, chunk in chunks:
                     await off_loop(unpackers[name].feed, chunk)
-                    self._advance(len(chunk), page)
+                    self._report_progress(len(chunk), page)
             return {name: await off_loop(unpacker.finish) for name, unpacker in unpackers.items()}
         finally:
             for unpacker in unpackers.values():
                 unpacker.close()
 
-    def _advance(self, size: int, page: ResultPage) -> None:
-        self._done += size
-        self._progress("fetching", self._done, max(page.total_size, self._done))
+    def _report_progress(self, size: int, page: ResultPage) -> None:
+        self._bytes_done += size
+        self._progress("fetching", self._bytes_done, max(page.total_size, self._bytes_done))
 
-    def _gather(
+    def _merge(
         self, results: list[Result], listings: dict[str, list[Entry]], by_task: bool
     ) -> None:
         for result in results:
-            home = self._whole / str(result.task) if by_task else self._whole
+            task_folder = self._merged / str(result.task) if by_task else self._merged
             folder = self._hidden / result.name
             if result.data is not None:
                 folder.mkdir()
@@ -159,19 +163,19 @@ class _Arrival:
                 folder.mkdir()
                 listings[result.name] = _unpack_shared(result.path, folder)
             if is_first := result.task != self._last_task:
-                folder.replace(home)
+                folder.replace(task_folder)
             else:
-                _add_rank(folder, home, result.rank)
+                _add_rank(folder, task_folder, result.rank)
             files = [entry for entry in listings[result.name] if entry.kind != "folder"]
             self.fetched.tasks += is_first
             self.fetched.files += len(files)
             self.fetched.size += sum(file.size for file in files)
-            self.fetched.outward_links += sum(file.leads_out for file in files)
+            self.fetched.outward_links += sum(file.points_outside for file in files)
             self._last_task = result.task
 
 
 def _unpack_shared(path: str, folder: Path) -> list[Entry]:
-    """Unpack a checkpoint from a job's `checkpoint_dir`. Its name ends with its hash."""
+    """Unpack a checkpoint file from a `checkpoint_dir`, and check the hash that ends its name."""
     if not os.path.isfile(path):
         remedy = "fetch it on a machine that has the job's checkpoint_dir"
         raise VoleryError("not_found", f"there is no checkpoint {path} here; {remedy}")
@@ -185,12 +189,8 @@ def _unpack_shared(path: str, folder: Path) -> list[Entry]:
         return unpacker.finish()
 
 
-def _steps(name: str, download: Download) -> list[tuple[int, str, int]]:
-    return [(place, name, number) for number, place in enumerate(download.places)]
-
-
-def _meetings(source: Path, target: Path) -> list[tuple[Path, Path]]:
-    """What must move for `source` to join `target`. Only real folders are entered, never links."""
+def _merge_moves(source: Path, target: Path) -> list[tuple[Path, Path]]:
+    """Return the (from, to) moves that merge `source` into `target`, without following links."""
     moves: list[tuple[Path, Path]] = []
     folders = [(source, target)]
     while folders:
@@ -201,9 +201,9 @@ def _meetings(source: Path, target: Path) -> list[tuple[Path, Path]]:
     return moves
 
 
-def _add_rank(folder: Path, home: Path, rank: int) -> None:
-    """Of a name that several ranks wrote, the lowest rank's stays, and the others' are marked."""
-    for source, target in _meetings(folder, home):
+def _add_rank(folder: Path, task_folder: Path, rank: int) -> None:
+    """Merge a rank's files into its task's folder. A name that is taken gets `.rank-N` added."""
+    for source, target in _merge_moves(folder, task_folder):
         names = (Path(f"{target}{f'.rank-{rank}' * times}") for times in itertools.count())
         source.rename(next(name for name in names if not os.path.lexists(name)))
 

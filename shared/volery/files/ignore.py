@@ -1,7 +1,7 @@
-"""Matches paths against the patterns of one ignore file, exactly as git does. Pure.
+"""Matches paths against the patterns of one ignore file, exactly as git does.
 
-Like git, it works on bytes, and judges one path at a time: the caller does not enter a folder that
-is ignored. Libraries that judge a whole path at once differ from git on patterns such as `a/*`.
+Like git, it works on bytes and tests one path at a time, so the caller must not enter an ignored
+folder. Libraries that test all of a path's parents at once differ from git on patterns like `a/*`.
 """
 
 import re
@@ -25,8 +25,8 @@ _CLASSES = {
     b"upper": string.ascii_uppercase,
     b"xdigit": string.hexdigits,
 }
-_NOTHING = b"(?!)"
-"""Git lets a malformed pattern match nothing."""
+_NO_MATCH = b"(?!)"
+"""A regular expression that never matches, which is how git treats a malformed pattern."""
 
 
 class IgnoreFile:
@@ -38,26 +38,29 @@ class IgnoreFile:
             if (pattern := stripped[1] if stripped else b"") and not pattern.startswith(b"#"):
                 self._ignores.append(not pattern.startswith(b"!"))
                 groups.append(b"(%b)" % _translate(pattern.removeprefix(b"!")))
-        self._pattern = re.compile(b"|".join(groups) or _NOTHING, re.DOTALL)
+        self._pattern = re.compile(b"|".join(groups) or _NO_MATCH, re.DOTALL)
 
     def ignores(self, path: bytes, is_folder: bool) -> bool | None:
-        """Judge a path that counts from the file's folder. None means that no pattern matches."""
+        """Return whether `path`, relative to the ignore file, is ignored; None if unmatched."""
         found = self._pattern.fullmatch(path + b"/" * is_folder)
         return self._ignores[found.lastindex - 1] if found and found.lastindex else None
 
 
 def _translate(pattern: bytes) -> bytes:
-    """A regular expression for the pattern, over paths in which a folder ends with a slash."""
+    """Return a regular expression for a pattern. It expects a folder's path to end with a slash."""
     end = b"/" if pattern.endswith(b"/") else b"/?"
     pattern = pattern.removesuffix(b"/")
     start = b"" if b"/" in pattern else b"(?>(?:[^/]*/(?=.))*)"
-    *folders, last = _split(_TOKEN.findall(pattern.removeprefix(b"/")))
-    middle = [b"(?:[^/]+/)*" if _is_globstar(part) else _name(part) + b"/" for part in folders]
-    name = b"[^/]+(?:/[^/]+)*" if _is_globstar(last) else _name(last)
+    *folders, last = _split_components(_TOKEN.findall(pattern.removeprefix(b"/")))
+    middle = [
+        b"(?:[^/]+/)*" if _is_globstar(part) else _translate_component(part) + b"/"
+        for part in folders
+    ]
+    name = b"[^/]+(?:/[^/]+)*" if _is_globstar(last) else _translate_component(last)
     return b"".join((start, *middle, name, end))
 
 
-def _split(tokens: list[bytes]) -> list[list[bytes]]:
+def _split_components(tokens: list[bytes]) -> list[list[bytes]]:
     parts: list[list[bytes]] = [[]]
     for token in tokens:
         if token in (b"/", b"\\/"):
@@ -71,36 +74,36 @@ def _is_globstar(tokens: list[bytes]) -> bool:
     return len(tokens) == 1 and tokens[0].startswith(b"**")
 
 
-def _name(tokens: list[bytes]) -> bytes:
-    """Each star but the last takes as little as it can and keeps that, so nothing backtracks."""
+def _translate_component(tokens: list[bytes]) -> bytes:
+    """Translate one path component. Atomic groups prevent exponential backtracking."""
     runs = [b""]
     for token in tokens:
         if token.startswith(b"*"):
             runs.append(b"")
         else:
-            runs[-1] += _character(token)
+            runs[-1] += _translate_token(token)
     middle = (b"(?>[^/]*?%b)" % run for run in runs[1:-1])
     last = b"[^/]*" + runs[-1] if len(runs) > 1 else b""
     return b"".join((b"(?=[^/])", runs[0], *middle, last))
 
 
-def _character(token: bytes) -> bytes:
+def _translate_token(token: bytes) -> bytes:
     if token in (b"[", b"\\"):
-        return _NOTHING
+        return _NO_MATCH
     if token == b"?":
         return b"[^/]"
     if not token.startswith(b"["):
         return re.escape(token[-1:])
     is_negated = token[1:2] in b"!^"
     try:
-        members = set(_members(token[1 + is_negated : -1]))
+        members = set(_set_members(token[1 + is_negated : -1]))
     except KeyError:
-        return _NOTHING
-    chosen = (set(range(256)) - members if is_negated else members) - {ord("/")}
-    return b"[%b]" % re.escape(bytes(sorted(chosen))) if chosen else _NOTHING
+        return _NO_MATCH
+    allowed = (set(range(256)) - members if is_negated else members) - {ord("/")}
+    return b"[%b]" % re.escape(bytes(sorted(allowed))) if allowed else _NO_MATCH
 
 
-def _members(body: bytes) -> Iterator[int]:
+def _set_members(body: bytes) -> Iterator[int]:
     for found in _SET_MEMBER.finditer(body):
         if found[1] is not None:
             yield from _CLASSES[found[1]].encode()

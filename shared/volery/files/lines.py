@@ -1,7 +1,7 @@
-"""A list of lines as a blob. Chunks end with a line, and the first says where each begins.
+"""Reads text files, and packs the lines of `--each-line` as a blob.
 
-So line N takes two chunks to find, however long the list is. A NUL ends each line, since one that
-comes from a program may hold a newline.
+Chunk 0 is an index of the first line in each other chunk, and no line spans two chunks, so a task
+finds its line by reading two chunks. A NUL ends each line, because a line may contain a newline.
 """
 
 import bisect
@@ -15,36 +15,53 @@ from typing import IO
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.blobs import Blob, digest_of
-from volery.files.listing import damaged, versioned
-from volery.files.text import blocks_of
+from volery.files.listing import damaged, decode_versioned
 from volery.units import Size
 
 _FORMAT = 1
 _LINES_PER_BLOCK = 1000
-_WIDEST_CHARACTER = 4
+_MAX_CHARACTER_BYTES = 4
+
+
+def read_lines(path: os.PathLike[str]) -> Iterator[str]:
+    """Yield a text file's lines. Raise at one that is not UTF-8, has a NUL or is too long."""
+    for number, line in enumerate(itertools.chain.from_iterable(_read_blocks(path)), start=1):
+        _check_line(line, path, number)
+        yield line
+
+
+def _read_blocks(path: os.PathLike[str]) -> Iterator[list[str]]:
+    """Yield a file's lines in lists, unchecked. A BOM and any line ending are accepted."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as text:
+            # `readline` truncates only a line that is over the limit, and `_check_line` rejects it.
+            while block := text.read(limits.CHUNK_BYTES) + text.readline(limits.LINE_BYTES + 1):
+                yield block.removesuffix("\n").split("\n")
+    except OSError as error:
+        raise VoleryError("invalid", f"{path}: {error.strerror}") from None
 
 
 def chunks_of(given: Iterable[str] | os.PathLike[str]) -> Iterator[bytes]:
-    """All but the last are nearly full. A file's blank lines are left out."""
+    """Yield a list's lines, or a file's non-blank lines, in chunks of up to `CHUNK_BYTES`."""
     if isinstance(given, str | bytes):
         raise VoleryError("invalid", "each_line: expected a list of lines, or a Path")
     is_file = isinstance(given, os.PathLike)
-    blocks = blocks_of(given) if isinstance(given, os.PathLike) else _in_blocks(iter(given))
-    source, seen, count, rest = given if is_file else "each_line", 0, 0, bytearray()
+    blocks = _read_blocks(given) if isinstance(given, os.PathLike) else _in_blocks(iter(given))
+    source, seen, count, pending = given if is_file else "each_line", 0, 0, bytearray()
     for block in blocks:
-        _check(block, source, seen + 1)
+        _check_block(block, source, seen + 1)
         kept = list(filter(str.strip, block)) if is_file else block
         seen, count = seen + len(block), count + len(kept)
         if count > limits.TASKS_PER_JOB:
             cause = f"{source}: over the limit of {limits.TASKS_PER_JOB:,} lines"
             raise VoleryError("too_large", cause)
-        rest += "\0".join([*kept, ""]).encode()
-        while len(rest) > limits.CHUNK_BYTES:
-            yield (chunk := bytes(rest[: rest.rindex(0, 0, limits.CHUNK_BYTES) + 1]))
-            del rest[: len(chunk)]
+        pending += "\0".join([*kept, ""]).encode()
+        while len(pending) > limits.CHUNK_BYTES:
+            yield (chunk := bytes(pending[: pending.rindex(0, 0, limits.CHUNK_BYTES) + 1]))
+            del pending[: len(chunk)]
     if not count:
         raise VoleryError("invalid", f"{source}: there are no lines")
-    yield bytes(rest)
+    yield bytes(pending)
 
 
 def _in_blocks(lines: Iterator[str]) -> Iterator[list[str]]:
@@ -52,34 +69,34 @@ def _in_blocks(lines: Iterator[str]) -> Iterator[list[str]]:
         yield block
 
 
-def _check(block: list[str], source: object, first: int) -> None:
-    """All at once, and line by line only if that leaves a doubt."""
+def _check_block(block: list[str], source: object, first: int) -> None:
+    """Check a block of lines. Test it as a whole first, because testing each line is slow."""
     with contextlib.suppress(TypeError, UnicodeEncodeError):
         has_nul = b"\0" in "".join(block).encode()
-        if not has_nul and max(map(len, block)) * _WIDEST_CHARACTER <= limits.LINE_BYTES:
+        if not has_nul and max(map(len, block)) * _MAX_CHARACTER_BYTES <= limits.LINE_BYTES:
             return
     for number, line in enumerate(block, first):
-        encoded(line, source, number)
+        _check_line(line, source, number)
 
 
-def encoded(line: object, source: object, number: int) -> bytes:
-    """Refuses what a process could not be given."""
+def _check_line(line: object, source: object, number: int) -> None:
+    """Raise if `line` could not be passed to a process as an argument."""
     try:
         if not isinstance(line, str):
-            fault = f"is {type(line).__name__}, not text"
+            problem = f"is {type(line).__name__}, not text"
         elif b"\0" in (data := line.encode()):
-            fault = "has a NUL character"
+            problem = "has a NUL character; if the text is UTF-16, save it as UTF-8"
         elif len(data) > limits.LINE_BYTES:
-            fault = f"is over the limit of {Size(limits.LINE_BYTES)}"
+            problem = f"is over the limit of {Size(limits.LINE_BYTES)}"
         else:
-            return data
+            return
     except UnicodeEncodeError:
-        fault = "is not valid UTF-8; save the text as UTF-8"
-    raise VoleryError("invalid", f"{source}: line {number} {fault}")
+        problem = "is not valid UTF-8; save the text as UTF-8"
+    raise VoleryError("invalid", f"{source}: line {number} {problem}")
 
 
 def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Blob, int]:
-    """Also gives the number of lines."""
+    """Write the chunks to `spool`. Return a blob that reads from it, and the number of lines."""
     starts, chunks = [0], []
     for data in pieces:
         spool.write(data)
@@ -89,28 +106,28 @@ def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Blob, int]:
             cause = f"the lines are over the limit of {Size(limits.BLOB_BYTES)}"
             raise VoleryError("too_large", cause)
     spool.flush()
-    guide = json.dumps([_FORMAT, starts]).encode()
+    index = json.dumps([_FORMAT, starts]).encode()
     offsets = [0, *itertools.accumulate(size for _, size in chunks)]
 
     def read(number: int) -> bytes:
         if not number:
-            return guide
+            return index
         return os.pread(spool.fileno(), chunks[number - 1][1], offsets[number - 1])
 
-    return Blob([(digest_of(guide), len(guide)), *chunks], read), starts[-1]
+    return Blob([(digest_of(index), len(index)), *chunks], read), starts[-1]
 
 
 class Guide:
-    """The first chunk."""
+    """Parses chunk 0 of a blob of lines, which says where each line is."""
 
     def __init__(self, chunk: bytes) -> None:
         try:
-            self._starts = [int(start) for start in versioned(chunk, _FORMAT)]
+            self._starts = [int(start) for start in decode_versioned(chunk, _FORMAT)]
         except (ValueError, TypeError, OverflowError):
             raise damaged("it is not a list of lines") from None
 
     def find(self, line: int) -> tuple[int, int]:
-        """The number of the chunk that holds a line, and the line's place in it."""
+        """Return the number of the chunk that holds a line, and the line's position in it."""
         number = bisect.bisect_right(self._starts, line)
         if not 0 < number < len(self._starts):
             raise damaged(f"it has no line {line}")

@@ -1,4 +1,4 @@
-"""A user's or a node's way to the store."""
+"""Sends a user's or a node's requests to the store, with retries and flow control."""
 
 import asyncio
 import contextlib
@@ -16,61 +16,62 @@ from volery.transport.connection import Connection
 from volery.transport.retry import RetryPolicy
 from volery.wire import M, Message, Request, build, decode_reply
 
-_FIRST_TRY_S, _LONGEST_TRY_S = 2.0, 15.0
-_WIDEST_WINDOW = 8
-_BRISK_S = 0.4
+_FIRST_TIMEOUT_S, _MAX_TIMEOUT_S = 2.0, 15.0
+_MAX_WINDOW = 8
+_FAST_CHUNK_S = 0.4
 
 
 class Window:
-    """Bounds a connection's chunks in flight. It narrows on a slow link, or pings would fail."""
+    """Limits a connection's chunks in flight, and shrinks on a slow link so that pings survive."""
 
     def __init__(self) -> None:
-        self.last_s = 0.0
-        """How long the latest chunk took."""
-        self.long_upload = asyncio.Lock()
+        self.last_chunk_s = 0.0
+        """The seconds that the latest chunk took."""
+        self.large_upload_lock = asyncio.Lock()
         self._width = 1
-        self._flying = 0
+        self._in_flight = 0
         self._waiting = 0
         self._queue = asyncio.Lock()
-        self._landed = asyncio.Event()
+        self._slot_freed = asyncio.Event()
 
     @property
-    def share(self) -> int:
-        """How far one transfer may run ahead. With many at once, each holds one chunk."""
-        return 1 if self._waiting >= _WIDEST_WINDOW else self._width
+    def per_transfer(self) -> int:
+        """How many chunks one transfer may have pending: only one if many others are waiting."""
+        return 1 if self._waiting >= _MAX_WINDOW else self._width
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def slot(self) -> AsyncIterator[None]:
+        """Hold one of the window's slots for a chunk, and then resize the window by its speed."""
         self._waiting += 1
         try:
             async with self._queue:
-                while self._flying >= self._width:
-                    self._landed.clear()
-                    await self._landed.wait()
+                while self._in_flight >= self._width:
+                    self._slot_freed.clear()
+                    await self._slot_freed.wait()
         finally:
             self._waiting -= 1
-        self._flying += 1
+        self._in_flight += 1
         began_at = time.monotonic()
         try:
             yield
         finally:
-            self._flying -= 1
-            self.last_s = time.monotonic() - began_at
-            width = self._width + 1 if self.last_s < _BRISK_S else self._width // 2
-            self._width = min(max(width, 1), _WIDEST_WINDOW)
-            self._landed.set()
+            self._in_flight -= 1
+            self.last_chunk_s = time.monotonic() - began_at
+            width = self._width + 1 if self.last_chunk_s < _FAST_CHUNK_S else self._width // 2
+            self._width = min(max(width, 1), _MAX_WINDOW)
+            self._slot_freed.set()
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreLink:
-    """Every request to the store may be repeated, so each is, until `patience_s` is over."""
+    """A client of the store. Requests are idempotent, so each is retried for up to `patience_s`."""
 
     bus: Bus
     subject_of: Callable[[str], str]
     patience_s: float
     window: Window = dataclasses.field(default_factory=Window)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The fields of `ForRank`."""
+    """The fields of `ForRank`, which are added to each request that is made for a rank."""
 
     @classmethod
     def of_user(cls, bus: Bus, patience_s: float) -> Self:
@@ -95,17 +96,17 @@ class StoreLink:
         return decode_reply(verb.reply, await self.exchange(verb, request))
 
     async def exchange(self, verb: Verb[Q, Any], request: Q | bytes) -> bytes:
-        """The answer as it came, unless it is an error."""
-        resending = RetryPolicy(self.bus, self.patience_s)
-        try_s = min(_FIRST_TRY_S + self.window.last_s, _LONGEST_TRY_S)
+        """Send a request and return the undecoded reply. Raise if the reply is an error."""
+        retry = RetryPolicy(self.bus, self.patience_s)
+        timeout_s = min(_FIRST_TIMEOUT_S + self.window.last_chunk_s, _MAX_TIMEOUT_S)
         while True:
             try:
-                answer = await self.bus.exchange(self.subject_of(verb.name), request, try_s)
-                if answer.startswith(b'{"error":'):
-                    decode_reply(Message, answer)
+                reply = await self.bus.exchange(self.subject_of(verb.name), request, timeout_s)
+                if reply.startswith(b'{"error":'):
+                    decode_reply(Message, reply)
             except VoleryError as error:
-                await resending.pause_after(error)
+                await retry.pause_after(error)
             else:
                 self.bus.note_answer()
-                return answer
-            try_s = min(1.5 * try_s, _LONGEST_TRY_S)
+                return reply
+            timeout_s = min(1.5 * timeout_s, _MAX_TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Turns files into a blob: their listing, and then their bytes, one file after another."""
+"""Packs files into a blob, which holds their listing and then each file's bytes in turn."""
 
 import asyncio
 import os
@@ -14,13 +14,13 @@ from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
 from volery.files.listing import Entry, EntryKind, encode_listing
 from volery.units import Size
 
-_CHUNKS_PER_CUT = 4
+_CHUNKS_PER_BOUNDARY = 4
 _CHUNKS_PER_STEP = 16
 _THREADS = 4
 
 
 class Found(NamedTuple):
-    """An entry, and where it lies on this machine."""
+    """A file, folder or link to pack: its entry in the listing, and its path on this machine."""
 
     entry: Entry
     source: str
@@ -34,7 +34,7 @@ class _Piece(NamedTuple):
 
 
 def describe(source: str, path: str, status: os.stat_result) -> Found | None:
-    """None for what cannot travel, such as a socket or a device."""
+    """Describe the file at `source`, to be listed as `path`. Return None for a socket or device."""
     if stat.S_ISLNK(status.st_mode):
         return Found(Entry(path, "link", target=os.readlink(source)), source)
     mode, mtime_ns = status.st_mode & 0o777, status.st_mtime_ns
@@ -48,7 +48,7 @@ def describe(source: str, path: str, status: os.stat_result) -> Found | None:
 
 
 def children(folder: str, path: str) -> Iterator[Found]:
-    """What lies directly in a folder that is to be known as `path`."""
+    """Yield the direct children of `folder`, listed under the relative path `path`."""
     with os.scandir(folder) as items:
         for item in items:
             inner = f"{path}/{item.name}" if path else item.name
@@ -63,9 +63,9 @@ def children(folder: str, path: str) -> Iterator[Found]:
 def everything_in(
     folder: Path, path: str = "", skip: Callable[[Found], bool] = lambda _: False
 ) -> Iterator[Found]:
-    """Yield what lies below a folder that is to be known as `path`, except what is to be skipped.
+    """Yield all that lies below `folder`, listed under `path`, except where `skip` is true.
 
-    No link is followed, not even one that has taken the place of the folder.
+    No symbolic link is followed, not even one that has replaced `folder` itself.
     """
     if not stat.S_ISDIR(folder.lstat().st_mode):
         raise VoleryError("invalid", "the folder was replaced by a link or a file")
@@ -79,18 +79,19 @@ def everything_in(
 
 
 def without_attributes(files: Iterable[Found]) -> Iterator[Found]:
-    return (found._replace(entry=found.entry.without_attributes()) for found in files)
+    """Drop the files' modes and times, so that equal contents give an equal digest."""
+    return (it._replace(entry=it.entry._replace(mode=None, mtime_ns=None)) for it in files)
 
 
 class Stream:
-    """Files as a blob's chunks. Nothing is held in memory: each is read when it is wanted."""
+    """Presents files as a blob's chunks. Each chunk is read from disk only when it is requested."""
 
-    def __init__(self, files: Iterable[Found], most_bytes: int | None) -> None:
-        self._cuts = list(_cut(within_limits(files, most_bytes)))
-        self.sizes = [sum(piece.size for piece in pieces) for pieces in self._cuts]
+    def __init__(self, files: Iterable[Found], max_bytes: int | None) -> None:
+        self._chunks = list(_split_into_chunks(within_limits(files, max_bytes)))
+        self.sizes = [sum(piece.size for piece in pieces) for pieces in self._chunks]
 
     def read(self, number: int) -> bytes:
-        return b"".join(map(_read, self._cuts[number]))
+        return b"".join(map(_read, self._chunks[number]))
 
     def digests(self, numbers: range) -> list[tuple[str, int]]:
         return [(digest_of(self.read(number)), self.sizes[number]) for number in numbers]
@@ -98,72 +99,75 @@ class Stream:
 
 async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Blob:
     def begin() -> tuple[Stream, list[tuple[str, int]]]:
-        """Most blobs have one chunk, and then need no second trip to a thread."""
-        if len((stream := Stream(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
+        """Split the files and hash chunk 0 in one thread call, since most blobs have no other."""
+        if len((packed := Stream(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
             raise VoleryError("too_large", f"over the limit of {limits.BLOB_CHUNKS:,} chunks")
-        return stream, stream.digests(range(1))
+        return packed, packed.digests(range(1))
 
-    stream, chunks = await off_loop(begin)
-    total = sum(stream.sizes)
-    while rest := range(len(chunks), len(stream.sizes))[: _THREADS * _CHUNKS_PER_STEP]:
+    packed, chunks = await off_loop(begin)
+    total = sum(packed.sizes)
+    while rest := range(len(chunks), len(packed.sizes))[: _THREADS * _CHUNKS_PER_STEP]:
         steps = (rest[n : n + _CHUNKS_PER_STEP] for n in range(0, len(rest), _CHUNKS_PER_STEP))
-        for digests in await asyncio.gather(*(off_loop(stream.digests, s) for s in steps)):
+        for digests in await asyncio.gather(*(off_loop(packed.digests, s) for s in steps)):
             chunks += digests
-        progress("reading", sum(stream.sizes[: len(chunks)]), total)
-    return Blob(chunks, stream.read)
+        progress("reading", sum(packed.sizes[: len(chunks)]), total)
+    return Blob(chunks, packed.read)
 
 
-def within_limits(files: Iterable[Found], most_bytes: int | None) -> list[Found]:
-    """Return the files sorted by path, each once. Raises `too_large` if they do not fit."""
+def within_limits(files: Iterable[Found], max_bytes: int | None) -> list[Found]:
+    """Return the files sorted by path, without duplicates. Raise `too_large` if over a limit."""
     taken: dict[str, Found] = {}
     size = 0
     for found in files:
         earlier = taken.get(found.entry.path)
-        taken[found.entry.path] = kept = _one_of(earlier, found) if earlier else found
+        taken[found.entry.path] = kept = _resolve_duplicate(earlier, found) if earlier else found
         size += kept.entry.size - (earlier.entry.size if earlier else 0)
         if len(taken) > limits.BLOB_FILES:
             raise VoleryError("too_large", f"over the limit of {limits.BLOB_FILES:,} files")
-        if most_bytes is not None and size > most_bytes:
-            cause = f"with {found.entry.path}, the files are over the limit of {Size(most_bytes)}"
+        if max_bytes is not None and size > max_bytes:
+            cause = f"with {found.entry.path}, the files are over the limit of {Size(max_bytes)}"
             raise VoleryError("too_large", cause)
     return sorted(taken.values())
 
 
-def _one_of(one: Found, other: Found) -> Found:
-    """Of a link that was met in a folder and was also named, what it leads to is sent."""
+def _resolve_duplicate(one: Found, other: Found) -> Found:
+    """Choose between two entries for one path. A link's target wins over the link itself."""
     if os.path.realpath(one.source) != os.path.realpath(other.source):
         clash = f"{one.source} and {other.source} would both be {one.entry.path}"
         raise VoleryError("invalid", clash)
     return other if one.entry.kind == "link" else one
 
 
-def _cut(files: list[Found]) -> Iterator[list[_Piece]]:
-    """Every large file begins a chunk, as do some small ones, which their names pick.
+def _split_into_chunks(files: list[Found]) -> Iterator[list[_Piece]]:
+    """Yield the pieces of each chunk, cut so that changing one file leaves most chunks unchanged.
 
-    So a change to one file leaves the chunks of nearly all others as they were. A listing with
-    times changes whenever a file is touched, so it shares a chunk only if all fits in one.
+    Every large file starts a new chunk, as do some small ones, chosen by a hash of their names. A
+    listing with times changes whenever a file is touched, so it shares a chunk only if everything
+    fits.
     """
     listing = encode_listing([found.entry for found in files])
     if len(listing) > limits.LISTING_BYTES:
         cause = f"the files' names take over {Size(limits.LISTING_BYTES)}"
         raise VoleryError("too_large", cause)
-    wholes: list[tuple[str | bytes, int, bool]] = [(listing, len(listing), False)]
+    sources: list[tuple[str | bytes, int, bool]] = [(listing, len(listing), False)]
     is_large = len(listing) + sum(found.entry.size for found in files) > limits.CHUNK_BYTES
-    follows_times = is_large and any(found.entry.mtime_ns is not None for found in files)
+    after_listing = is_large and any(found.entry.mtime_ns is not None for found in files)
     for entry, source, _ in files:
-        pick = zlib.crc32(os.fsencode(entry.path)) % (_CHUNKS_PER_CUT * limits.CHUNK_BYTES)
-        wholes.append((source, entry.size, follows_times or pick < entry.size))
-        follows_times = follows_times and not entry.size
+        name_hash = zlib.crc32(os.fsencode(entry.path)) % (
+            _CHUNKS_PER_BOUNDARY * limits.CHUNK_BYTES
+        )
+        sources.append((source, entry.size, after_listing or name_hash < entry.size))
+        after_listing = after_listing and not entry.size
     pieces: list[_Piece] = []
     room = limits.CHUNK_BYTES
-    for whole, size, begins_chunk in wholes:
+    for content, size, begins_chunk in sources:
         offset = 0
         while offset < size:
             if not room or (begins_chunk and not offset):
                 yield pieces
                 pieces, room = [], limits.CHUNK_BYTES
             taken = min(room, size - offset)
-            pieces.append(_Piece(whole, offset, taken))
+            pieces.append(_Piece(content, offset, taken))
             offset, room = offset + taken, room - taken
     yield pieces
 

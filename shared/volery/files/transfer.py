@@ -1,7 +1,8 @@
-"""Moves blobs to and from the store, a few chunks at a time.
+"""Uploads and downloads blobs, with several chunks in flight.
 
-nats-server reads its disk in blocks of 8 MB, and holds each for seconds unless it was read straight
-through. So a blob's chunks are stored one after another, and read in the order that they lie in.
+nats-server reads its disk in blocks of 8 MB, and caches each for seconds unless it was read
+straight through. So a blob's chunks are stored consecutively, and read in the order in which they
+are stored.
 """
 
 import asyncio
@@ -13,15 +14,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import TypeVar
 
 from volery.errors import VoleryError
-from volery.files.blobs import (
-    Blob,
-    Progress,
-    digest_of,
-    name_of,
-    off_loop,
-    recycle_buffers,
-    unwatched,
-)
+from volery.files import blobs
+from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
 from volery.files.link import StoreLink, Window
 from volery.files.listing import damaged
 from volery.messages import verbs
@@ -30,14 +24,14 @@ from volery.messages.files import BlobKind, Contents, Get, Keep, Open, Put, is_s
 S = TypeVar("S")
 T = TypeVar("T")
 
-_FEW_CHUNKS = 4
-_MOST_SETBACKS = 3
-_REMIND_S = 20
-"""The store holds the chunks of an unfinished blob for as long as it is asked about them."""
+_SMALL_UPLOAD_CHUNKS = 4
+_MAX_RESTARTS = 3
+_KEEP_INTERVAL_S = 20
+"""How often an upload repeats its `keep` request. Without it, the store drops its chunks."""
 
 
 async def upload(
-    link: StoreLink,
+    store: StoreLink,
     blob: Blob,
     kind: BlobKind = BlobKind.SENT,
     number: int = 0,
@@ -46,40 +40,44 @@ async def upload(
     unasked: bool = False,
     unasked_bytes: int = 0,
 ) -> None:
-    """Send the chunks that the store lacks. Until it has them all, nobody sees the blob."""
-    in_order = asyncio.Lock()
+    """Send the chunks that the store lacks. The blob becomes visible only once it is complete."""
+    read_lock = asyncio.Lock()
 
-    async def put(place: int) -> int:
-        async with in_order:
-            data = await off_loop(blob.read, place)
-        head = link.request(Put, digest=blob.chunks[place][0])
-        await link.ask(verbs.PUT, b"\n".join((head, data)))
+    async def put(position: int) -> int:
+        async with read_lock:
+            data = await off_loop(blob.read, position)
+        head = store.request(Put, digest=blob.chunks[position][0])
+        await store.ask(verbs.PUT, b"\n".join((head, data)))
         return len(data)
 
-    whole = await off_loop(blob.read, 0) if is_small(blob.chunks) else None
-    terms = {"kind": kind, "number": number, "unasked": unasked, "unasked_bytes": unasked_bytes}
-    keep = link.request(Keep, chunks=blob.chunks, data=whole, **terms)
-    total, fewest, setbacks = 0, blob.size + 1, 0
-    while missing := (await link.ask(verbs.KEEP, keep)).chunks:
-        left = sum(blob.chunks[place][1] for place in missing)
-        # A store that takes over knows no chunk of an unfinished blob.
-        if (setbacks := setbacks + (left >= fewest)) > _MOST_SETBACKS:
+    inline = await off_loop(blob.read, 0) if is_small(blob.chunks) else None
+    options = {"kind": kind, "number": number, "unasked": unasked, "unasked_bytes": unasked_bytes}
+    keep = store.request(Keep, chunks=blob.chunks, data=inline, **options)
+    total, least_left, restarts = 0, blob.size + 1, 0
+    while missing := (await store.ask(verbs.KEEP, keep)).chunks:
+        left = sum(blob.chunks[position][1] for position in missing)
+        # After a failover the store has forgotten an unfinished blob, so the upload starts again.
+        if (restarts := restarts + (left >= least_left)) > _MAX_RESTARTS:
             raise VoleryError("unavailable", "the store keeps losing what is sent to it")
-        total, fewest = max(total, left), left
-        alone = link.window.long_upload if len(missing) > _FEW_CHUNKS else contextlib.nullcontext()
-        async with alone, contextlib.aclosing(overlapped(put, missing, link.window)) as sizes:
+        total, least_left = max(total, left), left
+        lock = (
+            store.window.large_upload_lock
+            if len(missing) > _SMALL_UPLOAD_CHUNKS
+            else contextlib.nullcontext()
+        )
+        async with lock, contextlib.aclosing(overlapped(put, missing, store.window)) as sizes:
             began_at = time.monotonic()
             async for size in sizes:
                 progress("sending", total - (left := left - size), total)
-                if time.monotonic() - began_at > _REMIND_S:
+                if time.monotonic() - began_at > _KEEP_INTERVAL_S:
                     break
 
 
 class Download:
-    """A blob in the store. Each chunk is checked against its digest before it is given out."""
+    """Reads a blob from the store, and checks each chunk against its digest."""
 
-    def __init__(self, link: StoreLink, kind: BlobKind, name: str, contents: Contents) -> None:
-        self._link = link
+    def __init__(self, store: StoreLink, kind: BlobKind, name: str, contents: Contents) -> None:
+        self._store = store
         self._kind = kind
         self._name = name
         self._contents = contents
@@ -87,52 +85,53 @@ class Download:
 
     @classmethod
     async def open(
-        cls, link: StoreLink, kind: BlobKind, name: str, digest: str | None = None
+        cls, store: StoreLink, kind: BlobKind, name: str, digest: str | None = None
     ) -> "Download":
-        contents = await link.ask(verbs.OPEN, link.request(Open, kind=kind, name=name))
-        if digest not in (None, name_of(contents.chunks)):
+        contents = await store.ask(verbs.OPEN, store.request(Open, kind=kind, name=name))
+        if digest not in (None, blobs.name_of(contents.chunks)):
             raise damaged("it does not match its hash")
-        return cls(link, kind, name, contents)
+        return cls(store, kind, name, contents)
 
     @property
-    def places(self) -> list[int]:
+    def positions(self) -> list[int]:
+        """Where each chunk lies in the store's stream, so that readers can follow that order."""
         return list(itertools.accumulate(self._contents.places)) or [0]
 
-    def through(self, link: StoreLink) -> "Download":
-        return Download(link, self._kind, self._name, self._contents)
+    def through(self, store: StoreLink) -> "Download":
+        return Download(store, self._kind, self._name, self._contents)
 
     async def chunk(self, number: int) -> bytes:
         if number >= len(self._contents.chunks):
             raise damaged("it ends early")
         if (data := self._contents.data) is None:
-            get = self._link.request(Get, kind=self._kind, name=self._name, number=number)
-            data = (await self._link.exchange(verbs.GET, get))[1:]
+            get = self._store.request(Get, kind=self._kind, name=self._name, number=number)
+            data = (await self._store.exchange(verbs.GET, get))[1:]
         if digest_of(data) != self._contents.chunks[number][0]:
             raise damaged("a chunk does not match its hash")
         return data
 
     def chunks(self) -> AsyncGenerator[bytes, None]:
-        return overlapped(self.chunk, range(len(self._contents.chunks)), self._link.window)
+        return overlapped(self.chunk, range(len(self._contents.chunks)), self._store.window)
 
 
 async def overlapped(
     move: Callable[[S], Coroutine[None, None, T]], items: Iterable[S], window: Window
 ) -> AsyncGenerator[T, None]:
-    """Results in order, with the next few on their way meanwhile."""
+    """Yield `move(item)` for each item in order, running as many at once as `window` allows."""
 
-    async def in_turn(item: S) -> T:
-        async with window.turn():
+    async def with_slot(item: S) -> T:
+        async with window.slot():
             return await move(item)
 
-    recycle_buffers()
-    ahead: deque[asyncio.Task[T]] = deque()
+    blobs.recycle_buffers()
+    running: deque[asyncio.Task[T]] = deque()
     waiting = deque(items)
     try:
-        while waiting or ahead:
-            while waiting and len(ahead) < window.share:
-                ahead.append(asyncio.create_task(in_turn(waiting.popleft())))
-            yield await ahead.popleft()
+        while waiting or running:
+            while waiting and len(running) < window.per_transfer:
+                running.append(asyncio.create_task(with_slot(waiting.popleft())))
+            yield await running.popleft()
     finally:
-        for task in ahead:
+        for task in running:
             task.cancel()
-        await asyncio.gather(*ahead, return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)

@@ -1,7 +1,7 @@
-"""How many calls a task takes. Pure.
+"""Decides how many calls go into each batch. One task runs one batch.
 
-A task costs some 50 ms to start, so short calls must share one. But calls that share a task run in
-turn and are answered together, so long ones must not.
+A task takes about 50 ms to start, so short calls should share one. But the calls of a batch run one
+after another and return together, so long calls should not.
 """
 
 import math
@@ -16,19 +16,19 @@ from volery.messages.status import NodeState, NodeStatus
 T = TypeVar("T")
 
 JOB_BYTES = 32 * limits.MIB
-"""A node fetches all the calls of a job, so more than this are spread over several jobs."""
+"""The most pickled data for one job. It is bounded because each node downloads all of a job's."""
 
 _BATCHES_PER_SLOT = 4
-_FEWEST_BATCHES = 16
-_MOST_BATCHES = 20_000
+_MIN_BATCHES = 16
+_MAX_BATCHES = 20_000
 _BATCH_S = 1.0
-_KINDS_REMEMBERED = 1_000
+_MAX_KINDS = 1_000
 
 
 def slots(nodes: Iterable[NodeStatus], spec: JobSpec) -> int:
-    """About how many such tasks the cluster can run at once."""
+    """Estimate how many tasks of `spec` the usable nodes can run at once, but at least 1."""
 
-    def of(node: NodeStatus) -> int:
+    def slots_on(node: NodeStatus) -> int:
         pairs = [
             (round(node.cpus * 1000), spec.millicpus),
             (node.memory_bytes, spec.memory),
@@ -37,66 +37,66 @@ def slots(nodes: Iterable[NodeStatus], spec: JobSpec) -> int:
         return min(offered // needed for offered, needed in pairs if needed)
 
     usable = (node for node in nodes if node.state in (NodeState.AVAILABLE, NodeState.BUSY))
-    return max(sum(map(of, usable)), 1)
+    return max(sum(map(slots_on, usable)), 1)
 
 
 def even_batch_size(calls: int, slots: int) -> int:
-    """For calls that are all known at once: a few batches a slot even out the slow ones."""
-    batches = min(max(_BATCHES_PER_SLOT * slots, _FEWEST_BATCHES), _MOST_BATCHES)
+    """Return a batch size that gives each slot a few batches, so that slow ones even out."""
+    batches = min(max(_BATCHES_PER_SLOT * slots, _MIN_BATCHES), _MAX_BATCHES)
     return max(calls // batches, 1)
 
 
-def cut(sizes: Sequence[int], most_items: int) -> Iterator[slice]:
-    """Runs of at most so many items, and of at most `JOB_BYTES` unless one item is larger."""
+def cut(sizes: Sequence[int], max_items: int) -> Iterator[slice]:
+    """Yield slices of at most `max_items` items and `JOB_BYTES` bytes. A larger item goes alone."""
     start = total = 0
-    for place, size in enumerate(sizes):
-        if place > start and (place - start == most_items or total + size > JOB_BYTES):
-            yield slice(start, place)
-            start, total = place, 0
+    for position, size in enumerate(sizes):
+        if position > start and (position - start == max_items or total + size > JOB_BYTES):
+            yield slice(start, position)
+            start, total = position, 0
         total += size
     if sizes:
         yield slice(start, len(sizes))
 
 
 class Backlog(Generic[T]):
-    """Calls that come one by one. A batch is what should take a second, by what was seen so far."""
+    """Queues an executor's calls, and forms batches that are expected to take about a second."""
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[T, Hashable, int]] = deque()
-        self._seconds: dict[Hashable, float] = {}
-        self._longest = 0
+        self._estimate_s: dict[Hashable, float] = {}
+        self._peak_length = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, call: T, kind: Hashable, size: int) -> None:
         self._waiting.append((call, kind, size))
-        self._longest = max(self._longest, len(self._waiting))
+        self._peak_length = max(self._peak_length, len(self._waiting))
 
     def learn(self, kind: Hashable, seconds: float) -> None:
-        """A slow call counts at once, and it takes many quick ones to outweigh it."""
-        known = self._seconds.pop(kind, seconds)
-        self._seconds[kind] = max(seconds, 0.9 * known + 0.1 * seconds)
-        if len(self._seconds) > _KINDS_REMEMBERED:
-            del self._seconds[next(iter(self._seconds))]
+        """Record a call's run time. The estimate for its `kind` rises at once, but falls slowly."""
+        known = self._estimate_s.pop(kind, seconds)
+        self._estimate_s[kind] = max(seconds, 0.9 * known + 0.1 * seconds)
+        if len(self._estimate_s) > _MAX_KINDS:
+            del self._estimate_s[next(iter(self._estimate_s))]
 
     def take(self, slots: int) -> list[T]:
-        """Never over a slot's share, in case the calls are slower than those before them."""
+        """Remove and return a batch of at most one slot's share, in case the estimates are low."""
         batch: list[T] = []
-        share, seconds, size = math.ceil(self._longest / slots), 0.0, 0
+        share, seconds, size = math.ceil(self._peak_length / slots), 0.0, 0
         while self._waiting and len(batch) < share:
-            call, kind, its_size = self._waiting[0]
-            seconds, size = seconds + self._seconds.get(kind, _BATCH_S), size + its_size
+            call, kind, call_size = self._waiting[0]
+            seconds, size = seconds + self._estimate_s.get(kind, _BATCH_S), size + call_size
             if batch and (seconds > _BATCH_S or size > JOB_BYTES):
                 break
             batch.append(call)
             self._waiting.popleft()
         if not self._waiting:
-            self._longest = 0
+            self._peak_length = 0
         return batch
 
     def clear(self) -> list[T]:
         calls = [call for call, _, _ in self._waiting]
         self._waiting.clear()
-        self._longest = 0
+        self._peak_length = 0
         return calls

@@ -1,4 +1,4 @@
-"""The submitter's side of pickling: calls on their way out, and outcomes on their way back."""
+"""Pickles calls and unpickles their outcomes, on the submitter's side."""
 
 import dis
 import functools
@@ -16,30 +16,30 @@ import cloudpickle
 
 from volery.errors import VoleryError
 from volery.functions import formats
-from volery.functions.formats import About, Kind, Outcome
-from volery.functions.randomness import Generators
+from volery.functions.formats import CallOutcome, Manifest, OutcomeKind
+from volery.functions.randomness import GeneratorPickler
 
 
 class Call(NamedTuple):
-    """Both parts are pickled."""
+    """A pickled function, and its pickled `(args, kwargs)`."""
 
     function: bytes
     arguments: bytes
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     value: Any = None
     error: Exception | None = None
     seconds: float | None = None
-    """How long the call took, if it is known to have been made."""
+    """How long the call ran. None if it did not run, or its outcome could not be used."""
 
 
 class Pickling:
-    """Pickles the calls of one `map` or one executor, and notes which modules they refer to."""
+    """Pickles the calls of one `map` or one executor, and records the modules that they need."""
 
     def __init__(self) -> None:
         self._modules: set[str] = set()
-        self._generators = Generators()
+        self._generators = GeneratorPickler()
         self._lock = threading.Lock()
 
     @property
@@ -48,12 +48,12 @@ class Pickling:
             return list(self._modules)
 
     def function(self, function: object) -> bytes:
-        return self._pickled(function, "the function", is_function=True)
+        return self._pickle(function, "the function", is_function=True)
 
     def arguments(self, args: tuple[object, ...], kwargs: dict[str, object], what: str) -> bytes:
-        return self._pickled((args, kwargs), what, is_function=False)
+        return self._pickle((args, kwargs), what, is_function=False)
 
-    def _pickled(self, value: object, what: str, is_function: bool) -> bytes:
+    def _pickle(self, value: object, what: str, is_function: bool) -> bytes:
         pickler = _Pickler(buffer := io.BytesIO())
         pickler.modules, pickler.generators = self._modules, self._generators
         pickler.is_function = is_function
@@ -67,7 +67,7 @@ class Pickling:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     modules: set[str]
-    generators: Generators
+    generators: GeneratorPickler
     is_function: bool
 
     def reducer_override(self, value: object) -> object:
@@ -75,7 +75,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not value.co_filename:
                 self.modules.update(_imported_by(value))
                 return super().reducer_override(value)
-            # cloudpickle drops the file name of code, without which a traceback shows no lines.
+            # cloudpickle drops a code object's file name, which a traceback needs to show lines.
             restore = methodcaller("replace", co_filename=value.co_filename)
             return restore, (value.replace(co_filename=""),)
         reduction = self.generators.reduce(value, is_in_function=self.is_function)
@@ -83,7 +83,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif callable(value) and isinstance(module := getattr(value, "__module__", None), str):
-            # A function that is pickled whole needs its package only for a relative import.
+            # A function that is pickled by value needs its package only for a relative import.
             code = value.__code__ if isinstance(value, FunctionType) else None
             if not code or reduction is NotImplemented or _has_imports(code):
                 self.modules.add(module)
@@ -101,8 +101,12 @@ def _imported_by(code: CodeType) -> tuple[str, ...]:
 
 
 def write_batches(
-    folder: Path, batches: Sequence[Sequence[Call]], about: About, modules: Mapping[str, bytes]
+    folder: Path,
+    batches: Sequence[Sequence[Call]],
+    manifest: Manifest,
+    modules: Mapping[str, bytes],
 ) -> None:
+    """Write the files that a job's tasks read: batches, functions, modules and the manifest."""
     numbers: dict[bytes, int] = {}
     for task, batch in enumerate(batches):
         calls = [(numbers.setdefault(c.function, len(numbers)), c.arguments) for c in batch]
@@ -111,32 +115,34 @@ def write_batches(
         (folder / formats.function_file(number)).write_bytes(function)
     for name, archive in modules.items():
         (folder / formats.module_file(name)).write_bytes(archive)
-    (folder / formats.ABOUT).write_text(json.dumps(about._asdict()))
+    (folder / formats.MANIFEST).write_text(json.dumps(manifest._asdict()))
 
 
-def read_answers(folder: Path, where: str) -> list[Answer]:
-    """Of the calls that a task got through, given its results."""
+def read_results(folder: Path, where: str) -> list[CallResult]:
+    """Return the result of each call that a task finished. `where` names the task in errors."""
     if not (outcomes := folder / formats.OUTCOMES).exists():
         return []
     with outcomes.open("rb") as file:
-        return [_answer(outcome, where) for outcome in formats.read_outcomes(file)]
+        return [_result_of(outcome, where) for outcome in formats.read_outcomes(file)]
 
 
-def _answer(outcome: Outcome, where: str) -> Answer:
-    if outcome.kind == Kind.RAISED:
-        return Answer(error=_exception(outcome.data, where), seconds=outcome.seconds)
-    if outcome.kind == Kind.FAILED:
-        return Answer(error=VoleryError("failed", f"a call in {where}: {outcome.data.decode()}"))
+def _result_of(outcome: CallOutcome, where: str) -> CallResult:
+    if outcome.kind == OutcomeKind.RAISED:
+        return CallResult(error=_unpickle_exception(outcome.data, where), seconds=outcome.seconds)
+    if outcome.kind == OutcomeKind.FAILED:
+        return CallResult(
+            error=VoleryError("failed", f"a call in {where}: {outcome.data.decode()}")
+        )
     try:
-        return Answer(pickle.loads(outcome.data), seconds=outcome.seconds)
+        return CallResult(pickle.loads(outcome.data), seconds=outcome.seconds)
     except Exception as error:
         failure = VoleryError("failed", f"a result from {where} cannot be unpickled: {error}")
         failure.__cause__ = error
-        return Answer(error=failure)
+        return CallResult(error=failure)
 
 
-def _exception(data: bytes, where: str) -> Exception:
-    """It comes as text if it cannot be rebuilt here, or would end us, as `SystemExit` would."""
+def _unpickle_exception(data: bytes, where: str) -> Exception:
+    """Unpickle a call's exception. Wrap its text if that fails, or it is like `SystemExit`."""
     text, _, pickled_error = data.partition(b"\0")
     try:
         error = pickle.loads(pickled_error)

@@ -1,4 +1,7 @@
-"""What travels to a task and back. A task loads this, so it needs the standard library alone."""
+"""Defines the files that go to a task and back. It imports only the standard library.
+
+Stored jobs test whether this file exists on a node, so it must keep its name.
+"""
 
 import struct
 import sys
@@ -8,26 +11,26 @@ from typing import BinaryIO, NamedTuple
 
 FORMAT = 2
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
-"""Functions travel as bytecode, which only the same release of the same Python can run."""
+"""The implementation and minor version of Python. Pickled bytecode runs only on the same one."""
 
-ABOUT = "about.json"
-"""Among the calls: the fields of `About`."""
+MANIFEST = "about.json"
+"""The file, uploaded with the calls, that holds the `Manifest` as JSON."""
 OUTCOMES = "outcomes"
-"""Among a task's results: one record for each call that has ended, in order."""
+"""The file in a task's results that has one `CallOutcome` for each finished call, in order."""
 
 _HEADER = struct.Struct("<BdQ")
 
 
-class About(NamedTuple):
-    """The defaults are for the calls of format 1, which may still be queued."""
+class Manifest(NamedTuple):
+    """Settings for all the batches of a job. The defaults serve jobs stored in format 1."""
 
     format: int
     python: str
     path: Sequence[str]
-    """Where the user's modules may be."""
+    """The folders to search for the user's modules."""
     stops_at_failure: bool
     first_calls: Sequence[int] = ()
-    """For each batch, the number of its first call among all of the `map` or the executor."""
+    """The number of each batch's first call, counted over the whole `map` or executor."""
     modules: Sequence[str] = ()
     has_sent_files: bool = True
     has_retries: bool = True
@@ -38,7 +41,7 @@ def module_file(name: str) -> str:
 
 
 def call_folder(number: int) -> str:
-    """Among a task's results: what that call left in its `$VOLERY_RESULTS_DIR`."""
+    """Name the folder in a task's results that holds what this call left in its results folder."""
     return f"call-{number}"
 
 
@@ -47,20 +50,20 @@ def function_file(number: int) -> str:
 
 
 def batch_file(task: int | str) -> str:
-    """A pickled list of calls, each a function's number and its pickled arguments."""
+    """Name the file that holds a task's pickled list of (function number, pickled arguments)."""
     return f"batch-{task}"
 
 
-class Kind(IntEnum):
+class OutcomeKind(IntEnum):
     RETURNED = 0
-    """With the pickled value."""
+    """The outcome's data is the pickled return value."""
     RAISED = 1
-    """With the traceback as text, a NUL, and the pickled exception if it could be pickled."""
+    """The data is the traceback as text, a NUL, and the pickled exception if it can be pickled."""
     FAILED = 2
-    """With the cause as text."""
+    """The data is a message: the process died, or the return value could not be pickled."""
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     kind: int
     seconds: float
     data: bytes
@@ -71,14 +74,14 @@ class Outcome(NamedTuple):
         file.flush()
 
 
-def read_outcomes(file: BinaryIO) -> Iterator[Outcome]:
-    """Stops before a record that a killed process left unfinished."""
+def read_outcomes(file: BinaryIO) -> Iterator[CallOutcome]:
+    """Yield the complete records, and leave `file` at the start of any truncated last one."""
     while True:
         start = file.tell()
         if len(header := file.read(_HEADER.size)) == _HEADER.size:
             kind, seconds, size = _HEADER.unpack(header)
             if len(data := file.read(size)) == size:
-                yield Outcome(kind, seconds, data)
+                yield CallOutcome(kind, seconds, data)
                 continue
         file.seek(start)
         return

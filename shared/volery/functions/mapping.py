@@ -1,4 +1,4 @@
-"""`Client.map`: all the calls are known at once, so they make one array."""
+"""Implements `Client.map`. All its calls are known in advance, so they run as array jobs."""
 
 import asyncio
 import itertools
@@ -32,8 +32,8 @@ async def map_calls(
         raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
     code = await off_loop(items.pickling.function, function)
     calls = [Call(code, arguments) for arguments in items]
-    most = batch_size or batching.even_batch_size(len(calls), slots)
-    batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], most)]
+    size = batch_size or batching.even_batch_size(len(calls), slots)
+    batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], size)]
     sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
     first_calls = [0, *itertools.accumulate(map(len, batches))]
     running = [
@@ -49,18 +49,18 @@ async def map_calls(
         for run in batching.cut(sizes, _BATCHES_PER_JOB)
     ]
     try:
-        answered = await asyncio.gather(*running)
+        by_job = await asyncio.gather(*running)
     finally:
         for task in running:
-            if not task.cancelling():  # Twice would interrupt it while it cancels its job.
+            if not task.cancelling():  # A second cancel would stop it from cancelling its job.
                 task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
-    answers = (answer for answers in answered for answer in answers)
-    return [answer.value if answer.error is None else answer.error for answer in answers]
+    results = (result for results in by_job for result in results)
+    return [result.value if result.error is None else result.error for result in results]
 
 
 class PickledItems:
-    """Items that were each pickled as they were drawn, since a generator may reuse its object."""
+    """Pickles each item as soon as it is read, because a generator may reuse one object."""
 
     def __init__(self) -> None:
         self.pickling = Pickling()
@@ -69,11 +69,11 @@ class PickledItems:
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.arguments)
 
-    def draw(self, items: Iterator[object], most: int = limits.TASKS_PER_JOB + 1) -> bool:
-        """Add up to `most` items, and return whether there were any."""
+    def draw(self, items: Iterator[object], limit: int = limits.TASKS_PER_JOB + 1) -> bool:
+        """Read and pickle up to `limit` more items. Return whether there were any."""
         before = len(self.arguments)
-        for place, item in enumerate(itertools.islice(items, most), before):
-            self.arguments.append(self.pickling.arguments((item,), {}, f"item {place}"))
+        for position, item in enumerate(itertools.islice(items, limit), before):
+            self.arguments.append(self.pickling.arguments((item,), {}, f"item {position}"))
         if len(self.arguments) > limits.TASKS_PER_JOB:
             cause = f"the items are over the limit of {limits.TASKS_PER_JOB:,}"
             raise VoleryError("too_large", cause)
@@ -81,7 +81,7 @@ class PickledItems:
 
 
 async def pickled_items(items: Iterable[object]) -> PickledItems:
-    """An iterator is drawn in this thread, and a list in another. Both go by cancellable steps."""
+    """Pickle `items` in cancellable steps. An iterator is read in this thread, as it may need."""
     if isinstance(items, PickledItems):
         return items
     pickled, iterator = PickledItems(), iter(items)

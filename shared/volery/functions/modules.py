@@ -1,7 +1,7 @@
-"""Finds the user's own modules that calls need, so that their source can travel with the calls.
+"""Finds the user's own modules that calls need, so that their source can be sent with the calls.
 
-A module is the user's own if it is not part of Python or installed into it. Each top-level module
-or package becomes one zip file, which a task uses only if its node lacks the very same source.
+A module is the user's own if it is neither part of Python nor installed in it. Each top-level
+module or package becomes one zip file, which a task uses only if its node lacks identical source.
 """
 
 import ast
@@ -24,67 +24,62 @@ from typing import NamedTuple
 from volery import limits
 from volery.functions import randomness
 
-_MOST_FILES = 5_000
+_MAX_FILES = 5_000
 _ON_EVERY_NODE = ("__main__", "volery", "volery_services")
 
 
 class _Package(NamedTuple):
     archive: bytes | None
-    """None if it is not the user's own, or too large to send."""
+    """The zipped source. None if the package is not the user's own, or is too large to send."""
     imports: frozenset[str] = frozenset()
 
 
-class _Parsed(NamedTuple):
-    imports: frozenset[str]
-    settings: dict[str, object]
-
-
 class OwnModules:
-    """Reads each module once, so all the batches of a `map` or an executor get the same source."""
+    """Caches zipped modules, so that all batches of a `map` or an executor get the same source."""
 
     def __init__(self) -> None:
         self._packages: dict[str, _Package] = {}
 
     def archives(self, names: Iterable[str]) -> dict[str, bytes]:
-        """By top-level name, the zip files for these modules and for all that they import."""
+        """Return zip files, by top-level name, for these modules and all that they import."""
         wanted = list(dict.fromkeys(name.partition(".")[0] for name in names))
         for name in wanted:
             if name not in self._packages:
-                self._packages[name] = _read(name)
+                self._packages[name] = _zip_package(name)
             wanted += self._packages[name].imports.difference(wanted)
         return {name: it for name in sorted(wanted) if (it := self._packages[name].archive)}
 
 
 def import_path(sent_from: Path | None) -> list[str]:
-    """Where a task looks for the user's modules. Relative entries are among the sent files."""
+    """Return a task's search path for the user's modules. Relative entries are among sent files."""
     own = [Path(entry).absolute() for entry in sys.path if not _is_installed(entry)]
     sent = [it.relative_to(sent_from) for it in own if sent_from and it.is_relative_to(sent_from)]
-    return list(
-        dict.fromkeys(map(str, [*sent, *own, "."] if not sent_from else [*sent, ".", *own]))
-    )
+    entries = [*sent, ".", *own] if sent_from else [*own, "."]
+    return list(dict.fromkeys(map(str, entries)))
 
 
-def _read(name: str) -> _Package:
-    sources = list(itertools.islice(_sources(name), _MOST_FILES + 1))
+def _zip_package(name: str) -> _Package:
+    sources = list(itertools.islice(_sources(name), _MAX_FILES + 1))
     size = sum(path.stat().st_size for path, _ in sources)
-    if not 0 < len(sources) <= _MOST_FILES or size > limits.MODULE_BYTES:
+    if not 0 < len(sources) <= _MAX_FILES or size > limits.MODULE_BYTES:
         return _Package(None)
     buffer, imports = io.BytesIO(), set[str]()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in sorted({parent for _, place in sources for parent in place.parents[:-1]}):
+        for folder in sorted(
+            {parent for _, inner_path in sources for parent in inner_path.parents[:-1]}
+        ):
             archive.writestr(zipfile.ZipInfo(f"{folder}/"), b"")  # For namespace packages.
-        for path, place in sources:
-            archive.writestr(zipfile.ZipInfo(str(place)), source := path.read_bytes())
-            imports.update((parsed := _parse(source)).imports)
-            _warn_of_changed_settings(parsed.settings, ".".join(place.with_suffix("").parts))
-    randomness.warn_of_seeded_modules(
-        it for it in list(sys.modules) if it.partition(".")[0] == name
-    )
+        for path, inner_path in sources:
+            archive.writestr(zipfile.ZipInfo(str(inner_path)), source := path.read_bytes())
+            imported, constants = _parse(source)
+            imports |= imported
+            _warn_of_changed_constants(constants, ".".join(inner_path.with_suffix("").parts))
+    randomness.warn_of_seeded_modules(name)
     return _Package(buffer.getvalue(), frozenset(imports))
 
 
 def _sources(name: str) -> Iterator[tuple[Path, Path]]:
-    """The module's source files, each with its path from the folder that holds the module."""
+    """Yield each source file of one of the user's own modules, and its path in the zip file."""
     if name in _ON_EVERY_NODE or not name.isidentifier():
         return
     try:
@@ -92,26 +87,26 @@ def _sources(name: str) -> Iterator[tuple[Path, Path]]:
     except (ImportError, ValueError):
         return
     if spec and spec.submodule_search_locations is None:
-        if spec.origin and spec.origin.endswith(".py") and not _is_installed(spec.origin):
-            yield from [(Path(spec.origin), Path(f"{name}.py"))] * os.path.isfile(spec.origin)
+        origin = spec.origin or ""
+        if origin.endswith(".py") and not _is_installed(origin) and os.path.isfile(origin):
+            yield Path(origin), Path(f"{name}.py")
         return
-    for top in dict.fromkeys(
-        map(os.path.abspath, (spec and spec.submodule_search_locations) or ())
-    ):
+    locations = (spec and spec.submodule_search_locations) or ()
+    for top in dict.fromkeys(map(os.path.abspath, locations)):
         for folder, inner, files in () if _is_installed(top) else os.walk(top):
             inner[:] = sorted(filter(str.isidentifier, inner))
             paths = (Path(folder, file) for file in sorted(files) if file.endswith(".py"))
             yield from ((it, name / it.relative_to(top)) for it in paths if it.is_file())
 
 
-@functools.lru_cache(_MOST_FILES)
-def _parse(source: bytes) -> _Parsed:
+@functools.lru_cache(_MAX_FILES)
+def _parse(source: bytes) -> tuple[frozenset[str], dict[str, object]]:
     """Return a module's imports and constants. The cache spares each later `map` the parsing."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # It fails in the task if it is used.
-        return _Parsed(frozenset(), {})
-    return _Parsed(frozenset(_imported_by(tree)), dict(_settings_in(tree)))
+    except (SyntaxError, ValueError):  # The task reports the error if it imports this file.
+        return frozenset(), {}
+    return frozenset(_imported_by(tree)), dict(_constants_in(tree))
 
 
 def _imported_by(tree: ast.Module) -> Iterator[str]:
@@ -122,8 +117,8 @@ def _imported_by(tree: ast.Module) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _settings_in(tree: ast.Module) -> Iterator[tuple[str, object]]:
-    """Yield the public constants that the module's top level mentions once, with their values."""
+def _constants_in(tree: ast.Module) -> Iterator[tuple[str, object]]:
+    """Yield (name, value) for each public literal that the top level mentions only once."""
     outside = (it for it in tree.body if not isinstance(it, ast.FunctionDef | ast.ClassDef))
     mentions = Counter(
         it.id for node in outside for it in ast.walk(node) if isinstance(it, ast.Name)
@@ -138,18 +133,18 @@ def _settings_in(tree: ast.Module) -> Iterator[tuple[str, object]]:
                         yield variable, written
 
 
-def _warn_of_changed_settings(settings: dict[str, object], name: str) -> None:
-    """A task imports the module anew, so it has the source's values and not those set since."""
-    here = getattr(sys.modules.get(name.removesuffix(".__init__")), "__dict__", {})
-    for variable, written in settings.items():
+def _warn_of_changed_constants(constants: dict[str, object], name: str) -> None:
+    """Warn of constants that were changed after import, since a task sees the source's values."""
+    current = getattr(sys.modules.get(name.removesuffix(".__init__")), "__dict__", {})
+    for variable, written in constants.items():
         with contextlib.suppress(ValueError, TypeError):  # An array has no truth value.
-            if written != here.get(variable, written):
-                cause = f"{name}.{variable} differs here from its source, which tasks go by"
+            if written != current.get(variable, written):
+                cause = f"{name}.{variable} differs here from its source, which tasks will use"
                 warnings.warn(f"{cause}; pass it as an argument", RuntimeWarning, stacklevel=1)
 
 
 def _is_installed(path: str) -> bool:
-    """What is installed belongs to this interpreter alone."""
+    """Return whether `path` is inside this interpreter's library or site-packages folders."""
     library = os.path.dirname(sysconfig.get_path("stdlib"))
     places = [library, *site.getsitepackages(), site.getusersitepackages()]
     return any(map(Path(path).absolute().is_relative_to, places))

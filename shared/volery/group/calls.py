@@ -1,20 +1,20 @@
-"""What a rank says it is about to do. All must say the same before any data moves."""
+"""Describes a collective call, so that ranks can check that they agree before any data moves."""
 
 import json
 from typing import NamedTuple, Self
 
 
 class Operand(NamedTuple):
-    """What a rank brings to a reduction."""
+    """Describes the value that a rank contributes to a reduction."""
 
     shape: list[int] | None = None
     dtype: str | None = None
     chunks: int = 1
     elementwise: bool = False
-    """It is an array that may be cut anywhere, and reduced piece by piece."""
+    """Whether the value is an array that can be split anywhere and reduced piece by piece."""
 
 
-class Call(NamedTuple):
+class CallSignature(NamedTuple):
     operation: str
     root: int = 0
     routing: str = "tree"
@@ -25,10 +25,10 @@ class Call(NamedTuple):
     counts: str | None = None
     order: str | None = None
     operand: Operand | None = None
-    """None from a root that takes no part, which learns it from the others."""
+    """The reduction's operand. A root that takes no part has None, and learns it from others."""
 
-    def takers(self, size: int) -> list[int]:
-        """The ranks that get a share or bring a value."""
+    def participants(self, size: int) -> list[int]:
+        """Return the ranks that receive a share or contribute a value."""
         return [rank for rank in range(size) if self.root_takes_part or rank != self.root]
 
     def encode(self) -> bytes:
@@ -40,28 +40,28 @@ class Call(NamedTuple):
         return call._replace(operand=call.operand and Operand(*call.operand))
 
 
-def disagreement(calls: dict[int, Call]) -> str | None:
-    """The first difference among the calls of these ranks, in words."""
-    first_said: dict[str, tuple[int, object]] = {}
+def disagreement(calls: dict[int, CallSignature]) -> str | None:
+    """Return a message that names the first difference among these ranks' calls, or None."""
+    first_seen: dict[str, tuple[int, object]] = {}
     for rank, call in sorted(calls.items()):
-        for term, value in _terms(call).items():
-            other, theirs = first_said.setdefault(term, (rank, value))
+        for field, value in _compared_fields(call).items():
+            other, theirs = first_seen.setdefault(field, (rank, value))
             if value != theirs:
                 return (
-                    f"ranks disagree about the {term}: "
+                    f"ranks disagree about the {field}: "
                     f"{_show(theirs)} on rank {other}, {_show(value)} on rank {rank}"
                 )
     return None
 
 
-def _terms(call: Call) -> dict[str, object]:
-    terms = call._asdict()
-    if operand := terms.pop("operand"):
-        terms["shape"] = "no array" if operand.shape is None else tuple(operand.shape)
-        terms["dtype"] = operand.dtype
-        terms["number of chunks"] = operand.chunks
-        terms["kind of array"] = "plain" if operand.elementwise else "a subclass"
-    return terms
+def _compared_fields(call: CallSignature) -> dict[str, object]:
+    fields = call._asdict()
+    if operand := fields.pop("operand"):
+        fields["shape"] = "no array" if operand.shape is None else tuple(operand.shape)
+        fields["dtype"] = operand.dtype
+        fields["number of chunks"] = operand.chunks
+        fields["kind of array"] = "plain" if operand.elementwise else "a subclass"
+    return fields
 
 
 def _show(value: object) -> str:

@@ -1,20 +1,20 @@
-"""A connection to one other rank."""
+"""Reads and writes the non-blocking TCP connection to one other rank."""
 
 import select
 import socket
 
 from volery.group.steps import Step
 
-_SMALL_BYTES = 8192  # Less than this is gathered or read ahead, to save system calls.
+_SMALL_BYTES = 8192  # Smaller reads and writes are buffered, to save system calls.
 
 
-class Severed(Exception):
+class ConnectionLost(Exception):
     def __init__(self, peer: int, cause: str) -> None:
         self.peer, self.cause = peer, cause
 
 
-class Channel:
-    """Large buffers go to and from the kernel directly. One step may read while another writes."""
+class PeerChannel:
+    """A connection that one step may read while another writes. Large buffers are not copied."""
 
     def __init__(self, peer: int, connection: socket.socket) -> None:
         self.peer = peer
@@ -23,7 +23,7 @@ class Channel:
         self._read_ahead = memoryview(b"")
 
     def write(self, data: bytes | memoryview) -> Step[None]:
-        """Small data may be kept until `flush`."""
+        """Send `data`, or if it is small, buffer it until `flush`."""
         if len(self._unsent) + len(data) < _SMALL_BYTES:
             self._unsent += data
         else:
@@ -62,7 +62,7 @@ class Channel:
             except BlockingIOError:
                 pass
             except OSError as error:
-                raise Severed(self.peer, error.strerror or str(error)) from None
+                raise ConnectionLost(self.peer, error.strerror or str(error)) from None
             if view:
                 yield self.socket.fileno(), select.POLLOUT
 
@@ -71,9 +71,9 @@ class Channel:
             try:
                 if count := self.socket.recv_into(view):
                     return count
-                raise Severed(self.peer, "it was closed")
+                raise ConnectionLost(self.peer, "it was closed")
             except BlockingIOError:
                 pass
             except OSError as error:
-                raise Severed(self.peer, error.strerror or str(error)) from None
+                raise ConnectionLost(self.peer, error.strerror or str(error)) from None
             yield self.socket.fileno(), select.POLLIN

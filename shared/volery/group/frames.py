@@ -1,7 +1,7 @@
-"""Values on the wire, passed along in pieces so that every hop of a route works at once.
+"""Sends values as frames, forwarding them in pieces so that all hops of a route work at once.
 
-A frame is a head, the sizes of its buffers, and their bytes. A whole value is one frame. A value
-in chunks is a frame for each, and then an empty one.
+A frame is a header, the sizes of its buffers, and their bytes. An unchunked value is one frame. A
+chunked value is one frame for each chunk, followed by an empty frame.
 """
 
 import struct
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from volery.group.channel import Channel
+from volery.group.channel import PeerChannel
 from volery.group.codecs import packing_for
 from volery.group.spec import Spec
 from volery.group.steps import Step
 
 PIECE_BYTES = 1 << 20
 
-_HEAD = struct.Struct("!?I")
+_HEADER = struct.Struct("!?I")
 
 
 class Frame(NamedTuple):
@@ -45,7 +45,7 @@ class Converter:
         return self._packing.unpack(frame.buffers)
 
     def encode(self, value: Any, is_share: bool = False) -> Iterator[Frame]:
-        """Each chunk is encoded only when the one before it is on its way."""
+        """Yield a value's frames lazily, so that each chunk is encoded just before it is sent."""
         is_list = is_share and isinstance(value, list | tuple) and not self._packing.takes_lists
         if self._chunker or is_list:
             for chunk in self._chunker.split(value) if self._chunker else value:
@@ -62,67 +62,71 @@ class Converter:
         return self._chunker.join(values) if self._chunker else values
 
 
-def send(frames: Iterable[Frame], onward: Sequence[Channel]) -> Step[list[Frame]]:
-    """Returns the frames, for a sender that wants the value just as the others will have it."""
+def send(frames: Iterable[Frame], targets: Sequence[PeerChannel]) -> Step[list[Frame]]:
+    """Send the frames on all of `targets`. Return them, so the sender can decode the same value."""
     sent = []
     for frame in frames:
         sizes = [len(buffer) for buffer in frame.buffers]
-        head = _HEAD.pack(frame.is_last, len(sizes)) + struct.pack(f"!{len(sizes)}Q", *sizes)
-        for buffer in (memoryview(head), *frame.buffers):
-            yield from pour(None, buffer, onward)
-        yield from flush(onward)
+        header = _HEADER.pack(frame.is_last, len(sizes)) + struct.pack(f"!{len(sizes)}Q", *sizes)
+        for buffer in (memoryview(header), *frame.buffers):
+            yield from pipe(None, buffer, targets)
+        yield from flush(targets)
         sent.append(frame)
     return sent
 
 
-def receive(source: Channel, onward: Sequence[Channel] = ()) -> Step[list[Frame]]:
-    """Read a value, and pass it on while it arrives."""
+def receive(source: PeerChannel, targets: Sequence[PeerChannel] = ()) -> Step[list[Frame]]:
+    """Read and return one value's frames, forwarding them to `targets` as they arrive."""
     frames: list[Frame] = []
     while not (frames and frames[-1].is_last):
-        sizes, is_last = yield from _pass_head(source, onward)
+        sizes, is_last = yield from _forward_header(source, targets)
         frames.append(Frame([_allocate(size) for size in sizes], is_last))
         for buffer in frames[-1].buffers:
-            yield from pour(source, buffer, onward)
-        yield from flush(onward)
+            yield from pipe(source, buffer, targets)
+        yield from flush(targets)
     return frames
 
 
-def relay(source: Channel, target: Channel) -> Step[None]:
-    """Pass on a value that is meant for another rank, holding one piece of it at a time."""
+def relay(source: PeerChannel, target: PeerChannel) -> Step[None]:
+    """Forward one value from `source` to `target`, holding only one piece of it in memory."""
     is_last = False
     while not is_last:
-        sizes, is_last = yield from _pass_head(source, [target])
+        sizes, is_last = yield from _forward_header(source, [target])
         size = sum(sizes)
         piece = _allocate(min(size, PIECE_BYTES))
         for start in range(0, size, PIECE_BYTES):
-            yield from pour(source, piece[: size - start], [target])
+            yield from pipe(source, piece[: size - start], [target])
         yield from target.flush()
 
 
-def pour(source: Channel | None, buffer: memoryview, onward: Sequence[Channel]) -> Step[None]:
-    """Fill a buffer from `source`, if there is one, and write it to all of `onward`."""
+def pipe(
+    source: PeerChannel | None, buffer: memoryview, targets: Sequence[PeerChannel]
+) -> Step[None]:
+    """Fill `buffer` from `source`, if there is one, and write it to all of `targets`, in pieces."""
     for start in range(0, len(buffer), PIECE_BYTES):
         piece = buffer[start : start + PIECE_BYTES]
         if source:
             yield from source.fill(piece)
-        for channel in onward:
+        for channel in targets:
             yield from channel.write(piece)
 
 
-def flush(channels: Sequence[Channel]) -> Step[None]:
+def flush(channels: Sequence[PeerChannel]) -> Step[None]:
     for channel in channels:
         yield from channel.flush()
 
 
-def _pass_head(source: Channel, onward: Sequence[Channel]) -> Step[tuple[Sequence[int], bool]]:
-    head = yield from source.read(_HEAD.size)
-    is_last, count = _HEAD.unpack(head)
+def _forward_header(
+    source: PeerChannel, targets: Sequence[PeerChannel]
+) -> Step[tuple[Sequence[int], bool]]:
+    header = yield from source.read(_HEADER.size)
+    is_last, count = _HEADER.unpack(header)
     sizes = yield from source.read(8 * count)
-    for channel in onward:
-        yield from channel.write(head + sizes)
+    for channel in targets:
+        yield from channel.write(header + sizes)
     return struct.unpack(f"!{count}Q", sizes), is_last
 
 
 def _allocate(size: int) -> memoryview:
-    """Unlike a bytearray, this is not cleared first, and numpy asks for huge pages."""
+    """Allocate with numpy, which unlike `bytearray` does not zero memory, and uses huge pages."""
     return np.empty(size, np.uint8).data

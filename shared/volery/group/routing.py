@@ -1,11 +1,9 @@
-"""Who passes data to whom: trees over the ranks, shaped by the distances between their hosts.
+"""Builds the trees along which ranks pass data, from the distances between their hosts.
 
-Hosts that are all about as close as any two form a rack. Racks are joined by the links that were
-measured between them, so what is sent to everyone crosses each slow link once. Inside a rack, and
-among the ranks of a host, distance tells nothing and the tree is simply balanced.
-
-Without measurements the tree depends on the placement alone. Hosts with similar addresses, which
-tend to be close, are then kept in the same branch.
+Hosts that are about as close as the closest pair form a rack. Racks are joined by their measured
+links, so a broadcast crosses each slow link once. Within a rack, and within a host, the tree is
+balanced. Without measurements, hosts with similar addresses, which tend to be close, share a
+subtree.
 """
 
 import re
@@ -14,14 +12,14 @@ from typing import TypeVar
 
 from volery.messages.protocol import HostPair, Peer
 
-_SLOW_PER_SHORTEST = 2
+_SLOW_LINK_RATIO = 2
 
 Edge = tuple[int, int]
 Vertex = TypeVar("Vertex", bound=Hashable)
 
 
 class Tree:
-    """The ranks, hung from a root."""
+    """A spanning tree of the ranks, with each rank's parent and children as seen from `root`."""
 
     def __init__(self, size: int, edges: Iterable[Edge], root: int) -> None:
         self.root = root
@@ -37,26 +35,26 @@ class Tree:
             self.parent |= dict.fromkeys(self.children[rank], rank)
             reached += self.children[rank]
 
-    def branch(self, rank: int) -> list[int]:
-        """A rank and all below it, depth first. Their values travel in this order."""
+    def subtree(self, rank: int) -> list[int]:
+        """Return `rank` and its descendants, depth first. Their values travel in this order."""
         found, waiting = [], [rank]
         while waiting:
             found.append(waiting.pop())
             waiting += reversed(self.children[found[-1]])
         return found
 
-    def runs(self, rank: int, takers: Sequence[int]) -> list[list[int]]:
-        """How `rank` helps to fold the values of `takers` without changing their order.
+    def runs(self, rank: int, participants: Sequence[int]) -> list[list[int]]:
+        """Plan the partial results that `rank` computes, so that a reduction keeps rank order.
 
-        It makes one partial result for each unbroken run of takers in its branch. A run is given
-        as the sources of its operands: `rank` for its own value, a child for that child's next
-        partial result. The root is left with a single run.
+        There is one for each run of consecutive `participants` in its subtree. A run is returned as
+        the sources of its operands: `rank` for its own value, or a child for that child's next
+        partial result. The root has a single run.
         """
-        source_of = {below: child for child in self.children[rank] for below in self.branch(child)}
+        source_of = {below: child for child in self.children[rank] for below in self.subtree(child)}
         source_of[rank] = rank
         runs: list[list[int]] = []
         previous = None
-        for source in map(source_of.get, takers):
+        for source in map(source_of.get, participants):
             if source is not None and previous is None:
                 runs.append([])
             if source is not None and source != previous:
@@ -70,7 +68,7 @@ def flat_edges(size: int, root: int) -> list[Edge]:
 
 
 def tree_edges(peers: Sequence[Peer], links: Iterable[HostPair] = ()) -> list[Edge]:
-    """Join all ranks in one tree, given the shortest links between their hosts."""
+    """Return the edges of one tree over all ranks, given the shortest links between their hosts."""
     ranks_on: dict[str, list[int]] = {}
     for rank, peer in enumerate(peers):
         ranks_on.setdefault(peer.host, []).append(rank)
@@ -82,42 +80,42 @@ def tree_edges(peers: Sequence[Peer], links: Iterable[HostPair] = ()) -> list[Ed
 
 
 def _sort_key(peer: Peer) -> str:
-    """Padded, so that 10.0.0.9 comes before 10.0.0.10."""
+    """Order peers by address, with numbers padded so that 10.0.0.9 comes before 10.0.0.10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), f"{peer.address} {peer.host}")
 
 
 def _join_hosts(hosts: list[str], links: Iterable[HostPair]) -> list[tuple[str, str]]:
     measured = [(rtt_us, (a, b)) for a, b, rtt_us in links if rtt_us is not None]
-    slow_us = _SLOW_PER_SHORTEST * min((rtt_us for rtt_us, _ in measured), default=0)
+    slow_us = _SLOW_LINK_RATIO * min((rtt_us for rtt_us, _ in measured), default=0)
     edges = [ends for rtt_us, ends in measured if rtt_us > slow_us]
-    for rack in _islands(hosts, [ends for rtt_us, ends in measured if rtt_us <= slow_us]):
+    for rack in _components(hosts, [ends for rtt_us, ends in measured if rtt_us <= slow_us]):
         edges += _balanced(rack)
-    # What no measurement connects is joined last, and so is never a way between two close hosts.
-    return edges + _balanced([island[0] for island in _islands(hosts, edges)])
+    # Unmeasured edges come last, so that they never lie on the path between two close hosts.
+    return edges + _balanced([component[0] for component in _components(hosts, edges)])
 
 
-def _islands(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[str]]:
-    """The sets of hosts that `edges` connect, in the order of `hosts`."""
-    leads_to = {host: host for host in hosts}
+def _components(hosts: list[str], edges: Iterable[tuple[str, str]]) -> list[list[str]]:
+    """Return the connected components of the graph, each in the order of `hosts`."""
+    parent = {host: host for host in hosts}
 
-    def head(host: str) -> str:
-        while leads_to[host] != host:
-            leads_to[host] = leads_to[leads_to[host]]
-            host = leads_to[host]
+    def find(host: str) -> str:
+        while parent[host] != host:
+            parent[host] = parent[parent[host]]
+            host = parent[host]
         return host
 
     for a, b in edges:
-        leads_to[head(a)] = head(b)
-    islands: dict[str, list[str]] = {}
+        parent[find(a)] = find(b)
+    components: dict[str, list[str]] = {}
     for host in hosts:
-        islands.setdefault(head(host), []).append(host)
-    return list(islands.values())
+        components.setdefault(find(host), []).append(host)
+    return list(components.values())
 
 
 def _balanced(vertices: Sequence[Vertex]) -> list[tuple[Vertex, Vertex]]:
-    """A binary tree in which every branch is an unbroken stretch of `vertices`.
+    """Return the edges of a binary tree in which each subtree is a contiguous run of `vertices`.
 
-    Each child costs its parent the whole transfer again, while the hops of a deep tree overlap.
+    It is binary because each child costs its parent a whole transfer, while deeper hops overlap.
     """
     middle = (len(vertices) + 1) // 2
     halves = [half for half in (vertices[1:middle], vertices[middle:]) if half]

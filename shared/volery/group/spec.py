@@ -1,4 +1,4 @@
-"""How an operator is declared."""
+"""Defines and validates the settings of a collective operation."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from volery.group.codecs import CodecChoice, packing_for
 Routing = Literal["tree", "flat"]
 Reduce = Callable[[Any, Any], Any]
 
-_OF_MANY: dict[str, tuple[object, ...]] = {
+_AGGREGATES: dict[str, tuple[object, ...]] = {
     "np.add": (sum, math.fsum, np.sum, np.nansum, np.mean, np.nanmean, np.average),
     "np.multiply": (math.prod, np.prod, np.nanprod),
     "np.maximum": (np.max, np.amax, np.nanmax),
@@ -22,7 +22,7 @@ _OF_MANY: dict[str, tuple[object, ...]] = {
     "np.logical_or": (any, np.any),
     "np.logical_and": (all, np.all),
 }
-"""These would take the second value for a start or an axis, and often not complain."""
+"""Wrong choices for `reduce`, by the right one. They take a second value as a start or an axis."""
 
 
 @runtime_checkable
@@ -36,16 +36,16 @@ class Chunker(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    """An operator's settings. `a | b` merges two, and refuses any setting on which they differ."""
+    """An operation's settings. `a | b` merges two specs, and raises if their values conflict."""
 
     root: int | None = None
     """The sender of a scatter or broadcast, the receiver of a gather or reduce. By default 0."""
     root_takes_part: bool | None = None
-    """If False, the root gets no share and adds no value."""
+    """If False, the root gets no share and contributes no value."""
     routing: Routing | None = None
     codec: CodecChoice | None = None
     reduce: Reduce | None = None
-    """Makes one value of two. It must be associative. By default `+`."""
+    """An associative function that combines two values into one. The default is `+`."""
     chunker: Chunker | None = None
 
     def __post_init__(self) -> None:
@@ -57,9 +57,9 @@ class Spec:
             raise VoleryError("invalid", f"routing: expected tree or flat, not {self.routing!r}")
         if self.reduce is not None and not callable(self.reduce):
             raise VoleryError("invalid", "reduce: expected a function of two values, such as max")
-        for of_two, functions in _OF_MANY.items():
+        for ufunc, functions in _AGGREGATES.items():
             if self.reduce and any(self.reduce is function for function in functions):
-                message = f"reduce: expected a function of two values, such as {of_two}"
+                message = f"reduce: expected a function of two values, such as {ufunc}"
                 raise VoleryError("invalid", f"{message}, not one of a whole collection")
         if self.chunker is not None and not _is_chunker(self.chunker):
             raise VoleryError("invalid", "chunker: expected an object with split and join")
@@ -79,12 +79,12 @@ class Spec:
 
 
 def _is_chunker(chunker: object) -> bool:
-    """A class has the methods only unbound, and those of text merely have the same names."""
+    """Return whether this is a real chunker. Classes and strings also have `split` and `join`."""
     return isinstance(chunker, Chunker) and not isinstance(chunker, type | str | bytes)
 
 
-class Settings(TypedDict, total=False):
-    """The fields of a spec, given to a call by keyword."""
+class SpecFields(TypedDict, total=False):
+    """The fields of `Spec`, as the keyword arguments of an operation."""
 
     root: int
     root_takes_part: bool

@@ -1,42 +1,38 @@
-"""Runs a few transfers side by side on the caller's thread.
+"""Runs several transfers concurrently on the caller's thread.
 
-A step is a generator that yields whenever it would block. asyncio would do as well, but the caller
-may be running a loop of its own, and a collective of a few bytes should take microseconds.
+A step is a generator that yields whenever it would block. asyncio is not used, because the caller
+may be running an event loop already, and a collective call of a few bytes should take microseconds.
 """
 
 import math
 import select
 import time
 from collections.abc import Generator, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
+
+from volery.group.watcher_client import WatcherClient
 
 T = TypeVar("T")
 
 Wait = tuple[int, int] | None
-"""A descriptor and the event that it needs, or None to try again in a moment."""
+"""What a step yields: the descriptor and poll event that it waits for, or None to retry shortly."""
 Step = Generator[Wait, None, T]
 
-_MOMENT_MS = 20
-_LONGEST_POLL_MS = 500
+_RETRY_MS = 20
+_MAX_POLL_MS = 500
 
 
-class Alarm(Protocol):
-    """News from outside that may make waiting pointless."""
-
-    def fileno(self) -> int: ...
-
-    def read(self) -> None: ...
-
-    def check(self) -> None:
-        """Raise if it does."""
+class TimedOut(Exception):
+    """The steps did not finish within their timeout."""
 
 
-class Overdue(Exception):
-    pass
+def run(
+    steps: Iterable[Step[Any]], watcher: WatcherClient, timeout_s: float = math.inf
+) -> list[Any]:
+    """Run the steps and return their results, or raise as soon as `watcher` reports a failure.
 
-
-def run(steps: Iterable[Step[Any]], alarm: Alarm, timeout_s: float = math.inf) -> list[Any]:
-    """Return what each step returns. Time that this process spends paused is not counted."""
+    Time during which this process is stopped does not count towards `timeout_s`.
+    """
     results: dict[Step[Any], Any] = dict.fromkeys(steps)
     waits: dict[Step[Any], Wait] = {}
     ready = list(results)
@@ -49,24 +45,24 @@ def run(steps: Iterable[Step[Any]], alarm: Alarm, timeout_s: float = math.inf) -
                 results[step] = end.value
         if not waits:
             return list(results.values())
-        alarm.check()
+        watcher.check()
         if timeout_s <= 0:
-            raise Overdue
+            raise TimedOut
         began_at = time.monotonic()
-        ready = _await_any(waits, alarm)
-        timeout_s -= min(time.monotonic() - began_at, _LONGEST_POLL_MS / 1000)
+        ready = _await_any(waits, watcher)
+        timeout_s -= min(time.monotonic() - began_at, _MAX_POLL_MS / 1000)
 
 
-def _await_any(waits: dict[Step[Any], Wait], alarm: Alarm) -> list[Step[Any]]:
-    wanted = {alarm.fileno(): select.POLLIN}
+def _await_any(waits: dict[Step[Any], Wait], watcher: WatcherClient) -> list[Step[Any]]:
+    wanted = {watcher.fileno(): select.POLLIN}
     for descriptor, event in filter(None, waits.values()):
         wanted[descriptor] = wanted.get(descriptor, 0) | event
     poll = select.poll()
     for descriptor, events in wanted.items():
         poll.register(descriptor, events)
-    happened = dict(poll.poll(_MOMENT_MS if None in waits.values() else _LONGEST_POLL_MS))
-    if alarm.fileno() in happened:
-        alarm.read()
+    happened = dict(poll.poll(_RETRY_MS if None in waits.values() else _MAX_POLL_MS))
+    if watcher.fileno() in happened:
+        watcher.read()
     return [
         step
         for step, wait in waits.items()

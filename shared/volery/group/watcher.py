@@ -1,10 +1,10 @@
-"""The process that stands beside a rank, vouches for it, and passes on news of the others.
+"""A helper process for each rank, which sends its heartbeats and spreads notices of failures.
 
-It is a process because a thread would fall silent whenever the rank's own code held the
-interpreter's lock. It is run as a script, and loads only the standard library.
+It is a process because a thread would stall whenever the rank's own code held the GIL. It runs as a
+script, and imports only the standard library.
 
-Watchers are joined along the ranks' backbone, and send each other lines: an empty one as a pulse, a
-notice in JSON, and `bye` before they hang up.
+Watchers are connected along the ranks' backbone tree, and exchange lines: an empty line as a
+heartbeat, a `Notice` as JSON, and `bye` before they disconnect.
 """
 
 import contextlib
@@ -17,19 +17,19 @@ import time
 from collections import namedtuple
 
 Notice = namedtuple("Notice", "last_call code message")  # Importing `typing` would slow the start.
-"""No call after `last_call` can succeed. Those up to it need no more from the rank at fault."""
+"""Says why no call after number `last_call` can succeed. Earlier calls can still finish."""
 
 PACKET_BYTES = 16384
-_PULSES_PER_PATIENCE, _LONGEST_PULSE_S = 10, 1.0
-_FAREWELL_S = 1.0
+_HEARTBEATS_PER_LIMIT, _MAX_INTERVAL_S = 10, 1.0
+_CLOSE_TIMEOUT_S = 1.0
 
 
-class Silences:
-    """How long each neighbour has said nothing, counting only the time that we could listen."""
+class SilenceTracker:
+    """Tracks how long each neighbour has been silent, not counting time when we were stopped."""
 
-    def __init__(self, patience_s: float) -> None:
-        self.pulse_s = min(patience_s / _PULSES_PER_PATIENCE, _LONGEST_PULSE_S)
-        self._patience_s = patience_s
+    def __init__(self, limit_s: float) -> None:
+        self.interval_s = min(limit_s / _HEARTBEATS_PER_LIMIT, _MAX_INTERVAL_S)
+        self._limit_s = limit_s
         self._silent_s: dict[str, float] = {}
 
     def heard(self, name: str) -> None:
@@ -38,24 +38,26 @@ class Silences:
     def forget(self, name: str) -> None:
         del self._silent_s[name]
 
-    def passed(self, elapsed_s: float) -> list[str]:
-        """Those that have now been silent for too long. After our own pause, all start afresh."""
-        was_paused = elapsed_s > self._patience_s / 2
+    def advance(self, elapsed_s: float) -> list[str]:
+        """Advance the clock, and return who is silent for too long. A long pause resets all."""
+        was_paused = elapsed_s > self._limit_s / 2
         for name, silent_s in self._silent_s.items():
-            self._silent_s[name] = 0 if was_paused else silent_s + min(elapsed_s, 2 * self.pulse_s)
-        return [name for name, silent_s in self._silent_s.items() if silent_s > self._patience_s]
+            self._silent_s[name] = (
+                0 if was_paused else silent_s + min(elapsed_s, 2 * self.interval_s)
+            )
+        return [name for name, silent_s in self._silent_s.items() if silent_s > self._limit_s]
 
 
 class Neighbour(socket.socket):
     name = ""
     unread = b""
 
-    def tell(self, line: bytes) -> None:
+    def send_line(self, line: bytes) -> None:
         with contextlib.suppress(OSError):  # If it is gone, reading will show that.
             self.send(line + b"\n", socket.MSG_DONTWAIT)
 
     def lines(self) -> list[bytes] | None:
-        """What it has said, or None once it has hung up."""
+        """Read and return the complete lines received, or None if the neighbour disconnected."""
         with contextlib.suppress(OSError):
             if data := self.recv(PACKET_BYTES):
                 *lines, self.unread = (self.unread + data).split(b"\n")
@@ -64,37 +66,37 @@ class Neighbour(socket.socket):
 
 
 class Watcher:
-    def __init__(self, rank: socket.socket, pid: int, patience_s: float) -> None:
+    def __init__(self, rank: socket.socket, pid: int, limit_s: float) -> None:
         self._rank, self._pid = rank, pid
-        self._silences = Silences(patience_s)
-        self._too_long = f"has been silent for {patience_s:g} s"
+        self._silences = SilenceTracker(limit_s)
+        self._timeout_text = f"has been silent for {limit_s:g} s"
         self._neighbours: dict[int, Neighbour] = {}
         self._notices: list[Notice] = []
         self._poll = select.poll()
 
     def run(self) -> None:
-        """Until the rank leaves. If it dies instead, hanging up without a word says so."""
+        """Serve until the rank leaves or dies. Neighbours take a close without `bye` as a death."""
         self._poll.register(self._rank, select.POLLIN)
-        pulsed_at = time.monotonic()
+        sent_at = time.monotonic()
         while os.getppid() == self._pid:  # A forked child may keep the rank's socket open.
-            wait_s = max(pulsed_at + self._silences.pulse_s - time.monotonic(), 0)
+            wait_s = max(sent_at + self._silences.interval_s - time.monotonic(), 0)
             ready = dict(self._poll.poll(1000 * wait_s))
             for descriptor in ready.keys() & self._neighbours.keys():
-                self._listen(self._neighbours[descriptor])
-            if self._rank.fileno() in ready and not self._obey():
+                self._handle_neighbour(self._neighbours[descriptor])
+            if self._rank.fileno() in ready and not self._handle_rank():
                 return
-            if (now := time.monotonic()) >= pulsed_at + self._silences.pulse_s:
-                self._pulse(now - pulsed_at)
-                pulsed_at = now
+            if (now := time.monotonic()) >= sent_at + self._silences.interval_s:
+                self._heartbeat(now - sent_at)
+                sent_at = now
 
-    def _obey(self) -> bool:
-        """The rank sends a neighbour's name with its socket, or the notice that it leaves with."""
+    def _handle_rank(self) -> bool:
+        """Take a new neighbour or a leave notice from the rank. Return whether to keep running."""
         packet, descriptors, _, _ = socket.recv_fds(self._rank, PACKET_BYTES, 1)
         if descriptors:
             self._adopt(packet.decode(), descriptors[0])
         elif packet:
-            self._spread(Notice(*json.loads(packet)))
-            self._say_goodbye()
+            self._broadcast(Notice(*json.loads(packet)))
+            self._disconnect()
         return bool(descriptors)
 
     def _adopt(self, name: str, descriptor: int) -> None:
@@ -103,54 +105,55 @@ class Watcher:
         self._poll.register(neighbour, select.POLLIN)
         self._silences.heard(name)
         for notice in self._notices:
-            neighbour.tell(json.dumps(notice).encode())
+            neighbour.send_line(json.dumps(notice).encode())
 
     def _drop(self, neighbour: Neighbour) -> None:
         self._poll.unregister(neighbour)
         self._silences.forget(neighbour.name)
         self._neighbours.pop(neighbour.fileno()).close()
 
-    def _listen(self, neighbour: Neighbour) -> None:
+    def _handle_neighbour(self, neighbour: Neighbour) -> None:
         self._silences.heard(neighbour.name)
         lines = neighbour.lines()
         for line in lines or []:
             if line not in (b"", b"bye"):
-                self._spread(Notice(*json.loads(line)))
+                self._broadcast(Notice(*json.loads(line)))
         if lines is None or b"bye" in lines:
             self._drop(neighbour)
         if lines is None:
-            self._spread(
+            self._broadcast(
                 Notice(0, "unavailable", f"{neighbour.name} died without leaving the group")
             )
 
-    def _pulse(self, elapsed_s: float) -> None:
-        silent = self._silences.passed(elapsed_s)
+    def _heartbeat(self, elapsed_s: float) -> None:
+        """Report neighbours that are silent, and send heartbeats unless our rank is stopped."""
+        silent = self._silences.advance(elapsed_s)
         is_running = not _is_stopped(self._pid)
         for neighbour in list(self._neighbours.values()):
             if neighbour.name in silent:
-                self._spread(Notice(0, "timeout", f"{neighbour.name} {self._too_long}"))
+                self._broadcast(Notice(0, "timeout", f"{neighbour.name} {self._timeout_text}"))
                 self._drop(neighbour)
             elif is_running:
-                neighbour.tell(b"")
+                neighbour.send_line(b"")
 
-    def _spread(self, notice: Notice) -> None:
-        """Only a notice that spoils an earlier call than any before it is news, so floods end."""
+    def _broadcast(self, notice: Notice) -> None:
+        """Forward a notice, but only if it fails an earlier call than any so far, so floods end."""
         if self._notices and self._notices[-1].last_call <= notice.last_call:
             return
         self._notices.append(notice)
         line = json.dumps(notice).encode()
         for neighbour in self._neighbours.values():
-            neighbour.tell(line)
+            neighbour.send_line(line)
         with contextlib.suppress(OSError):
             self._rank.send(line, socket.MSG_DONTWAIT)
 
-    def _say_goodbye(self) -> None:
-        """Let the neighbours hang up first. A reset from us could overtake what we have said."""
+    def _disconnect(self) -> None:
+        """Send `bye`, and let the neighbours close first: a TCP reset could lose the notice."""
         leaving = select.poll()
         for neighbour in self._neighbours.values():
-            neighbour.tell(b"bye")
+            neighbour.send_line(b"bye")
             leaving.register(neighbour, select.POLLIN)
-        give_up_at = time.monotonic() + _FAREWELL_S
+        give_up_at = time.monotonic() + _CLOSE_TIMEOUT_S
         while self._neighbours and (left_s := give_up_at - time.monotonic()) > 0:
             for descriptor, _ in leaving.poll(1000 * left_s):
                 lines = self._neighbours[descriptor].lines()
@@ -165,9 +168,9 @@ def _is_stopped(pid: int) -> bool:
 
 
 def main() -> None:
-    descriptor, pid, patience_s = sys.argv[1:]
+    descriptor, pid, limit_s = sys.argv[1:]
     with contextlib.suppress(ProcessLookupError, FileNotFoundError, ConnectionResetError):
-        Watcher(socket.socket(fileno=int(descriptor)), int(pid), float(patience_s)).run()
+        Watcher(socket.socket(fileno=int(descriptor)), int(pid), float(limit_s)).run()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A graph on its way to the bus. All of it is checked before any of it is uploaded."""
+"""Validates all the jobs of a graph, and only then uploads their inputs and encodes the request."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from volery import limits
-from volery.draft import Draft, Packer, as_sent, blaming, new_key
+from volery.draft import Draft, Packer, as_sent, new_key, prefix_errors
 from volery.errors import VoleryError
 from volery.jobfile import reading
 from volery.messages.graph import Graph, GraphJob
@@ -17,9 +17,9 @@ from volery.wire import build
 class GraphDraft(NamedTuple):
     drafts: list[Draft]
     titles: list[str]
-    """How a refusal names each job."""
+    """The name of each job in error messages."""
     shared: dict[str, Any]
-    """The fields of the `Graph`, but for its jobs."""
+    """The fields of the `Graph` other than its jobs."""
 
     @classmethod
     def of(
@@ -27,7 +27,7 @@ class GraphDraft(NamedTuple):
     ) -> Self:
         if not isinstance(jobs, str | os.PathLike):
             return cls._checked(list(jobs), key, file=None)
-        with blaming(jobs):
+        with prefix_errors(jobs):
             return cls._checked(reading.read(Path(jobs)), key, Path(jobs))
 
     @classmethod
@@ -36,10 +36,10 @@ class GraphDraft(NamedTuple):
             cause = f"{len(jobs):,} jobs are over the limit of {limits.JOBS_PER_GRAPH:,}"
             raise VoleryError("too_large", cause)
         folder = reading.folder_of(file) if file else Path.cwd()
-        titles = [reading.title_of(job, place) for place, job in enumerate(jobs)]
+        titles = [reading.title_of(job, position) for position, job in enumerate(jobs)]
         drafts, size = [], 0
         for job, title in zip(jobs, titles, strict=True):
-            with blaming(title):
+            with prefix_errors(title):
                 if not isinstance(job, Mapping):
                     raise VoleryError("invalid", "expected a dict of the arguments of `submit`")
                 drafts.append(Draft.of(job, GraphJob, folder, strict=False if file else None))
@@ -52,7 +52,7 @@ class GraphDraft(NamedTuple):
     async def pack(self, packer: Packer) -> bytes:
         jobs = []
         for draft, title in zip(self.drafts, self.titles, strict=True):
-            with blaming(title):
+            with prefix_errors(title):
                 jobs.append(await packer.pack(draft))
         payload = as_sent(build(Graph, jobs=jobs, **self.shared))
         _check_size(len(payload))

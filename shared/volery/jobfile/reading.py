@@ -1,4 +1,4 @@
-"""From a job file to the fields of each of its jobs, still as text."""
+"""Reads a job file and applies its defaults, giving each job's fields with values still as text."""
 
 import difflib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from volery import limits, submitter
-from volery.draft import LUGGAGE
+from volery.draft import INPUT_FIELDS
 from volery.errors import VoleryError
 from volery.jobfile.syntax import Tree, from_json, from_yaml
 from volery.messages.spec import DEPENDENCY_FIELDS, JobSpec
@@ -15,16 +15,18 @@ from volery.units import Size
 
 VERSION = 1
 
-_FILLED_IN = {
+_SET_BY_CLIENT = {
     *("files", "file_attributes", "packages", "calls", "stored_lines", "script_path"),
     *("key", "copy_of", "stdin", "whole_output", *submitter.FIELDS),
 }
 FIELDS = tuple(
-    name for name in JobSpec.model_fields | dict.fromkeys(LUGGAGE) if name not in _FILLED_IN
+    name
+    for name in JobSpec.model_fields | dict.fromkeys(INPUT_FIELDS)
+    if name not in _SET_BY_CLIENT
 )
 
 _SECTIONS = ("$schema", "version", "defaults", "jobs")
-_LONGEST_ID = 19
+_MAX_ID_DIGITS = 19
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -34,23 +36,23 @@ def read(path: Path) -> list[dict[str, Any]]:
     except OSError as error:
         raise VoleryError("invalid", str(error.strerror)) from None
     if len(data) > limits.JOB_FILE_BYTES:
-        raise VoleryError("too_large", f"it is over the limit of {Size(limits.JOB_FILE_BYTES)}")
+        raise VoleryError("too_large", f"over the limit of {Size(limits.JOB_FILE_BYTES)}")
     try:
         parse = from_json if path.suffix.lower() == ".json" else from_yaml
-        return list(jobs_in(parse(data.decode("utf-8-sig"))))
+        return list(_jobs_in(parse(data.decode("utf-8-sig"))))
     except UnicodeError:
-        raise VoleryError("invalid", "it is not UTF-8 text") from None
+        raise VoleryError("invalid", "the file is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
         raise VoleryError("invalid", str(error)) from None
 
 
 def folder_of(path: Path) -> Path:
-    """Where the file's paths count from. A pipe has no folder, so for it they count from ours."""
+    """Return the folder that a job file's paths start from. For a pipe it is the current one."""
     is_stream = path.parts[:2] in (("/", "dev"), ("/", "proc")) and path.parts[2:3] != ("shm",)
     return Path(os.path.abspath("." if is_stream else path.parent))
 
 
-def jobs_in(tree: Tree) -> Iterator[dict[str, Any]]:
+def _jobs_in(tree: Tree) -> Iterator[dict[str, Any]]:
     if not isinstance(tree, dict):
         raise ValueError("expected a mapping that has a list of `jobs`")
     _check_names(tree, _SECTIONS)
@@ -60,24 +62,24 @@ def jobs_in(tree: Tree) -> Iterator[dict[str, Any]]:
         raise ValueError("jobs: expected a list of jobs, each with its `name` and `command`")
     if len(jobs) > limits.JOBS_PER_GRAPH:
         raise ValueError(f"{len(jobs):,} jobs are over the limit of {limits.JOBS_PER_GRAPH:,}")
-    defaults = _fields(tree.get("defaults") or {}, "defaults")
-    given = [_fields(job, title_of(job, place)) for place, job in enumerate(jobs)]
-    whole = [_with_defaults(job, defaults) for job in given]
-    names = {name for job in whole if isinstance(name := job.get("name"), str)}
-    for place, job in enumerate(whole):
+    defaults = _checked_fields(tree.get("defaults") or {}, "defaults")
+    given = [_checked_fields(job, title_of(job, position)) for position, job in enumerate(jobs)]
+    merged = [_with_defaults(job, defaults) for job in given]
+    names = {name for job in merged if isinstance(name := job.get("name"), str)}
+    for position, job in enumerate(merged):
         for field in job.keys() & DEPENDENCY_FIELDS:
             if isinstance(text := job[field], str) and "," in text and text not in names:
                 cause = f"{field}: write several parents as a list, as in [a, b]"
-                raise ValueError(f"{title_of(job, place)}: {cause}")
+                raise ValueError(f"{title_of(job, position)}: {cause}")
         yield _resolved(job, names)
 
 
-def title_of(job: object, place: int) -> str:
+def title_of(job: object, position: int) -> str:
     name = job.get("name") if isinstance(job, dict) else None
-    return f"job {name:.64}" if name and isinstance(name, str) else f"job number {place + 1}"
+    return f"job {name:.64}" if name and isinstance(name, str) else f"job number {position + 1}"
 
 
-def _fields(job: Tree, title: str) -> dict[str, Tree]:
+def _checked_fields(job: Tree, title: str) -> dict[str, Tree]:
     try:
         if not isinstance(job, dict):
             raise ValueError("expected a mapping of fields")
@@ -104,9 +106,9 @@ def _check_names(given: Collection[str], known: Collection[str]) -> None:
 
 
 def _with_defaults(job: dict[str, Tree], defaults: dict[str, Tree]) -> dict[str, Tree]:
-    """A job's mapping, such as its `env`, adds to the default one. Any other value replaces."""
+    """Merge the defaults into a job. Mappings such as `env` are combined; other values override."""
     fields = defaults | job
-    if job.get("script") and "command" not in job:  # The default one is not its arguments.
+    if job.get("script") and "command" not in job:  # Else the script gets the default command.
         fields["command"] = None
     for name, own in job.items():
         if isinstance(own, dict) and isinstance(shared := defaults.get(name), dict):
@@ -115,20 +117,22 @@ def _with_defaults(job: dict[str, Tree], defaults: dict[str, Tree]) -> dict[str,
 
 
 def _resolved(job: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """Turn parents that are numbers, and no job's name, into job ids, and expand `~` in paths."""
+
     def name_or_id(text: str) -> str | int:
-        is_id = text.isdecimal() and len(text) <= _LONGEST_ID and text not in names
+        is_id = text.isdecimal() and len(text) <= _MAX_ID_DIGITS and text not in names
         return int(text) if is_id else text
 
     for field in job.keys() & {*DEPENDENCY_FIELDS, "near"}:
-        job[field] = _each(name_or_id, job[field])
-    for field in job.keys() & {*LUGGAGE, "cwd", "checkpoint_dir", "output"}:
+        job[field] = _map_strings(name_or_id, job[field])
+    for field in job.keys() & {*INPUT_FIELDS, "cwd", "checkpoint_dir", "output"}:
         if field == "send" or isinstance(job[field], str):
-            job[field] = _each(os.path.expanduser, job[field])
+            job[field] = _map_strings(os.path.expanduser, job[field])
     return job
 
 
-def _each(change: Callable[[str], object], given: Tree) -> Any:
-    """Change a text, or each text in a list. Anything else is left for the model to refuse."""
+def _map_strings(change: Callable[[str], object], given: Tree) -> Any:
+    """Apply `change` to a string, or to each string in a list. Leave the rest for validation."""
     if isinstance(given, list):
-        return [_each(change, item) for item in given]
+        return [change(item) if isinstance(item, str) else item for item in given]
     return change(given) if isinstance(given, str) else given

@@ -1,4 +1,5 @@
-"""Distances between hosts, and what can be asked of them.
+"""Holds the round-trip times between hosts, and answers questions about them. It loads numpy.
 
-`messages` is light enough for an agent. Every other module here loads numpy.
+Start with `snapshot`, the public `Topology`. `measurements` holds the probed pairs, `table`
+estimates the rest, `selection` chooses hosts for a task, and `clustering` finds racks and sites.
 """

@@ -1,4 +1,4 @@
-"""Groups hosts bottom-up: into a given number of groups, or along the network's own gaps."""
+"""Clusters hosts bottom-up, either into k groups or wherever the distances have a clear gap."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,35 +17,35 @@ LINKAGES: dict[Linkage, Literal["single", "complete", "weighted"]] = {
     "avg": "weighted",
 }
 
-# A group stands out when the nearest outsider is this many times farther than its longest hop.
-# It takes less to stay a cluster than to become one, so that jitter at the edge changes nothing.
+# A group is a cluster if the nearest outside host is this many times farther than its longest hop.
+# An existing cluster needs a smaller ratio than a new one, so that jitter does not make it flap.
 _GAP_TO_FORM = 2.0
-_GAP_TO_LAST = 1.5
+_GAP_TO_KEEP = 1.5
 _NOISE_US = 100.0
-"""Added to both sides of that ratio: 20 us against 50 us is the host's doing, not the network's."""
+"""Added to both sides of that ratio, since 20 us against 50 us reflects hosts, not the network."""
 
 
 @dataclass(frozen=True)
-class Group:
-    """Hosts that stand apart from the rest, and the groups that stand apart among them."""
+class HostGroup:
+    """A node of the cluster tree: its hosts' indices, and the smaller clusters that they form."""
 
     members: list[int]
-    parts: tuple["Group", ...] = ()
+    parts: tuple["HostGroup", ...] = ()
 
-    def leaves(self) -> Iterator["Group"]:
+    def leaves(self) -> Iterator["HostGroup"]:
         if not self.parts:
             yield self
         for part in self.parts:
             yield from part.leaves()
 
 
-def into(k: int, matrix: Floats, linkage: Linkage) -> list[list[int]]:
-    """Merge until `k` groups are left, or until only unreachable pairs lie between them."""
+def merge_to_k(k: int, matrix: Floats, linkage: Linkage) -> list[list[int]]:
+    """Merge groups until `k` are left, or until every merge would join an unreachable pair."""
     groups = {host: [host] for host in range(len(matrix))}
     if len(groups) <= k:
         return list(groups.values())
     if (matrix == UNREACHABLE).any():
-        for _, kept, absorbed in _merges_around_cuts(matrix, linkage)[: len(matrix) - k]:
+        for _, kept, absorbed in _merges_with_unreachable(matrix, linkage)[: len(matrix) - k]:
             groups[kept] += groups.pop(absorbed)
     else:
         for step, (left, right, _) in enumerate(_merges(matrix, linkage)[: len(matrix) - k]):
@@ -54,69 +54,69 @@ def into(k: int, matrix: Floats, linkage: Linkage) -> list[list[int]]:
 
 
 def natural(matrix: Floats, before: Sequence[str | None] = ()) -> list[list[int]]:
-    """The finest groups that stand out. `before` is each host's cluster until now."""
+    """Return the smallest clear clusters. `before` gives each host's previous cluster name."""
     return sorted(leaf.members for leaf in hierarchy(matrix, before).leaves() if leaf.members)
 
 
-def hierarchy(matrix: Floats, before: Sequence[str | None] = ()) -> Group:
-    """All hosts, split wherever there is a gap: say into sites, and those into racks.
+def hierarchy(matrix: Floats, before: Sequence[str | None] = ()) -> HostGroup:
+    """Return a tree of all hosts that branches at each clear gap, such as into sites and racks.
 
-    Only each group's shortest ways out count, and those are the pairs that get probed.
+    It uses single linkage, which depends only on the shortest links, and those are the ones probed.
     """
-    if len(matrix) < 2 or matrix.max() < (_GAP_TO_LAST - 1) * _NOISE_US:
-        return Group(list(range(len(matrix))))
+    if len(matrix) < 2 or matrix.max() < (_GAP_TO_KEEP - 1) * _NOISE_US:
+        return HostGroup(list(range(len(matrix))))
     sizes_before = Counter(before)
 
-    def stands_out(branch: _Branch, outside: float) -> bool:
+    def is_cluster(branch: _Branch, outside: float) -> bool:
         gap = (outside + _NOISE_US) / (branch.hop + _NOISE_US)
-        if _GAP_TO_LAST <= gap < _GAP_TO_FORM and before:
+        if _GAP_TO_KEEP <= gap < _GAP_TO_FORM and before:
             names = Counter(before[host] for host in branch.members() if before[host])
             return bool(names) and all(sizes_before[name] == n for name, n in names.items())
         return gap >= _GAP_TO_FORM
 
-    branches = {host: _Branch(0, [Group([host])]) for host in range(len(matrix))}
+    branches = {host: _Branch(0, [HostGroup([host])]) for host in range(len(matrix))}
     for step, (left, right, hop) in enumerate(_merges(np.minimum(matrix, UNKNOWN), "min")):
         parts = []
         for branch in branches.pop(left), branches.pop(right):
-            parts += [branch.closed()] if stands_out(branch, hop) else branch.parts
+            parts += [branch.finish()] if is_cluster(branch, hop) else branch.parts
         branches[len(matrix) + step] = _Branch(hop, parts)
-    return branches.popitem()[1].closed()
+    return branches.popitem()[1].finish()
 
 
 @dataclass
 class _Branch:
-    """A group that is still growing."""
+    """A group that is still being merged. `hop` is the longest link that has joined it so far."""
 
     hop: float
-    parts: list[Group]
+    parts: list[HostGroup]
 
     def members(self) -> list[int]:
         return sorted(host for part in self.parts for host in part.members)
 
-    def closed(self) -> Group:
-        """A few close pairs do not break up a rack: they must hold half of it to count."""
+    def finish(self) -> HostGroup:
+        """Return the finished group. It stays undivided if most of its hosts are in no subgroup."""
         if len(self.parts) == 1:
             return self.parts[0]
         members = self.members()
-        loners = sum(len(part.members) == 1 for part in self.parts)
-        if self.hop < UNKNOWN and loners > len(members) / 2:
-            return Group(members)
-        return Group(members, tuple(sorted(self.parts, key=lambda part: part.members)))
+        singles = sum(len(part.members) == 1 for part in self.parts)
+        if self.hop < UNKNOWN and singles > len(members) / 2:
+            return HostGroup(members)
+        return HostGroup(members, tuple(sorted(self.parts, key=lambda part: part.members)))
 
 
 def _merges(matrix: Floats, linkage: Linkage) -> list[tuple[int, int, float]]:
-    """Each merge as scipy numbers it: step `s` makes group `len(matrix) + s` out of two others."""
-    from scipy.cluster import hierarchy  # Slow to load, and the scheduler never clusters.
+    """Return scipy's merges as (left, right, height). Step `s` creates group `len(matrix) + s`."""
+    from scipy.cluster import hierarchy  # It loads slowly, and the scheduler never needs it.
 
     pairs = np.concatenate([row[host + 1 :] for host, row in enumerate(matrix)], dtype=float)
     steps = hierarchy.linkage(pairs, LINKAGES[linkage]).tolist()
     return [(int(left), int(right), height) for left, right, height, _ in steps]
 
 
-def _merges_around_cuts(matrix: Floats, linkage: Linkage) -> list[tuple[float, int, int]]:
-    """The nearest-neighbour chain, since scipy cannot forbid a merge.
+def _merges_with_unreachable(matrix: Floats, linkage: Linkage) -> list[tuple[float, int, int]]:
+    """Cluster by the nearest-neighbour chain, never merging unreachable pairs as scipy would.
 
-    Returns `(height, kept, absorbed)` in order of height, naming a group by one of its hosts.
+    Return `(height, kept, absorbed)` in order of height, naming each group by one of its hosts.
     """
     between = matrix.astype(float)
     np.fill_diagonal(between, np.inf)

@@ -1,4 +1,4 @@
-"""Brings snapshots from the topology service: once for a user, or without end for a service."""
+"""Downloads snapshots from the topology service, once for a client or repeatedly for a service."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from volery.wire import decode
 
 Ask = Callable[[PageRequest], Awaitable[Page]]
 
-_RESTARTS = 3
+_MAX_ATTEMPTS = 3
 _PAGE_TIMEOUT_S = 2.0
 
 
@@ -26,39 +26,41 @@ async def fetch(ask: Ask) -> Topology:
 
 
 async def follow(bus: Bus, on_snapshot: Callable[[Topology], None]) -> None:
-    """Pass on each new snapshot until cancelled. While the service is away, none comes."""
+    """Call `on_snapshot` with each new snapshot until cancelled. An outage raises no error."""
 
     async def on_measurements(measurements: Measurements) -> None:
-        on_snapshot(await asyncio.to_thread(_ready_to_select_from, measurements))
+        on_snapshot(await asyncio.to_thread(_precomputed_topology, measurements))
 
     await follow_measurements(bus, on_measurements)
 
 
-async def follow_measurements(bus: Bus, take: Callable[[Measurements], Awaitable[None]]) -> None:
+async def follow_measurements(
+    bus: Bus, on_measurements: Callable[[Measurements], Awaitable[None]]
+) -> None:
     # The leader repeats its announcement, so a missed one or a failed fetch needs no retry here.
-    behind, held = asyncio.Event(), None
+    outdated, version = asyncio.Event(), None
 
     async def on_announcement(raw: Msg) -> None:
-        if decode(NewVersion, raw.data).version != held:
-            behind.set()
+        if decode(NewVersion, raw.data).version != version:
+            outdated.set()
 
     def ask(request: PageRequest) -> Awaitable[Page]:
         return bus.request(PAGES, request, Page, _PAGE_TIMEOUT_S)
 
     async with bus.subscribed(VERSIONS, on_announcement):
         while True:
-            behind.clear()
+            outdated.clear()
             measurements = None
             with contextlib.suppress(VoleryError):
                 measurements = await _fetch_measurements(ask)
-            if measurements and measurements.version != held:
-                held = measurements.version
-                await take(measurements)
-            await behind.wait()
+            if measurements and measurements.version != version:
+                version = measurements.version
+                await on_measurements(measurements)
+            await outdated.wait()
 
 
 async def _fetch_measurements(ask: Ask) -> Measurements:
-    for _ in range(_RESTARTS):
+    for _ in range(_MAX_ATTEMPTS):
         pages = [first := await ask(PageRequest())]
         try:
             for number in range(1, first.pages):
@@ -71,7 +73,7 @@ async def _fetch_measurements(ask: Ask) -> Measurements:
     raise VoleryError("unavailable", "the topology changes faster than it can be fetched")
 
 
-def _ready_to_select_from(measurements: Measurements) -> Topology:
+def _precomputed_topology(measurements: Measurements) -> Topology:
     table = Table.of(measurements)
-    _ = table.index, table.at_worst  # Computed on first use, which may be on the event loop.
+    _ = table.index, table.worst_case  # Compute these now, or they would block the event loop.
     return Topology(table)

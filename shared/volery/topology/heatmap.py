@@ -1,7 +1,7 @@
-"""Any part of a snapshot as a picture of bounded size: the verb `heatmap`.
+"""Summarises any part of a snapshot as a grid of bounded size, for the `heatmap` verb.
 
-Hosts are put in the order of the cluster tree. Where there are too many for a cell each, neighbours
-share a band, and bands end where the tree branches if they can.
+Hosts are ordered by the cluster tree. If there are too many for a row each, neighbours share a
+*band*. Where possible, a band ends at a *fork*, which is where the tree branches.
 """
 
 import itertools
@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volery.messages.topology import Axis, Band, Fork, Heatmap, HeatmapRequest
-from volery.topology.clustering import Group
+from volery.topology.clustering import HostGroup
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices
-from volery.topology.outline import tree
-from volery.topology.snapshot import Topology
+from volery.topology.outline import cluster_tree
+from volery.topology.snapshot import Topology, table_of
 from volery.topology.table import Table
 
 BANDS = 64
@@ -28,7 +28,7 @@ Counts = NDArray[np.int64]
 class _Layout(NamedTuple):
     order: Indices
     forks: list[Fork]
-    """After each host in that order but the last."""
+    """The fork between each host in `order` and the next."""
     cluster_of: dict[str, str]
 
 
@@ -36,9 +36,11 @@ _layouts = weakref.WeakKeyDictionary[Topology, _Layout]()
 
 
 def heatmap(topology: Topology, request: HeatmapRequest) -> Heatmap:
-    table = topology._table
+    table = table_of(topology)
     layout = _layouts.get(topology) or _layouts.setdefault(topology, _lay_out(topology))
-    row_edges, column_edges = (_edges(table, layout, w) for w in (request.rows, request.columns))
+    row_edges, column_edges = (
+        _band_edges(table, layout, w) for w in (request.rows, request.columns)
+    )
     rows, columns = (
         [layout.order[start:stop] for start, stop in itertools.pairwise(edges)]
         for edges in (row_edges, column_edges)
@@ -71,30 +73,31 @@ def heatmap(topology: Topology, request: HeatmapRequest) -> Heatmap:
 
 
 def _lay_out(topology: Topology) -> _Layout:
-    table = topology._table
+    table = table_of(topology)
     order: list[int] = []
     forks: list[Fork] = []
 
-    def walk(group: Group, depth: int) -> None:
+    def walk(group: HostGroup, depth: int) -> None:
         fork = Fork(depth=depth, rtt_us=_median_across(table.matrix, group))
         for number, part in enumerate(group.parts):
             forks.extend([fork] * (number > 0))
             walk(part, depth + 1)
         if not group.parts:
-            order.extend(sorted(group.members, key=lambda host: _counting(table.names[host])))
+            order.extend(sorted(group.members, key=lambda host: _natural_key(table.names[host])))
             forks.extend([fork] * (len(group.members) - 1))
 
-    walk(tree(topology), 0)
+    walk(cluster_tree(topology), 0)
     cluster_of = {host: name for name, hosts in topology.clusters().items() for host in hosts}
     return _Layout(np.array(order, np.intp), forks, cluster_of)
 
 
-def _counting(name: str) -> str:
-    """So that n2 comes before n10."""
+def _natural_key(name: str) -> str:
+    """Return a sort key under which n2 comes before n10."""
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
 
 
-def _median_across(matrix: Floats, group: Group) -> float | None:
+def _median_across(matrix: Floats, group: HostGroup) -> float | None:
+    """Estimate the median round trip between a group's parts, from a sample of its hosts."""
     parts = [part.members for part in group.parts] or [[host] for host in group.members]
     hosts = [(host, number) for number, part in enumerate(parts) for host in part]
     if len(hosts) < 2:
@@ -106,8 +109,8 @@ def _median_across(matrix: Floats, group: Group) -> float | None:
     return round(float(np.median(known)), 1) if len(known) else None
 
 
-def _edges(table: Table, layout: _Layout, window: tuple[str, str] | None) -> list[int]:
-    """The positions at which bands begin, and then the one after the last band."""
+def _band_edges(table: Table, layout: _Layout, window: tuple[str, str] | None) -> list[int]:
+    """Return the position in `layout.order` where each band starts, and where the last one ends."""
     start, stop = 0, len(layout.order)
     if window and all(host in table.index for host in window):
         ends = np.flatnonzero(np.isin(layout.order, table.indices(window))).tolist()
@@ -141,7 +144,7 @@ def _axis(table: Table, layout: _Layout, edges: list[int], marked: frozenset[str
 
 
 def _band_of(table: Table, bands: list[Indices]) -> Indices:
-    """For each host. Those out of view are in one more band, which is then dropped."""
+    """Return each host's band. Hosts outside the window get an extra band, which `_tally` drops."""
     band_of = np.full(len(table.names), len(bands), np.intp)
     for number, hosts in enumerate(bands):
         band_of[hosts] = number
@@ -149,6 +152,7 @@ def _band_of(table: Table, bands: list[Indices]) -> Indices:
 
 
 def _tally(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Counts:
+    """Count the (row band, column band) pairs that fall in each cell."""
     height, width = shape[0] + 1, shape[1] + 1
     counts = np.bincount(rows * width + columns, minlength=height * width)
     return counts.reshape(height, width)[:-1, :-1]
@@ -157,7 +161,7 @@ def _tally(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Counts:
 def _sums(
     matrix: Floats, rows: list[Indices], column_of: Indices, shape: tuple[int, int]
 ) -> tuple[NDArray[np.float64], Counts, Counts]:
-    """For each cell: the sum of its round trips, and how many are unreachable and unknown."""
+    """Return three grids: the sum of known round trips, and the unreachable and unknown counts."""
     sums = np.zeros((3, *shape))
     for number, hosts in enumerate(rows):
         block = matrix[hosts]

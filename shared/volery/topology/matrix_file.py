@@ -1,10 +1,15 @@
-"""Reads a matrix of round trips as people save it, and writes one that reads back the same."""
+"""Reads a matrix of round trips in the forms that people save, and writes one as CSV.
+
+The reader finds the delimiter, the table, the host names and the decimal mark, in that order.
+"""
 
 import csv
 import itertools
+import math
 import re
 import sys
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -12,15 +17,27 @@ import numpy as np
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.topology import matrix_cells
-from volery.topology.matrix_cells import is_gap, is_name
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
 from volery.units import Size
 
 _DELIMITERS = "\t;|,"
 _LINES_SAMPLED = 20
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
+
+_MICROSECONDS_IN = {"us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}
+_UNREACHABLE_WORD = "unreachable"
+
+_UNKNOWN_CELLS = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "nan", "unknown"}
+_UNREACHABLE_CELLS = {_UNREACHABLE_WORD, "inf", "infinity", "∞", "timeout"}
+_SPACING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))")
+_QUANTITY = re.compile(r"([+-]?[.,]?\d[\d.,]*(?:e[+-]?\d+)?)\s*(us|µs|μs|ms|s)?")
+_NUMBER_WITH = {
+    mark: re.compile(
+        rf"[+-]?(?:\d*|[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}}){{1,2}})(?:[{mark}]\d*)?(?:e[+-]?\d+)?"
+    )
+    for mark, grouping in (".,", ",.")
+}
 
 
 class _Row(NamedTuple):
@@ -28,13 +45,13 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-class _Refusal(Exception):
+class _LineError(Exception):
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
 
 
 def read(path: Path, unit: str = "us") -> Topology:
-    """An empty cell is a gap, and so is a zero between two hosts. The other direction fills it."""
+    """Read a matrix file. An empty or zero cell takes the other direction's value, if any."""
     try:
         if path.stat().st_size > limits.MATRIX_BYTES:
             raise VoleryError("too_large", f"{path} is over {Size(limits.MATRIX_BYTES)}")
@@ -45,25 +62,25 @@ def read(path: Path, unit: str = "us") -> Topology:
         raise VoleryError("invalid", f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
     try:
         delimiter = _delimiter(lines)
-        hosts, rows = _take_names(_table(lines, delimiter))
+        hosts, rows = _take_names(_split_rows(lines, delimiter))
         return Topology.from_matrix(_numbers(rows, unit, delimiter), hosts)
-    except _Refusal as refusal:
-        raise VoleryError("invalid", f"{path}, {refusal}") from None
+    except _LineError as error:
+        raise VoleryError("invalid", f"{path}, {error}") from None
 
 
 def write(topology: Topology, to: TextIO, unit: str = "us") -> None:
-    """As CSV with names. Estimates are written like measurements, and unknowns are left empty."""
-    scale = matrix_cells.MICROSECONDS_IN[unit]
-    words = {float(UNKNOWN): "", float(UNREACHABLE): matrix_cells.UNREACHABLE}
+    """Write CSV with host names. Estimates look like measurements, and unknown pairs are empty."""
+    scale = _MICROSECONDS_IN[unit]
+    words = {float(UNKNOWN): "", float(UNREACHABLE): _UNREACHABLE_WORD}
     writer = csv.writer(to, lineterminator="\n")
     writer.writerow(["host", *topology.hosts])
-    for host, row in zip(topology.hosts, topology._table.matrix, strict=True):
+    for host, row in zip(topology.hosts, table_of(topology).matrix, strict=True):
         cells = (words[rtt] if rtt in words else f"{rtt / scale:.7g}" for rtt in row.tolist())
         writer.writerow([host, *cells])
 
 
 def _delimiter(lines: list[str]) -> str:
-    """The first that most lines have. Commas come last, as they may be decimal marks."""
+    """Return the delimiter that most lines have. Commas may be decimal marks, so come last."""
     content = (line.strip(" ") for line in lines if line.strip() and not _is_comment(line))
     sample = list(itertools.islice(content, _LINES_SAMPLED))
     for delimiter in _DELIMITERS:
@@ -76,36 +93,36 @@ def _is_comment(line: str) -> bool:
     return line.startswith("#") and not _SPREADSHEET_ERROR.match(line)
 
 
-def _table(lines: list[str], delimiter: str) -> list[_Row]:
-    """The cells, without comments, titles, empty rows and empty margins."""
+def _split_rows(lines: list[str], delimiter: str) -> list[_Row]:
+    """Split the lines into cells, dropping comments, titles, empty rows and empty margins."""
     rows = []
     for number, line in enumerate(lines, start=1):
         text = " ".join(line.split()) if delimiter == " " else line
         try:
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
         except csv.Error as error:
-            raise _Refusal(number, str(error)) from None
+            raise _LineError(number, str(error)) from None
         if any(cell.strip() for cell in cells) and not _is_comment(line):
             rows.append(_Row(number, [sys.intern(cell.strip()) for cell in cells]))
         if len(rows) > limits.TOPOLOGY_NODES + 1:
-            raise _Refusal(number, f"a matrix may have at most {limits.TOPOLOGY_NODES} hosts")
+            raise _LineError(number, f"a matrix may have at most {limits.TOPOLOGY_NODES} hosts")
     while len(rows) > 2 and _is_title(rows[0], rows[1]):
         del rows[0]
     if not rows:
-        raise _Refusal(1, "the file holds no matrix")
+        raise _LineError(1, "the file holds no matrix")
     filled = [column for row in rows for column in _filled_span(row)]
     return [_Row(line, cells[min(filled) : max(filled) + 1]) for line, cells in rows]
 
 
 def _is_title(row: _Row, following: _Row) -> bool:
-    """A lone text, unless it names the empty first row of a triangle."""
+    """Return whether `row` is a lone text, and not the host name that starts a lower triangle."""
     first, last = _filled_span(row)
     starts_a_triangle = _filled_span(following) == (0, 1) and _is_named_row(following)
-    return first == last and is_name(row.cells[first]) and not starts_a_triangle
+    return first == last and _is_name(row.cells[first]) and not starts_a_triangle
 
 
 def _is_named_row(row: _Row) -> bool:
-    return is_name(row.cells[0]) and not is_name(row.cells[1]) and row.cells[1] != "0"
+    return _is_name(row.cells[0]) and not _is_name(row.cells[1]) and row.cells[1] != "0"
 
 
 def _filled_span(row: _Row) -> tuple[int, int]:
@@ -114,95 +131,152 @@ def _filled_span(row: _Row) -> tuple[int, int]:
 
 
 def _take_names(rows: list[_Row]) -> tuple[list[str] | None, list[_Row]]:
-    """Split off the names above and beside the numbers, and put rows in the columns' order."""
+    """Return the host names, if any, and the rows of values, ordered as the columns are."""
     numbered = _has_numbers_for_names(rows)
     header = rows[0] if numbered or _is_header(rows[0]) else None
     if header and not (rows := rows[1:]):
-        raise _Refusal(header.line, "there are names, but no rows of numbers below them")
-    beside = None
+        raise _LineError(header.line, "there are names, but no rows of numbers below them")
+    row_names = None
     if numbered or _mostly_names([row.cells[0] for row in rows]):
-        beside = _distinct([(row.line, row.cells[0]) for row in rows])
+        row_names = _distinct([(row.line, row.cells[0]) for row in rows])
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     if header is None:
-        return beside, _squared(rows, None)
-    has_corner = beside and (header.cells[0] not in beside or header.cells[0] in header.cells[1:])
-    above = _distinct([(header.line, name) for name in header.cells[bool(has_corner) :]])
-    if beside is None:
-        return above, _squared(rows, len(above))
-    by_name, columns = dict(zip(beside, rows, strict=True)), set(above)
+        return row_names, _squared(rows, None)
+    has_corner = row_names and (
+        header.cells[0] not in row_names or header.cells[0] in header.cells[1:]
+    )
+    column_names = _distinct([(header.line, name) for name in header.cells[bool(has_corner) :]])
+    if row_names is None:
+        return column_names, _squared(rows, len(column_names))
+    by_name, columns = dict(zip(row_names, rows, strict=True)), set(column_names)
     for name, row in by_name.items():
         if name not in columns:
-            raise _Refusal(row.line, f"no column is named {name!r}, as this row is")
-    if missing := [name for name in above if name not in by_name]:
-        raise _Refusal(header.line, f"no row is named {missing[0]!r}, as a column is")
-    return above, _squared([by_name[name] for name in above], len(above))
+            raise _LineError(row.line, f"no column is named {name!r}, as this row is")
+    if missing := [name for name in column_names if name not in by_name]:
+        raise _LineError(header.line, f"no row is named {missing[0]!r}, as a column is")
+    return column_names, _squared([by_name[name] for name in column_names], len(column_names))
 
 
 def _is_header(row: _Row) -> bool:
-    return (not row.cells[0] or is_name(row.cells[0])) and _mostly_names(row.cells[1:])
+    return (not row.cells[0] or _is_name(row.cells[0])) and _mostly_names(row.cells[1:])
 
 
 def _mostly_names(cells: list[str]) -> bool:
-    return sum(map(is_name, cells)) * 2 > len(cells)
+    return sum(map(_is_name, cells)) * 2 > len(cells)
 
 
 def _has_numbers_for_names(rows: list[_Row]) -> bool:
-    """A symmetric matrix's first row is its first column too, so the corner has to tell."""
-    corner, *above = rows[0].cells
-    if not above or sorted(above) != sorted(row.cells[0] for row in rows[1:]):
+    """Return whether a numeric first row and column are names. The corner cell decides."""
+    corner, *column_names = rows[0].cells
+    if not column_names or sorted(column_names) != sorted(row.cells[0] for row in rows[1:]):
         return False
-    if corner or not all(name.isdigit() for name in above):
-        return is_name(corner) and not re.search(r"\d", corner)
-    if above == [str(number) for number in range(len(above))]:
+    if corner or not all(name.isdigit() for name in column_names):
+        return _is_name(corner) and not re.search(r"\d", corner)
+    if column_names == [str(number) for number in range(len(column_names))]:
         return True
-    if all(is_gap(cell) for at, row in enumerate(rows) for cell in row.cells[at : at + 1]):
+    if all(_is_unknown(cell) for at, row in enumerate(rows) for cell in row.cells[at : at + 1]):
         return False
     cause = "these could be hosts or distances; write `host` or 0 in the empty first cell"
-    raise _Refusal(rows[0].line, cause)
+    raise _LineError(rows[0].line, cause)
 
 
 def _distinct(names: list[tuple[int, str]]) -> list[str]:
     seen: dict[str, int] = {}
     for line, name in names:
         if not name or name in seen:
-            raise _Refusal(line, f"the host {name!r} is named twice" if name else "a name is empty")
+            raise _LineError(
+                line, f"the host {name!r} is named twice" if name else "a name is empty"
+            )
         seen[name] = line
     return list(seen)
 
 
 def _squared(rows: list[_Row], named: int | None) -> list[_Row]:
-    """Check the shape, and pad a lower triangle with gaps."""
+    """Check that the rows form a square or a lower triangle, and pad a triangle to a square."""
     widths = [len(row.cells) for row in rows]
-    is_triangle = len(rows) > 1 and widths in (
-        list(range(len(rows))),
-        list(range(1, len(rows) + 1)),
-    )
+    is_triangle = len(rows) > 1 and widths[0] < 2 and set(np.diff(widths)) == {1}
     size = named or (len(rows) if is_triangle else Counter(widths).most_common(1)[0][0])
     for row in rows:
         if any(row.cells[size:]) or (len(row.cells) < size and not is_triangle):
-            raise _Refusal(row.line, f"expected {size} values, found {len(row.cells)}")
+            raise _LineError(row.line, f"expected {size} values, found {len(row.cells)}")
     if len(rows) != size:
         line = rows[min(size, len(rows) - 1)].line
-        raise _Refusal(line, f"{size} columns of values need {size} rows, not {len(rows)}")
+        raise _LineError(line, f"{size} columns of values need {size} rows, not {len(rows)}")
     return [_Row(line, (cells + [""] * size)[:size]) for line, cells in rows]
 
 
 def _numbers(rows: list[_Row], unit: str, delimiter: str) -> Floats:
     spellings = set[str]().union(*(row.cells for row in rows))
-    mark = matrix_cells.decimal_mark(spellings, delimiter)
+    mark = _decimal_mark(spellings, delimiter)
     values: dict[str, float] = {}
     matrix = np.empty((len(rows), len(rows)), np.float32)
     for host, (line, cells) in enumerate(rows):
         for column, cell in enumerate(cells, start=1):
             try:
                 if cell not in values:
-                    values[cell] = matrix_cells.microseconds(cell, unit, mark)
+                    values[cell] = _microseconds(cell, unit, mark)
             except ValueError as error:
-                raise _Refusal(line, f"value {column}, {cell[:40]!r}, {error}") from None
+                raise _LineError(line, f"value {column}, {cell[:40]!r}, {error}") from None
         matrix[host] = [values[cell] for cell in cells]
-    # Such a triangle has lost its empty row and column, so every value would be off by one host.
+    # A triangle that was saved without its diagonal would put every value off by one host.
     one_sided = np.isnan(matrix[0, 1:]).all() or np.isnan(matrix[1:, 0]).all()
     if one_sided and (matrix.diagonal() > 0).all():
-        raise _Refusal(rows[0].line, "a triangle needs its diagonal of zeros")
+        raise _LineError(rows[0].line, "a triangle needs its diagonal of zeros")
     matrix[matrix == 0] = np.nan
     return matrix
+
+
+def _is_unknown(cell: str) -> bool:
+    return cell.lower() in _UNKNOWN_CELLS
+
+
+def _is_name(cell: str) -> bool:
+    return not (_is_unknown(cell) or cell.lower() in _UNREACHABLE_CELLS or _valid_marks(cell))
+
+
+def _decimal_mark(cells: Collection[str], delimiter: str) -> str | None:
+    """Return the file's decimal mark, "." or ",", or None if cells like `1,234` are ambiguous."""
+    marks = [found for cell in cells if (found := _valid_marks(cell))]
+    if "." in marks or "," in marks:
+        return "." if marks.count(".") >= marks.count(",") else ","
+    if not any("," in cell for cell in cells if _valid_marks(cell)):
+        # Read 1.234 as a fraction, unless it is beside integers in a European spreadsheet's format.
+        whole = any(cell.isdigit() and cell.strip("0") for cell in cells)
+        return None if delimiter in ";\t" and whole else "."
+    return None
+
+
+def _microseconds(cell: str, unit: str, mark: str | None) -> float:
+    """Parse a cell. Return NaN for unknown and infinity for unreachable, or raise `ValueError`."""
+    if _is_unknown(cell):
+        return math.nan
+    if cell.lower() in _UNREACHABLE_CELLS:
+        return math.inf
+    if not (marks := _valid_marks(cell)) or not (quantity := _quantity(cell)):
+        raise ValueError(
+            f"is not a number; leave it empty if unknown, or write {_UNREACHABLE_WORD}"
+        )
+    number, own_unit = quantity.groups()
+    if mark is None and re.search("[.,]", number):
+        whole = re.sub("[.,]", "", number)
+        raise ValueError(f"could be a fraction or {whole}; write {whole} or {number}0")
+    mark = mark or "."
+    if mark not in marks:
+        raise ValueError(f"does not use {mark!r} as its decimal mark, as the other cells do")
+    value = float(number.replace("," if mark == "." else ".", "").replace(",", "."))
+    if value < 0:
+        raise ValueError(f"is negative; leave it empty if unknown, or write {_UNREACHABLE_WORD}")
+    if (value := value * _MICROSECONDS_IN[own_unit or unit]) > limits.RTT_US:
+        raise ValueError(f"is over a minute in {own_unit or unit}; is --unit right?")
+    return value
+
+
+def _quantity(cell: str) -> re.Match[str] | None:
+    return _QUANTITY.fullmatch(_SPACING.sub("", cell.lower().replace("\N{MINUS SIGN}", "-")))
+
+
+def _valid_marks(cell: str) -> str:
+    """Return the decimal marks with which the cell is a valid number, as a string."""
+    if not (quantity := _quantity(cell)):
+        return ""
+    return "".join(mark for mark, number in _NUMBER_WITH.items() if number.fullmatch(quantity[1]))

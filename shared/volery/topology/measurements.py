@@ -1,4 +1,4 @@
-"""The sparse facts behind a snapshot, and their form as pages on the bus."""
+"""Holds the probed pairs behind a snapshot, and converts them to and from bus pages."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from volery.wire import encode
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
-# Ordered beyond every real distance, so that whatever minimises needs no special case for them.
+# These are larger than any real distance, so code that minimises needs no special case for them.
 UNKNOWN = np.float32(1e30)
 UNREACHABLE = np.float32(np.inf)
 
@@ -25,7 +25,7 @@ _HOST_BYTES_PER_PAGE = 128 * limits.KIB
 
 @dataclass(frozen=True, eq=False)
 class Links:
-    """Probed pairs of host indices, each once, with `a < b`, sorted."""
+    """The probed pairs, as columns. Each pair of indices appears once, sorted, with `a < b`."""
 
     a: Indices
     b: Indices
@@ -77,7 +77,7 @@ class Measurements:
     links: Links = field(default_factory=Links.of)
     version: int = 0
     taken_at: float | None = None
-    """Wall time. None for a matrix, whose age nobody knows."""
+    """The wall time of the snapshot. None if it was made from a matrix, whose age is unknown."""
 
     def clusters(self) -> dict[str, list[str]]:
         members: dict[str, list[str]] = {}
@@ -87,8 +87,8 @@ class Measurements:
         return members
 
     def to_pages(self) -> list[Page]:
-        """Split into messages that fit the bus, each quick enough to decode on an event loop."""
-        hosts = list(_by_size(self.hosts))
+        """Split the data into pages that fit a bus message and decode quickly on an event loop."""
+        hosts = list(_paginate_hosts(self.hosts))
         starts = range(0, len(self.links), _LINKS_PER_PAGE)
         links = [_to_columns(self.links[start : start + _LINKS_PER_PAGE]) for start in starts]
         count = max(len(hosts), len(links))
@@ -112,11 +112,11 @@ class Measurements:
 
 
 def plain(value: np.floating | float) -> float:
-    """The decimal that a 32-bit float stands for: 0.1, not 0.10000000149."""
+    """Convert a 32-bit float to its shortest decimal value: 0.1, not 0.10000000149."""
     return float(str(np.float32(value)))
 
 
-def _by_size(hosts: Sequence[Host]) -> Iterator[tuple[Host, ...]]:
+def _paginate_hosts(hosts: Sequence[Host]) -> Iterator[tuple[Host, ...]]:
     start = size = 0
     for stop, host in enumerate(hosts):
         if size >= _HOST_BYTES_PER_PAGE:

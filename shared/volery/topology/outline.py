@@ -1,19 +1,20 @@
-"""A snapshot's clusters as a tree, with the round trips at each level."""
+"""Summarises a snapshot for `volery topology`: its tree of clusters, with round trips per level."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from volery.messages.topology import Host
-from volery.topology.clustering import Group, hierarchy
+from volery.topology.clustering import HostGroup, hierarchy
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, plain
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
+from volery.topology.table import Table
 from volery.wire import Message
 
 _PAIRS_LISTED = 100
 
 
 class Branch(Message):
-    """A cluster, with the round trips inside it; or several, with the round trips between them."""
+    """A cluster and the round trips inside it, or a group of `parts` and the trips between them."""
 
     name: str | None
     hosts: list[str]
@@ -31,17 +32,17 @@ class Outline(Message):
     clusters: dict[str, list[str]]
     tree: Branch
     pairs: dict[str, int]
-    """How many pairs of hosts there are of each source."""
+    """The number of host pairs that are measured, estimated, unreachable and unknown."""
     unreachable: list[tuple[str, str]]
-    """The first of the unreachable pairs."""
+    """Up to 100 of the unreachable pairs."""
 
 
 def outline(topology: Topology) -> Outline:
-    table, clusters = topology._table, topology.clusters()
+    table, clusters = table_of(topology), topology.clusters()
     cluster_of = {host: name for name, hosts in clusters.items() for host in hosts}
     names = [cluster_of.get(host) for host in topology.hosts]
 
-    def branch(group: Group) -> Branch:
+    def branch(group: HostGroup) -> Branch:
         rtts = _pairs_across(table.matrix, group)
         known = rtts[rtts < UNKNOWN]
         return Branch(
@@ -63,31 +64,31 @@ def outline(topology: Topology) -> Outline:
             for host, name in zip(table.measurements.hosts, names, strict=True)
         ],
         clusters=clusters,
-        tree=branch(tree(topology)),
-        pairs=_count_sources(topology),
+        tree=branch(cluster_tree(topology)),
+        pairs=_count_sources(table),
         unreachable=[(topology.hosts[a], topology.hosts[b]) for a, b in cut],
     )
 
 
-def tree(topology: Topology) -> Group:
-    """The natural clusters, grouped in turn by the shortest ways between them."""
-    table = topology._table
-    leaves = [Group(table.indices(hosts).tolist()) for hosts in topology.clusterize()]
+def cluster_tree(topology: Topology) -> HostGroup:
+    """Return a tree whose leaves are the natural clusters, grouped by their shortest links."""
+    table = table_of(topology)
+    leaves = [HostGroup(table.indices(hosts).tolist()) for hosts in topology.clusterize()]
     if len(leaves) < 2:
-        return leaves[0] if leaves else Group([])
+        return leaves[0] if leaves else HostGroup([])
     to_hosts = np.array([table.matrix[leaf.members].min(axis=0) for leaf in leaves])
     between = np.array([to_hosts[:, leaf.members].min(axis=1) for leaf in leaves])
 
-    def expanded(group: Group) -> Group:
+    def expanded(group: HostGroup) -> HostGroup:
         parts = [expanded(part) for part in group.parts] or [leaves[at] for at in group.members]
         members = sorted(host for part in parts for host in part.members)
-        return parts[0] if len(parts) == 1 else Group(members, tuple(parts))
+        return parts[0] if len(parts) == 1 else HostGroup(members, tuple(parts))
 
     return expanded(hierarchy(between))
 
 
-def _pairs_across(matrix: Floats, group: Group) -> Floats:
-    """The distances between a group's parts, or between its hosts if it has no parts."""
+def _pairs_across(matrix: Floats, group: HostGroup) -> Floats:
+    """Return the distances between a group's parts, or between its hosts if it has no parts."""
     part_of = np.arange(len(matrix))
     for part in group.parts:
         part_of[part.members] = part.members[0]
@@ -96,8 +97,8 @@ def _pairs_across(matrix: Floats, group: Group) -> Floats:
     return matrix[np.ix_(members, members)][across]
 
 
-def _count_sources(topology: Topology) -> dict[str, int]:
-    matrix, measurements = topology._table.matrix, topology._table.measurements
+def _count_sources(table: Table) -> dict[str, int]:
+    matrix, measurements = table.matrix, table.measurements
     unreachable, unknown = (int((matrix == case).sum()) // 2 for case in (UNREACHABLE, UNKNOWN))
     known = len(matrix) * (len(matrix) - 1) // 2 - unreachable - unknown
     measured = known if measurements.taken_at is None else len(measurements.links.working)

@@ -1,14 +1,14 @@
-"""Chooses the hosts for a task's ranks. Pure, deterministic, and safe to call from any thread."""
+"""Chooses the hosts for a task's ranks. It is deterministic, and safe to call from any thread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices
-from volery.topology.proximity import Field, tightest
+from volery.topology.closest import HostPool, tightest
+from volery.topology.exclusive import least_wasteful
+from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices, plain
 from volery.topology.table import Table
-from volery.topology.thrift import least_wasteful
 from volery.units import format_seconds
 
 _ANY_REACHABLE = np.finfo(np.float32).max
@@ -18,16 +18,15 @@ _ANY_REACHABLE = np.finfo(np.float32).max
 class Offer:
     host: str
     slots: int
-    """How many of the job's ranks fit on the host now: at least one."""
+    """How many of the job's ranks fit on the host now. This is at least one."""
     cpus: float
-    """All the host's CPUs, which an exclusive job takes whether it uses them or not."""
+    """The host's total CPUs, all of which an exclusive job takes whether it uses them or not."""
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
     ranks: int
     rank_cpus: float = 1
-    """The ranks use the same wherever they go, so the least waste is the fewest CPUs taken."""
     one_per_host: bool = False
     single_host: bool = False
     exclusive: bool = False
@@ -40,11 +39,11 @@ class Demand:
 class Selection:
     ranks_on: dict[str, int]
     diameter_us: float | None
-    """None if the distance between two of the hosts is unknown."""
+    """The longest round trip between two of the hosts. None if any of those is unknown."""
     measured_at: float | None
     """The wall time of the oldest measurement between them, if every pair was measured."""
     estimated: bool = False
-    """Whether the diameter rests on an estimate for some pair."""
+    """Whether the distance of at least one pair is an estimate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,39 +52,56 @@ class Shortfall:
 
 
 def select(table: Table, offers: Sequence[Offer], demand: Demand) -> Selection | Shortfall:
-    """Place all the ranks or none. Among equal choices, earlier offers win."""
+    """Choose hosts for all the ranks, or say why there are none. Earlier offers win ties."""
     if shortfall := _lack_of_room(offers, demand):
         return shortfall
     if demand.single_host:
         offers = [offer for offer in offers if offer.slots >= demand.ranks]
     offers = sorted(offers, key=lambda offer: offer.host not in table.index)
-    most = 1 if demand.one_per_host else demand.ranks
-    slots = np.minimum([offer.slots for offer in offers], most)
+    max_slots = 1 if demand.one_per_host else demand.ranks
+    slots = np.minimum([offer.slots for offer in offers], max_slots)
     rows = table.indices(offer.host for offer in offers)
-    padded, bound = table.cautious, _ANY_REACHABLE
+    padded, bound = table.conservative, _ANY_REACHABLE
     if demand.within_us is not None:
-        padded, bound = table.at_worst, np.float32(min(demand.within_us, float(UNKNOWN) / 2))
-    field = Field(padded, rows, slots, _reach(table, padded, offers, demand.near))
+        padded, bound = table.worst_case, np.float32(min(demand.within_us, float(UNKNOWN) / 2))
+    pool = HostPool(padded, rows, slots, _reach(table, padded, offers, demand.near))
 
-    chosen = _choose(field, offers, demand, bound)
+    chosen = _choose(pool, offers, demand, bound)
     if chosen is None:
-        return Shortfall(
-            f"no free hosts with room for {demand.ranks} ranks can all reach each other"
-        )
+        room = f"room for {demand.ranks} ranks"
+        return Shortfall(f"no free hosts with {room} can all reach each other")
     ranks_on = _fill(chosen, slots, demand.ranks)
     chosen = np.array(list(ranks_on))
-    spread = table.spread(rows[chosen])
-    if demand.within_us is not None and (width := field.diameter(chosen)) > bound:
-        return _too_wide(float(width), len(chosen), spread.estimated, demand)
-    return Selection({offers[host].host: ranks for host, ranks in ranks_on.items()}, *spread)
+    selection = _describe(table, rows[chosen], {offers[at].host: n for at, n in ranks_on.items()})
+    if demand.within_us is not None and (width := pool.diameter(chosen)) > bound:
+        return _too_wide(float(width), len(chosen), selection.estimated, demand)
+    return selection
+
+
+def _describe(table: Table, rows: Indices, ranks_on: dict[str, int]) -> Selection:
+    """Return a `Selection` with the diameter of the hosts in `rows`, and how well it is known."""
+    if len(rows) < 2:
+        return Selection(ranks_on, 0.0, None)
+    widest = table.padded[np.ix_(rows, rows)].max()
+    diameter_us = plain(widest) if widest < UNKNOWN else None
+    links, taken_at = table.measurements.links, table.measurements.taken_at
+    if taken_at is None:
+        return Selection(ranks_on, diameter_us, None)
+    chosen = np.zeros(len(table.padded), bool)
+    chosen[rows] = True
+    ages = links.age_s[chosen[links.a] & chosen[links.b]]
+    if len(ages) < len(rows) * (len(rows) - 1) // 2:
+        return Selection(ranks_on, diameter_us, None, estimated=diameter_us is not None)
+    return Selection(ranks_on, diameter_us, taken_at - float(ages.max()))
 
 
 def _choose(
-    field: Field, offers: Sequence[Offer], demand: Demand, bound: np.float32
+    pool: HostPool, offers: Sequence[Offer], demand: Demand, bound: np.float32
 ) -> Indices | None:
+    """Return the indices of the best offers for `demand`, which may still exceed `bound`."""
     millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
 
-    def best_of(among: Field, hosts: Indices) -> Indices | None:
+    def best_of(among: HostPool, hosts: Indices) -> Indices | None:
         among = among.only(hosts)
         if demand.exclusive:
             found = least_wasteful(among, np.take(millicpus, hosts), demand.ranks, bound)
@@ -94,43 +110,48 @@ def _choose(
         return None if found is None else hosts[found]
 
     if demand.anywhere and not (demand.exclusive or demand.near):
-        first = _first_that_fit(field, demand.ranks)
-        if first is not None and field.diameter(first) <= bound:
+        first = _first_that_fit(pool, demand.ranks)
+        if first is not None and pool.diameter(first) <= bound:
             return first
-    chosen = best_of(field, np.arange(len(field)))
-    apart = field.without_reach()
-    if chosen is None or field.reach[chosen].max() <= apart.diameter(chosen):
+    chosen = best_of(pool, np.arange(len(pool)))
+    ignoring_near = pool.without_reach()
+    if chosen is None or pool.reach[chosen].max() <= ignoring_near.diameter(chosen):
         return chosen
-    # If the `near` hosts are far from all, that distance hides how wide the group itself is.
-    other = best_of(apart, np.flatnonzero(field.reach <= field.diameter(chosen)))
-    return other if other is not None and apart.diameter(other) < apart.diameter(chosen) else chosen
+    # If the `near` hosts are far away, that distance hides the group's own diameter, so try again.
+    other = best_of(ignoring_near, np.flatnonzero(pool.reach <= pool.diameter(chosen)))
+    return (
+        other
+        if other is not None and ignoring_near.diameter(other) < ignoring_near.diameter(chosen)
+        else chosen
+    )
 
 
-def _first_that_fit(field: Field, wanted: int) -> Indices | None:
-    chosen, open_hosts = [], np.ones(len(field), bool)
+def _first_that_fit(pool: HostPool, wanted: int) -> Indices | None:
+    """Take hosts in order until they have `wanted` slots, skipping any that one cannot reach."""
+    chosen, open_hosts = [], np.ones(len(pool), bool)
     while wanted > 0 and open_hosts.any():
         chosen.append(host := open_hosts.argmax())
-        wanted -= int(field.slots[host])
-        open_hosts &= field.distances(np.array([host]))[0] < UNREACHABLE
+        wanted -= int(pool.slots[host])
+        open_hosts &= pool.distances(np.array([host]))[0] < UNREACHABLE
         open_hosts[host] = False
     return np.array(chosen) if wanted <= 0 else None
 
 
 def _reach(table: Table, padded: Floats, offers: Sequence[Offer], near: Sequence[str]) -> Floats:
-    """Each offer's distance to the farthest `near` host."""
+    """Return each offer's distance to the farthest `near` host."""
     reach = np.zeros(len(offers), np.float32)
     rows = table.indices(offer.host for offer in offers if near)
-    for anchor, row in zip(near, table.indices(near), strict=True):
+    for near_host, row in zip(near, table.indices(near), strict=True):
         distances = padded[row, rows]
-        if anchor not in table.index:
-            distances[[offer.host == anchor for offer in offers]] = 0
+        if near_host not in table.index:
+            distances[[offer.host == near_host for offer in offers]] = 0
         np.maximum(reach, distances, out=reach)
-    # They are no part of the task, so being cut off from them is the last choice, not a ban.
+    # A host that cannot reach a `near` host is the last choice, but it is still allowed.
     return np.minimum(reach, 2 * UNKNOWN)
 
 
 def _fill(hosts: Indices, slots: Indices, ranks: int) -> dict[int, int]:
-    """Deal the ranks to the roomiest hosts first, so that as few as possible are used."""
+    """Assign the ranks to the hosts with the most slots first, so that the fewest are used."""
     ranks_on = {}
     for host in hosts[np.argsort(-slots[hosts], kind="stable")].tolist():
         if ranks:

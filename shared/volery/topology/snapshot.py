@@ -1,7 +1,7 @@
-"""The network at one moment, and the questions that it answers."""
+"""Defines `Topology`, the public view of the network's distances at one moment."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from volery.errors import VoleryError
 from volery.messages.topology import Closest, Distance, Host, Linkage
-from volery.topology import clustering, estimation, selection
+from volery.topology import clustering, selection
 from volery.topology.measurements import UNKNOWN, Measurements
-from volery.topology.table import Table
+from volery.topology.table import Table, blank_matrix
 
 __all__ = ["Distance", "Topology"]
 
 
 class Topology:
-    """An immutable snapshot of the distances between hosts, in microseconds.
+    """An immutable snapshot of the round-trip times between hosts, in microseconds.
 
-    Wherever a host is named, the name of one of its nodes or one of its addresses does as well.
+    Any method that takes a host's name also accepts one of its addresses or node names.
     """
 
     def __init__(self, table: Table) -> None:
@@ -36,9 +36,9 @@ class Topology:
         rows: Sequence[Sequence[float | None]] | NDArray[np.floating],
         hosts: Sequence[str] | None = None,
     ) -> Self:
-        """From round trips in microseconds, with None or infinity for unreachable, NaN for unknown.
+        """Build a snapshot from round trips. None or infinity is unreachable, and NaN unknown.
 
-        Where a pair's two directions differ, the larger counts. Hosts default to "0", "1", ...
+        If a pair's two directions differ, the larger counts. Host names default to "0", "1", ...
         """
         names = [str(index) for index in range(len(rows))] if hosts is None else list(hosts)
         if any(len(row) != len(rows) for row in rows):
@@ -50,7 +50,7 @@ class Topology:
         given = np.asarray(rows, np.float32).reshape(len(names), len(names))
         if (given < 0).any():
             raise VoleryError("invalid", "a round trip cannot be negative")
-        padded = estimation.blank_matrix(len(names))
+        padded = blank_matrix(len(names))
         matrix = np.fmax(given, given.T, out=padded[:-1, :-1])
         matrix[np.isnan(matrix)] = UNKNOWN
         np.fill_diagonal(matrix, 0)
@@ -61,7 +61,7 @@ class Topology:
 
     @property
     def version(self) -> int:
-        """Rises with each snapshot of a live cluster. It is 0 for a matrix."""
+        """A number that rises with each snapshot of a live cluster. It is 0 for a matrix."""
         return self._table.measurements.version
 
     @property
@@ -78,11 +78,11 @@ class Topology:
         return self._find(a) == self._find(b)
 
     def distance(self, a: str, b: str) -> Distance:
-        """Raises `not_found` for a name that the snapshot does not know."""
+        """Return the distance between two hosts. Raise `not_found` for an unknown name."""
         return self._table.distance(self._find(a), self._find(b))
 
     def distances(self, name: str) -> dict[str, Distance]:
-        """From one host to each of the others."""
+        """Return the distance from one host to each other host, by name."""
         origin = self._find(name)
         return {
             host: self._table.distance(origin, index)
@@ -91,14 +91,14 @@ class Topology:
         }
 
     def clusters(self) -> dict[str, list[str]]:
-        """The natural clusters by name. Live names last, and a host gets one once measured."""
+        """Return the natural clusters by their lasting names. A host joins one once measured."""
         if self._table.measurements.taken_at is not None:
             return self._table.measurements.clusters()
         groups = self._named(clustering.natural(self._table.matrix))
         return {f"c{number}": hosts for number, hosts in enumerate(groups, start=1)}
 
     def clusterize(self, k: int | None = None, linkage: Linkage = "avg") -> list[list[str]]:
-        """Merge the closest groups until `k` are left. With no `k`, the natural clusters.
+        """Merge the closest groups until `k` are left. Without `k`, return the natural clusters.
 
         Groups with an unreachable pair between them never merge, so more than `k` may be left.
         """
@@ -108,10 +108,10 @@ class Topology:
             named = self.clusters().values()
             return [*named, *([host] for host in sorted(set(self.hosts).difference(*named)))]
         _check_count(k)
-        return self._named(clustering.into(k, self._table.matrix, linkage))
+        return self._named(clustering.merge_to_k(k, self._table.matrix, linkage))
 
     def closest(self, k: int, within_us: float | None = None) -> Closest:
-        """The `k` hosts that a job would get if all were free. Raises `not_found` if none do."""
+        """Return the `k` hosts that a job would get if all were free, or raise `not_found`."""
         _check_count(k)
         if k > len(self.hosts):
             raise VoleryError("not_found", f"{k} hosts were asked for, of {len(self.hosts)} known")
@@ -145,6 +145,45 @@ class Topology:
 
     def _named(self, groups: list[list[int]]) -> list[list[str]]:
         return [[self.hosts[index] for index in group] for group in groups]
+
+
+def table_of(topology: Topology) -> Table:
+    """Return a snapshot's matrices. This is a function so that it stays out of the public API."""
+    return topology._table
+
+
+def to_nearest(topology: Topology, hosts: Sequence[str], anchors: Sequence[str]) -> list[float]:
+    """Return each host's round trip to the nearest anchor. Unknown, then unreachable, sort last."""
+    table = topology._table
+    nearest = np.full(len(table.conservative), np.inf, np.float32)
+    for row in table.indices(anchors):
+        np.minimum(nearest, table.conservative[row], out=nearest)
+    found, are_anchors = np.minimum(nearest[table.indices(hosts)], 2 * UNKNOWN), set(anchors)
+    return [
+        0 if host in are_anchors else rtt for host, rtt in zip(hosts, found.tolist(), strict=True)
+    ]
+
+
+def spanning_tree(
+    topology: Topology, hosts: Sequence[str]
+) -> Iterator[tuple[str, str, float | None]]:
+    """Yield (host, host, round trip) for each edge of a minimum spanning tree, by Prim's method.
+
+    scipy's version would need the whole square matrix, and treats a distance of 0 as no edge.
+    """
+    table = topology._table
+    rows = table.indices(hosts)
+    gap = np.full(len(hosts), np.inf)
+    nearest, is_outside = np.zeros(len(hosts), np.intp), np.ones(len(hosts), np.bool_)
+    newest = 0
+    for _ in hosts[1:]:
+        is_outside[newest] = False
+        distances = np.minimum(table.conservative[rows[newest], rows], 2 * UNKNOWN)
+        is_closer = distances < gap
+        gap[is_closer], nearest[is_closer] = distances[is_closer], newest
+        newest = int(np.where(is_outside, gap, np.inf).argmin())
+        rtt_us = float(gap[newest]) if gap[newest] < UNKNOWN else None
+        yield hosts[nearest[newest]], hosts[newest], rtt_us
 
 
 def _check_count(k: int) -> None:

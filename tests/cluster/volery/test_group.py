@@ -1,4 +1,4 @@
-"""Groups as jobs, on real nodes that die and pause."""
+"""Tests groups as jobs, on real nodes that die and pause."""
 
 import re
 import signal
@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from tests.support.paths import ROOT
 
 from tests.support import processes
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 
 KMEANS = [str(ROOT / "examples/kmeans.py"), "--points=5000", "--rounds=6"]
@@ -31,12 +31,12 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.fixture(scope="module")
 def undisturbed():
-    """Its sums are exact, so any number of ranks must give what a single one does."""
+    """Return a single rank's output. The sums are exact, so any number of ranks must match it."""
     return subprocess.check_output([sys.executable, *KMEANS])
 
 
 def start_kmeans(cluster, **options):
-    """Run it until it is halfway, and return the job and its nodes."""
+    """Run k-means until it is halfway, and return the job and its nodes."""
     command = [sys.executable, "-c", HELD_AFTER_ROUND_THREE, str(cluster.folder), *KMEANS]
     job = cluster.client.submit(command, nodes=3, checkpoint_by="first", **options)
     eventually(lambda: len(list(cluster.folder.glob("held-*"))) == 3, 120)
@@ -48,6 +48,7 @@ def rounds(cluster, job, attempt):
     return [int(number) for number in re.findall(rb"^round (\d+)", log, re.MULTILINE)]
 
 
+@pytest.mark.slow
 def test_kmeans_loses_a_node_midway_and_ends_as_an_undisturbed_run(cluster, undisturbed):
     cluster.start_control_plane_as_one()
     cluster.start_nodes(*"abcd")
@@ -62,6 +63,7 @@ def test_kmeans_loses_a_node_midway_and_ends_as_an_undisturbed_run(cluster, undi
     assert cluster.output(job, attempt=2) == undisturbed
 
 
+@pytest.mark.slow
 def test_a_node_that_pauses_within_the_grace_kills_no_run(cluster, undisturbed):
     cluster.start_control_plane_as_one()
     cluster.start_nodes(*"abc")

@@ -1,4 +1,4 @@
-"""Functions on a real cluster. They are defined inside the tests, so they travel by value."""
+"""Tests Python calls on a real cluster. The functions are local, so they are pickled by value."""
 
 import asyncio
 import concurrent.futures
@@ -81,7 +81,7 @@ def test_exceptions_that_asyncio_treats_specially_keep_their_traceback(shared, k
     assert 'raise kind("from afar")' in "".join(traceback.format_exception(raised.value))
 
 
-def test_items_and_lines_are_drawn_in_the_callers_thread(shared):
+def test_items_and_lines_are_read_in_the_callers_thread(shared):
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         assert shared.client.map(sum, database.execute("select 1, 2")) == [3]
         lines = (n for n in range(20_000) if database.execute("select 1"))
@@ -173,7 +173,7 @@ def test_with_requirements_calls_run_in_the_jobs_own_environment(shared, tmp_pat
     assert found[0] == found[1] != sys.prefix
 
 
-async def test_a_map_that_is_given_up_cancels_its_job(shared, credential):
+async def test_a_map_that_times_out_or_is_cancelled_cancels_its_job(shared, credential):
     async with AsyncClient(credential) as client:
         with pytest.raises(VoleryError, match="is still"):
             await client.map(time.sleep, [1000], name="late", timeout_s=0.1)
@@ -250,7 +250,8 @@ def test_futures_can_be_cancelled_until_they_are_sent_and_then_by_their_job(shar
     assert last.result() is None
 
 
-def test_calls_move_on_from_a_lost_node(cluster):
+@pytest.mark.slow
+def test_calls_are_rerun_after_their_node_is_lost(cluster):
     def survive(marker):
         if os.environ["VOLERY_ATTEMPT"] == "1":
             Path(marker).write_text(os.environ["VOLERY_NODE"])

@@ -59,6 +59,7 @@ def test_a_rerun_resumes_the_call_that_was_under_way_and_repeats_no_other(shared
     assert answers == [(None, "1"), (None, "1"), ("2", "2"), (None, "2")]
 
 
+@pytest.mark.slow
 def test_a_retry_makes_a_failed_call_again_without_a_later_ones_checkpoint(shared):
     def trial(n):
         from volery import task
@@ -114,6 +115,7 @@ def test_a_shared_generator_does_not_repeat_in_each_batch(shared):
 KINDS = [random.Random, np.random.default_rng, np.random.RandomState]
 
 
+@pytest.mark.slow
 def test_a_generator_in_the_function_does_not_repeat_and_the_caller_is_told(shared):
     def two_rounds():
         generators = [kind(0) for kind in KINDS]
@@ -132,6 +134,7 @@ def test_a_generator_in_the_function_does_not_repeat_and_the_caller_is_told(shar
     assert two_rounds() == values
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_generator_in_an_executors_calls_does_not_repeat(shared):
     rng = np.random.default_rng(0)
@@ -174,6 +177,7 @@ def run_main(shared, project, options):
     return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"send": "."}, {"send": "data.csv"}, {"cwd": "/"}])
 def test_modules_are_found_with_their_data_wherever_the_job_starts(shared, tmp_path, options):
     check = "int(open(tools.__path__[0] + '/table.txt').read())"
@@ -195,6 +199,7 @@ def test_a_node_that_lacks_a_module_or_has_another_version_gets_ours(shared, tmp
     assert (running.result().stdout, running.result().stderr) == ("12\n", "")
 
 
+@pytest.mark.slow
 def test_the_caller_is_told_of_a_generator_that_a_module_seeds(shared, tmp_path):
     seeding = {"src/lazy.py": "import random\nOFFSET, rng = 10, random.Random(0)"}
 
@@ -207,6 +212,7 @@ def test_the_caller_is_told_of_a_generator_that_a_module_seeds(shared, tmp_path)
     assert "if lazy.rng has a fixed seed" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_caller_is_told_of_a_setting_that_tasks_will_not_see(shared, tmp_path):
     main = PROJECT["src/main.py"].replace(
         "with volery", "sys.modules['constants'].TWO = 3\nwith volery"
@@ -217,7 +223,7 @@ def test_the_caller_is_told_of_a_setting_that_tasks_will_not_see(shared, tmp_pat
     assert "constants.TWO differs here from its source" in done.stderr
 
 
-async def test_an_item_is_taken_as_it_was_when_it_was_drawn(shared):
+async def test_an_item_is_pickled_as_soon_as_it_is_yielded(shared):
     def settings():
         reused = {}
         for reused["rate"] in range(3):

@@ -1,4 +1,4 @@
-"""Files into blobs and back, with no bus."""
+"""Tests packing files into blobs and unpacking them, with no bus."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.files import lay_out, tree
 from volery import VoleryError, limits
-from volery.files.choosing import chosen
+from volery.files.choosing import select_files
 from volery.files.packing import everything_in, pack
 from volery.files.unpacking import unpack, unpack_whole
 from volery_services.agent.files import trees
@@ -29,13 +29,13 @@ folders = st.recursive(
 )
 
 
-def grow(folder, plan):
-    """A number is a file's size, and bytes are a link's target."""
+def create_tree(folder, plan):
+    """Create `plan`: a number is a file's size, bytes a link's target, a dict a folder."""
     folder.mkdir()
     for name, content in plan.items():
         path = folder / os.fsdecode(name)
         if isinstance(content, dict):
-            grow(path, content)
+            create_tree(path, content)
         elif isinstance(content, bytes):
             path.symlink_to(os.fsdecode(content))
         else:
@@ -48,28 +48,28 @@ async def chunks_of(blob):
 
 
 def paths(given, base):
-    return sorted({f.entry.path for f in chosen(given, base) if f.entry.kind != "folder"})
+    return sorted({f.entry.path for f in select_files(given, base) if f.entry.kind != "folder"})
 
 
 @settings(max_examples=40)
 @given(folders)
 def test_any_folder_survives_packing_sealing_and_copying(plan):
-    async def travel(here, there, copy):
+    async def round_trip(here, there, copy):
         await unpack(chunks_of(await pack(everything_in(here))), there)
         trees.seal(there)
         await trees.copy(there, copy)
 
     with tempfile.TemporaryDirectory() as top:
         here, there, copy = (Path(top, name) for name in ("here", "there", "copy"))
-        grow(here, plan)
+        create_tree(here, plan)
         there.mkdir()
         copy.mkdir()
-        asyncio.run(travel(here, there, copy))
+        asyncio.run(round_trip(here, there, copy))
 
         assert tree(copy) == tree(there) == tree(here)
 
 
-async def test_a_program_stays_one_and_a_pipe_is_left_behind(tmp_path):
+async def test_an_executable_stays_executable_and_a_pipe_is_skipped(tmp_path):
     here = lay_out(tmp_path / "here", {"run": "x", "data": "y"})
     (here / "run").chmod(0o4755)
     os.mkfifo(here / "pipe")
@@ -150,7 +150,7 @@ def test_an_ignore_file_that_is_not_utf8_is_refused_rather_than_misread(tmp_path
         paths(["."], tmp_path)
 
 
-def test_a_path_keeps_its_place_or_else_goes_by_its_last_name(tmp_path):
+def test_a_path_inside_the_base_stays_relative_and_one_outside_keeps_its_last_name(tmp_path):
     lay_out(tmp_path, {"job/data/a": "", "job/data/b": "", "elsewhere/lib/c": ""})
     (tmp_path / "job/link").symlink_to("../elsewhere/lib")
 
@@ -163,7 +163,7 @@ async def test_a_file_named_through_a_link_is_sent_beside_its_folder(tmp_path):
     (tmp_path / "job/data").symlink_to("../big/set")
     (there := tmp_path / "there").mkdir()
 
-    await unpack(chunks_of(await pack(chosen([".", "data"], tmp_path / "job"))), there)
+    await unpack(chunks_of(await pack(select_files([".", "data"], tmp_path / "job"))), there)
 
     assert tree(there) == {"a": b"", "data/b": b"b"}
 
@@ -183,4 +183,4 @@ async def test_what_cannot_be_sent_is_refused_before_it_is_read(tmp_path, given,
     os.truncate(tmp_path / "job/huge", limits.BLOB_BYTES + 1)
 
     with pytest.raises(VoleryError, match=cause):
-        await pack(chosen(given, tmp_path / "job"))
+        await pack(select_files(given, tmp_path / "job"))

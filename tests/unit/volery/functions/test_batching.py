@@ -1,4 +1,4 @@
-"""How calls are put into batches, and how their outcomes are framed."""
+"""Tests how calls are put into batches, and how their outcomes are stored."""
 
 import io
 
@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from volery.functions.batching import JOB_BYTES, Backlog, cut, even_batch_size
 from volery.functions.calls import Pickling
-from volery.functions.formats import Outcome, read_outcomes
+from volery.functions.formats import CallOutcome, read_outcomes
 
-OUTCOMES = st.builds(Outcome, st.integers(0, 2), st.floats(0, 9), st.binary(max_size=20))
+OUTCOMES = st.builds(CallOutcome, st.integers(0, 2), st.floats(0, 9), st.binary(max_size=20))
 
 
 def backlog_of(count, seconds=None, size=1):
@@ -38,7 +38,7 @@ def test_a_map_has_a_few_batches_for_each_slot():
     assert even_batch_size(calls=40_000, slots=100) == 100
 
 
-def test_calls_of_unknown_or_great_length_go_alone():
+def test_calls_of_unknown_or_long_duration_get_a_batch_each():
     assert batch_sizes(backlog_of(5), slots=2) == [1] * 5
     assert batch_sizes(backlog_of(5, seconds=60), slots=2) == [1] * 5
 
@@ -70,7 +70,7 @@ def test_a_record_that_was_cut_short_is_left_out(whole, last, missing):
     assert (list(read_outcomes(file)), file.tell()) == (whole, end)
 
 
-def test_a_function_that_is_pickled_whole_takes_its_module_along_only_if_it_imports():
+def test_a_function_pickled_by_value_needs_its_module_only_if_it_imports():
     def imports():
         from . import sibling
 

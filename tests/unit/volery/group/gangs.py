@@ -1,4 +1,4 @@
-"""Groups on loopback with no cluster behind them, their ranks being threads or processes."""
+"""Builds groups on loopback without a cluster. Their ranks are threads or processes."""
 
 import concurrent.futures
 import contextlib
@@ -26,17 +26,17 @@ group = Group(Mesh(Gang.model_validate_json(sys.argv[1])), timeout_s=120)
 
 @contextlib.contextmanager
 def describe(hosts, links=(), grace_s=60):
-    """A `Gang` for each rank, given their hosts or just their number."""
+    """Yield a `Gang` for each rank, given the ranks' hosts or just their number."""
     hosts = ["here"] * hosts if isinstance(hosts, int) else hosts
     links = [link for link in links if {link.a, link.b} <= set(hosts)]
     with contextlib.ExitStack() as stack:
         peers = []
         for rank, host in enumerate(hosts):
-            # Bound but not listening, this keeps the port from everyone but the rank.
-            claim = stack.enter_context(socket.socket())
-            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            claim.bind(("127.0.0.1", 0))
-            peers.append(Peer(f"n{rank}", host, *claim.getsockname()))
+            # A socket that is bound but not listening reserves the port for the rank.
+            reservation = stack.enter_context(socket.socket())
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind(("127.0.0.1", 0))
+            peers.append(Peer(f"n{rank}", host, *reservation.getsockname()))
         shared = {"peers": peers, "secret": secrets.token_hex(), "links": links, "grace_s": grace_s}
         yield [Gang(rank=rank, **shared) for rank in range(len(peers))]
 
@@ -69,11 +69,11 @@ class Threads:
         return [self._pool.submit(action, self.groups[rank]) for rank in ranks or self.groups]
 
     def run(self, action, ranks=None):
-        """What `action` returns on each of these ranks, or on all."""
+        """Run `action` on these ranks, or on all, and return its results."""
         return [call.result() for call in self.start(action, ranks)]
 
     def fail(self, action, ranks=None):
-        """What `action` raises on each of these ranks, or on all."""
+        """Run `action` on these ranks, or on all, and return the exception that each must raise."""
         return errors_of(self.start(action, ranks))
 
 

@@ -1,4 +1,4 @@
-"""Ranks that disagree, fail, leave, die or pause. The grace is a minute unless a test needs it."""
+"""Tests ranks that disagree, fail, leave, die or pause. The grace is a minute by default."""
 
 import collections
 import os
@@ -13,7 +13,7 @@ from tests.support import processes
 from tests.support.waiting import eventually
 from tests.unit.volery.group.gangs import Threads, errors_of
 from volery import VoleryError
-from volery.group.watcher import Silences
+from volery.group.watcher import SilenceTracker
 from volery.messages.protocol import HostPair
 
 # The backbone is 2-1-0-3-4, and the measured tree 0-1-2-3-4.
@@ -25,7 +25,7 @@ ONES = np.ones(6)
 SHORT_GRACE_S = 1
 
 
-def all_say(errors, code, words):
+def assert_all_raised(errors, code, words):
     for error in errors:
         assert isinstance(error, VoleryError), errors
         assert (error.code, words in error.message) == (code, True), errors
@@ -54,7 +54,7 @@ def test_one_rank_that_disagrees_fails_the_call_on_all(odd, usual, words):
     with Threads(*LINE) as ranks:
         errors = ranks.fail(lambda g: odd(g) if g.rank == 4 else usual(g))
 
-    all_say(errors, "conflict", f"ranks disagree about the {words}")
+    assert_all_raised(errors, "conflict", f"ranks disagree about the {words}")
 
 
 def test_a_root_that_takes_no_part_compares_the_others():
@@ -63,7 +63,7 @@ def test_a_root_that_takes_no_part_compares_the_others():
         group.reduce(value, root_takes_part=False)
 
     with Threads(*LINE) as ranks:
-        all_say(ranks.fail(program), "conflict", "shape: (3,) on rank 1, (4,) on rank 3")
+        assert_all_raised(ranks.fail(program), "conflict", "shape: (3,) on rank 1, (4,) on rank 3")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_root_that_takes_no_part_compares_the_others():
 )
 def test_a_bad_argument_is_explained_to_all(call, words):
     with Threads(*LINE) as ranks:
-        all_say(ranks.fail(call), "invalid", words)
+        assert_all_raised(ranks.fail(call), "invalid", words)
 
 
 class FaultyCodec:
@@ -97,7 +97,7 @@ class FaultyCodec:
 
     def _convert(self, step, kind, value):
         if step == self._failing:
-            raise ConnectionError(f"no {step} today")  # Not to be taken for the network's.
+            raise ConnectionError(f"no {step} today")  # This must not count as a network error.
         return kind(value)
 
 
@@ -109,16 +109,20 @@ def test_a_codec_that_raises_leaves_no_rank_with_a_result(step):
         )
 
     assert type(own) is ConnectionError
-    all_say(others, "unavailable", f"rank 4 on n4 failed in allgather: ConnectionError: no {step}")
+    assert_all_raised(
+        others, "unavailable", f"rank 4 on n4 failed in allgather: ConnectionError: no {step}"
+    )
 
 
-def test_a_reduce_function_that_raises_ends_the_group_for_good():
+def test_a_reduce_function_that_raises_closes_the_group():
     with Threads(*LINE) as ranks:
         own, *others = ranks.fail(lambda g: g.reduce(1, reduce=lambda a, b: a + b // g.rank))
         later = ranks.fail(lambda g: g.barrier())
 
     assert type(own) is ZeroDivisionError
-    all_say(others + later, "unavailable", "rank 0 on n0 failed in reduce: ZeroDivisionError")
+    assert_all_raised(
+        others + later, "unavailable", "rank 0 on n0 failed in reduce: ZeroDivisionError"
+    )
 
 
 FORKED = "if not os.fork(): signal.pause()\n"
@@ -134,13 +138,13 @@ FORKED = "if not os.fork(): signal.pause()\n"
         (FORKED + "os.kill(os.getpid(), signal.SIGKILL)", "died"),
     ],
 )
-def test_an_exit_is_heard_past_ranks_that_are_busy(program, words):
+def test_an_exit_is_reported_through_ranks_that_are_busy(program, words):
     with Threads(*LINE, grace_s=3600, programs={4: "input()\n" + program}) as ranks:
         waiting = ranks.start(lambda g: g.allreduce(1), [0, 1])
         print(file=ranks.processes[4].stdin, flush=True)
 
-        all_say(errors_of(waiting), "unavailable", f"allreduce: rank 4 on n4 {words}")
-        all_say(
+        assert_all_raised(errors_of(waiting), "unavailable", f"allreduce: rank 4 on n4 {words}")
+        assert_all_raised(
             ranks.fail(lambda g: g.allreduce(1), [2, 3]), "unavailable", f"rank 4 on n4 {words}"
         )
 
@@ -161,10 +165,10 @@ group.broadcast(root=4, chunker=Blocks())
     with Threads(*LINE, programs={4: program}) as ranks:
         errors = ranks.fail(lambda g: g.broadcast(root=4, chunker=Blocks()))
 
-    all_say(errors, "unavailable", "rank 4 on n4 died")
+    assert_all_raised(errors, "unavailable", "rank 4 on n4 died")
 
 
-def test_ranks_that_leave_after_their_last_call_do_not_spoil_it_for_the_others():
+def test_ranks_that_leave_after_their_last_call_do_not_fail_it_for_the_others():
     def program(group):
         with group:
             return group.allreduce(1)
@@ -174,6 +178,7 @@ def test_ranks_that_leave_after_their_last_call_do_not_spoil_it_for_the_others()
             assert ranks.run(program) == [5] * 5
 
 
+@pytest.mark.slow
 def test_a_rank_that_computes_for_longer_than_the_grace_is_waited_for():
     holding_the_interpreter = f"import ctypes; ctypes.PyDLL(None).sleep({5 * SHORT_GRACE_S})\n"
     programs = {1: holding_the_interpreter + "group.allreduce(1)"}
@@ -182,6 +187,7 @@ def test_a_rank_that_computes_for_longer_than_the_grace_is_waited_for():
         assert ranks.run(lambda g: g.allreduce(1)) == [3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [os.kill, os.killpg], ids=["the rank alone", "with its watcher"])
 def test_a_pause_is_waited_for_through_the_grace_and_no_longer(stop):
     programs = {4: "while True: group.allreduce(1)"}
@@ -197,10 +203,11 @@ def test_a_pause_is_waited_for_through_the_grace_and_no_longer(stop):
         stop(pid, signal.SIGSTOP)
         errors = ranks.fail(lambda g: [g.allreduce(1) for _ in range(2)])
 
-    all_say(errors, "timeout", "rank 4 on n4 has been silent")
+    assert_all_raised(errors, "timeout", "rank 4 on n4 has been silent")
 
 
-def test_ranks_that_were_all_paused_blame_nobody_on_waking():
+@pytest.mark.slow
+def test_ranks_that_were_all_paused_report_no_failure_on_resuming():
     program = "print(flush=True); input(); print(group.allreduce(1), flush=True)"
 
     with Threads(2, grace_s=SHORT_GRACE_S, programs=dict.fromkeys([0, 1], program)) as ranks:
@@ -218,12 +225,12 @@ def test_ranks_that_were_all_paused_blame_nobody_on_waking():
         assert [process.stdout.readline() for process in both] == ["2\n", "2\n"]
 
 
-def test_silence_is_counted_only_while_awake():
-    silences = Silences(patience_s=10)
+def test_silence_is_counted_only_while_the_watcher_runs():
+    silences = SilenceTracker(limit_s=10)
     silences.heard("far")
 
-    assert not any(silences.passed(elapsed_s) for elapsed_s in [1] * 9 + [3600] + [1] * 7 + [4, 1])
-    assert silences.passed(1) == ["far"]
+    assert not any(silences.advance(elapsed_s) for elapsed_s in [1] * 9 + [3600] + [1] * 7 + [4, 1])
+    assert silences.advance(1) == ["far"]
 
 
 def test_a_watcher_ends_with_its_rank_and_not_with_a_signal_that_the_rank_survives():
@@ -239,7 +246,7 @@ input()
         ranks.run(lambda g: g.barrier())
         print(file=ranks.processes[1].stdin, flush=True)
 
-        all_say(ranks.fail(lambda g: g.barrier()), "unavailable", "has left the group")
+        assert_all_raised(ranks.fail(lambda g: g.barrier()), "unavailable", "has left the group")
         eventually(lambda: not processes.is_alive(watcher.pid))
 
 
@@ -247,8 +254,8 @@ def test_a_call_from_inside_another_is_refused():
     with Threads(1) as ranks:
         (group,) = ranks.groups.values()
 
-        class Nosy:
+        class Reentrant:
             encode = decode = staticmethod(lambda value: group.barrier())
 
         with pytest.raises(VoleryError, match="another call of the group is under way"):
-            group.broadcast(1, codec=Nosy())
+            group.broadcast(1, codec=Reentrant())

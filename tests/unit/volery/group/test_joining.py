@@ -1,4 +1,4 @@
-"""Who gets into a group. The strangers here are the test's own, and call only its own ranks."""
+"""Tests who can join a group. The unknown callers are the test's own, and dial only its ranks."""
 
 import concurrent.futures
 import contextlib
@@ -28,20 +28,20 @@ def call(peer):
         return socket.create_connection((peer.address, peer.port))
 
 
-def test_strangers_neither_get_in_nor_hold_up_the_ranks(pool):
+def test_unknown_callers_neither_join_nor_delay_the_ranks(pool):
     with describe(3) as gangs, contextlib.ExitStack() as stack:
-        first, door = pool.submit(count_ranks, gangs[0]), gangs[0].peers[0]
-        strangers = [stack.enter_context(eventually(lambda: call(door))) for _ in range(100)]
+        first, listener = pool.submit(count_ranks, gangs[0]), gangs[0].peers[0]
+        strangers = [stack.enter_context(eventually(lambda: call(listener))) for _ in range(100)]
         strangers[-1].sendall(b"GET / HTTP/1.1\r\n")
         strangers[-2].close()
         strangers[-3].sendall(bytes(53))
         with strangers[-3].makefile("rb") as answer:
-            assert len(answer.read()) == 16, "a challenge, and then the door is shut"
+            assert len(answer.read()) == 16, "a challenge, and then a disconnect"
 
         assert [*pool.map(count_ranks, gangs[1:]), first.result()] == [3, 3, 3]
 
 
-def test_a_rank_of_another_attempt_cannot_take_a_place(pool):
+def test_a_rank_of_another_attempt_cannot_join(pool):
     with describe(2) as gangs:
         first = pool.submit(count_ranks, gangs[0])
         with pytest.raises(VoleryError, match="rank 0 on n0 did not connect"):
@@ -82,6 +82,7 @@ def test_the_same_ranks_can_join_again_and_leave_nothing_open(pool):
         assert set(me.children()) <= set(before[1])
 
 
+@pytest.mark.slow
 def test_a_large_group_makes_one_connection_for_each_rank():
     size = 40
     with Threads([f"h{rank % 9}" for rank in range(size)]) as ranks:

@@ -1,4 +1,4 @@
-"""Every operator against plain numpy, on real connections."""
+"""Compares every collective operation with plain numpy, on real connections."""
 
 import collections
 import contextlib
@@ -31,7 +31,7 @@ same = functools.partial(assert_array_equal, strict=True)
 
 
 def examples(test):
-    """With pieces of a few elements, small arrays meet all the edges that large ones do."""
+    """Run a property test with tiny pieces, so that small arrays cross piece boundaries too."""
     return mock.patch.object(frames, "PIECE_BYTES", 48)(settings(max_examples=60)(test))
 
 
@@ -50,28 +50,30 @@ class Case:
         takes_part = self.size == 1 or data.draw(st.booleans(), label="root takes part")
         routing = data.draw(st.sampled_from([None, "tree", "flat"]), label="routing")
         self.spec = Spec(root=self.root, root_takes_part=takes_part, routing=routing)
-        self.takers = [rank for rank in range(self.size) if takes_part or rank != self.root]
+        self.participants = [rank for rank in range(self.size) if takes_part or rank != self.root]
         self._random = np.random.default_rng(data.draw(st.integers(0, 99), label="seed"))
 
     def array(self, shape, dtype):
-        """Of small whole numbers, whose sums are exact, in any layout."""
+        """Return an array in a random layout. It holds small integers, so sums are exact."""
         array = np.asarray(self._random.integers(0, 4, shape)).astype(dtype)
         layouts = [array, array.copy("F"), np.asarray(np.flip(array), dtype)]
         return layouts[self._draw(st.integers(0, 2), label="layout")]
 
     def operands(self, shapes):
         shape, dtype = self._draw(shapes, label="shape"), self._draw(DTYPES, label="dtype")
-        return [self.array(shape, dtype) if r in self.takers else None for r in range(self.size)]
+        return [
+            self.array(shape, dtype) if r in self.participants else None for r in range(self.size)
+        ]
 
     def cut(self, whole):
-        """Some counts and order, and the part that each rank should then get."""
-        order = self._draw(st.none() | st.permutations(self.takers), label="order")
-        cuts = len(self.takers) - 1
+        """Draw `counts` and `order`, and return them with the part that each rank should get."""
+        order = self._draw(st.none() | st.permutations(self.participants), label="order")
+        cuts = len(self.participants) - 1
         marks = st.lists(st.integers(0, len(whole)), min_size=cuts, max_size=cuts).map(sorted)
         marks = self._draw(st.none() | marks, label="marks")
-        parts = np.array_split(whole, len(self.takers) if marks is None else marks)
+        parts = np.array_split(whole, len(self.participants) if marks is None else marks)
         counts = None if marks is None else [len(part) for part in parts]
-        owed = dict(zip(order or self.takers, parts, strict=True))
+        owed = dict(zip(order or self.participants, parts, strict=True))
         return {"counts": counts, "order": order}, [
             owed.get(r, whole[:0]) for r in range(self.size)
         ]
@@ -122,7 +124,7 @@ def test_gather_and_allgather(groups, data):
     everywhere = case.ranks.run(lambda g: g.allgather(values[g.rank], case.spec))
 
     for got in [gathered, *everywhere]:
-        for value, rank in zip(got, case.takers, strict=True):
+        for value, rank in zip(got, case.participants, strict=True):
             same(value, values[rank])
 
 
@@ -137,14 +139,16 @@ def test_reduce_and_allreduce(groups, data, function):
     before = [np.copy(value) for value in values]
     spec = case.spec | Spec(reduce=function)
     with np.errstate(over="ignore"):
-        expected = functools.reduce(function or np.add, [values[rank] for rank in case.takers])
+        expected = functools.reduce(
+            function or np.add, [values[rank] for rank in case.participants]
+        )
 
     reduced = case.on_root(case.ranks.run(lambda g: g.reduce(values[g.rank], spec)))
     everywhere = case.ranks.run(lambda g: g.allreduce(values[g.rank], spec))
 
     for got in [reduced, *everywhere]:
         same(got, expected)
-    for rank in case.takers:
+    for rank in case.participants:
         same(values[rank], before[rank])
 
 
@@ -153,7 +157,7 @@ def test_reduce_and_allreduce(groups, data, function):
 def test_reduce_scatter(groups, data):
     case = Case(groups, data)
     values = case.operands(ROWS)
-    cut, owed = case.cut(functools.reduce(np.add, [values[rank] for rank in case.takers]))
+    cut, owed = case.cut(functools.reduce(np.add, [values[rank] for rank in case.participants]))
 
     got = case.ranks.run(lambda g: g.reduce_scatter(values[g.rank], case.spec, **cut))
 
@@ -190,7 +194,7 @@ def test_other_values_are_folded_in_rank_order_whatever_the_route(groups, data):
 
     got = case.ranks.run(lambda g: g.allreduce([g.rank], case.spec))
 
-    assert got == [case.takers] * case.size
+    assert got == [case.participants] * case.size
 
 
 def test_a_function_of_whole_arrays_is_given_whole_arrays(groups):

@@ -12,7 +12,7 @@ from volery.messages.protocol import HostPair, Peer
 
 @st.composite
 def placements(draw):
-    """Ranks on hosts `rack.number`, and the links that a survey of those hosts might give."""
+    """Draw ranks on hosts named `rack.number`, and links that could be measured between them."""
     names = st.tuples(st.sampled_from("abcd"), st.sampled_from("12345")).map(".".join)
     hosts = draw(st.lists(names, min_size=1, max_size=24))
     links, racks = [], []
@@ -30,7 +30,7 @@ def placements(draw):
 
 
 def edges_by_distance(hosts, links):
-    """With addresses that mislead: they interleave the racks."""
+    """Build the tree with addresses that interleave the racks, so that only distances can help."""
     return tree_edges([Peer(host, host, host[::-1], 0) for host in hosts], links)
 
 
@@ -52,7 +52,7 @@ def test_every_rank_is_reached_once_from_any_root(placement, data):
     root = data.draw(st.integers(0, len(hosts) - 1))
 
     assert len(edges) == len(hosts) - 1
-    assert sorted(Tree(len(hosts), edges, root).branch(root)) == list(range(len(hosts)))
+    assert sorted(Tree(len(hosts), edges, root).subtree(root)) == list(range(len(hosts)))
 
 
 @given(placements())
@@ -99,17 +99,17 @@ def test_following_the_runs_folds_in_rank_order(placement, data):
     hosts, links = placement
     root = data.draw(st.integers(0, len(hosts) - 1))
     takes_part = len(hosts) == 1 or data.draw(st.booleans())
-    takers = [rank for rank in range(len(hosts)) if takes_part or rank != root]
+    participants = [rank for rank in range(len(hosts)) if takes_part or rank != root]
     tree = Tree(len(hosts), edges_by_distance(hosts, links), root)
 
     def partial_results(rank):
         sources = {child: iter(partial_results(child)) for child in tree.children[rank]}
-        sources[rank] = iter([[rank]] if rank in takers else [])
+        sources[rank] = iter([[rank]] if rank in participants else [])
         results = [
             functools.reduce(operator.add, [next(sources[source]) for source in run])
-            for run in tree.runs(rank, takers)
+            for run in tree.runs(rank, participants)
         ]
         assert not list(itertools.chain(*sources.values()))
         return results
 
-    assert partial_results(root) == [takers]
+    assert partial_results(root) == [participants]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.networks import outside_data
 from volery.topology.selection import Demand, Offer, Selection, select
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
 
 SPELLINGS = {
     "arbitrary": {"anywhere": True},
@@ -41,7 +41,7 @@ def test_placements_match(descriptor: str) -> None:
         offers = [Offer(str(host), count, count) for host, count in enumerate(cpus)]
         demand = Demand(case["k"], within_us=case.get("threshold"), **SPELLINGS[descriptor])
 
-        found = select(topology._table, offers, demand)
+        found = select(table_of(topology), offers, demand)
 
         assert isinstance(found, Selection) == case["placed"], case
         if isinstance(found, Selection):

@@ -21,7 +21,7 @@ def draw(topology, **request):
 
 
 def shuffled(matrix, seed=0):
-    """Hosts keep their numbers as names, so only distances can put them back in order."""
+    """Return a topology with its hosts shuffled, so that only distances can restore their order."""
     order = np.random.default_rng(seed).permutation(len(matrix))
     return Topology.from_matrix(matrix[np.ix_(order, order)], [f"n{host}" for host in order])
 
@@ -34,7 +34,7 @@ def hosts_in(topology, band):
 
 
 def check_against_distances(topology, drawn):
-    """Each cell, pair by pair."""
+    """Check each cell of the heatmap against the distances of its pairs of hosts."""
     axes = (drawn.rows, drawn.columns)
     rows, columns = ([hosts_in(topology, band) for band in axis.bands] for axis in axes)
     for cell, (ones, others) in enumerate(itertools.product(rows, columns)):
@@ -46,7 +46,7 @@ def check_against_distances(topology, drawn):
         assert drawn.rtt_us[cell] == (pytest.approx(np.mean(rtts), abs=0.1) if rtts else None)
 
 
-def test_hosts_are_ordered_by_cluster_and_then_as_people_count():
+def test_hosts_are_ordered_by_cluster_and_then_by_natural_sort():
     drawn = draw(shuffled(racks(12, 5)))
 
     clusters = itertools.groupby(drawn.rows.bands, lambda band: band.cluster)
@@ -56,7 +56,7 @@ def test_hosts_are_ordered_by_cluster_and_then_as_people_count():
     assert (drawn.hosts, drawn.clusters) == (17, 2)
 
 
-def test_the_tree_parts_zones_before_racks_and_racks_before_hosts():
+def test_the_tree_splits_zones_before_racks_and_racks_before_hosts():
     matrix = racks(3, 3, 3, 3, inside=50, across=500)
     matrix[:6, 6:] = matrix[6:, :6] = 20_000
 

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from tests.support.networks import outside_data, racks
 from volery.topology import matrix_file
 from volery.topology.selection import Demand, Offer, Selection, Shortfall, select
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, table_of
 
-TWO_RACKS = Topology.from_matrix(racks(3, 3, across=10_000), ["a1", "a2", "a3", "b1", "b2", "b3"])
+HOSTS = ["a1", "a2", "a3", "b1", "b2", "b3"]
+TWO_RACKS = table_of(Topology.from_matrix(racks(3, 3, across=10_000), HOSTS))
 
 
 def offers(hosts: str, slots: int = 1) -> list[Offer]:
@@ -24,27 +25,25 @@ def hosts_of(found: Selection | Shortfall) -> str:
 
 
 def test_a_gang_lands_in_one_rack() -> None:
-    assert hosts_of(select(TWO_RACKS._table, offers("a1 b1 a2 b2 b3"), Demand(3))) == "b1 b2 b3"
+    assert hosts_of(select(TWO_RACKS, offers("a1 b1 a2 b2 b3"), Demand(3))) == "b1 b2 b3"
 
 
 def test_anywhere_follows_the_order_of_the_offers() -> None:
-    assert (
-        hosts_of(select(TWO_RACKS._table, offers("a1 b1 a2"), Demand(2, anywhere=True))) == "a1 b1"
-    )
+    assert hosts_of(select(TWO_RACKS, offers("a1 b1 a2"), Demand(2, anywhere=True))) == "a1 b1"
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
 @pytest.mark.parametrize("topology", [Topology.empty(), Topology.from_matrix(np.ones((5, 5)))])
 def test_earlier_offers_win_ties(topology: Topology, exclusive: bool) -> None:
     assert (
-        hosts_of(select(topology._table, offers("4 1 3 0 2"), Demand(3, exclusive=exclusive)))
+        hosts_of(select(table_of(topology), offers("4 1 3 0 2"), Demand(3, exclusive=exclusive)))
         == "1 3 4"
     )
 
 
 def test_unknown_hosts_are_the_last_choice_but_a_choice() -> None:
-    assert hosts_of(select(TWO_RACKS._table, offers("x y a1 b1"), Demand(2))) == "a1 b1"
-    assert select(TWO_RACKS._table, offers("x y a1 b1"), Demand(3)) == Selection(
+    assert hosts_of(select(TWO_RACKS, offers("x y a1 b1"), Demand(2))) == "a1 b1"
+    assert select(TWO_RACKS, offers("x y a1 b1"), Demand(3)) == Selection(
         {"a1": 1, "b1": 1, "x": 1}, None, None
     )
 
@@ -52,31 +51,26 @@ def test_unknown_hosts_are_the_last_choice_but_a_choice() -> None:
 def test_near_draws_a_job_to_a_host_that_is_not_on_offer() -> None:
     free = offers("a1 a2 b1 b2")
 
-    assert hosts_of(select(TWO_RACKS._table, free, Demand(2, near=("b3",)))) == "b1 b2"
-    assert hosts_of(select(TWO_RACKS._table, free, Demand(2, near=("a3",)))) == "a1 a2"
-    assert hosts_of(select(TWO_RACKS._table, free, Demand(1, near=("b2",)))) == "b2"
-    assert hosts_of(select(Topology.empty()._table, free, Demand(1, near=("b2",)))) == "b2"
-    assert (
-        hosts_of(select(TWO_RACKS._table, free, Demand(2, exclusive=True, near=("b3",)))) == "b1 b2"
-    )
+    assert hosts_of(select(TWO_RACKS, free, Demand(2, near=("b3",)))) == "b1 b2"
+    assert hosts_of(select(TWO_RACKS, free, Demand(2, near=("a3",)))) == "a1 a2"
+    assert hosts_of(select(TWO_RACKS, free, Demand(1, near=("b2",)))) == "b2"
+    assert hosts_of(select(table_of(Topology.empty()), free, Demand(1, near=("b2",)))) == "b2"
+    assert hosts_of(select(TWO_RACKS, free, Demand(2, exclusive=True, near=("b3",)))) == "b1 b2"
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_gang_stays_tight_when_nothing_is_near(exclusive: bool) -> None:
     demand = Demand(3, exclusive=exclusive, near=("gone",))
 
-    assert hosts_of(select(TWO_RACKS._table, offers("a1 b1 b2 b3"), demand)) == "b1 b2 b3"
+    assert hosts_of(select(TWO_RACKS, offers("a1 b1 b2 b3"), demand)) == "b1 b2 b3"
 
 
 def test_exclusive_honours_the_bound_then_waste_then_distance() -> None:
     free = [Offer("a1", 2, 2), Offer("b1", 2, 2), Offer("b2", 3, 3), Offer("b3", 64, 64)]
 
-    assert hosts_of(select(TWO_RACKS._table, free, Demand(4, exclusive=True))) == "a1 b1"
-    assert (
-        hosts_of(select(TWO_RACKS._table, free, Demand(4, exclusive=True, within_us=100)))
-        == "b1 b2"
-    )
-    assert hosts_of(select(TWO_RACKS._table, free, Demand(5, exclusive=True))) == "b1 b2"
+    assert hosts_of(select(TWO_RACKS, free, Demand(4, exclusive=True))) == "a1 b1"
+    assert hosts_of(select(TWO_RACKS, free, Demand(4, exclusive=True, within_us=100))) == "b1 b2"
+    assert hosts_of(select(TWO_RACKS, free, Demand(5, exclusive=True))) == "b1 b2"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +106,7 @@ def test_exclusive_honours_the_bound_then_waste_then_distance() -> None:
 def test_a_shortfall_says_what_is_on_offer(free: str, demand: Demand, reason: str) -> None:
     topology = Topology.from_matrix([[0, 10700, None], [10700, 0, 1], [None, 1, 0]], "abc")
 
-    assert select(topology._table, offers(free, slots=2), demand) == Shortfall(reason)
+    assert select(table_of(topology), offers(free, slots=2), demand) == Shortfall(reason)
 
 
 @st.composite
@@ -130,9 +124,12 @@ def problems(draw: st.DrawFn) -> tuple[np.ndarray, list[Offer], Demand]:
     return upper + upper.T, free, demand
 
 
-@settings(max_examples=600, deadline=None, derandomize=True)
-@given(problems())
-def test_selection_agrees_with_brute_force(problem: tuple[np.ndarray, list[Offer], Demand]) -> None:
+@pytest.mark.parametrize("examples", [80, pytest.param(600, marks=pytest.mark.slow)])
+def test_selection_agrees_with_brute_force(examples: int) -> None:
+    settings(max_examples=examples)(given(problems())(compare_with_brute_force))()
+
+
+def compare_with_brute_force(problem: tuple[np.ndarray, list[Offer], Demand]) -> None:
     matrix, free, demand = problem
     room = [1 if demand.one_per_host else offer.slots for offer in free]
     bound = 1e9 if demand.within_us is None else demand.within_us
@@ -149,7 +146,7 @@ def test_selection_agrees_with_brute_force(problem: tuple[np.ndarray, list[Offer
         if sum(room[host] for host in group) >= demand.ranks and cost(group)[1] <= bound
     ]
 
-    found = select(Topology.from_matrix(matrix)._table, free, demand)
+    found = select(table_of(Topology.from_matrix(matrix)), free, demand)
 
     assert isinstance(found, Selection) == bool(groups)
     if isinstance(found, Selection):
@@ -179,6 +176,7 @@ def test_a_very_large_gang_avoids_broken_pairs() -> None:
     assert Topology.from_matrix(matrix).closest(650).diameter_us <= 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("k", "optimum_us"), [(4, 139), (8, 317), (16, 7776), (32, 17668), (64, 34464)]
 )

@@ -1,6 +1,7 @@
-"""Job files as people write them, and their published schema."""
+"""Tests job files as people write them, and their published schema."""
 
 import json
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.support.paths import ROOT
 
+from tests.support.paths import ROOT
 from volery import VoleryError, limits
 from volery.draft import Draft, Packer
 from volery.jobfile.graphs import GraphDraft
@@ -49,7 +50,7 @@ jobs:
 
 @pytest.fixture
 def read(tmp_path):
-    """What the scheduler would be sent for a file."""
+    """Return a function that saves a job file, and gives the graph that would be submitted."""
 
     async def read(text, name="jobs.yaml"):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -112,7 +113,7 @@ def test_a_graph_from_python_must_be_a_list_of_dicts(jobs):
         GraphDraft.of(jobs, None)
 
 
-async def test_paths_count_from_the_file(read, tmp_path):
+async def test_paths_are_relative_to_the_file(read, tmp_path):
     (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbfa b\r\n\r\nc\r\n")
     (tmp_path / "needs.txt").write_text("six\n")
     text = "jobs: [{command: [x], each_line: list.txt, requirements: needs.txt, send: list.txt}]"
@@ -122,7 +123,10 @@ async def test_paths_count_from_the_file(read, tmp_path):
     assert job.files
 
 
-LAUGHS = "a0: &a0 [ha]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+BILLION_LAUGHS = "a0: &a0 [ha]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)
+)
+ALIAS_CHAIN = "&a0 [x]" + "".join(f", &a{n + 1} [*a{n}]" for n in range(1000))
 CYCLE = """jobs:
   - {name: a, command: [x], after: c}
   - {name: b, command: [x], after_any: a}
@@ -160,9 +164,12 @@ CYCLE = """jobs:
         (b"jobs: [{name: caf\xe9}]", "not UTF-8"),
         ("", "expected a mapping"),
         ("jobs: []", "jobs: expected a list"),
-        (LAUGHS, "with its aliases spelled out, it is too large"),
+        (BILLION_LAUGHS, "with its aliases spelled out, it is too large"),
         ("[" * 50 + "]" * 50, "nested too deeply"),
         ("- " * 100_000, "nested too deeply"),
+        ("jobs: {[a]: b}", "line 1, column 8: a key must be text"),
+        ("jobs: [{<<: [a]}]", "line 1, column 9: << takes mappings"),
+        (f"jobs: [{{command: [x], send: [{ALIAS_CHAIN}]}}]", "job number 1: send.0: "),
         ("#" * 5_000_000, "over the limit of 4 MiB"),
         (f"jobs: [{'{command: [x]},' * 5_001}]", "5,001 jobs are over the limit"),
         (f"defaults: {{script: {'x' * 200_000}}}\njobs: [{'{},' * 5_000}]", "over the limit"),
@@ -194,12 +201,40 @@ async def test_a_mistake_in_json_is_named(read, text, cause):
         await read(text, "jobs.json")
 
 
+@pytest.mark.slow
 async def test_a_graph_may_be_a_chain_of_the_most_jobs(read):
     most = limits.JOBS_PER_GRAPH
     chain = [{"name": f"j{n}", "command": ["x"], "after": f"j{n + 1}"} for n in range(most)]
     del chain[-1]["after"]
 
     assert (await read(json.dumps({"jobs": chain}), "j.json")).order() == list(range(most))[::-1]
+
+
+def test_nesting_is_allowed_up_to_the_limit():
+    deepest = "[" * limits.JOB_FILE_DEPTH + '"a"' + "]" * limits.JOB_FILE_DEPTH
+
+    for parse in (from_yaml, from_json):
+        assert parse(deepest) == json.loads(deepest)
+        with pytest.raises(ValueError, match="nested too deeply"):
+            parse(f"[{deepest}]")
+
+
+def test_an_alias_means_the_latest_anchor_of_its_name():
+    assert from_yaml("[&a x, *a, &a y, *a]") == ["x", "x", "y", "y"]
+
+
+def test_own_keys_override_merged_ones_and_the_first_merged_mapping_wins():
+    assert from_yaml("{a: 1, <<: [{a: 2, b: 2}, {b: 3, c: 3}]}") == {"a": "1", "b": "2", "c": "3"}
+
+
+def test_merging_many_mappings_costs_about_as_much_as_listing_them():
+    def cpu_seconds(key):
+        text = f"{key}: [{', '.join(f'{{k{n}: v}}' for n in range(20_000))}]"
+        began_at = time.process_time()
+        from_yaml(text)
+        return time.process_time() - began_at
+
+    assert cpu_seconds("<<") < 4 * cpu_seconds("list")
 
 
 TEXTS = st.text(st.characters(codec="utf-8"), max_size=8)

@@ -1,4 +1,4 @@
-"""A rank's side of its watcher: the news that ends a call, and the last word on leaving."""
+"""Starts a rank's watcher process, and exchanges failure notices with it."""
 
 import contextlib
 import json
@@ -7,40 +7,44 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
 
 from volery.group import watcher
 from volery.group.watcher import Notice
 
-_MESSAGE_CHARACTERS = 1000
-_LEAVING_S = 10
+_MAX_MESSAGE_CHARACTERS = 1000
+_LEAVE_TIMEOUT_S = 10
 
 
-class Alarmed(Exception):
+class GroupFailed(Exception):
     def __init__(self, notice: Notice) -> None:
         self.notice = notice
 
 
-class Watch:
+class WatcherClient:
     def __init__(self) -> None:
         self.call = 0
-        """The number of the call that is under way, or else of the last."""
+        """The number of the collective call in progress, or else of the last one."""
         self._notices: list[Notice] = []
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, patience_s: float) -> None:
+    def start(self, silence_limit_s: float) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, _signals_blocked():
-            arguments = map(str, (theirs.fileno(), os.getpid(), patience_s))
+        arguments = map(str, (theirs.fileno(), os.getpid(), silence_limit_s))
+        # The watcher inherits the blocked signals, so it survives any that the rank survives.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", watcher.__file__, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def adopt(self, name: str, connection: socket.socket) -> None:
-        """Hand over the connection to a neighbour's watcher."""
+        """Pass the watcher its connection to the watcher of the neighbour called `name`."""
         with connection:
             socket.send_fds(self._socket, [name.encode()], [connection.fileno()])
 
@@ -55,29 +59,20 @@ class Watch:
         self._notices.append(Notice(*json.loads(packet)) if packet else gone)
 
     def check(self) -> None:
+        """Raise if a notice has arrived that says that the current call cannot succeed."""
         for notice in self._notices:
             if notice.last_call < self.call:
-                raise Alarmed(notice)
+                raise GroupFailed(notice)
 
     def leave(self, notice: Notice) -> None:
-        """Wait until the others have been told, since the watcher will not outlive the task."""
+        """Have the watcher send `notice` to the others, wait until it has, and stop it."""
         if not self._process:
             return
-        notice = notice._replace(message=notice.message[:_MESSAGE_CHARACTERS])
+        notice = notice._replace(message=notice.message[:_MAX_MESSAGE_CHARACTERS])
         with self._socket, contextlib.suppress(OSError):
-            self._socket.settimeout(_LEAVING_S)
+            self._socket.settimeout(_LEAVE_TIMEOUT_S)
             self._socket.send(json.dumps(notice).encode(), socket.MSG_NOSIGNAL)
             while self._socket.recv(watcher.PACKET_BYTES):
                 pass
         self._process.kill()
         self._process.wait()
-
-
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """The watcher inherits this, since the rank may survive a signal to the whole task."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
