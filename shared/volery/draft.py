@@ -73,9 +73,7 @@ class Draft(NamedTuple):
     @classmethod
     def from_here(cls, command: Sequence[str] | JobSpec, fields: Mapping[str, Any]) -> Self:
         """Draft a job with this process's folder and settings, and a key for safe retries."""
-        given = (
-            _non_default_fields(command) if isinstance(command, JobSpec) else {"command": command}
-        )
+        given = _changed_fields(command) if isinstance(command, JobSpec) else {"command": command}
         if fields.get("key") is not None:
             given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
@@ -97,7 +95,7 @@ class Packer:
         self._warn_once(notices.about_command(draft.spec))
         if not draft.luggage:
             return draft.spec
-        fields = _non_default_fields(draft.spec)
+        fields = _changed_fields(draft.spec)
         if "each_line" in draft.luggage:
             del fields["each_line"]  # It holds only the placeholder.
         for name, given in draft.luggage.items():
@@ -155,7 +153,7 @@ def _to_builtin(value: object) -> Any:
     return int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
 
 
-def _non_default_fields(spec: JobSpec) -> dict[str, Any]:
+def _changed_fields(spec: JobSpec) -> dict[str, Any]:
     fields = type(spec).model_fields
     return {
         name: value

@@ -53,10 +53,9 @@ def _translate(pattern: bytes) -> bytes:
     start = b"" if b"/" in pattern else b"(?>(?:[^/]*/(?=.))*)"
     *folders, last = _split_components(_TOKEN.findall(pattern.removeprefix(b"/")))
     middle = [
-        b"(?:[^/]+/)*" if _is_globstar(part) else _translate_component(part) + b"/"
-        for part in folders
+        b"(?:[^/]+/)*" if _is_globstar(part) else _name_regex(part) + b"/" for part in folders
     ]
-    name = b"[^/]+(?:/[^/]+)*" if _is_globstar(last) else _translate_component(last)
+    name = b"[^/]+(?:/[^/]+)*" if _is_globstar(last) else _name_regex(last)
     return b"".join((start, *middle, name, end))
 
 
@@ -74,20 +73,20 @@ def _is_globstar(tokens: list[bytes]) -> bool:
     return len(tokens) == 1 and tokens[0].startswith(b"**")
 
 
-def _translate_component(tokens: list[bytes]) -> bytes:
+def _name_regex(tokens: list[bytes]) -> bytes:
     """Translate one path component. Atomic groups prevent exponential backtracking."""
     runs = [b""]
     for token in tokens:
         if token.startswith(b"*"):
             runs.append(b"")
         else:
-            runs[-1] += _translate_token(token)
+            runs[-1] += _token_regex(token)
     middle = (b"(?>[^/]*?%b)" % run for run in runs[1:-1])
     last = b"[^/]*" + runs[-1] if len(runs) > 1 else b""
     return b"".join((b"(?=[^/])", runs[0], *middle, last))
 
 
-def _translate_token(token: bytes) -> bytes:
+def _token_regex(token: bytes) -> bytes:
     if token in (b"[", b"\\"):
         return _NO_MATCH
     if token == b"?":

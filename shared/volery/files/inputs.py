@@ -52,9 +52,9 @@ async def upload_inputs(
     return fields
 
 
-async def upload_folder(store: StoreLink, folder: Path, progress: Progress = unwatched) -> str:
+async def upload_folder(store: StoreLink, folder: Path) -> str:
     """Upload everything in `folder`, with no ignore rules, and return the blob's digest."""
-    return await _upload_files(store, everything_in(folder), progress)
+    return await _upload_files(store, everything_in(folder), unwatched)
 
 
 async def _upload_selected(
@@ -63,14 +63,11 @@ async def _upload_selected(
     """Upload the files. Modes and times go in a second blob, so equal contents share a digest."""
     secrets: list[str] = []
     with _reporting_os_errors():
-        files = await off_loop(
-            within_limits, select_files(paths, base, secrets.append), limits.BLOB_BYTES
-        )
+        selected = select_files(paths, base, secrets.append)
+        files = await off_loop(within_limits, selected, limits.BLOB_BYTES)
     notices.secrets_left_behind(sorted(set(secrets) - {found.entry.path for found in files}))
-    links = (it.entry for it in files if it.entry.kind == "link")
-    notices.links_left_dangling(
-        [it.path for it in links if it.points_outside and it.target[0] != "/"]
-    )
+    outward = (it.entry for it in files if it.entry.points_outside)
+    notices.links_left_dangling([it.path for it in outward if it.target[0] != "/"])
     digest = await _upload_files(store, files, progress)
     attributes = Blob.of(await off_loop(encode_listing, [found.entry for found in files]))
     if store:

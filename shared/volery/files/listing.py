@@ -77,10 +77,8 @@ def decode_listing(line: bytes) -> list[Entry]:
         folder, slash, name = entry.path.rpartition("/")
         if name in ("", ".", "..") or (slash and kinds.get(folder) != "folder"):
             raise damaged(f"{entry.path!r:.200} is not inside its folder")
-        is_valid = _is_valid_name(name, 255) and (
-            entry.kind != "link" or _is_valid_name(entry.target, 4095)
-        )
-        if entry.path in kinds or not is_valid:
+        has_bad_target = entry.kind == "link" and not _is_valid_name(entry.target, 4095)
+        if entry.path in kinds or has_bad_target or not _is_valid_name(name, 255):
             raise damaged(f"{entry.path!r:.200} is listed twice, or cannot be a file")
         kinds[entry.path] = entry.kind
     return entries

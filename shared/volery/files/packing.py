@@ -14,7 +14,7 @@ from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
 from volery.files.listing import Entry, EntryKind, encode_listing
 from volery.units import Size
 
-_CHUNKS_PER_BOUNDARY = 4
+_BOUNDARY_BYTES = 4 * limits.CHUNK_BYTES  # About how often a small file starts a new chunk.
 _CHUNKS_PER_STEP = 16
 _THREADS = 4
 
@@ -153,9 +153,7 @@ def _split_into_chunks(files: list[Found]) -> Iterator[list[_Piece]]:
     is_large = len(listing) + sum(found.entry.size for found in files) > limits.CHUNK_BYTES
     after_listing = is_large and any(found.entry.mtime_ns is not None for found in files)
     for entry, source, _ in files:
-        name_hash = zlib.crc32(os.fsencode(entry.path)) % (
-            _CHUNKS_PER_BOUNDARY * limits.CHUNK_BYTES
-        )
+        name_hash = zlib.crc32(os.fsencode(entry.path)) % _BOUNDARY_BYTES
         sources.append((source, entry.size, after_listing or name_hash < entry.size))
         after_listing = after_listing and not entry.size
     pieces: list[_Piece] = []

@@ -1,8 +1,7 @@
 """Uploads and downloads blobs, with several chunks in flight.
 
 nats-server reads its disk in blocks of 8 MB, and caches each for seconds unless it was read
-straight through. So a blob's chunks are stored consecutively, and read in the order in which they
-are stored.
+straight through. So a blob's chunks are stored consecutively, and read in that order.
 """
 
 import asyncio
@@ -60,11 +59,8 @@ async def upload(
         if (restarts := restarts + (left >= least_left)) > _MAX_RESTARTS:
             raise VoleryError("unavailable", "the store keeps losing what is sent to it")
         total, least_left = max(total, left), left
-        lock = (
-            store.window.large_upload_lock
-            if len(missing) > _SMALL_UPLOAD_CHUNKS
-            else contextlib.nullcontext()
-        )
+        is_large = len(missing) > _SMALL_UPLOAD_CHUNKS
+        lock = store.window.large_upload_lock if is_large else contextlib.nullcontext()
         async with lock, contextlib.aclosing(overlapped(put, missing, store.window)) as sizes:
             began_at = time.monotonic()
             async for size in sizes:

@@ -27,6 +27,9 @@ class Call(NamedTuple):
     arguments: bytes
 
 
+Batches = Sequence[Sequence[Call]]
+
+
 class CallResult(NamedTuple):
     value: Any = None
     error: Exception | None = None
@@ -101,10 +104,7 @@ def _imported_by(code: CodeType) -> tuple[str, ...]:
 
 
 def write_batches(
-    folder: Path,
-    batches: Sequence[Sequence[Call]],
-    manifest: Manifest,
-    modules: Mapping[str, bytes],
+    folder: Path, batches: Batches, manifest: Manifest, modules: Mapping[str, bytes]
 ) -> None:
     """Write the files that a job's tasks read: batches, functions, modules and the manifest."""
     numbers: dict[bytes, int] = {}
@@ -130,9 +130,8 @@ def _result_of(outcome: CallOutcome, where: str) -> CallResult:
     if outcome.kind == OutcomeKind.RAISED:
         return CallResult(error=_unpickle_exception(outcome.data, where), seconds=outcome.seconds)
     if outcome.kind == OutcomeKind.FAILED:
-        return CallResult(
-            error=VoleryError("failed", f"a call in {where}: {outcome.data.decode()}")
-        )
+        message = f"a call in {where}: {outcome.data.decode()}"
+        return CallResult(error=VoleryError("failed", message))
     try:
         return CallResult(pickle.loads(outcome.data), seconds=outcome.seconds)
     except Exception as error:

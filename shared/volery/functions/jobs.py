@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from volery.files.blobs import off_loop
 from volery.files.inputs import upload_folder
 from volery.files.link import StoreLink
 from volery.functions import formats
-from volery.functions.calls import Call, CallResult, Pickling, read_results, write_batches
+from volery.functions.calls import Batches, CallResult, Pickling, read_results, write_batches
 from volery.functions.modules import OwnModules, import_path
 from volery.messages.spec import JobSpec
 from volery.messages.status import JobState, JobStatus, LogChunk
@@ -81,7 +81,7 @@ class CallJobs:
     async def run(
         self,
         name: str,
-        batches: Sequence[Sequence[Call]],
+        batches: Batches,
         first_call: int,
         *,
         stops_at_failure: bool = False,
@@ -107,7 +107,7 @@ class CallJobs:
         return [result for results in by_task for result in results]
 
     async def _upload(
-        self, name: str, batches: Sequence[Sequence[Call]], first_call: int, stops_at_failure: bool
+        self, name: str, batches: Batches, first_call: int, stops_at_failure: bool
     ) -> dict[str, Any]:
         """Upload the batches and the modules that they need, and return the fields for `submit`."""
         store = await StoreLink.over(self._connection)

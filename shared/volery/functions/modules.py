@@ -65,15 +65,13 @@ def _zip_package(name: str) -> _Package:
         return _Package(None)
     buffer, imports = io.BytesIO(), set[str]()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in sorted(
-            {parent for _, inner_path in sources for parent in inner_path.parents[:-1]}
-        ):
+        for folder in sorted({parent for _, member in sources for parent in member.parents[:-1]}):
             archive.writestr(zipfile.ZipInfo(f"{folder}/"), b"")  # For namespace packages.
-        for path, inner_path in sources:
-            archive.writestr(zipfile.ZipInfo(str(inner_path)), source := path.read_bytes())
+        for path, member in sources:
+            archive.writestr(zipfile.ZipInfo(str(member)), source := path.read_bytes())
             imported, constants = _parse(source)
             imports |= imported
-            _warn_of_changed_constants(constants, ".".join(inner_path.with_suffix("").parts))
+            _warn_of_changed_constants(constants, ".".join(member.with_suffix("").parts))
     randomness.warn_of_seeded_modules(name)
     return _Package(buffer.getvalue(), frozenset(imports))
 

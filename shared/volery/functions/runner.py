@@ -32,9 +32,7 @@ def main() -> int:
     manifest = _read_manifest(folder)
     sys.path[:0] = [os.path.abspath(entry) for entry in manifest.path]
     archives = {name: str(folder / formats.module_file(name)) for name in manifest.modules}
-    sys.path[:0] = [
-        archive for name, archive in archives.items() if not _node_has_module(name, archive)
-    ]
+    sys.path[:0] = [path for name, path in archives.items() if not _node_has_module(name, path)]
     calls = pickle.loads((folder / formats.batch_file(task)).read_bytes())
     first_call = manifest.first_calls[task] if manifest.first_calls else 0
     with contextlib.closing(_CallFolders(has_sent_files=manifest.has_sent_files)) as folders:
@@ -143,9 +141,7 @@ class _Batch:
                 self._kinds += (outcome.kind for outcome in formats.read_outcomes(file))
                 file.truncate()
                 if not self._is_done:
-                    self._record(
-                        CallOutcome(OutcomeKind.FAILED, 0, _describe_exit(code).encode()), file
-                    )
+                    self._record(CallOutcome(OutcomeKind.FAILED, 0, _exit_cause(code)), file)
         return self._kinds
 
     def _resume(self) -> None:
@@ -248,10 +244,10 @@ def _pickled_error(error: BaseException) -> bytes:
     return text.replace("\0", "").encode(errors="replace") + b"\0" + pickled
 
 
-def _describe_exit(code: int) -> str:
+def _exit_cause(code: int) -> bytes:
     if code < 0:
-        return f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
-    return f"its process exited with code {code}"
+        return f"its process was killed by signal {-code} ({signal.strsignal(-code)})".encode()
+    return f"its process exited with code {code}".encode()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ _SMALL_BYTES = 8192  # Smaller reads and writes are buffered, to save system cal
 
 
 class ConnectionLost(Exception):
+    """The connection to rank `peer` failed or was closed."""
+
     def __init__(self, peer: int, cause: str) -> None:
         self.peer, self.cause = peer, cause
 

@@ -88,10 +88,8 @@ class Mesh:
             yield
         except GroupFailed as failure:
             self.failed_by_peer = True
-            self._close(failure.notice)
-            raise VoleryError(
-                failure.notice.code, f"{operation}: {failure.notice.message}"
-            ) from None
+            self._close(notice := failure.notice)
+            raise VoleryError(notice.code, f"{operation}: {notice.message}") from None
         except BaseException as error:
             code = error.code if isinstance(error, VoleryError) else "unavailable"
             message = f"{self._name(self.rank)} failed in {operation}: {_describe(error)}"

@@ -67,7 +67,7 @@ class Group:
         self, value: T | None = None, spec: Spec | None = None, **settings: Unpack[SpecFields]
     ) -> T:
         """Return the root's `value` on every rank."""
-        result: T = self._transfer(transfers.broadcast, value, spec, settings)
+        result: T = self._transfer("broadcast", transfers.broadcast, value, spec, settings)
         return result
 
     def scatter(
@@ -96,14 +96,14 @@ class Group:
         self, value: T, spec: Spec | None = None, **settings: Unpack[SpecFields]
     ) -> list[T] | None:
         """Return every rank's value, in rank order, on the root. Return None on other ranks."""
-        values: list[T] | None = self._transfer(transfers.gather, value, spec, settings)
+        values: list[T] | None = self._transfer("gather", transfers.gather, value, spec, settings)
         return values
 
     def allgather(
         self, value: T, spec: Spec | None = None, **settings: Unpack[SpecFields]
     ) -> list[T]:
         """Return every rank's value, in rank order, on every rank."""
-        values: list[T] = self._transfer(transfers.allgather, value, spec, settings)
+        values: list[T] = self._transfer("allgather", transfers.allgather, value, spec, settings)
         return values
 
     def reduce(
@@ -147,11 +147,16 @@ class Group:
             return share
 
     def _transfer(
-        self, move: Callable[..., Any], value: Any, spec: Spec | None, settings: SpecFields
+        self,
+        name: str,
+        move: Callable[..., Any],
+        value: Any,
+        spec: Spec | None,
+        settings: SpecFields,
     ) -> Any:
-        """Run a function of `transfers` as the collective call of the same name."""
-        with self._mesh.calling(move.__name__):
-            spec, call = self._prepare(move.__name__, spec, settings)
+        """Run the collective call `name`, whose data is moved by a function of `transfers`."""
+        with self._mesh.calling(name):
+            spec, call = self._prepare(name, spec, settings)
             result = move(self._mesh, self._mesh.agree(call), Converter(spec), value)
             self._mesh.confirm()
             return result

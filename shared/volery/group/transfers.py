@@ -9,6 +9,8 @@ from volery.group.frames import Converter, Frame
 from volery.group.mesh import Mesh, Route
 from volery.group.steps import Step
 
+_Received = dict[int, Iterable[Frame]]
+
 
 def broadcast(mesh: Mesh, route: Route, converter: Converter, value: Any) -> Any:
     if route.parent:
@@ -43,17 +45,15 @@ def gather(mesh: Mesh, route: Route, converter: Converter, value: Any) -> list[A
     if route.parent:
         mesh.run(_send_up(route, route.parent, own))
         return None
-    received: dict[int, Iterable[Frame]] = {route.rank: own}
-    mesh.run(
-        *(_collect(child, route.tree.subtree(child.peer), [], received) for child in route.children)
-    )
+    received: _Received = {route.rank: own}
+    mesh.run(*(_collect(it, route.tree.subtree(it.peer), [], received) for it in route.children))
     return [converter.decode(received[rank]) for rank in route.call.participants(mesh.size)]
 
 
 def allgather(mesh: Mesh, route: Route, converter: Converter, value: Any) -> list[Any]:
     """Return all ranks' values. They flow down from the root while others still flow up."""
     own = converter.encode(value)
-    received: dict[int, Iterable[Frame]] = {}
+    received: _Received = {}
     root_first = route.tree.subtree(route.tree.root)
     root_takes_part = route.call.root_takes_part
 
@@ -80,10 +80,7 @@ def _send_up(route: Route, parent: PeerChannel, own: Iterable[Frame]) -> Step[No
 
 
 def _collect(
-    source: PeerChannel,
-    ranks: list[int],
-    targets: list[PeerChannel],
-    received: dict[int, Iterable[Frame]],
+    source: PeerChannel, ranks: list[int], targets: list[PeerChannel], received: _Received
 ) -> Step[None]:
     for rank in ranks:
         received[rank] = yield from frames.receive(source, targets)

@@ -41,10 +41,9 @@ class SilenceTracker:
     def advance(self, elapsed_s: float) -> list[str]:
         """Advance the clock, and return who is silent for too long. A long pause resets all."""
         was_paused = elapsed_s > self._limit_s / 2
+        counted_s = min(elapsed_s, 2 * self.interval_s)
         for name, silent_s in self._silent_s.items():
-            self._silent_s[name] = (
-                0 if was_paused else silent_s + min(elapsed_s, 2 * self.interval_s)
-            )
+            self._silent_s[name] = 0 if was_paused else silent_s + counted_s
         return [name for name, silent_s in self._silent_s.items() if silent_s > self._limit_s]
 
 
@@ -121,9 +120,8 @@ class Watcher:
         if lines is None or b"bye" in lines:
             self._drop(neighbour)
         if lines is None:
-            self._broadcast(
-                Notice(0, "unavailable", f"{neighbour.name} died without leaving the group")
-            )
+            message = f"{neighbour.name} died without leaving the group"
+            self._broadcast(Notice(0, "unavailable", message))
 
     def _heartbeat(self, elapsed_s: float) -> None:
         """Report neighbours that are silent, and send heartbeats unless our rank is stopped."""

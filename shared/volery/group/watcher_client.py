@@ -16,6 +16,8 @@ _LEAVE_TIMEOUT_S = 10
 
 
 class GroupFailed(Exception):
+    """A notice, from another rank or this one, has ended the group."""
+
     def __init__(self, notice: Notice) -> None:
         self.notice = notice
 

@@ -19,11 +19,8 @@ _SET_BY_CLIENT = {
     *("files", "file_attributes", "packages", "calls", "stored_lines", "script_path"),
     *("key", "copy_of", "stdin", "whole_output", *submitter.FIELDS),
 }
-FIELDS = tuple(
-    name
-    for name in JobSpec.model_fields | dict.fromkeys(INPUT_FIELDS)
-    if name not in _SET_BY_CLIENT
-)
+_ALL_FIELDS = JobSpec.model_fields | dict.fromkeys(INPUT_FIELDS)
+FIELDS = tuple(name for name in _ALL_FIELDS if name not in _SET_BY_CLIENT)
 
 _SECTIONS = ("$schema", "version", "defaults", "jobs")
 _MAX_ID_DIGITS = 19

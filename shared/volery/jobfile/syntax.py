@@ -46,7 +46,7 @@ def from_yaml(text: str) -> Tree:
 class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
     """Adds a job file's limits, nulls and `<<` to PyYAML's loader of plain strings.
 
-    It uses the Python composer, because the C one has no hook and crashes on deep nesting.
+    It uses the Python composer, because the C one has no hook through which to check limits.
     """
 
     def __init__(self, text: str) -> None:

@@ -45,7 +45,7 @@ def _grown_groups(
     """Grow a neighbourhood from each seed until it has a group costing `least`. Yield each best."""
     part, steps = pool.only(among), 0
     centres = seeds(part, wanted)
-    knapsacks = {group: _Knapsack(pool, cpus, wanted) for group in range(len(centres))}
+    knapsacks = {group: _Knapsack(pool, cpus, wanted, []) for group in range(len(centres))}
     growing = list(knapsacks)
     for newest, diameters in grow(part, centres):
         growing = [group for group in growing if diameters[group] <= bound]
@@ -61,9 +61,7 @@ def _grown_groups(
 class _Knapsack:
     """Solves a knapsack incrementally: the fewest CPUs that hold each number of ranks."""
 
-    def __init__(
-        self, pool: HostPool, cpus: Indices, wanted: int, hosts: Iterable[int] = ()
-    ) -> None:
+    def __init__(self, pool: HostPool, cpus: Indices, wanted: int, hosts: Iterable[int]) -> None:
         self._slots, self._cpus, self._wanted = pool.slots, cpus, wanted
         self._costs = np.full(wanted + 1, np.inf)
         self._costs[0] = 0

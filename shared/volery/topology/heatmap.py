@@ -38,9 +38,8 @@ _layouts = weakref.WeakKeyDictionary[Topology, _Layout]()
 def heatmap(topology: Topology, request: HeatmapRequest) -> Heatmap:
     table = table_of(topology)
     layout = _layouts.get(topology) or _layouts.setdefault(topology, _lay_out(topology))
-    row_edges, column_edges = (
-        _band_edges(table, layout, w) for w in (request.rows, request.columns)
-    )
+    row_edges = _band_edges(table, layout, request.rows)
+    column_edges = _band_edges(table, layout, request.columns)
     rows, columns = (
         [layout.order[start:stop] for start, stop in itertools.pairwise(edges)]
         for edges in (row_edges, column_edges)

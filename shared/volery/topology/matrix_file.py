@@ -26,10 +26,9 @@ _LINES_SAMPLED = 20
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
 
 _MICROSECONDS_IN = {"us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}
-_UNREACHABLE_WORD = "unreachable"
 
 _UNKNOWN_CELLS = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "?", "na", "n/a", "#n/a", "nan", "unknown"}
-_UNREACHABLE_CELLS = {_UNREACHABLE_WORD, "inf", "infinity", "∞", "timeout"}
+_UNREACHABLE_CELLS = {"unreachable", "inf", "infinity", "∞", "timeout"}
 _SPACING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))")
 _QUANTITY = re.compile(r"([+-]?[.,]?\d[\d.,]*(?:e[+-]?\d+)?)\s*(us|µs|μs|ms|s)?")
 _NUMBER_WITH = {
@@ -71,7 +70,7 @@ def read(path: Path, unit: str = "us") -> Topology:
 def write(topology: Topology, to: TextIO, unit: str = "us") -> None:
     """Write CSV with host names. Estimates look like measurements, and unknown pairs are empty."""
     scale = _MICROSECONDS_IN[unit]
-    words = {float(UNKNOWN): "", float(UNREACHABLE): _UNREACHABLE_WORD}
+    words = {float(UNKNOWN): "", float(UNREACHABLE): "unreachable"}
     writer = csv.writer(to, lineterminator="\n")
     writer.writerow(["host", *topology.hosts])
     for host, row in zip(topology.hosts, table_of(topology).matrix, strict=True):
@@ -142,9 +141,8 @@ def _take_names(rows: list[_Row]) -> tuple[list[str] | None, list[_Row]]:
         rows = [_Row(line, cells[1:]) for line, cells in rows]
     if header is None:
         return row_names, _squared(rows, None)
-    has_corner = row_names and (
-        header.cells[0] not in row_names or header.cells[0] in header.cells[1:]
-    )
+    first, *rest = header.cells
+    has_corner = row_names and (first not in row_names or first in rest)
     column_names = _distinct([(header.line, name) for name in header.cells[bool(has_corner) :]])
     if row_names is None:
         return column_names, _squared(rows, len(column_names))
@@ -184,9 +182,8 @@ def _distinct(names: list[tuple[int, str]]) -> list[str]:
     seen: dict[str, int] = {}
     for line, name in names:
         if not name or name in seen:
-            raise _LineError(
-                line, f"the host {name!r} is named twice" if name else "a name is empty"
-            )
+            cause = f"the host {name!r} is named twice" if name else "a name is empty"
+            raise _LineError(line, cause)
         seen[name] = line
     return list(seen)
 
@@ -253,9 +250,7 @@ def _microseconds(cell: str, unit: str, mark: str | None) -> float:
     if cell.lower() in _UNREACHABLE_CELLS:
         return math.inf
     if not (marks := _valid_marks(cell)) or not (quantity := _quantity(cell)):
-        raise ValueError(
-            f"is not a number; leave it empty if unknown, or write {_UNREACHABLE_WORD}"
-        )
+        raise ValueError("is not a number; leave it empty if unknown, or write unreachable")
     number, own_unit = quantity.groups()
     if mark is None and re.search("[.,]", number):
         whole = re.sub("[.,]", "", number)
@@ -265,7 +260,7 @@ def _microseconds(cell: str, unit: str, mark: str | None) -> float:
         raise ValueError(f"does not use {mark!r} as its decimal mark, as the other cells do")
     value = float(number.replace("," if mark == "." else ".", "").replace(",", "."))
     if value < 0:
-        raise ValueError(f"is negative; leave it empty if unknown, or write {_UNREACHABLE_WORD}")
+        raise ValueError("is negative; leave it empty if unknown, or write unreachable")
     if (value := value * _MICROSECONDS_IN[own_unit or unit]) > limits.RTT_US:
         raise ValueError(f"is over a minute in {own_unit or unit}; is --unit right?")
     return value

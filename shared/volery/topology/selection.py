@@ -119,11 +119,9 @@ def _choose(
         return chosen
     # If the `near` hosts are far away, that distance hides the group's own diameter, so try again.
     other = best_of(ignoring_near, np.flatnonzero(pool.reach <= pool.diameter(chosen)))
-    return (
-        other
-        if other is not None and ignoring_near.diameter(other) < ignoring_near.diameter(chosen)
-        else chosen
-    )
+    if other is not None and ignoring_near.diameter(other) < ignoring_near.diameter(chosen):
+        return other
+    return chosen
 
 
 def _first_that_fit(pool: HostPool, wanted: int) -> Indices | None:

@@ -158,10 +158,8 @@ def to_nearest(topology: Topology, hosts: Sequence[str], anchors: Sequence[str])
     nearest = np.full(len(table.conservative), np.inf, np.float32)
     for row in table.indices(anchors):
         np.minimum(nearest, table.conservative[row], out=nearest)
-    found, are_anchors = np.minimum(nearest[table.indices(hosts)], 2 * UNKNOWN), set(anchors)
-    return [
-        0 if host in are_anchors else rtt for host, rtt in zip(hosts, found.tolist(), strict=True)
-    ]
+    rtts, anchor_set = np.minimum(nearest[table.indices(hosts)], 2 * UNKNOWN).tolist(), set(anchors)
+    return [0 if host in anchor_set else rtt for host, rtt in zip(hosts, rtts, strict=True)]
 
 
 def spanning_tree(

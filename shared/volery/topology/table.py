@@ -181,9 +181,8 @@ def _mark_partitions(matrix: Floats, links: Links) -> None:
     fresh = links[(links.rtt_us < UNREACHABLE) & (links.age_s < _FRESH_S)]
     _, component = np.unique(_components(len(matrix), fresh), return_inverse=True)
     cut = np.zeros((component.max() + 1,) * 2, bool)
-    cut[component[broken.a], component[broken.b]] = cut[
-        component[broken.b], component[broken.a]
-    ] = True
+    a, b = component[broken.a], component[broken.b]
+    cut[a, b] = cut[b, a] = True
     np.fill_diagonal(cut, False)
     for host in np.flatnonzero(np.isin(component, cut.nonzero()[0])):
         matrix[host, cut[component[host]][component]] = UNREACHABLE
