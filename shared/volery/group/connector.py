@@ -37,6 +37,8 @@ Caller = tuple[int, Purpose]
 
 
 class Connector:
+    """Listens on this rank's port, and runs the handshake as either the caller or the listener."""
+
     def __init__(self, gang: Gang, silence_limit_s: float) -> None:
         self._gang = gang
         self._keepalive_s = min(math.ceil(silence_limit_s / _KEEPALIVES), _MAX_KEEPALIVE_S)

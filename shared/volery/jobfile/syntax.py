@@ -40,7 +40,7 @@ def from_yaml(text: str) -> Tree:
         raise _error_at(error.problem_mark, _explain(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
-        raise ValueError(f"line {line}: {error.reason}") from None
+        raise ValueError(f"line {line}: {error.reason}; the file must be UTF-8 text") from None
 
 
 class _Loader(yaml.composer.Composer, yaml.CBaseLoader):

@@ -25,6 +25,8 @@ class Offer:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
+    """A task's ranks, and its placement options, which mean what the flags of `submit` mean."""
+
     ranks: int
     rank_cpus: float = 1
     one_per_host: bool = False

@@ -162,6 +162,7 @@ CYCLE = """jobs:
         ("jobs:\n\t- command: [x]", "line 2, column 1: YAML is indented with spaces"),
         ("jobs:\n  - name: \0", "line 2: control characters"),
         (b"jobs: [{name: caf\xe9}]", "not UTF-8"),
+        ("jobs: []".encode("utf-16-le"), "the file must be UTF-8 text"),
         ("", "expected a mapping"),
         ("jobs: []", "jobs: expected a list"),
         (BILLION_LAUGHS, "with its aliases spelled out, it is too large"),
