@@ -5,15 +5,15 @@ import time
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
 from volery_services.store import eviction
-from volery_services.store.catalogue import Holding
+from volery_services.store.catalogue import StoredBlob
 
 USERS = 20
 
 
 def main() -> None:
     for count in (10_000, 100_000, 1_000_000):
-        claims = (BlobOwner(f"user-{n % USERS}", BlobKind.RESULTS, str(n)) for n in range(count))
-        reviewed = [(Holding(claim, (), 0, n, 0), 1.0) for n, claim in enumerate(claims)]
+        owners = (BlobOwner(f"user-{n % USERS}", BlobKind.RESULTS, str(n)) for n in range(count))
+        reviewed = [(StoredBlob(owner, (), 0, n, 0), 1.0) for n, owner in enumerate(owners)]
         size = reviewed[0][0].own_size
         used = {f"user-{n}": size * count // USERS for n in range(USERS)}
         began_at = time.process_time()

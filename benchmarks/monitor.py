@@ -20,10 +20,10 @@ from volery.messages.statistics import Statistics
 from volery.messages.topology import Host, Page
 from volery.topology.measurements import Links, Measurements
 from volery.wire import decode, encode
-from volery_services.dashboard.monitor.alarms import Alarms
-from volery_services.dashboard.monitor.history import Chronicle
+from volery_services.dashboard.monitor.alerting import AlertTracker
+from volery_services.dashboard.monitor.history import HistoryRecorder
 from volery_services.dashboard.monitor.metrics import render
-from volery_services.dashboard.monitor.reading import ROLES, Network, Reading
+from volery_services.dashboard.monitor.observation import ROLES, Network, Observation
 from volery_services.scheduler.api.statistics import CensusTaker
 
 NAMES = [f"n{number:04}" for number in range(5_000)]
@@ -76,7 +76,7 @@ def cpu_ms(work: Callable[[], object]) -> float:
     return (time.process_time() - began_at) * 1000
 
 
-def census() -> Statistics:
+def statistics() -> Statistics:
     core = Core(*NAMES, cpus=2)
     array = core.submit(array=f"0-{TASKS - 1}")
     for number in range(JOBS):
@@ -85,11 +85,13 @@ def census() -> Statistics:
     taker, counts, turns = CensusTaker(core.scheduler), [], []
     while not (counts and counts[-1].census):
         turns.append(cpu_ms(lambda: counts.append(taker.take())))
-    print(f"a new leader's census: {sum(turns):.0f} ms, in turns of at most {max(turns):.0f} ms")
-    print(f"a census after no change: {cpu_ms(lambda: encode(taker.take())):.2f} ms")
+    print(
+        f"a new leader's statistics: {sum(turns):.0f} ms, in turns of at most {max(turns):.0f} ms"
+    )
+    print(f"statistics after no change: {cpu_ms(lambda: encode(taker.take())):.2f} ms")
     for task in range(1000):
         core.end(array, task)
-    print(f"a census after 1,000 tasks have ended: {cpu_ms(taker.take):.1f} ms")
+    print(f"statistics after 1,000 tasks have ended: {cpu_ms(taker.take):.1f} ms")
     return taker.take().census
 
 
@@ -108,22 +110,22 @@ def monitor(counted: Statistics) -> None:
     def network() -> Network:
         return Network.of(Measurements.from_pages([decode(Page, page) for page in pages]))
 
-    cut = Reading(counted, network=network(), leaders=dict.fromkeys(ROLES, "head/1"))
+    cut = Observation(counted, network=network(), leaders=dict.fromkeys(ROLES, "head/1"))
     well = replace(cut, network=replace(cut.network, broken=[]))
-    alarms, chronicle, sent = Alarms(), Chronicle(), encode(counted)
+    tracker, recorder, sent = AlertTracker(), HistoryRecorder(), encode(counted)
     for at in range(0, DAY_S, 60):
-        chronicle.add(counted.figures, at)
+        recorder.add(counted.figures, at)
 
-    def turn(reading: Reading) -> None:
-        chronicle.add(decode(Statistics, sent).figures, DAY_S)
-        alarms.step(reading, 0, DAY_S)
+    def turn(observation: Observation) -> None:
+        recorder.add(decode(Statistics, sent).figures, DAY_S)
+        tracker.step(observation, 0, DAY_S)
 
     works = {
         "the monitor's turn, each second": lambda: turn(well),
         f"the same with {len(cut.network.broken):,} broken pairs": lambda: turn(cut),
         "taking in the topology, every 20 s": network,
-        "a scrape": lambda: render(well, alarms.alerts),
-        "a turn, and a day's history": lambda: (turn(well), encode(chronicle.over(DAY_S))),
+        "a scrape": lambda: render(well, tracker.alerts),
+        "a turn, and a day's history": lambda: (turn(well), encode(recorder.over(DAY_S))),
     }
     for title, work in works.items():
         print(f"{title}: {median(cpu_ms(work) for _ in range(5)):.1f} ms")
@@ -132,4 +134,4 @@ def monitor(counted: Statistics) -> None:
 if __name__ == "__main__":
     hot_path()
     print(f"with {len(NAMES):,} nodes, an array of {TASKS:,} tasks and {JOBS:,} other jobs waiting")
-    monitor(census())
+    monitor(statistics())

@@ -6,23 +6,19 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from volery_services.bus.authority import found, issue
-
-
-def pem_of(certificate):
-    return certificate.public_bytes(serialization.Encoding.PEM)
+from volery_services.bus.authority import issue, new_authority
 
 
 def supply(folder, names=("127.0.0.1",), *, authority=None, age_days=0, for_servers_only=False):
     """Write `cert`, `key` and `ca` there, and return the flags that name them."""
     then = datetime.now(UTC) - timedelta(days=age_days)
-    authority = authority or found(then)
+    authority = authority or new_authority(then)
     pair = issue(authority, names, then)
     certificate = _servers_only(pair, authority) if for_servers_only else pair.certificate
     files = {
-        "cert": pem_of(certificate),
-        "key": pair.pem.removeprefix(pem_of(pair.certificate)),
-        "ca": pem_of(authority.certificate),
+        "cert": certificate.public_bytes(serialization.Encoding.PEM),
+        "key": pair.pem.removeprefix(pair.certificate_pem),
+        "ca": authority.certificate_pem,
     }
     folder.mkdir(exist_ok=True)
     for name, content in files.items():

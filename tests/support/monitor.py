@@ -1,11 +1,11 @@
-"""Readings for the monitor's cores, taken from the scheduler's real core."""
+"""Observations for the monitor's cores, taken from the scheduler's real core."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.bench import Bench
 from volery.messages.statistics import Statistics, StatisticsReply
 from volery.wire import decode, encode
-from volery_services.dashboard.monitor.reading import ROLES, Reading
+from volery_services.dashboard.monitor.observation import ROLES, Observation
 from volery_services.scheduler.api.statistics import CensusTaker
 
 LEADERS = dict.fromkeys(ROLES, "head/1")
@@ -13,7 +13,7 @@ HASH = "$2b$04$" + "a" * 53
 
 
 class Counting(Bench):
-    """A bench whose every leader takes a census, as in the scheduler's shell."""
+    """A bench in which each new leader collects statistics, as the scheduler's shell does."""
 
     def elect(self, state, seen=None):
         super().elect(state, seen)
@@ -24,8 +24,8 @@ class Counting(Bench):
             pass
         return decode(StatisticsReply, encode(counted)).census
 
-    def reading(self, **known) -> Reading:
-        return Reading(**{"census": self.census(), "leaders": LEADERS} | known)
+    def observation(self, **known) -> Observation:
+        return Observation(**{"stats": self.census(), "leaders": LEADERS} | known)
 
     def fail(self, *nodes):
         for node in nodes:

@@ -66,7 +66,7 @@ class Simulation:
                     **self.labels.get(host, {}),
                 )
                 self.roster.hear(name(host), report, self.now)
-        self.roster.forget_the_silent(self.now)
+        self.roster.forget_silent_nodes(self.now)
         members = list(self.roster.members.values())
         self.memory, table, events = core.recompute(members, self.memory, b"k", self.now, self.now)
         self.topology = Topology(table)

@@ -1,14 +1,14 @@
 """The backup file: one line that names the format, and then entries that each have a checksum.
 
-Each checksum continues the one before, so an entry that is missing, repeated or moved shows as
-well as one that is changed. A file is written and read in one pass, and so can be a pipe.
+Each checksum continues the one before, so a missing, repeated or moved entry is detected, as a
+changed one is. A file is written and read in one pass, so it can be a pipe.
 """
 
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 from volery import limits
 from volery.errors import VoleryError
@@ -31,18 +31,18 @@ class Tag(IntEnum):
     BLOB = 3
     """A blob's record, as the store keeps it."""
     OUTPUT = 4
-    """A subject, a newline and a message of the stream whose configuration came last."""
+    """A subject, a newline and a message of the stream that the last `STREAM` entry describes."""
     STATE = 5
     """A part of the scheduler's snapshot."""
     END = 6
 
 
-class Entry(NamedTuple):
+class ArchiveEntry(NamedTuple):
     tag: Tag
     data: bytes
 
     @classmethod
-    def of_message(cls, tag: Tag, subject: str, payload: bytes) -> "Entry":
+    def of_message(cls, tag: Tag, subject: str, payload: bytes) -> Self:
         return cls(tag, b"%s\n%s" % (subject.encode(), payload))
 
     def message(self) -> tuple[str, bytes]:
@@ -57,18 +57,18 @@ class Writer:
         self._file = file
         self._checksum = 0
 
-    def write(self, entries: Iterable[Entry]) -> None:
+    def write(self, entries: Iterable[ArchiveEntry]) -> None:
         for tag, data in entries:
             head = _HEAD.pack(tag, len(data))
             self._checksum = zlib.crc32(data, zlib.crc32(head, self._checksum))
             self._file.writelines((head, data, _CHECKSUM.pack(self._checksum)))
 
     def finish(self) -> None:
-        self.write([Entry(Tag.END, b"")])
+        self.write([ArchiveEntry(Tag.END, b"")])
         self._file.flush()
 
 
-def read(file: IO[bytes]) -> Iterator[Entry]:
+def read(file: IO[bytes]) -> Iterator[ArchiveEntry]:
     """Yield the entries of a file whose first line has been read. Any fault raises `damaged`."""
     checksum, offset = 0, len(FIRST_LINE)
 
@@ -80,7 +80,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
     while True:
         tag, size = _HEAD.unpack(head := exactly(_HEAD.size))
         if size > _LARGEST_ENTRY or not Tag.STREAM <= tag <= Tag.END:
-            raise damaged(f"the entry at byte {offset:,} makes no sense")
+            raise damaged(f"the entry at byte {offset:,} is malformed")
         checksum = zlib.crc32(data := exactly(size), zlib.crc32(head, checksum))
         if exactly(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
             raise damaged(f"the entry at byte {offset:,} does not match its checksum")
@@ -89,7 +89,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
             if file.read(1):
                 raise damaged(f"other data follows its end at byte {offset:,}")
             return
-        yield Entry(Tag(tag), data)
+        yield ArchiveEntry(Tag(tag), data)
 
 
 def damaged(cause: str) -> VoleryError:

@@ -16,29 +16,29 @@ from nats.js.api import StreamConfig
 from volery.errors import VoleryError
 from volery.files.blobs import digest_of
 from volery_services.backup import archive
-from volery_services.backup.archive import Entry, Tag, damaged
+from volery_services.backup.archive import FORMAT, ArchiveEntry, Tag, damaged
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
-from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject
+from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
 
 OUTPUT = "VOLERY_OUTPUT"
-"""The name of each stream of output begins with this."""
+"""The name of every output stream begins with this."""
 
 _GZIP = b"\x1f\x8b"
 _SNAPSHOT = b'{"format":'
-_ENOUGH_TO_UNPACK = 4096
+_GZIP_PEEK_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Backup:
-    """A backup that has been read to its end and found whole."""
+    """A backup that has been read to its end and found valid."""
 
     state: State
     file: IO[bytes] | None = None
-    """None if it holds only the state."""
+    """The open backup file, or None if the backup holds only the scheduler's state."""
     start: int = 0
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ArchiveEntry]:
         if self.file:
             self.file.seek(self.start)
             yield from archive.read(self.file)
@@ -46,12 +46,12 @@ class Backup:
 
 @contextlib.contextmanager
 def checked(file: IO[bytes], scratch: Path | None = None) -> Iterator[Backup]:
-    """Check a backup. One that comes through a pipe is kept in `scratch` for the second reading."""
+    """Validate a backup and yield it. A pipe is copied into `scratch`, to be read again."""
     beginning = file.read(len(archive.FIRST_LINE))
     if beginning.startswith(_GZIP):
-        yield Backup(_bare_snapshot(beginning + file.read(_ENOUGH_TO_UNPACK), file))
+        yield Backup(_load_snapshot(beginning + file.read(_GZIP_PEEK_BYTES), file))
     elif beginning != archive.FIRST_LINE:
-        raise _refusal(beginning)
+        raise _wrong_format_error(beginning)
     elif file.seekable():
         start = file.tell()
         yield Backup(_check(archive.read(file)), file, start)
@@ -61,13 +61,13 @@ def checked(file: IO[bytes], scratch: Path | None = None) -> Iterator[Backup]:
             yield Backup(state, copy, len(archive.FIRST_LINE))
 
 
-def config_in(entry: Entry) -> StreamConfig:
+def config_in(entry: ArchiveEntry) -> StreamConfig:
     config: StreamConfig = StreamConfig.from_response(json.loads(entry.data))
     return config
 
 
-def _bare_snapshot(beginning: bytes, rest: IO[bytes]) -> State:
-    """Look at the first bytes first, since any other gzip file could be of any size."""
+def _load_snapshot(beginning: bytes, rest: IO[bytes]) -> State:
+    """Load a `--jobs-only` backup. Its first bytes are checked first, as a gzip may be huge."""
     try:
         text = zlib.decompressobj(wbits=31).decompress(beginning, len(archive.NAME))
     except zlib.error as error:
@@ -75,19 +75,20 @@ def _bare_snapshot(beginning: bytes, rest: IO[bytes]) -> State:
     if text == archive.NAME:
         raise VoleryError("damaged", "it has been compressed; unpack it with gunzip first")
     if not (text.startswith(_SNAPSHOT) or _SNAPSHOT.startswith(text)):
-        raise _refusal(text)
+        raise _wrong_format_error(text)
     return snapshot.load(beginning + rest.read())
 
 
-def _refusal(beginning: bytes) -> VoleryError:
+def _wrong_format_error(beginning: bytes) -> VoleryError:
+    """Return the error that says why a file with this beginning is not a readable backup."""
     version = beginning.removeprefix(archive.NAME).rstrip(b"\n")
+    number = int(version) if beginning.startswith(archive.NAME) and version.isdigit() else 0
     if not beginning:
         cause = "it is empty, and so not a Volery backup"
     elif archive.FIRST_LINE.startswith(beginning):
         return damaged("it ends early")
-    elif beginning.startswith(archive.NAME) and version.isdigit() and int(version) > archive.FORMAT:
-        cause = f"it is in format {int(version)}, from a newer Volery; this one reads "
-        cause += f"up to {archive.FORMAT}"
+    elif number > FORMAT:
+        cause = f"it is in format {number}, from a newer Volery; this one reads up to {FORMAT}"
     elif beginning.startswith((archive.FIRST_LINE[:-1] + b"\r", codecs.BOM_UTF16_LE + b"v\0o\0l")):
         return damaged("it was converted as text, as by a terminal or PowerShell's `>`")
     else:
@@ -95,54 +96,49 @@ def _refusal(beginning: bytes) -> VoleryError:
     return VoleryError("damaged", cause)
 
 
-def _copied(entries: Iterator[Entry], copy: archive.Writer) -> Iterator[Entry]:
+def _copied(entries: Iterator[ArchiveEntry], copy: archive.Writer) -> Iterator[ArchiveEntry]:
     for entry in entries:
         copy.write([entry])
         yield entry
     copy.finish()
 
 
-def _check(entries: Iterator[Entry]) -> State:
-    """Check that each entry can be restored where it stands, and return the state."""
-    contents = _Contents()
+def _check(entries: Iterator[ArchiveEntry]) -> State:
+    """Check that each entry can be restored after those before it, and return the saved state."""
+    state: list[bytes] = []
+    streams: list[str] = []
+    chunk_sizes: dict[str, int] = {}
     for entry in entries:
+        state += [entry.data] if entry.tag is Tag.STATE else []
         try:
-            contents.add(entry)
+            _check_entry(entry, streams, chunk_sizes)
         except (VoleryError, ValueError, TypeError, AttributeError, struct.error) as error:
             if isinstance(error, VoleryError) and error.code == "damaged":
                 raise
-            raise damaged(f"an entry of type {entry.tag.name.lower()} makes no sense") from None
-    return snapshot.load(b"".join(contents.state))
+            raise damaged(f"an entry of type {entry.tag.name.lower()} is malformed") from None
+    return snapshot.load(b"".join(state))
 
 
-class _Contents:
-    def __init__(self) -> None:
-        self.state: list[bytes] = []
-        self._streams: list[str] = []
-        self._chunks: dict[str, int] = {}
-
-    def add(self, entry: Entry) -> None:
-        match entry.tag:
-            case Tag.STATE:
-                self.state.append(entry.data)
-            case Tag.STREAM:
-                name = config_in(entry).name or ""
-                self._streams.append(name)
-                if self._streams not in ([CHUNKS], [CHUNKS, BLOBS]) and not name.startswith(OUTPUT):
-                    raise damaged(f"it holds the unexpected stream {name!r:.80}")
-            case Tag.OUTPUT:
-                entry.message()
-                if not self._streams or not self._streams[-1].startswith(OUTPUT):
-                    raise damaged("it holds output that belongs to no stream")
-            case Tag.CHUNK | Tag.BLOB if self._streams != [CHUNKS, BLOBS]:
-                raise damaged("it holds files that belong to no stream")
-            case Tag.CHUNK:
-                subject, data = entry.message()
-                if subject.rpartition(".")[2] != digest_of(data):
-                    raise damaged("a chunk does not match its hash")
-                self._chunks[subject] = len(data)
-            case Tag.BLOB:
-                record = Record.decode(entry.data)
-                for digest, size, _ in record.chunks:
-                    if self._chunks.get(chunk_subject(record.claim, digest)) != size:
-                        raise damaged(f"it lacks a chunk of {record.claim.name}")
+def _check_entry(entry: ArchiveEntry, streams: list[str], chunk_sizes: dict[str, int]) -> None:
+    """Check an entry against the streams and chunks seen so far, and add it to them."""
+    match entry.tag:
+        case Tag.STREAM:
+            streams.append(name := config_in(entry).name or "")
+            if streams not in ([CHUNKS], [CHUNKS, BLOBS]) and not name.startswith(OUTPUT):
+                raise damaged(f"it holds the unexpected stream {name!r:.80}")
+        case Tag.OUTPUT:
+            entry.message()
+            if not streams or not streams[-1].startswith(OUTPUT):
+                raise damaged("it holds output that belongs to no stream")
+        case Tag.CHUNK | Tag.BLOB if streams != [CHUNKS, BLOBS]:
+            raise damaged("it holds files that belong to no stream")
+        case Tag.CHUNK:
+            subject, data = entry.message()
+            if subject.rpartition(".")[2] != digest_of(data):
+                raise damaged("a chunk does not match its hash")
+            chunk_sizes[subject] = len(data)
+        case Tag.BLOB:
+            record = BlobRecord.decode(entry.data)
+            for digest, size, _ in record.chunks:
+                if chunk_sizes.get(chunk_subject(record.owner, digest)) != size:
+                    raise damaged(f"it lacks a chunk of {record.owner.name}")

@@ -1,7 +1,7 @@
-"""Points a saved task at a later checkpoint, where the one that it names has been removed.
+"""Points a saved task at a later checkpoint if the one that the backup names has been removed.
 
-A task keeps only its last two, so those in a backup's state go while the task runs on. Any later
-one is as good a place to resume from.
+A running task keeps only its last two checkpoints, so those in a saved state are soon removed. The
+task can just as well resume from any later one.
 """
 
 import contextlib
@@ -15,22 +15,22 @@ from volery_services.scheduler.state.jobs import Job
 
 
 def latest_in(later: State, job: Job, task: int) -> list[str] | None:
-    """Return the refs of the task's latest checkpoint in another state of the same cluster."""
+    """Return the blob names of the task's latest checkpoint in a later state of this cluster."""
     same = later.jobs.get(job.id)
     kept = same.checkpoints.get(task) if same and same.token == job.token else None
     return kept[-1] if kept else None
 
 
 def adopt(later: State, job: Job, task: int) -> None:
-    """Make the latest checkpoint that `later` has for the task its only one."""
+    """Replace the task's checkpoints in `job` with its latest one in the state `later`."""
     if refs := latest_in(later, job, task):
         job.checkpoints[task] = [refs]
         if later.jobs[job.id].checkpoints_have_results:
             job.note_checkpointed_results()
 
 
-def adopt_survivors(saved: State, replaced: State, held: Inventory) -> None:
-    """Keep the checkpoints of the log that a restore replaces, where the backup's are gone."""
+def adopt_survivors(saved: State, replaced: State, inventory: Inventory) -> None:
+    """Give saved tasks their checkpoints from the replaced log, if the saved ones are gone."""
     for job in saved.jobs.values():
         same = replaced.jobs.get(job.id)
         for task in list(same.checkpoints if same else ()):
@@ -40,35 +40,36 @@ def adopt_survivors(saved: State, replaced: State, held: Inventory) -> None:
             if job.spec.checkpoint_dir:
                 is_better = replaced.head.at >= saved.head.at
             else:
-                has_own = own and held.has_checkpoint(job, own[-1])
-                is_better = bool(own) and not has_own and held.has_checkpoint(job, later)
+                has_own = own and inventory.has_checkpoint(job, own[-1])
+                is_better = bool(own) and not has_own and inventory.has_checkpoint(job, later)
             if is_better:
                 adopt(replaced, job, task)
 
 
 def find_in_shared_folders(saved: State) -> list[Job]:
-    """Look up the checkpoints that are kept with `--checkpoint-dir`, which no backup holds.
+    """Point saved tasks at the latest checkpoints in their `--checkpoint-dir`, if theirs are gone.
 
-    Return the unfinished jobs whose folders cannot be read from this machine.
+    No backup holds those files. Return the unfinished jobs whose folders cannot be read from here.
     """
-    unseen: dict[int, Job] = {}
+    unreadable: dict[int, Job] = {}
     for job in saved.jobs.values():
         if (shared := job.spec.checkpoint_dir) and job.ended_at is None:
             for task in {*job.checkpoints, *job.running}:
                 folder = checkpoint_folder(shared, job.id, job.token, task)
                 try:
-                    whole = _whole_in(folder, job.spec.committing_ranks)
+                    complete = _complete_checkpoints(folder, job.spec.committing_ranks)
                 except OSError:
                     if task in job.checkpoints:
-                        unseen[job.id] = job
+                        unreadable[job.id] = job
                     continue
-                if whole and not any(refs in whole for refs in job.checkpoints.get(task, ())):
-                    job.checkpoints[task] = whole[-2:]
-                    job.note_checkpointed_results()  # They may have some, and nothing says.
-    return list(unseen.values())
+                if complete and not any(refs in complete for refs in job.checkpoints.get(task, ())):
+                    job.checkpoints[task] = complete[-2:]
+                    # The files do not show if results are included.
+                    job.note_checkpointed_results()
+    return list(unreadable.values())
 
 
-def _whole_in(folder: str, ranks: int) -> list[list[str]]:
+def _complete_checkpoints(folder: str, ranks: int) -> list[list[str]]:
     """Return the checkpoints that every committing rank has written, oldest first."""
     shards: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     written_at: dict[tuple[str, int], int] = {}

@@ -1,13 +1,15 @@
-"""Compares what jobs refer to with what a backup or a store holds. It does not use the bus."""
+"""Finds and reports what jobs refer to but a backup or a store lacks. It does not use the bus."""
 
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from volery.messages.files import BlobKind
 from volery.messages.status import JobState
 from volery.messages.store_queries import BlobOwner
+from volery.units import Size
 from volery_services.scheduler.api.store_queries import sent_with
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
@@ -16,7 +18,7 @@ _OUTPUT = "output"
 
 
 class Gap(NamedTuple):
-    """Something that a job refers to, and that is not there."""
+    """Files or output that `tasks` tasks of a job refer to, and that are missing."""
 
     job: int
     user: str
@@ -29,25 +31,23 @@ class Gap(NamedTuple):
 
 
 class Inventory:
-    """The names of blobs and output. They are kept in a temporary file: there can be millions."""
+    """The names of the blobs and output that exist. A temporary file holds them, up to millions."""
 
     def __init__(self) -> None:
         self._names = sqlite3.connect("", check_same_thread=False)
-        self._names.execute(
-            "CREATE TABLE held (kind, name, PRIMARY KEY (kind, name)) WITHOUT ROWID"
-        )
+        self._names.execute("CREATE TABLE has (kind, name, PRIMARY KEY (kind, name)) WITHOUT ROWID")
         self._last_subject = ""
 
     def close(self) -> None:
         self._names.close()
 
-    def add_blob(self, claim: BlobOwner) -> None:
-        # The state says only that some rank of an attempt has results, so the token must do.
-        name = claim.name.partition(".")[0] if claim.kind is BlobKind.RESULTS else claim.name
-        self._add(claim.kind, f"{claim.user} {name}")
+    def add_blob(self, owner: BlobOwner) -> None:
+        # The state does not say which rank has results, so they are indexed by attempt token.
+        name = owner.name.partition(".")[0] if owner.kind is BlobKind.RESULTS else owner.name
+        self._add(owner.kind, f"{owner.user} {name}")
 
     def add_output(self, subject: str) -> None:
-        """The attempt's token is one of the subject's parts, whichever stream it is from."""
+        """Index every part of an output subject, as the token's position differs by stream."""
         if subject != self._last_subject:
             self._last_subject = subject
             for part in subject.split(".")[2:]:
@@ -57,7 +57,7 @@ class Inventory:
         return all(self._has(BlobKind.CHECKPOINT, f"{job.user} {ref}") for ref in refs)
 
     def gaps(self, state: State) -> Iterator[Gap]:
-        """Yield what is missing, first for the jobs that have yet to end."""
+        """Yield what the jobs refer to and the inventory lacks, for unfinished jobs first."""
         for job in sorted(state.jobs.values(), key=lambda job: (job.ended_at is not None, job.id)):
             for what, tasks in Counter(self._missing(job)).items():
                 yield Gap(job.id, job.user, what, tasks)
@@ -80,8 +80,29 @@ class Inventory:
                 yield "output"
 
     def _add(self, kind: str, name: str) -> None:
-        self._names.execute("INSERT OR IGNORE INTO held VALUES (?, ?)", (str(kind), name))
+        self._names.execute("INSERT OR IGNORE INTO has VALUES (?, ?)", (str(kind), name))
 
     def _has(self, kind: str, name: str) -> bool:
-        query = "SELECT 1 FROM held WHERE kind = ? AND name = ?"
+        query = "SELECT 1 FROM has WHERE kind = ? AND name = ?"
         return bool(self._names.execute(query, (str(kind), name)).fetchone())
+
+
+@dataclass
+class Report:
+    """What a backup or a restore has copied, and what is missing, for the command to print."""
+
+    jobs: int = 0
+    nodes: int = 0
+    blobs: Counter[BlobKind] = field(default_factory=Counter)
+    output_bytes: int = 0
+    """The size as stored, which is about a third more than the tasks printed."""
+    gaps: list[Gap] = field(default_factory=list)
+
+    @property
+    def data(self) -> str:
+        """Describe the copied files and output, as a phrase for the user."""
+        blobs = self.blobs
+        return (
+            f"{blobs[BlobKind.RESULTS]:,} result(s), {blobs[BlobKind.CHECKPOINT]:,} checkpoint(s), "
+            f"{blobs[BlobKind.SENT]:,} upload(s) and {Size(self.output_bytes)} of stored output"
+        )

@@ -3,7 +3,7 @@
 A subject must end up with its saved messages in order, followed by any others that it has. The
 stream may hold none of the saved ones, all of them, their beginning after an interrupted restore,
 or only what a running task printed after the store was lost. Messages can only be appended, so in
-the last case those that are there have to move behind the saved ones.
+the last case the present ones have to move behind the saved ones.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ _DISPLACED = "FROM unmatched WHERE subject IN (SELECT subject FROM appended)"
 
 
 class OutputMerge:
-    """Takes the stream's messages and then the saved ones. Its index is in a temporary file."""
+    """Call `note_present` for all stored messages, then `must_append` for all saved ones."""
 
     def __init__(self) -> None:
         self._index = sqlite3.connect("")
@@ -32,7 +32,7 @@ class OutputMerge:
         self._index.execute("INSERT INTO unmatched VALUES (?, ?, ?)", row)
 
     def must_append(self, subject: str, payload: bytes) -> bool:
-        """Take the next saved message, and say whether the stream lacks it at this place."""
+        """Take the next saved message, and return whether it must be appended to the stream."""
         run = self._index.execute
         query = "SELECT sequence, digest FROM unmatched WHERE subject = ? ORDER BY sequence LIMIT 1"
         if not (first := run(query, (subject,)).fetchone()):
@@ -57,10 +57,8 @@ class OutputMerge:
         return (sequence for (sequence,) in self._index.execute(query))
 
     def to_remove(self) -> Iterator[int]:
-        """Yield the sequences to remove, once the copies are stored.
-
-        The newest comes first, so that what an interruption leaves is still in its first order.
-        """
+        """Yield the sequences of the moved messages, to remove once their copies are stored."""
+        # The newest goes first, so that an interruption leaves the rest in their original order.
         query = f"SELECT sequence {_DISPLACED} ORDER BY sequence DESC"
         return (sequence for (sequence,) in self._index.execute(query))
 

@@ -1,13 +1,13 @@
-"""Puts a checked backup into a cluster.
+"""Restores a validated backup into a cluster.
 
-Files and output are only added to what the store has, and the log is replaced last, in one step.
-So a restore that is interrupted has destroyed nothing, and running it again skips what is there.
+Files and output are only added to what the store has, and the log is replaced last, in one step. So
+an interrupted restore has destroyed nothing, and running it again skips what is already there.
 """
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from volery.errors import VoleryError
@@ -16,27 +16,25 @@ from volery.messages.files import BlobKind
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.backup import checkpoints
-from volery_services.backup.archive import Entry, Tag
+from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.backup.checking import OUTPUT, Backup, config_in
-from volery_services.backup.inventory import Gap, Inventory
+from volery_services.backup.inventory import Gap, Inventory, Report
 from volery_services.backup.output_merge import OutputMerge
-from volery_services.backup.report import Report
 from volery_services.backup.store_lease import StoreLease
-from volery_services.backup.streams import (
-    BATCH_BYTES,
-    BATCH_MESSAGES,
-    Target,
-    all_streams,
-    patiently,
-    scan,
-)
+from volery_services.backup.streams import RestoreTarget, all_streams, batches, patiently, scan
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.state.cluster import State
-from volery_services.store.asking import gather
-from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject, record_subject
+from volery_services.store.streams import (
+    BLOBS,
+    CHUNKS,
+    BlobRecord,
+    chunk_subject,
+    gather,
+    record_subject,
+)
 
 _TRIES = 4
-_UNSEEN = "any later checkpoints in {}, which cannot be read from here"
+_UNREADABLE = "any later checkpoints in {}, which cannot be read from here"
 
 
 async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
@@ -44,17 +42,17 @@ async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
 
     async def prepare(replaced: State) -> None:
         nonlocal report
-        with contextlib.closing(Inventory()) as held:
+        with contextlib.closing(Inventory()) as inventory:
             if backup.file:
                 lease = await stack.enter_async_context(StoreLease.taken(bus))
-                report = await _add_with_retries(bus, backup, lease, held)
+                report = await _add_with_retries(bus, backup, lease, inventory)
             else:
-                await _survey(await all_streams(bus), held)
-            checkpoints.adopt_survivors(state, replaced, held)
+                await _take_inventory(await all_streams(bus), inventory)
+            checkpoints.adopt_survivors(state, replaced, inventory)
             for job in await asyncio.to_thread(checkpoints.find_in_shared_folders, state):
-                what = _UNSEEN.format(job.spec.checkpoint_dir)
+                what = _UNREADABLE.format(job.spec.checkpoint_dir)
                 report.gaps.append(Gap(job.id, job.user, what, 1))
-            report.gaps += await asyncio.to_thread(list, held.gaps(state))
+            report.gaps += await asyncio.to_thread(list, inventory.gaps(state))
 
     # The store leads again only after the new log is there to tell it which files are needed.
     async with contextlib.AsyncExitStack() as stack:
@@ -63,77 +61,80 @@ async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
     return report
 
 
-async def _add_with_retries(bus: Bus, backup: Backup, lease: StoreLease, held: Inventory) -> Report:
-    """A write that failed may have been stored, so each try begins by looking at what is there."""
-    for _ in range(_TRIES - 1):
+async def _add_with_retries(
+    bus: Bus, backup: Backup, lease: StoreLease, inventory: Inventory
+) -> Report:
+    # A write that failed may have been stored, so each try first looks at what is there.
+    tries_left = _TRIES
+    while True:
         try:
-            return await _add(bus, backup, lease, held)
+            return await _add(bus, backup, lease, inventory)
         except VoleryError as error:
+            if not (tries_left := tries_left - 1):
+                message = f"{error}; the log is as it was, and the restore can be run again"
+                raise VoleryError(error.code, message) from None
             if error.code != "unavailable":
                 raise
-    try:
-        return await _add(bus, backup, lease, held)
-    except VoleryError as error:
-        message = f"{error}; the log is as it was, and the restore can be run again"
-        raise VoleryError(error.code, message) from None
 
 
-async def _add(bus: Bus, backup: Backup, lease: StoreLease, held: Inventory) -> Report:
+async def _add(bus: Bus, backup: Backup, lease: StoreLease, inventory: Inventory) -> Report:
     report = Report()
-    async with lease.undisturbed():
+    async with lease.exclusive():
         unsaved = await all_streams(bus)
-        targets: dict[str, Target] = {}
+        targets: dict[str, RestoreTarget] = {}
         for configuration, entries in _by_stream(backup.entries()):
-            target = Target(bus, config_in(configuration))
+            target = RestoreTarget(bus, config_in(configuration))
             await target.open()
             targets[name := target.stream.name] = target
             unsaved.pop(name, None)
             if name == BLOBS:
-                await _Files(targets[CHUNKS], target, held, report).add(entries)
+                await _BlobRestorer(targets[CHUNKS], target, inventory, report).add(entries)
             elif name != CHUNKS:
-                await _add_output(target, entries, held, report)
-        await _survey(unsaved, held)
+                await _add_output(target, entries, inventory, report)
+        await _take_inventory(unsaved, inventory)
     return report
 
 
-async def _survey(streams: dict[str, Stream], held: Inventory) -> None:
-    """Note what these streams hold, for which the backup has nothing."""
+async def _take_inventory(streams: dict[str, Stream], inventory: Inventory) -> None:
+    """Add to the inventory the blobs and output of streams that the backup does not cover."""
     for name, stream in streams.items():
         if name == BLOBS or name.startswith(OUTPUT):
             async for _, subject, data in scan(stream):
                 if name != BLOBS:
-                    held.add_output(subject)
+                    inventory.add_output(subject)
                 elif data:
-                    held.add_blob(Record.decode(data).claim)
+                    inventory.add_blob(BlobRecord.decode(data).owner)
 
 
-class _Files:
+class _BlobRestorer:
     """Adds the chunks and blobs that the store lacks. Records get their chunks' new sequences."""
 
-    def __init__(self, chunks: Target, records: Target, held: Inventory, report: Report) -> None:
+    def __init__(
+        self, chunks: RestoreTarget, records: RestoreTarget, inventory: Inventory, report: Report
+    ) -> None:
         self._chunks = chunks
         self._records = records
-        self._held = held
+        self._inventory = inventory
         self._report = report
         self._sequences: dict[str, int] = {}
-        """Where each chunk is, by its subject."""
+        """The sequence of each stored chunk, by its subject."""
         self._present: dict[tuple[str, BlobKind, str], tuple[float, str]] = {}
-        """When each blob that the store had was kept, and the digest of its record."""
+        """For each blob that the store already had, its time and the digest of its record."""
 
-    async def add(self, entries: Iterable[Entry]) -> None:
+    async def add(self, entries: Iterable[ArchiveEntry]) -> None:
         async for stored in scan(self._records.stream):
             if stored.data:  # The store's barriers have no data.
-                self._note_present(Record.decode(stored.data))
-        async for batch in _batches(entries):
+                self._note_present(BlobRecord.decode(stored.data))
+        async for batch in batches(entries):
             await self._add_chunks([entry.message() for entry in batch if entry.tag is Tag.CHUNK])
-            saved = (Record.decode(entry.data) for entry in batch if entry.tag is Tag.BLOB)
+            saved = (BlobRecord.decode(entry.data) for entry in batch if entry.tag is Tag.BLOB)
             await self._records.append(list(filter(None, map(self._message_for, saved))))
 
-    def _note_present(self, record: Record) -> None:
-        self._held.add_blob(record.claim)
-        self._present[record.claim.key] = record.at, digest_of(record.encode())
+    def _note_present(self, record: BlobRecord) -> None:
+        self._inventory.add_blob(record.owner)
+        self._present[record.owner.key] = record.at, digest_of(record.encode())
         for digest, _, sequence in record.chunks:
-            subject = chunk_subject(record.claim, digest)
+            subject = chunk_subject(record.owner, digest)
             self._sequences[subject] = max(sequence, self._sequences.get(subject, 0))
 
     async def _add_chunks(self, chunks: list[tuple[str, bytes]]) -> None:
@@ -144,7 +145,8 @@ class _Files:
             self._sequences[subject] = sequence
 
     async def _find(self, subject: str, data: bytes) -> bool:
-        """Prefer the copy that a record names, since the store keeps only one of each chunk."""
+        """Return whether the store has this chunk, and if so note its sequence."""
+        # Prefer the copy that a record names, since the store keeps only one of each chunk.
         stream, sequence = self._chunks.stream, self._sequences.get(subject)
         stored = await stream.get_quickly(sequence) if sequence else None
         if not stored or (stored.subject, stored.data) != (subject, data):
@@ -154,36 +156,34 @@ class _Files:
             return True
         return False
 
-    def _message_for(self, saved: Record) -> tuple[str, bytes] | None:
+    def _message_for(self, saved: BlobRecord) -> tuple[str, bytes] | None:
         """Return the record to store, or None if the store has it or a later one of its name."""
-        claim = saved.claim
-        self._held.add_blob(claim)
-        self._report.blobs[claim.kind] += 1
-        chunks = [
-            (d, size, self._sequences[chunk_subject(claim, d)]) for d, size, _ in saved.chunks
-        ]
+        owner = saved.owner
+        self._inventory.add_blob(owner)
+        self._report.blobs[owner.kind] += 1
+        chunks = [(d, n, self._sequences[chunk_subject(owner, d)]) for d, n, _ in saved.chunks]
         record = saved._replace(chunks=chunks)
-        if present := self._present.get(claim.key):
+        if present := self._present.get(owner.key):
             at, digest = present
             # Only results can differ under one name. The other names hold the content's hash.
-            is_superseded = at > saved.at and claim.kind is BlobKind.RESULTS
+            is_superseded = at > saved.at and owner.kind is BlobKind.RESULTS
             if is_superseded or digest == digest_of(record._replace(at=at).encode()):
                 return None
-        return record_subject(claim.kind), record.encode()
+        return record_subject(owner.kind), record.encode()
 
 
 async def _add_output(
-    target: Target, entries: Iterable[Entry], held: Inventory, report: Report
+    target: RestoreTarget, entries: Iterable[ArchiveEntry], inventory: Inventory, report: Report
 ) -> None:
     stream = target.stream
     with contextlib.closing(OutputMerge()) as merge:
         async for stored in scan(stream):
             merge.note_present(*stored)
-            held.add_output(stored.subject)
-        async for batch in _batches(entries):
+            inventory.add_output(stored.subject)
+        async for batch in batches(entries):
             messages = [entry.message() for entry in batch]
             for subject, payload in messages:
-                held.add_output(subject)
+                inventory.add_output(subject)
                 report.output_bytes += len(payload)
             await target.append([message for message in messages if merge.must_append(*message)])
         for sequence in merge.to_copy():
@@ -193,11 +193,13 @@ async def _add_output(
             await patiently(partial(stream.remove, sequence))
 
 
-def _by_stream(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Iterator[Entry]]]:
+def _by_stream(
+    entries: Iterable[ArchiveEntry],
+) -> Iterator[tuple[ArchiveEntry, Iterator[ArchiveEntry]]]:
     """Yield each stream's configuration with the entries that follow it, up to the next one."""
     count = 0
 
-    def number(entry: Entry) -> int:
+    def number(entry: ArchiveEntry) -> int:
         nonlocal count
         count += entry.tag is Tag.STREAM
         return count
@@ -205,16 +207,3 @@ def _by_stream(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Iterator[Entry
     for _, group in itertools.groupby((e for e in entries if e.tag is not Tag.STATE), number):
         rest = iter(group)
         yield next(rest), rest
-
-
-async def _batches(entries: Iterable[Entry]) -> AsyncIterator[list[Entry]]:
-    batch, size = [], 0
-    for entry in entries:
-        batch.append(entry)
-        size += len(entry.data)
-        if size >= BATCH_BYTES or len(batch) >= BATCH_MESSAGES:
-            yield batch
-            batch, size = [], 0
-            await asyncio.sleep(0)  # A long run that needs no write must let the leases be renewed.
-    if batch:
-        yield batch

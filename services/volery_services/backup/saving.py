@@ -1,8 +1,8 @@
 """Writes a backup while the cluster runs. It needs the bus, but no scheduler and no store.
 
 The scheduler's state is read first, and fixes the moment of the backup. Nodes store output and
-files before the scheduler logs them, so all that this state names is there to be copied.
-Checkpoints come first, since running tasks keep replacing them.
+files before the scheduler logs them, so everything that this state names can be copied. Checkpoints
+are copied first, since running tasks keep replacing them.
 """
 
 import contextlib
@@ -21,18 +21,23 @@ from volery.messages.files import BlobKind
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
-from volery_services.backup.archive import Entry, Tag
+from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.backup.checking import OUTPUT
-from volery_services.backup.inventory import Inventory
-from volery_services.backup.report import Report
+from volery_services.backup.inventory import Inventory, Report
 from volery_services.backup.streams import BATCH_BYTES, all_streams, patiently, scan
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
-from volery_services.store.asking import gather
-from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject, record_subject
+from volery_services.store.streams import (
+    BLOBS,
+    CHUNKS,
+    BlobRecord,
+    chunk_subject,
+    gather,
+    record_subject,
+)
 
 _CHUNKS_AT_ONCE = 8
 _CHECKPOINT_TRIES = 10
@@ -40,42 +45,42 @@ _ROUNDS = 3
 
 
 async def save(bus: Bus, file: IO[bytes], scratch: Path | None = None) -> Report:
-    """Write a backup to `file`. A checkpoint that is soon replaced may pass through `scratch`."""
+    """Write a backup to `file`. Short-lived checkpoints may be buffered in the folder `scratch`."""
     journal = await scheduler.read(bus)
     state = await off_loop(lambda: snapshot.load(snapshot.dump(journal.state)))
     state.head.lineage = ""
-    report, sink = Report(len(state.jobs), len(state.nodes)), _Sink(file)
-    with contextlib.closing(Inventory()) as held:
+    report, writer = Report(len(state.jobs), len(state.nodes)), _ThreadedWriter(file)
+    with contextlib.closing(Inventory()) as inventory:
         if (streams := await all_streams(bus)).keys() >= {CHUNKS, BLOBS}:
-            files = _Files(streams[CHUNKS], streams[BLOBS], sink, held, report)
+            files = _BlobCopier(streams[CHUNKS], streams[BLOBS], writer, inventory, report)
             await files.begin()
-            await _Checkpoints(files, journal, scratch).copy_latest(state)
+            await _CheckpointCopier(files, journal, scratch).copy_latest(state)
             await files.copy_the_rest()
-        # Listed again, since the output must reach as far as the checkpoints do.
+        # List the streams again, since the output must be as recent as the checkpoints.
         for name, stream in (await all_streams(bus)).items():
             if name.startswith(OUTPUT):
-                await sink.add(await _configuration(stream))
+                await writer.add(await _configuration(stream))
                 async for _, subject, payload in scan(stream):
-                    await sink.add(Entry.of_message(Tag.OUTPUT, subject, payload))
-                    held.add_output(subject)
+                    await writer.add(ArchiveEntry.of_message(Tag.OUTPUT, subject, payload))
+                    inventory.add_output(subject)
                     report.output_bytes += len(payload)
         data = await off_loop(snapshot.dump, state)
         for start in range(0, len(data), limits.MIB):
-            await sink.add(Entry(Tag.STATE, data[start : start + limits.MIB]))
-        await sink.finish()
-        report.gaps = list(held.gaps(state))
+            await writer.add(ArchiveEntry(Tag.STATE, data[start : start + limits.MIB]))
+        await writer.finish()
+        report.gaps = list(inventory.gaps(state))
     return report
 
 
-class _Sink:
-    """Writes entries in a thread, since a slow pipe must not keep the bus from its pings."""
+class _ThreadedWriter:
+    """Writes entries in a thread, so that a slow pipe does not make the bus miss its pings."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._writer = archive.Writer(file)
-        self._batch: list[Entry] = []
+        self._batch: list[ArchiveEntry] = []
         self._size = 0
 
-    async def add(self, entry: Entry) -> None:
+    async def add(self, entry: ArchiveEntry) -> None:
         self._batch.append(entry)
         self._size += len(entry.data)
         if self._size >= BATCH_BYTES:
@@ -90,16 +95,21 @@ class _Sink:
         await off_loop(self._writer.write, batch)
 
 
-class _Files:
-    """Copies blobs, and each of their chunks once."""
+class _BlobCopier:
+    """Copies blobs into the backup. A chunk that several blobs share is copied once."""
 
     def __init__(
-        self, chunks: Stream, records: Stream, sink: _Sink, held: Inventory, report: Report
+        self,
+        chunks: Stream,
+        records: Stream,
+        writer: _ThreadedWriter,
+        inventory: Inventory,
+        report: Report,
     ) -> None:
         self.records = records
-        self._held = held
+        self._inventory = inventory
         self._chunks = chunks
-        self._sink = sink
+        self._writer = writer
         self._report = report
         self._copied_chunks: set[str] = set()
         self._copied_checkpoints: set[str] = set()
@@ -107,33 +117,33 @@ class _Files:
 
     async def begin(self) -> None:
         self._end = (await patiently(self.records.bounds)).stop
-        await self._sink.add(await _configuration(self._chunks))
-        await self._sink.add(await _configuration(self.records))
+        await self._writer.add(await _configuration(self._chunks))
+        await self._writer.add(await _configuration(self.records))
 
     async def copy(self, stored: bytes) -> bool:
         """Copy the blob of this record, and return False if a chunk of it is gone."""
-        claim = (record := Record.decode(stored)).claim
-        if claim.kind is BlobKind.CHECKPOINT and claim.name in self._copied_checkpoints:
+        owner = (record := BlobRecord.decode(stored)).owner
+        if owner.kind is BlobKind.CHECKPOINT and owner.name in self._copied_checkpoints:
             return True
-        places = {chunk_subject(claim, digest): at for digest, _, at in record.chunks}
-        wanted = [place for place in places.items() if place[0] not in self._copied_chunks]
+        sequences = {chunk_subject(owner, digest): at for digest, _, at in record.chunks}
+        wanted = [chunk for chunk in sequences.items() if chunk[0] not in self._copied_chunks]
         for first in range(0, len(wanted), _CHUNKS_AT_ONCE):
-            some = wanted[first : first + _CHUNKS_AT_ONCE]
-            found = await gather(patiently(partial(self._read_chunk, *place)) for place in some)
-            for (subject, _), data in zip(some, found, strict=True):
+            batch = wanted[first : first + _CHUNKS_AT_ONCE]
+            found = await gather(patiently(partial(self._read_chunk, *chunk)) for chunk in batch)
+            for (subject, _), data in zip(batch, found, strict=True):
                 if data is None:
                     return False
-                await self._sink.add(Entry.of_message(Tag.CHUNK, subject, data))
+                await self._writer.add(ArchiveEntry.of_message(Tag.CHUNK, subject, data))
                 self._copied_chunks.add(subject)
-        await self._sink.add(Entry(Tag.BLOB, stored))
-        self._held.add_blob(claim)
-        self._report.blobs[claim.kind] += 1
-        if claim.kind is BlobKind.CHECKPOINT:
-            self._copied_checkpoints.add(claim.name)
+        await self._writer.add(ArchiveEntry(Tag.BLOB, stored))
+        self._inventory.add_blob(owner)
+        self._report.blobs[owner.kind] += 1
+        if owner.kind is BlobKind.CHECKPOINT:
+            self._copied_checkpoints.add(owner.name)
         return True
 
     async def copy_the_rest(self) -> None:
-        """A record that is replaced meanwhile comes again at the stream's end, hence the rounds."""
+        """Copy all other blobs, in several passes, as a replaced record moves to the end."""
         start = 1
         for _ in range(_ROUNDS):
             bounds = await patiently(self.records.bounds)
@@ -145,29 +155,29 @@ class _Files:
             start = bounds.stop
 
     @contextlib.asynccontextmanager
-    async def through_a_file(self, folder: Path | None) -> AsyncIterator[None]:
-        """Copy at the speed of the local disk during the block, however slow the backup's file."""
+    async def buffered(self, folder: Path | None) -> AsyncIterator[None]:
+        """Buffer the block's entries in a temporary file, so that a slow pipe does not delay it."""
         with tempfile.TemporaryFile(dir=folder) as file:
-            sink, self._sink = self._sink, _Sink(file)
+            writer, self._writer = self._writer, _ThreadedWriter(file)
             yield
-            await self._sink.finish()
-            self._sink = sink
+            await self._writer.finish()
+            self._writer = writer
             file.seek(len(archive.FIRST_LINE))
             for entry in archive.read(file):
-                await sink.add(entry)
+                await writer.add(entry)
 
     async def _read_chunk(self, subject: str, sequence: int) -> bytes | None:
-        """A chunk that was lost and sent again is no longer where an older record says."""
+        """Return a chunk, or None if it is gone. One that was sent again has a new sequence."""
         stored = await self._chunks.get_quickly(sequence)
         if not stored or stored.subject != subject:
             stored = await self._chunks.last(subject)
         return stored.data if stored and subject.endswith(digest_of(stored.data)) else None
 
 
-class _Checkpoints:
+class _CheckpointCopier:
     """Copies each task's latest checkpoint, or a later one if that is removed first."""
 
-    def __init__(self, files: _Files, journal: Log, scratch: Path | None) -> None:
+    def __init__(self, files: _BlobCopier, journal: Log, scratch: Path | None) -> None:
         self._files = files
         self._journal = journal
         self._scratch = scratch
@@ -187,9 +197,9 @@ class _Checkpoints:
             await scheduler.catch_up(self._journal)
             refs = checkpoints.latest_in(self._journal.state, job, task)
             if not refs or refs == failed:
-                return  # It was not replaced but has expired or is lost, which the report says.
+                return  # It has expired or is lost, and the report will list it.
             await self._index()
-            async with self._files.through_a_file(self._scratch):
+            async with self._files.buffered(self._scratch):
                 is_copied = await self._copy(refs)
             if is_copied:
                 checkpoints.adopt(self._journal.state, job, task)
@@ -208,20 +218,20 @@ class _Checkpoints:
         return True
 
     async def _index(self) -> None:
-        """Note where the records are of the checkpoints that were stored since the last call."""
+        """Record the sequences of the checkpoint records stored since the last call."""
         records, subject = self._files.records, record_subject(BlobKind.CHECKPOINT)
         end = (await patiently(records.bounds)).stop
         while self._indexed_to < end:
             if not (stored := await patiently(partial(records.next, subject, self._indexed_to))):
                 self._indexed_to = end
                 return
-            self._sequences[Record.decode(stored.data).claim.name] = stored.sequence
+            self._sequences[BlobRecord.decode(stored.data).owner.name] = stored.sequence
             self._indexed_to = stored.sequence + 1
 
 
-async def _configuration(stream: Stream) -> Entry:
-    """Leave out what the server has added, which another version of it may refuse."""
+async def _configuration(stream: Stream) -> ArchiveEntry:
+    """Return a stream's configuration without server-added fields, which others may refuse."""
     config = (await patiently(stream.describe)).config
     own = {key: text for key, text in (config.metadata or {}).items() if key[:5] != "_nats"}
     config = dataclasses.replace(config, metadata=own or None, placement=None)
-    return Entry(Tag.STREAM, json.dumps(config.as_dict()).encode())
+    return ArchiveEntry(Tag.STREAM, json.dumps(config.as_dict()).encode())

@@ -1,6 +1,6 @@
-"""Takes the lead from the store, so that a restore can write to its streams while it runs.
+"""Takes the store's leadership, so that a restore can write to its streams while the store runs.
 
-A store that has lost the lead stands by, and reads its list of files anew when it leads again.
+A store that has lost its leadership stands by, and reloads its catalogue when it leads again.
 """
 
 import asyncio
@@ -25,18 +25,18 @@ _ROLE = "store"
 
 class StoreLease:
     def __init__(self, bus: Bus) -> None:
-        self._register = register_of(bus, _ROLE)
+        self._stream = register_of(bus, _ROLE)
         self._name = f"{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(8)}"
         self._renewing = asyncio.Lock()
         self._term = 0
-        self._alone_at = 0.0
+        self._exclusive_at = 0.0
 
     @classmethod
     @contextlib.asynccontextmanager
     async def taken(cls, bus: Bus) -> AsyncIterator[Self]:
         lease = cls(bus)
-        await patiently(lease._register.create)
-        renewing = asyncio.create_task(lease._keep())
+        await patiently(lease._stream.create)
+        renewing = asyncio.create_task(lease._keep_renewing())
         try:
             yield lease
         finally:
@@ -46,17 +46,17 @@ class StoreLease:
                 await lease._write(None)
 
     @contextlib.asynccontextmanager
-    async def undisturbed(self) -> AsyncIterator[None]:
-        """Wait until no store can be writing. Raise `unavailable` if one led during the block."""
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Enter once no store can be writing. Raise `unavailable` if one led during the block."""
         await patiently(self._renew)
         term = self._term
-        await asyncio.sleep(self._alone_at - clock.now())
+        await asyncio.sleep(self._exclusive_at - clock.now())
         yield
         await patiently(self._renew)
         if self._term != term:
-            raise VoleryError("unavailable", "a store took the lead back during the restore")
+            raise VoleryError("unavailable", "a store became leader again during the restore")
 
-    async def _keep(self) -> None:
+    async def _keep_renewing(self) -> None:
         while True:
             with contextlib.suppress(VoleryError):
                 await self._renew()
@@ -67,19 +67,23 @@ class StoreLease:
             await self._write(self._name)
 
     async def _write(self, holder: str | None) -> None:
-        last = await self._register.last(subject_of(_ROLE))
-        revision = last.sequence if last else (await self._register.bounds()).stop - 1
+        """Overwrite the leader record with `holder`. None releases it, if it is ours."""
+        last = await self._stream.last(subject_of(_ROLE))
+        revision = last.sequence if last else (await self._stream.bounds()).stop - 1
         before = decode(LeaderRecord, last.data).holder if last else None
         if before != self._name:
             if holder is None:
                 return
             self._term += 1
         try:
-            claim = encode(LeaderRecord(holder=holder))
-            await self._register.append(subject_of(_ROLE), claim, after=revision)
+            record = encode(LeaderRecord(holder=holder))
+            await self._stream.append(subject_of(_ROLE), record, after=revision)
         except Conflict:
-            raise VoleryError("unavailable", "a store keeps the lead") from None
+            raise VoleryError(
+                "unavailable", "a running store did not give up its leadership"
+            ) from None
         finally:
-            # Even a write that timed out may have deposed a store that is still sure of its lead.
+            # Even a write that timed out may have deposed a store that still believes that it
+            # leads.
             if before not in (None, self._name):
-                self._alone_at = clock.now() + TAKEOVER_S
+                self._exclusive_at = clock.now() + TAKEOVER_S

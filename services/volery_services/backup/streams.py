@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -14,23 +14,24 @@ from volery.errors import VoleryError
 from volery.runtime import clock
 from volery.runtime.streams import Stored, Stream, stream_names
 from volery.transport.bus import Bus
-from volery_services.store.asking import gather
+from volery_services.backup.archive import ArchiveEntry
+from volery_services.store.streams import gather
 
 T = TypeVar("T")
 
 BATCH_BYTES = 2 * limits.MIB
-BATCH_MESSAGES = 64
 
+_BATCH_MESSAGES = 64
 _ANSWER_S = 10.0
-_PATIENCE_S = 60.0
+_RETRY_FOR_S = 60.0
 _RETRY_S = 0.2
 _MESSAGE_OVERHEAD = 64
-"""More than the server counts for a message beside its subject and payload."""
+"""An upper bound on the bytes that the server counts beyond a message's subject and payload."""
 
 
 async def patiently(call: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a call that is safe to repeat, for long enough to outlast a restart of the bus."""
-    give_up_at = clock.now() + _PATIENCE_S
+    """Retry an idempotent call while the bus is unavailable, long enough to outlast a restart."""
+    give_up_at = clock.now() + _RETRY_FOR_S
     while True:
         try:
             return await call()
@@ -38,6 +39,20 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
             if error.code != "unavailable" or clock.now() > give_up_at:
                 raise
         await asyncio.sleep(_RETRY_S)
+
+
+async def batches(entries: Iterable[ArchiveEntry]) -> AsyncIterator[list[ArchiveEntry]]:
+    """Yield the entries in lists that are small enough to write to a stream concurrently."""
+    batch, size = [], 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry.data)
+        if size >= BATCH_BYTES or len(batch) >= _BATCH_MESSAGES:
+            yield batch
+            batch, size = [], 0
+            await asyncio.sleep(0)  # A long run that needs no write must let the leases be renewed.
+    if batch:
+        yield batch
 
 
 async def all_streams(bus: Bus) -> dict[str, Stream]:
@@ -58,16 +73,15 @@ async def scan(stream: Stream, sequences: range | None = None) -> AsyncIterator[
             rest = range(found[0].sequence + 1, rest.stop)
         messages = list(filter(None, found))
         largest = max((len(stored.data) for stored in messages), default=0)
-        width = min(2 * width, BATCH_MESSAGES, BATCH_BYTES // (largest + 1) + 1)
+        width = min(2 * width, _BATCH_MESSAGES, BATCH_BYTES // (largest + 1) + 1)
         for stored in messages:
             yield stored
 
 
-class Target:
-    """A stream that is being restored into.
+class RestoreTarget:
+    """A stream that a restore appends to.
 
-    Its limits are raised where they would be reached, since the server would otherwise refuse
-    the message or drop the oldest.
+    Its limits are raised as needed, since the server would otherwise refuse or drop messages.
     """
 
     def __init__(self, bus: Bus, saved: StreamConfig) -> None:
@@ -106,5 +120,5 @@ class Target:
 
 
 def _raised(limit: int, needed: int) -> int:
-    """Leave some room to spare, so that the limit is not raised again for each batch."""
+    """Return a limit that fits `needed`, with headroom so that not every batch raises it."""
     return limit if needed <= limit else needed + needed // 16

@@ -1,1 +1,5 @@
-"""The bus: configures and runs nats-server."""
+"""Installs, configures and runs nats-server.
+
+`setup` is `volery init`, and `config` writes a server's files. `server` runs the server, while
+`follower` keeps its logins and certificate current. `accounts` holds the permissions.
+"""

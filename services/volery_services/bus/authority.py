@@ -1,4 +1,4 @@
-"""The cluster's own certificate authority. It signs one thing: the servers' certificate."""
+"""The cluster's own certificate authority, which signs only the servers' certificate."""
 
 import ipaddress
 import secrets
@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from volery.errors import VoleryError
@@ -21,81 +22,72 @@ _AUTHORITY_LIFE = timedelta(days=20 * 365)
 _SERVER_LIFE = timedelta(days=365)
 _RENEW_BEFORE = _SERVER_LIFE / 3
 _CLOCK_SKEW = timedelta(days=1)
+_Key = ec.EllipticCurvePrivateKey
 
 
-class Pair(NamedTuple):
+class KeyPair(NamedTuple):
     certificate: x509.Certificate
-    key: ec.EllipticCurvePrivateKey
+    key: _Key
 
     @classmethod
     def read(cls, path: Path) -> Self:
         pem = path.read_bytes()
         try:
             key = serialization.load_pem_private_key(pem, password=None)
-            if isinstance(key, ec.EllipticCurvePrivateKey):
+            if isinstance(key, _Key):
                 return cls(x509.load_pem_x509_certificate(pem), key)
         except (ValueError, TypeError):
             pass
         raise VoleryError("damaged", f"{path} is not the certificate and key that `init` wrote")
 
     @property
-    def pem(self) -> bytes:
-        return self.certificate.public_bytes(serialization.Encoding.PEM) + self.key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
-
-
-class Authority:
-    def __init__(self, own: Pair, issued: Path) -> None:
-        self._own = own
-        self._issued = issued
-
-    @classmethod
-    def of(cls, home: Path) -> Self:
-        if not (path := home / _AUTHORITY_FILE).exists():
-            message = f"{path} is missing; put it back, since every credential trusts it alone"
-            raise VoleryError("not_found", message)
-        return cls(Pair.read(path), home / ISSUED_FILE)
-
-    @staticmethod
-    def found_in(home: Path) -> None:
-        if not (home / _AUTHORITY_FILE).exists():
-            write_private(home / _AUTHORITY_FILE, found(datetime.now(UTC)).pem)
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
 
     @property
-    def certificate_pem(self) -> str:
-        return self._own.certificate.public_bytes(serialization.Encoding.PEM).decode()
-
-    def chain_and_key(self, names: set[str], *, renew: bool) -> bytes:
-        """The present one, unless it is ageing, for other names, or from another authority."""
-        now = datetime.now(UTC)
-        if renew or not self._issued.exists() or not self._will_do(names, now):
-            write_private(self._issued, issue(self._own, names, now).pem)
-        return self._issued.read_bytes()
-
-    def _will_do(self, names: set[str], now: datetime) -> bool:
-        present = Pair.read(self._issued).certificate
-        named = present.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return (
-            present.issuer == self._own.certificate.subject
-            and {str(name.value) for name in named} == names
-            and present.not_valid_before_utc <= now < present.not_valid_after_utc - _RENEW_BEFORE
-        )
+    def pem(self) -> bytes:
+        key = self.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        return self.certificate_pem + key
 
 
-def found(now: datetime) -> Pair:
-    key, name = _new_key(), _named(f"Volery authority {secrets.token_hex(4)}")
-    certificate = (
-        _draft(name, key, now, _AUTHORITY_LIFE, is_authority=True)
-        .issuer_name(name)
-        .sign(key, hashes.SHA256())
+def load(home: Path) -> KeyPair:
+    """Return the certificate and key of the home's authority."""
+    if not (path := home / _AUTHORITY_FILE).exists():
+        message = f"{path} is missing; put it back, since every credential trusts it alone"
+        raise VoleryError("not_found", message)
+    return KeyPair.read(path)
+
+
+def create_if_missing(home: Path) -> None:
+    if not (home / _AUTHORITY_FILE).exists():
+        write_private(home / _AUTHORITY_FILE, new_authority(datetime.now(UTC)).pem)
+
+
+def server_pem(home: Path, names: set[str], *, renew: bool) -> bytes:
+    """Return the servers' certificate and key. Issue new ones if asked to, or if they are unfit."""
+    authority, path, now = load(home), home / ISSUED_FILE, datetime.now(UTC)
+    if renew or not path.exists() or not _is_fit(KeyPair.read(path), authority, names, now):
+        write_private(path, issue(authority, names, now).pem)
+    return path.read_bytes()
+
+
+def _is_fit(pair: KeyPair, authority: KeyPair, names: set[str], now: datetime) -> bool:
+    issued = pair.certificate
+    named = issued.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    return (
+        issued.issuer == authority.certificate.subject
+        and {str(name.value) for name in named} == names
+        and issued.not_valid_before_utc <= now < issued.not_valid_after_utc - _RENEW_BEFORE
     )
-    return Pair(certificate, key)
 
 
-def issue(authority: Pair, names: Iterable[str], now: datetime) -> Pair:
+def new_authority(now: datetime) -> KeyPair:
+    key, name = _new_key(), _named(f"Volery authority {secrets.token_hex(4)}")
+    draft = _draft(name, key, now, _AUTHORITY_LIFE, is_authority=True)
+    return KeyPair(draft.issuer_name(name).sign(key, hashes.SHA256()), key)
+
+
+def issue(authority: KeyPair, names: Iterable[str], now: datetime) -> KeyPair:
     key = _new_key()
     signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
     # On a route, each server is also the other's client.
@@ -108,18 +100,13 @@ def issue(authority: Pair, names: Iterable[str], now: datetime) -> Pair:
         .add_extension(x509.SubjectAlternativeName(map(_general, sorted(names))), critical=False)
         .sign(authority.key, hashes.SHA256())
     )
-    return Pair(certificate, key)
+    return KeyPair(certificate, key)
 
 
 def _draft(
-    name: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
-    now: datetime,
-    life: timedelta,
-    *,
-    is_authority: bool,
+    name: x509.Name, key: _Key, now: datetime, life: timedelta, *, is_authority: bool
 ) -> x509.CertificateBuilder:
-    """With the extensions that strict verifiers, such as Python 3.13's, demand."""
+    """Start a certificate with the extensions that strict verifiers, as in Python 3.13, demand."""
     usage = x509.KeyUsage(
         digital_signature=True,
         key_cert_sign=is_authority,
@@ -145,7 +132,7 @@ def _draft(
     )
 
 
-def _new_key() -> ec.EllipticCurvePrivateKey:
+def _new_key() -> _Key:
     return ec.generate_private_key(ec.SECP256R1())
 
 

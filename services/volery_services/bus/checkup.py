@@ -1,4 +1,4 @@
-"""Learns how this process's nats-server is doing, by being one of its clients."""
+"""Reports the health of this process's nats-server, by connecting to it as a client."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ from volery.runtime import vitals
 from volery.transport.bus import Bus, cancellable
 from volery.transport.home import SERVICE_CREDENTIAL, Credential, credential_file
 
-_ASK_S = 0.5
+_POLL_S = 0.5
 _ANSWER_S = 2.0
 
 
 async def run(home: Path, number: int) -> None:
-    """It is live while it answers pings, and ready while its JetStream answers too."""
+    """Report server `number` live while it answers pings, and ready while JetStream answers too."""
     credential = Credential.load(credential_file(SERVICE_CREDENTIAL, home))
     own = credential.model_copy(update={"url": credential.servers[number - 1]})
     problem: str | None = "it is starting"
@@ -24,18 +24,19 @@ async def run(home: Path, number: int) -> None:
         vitals.beat("nats-server")
         async with await _connect(own) as bus:
             while True:
-                problem = await _examine(bus)
-                await asyncio.sleep(_ASK_S)
+                problem = await _find_problem(bus)
+                await asyncio.sleep(_POLL_S)
 
 
 async def _connect(credential: Credential) -> Bus:
     while True:
         with contextlib.suppress(VoleryError):
             return await Bus.connect(credential, "checkup")
-        await asyncio.sleep(_ASK_S)
+        await asyncio.sleep(_POLL_S)
 
 
-async def _examine(bus: Bus) -> str | None:
+async def _find_problem(bus: Bus) -> str | None:
+    """Return what is wrong with the server, or None if nothing is."""
     if not bus.is_connected:
         return "nats-server does not answer"
     vitals.beat("nats-server")

@@ -1,9 +1,9 @@
-"""Passwords are random, never chosen, so the cheapest hash is as safe as any."""
+"""Generates and hashes passwords. They are random, so the cheapest bcrypt cost is safe enough."""
 
 import secrets
 
 _COST = 4
-"""A server checks every connected client's hash again at each reload."""
+"""It is low because a server checks every connected client's hash again at each reload."""
 
 
 def new_password() -> str:

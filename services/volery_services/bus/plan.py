@@ -1,4 +1,4 @@
-"""Where the bus's servers are and how they are protected: the choices of `volery init`."""
+"""The choices of `volery init`, as `bus.json` stores them: the servers' addresses and security."""
 
 import ipaddress
 import re
@@ -50,7 +50,7 @@ File = Annotated[Path, AfterValidator(Path.absolute)]
 
 
 class Plan(Message):
-    """The fields are named as the flags of `volery init`."""
+    """The contents of `bus.json`. Each field has the name of a flag of `volery init`."""
 
     format: Literal[1] = 1
     advertise: tuple[Host, ...] = ("127.0.0.1",)
@@ -67,7 +67,7 @@ class Plan(Message):
     store_key: File | None = None
 
     @model_validator(mode="after")
-    def _agrees(self) -> Self:
+    def _check_consistency(self) -> Self:
         if len(self.advertise) != 1 and len(set(self.advertise)) != self.servers:
             raise ValueError("advertise: give one host, or three different ones for three servers")
         if bool(self.cert) != bool(self.key) or (self.ca and not self.cert):
@@ -78,14 +78,14 @@ class Plan(Message):
 
     @property
     def addresses(self) -> list[Address]:
-        """Where clients reach each server."""
+        """Return the address at which clients reach each server."""
         if len(self.advertise) == self.servers:
             return [Address(host, self.port) for host in self.advertise]
         return [Address(self.advertise[0], self.port + n) for n in range(self.servers)]
 
     @property
     def routes(self) -> list[Address]:
-        """Where the servers reach each other."""
+        """Return the address at which the other servers reach each server."""
         return [Address(host, port + self.servers) for host, port in self.addresses]
 
     @property
@@ -103,15 +103,15 @@ class Plan(Message):
 
     @property
     def names(self) -> set[str]:
-        """For a certificate. With loopback's, it holds through a forwarded or published port."""
+        """Return the certificate's host names. Loopback is included, for forwarded ports."""
         names = {*self.advertise, *self.alias, "localhost", "127.0.0.1", "::1"}
         return names | ({self.listen or "localhost"} - {*EVERY_ADDRESS})
 
-    def takes_a_restart_from(self, running: Self) -> bool:
+    def needs_restart_from(self, running: Self) -> bool:
         return any(getattr(self, name) != getattr(running, name) for name in _FIXED_AT_START)
 
     def listener(self, number: int) -> Address:
-        """What the `number`th server, counted from 1, binds."""
+        """Return the address that server `number`, counted from 1, listens on."""
         if not 1 <= number <= self.servers:
             raise VoleryError("invalid", f"--server: this cluster has {self.servers} bus server(s)")
         host, port = self.addresses[number - 1]

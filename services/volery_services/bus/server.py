@@ -1,4 +1,4 @@
-"""Runs nats-server as a child process, with its log folded into ours."""
+"""Runs nats-server as a child process, and relays its log into Volery's."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ _HARMLESS = re.compile(r"^Plaintext passwords|TLS handshake error: .*(EOF|reset 
 def configure(
     home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
 ) -> Credential:
-    """Set a home up, or keep it as it is, and return its user's credential."""
+    """Initialize a home, or leave it as it is, and return the first admin's credential."""
     return initialise(home, revise(home, port=port, servers=servers, listen=listen)).admin
 
 
@@ -47,7 +47,7 @@ class Server:
         self._version = version
         self._needs_restart = False
         self._command = [program, "--config", str(files.config)]
-        key = store_key.fitting(files.store, files.plan.store_key)
+        key = store_key.checked_key(files.store, files.spec.store_key)
         self._env = {**os.environ, **({store_key.VARIABLE: f'"{key}"'} if key else {})}
         self._folder = files.store
         self._address = str(files.listener)
@@ -55,17 +55,17 @@ class Server:
         self._process: Child | None = None
         self._is_ready = asyncio.Event()
         self._output = asyncio.StreamReader()
-        self._complaint = ""
+        self._fatal_error = ""
 
     @classmethod
     @contextlib.asynccontextmanager
     async def running(cls, home: Path, number: int = 1) -> AsyncIterator["Server"]:
-        """Enter once the server takes clients, and stop it on leaving."""
+        """Start server `number`, enter once it accepts clients, and stop it on leaving."""
         program = find_program()
         version = version_of(program)
         files = ServerFiles(home, number, can_sync_always=version >= versions.OLDEST_THAT_SYNCS)
         with locked(home, number):
-            versions.check(version, files.plan, files.store)
+            versions.check(version, files.spec, files.store)
             if version < OLDEST_SAFE_SERVER:
                 name = f"nats-server {format_version(version)}"
                 log.warning(f"{name} can lose jobs in a crash or a power cut; {versions.remedy()}")
@@ -98,10 +98,11 @@ class Server:
 
     async def _reload(self) -> None:
         if self._version < OLDEST_SAFE_SERVER:
-            # A reload can leave it dropping every answer. Its one user hardly notices a restart.
+            # After a reload, an old server can drop every reply. It has only one user, so restart
+            # it.
             self._needs_restart = True
             return
-        await self._is_ready.wait()  # Until then, HUP would end it.
+        await self._is_ready.wait()  # Before that, SIGHUP would kill it.
         assert self._process
         self._process.send_signal(signal.SIGHUP)
 
@@ -111,9 +112,8 @@ class Server:
     async def _start(self) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if self._is_disk_full():
-            log.error(
-                "the disk is full; the bus is down until there is room", path=str(self._folder)
-            )
+            path = str(self._folder)
+            log.error("the disk is full; the bus is down until there is room", path=path)
         while self._is_disk_full():  # noqa: ASYNC110
             await asyncio.sleep(_DISK_CHECK_S)
         versions.record(self._version, self._folder)
@@ -130,22 +130,22 @@ class Server:
         log.info("bus is listening", address=self._address, pid=self._process.pid, version=version)
 
     async def _relay_log(self, until: str | None = None) -> None:
+        """Log the server's output, and return at the line `until`. Raise if the server exits."""
         async for raw in self._output:
             line = _LOGIN_IN_URL.sub("", raw.decode(errors="replace").strip())
             level, text = match.groups() if (match := _LOG_LINE.match(line)) else ("FTL", line)
             if text == until:
                 return
             if level == "FTL":
-                self._complaint = self._complaint or text
+                self._fatal_error = self._fatal_error or text
             elif level == "INF" or _HARMLESS.search(text):
                 log.debug(text)
             else:
                 log.warning(text)
-        if taken := re.search(r"listen tcp (\S+): bind: address already in use", self._complaint):
+        if taken := re.search(r"listen tcp (\S+): bind: address already in use", self._fatal_error):
             raise VoleryError("conflict", f"{taken[1]} is taken; choose another port with --port")
-        raise VoleryError(
-            "unavailable", f"nats-server exited: {self._complaint or 'no cause given'}"
-        )
+        cause = self._fatal_error or "no cause given"
+        raise VoleryError("unavailable", f"nats-server exited: {cause}")
 
     async def _stop(self, number: signal.Signals) -> None:
         self._is_ready.clear()

@@ -14,7 +14,7 @@ fi
 if [ -n "$key_file" ]; then
     key=$(tr -cd 'A-Za-z0-9+/=_-' <"$key_file") || exit
     export VOLERY_STORE_KEY="\"$key\""
-    # With a wrong key, it would start on an empty store.
+    # With a wrong key, nats-server would start on an empty store.
     if [ "$(printf 'volery store %s' "$key" | sha256sum)" != "$(cat "$seal")  -" ]; then
         echo "$key_file is not the key with which the store is encrypted" >&2
         exit 1

@@ -1,4 +1,4 @@
-"""The follower on its own, beside a nats-server that something else runs."""
+"""Implements `volery follower`: the follower alone, beside a server that something else runs."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from volery.runtime import vitals
 from volery.runtime.health import serving_health
 from volery.runtime.listening import Address
 from volery_services.bus.config import AccountsFile, ServerFiles
-from volery_services.bus.follower import Follower, Target
+from volery_services.bus.follower import FollowedFiles, Follower
 from volery_services.bus.setup import locked
 
 log = structlog.get_logger()
@@ -23,26 +23,27 @@ _RETRY_S = 2
 
 
 @contextlib.contextmanager
-def written(home: Path, number: int, accounts: Path | None) -> Iterator[Target]:
-    """Enter with the files as they should be, by what is known without the bus."""
+def written(home: Path, number: int, accounts: Path | None) -> Iterator[FollowedFiles]:
+    """Write the server's files from the cached logins, and yield the target to follow for."""
     target = AccountsFile(home, accounts) if accounts else ServerFiles(home, number)
     with contextlib.nullcontext() if accounts else locked(home, number):
         target.write_all()
         yield target
 
 
-async def run(home: Path, target: Target, command: str | None, health: Address | None) -> None:
+async def run(
+    home: Path, target: FollowedFiles, command: str | None, health: Address | None
+) -> None:
     vitals.current.set(reported := vitals.Vitals())
-    async with (
-        serving_health(health, {"follower": reported}) if health else contextlib.nullcontext()
-    ):
+    probes = serving_health(health, {"follower": reported}) if health else contextlib.nullcontext()
+    async with probes:
         await _reload(command)
         log.info("following")
         await Follower(home, target, partial(_reload, command)).run()
 
 
 async def _reload(command: str | None) -> None:
-    """Again until it works, or a revoked user would stay in."""
+    """Run the reload command until it succeeds, since otherwise a revoked user would stay in."""
     failure = None
     with vitals.ready_unless(lambda: failure and f"the reload command failed: {failure}"):
         while command and (failure := await asyncio.to_thread(_run, command)):

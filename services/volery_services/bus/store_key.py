@@ -1,4 +1,4 @@
-"""The key with which a server encrypts its store."""
+"""Reads and checks the key with which a server encrypts its store."""
 
 import hashlib
 import re
@@ -8,28 +8,29 @@ from volery.errors import VoleryError
 from volery.transport.home import write_private
 
 VARIABLE = "VOLERY_STORE_KEY"
-"""How the server gets it, so that it lies nowhere beside the store."""
+"""The server gets the key in this variable, so that it is not written beside the store."""
 
 _KEY = re.compile(r"[A-Za-z0-9+/=_-]{32,1024}")
 
 
-def seal_of(store: Path) -> Path:
-    """It holds a digest of the store's key, which `server.sh` checks too."""
+def digest_file(store: Path) -> Path:
+    """Return the file that holds a digest of the store's key. `server.sh` checks it too."""
     return store.with_suffix(".sealed")
 
 
-def fitting(store: Path, file: Path | None) -> str | None:
-    """Checked first: with a wrong key or none, nats-server would start on an empty store."""
+def checked_key(store: Path, file: Path | None) -> str | None:
+    """Return the key in `file`, and raise if the store holds data under another key or none."""
+    # With a wrong key or none, nats-server would start with an empty store.
     key = _read(file) if file else None
-    seal = seal_of(store)
+    path = digest_file(store)
     digest = hashlib.sha256(f"volery store {key}".encode()).hexdigest() if key else ""
-    sealed = seal.read_text() if seal.exists() else ""
-    if digest != sealed:
+    recorded = path.read_text() if path.exists() else ""
+    if digest != recorded:
         if any(store.glob("jetstream/*/streams/*")):
-            state = "encrypted with another key" if sealed else "not encrypted"
+            state = "encrypted with another key" if recorded else "not encrypted"
             remedy = "undo that choice; to change keys, back up and restore into an empty store"
             raise VoleryError("conflict", f"--store-key: {store} is {state}; {remedy}")
-        write_private(seal, digest.encode())
+        write_private(path, digest.encode())
     return key
 
 

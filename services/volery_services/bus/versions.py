@@ -6,10 +6,10 @@ from pathlib import Path
 from volery.errors import VoleryError
 from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version, parse_version, too_old
 from volery.transport.home import is_loopback, write_private
-from volery_services.bus.config import register_of
+from volery_services.bus.accounts import LoginCache
+from volery_services.bus.config import login_cache_file
 from volery_services.bus.plan import Plan
 from volery_services.bus.program import VARIABLE
-from volery_services.bus.register import Register
 
 OLDEST_SUPPORTED = (2, 9, 10)
 OLDEST_THAT_SYNCS = (2, 10, 0)
@@ -17,23 +17,23 @@ OLDEST_CURRENT = (2, 11, 15)
 """Older ones lack security fixes, so `volery install-server` replaces them."""
 
 VERSION_FILE = "server-version"
-"""The version that ran a store last. It is inside the store, so that it moves with it."""
+"""This file names the version that last ran a store. It is inside, so it moves with the store."""
 
 
 def remedy() -> str:
-    """Say how to get a current server. Installing one has no effect while the variable is set."""
+    """Return advice on getting a current server, which includes unsetting `VARIABLE`."""
     unset = f"unset ${VARIABLE} and " if os.environ.get(VARIABLE) else ""
     return f"{unset}run `volery install-server`"
 
 
-def check(version: Version, plan: Plan, store: Path) -> None:
-    """Raise unless a server of this version may start on `store`, as `plan` describes it."""
+def check(version: Version, spec: Plan, store: Path) -> None:
+    """Raise unless a server of this version may run this spec on the folder `store`."""
     if version >= OLDEST_SAFE_SERVER:
         return
     name = f"nats-server {format_version(version)}"
     if version < OLDEST_SUPPORTED:
         raise VoleryError("conflict", f"{name} is too old for Volery; {remedy()}")
-    if cause := _why_shared(plan, Register.read(register_of(store))):
+    if cause := _why_shared(spec, LoginCache.read(login_cache_file(store))):
         raise too_old(version, cause, remedy())
     if (last := _last_version(store))[:2] > version[:2]:
         cause = f"{store} was written by nats-server {format_version(last)}"
@@ -53,13 +53,14 @@ def _last_version(store: Path) -> Version:
         return ()
 
 
-def _why_shared(plan: Plan, register: Register) -> str | None:
-    if plan.servers > 1:
+def _why_shared(spec: Plan, logins: LoginCache) -> str | None:
+    """Return why the cluster counts as shared, or None if it serves one person on loopback."""
+    if spec.servers > 1:
         return "this cluster has three servers"
-    if plan.uses_tls:
+    if spec.uses_tls:
         return "this cluster is set up for other machines"
-    if plan.monitor and not is_loopback(plan.monitor.rpartition(":")[0].strip("[]")):
+    if spec.monitor and not is_loopback(spec.monitor.rpartition(":")[0].strip("[]")):
         return "this cluster's --monitor is open to other machines"
-    if register.hashes:
+    if logins.hashes:
         return "this cluster has other users or nodes"
     return None

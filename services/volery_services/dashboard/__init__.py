@@ -1,1 +1,4 @@
-"""The dashboard: a web page, metrics and alerts."""
+"""The dashboard: `web` serves the page, and `monitor` keeps the figures, metrics and alerts.
+
+`service` starts both.
+"""

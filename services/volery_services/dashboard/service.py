@@ -1,4 +1,4 @@
-"""The dashboard: the page, and the monitor whose figures and alerts it shows."""
+"""Runs the web server and the monitor together, and adds the route `/metrics`."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The detector's shell: it hears and speaks only while it is sure that it leads."""
+"""Runs the detector on the bus. It answers and reports only while it is sure that it leads."""
 
 import asyncio
 
@@ -21,28 +21,28 @@ class _Shell:
         self._bus = bus
         self._leadership = leadership
         self._detector = Detector(clock.now())
-        self._standing = (0, 0)
+        self._term_and_connection = (0, 0)
 
     async def run(self) -> None:
         bus = self._bus
         async with listening(
-            bus, subjects.internal(WatchedNodes.kind), WatchedNodes, self._on_roster
+            bus, subjects.internal(WatchedNodes.kind), WatchedNodes, self._on_watched_nodes
         ):
             while True:
                 await self._leadership.until(holds=True)
                 heartbeats = subjects.from_any_node(Heartbeat.kind)
                 async with listening(bus, heartbeats, Heartbeat, self._on_heartbeat):
-                    await self._judge()
+                    await self._publish_verdicts()
 
-    async def _judge(self) -> None:
+    async def _publish_verdicts(self) -> None:
         while self._leadership.holds:
             vitals.beat("judging")
             if self._may_act(now := clock.now()) and (verdicts := self._detector.tick(now)):
                 await self._bus.publish(subjects.internal(Verdicts.kind), verdicts)
             await asyncio.sleep(TICK_S)
 
-    async def _on_roster(self, _subject: str, roster: WatchedNodes) -> None:
-        self._detector.on_roster(roster, clock.now())
+    async def _on_watched_nodes(self, _subject: str, watched: WatchedNodes) -> None:
+        self._detector.on_roster(watched, clock.now())
 
     async def _on_heartbeat(self, subject: str, heartbeat: Heartbeat) -> None:
         if self._may_act(now := clock.now()):
@@ -51,9 +51,10 @@ class _Shell:
             await self._bus.publish(subjects.to_agent(node, answer.kind), answer)
 
     def _may_act(self, now: float) -> bool:
+        """Return whether it leads and is connected. A new term or connection resets silences."""
         if not (self._leadership.leads(now) and self._bus.is_connected):
             return False
-        if (standing := (self._leadership.term, self._bus.connections)) != self._standing:
-            self._standing = standing
+        if (current := (self._leadership.term, self._bus.connections)) != self._term_and_connection:
+            self._term_and_connection = current
             self._detector.doubt_self(now)
         return True

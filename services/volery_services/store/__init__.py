@@ -1,1 +1,5 @@
-"""The store: keeps output and files for agents and users, who have no rights in JetStream."""
+"""The store keeps output and files in JetStream for users and agents, who have no rights there.
+
+Start at `service`. Files are blobs: `handlers` answers requests, `blob_store` writes the streams,
+and `catalogue` and `eviction` decide what stays. `output` keeps output, and `pager` reads it.
+"""

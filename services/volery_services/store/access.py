@@ -1,4 +1,4 @@
-"""Who may read and write which blobs. Pure."""
+"""Decides which blobs a user or a node may read and write. This module is pure."""
 
 from dataclasses import dataclass
 
@@ -8,32 +8,33 @@ from volery.messages.store_queries import BlobOwner, Grant
 
 
 @dataclass(frozen=True)
-class AsUser:
-    """Sends files, and reads those and what their own jobs left. An admin reads anyone's."""
+class UserAccess:
+    """A user may upload files, and read those and their jobs' results. An admin may read all."""
 
     user: str
     is_admin: bool = False
 
     @property
-    def writes(self) -> BlobOwner:
-        """Stands for all that this party writes, where only the scope counts."""
+    def write_owner(self) -> BlobOwner:
+        """Return a nameless blob owner that gives the scope and quota for this user's chunks."""
         return BlobOwner(self.user, BlobKind.SENT, "")
 
-    def claim(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
+    def owner_for(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
+        """Return the owner under which a new blob is stored. Raise if its kind is not allowed."""
         if kind is not BlobKind.SENT:
             raise VoleryError("denied", f"only a node can store {kind}")
         return BlobOwner(self.user, kind, digest)
 
-    def may_read(self, claim: BlobOwner) -> bool:
-        return self.is_admin or claim.user == self.user
+    def may_read(self, owner: BlobOwner) -> bool:
+        return self.is_admin or owner.user == self.user
 
     def may_list(self, job: int, task: int | None) -> bool:
-        return True  # The scheduler knows whose job it is.
+        return True  # The scheduler checks that the job is this user's.
 
 
 @dataclass(frozen=True)
-class AsRank:
-    """A node, acting for one rank that is placed on it."""
+class RankAccess:
+    """A node's rights while it acts for one rank that is placed on it."""
 
     grant: Grant
     rank_key: str
@@ -43,31 +44,33 @@ class AsRank:
         return self.grant.user
 
     @property
-    def writes(self) -> BlobOwner:
-        grant = self.grant
-        return BlobOwner(
-            grant.user, BlobKind.RESULTS, self.rank_key, grant.job, grant.job_token, grant.task
-        )
+    def write_owner(self) -> BlobOwner:
+        """Return the owner of the rank's results. Its checkpoints share that scope and quota."""
+        job, token, task = self.grant.job, self.grant.job_token, self.grant.task
+        return BlobOwner(self.user, BlobKind.RESULTS, self.rank_key, job, token, task)
 
-    def claim(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
+    def owner_for(self, kind: BlobKind, number: int, digest: str) -> BlobOwner:
         if kind is BlobKind.SENT:
             raise VoleryError("denied", "only a user can send files")
         if kind is BlobKind.RESULTS:
-            return self.writes
-        return self.writes._replace(kind=kind, name=checkpoint_name(self.rank_key, number, digest))
+            return self.write_owner
+        return self.write_owner._replace(
+            kind=kind, name=checkpoint_name(self.rank_key, number, digest)
+        )
 
-    def may_read(self, claim: BlobOwner) -> bool:
-        if claim.user != self.user:
+    def may_read(self, owner: BlobOwner) -> bool:
+        if owner.user != self.user:
             return False
-        if claim.kind is BlobKind.SENT:
-            return claim.name in self.grant.sent
-        if claim.kind is BlobKind.CHECKPOINT:
-            return (claim.job_token, claim.task) == (self.grant.job_token, self.grant.task)
-        return self.may_list(claim.job, claim.task)
+        if owner.kind is BlobKind.SENT:
+            return owner.name in self.grant.sent
+        if owner.kind is BlobKind.CHECKPOINT:
+            return (owner.job_token, owner.task) == (self.grant.job_token, self.grant.task)
+        return self.may_list(owner.job, owner.task)
 
     def may_list(self, job: int, task: int | None) -> bool:
+        """Return whether the job is a parent whose results for `task` (None: all) may be read."""
         is_own = task == self.grant.task
         return any(p.id == job and (is_own or bool(p.version)) for p in self.grant.parents)
 
 
-Party = AsUser | AsRank
+Access = UserAccess | RankAccess

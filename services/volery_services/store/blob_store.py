@@ -1,4 +1,4 @@
-"""Keeps blobs for one term of leadership: the catalogue, and the streams that it describes."""
+"""Stores and removes blobs in JetStream, and keeps the in-memory catalogue in step with it."""
 
 import asyncio
 import contextlib
@@ -15,42 +15,43 @@ from volery.errors import VoleryError
 from volery.files.listing import damaged
 from volery.messages.files import BlobKind
 from volery.messages.overview import Use
-from volery.messages.store_queries import BlobOwner, BlobReview, ReviewBlobs
+from volery.messages.store_queries import BlobOwner, BlobReview, FindQuotas, Quotas, ReviewBlobs
 from volery.runtime import vitals
 from volery.runtime.leadership import Leadership
 from volery.transport.bus import Bus
 from volery.units import Size
 from volery_services.store import eviction
-from volery_services.store.asking import ask_scheduler
-from volery_services.store.catalogue import OLD_AFTER_S, Catalogue, Chunk, Holding, Terms
-from volery_services.store.quotas import Quotas
-from volery_services.store.streams import Record, Shelf
+from volery_services.store.catalogue import OLD_AFTER_S, Catalogue, Chunk, StoredBlob, Terms
+from volery_services.store.scheduler_client import AnswerCache, ask_scheduler
+from volery_services.store.streams import BlobRecord, BlobStream
 
 log = structlog.get_logger()
 
 _SWEEP_S = 10.0
-_LOOK_S = 0.1
+_POLL_S = 0.1
 _REVIEW_S = 5.0
-_CLAIMS_PER_REVIEW = 2_000
+_BLOBS_PER_REVIEW = 2_000
 _ROOM_PER_UNASKED_BYTE = 3
 _SLACK_BYTES = 64 * limits.MIB
-"""The streams' own limits are a backstop, with room for what has yet to be removed."""
+"""The streams' limits exceed the store's by this, to allow for data that awaits removal."""
 
 
-class Vault:
-    def __init__(self, bus: Bus, leadership: Leadership, terms: Terms, disk: Path) -> None:
-        self.catalogue = Catalogue(terms)
-        self.quotas = Quotas(bus, terms.quota)
+class BlobStore:
+    """The blobs of one term of leadership. Each new term reads the catalogue from the streams."""
+
+    def __init__(self, bus: Bus, leadership: Leadership, config: Terms, disk: Path) -> None:
+        self.catalogue = Catalogue(config)
         self.is_open = asyncio.Event()
         self._bus = bus
         self._leadership = leadership
         self._term = leadership.term
         self._disk = disk
-        most_bytes = terms.size + terms.size // 8 + _SLACK_BYTES
-        self._records = Shelf(bus, "parcels", most_bytes, self._check_lead)
-        self._chunks = Shelf(bus, "chunks", most_bytes, self._check_lead)
+        max_bytes = config.size + config.size // 8 + _SLACK_BYTES
+        self._records = BlobStream(bus, "parcels", max_bytes, self._check_lead)
+        self._chunks = BlobStream(bus, "chunks", max_bytes, self._check_lead)
+        self._quotas = AnswerCache[list[int]]()
         self._making_room = asyncio.Lock()
-        self._futile: dict[tuple[str, bool], tuple[int, float]] = {}
+        self._failed_evictions: dict[tuple[str, bool], tuple[int, float]] = {}
         self._old_bytes = 0
         self._removing = asyncio.Lock()
 
@@ -58,90 +59,95 @@ class Vault:
     def leads(self) -> bool:
         return self._leadership.term == self._term and self._leadership.leads()
 
-    def hindrance(self) -> str | None:
+    def unready_reason(self) -> str | None:
         return None if self.is_open.is_set() else "it has not read the list of files"
 
     def level(self) -> Use | None:
-        used, size = self.catalogue.used.total(), self.catalogue.terms.size
-        return (
-            Use(used=used, total=size, spare=min(self._old_bytes, used))
-            if self.is_open.is_set()
-            else None
-        )
+        used, size = self.catalogue.used.total(), self.catalogue.config.size
+        use = Use(used=used, total=size, spare=min(self._old_bytes, used))
+        return use if self.is_open.is_set() else None
+
+    async def quotas_of(self, users: list[str]) -> list[int]:
+        """Return each user's quota in bytes: their `storage` limit, or else `file_quota`."""
+        answer = await ask_scheduler(self._bus, FindQuotas(users=users), Quotas)
+        return [self.catalogue.config.quota if size is None else size for size in answer.sizes]
 
     def _check_lead(self) -> None:
         if not self.leads:
             raise VoleryError("unavailable", "the store is changing its leader")
 
     async def serve_term(self) -> None:
-        """Return when the catalogue can no longer be trusted."""
+        """Load the catalogue and expire blobs. Return if loading fails or the term ends."""
         vitals.beat("sweeping")
         try:
             await self._load()
         except VoleryError as error:
             log.warning("cannot read the list of files", cause=error.message)
-            return await asyncio.sleep(1 if error.code == "unavailable" else _SWEEP_S)
+            await asyncio.sleep(1 if error.code == "unavailable" else _SWEEP_S)
+            return
         self.is_open.set()
-        sweep_s, swept_at = min(_SWEEP_S, self.catalogue.terms.keep_s / 2), time.monotonic()
+        sweep_s, swept_at = min(_SWEEP_S, self.catalogue.config.keep_s / 2), time.monotonic()
         while self._leadership.term == self._term:
             vitals.beat("sweeping")
-            await asyncio.sleep(_LOOK_S)
+            await asyncio.sleep(_POLL_S)
             if time.monotonic() - swept_at >= sweep_s:
-                with contextlib.suppress(VoleryError):  # The next sweep makes up for it.
+                with contextlib.suppress(VoleryError):  # The next sweep tries again.
                     await self._sweep()
                 swept_at = time.monotonic()
-        return None
 
-    async def put(self, claim: BlobOwner, digest: str, data: bytes) -> None:
-        await self._make_room(claim, self.catalogue.cost_of(claim, [(digest, len(data))]))
-        if refusal := self._disk_refusal(len(data)):
-            raise refusal
-        chunk = self.catalogue.expect(claim, digest, len(data), time.time())
+    async def put(self, owner: BlobOwner, digest: str, data: bytes) -> None:
+        await self._make_room(owner, self.catalogue.cost_of(owner, [(digest, len(data))]))
+        if error := self._disk_full_error(len(data)):
+            raise error
+        chunk = self.catalogue.reserve_chunk(owner, digest, len(data), time.time())
         if not chunk.sequence:
-            self.catalogue.place(chunk, await self._chunks.append(_topic(chunk), data))
+            self.catalogue.on_chunk_stored(chunk, await self._chunks.append(_topic(chunk), data))
 
-    async def keep(self, claim: BlobOwner, chunks: list[tuple[str, int]], data: bytes) -> list[int]:
-        """The places of the chunks that are missing. With none, the blob is kept."""
+    async def keep(self, owner: BlobOwner, chunks: list[tuple[str, int]], data: bytes) -> list[int]:
+        """Store a blob's record, or return the indices of the chunks to upload first."""
         catalogue, listed = self.catalogue, [] if data else chunks
-        is_whole = not catalogue.missing(claim, listed, now := time.time())
-        known = catalogue.find(*claim.key)
-        if is_whole and known and known.is_recorded and known.is_the_same_as(chunks, data):
+        has_all_chunks = not catalogue.missing(owner, listed, now := time.time())
+        known = catalogue.find(*owner.key)
+        if (
+            has_all_chunks
+            and known
+            and known.is_record_current
+            and known.has_contents(chunks, data)
+        ):
             self._check_lead()
             known.kept_at = now
             catalogue.renew(known, now)
             return []
-        cost = catalogue.cost_of(claim, listed) + limits.SMALL_BLOB_BYTES
-        await self._make_room(claim, cost)  # Which may take chunks away, so look again.
-        if missing := catalogue.missing(claim, listed, now := time.time()):
-            for place in missing:
-                catalogue.expect(claim, *listed[place], now)
+        cost = catalogue.cost_of(owner, listed) + limits.SMALL_BLOB_BYTES
+        await self._make_room(owner, cost)  # This may evict chunks, so check them again.
+        if missing := catalogue.missing(owner, listed, now := time.time()):
+            for index in missing:
+                catalogue.reserve_chunk(owner, *listed[index], now)
             return missing
-        size = sum(size for _, size in chunks)
-        holding = catalogue.begin(claim, [catalogue.chunk(claim, *c) for c in listed], size, now)
-        record = Record(claim, now, [(c.digest, c.size, c.sequence) for c in holding.chunks], data)
+        listed_chunks = [catalogue.add_chunk(owner, *chunk) for chunk in listed]
+        blob = catalogue.begin(owner, listed_chunks, sum(size for _, size in chunks), now)
+        record = BlobRecord(owner, now, [(c.digest, c.size, c.sequence) for c in blob.chunks], data)
         try:
-            sequence = await self._records.append(claim.kind, record.encode())
+            sequence = await self._records.append(owner.kind, record.encode())
         except VoleryError:
-            catalogue.abandon(holding)
+            catalogue.release(blob)
             raise
-        catalogue.file(holding, sequence, now)
+        catalogue.commit(blob, sequence, now)
         return []
 
     async def make_room_for_checkpoint(
-        self, claim: BlobOwner, chunks: list[tuple[str, int]], unasked_bytes: int
+        self, owner: BlobOwner, chunks: list[tuple[str, int]], unasked_bytes: int
     ) -> None:
-        """Free room for the checkpoint and for the results that will follow it, or raise.
-
-        A needed checkpoint is never evicted, so its unasked part must not crowd those out.
-        """
-        cost = self.catalogue.cost_of(claim, chunks)
+        """Free room for a checkpoint and for the results that will follow it, or raise."""
+        # A needed checkpoint is never evicted, so its unasked files must not crowd out results.
+        cost = self.catalogue.cost_of(owner, chunks)
         wanted = cost + _ROOM_PER_UNASKED_BYTE * min(cost, unasked_bytes)
-        await self._make_room(claim._replace(unasked=True), wanted)
+        await self._make_room(owner._replace(unasked=True), wanted)
 
-    async def read_small(self, holding: Holding) -> bytes:
-        stored = await self._records.read(holding.claim.kind, holding.sequence)
-        if not stored or (record := Record.decode(stored)).claim != holding.claim:
-            self.catalogue.drop(holding)
+    async def read_small(self, blob: StoredBlob) -> bytes:
+        stored = await self._records.read(blob.owner.kind, blob.sequence)
+        if not stored or (record := BlobRecord.decode(stored)).owner != blob.owner:
+            self.catalogue.drop(blob)
             raise damaged("the bus has lost it")
         return record.data
 
@@ -150,22 +156,23 @@ class Vault:
         if sequence and (data := await self._chunks.read(_topic(chunk), sequence)):
             return data
         if chunk.sequence == sequence:
-            chunk.sequence = 0  # So that the next upload sends it again.
+            chunk.sequence = 0  # The next upload will then send it again.
         raise damaged("the bus has lost a part of it")
 
-    async def _reviewed(
-        self, holdings: list[Holding]
-    ) -> AsyncIterator[tuple[Holding, float | None]]:
-        """Each with the scheduler's word on when it was last needed."""
-        for first in range(0, len(holdings), _CLAIMS_PER_REVIEW):
-            some = holdings[first : first + _CLAIMS_PER_REVIEW]
-            question = ReviewBlobs(claims=[holding.claim for holding in some])
+    async def _iter_reviews(
+        self, blobs: list[StoredBlob]
+    ) -> AsyncIterator[tuple[StoredBlob, float | None]]:
+        """Yield each blob with the time when a job last needed it, or None if one still does."""
+        for first in range(0, len(blobs), _BLOBS_PER_REVIEW):
+            batch = blobs[first : first + _BLOBS_PER_REVIEW]
+            question = ReviewBlobs(claims=[blob.owner for blob in batch])
             answer = await ask_scheduler(self._bus, question, BlobReview, _REVIEW_S)
-            for verdict in zip(some, answer.needed_until, strict=True):
-                yield verdict
+            for review in zip(batch, answer.needed_until, strict=True):
+                yield review
 
     async def remove_dead(self) -> None:
-        """Records first: a later leader must never find a record whose chunks may go."""
+        """Delete the dropped records and chunks from the streams."""
+        # Records go first, so that a later leader never finds one whose chunks are gone.
         async with self._removing:
             records, chunks = self.catalogue.dead_records, self.catalogue.dead_chunks
             record_count, chunk_count = len(records), len(chunks)
@@ -177,113 +184,114 @@ class Vault:
     async def _load(self) -> None:
         catalogue, now = self.catalogue, time.time()
         records_end, chunks_end = await self._records.open(), await self._chunks.open()
-        async for stored in self._records.before(records_end):
-            record = Record.decode(stored.data)
+        async for stored in self._records.read_until(records_end):
+            record = BlobRecord.decode(stored.data)
             if any(sequence >= chunks_end for _, _, sequence in record.chunks):
-                catalogue.dead_records.append(stored.sequence)  # A power failure took its chunks.
+                catalogue.dead_records.append(stored.sequence)  # A power failure lost its chunks.
             else:
-                self._enter(record, stored.sequence, now)
+                self._load_record(record, stored.sequence, now)
         self._chunks.known.update(chunk.sequence for chunk in catalogue.chunks)
-        catalogue.dead_chunks.clear()  # A record read later may have named them. Audits find them.
+        # A later record may use these chunks. If none does, a sweep finds them as orphans.
+        catalogue.dead_chunks.clear()
         await self.remove_dead()
 
-    def _enter(self, record: Record, sequence: int, now: float) -> None:
+    def _load_record(self, record: BlobRecord, sequence: int, now: float) -> None:
         chunks = []
         for digest, size, stored_at in record.chunks:
-            chunks.append(chunk := self.catalogue.chunk(record.claim, digest, size))
+            chunks.append(chunk := self.catalogue.add_chunk(record.owner, digest, size))
             chunk.sequence = max(chunk.sequence, stored_at)
         size = len(record.data) + sum(chunk.size for chunk in chunks)
-        holding = self.catalogue.begin(record.claim, chunks, size, record.at)
-        holding.recorded = sum(stored_at for *_, stored_at in record.chunks)
-        self.catalogue.file(holding, sequence, now)
+        blob = self.catalogue.begin(record.owner, chunks, size, record.at)
+        blob.sequence_sum = sum(stored_at for *_, stored_at in record.chunks)
+        self.catalogue.commit(blob, sequence, now)
 
     async def _sweep(self) -> None:
         await self._expire()
         cutoff = time.time() - OLD_AFTER_S
-        self._old_bytes = sum(it.own_size for it in self.catalogue.holdings if it.kept_at < cutoff)
-        self.catalogue.drop_loose(time.time(), is_short_of_room=False)
-        self.catalogue.dead_records += await self._records.strays()
-        self.catalogue.dead_chunks += await self._chunks.strays()
+        self._old_bytes = sum(
+            blob.own_size for blob in self.catalogue.blobs if blob.kept_at < cutoff
+        )
+        self.catalogue.drop_unreferenced(time.time(), is_short_of_room=False)
+        self.catalogue.dead_records += await self._records.orphans()
+        self.catalogue.dead_chunks += await self._chunks.orphans()
         await self.remove_dead()
 
     async def _expire(self) -> None:
-        async for holding, needed_until in self._reviewed(self.catalogue.due(time.time())):
-            self.catalogue.judge(holding, needed_until, time.time())
+        async for blob, needed_until in self._iter_reviews(
+            self.catalogue.due_for_review(time.time())
+        ):
+            self.catalogue.apply_review(blob, needed_until, time.time())
 
-    async def _make_room(self, claim: BlobOwner, size: int) -> None:
-        """Drop what may give way until `size` more bytes fit, or refuse."""
+    async def _make_room(self, owner: BlobOwner, size: int) -> None:
+        """Evict blobs until `size` more bytes fit for this owner, or raise `too_large`."""
         if not size:
             return
-        quota = await self.quotas.of(claim.user)
-        if self._refusal(claim.user, size, quota):
+        [quota] = await self._quotas.get(owner.user, lambda: self.quotas_of([owner.user]))
+        if self._no_room_error(owner.user, size, quota):
             async with self._making_room:
-                if self._refusal(claim.user, size, quota) and not self._is_futile(claim, size):
-                    await self._clear_for(claim, size, quota)
-                    if self._refusal(claim.user, size, quota) and claim.kind is BlobKind.RESULTS:
-                        self._futile[claim.user, claim.unasked] = size, time.monotonic()
-            if refusal := self._refusal(claim.user, size, quota):
-                raise refusal
+                if self._no_room_error(owner.user, size, quota) and not self._eviction_just_failed(
+                    owner, size
+                ):
+                    await self._evict_for(owner, size, quota)
+                    if (
+                        self._no_room_error(owner.user, size, quota)
+                        and owner.kind is BlobKind.RESULTS
+                    ):
+                        self._failed_evictions[owner.user, owner.unasked] = size, time.monotonic()
+            if error := self._no_room_error(owner.user, size, quota):
+                raise error
 
-    def _is_futile(self, claim: BlobOwner, size: int) -> bool:
-        """Results that wait for room keep asking, and each search goes through every blob."""
-        least, at = self._futile.get((claim.user, claim.unasked), (math.inf, 0))
-        return claim.kind is BlobKind.RESULTS and size >= least and time.monotonic() - at < _SWEEP_S
+    def _eviction_just_failed(self, owner: BlobOwner, size: int) -> bool:
+        """Return whether eviction recently failed to free this much room for the user's results."""
+        # Results that wait for room keep asking, and each search goes through every blob.
+        least, at = self._failed_evictions.get((owner.user, owner.unasked), (math.inf, 0))
+        return owner.kind is BlobKind.RESULTS and size >= least and time.monotonic() - at < _SWEEP_S
 
-    async def _clear_for(self, claim: BlobOwner, size: int, quota: int) -> None:
-        catalogue, user = self.catalogue, claim.user
-        if size > min(quota, catalogue.terms.size):
+    async def _evict_for(self, owner: BlobOwner, size: int, quota: int) -> None:
+        catalogue, user = self.catalogue, owner.user
+        if size > min(quota, catalogue.config.size):
             return
         await self._expire()
-        catalogue.drop_loose(time.time(), is_short_of_room=True)
+        catalogue.drop_unreferenced(time.time(), is_short_of_room=True)
         if (excess := catalogue.used[user] + size - quota) > 0:
-            own = await self._review([it for it in catalogue.holdings if it.claim.user == user])
-            self._drop(eviction.for_quota(claim, excess, quota, own, time.time()))
+            own = await self._review([blob for blob in catalogue.blobs if blob.owner.user == user])
+            self._drop(eviction.for_quota(owner, excess, quota, own, time.time()))
         fits_quota = catalogue.used[user] + size <= quota
         await self.remove_dead()
-        capacity = min(catalogue.terms.size, catalogue.used.total() + self._disk_room())
+        capacity = min(catalogue.config.size, catalogue.used.total() + self._disk_room())
         if fits_quota and catalogue.used.total() + size > capacity:
-            reviewed = await self._review(list(catalogue.holdings))
+            reviewed = await self._review(list(catalogue.blobs))
             # A disk that others have filled is no reason to take what a user wanted to keep.
-            is_disk = capacity < catalogue.terms.size
+            is_disk, used = capacity < catalogue.config.size, catalogue.used
             self._drop(
-                eviction.for_store(
-                    claim,
-                    size,
-                    catalogue.used,
-                    capacity,
-                    reviewed,
-                    time.time(),
-                    only_expendable=is_disk,
-                )
+                eviction.for_store(owner, size, used, capacity, reviewed, time.time(), is_disk)
             )
             await self.remove_dead()
 
-    async def _review(self, holdings: list[Holding]) -> list[tuple[Holding, float | None]]:
-        return [verdict async for verdict in self._reviewed(holdings)]
+    async def _review(self, blobs: list[StoredBlob]) -> list[tuple[StoredBlob, float | None]]:
+        return [review async for review in self._iter_reviews(blobs)]
 
-    def _drop(self, holdings: list[Holding]) -> None:
-        for holding in holdings:
-            if (claim := holding.claim).kind is not BlobKind.SENT:
-                log.info("dropped for room", kind=claim.kind, user=claim.user, job=claim.job)
-            self.catalogue.drop(holding)
+    def _drop(self, blobs: list[StoredBlob]) -> None:
+        for blob in blobs:
+            if (owner := blob.owner).kind is not BlobKind.SENT:
+                log.info("dropped for room", kind=owner.kind, user=owner.user, job=owner.job)
+            self.catalogue.drop(blob)
 
-    def _refusal(self, user: str, size: int, quota: int) -> VoleryError | None:
-        return self._disk_refusal(size) or self.catalogue.refusal(user, size, quota)
+    def _no_room_error(self, user: str, size: int, quota: int) -> VoleryError | None:
+        return self._disk_full_error(size) or self.catalogue.no_room_error(user, size, quota)
 
     def _disk_room(self) -> int:
-        """What may be written before the log, which shares the disk, would be crowded out."""
+        """Return how many bytes fit on the bus's disk without taking the log's reserve."""
         try:
-            return shutil.disk_usage(self._disk).free - self.catalogue.terms.min_free_disk
+            return shutil.disk_usage(self._disk).free - self.catalogue.config.min_free_disk
         except OSError:  # The bus is on another machine.
             return limits.AMOUNT
 
-    def _disk_refusal(self, size: int) -> VoleryError | None:
+    def _disk_full_error(self, size: int) -> VoleryError | None:
         if size <= (room := self._disk_room()):
             return None
-        free = Size(room + self.catalogue.terms.min_free_disk)
-        return VoleryError(
-            "too_large", f"no room for {Size(size)} more: the bus's disk has {free} free"
-        )
+        cause = f"the bus's disk has {Size(room + self.catalogue.config.min_free_disk)} free"
+        return VoleryError("too_large", f"no room for {Size(size)} more: {cause}")
 
 
 def _topic(chunk: Chunk) -> str:

@@ -1,7 +1,7 @@
-"""What the store holds, for whom, and until when. Pure.
+"""The in-memory index of blobs and chunks, with each user's usage and expiry. This module is pure.
 
-A chunk belongs to a scope: a user's sent files, or one task's results and checkpoints. Blobs
-share chunks only within a scope, so a hash opens no door and tells nobody what others hold.
+A chunk belongs to a scope: a user's sent files, or one task's results and checkpoints. Blobs share
+chunks only within a scope, so knowing a hash neither grants access nor reveals what others store.
 """
 
 from collections import Counter
@@ -15,14 +15,14 @@ from volery.messages.store_queries import BlobOwner
 from volery.units import Size
 
 OLD_AFTER_S = 7 * 86_400.0
-"""What no job has needed for this long is among the first to go when room is needed."""
+"""Data that no job has needed for this long is among the first to be evicted."""
 
-_LEAST_BYTES = limits.SMALL_BLOB_BYTES
-_BYTES_PER_MENTION = 64
+_MIN_BYTES = limits.SMALL_BLOB_BYTES
+_BYTES_PER_REFERENCE = 64
 _LONGEST_REVIEW_S = 3600.0
-_TO_SUBMIT_S = 600.0
-_TO_RESUME_S = 3600.0
-_TO_REMIND_S = 60.0
+_SUBMIT_WITHIN_S = 600.0
+_RESUME_WITHIN_S = 3600.0
+_RESUME_WHEN_FULL_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -40,220 +40,222 @@ class Chunk:
     digest: str
     size: int
     sequence: int = 0
-    """0 until it is stored, and again if it is lost."""
-    mentions: int = 0
+    """Its place in the chunk stream. It is 0 until the chunk is stored, and after it is lost."""
+    references: int = 0
     wanted_at: float | None = None
-    """When an unfinished upload last asked about it."""
+    """The time at which an unfinished upload last asked about this chunk."""
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
-    """A blob. A small one has no chunks: it lies in its record."""
+class StoredBlob:
+    """The catalogue's entry for one blob. A small blob has no chunks: its record holds the data."""
 
-    claim: BlobOwner
+    owner: BlobOwner
     chunks: tuple[Chunk, ...]
     size: int
     kept_at: float
-    recorded: int
-    """The sum of its chunks' sequences in its record. It tells if one was sent again since."""
+    sequence_sum: int
+    """The sum of the chunk sequences in its record, which shows if a chunk has moved since."""
     sequence: int = 0
     review_at: float = 0
     safe_until: float = 0
-    """Time for its sender to submit the job that needs it."""
+    """A sent blob is kept until this time, so that its sender can submit the job that uses it."""
 
     @property
-    def is_recorded(self) -> bool:
-        return self.recorded == sum(chunk.sequence for chunk in self.chunks)
+    def is_record_current(self) -> bool:
+        """Return whether the stored record still gives the right sequence for every chunk."""
+        return self.sequence_sum == sum(chunk.sequence for chunk in self.chunks)
 
     def is_spare(self, needed_until: float | None, now: float) -> bool:
-        """No job needs it, and the one that it was sent for has ended or never came."""
+        """Return whether no job needs this sent blob, and none is about to be submitted for it."""
         return needed_until is not None and (needed_until > self.kept_at or self.safe_until <= now)
 
     @property
     def own_size(self) -> int:
-        """About the room that dropping it would free. A shared chunk counts in part."""
-        return self.cost + sum(
-            max(it.size, _LEAST_BYTES) // max(it.mentions, 1) for it in self.chunks
-        )
+        """Estimate the bytes that dropping the blob would free. A shared chunk counts in part."""
+        return self.cost + sum(max(c.size, _MIN_BYTES) // max(c.references, 1) for c in self.chunks)
 
-    def is_the_same_as(self, chunks: list[tuple[str, int]], data: bytes) -> bool:
-        """A rank's results keep their name when more of its files are added."""
+    def has_contents(self, chunks: list[tuple[str, int]], data: bytes) -> bool:
+        """Compare contents, which can differ under one name when a rank adds result files."""
         listed = [(chunk.digest, chunk.size) for chunk in self.chunks]
         return (listed, self.size) == ([], len(data)) if data else listed == chunks
 
     @property
     def cost(self) -> int:
-        return _LEAST_BYTES + _BYTES_PER_MENTION * len(self.chunks)
+        """Return the bytes that the blob's record counts against the quota, without its chunks."""
+        return _MIN_BYTES + _BYTES_PER_REFERENCE * len(self.chunks)
 
 
-def scope_of(claim: BlobOwner) -> str:
-    if claim.kind is BlobKind.SENT:
-        return f"user.{claim.user}"
-    return f"task.{claim.job_token}-{claim.task}"
+def scope_of(owner: BlobOwner) -> str:
+    if owner.kind is BlobKind.SENT:
+        return f"user.{owner.user}"
+    return f"task.{owner.job_token}-{owner.task}"
 
 
 class Catalogue:
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    def __init__(self, config: Terms) -> None:
+        self.config = config
         self.used: Counter[str] = Counter()
         self.results_size: Counter[str] = Counter()
-        """By the token of the job."""
+        """The total size of each job's results, by job token."""
         self.dead_records: list[int] = []
         self.dead_chunks: list[int] = []
-        """Sequences that nothing refers to any more, for the shell to remove."""
-        self._holdings: dict[tuple[str, BlobKind, str], Holding] = {}
+        """These two lists hold the sequences that `BlobStore` has yet to delete."""
+        self._blobs: dict[tuple[str, BlobKind, str], StoredBlob] = {}
         self._chunks: dict[tuple[str, str], Chunk] = {}
-        self._loose: set[Chunk] = set()
+        self._unreferenced: set[Chunk] = set()
 
     @property
-    def holdings(self) -> Iterable[Holding]:
-        return self._holdings.values()
+    def blobs(self) -> Iterable[StoredBlob]:
+        return self._blobs.values()
 
     @property
     def chunks(self) -> Iterable[Chunk]:
         return self._chunks.values()
 
-    def find(self, user: str, kind: BlobKind, name: str) -> Holding | None:
-        return self._holdings.get((user, kind, name))
+    def find(self, user: str, kind: BlobKind, name: str) -> StoredBlob | None:
+        return self._blobs.get((user, kind, name))
 
-    def find_anyones(self, kind: BlobKind, name: str) -> Holding | None:
+    def find_for_any_user(self, kind: BlobKind, name: str) -> StoredBlob | None:
         return next(filter(None, (self.find(user, kind, name) for user in self.used)), None)
 
-    def missing(self, claim: BlobOwner, chunks: list[tuple[str, int]], now: float) -> list[int]:
-        """The places of the chunks to send, each once. The others are held for the sender."""
-        scope = scope_of(claim)
-        places: dict[str, int] = {}
-        for place, (digest, size) in enumerate(chunks):
+    def missing(self, owner: BlobOwner, chunks: list[tuple[str, int]], now: float) -> list[int]:
+        """Return the index of each distinct chunk to upload, and mark the known ones as wanted."""
+        scope = scope_of(owner)
+        indices: dict[str, int] = {}
+        for index, (digest, size) in enumerate(chunks):
             if chunk := self._chunks.get((scope, digest)):
                 if chunk.size != size:
-                    raise VoleryError("invalid", f"chunk {place} has {chunk.size:,} bytes")
+                    raise VoleryError("invalid", f"chunk {index} has {chunk.size:,} bytes")
                 chunk.wanted_at = now
             if not chunk or not chunk.sequence:
-                places.setdefault(digest, place)
-        return list(places.values())
+                indices.setdefault(digest, index)
+        return list(indices.values())
 
-    def cost_of(self, claim: BlobOwner, chunks: Iterable[tuple[str, int]]) -> int:
-        """Of those of these chunks that are not counted yet."""
-        scope = scope_of(claim)
+    def cost_of(self, owner: BlobOwner, chunks: Iterable[tuple[str, int]]) -> int:
+        """Return the bytes that these chunks would add to the user's usage."""
+        scope = scope_of(owner)
         new = {digest: size for digest, size in chunks if (scope, digest) not in self._chunks}
-        return sum(max(size, _LEAST_BYTES) for size in new.values())
+        return sum(max(size, _MIN_BYTES) for size in new.values())
 
-    def refusal(self, user: str, size: int, quota: int) -> VoleryError | None:
+    def no_room_error(self, user: str, size: int, quota: int) -> VoleryError | None:
         if (used := self.used[user]) + size > quota:
             cause = f"you have {Size(used)} in the store, and a quota of {Size(quota)}"
             remedy = "an admin can raise your `storage` limit"
-        elif (total := self.used.total()) + size > self.terms.size:
-            cause = f"the store is full: it holds {Size(total)} of {Size(self.terms.size)}"
+        elif (total := self.used.total()) + size > self.config.size:
+            cause = f"the store is full: it holds {Size(total)} of {Size(self.config.size)}"
             remedy = "an admin can raise `file_store_size`"
         else:
             return None
-        if used and size <= min(quota, self.terms.size):
+        if used and size <= min(quota, self.config.size):
             remedy = f"`volery discard ID` frees an ended job's results, or {remedy}"
         return VoleryError("too_large", f"no room for {Size(size)} more: {cause} ({remedy})")
 
-    def chunk(self, claim: BlobOwner, digest: str, size: int) -> Chunk:
-        """It counts from now on, so that uploads under way cannot overrun a quota together."""
-        if not (chunk := self._chunks.get(key := (scope_of(claim), digest))):
-            chunk = self._chunks[key] = Chunk(claim.user, *key, size)
-            self.used[claim.user] += max(size, _LEAST_BYTES)
-            self._loose.add(chunk)
+    def add_chunk(self, owner: BlobOwner, digest: str, size: int) -> Chunk:
+        """Return the chunk's entry, and create it if it is new."""
+        # It counts as used at once, so that concurrent uploads cannot overrun a quota together.
+        if not (chunk := self._chunks.get(key := (scope_of(owner), digest))):
+            chunk = self._chunks[key] = Chunk(owner.user, *key, size)
+            self.used[owner.user] += max(size, _MIN_BYTES)
+            self._unreferenced.add(chunk)
         return chunk
 
-    def expect(self, claim: BlobOwner, digest: str, size: int, now: float) -> Chunk:
-        """Set room aside for a chunk, for as long as its sender goes on asking about it."""
-        if (chunk := self.chunk(claim, digest, size)).size != size:
+    def reserve_chunk(self, owner: BlobOwner, digest: str, size: int, now: float) -> Chunk:
+        """Reserve room for a chunk, for as long as its sender keeps asking about it."""
+        if (chunk := self.add_chunk(owner, digest, size)).size != size:
             raise VoleryError("invalid", f"chunk {digest} was said to have {chunk.size:,} bytes")
         chunk.wanted_at = now
         return chunk
 
-    def place(self, chunk: Chunk, sequence: int) -> None:
-        """Of two copies of a chunk the first stays, since a record may name it already."""
+    def on_chunk_stored(self, chunk: Chunk, sequence: int) -> None:
+        """Record a chunk's sequence. Of two copies the first stays, as a record may name it."""
         if chunk.sequence or self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
             self.dead_chunks.append(sequence)
         else:
             chunk.sequence = sequence
 
-    def begin(self, claim: BlobOwner, chunks: list[Chunk], size: int, kept_at: float) -> Holding:
-        """Hold the chunks while the blob's record is written. `file` or `abandon` follows."""
-        holding = Holding(
-            claim, tuple(chunks), size, kept_at, sum(chunk.sequence for chunk in chunks)
-        )
-        self.used[claim.user] += holding.cost
-        for chunk in holding.chunks:
-            chunk.mentions += 1
-            self._loose.discard(chunk)
-        return holding
+    def begin(self, owner: BlobOwner, chunks: list[Chunk], size: int, kept_at: float) -> StoredBlob:
+        """Reference a new blob's chunks while its record is written. `commit` or `release` next."""
+        blob = StoredBlob(owner, tuple(chunks), size, kept_at, sum(c.sequence for c in chunks))
+        self.used[owner.user] += blob.cost
+        for chunk in blob.chunks:
+            chunk.references += 1
+            self._unreferenced.discard(chunk)
+        return blob
 
-    def file(self, holding: Holding, sequence: int, now: float) -> None:
-        """Of two records under one name, the later stays."""
-        holding.sequence = sequence
-        if other := self._holdings.get(holding.claim.key):
+    def commit(self, blob: StoredBlob, sequence: int, now: float) -> None:
+        """Add a blob whose record is at `sequence`. Of two with one name, the later stays."""
+        blob.sequence = sequence
+        if other := self._blobs.get(blob.owner.key):
             if other.sequence > sequence:
-                self.abandon(holding)
+                self.release(blob)
                 return
             self.drop(other)
-        self._holdings[holding.claim.key] = holding
-        if holding.claim.kind is BlobKind.RESULTS:
-            self.results_size[holding.claim.job_token] += holding.size
-        self.renew(holding, now)
-        self._put_off(holding, holding.kept_at + self.terms.keep_s, now)
+        self._blobs[blob.owner.key] = blob
+        if blob.owner.kind is BlobKind.RESULTS:
+            self.results_size[blob.owner.job_token] += blob.size
+        self.renew(blob, now)
+        self._schedule_review(blob, blob.kept_at + self.config.keep_s, now)
 
-    def renew(self, holding: Holding, now: float) -> None:
-        for chunk in holding.chunks:
+    def renew(self, blob: StoredBlob, now: float) -> None:
+        """Note that the blob's upload has finished, or has been repeated."""
+        for chunk in blob.chunks:
             chunk.wanted_at = None
-        if holding.claim.kind is BlobKind.SENT:
-            holding.safe_until = now + min(_TO_SUBMIT_S, self.terms.keep_s)
+        if blob.owner.kind is BlobKind.SENT:
+            blob.safe_until = now + min(_SUBMIT_WITHIN_S, self.config.keep_s)
 
-    def abandon(self, holding: Holding) -> None:
-        self.dead_records += [holding.sequence] if holding.sequence else []
-        self.used[holding.claim.user] -= holding.cost
-        for chunk in holding.chunks:
-            chunk.mentions -= 1
-            if not chunk.mentions:
-                self._loose.add(chunk)
+    def release(self, blob: StoredBlob) -> None:
+        """Give back the room of a blob that is not indexed, and of chunks that only it used."""
+        self.dead_records += [blob.sequence] if blob.sequence else []
+        self.used[blob.owner.user] -= blob.cost
+        for chunk in blob.chunks:
+            chunk.references -= 1
+            if not chunk.references:
+                self._unreferenced.add(chunk)
                 if chunk.wanted_at is None:
                     self._drop_chunk(chunk)
 
-    def drop(self, holding: Holding) -> None:
-        if self._holdings.get(holding.claim.key) is holding:
-            del self._holdings[holding.claim.key]
-            if holding.claim.kind is BlobKind.RESULTS:
-                self.results_size[job := holding.claim.job_token] -= holding.size
+    def drop(self, blob: StoredBlob) -> None:
+        if self._blobs.get(blob.owner.key) is blob:
+            del self._blobs[blob.owner.key]
+            if blob.owner.kind is BlobKind.RESULTS:
+                self.results_size[job := blob.owner.job_token] -= blob.size
                 if not self.results_size[job]:
                     del self.results_size[job]
-            self.abandon(holding)
+            self.release(blob)
 
-    def due(self, now: float) -> list[Holding]:
-        return [holding for holding in self.holdings if holding.review_at <= now]
+    def due_for_review(self, now: float) -> list[StoredBlob]:
+        return [blob for blob in self.blobs if blob.review_at <= now]
 
-    def judge(self, holding: Holding, needed_until: float | None, now: float) -> None:
-        """Act on the scheduler's word. What a job still needs stays, whatever its age."""
+    def apply_review(self, blob: StoredBlob, needed_until: float | None, now: float) -> None:
+        """Drop the blob if it has expired, or else set when to ask the scheduler about it again."""
+        # `needed_until` is None while a job needs the blob, which then stays whatever its age.
         if needed_until is None:
-            self._put_off(holding, now + self.terms.keep_s, now)
+            self._schedule_review(blob, now + self.config.keep_s, now)
             return
-        if holding.claim.kind is BlobKind.SENT:
-            expires_at = max(needed_until, holding.kept_at) + self.terms.keep_s
+        if blob.owner.kind is BlobKind.SENT:
+            expires_at = max(needed_until, blob.kept_at) + self.config.keep_s
         else:
-            expires_at = needed_until + self.terms.keep_s if needed_until else now
-        expires_at = max(expires_at, holding.safe_until)
+            expires_at = needed_until + self.config.keep_s if needed_until else now
+        expires_at = max(expires_at, blob.safe_until)
         if expires_at <= now:
-            self.drop(holding)
+            self.drop(blob)
         else:
-            holding.review_at = min(expires_at, now + _LONGEST_REVIEW_S)
+            blob.review_at = min(expires_at, now + _LONGEST_REVIEW_S)
 
-    def drop_loose(self, now: float, *, is_short_of_room: bool) -> None:
-        """What an interrupted upload left is kept for a while, so that it can be resumed."""
-        patience_s = _TO_REMIND_S if is_short_of_room else _TO_RESUME_S
-        for chunk in [c for c in self._loose if now - (c.wanted_at or 0) > patience_s]:
+    def drop_unreferenced(self, now: float, *, is_short_of_room: bool) -> None:
+        """Drop the chunks of interrupted uploads, once those have had time to resume."""
+        timeout_s = _RESUME_WHEN_FULL_S if is_short_of_room else _RESUME_WITHIN_S
+        for chunk in [c for c in self._unreferenced if now - (c.wanted_at or 0) > timeout_s]:
             self._drop_chunk(chunk)
 
     def _drop_chunk(self, chunk: Chunk) -> None:
         del self._chunks[chunk.scope, chunk.digest]
-        self._loose.remove(chunk)
-        self.used[chunk.user] -= max(chunk.size, _LEAST_BYTES)
+        self._unreferenced.remove(chunk)
+        self.used[chunk.user] -= max(chunk.size, _MIN_BYTES)
         self.dead_chunks += [chunk.sequence] if chunk.sequence else []
 
-    def _put_off(self, holding: Holding, until: float, now: float) -> None:
-        """A running job keeps superseding its checkpoints, so every sweep asks about them."""
-        is_checkpoint = holding.claim.kind is BlobKind.CHECKPOINT
-        holding.review_at = now if is_checkpoint else min(until, now + _LONGEST_REVIEW_S)
+    def _schedule_review(self, blob: StoredBlob, until: float, now: float) -> None:
+        # A running job keeps superseding its checkpoints, so every sweep asks about them.
+        is_checkpoint = blob.owner.kind is BlobKind.CHECKPOINT
+        blob.review_at = now if is_checkpoint else min(until, now + _LONGEST_REVIEW_S)

@@ -1,8 +1,8 @@
-"""Chooses which blobs go when a new one needs room. Pure.
+"""Chooses which blobs to evict when a new one needs room. This module is pure.
 
-Nothing that a job still needs ever goes. Of the rest, what can be sent again, was never asked for
-or is old is *expendable*. A user who is within their share loses nothing but sent files to anyone
-else. What is not expendable goes only for a user who is within theirs.
+A blob that a job still needs is never evicted. Of the rest, those that can be sent again, that
+nobody asked for or that are old are *expendable*. Users within their fair share lose only sent
+files to other users. A blob that is not expendable is evicted only for a writer within their share.
 """
 
 import heapq
@@ -12,101 +12,107 @@ from collections.abc import Iterable, Iterator, Mapping
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
 from volery.runtime.shares import fair_share
-from volery_services.store.catalogue import OLD_AFTER_S, Holding
+from volery_services.store.catalogue import OLD_AFTER_S, StoredBlob
 
-Reviewed = Iterable[tuple[Holding, float | None]]
+Reviewed = Iterable[tuple[StoredBlob, float | None]]
 """Blobs, each with the time when it was last needed, or None if it still is."""
 
 _SENT, _OLD, _UNASKED, _WANTED = range(4)
-"""The order in which one user's blobs go."""
+"""The tiers in which one user's blobs are evicted, first to last."""
 _SLACK = 0.02
-"""This part of the limit is freed beyond the need, or a full store would search at every write."""
+"""Eviction frees this fraction of the limit beyond the need, so that not every write searches."""
 
 
 def for_quota(
-    claim: BlobOwner, excess: int, quota: int, reviewed: Reviewed, now: float
-) -> list[Holding]:
-    """The writer's own blobs to drop, or none if that would not free `excess` bytes."""
-    own = _queues(reviewed, now)[claim.user]
-    return _enough([(it for rank, it in own if rank <= _most_expendable_for(claim))], excess, quota)
+    owner: BlobOwner, excess: int, quota: int, reviewed: Reviewed, now: float
+) -> list[StoredBlob]:
+    """Choose the writer's own blobs that free `excess` bytes, or none if they cannot."""
+    own, last = (
+        reversed(_evictable_by_user(reviewed, now)[owner.user]),
+        _last_expendable_tier(owner),
+    )
+    return _take_enough([(each for tier, each in own if tier <= last)], excess, quota)
 
 
 def for_store(
-    claim: BlobOwner,
+    owner: BlobOwner,
     size: int,
     used: Mapping[str, int],
     capacity: int,
     reviewed: Reviewed,
     now: float,
-    *,
     only_expendable: bool = False,
-) -> list[Holding]:
-    """The blobs to drop so that `size` more bytes fit, or none if they never would."""
-    demand = {**used, claim.user: used.get(claim.user, 0) + size}
-    share, queues = fair_share(demand.values(), capacity), _queues(reviewed, now)
+) -> list[StoredBlob]:
+    """Choose blobs of any user so that `size` more bytes fit. Choose none if that is impossible."""
+    demand = {**used, owner.user: used.get(owner.user, 0) + size}
+    share, queues = fair_share(demand.values(), capacity), _evictable_by_user(reviewed, now)
     floor = fair_share(demand.values(), (1 - _SLACK) * capacity)
     over = {user: queue for user, queue in queues.items() if demand.get(user, 0) > share}
-    may_take = demand[claim.user] <= share and not only_expendable
-    expendable = _most_expendable_for(claim)
+    may_take = demand[owner.user] <= share and not only_expendable
+    expendable = _last_expendable_tier(owner)
     steps = [
-        _from_the_largest(over, demand, floor, expendable),
-        _from_the_largest(over if may_take else {}, demand, floor, _WANTED),
-        _from_the_largest(queues, demand, 0, _SENT),
-        _from_the_largest({claim.user: queues[claim.user]}, demand, 0, expendable),
+        _take_from_largest(over, demand, floor, expendable),
+        _take_from_largest(over if may_take else {}, demand, floor, _WANTED),
+        _take_from_largest(queues, demand, 0, _SENT),
+        _take_from_largest({owner.user: queues[owner.user]}, demand, 0, expendable),
     ]
-    return _enough(steps, sum(demand.values()) - capacity, capacity)
+    return _take_enough(steps, sum(demand.values()) - capacity, capacity)
 
 
-def _most_expendable_for(claim: BlobOwner) -> int:
-    """Unasked results give way only to what a task would otherwise have to wait for."""
-    return _OLD if claim.kind is BlobKind.SENT or claim.unasked else _UNASKED
+def _last_expendable_tier(owner: BlobOwner) -> int:
+    """Return the last tier that is expendable for this write."""
+    # Unasked results give way only to a write for which a task would otherwise have to wait.
+    return _OLD if owner.kind is BlobKind.SENT or owner.unasked else _UNASKED
 
 
-def _queues(reviewed: Reviewed, now: float) -> defaultdict[str, list[tuple[int, Holding]]]:
-    queues = defaultdict[str, list[tuple[int, Holding]]](list)
-    for holding, needed_until in reviewed:
-        if holding.claim.kind is BlobKind.SENT:
-            rank = _SENT if holding.is_spare(needed_until, now) else None
+def _evictable_by_user(
+    reviewed: Reviewed, now: float
+) -> defaultdict[str, list[tuple[int, StoredBlob]]]:
+    """Return each user's evictable blobs with their tiers. The first to evict is last in a list."""
+    queues = defaultdict[str, list[tuple[int, StoredBlob]]](list)
+    for blob, needed_until in reviewed:
+        if blob.owner.kind is BlobKind.SENT:
+            tier = _SENT if blob.is_spare(needed_until, now) else None
         elif needed_until is None:
-            rank = None
+            tier = None
         elif now - needed_until >= OLD_AFTER_S:
-            rank = _OLD
+            tier = _OLD
         else:
-            rank = _UNASKED if holding.claim.unasked else _WANTED
-        if rank is not None:
-            queues[holding.claim.user].append((rank, holding))
+            tier = _UNASKED if blob.owner.unasked else _WANTED
+        if tier is not None:
+            queues[blob.owner.user].append((tier, blob))
     for queue in queues.values():
-        queue.sort(key=lambda it: (it[0], it[1].kept_at))
+        queue.sort(key=lambda each: (each[0], each[1].kept_at))
+        queue.reverse()
     return queues
 
 
-def _from_the_largest(
-    queues: dict[str, list[tuple[int, Holding]]], demand: dict[str, int], floor: float, last: int
-) -> Iterator[Holding]:
-    """Take blobs up to the rank `last`, each from whoever then has the most above `floor`."""
+def _take_from_largest(
+    queues: dict[str, list[tuple[int, StoredBlob]]], demand: dict[str, int], floor: float, last: int
+) -> Iterator[StoredBlob]:
+    """Pop blobs of tiers up to `last`, each from the user who is then furthest over `floor`."""
     largest = [(-amount, user) for user, amount in demand.items() if queues.get(user)]
     heapq.heapify(largest)
-    taken = dict.fromkeys(queues, 0)
     while largest and -largest[0][0] > floor:
         _, user = heapq.heappop(largest)
-        if taken[user] < len(queues[user]) and (next_up := queues[user][taken[user]])[0] <= last:
-            taken[user] += 1
-            demand[user] -= next_up[1].own_size
+        if (queue := queues[user]) and queue[-1][0] <= last:
+            _, blob = queue.pop()
+            demand[user] -= blob.own_size
             heapq.heappush(largest, (-demand[user], user))
-            yield next_up[1]
-    for user, count in taken.items():
-        del queues[user][:count]
+            yield blob
 
 
-def _enough(steps: Iterable[Iterable[Holding]], excess: int, limit: int) -> list[Holding]:
-    """Take blobs until `excess` bytes are free. The slack never comes from a further step."""
-    chosen: list[Holding] = []
+def _take_enough(
+    steps: Iterable[Iterable[StoredBlob]], excess: int, limit: int
+) -> list[StoredBlob]:
+    """Take blobs from each step in turn until `excess` bytes are free, and slack from that step."""
+    chosen: list[StoredBlob] = []
     for step in steps:
-        for holding in step:
-            if excess <= 0 and holding.own_size - excess > _SLACK * limit:
+        for blob in step:
+            if excess <= 0 and blob.own_size - excess > _SLACK * limit:
                 break
-            chosen.append(holding)
-            excess -= holding.own_size
+            chosen.append(blob)
+            excess -= blob.own_size
         if excess <= 0:
             return chosen
     return []

@@ -1,6 +1,6 @@
-"""Tasks' output in JetStream: a stream for each user, with chunks under their attempt's token.
+"""Stores tasks' output in JetStream, in one stream for each user and under each attempt's token.
 
-When the streams together pass their size, those over a fair share lose their oldest chunks.
+When the streams together exceed their limit, users over their fair share lose their oldest chunks.
 """
 
 import asyncio
@@ -24,30 +24,31 @@ from volery.runtime.shares import fair_share
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery.wire import decode, encode
+from volery_services.store.backpressure import Backpressure
 from volery_services.store.catalogue import OLD_AFTER_S
-from volery_services.store.readers import Readers
 
-_SHARED = "VOLERY_OUTPUT"
+_LEGACY = "VOLERY_OUTPUT"
 """Release 0.1.0 kept everyone's output in this stream. It is read, and no longer written."""
-_AFTER_SHARED = 1 << 40
-"""A reader's sequences count through the shared stream, and from here through the user's."""
-_MOST_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
+_AFTER_LEGACY = 1 << 40
+"""A cursor below this is a sequence in the legacy stream. Above it, it is one in the user's."""
+_MAX_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
 _CHUNK_OVERHEAD = 100
-_MOST_UNREAD_BYTES = 8 * limits.MIB
+_MAX_UNREAD_BYTES = 8 * limits.MIB
 _TRIM_TO = 0.95
 _MEASURE_S, _REST_S = 10.0, 0.1
 _OPEN_S = 5.0
+_LIST_STREAMS = f"{api.DEFAULT_PREFIX}.STREAM.LIST"
 
 
-class _Measured(NamedTuple):
+class _StreamSize(NamedTuple):
     size: int
     is_old: bool
-    """Its oldest chunk is old enough to go unregretted."""
+    """Whether the oldest chunk is so old that its loss deserves no alert."""
 
 
 class _OutputStream(Stream):
     async def limit(self, max_bytes: int, max_age_s: float) -> None:
-        """The server drops the oldest chunks at once to meet these. 0 is no limit."""
+        """Set the stream's limits (0: none). The server drops the oldest chunks to meet them."""
         with self._calling() as jetstream:
             config = (await jetstream.stream_info(self.name)).config
             wanted = dataclasses.replace(config, max_bytes=max_bytes or -1, max_age=max_age_s)
@@ -56,30 +57,28 @@ class _OutputStream(Stream):
                 await jetstream.update_stream(wanted)
 
     async def all_streams(self) -> list[dict[str, Any]]:
-        """What the server says of every stream. nats-py's own call leaves out the times."""
+        """Return the server's raw description of every stream. nats-py's leaves out the times."""
         found: list[dict[str, Any]] = []
         with self._calling() as jetstream:
             while True:
                 request = json.dumps({"offset": len(found)}).encode()
-                page = await jetstream._api_request(
-                    f"{api.DEFAULT_PREFIX}.STREAM.LIST", request, _OPEN_S
-                )
+                page = await jetstream._api_request(_LIST_STREAMS, request, _OPEN_S)
                 found += page["streams"] or ()
                 if not page["streams"] or len(found) >= page["total"]:
                     return found
 
 
-class Output:
+class OutputStore:
     def __init__(self, bus: Bus, max_bytes: int, max_age_s: float) -> None:
-        self.readers = Readers(min(max_bytes // 8, _MOST_UNREAD_BYTES))
+        self.backpressure = Backpressure(min(max_bytes // 8, _MAX_UNREAD_BYTES))
         self._bus = bus
         self._max_bytes = max_bytes
         self._max_age_s = 0 if math.isinf(max_age_s) else max_age_s
-        self._shared = _OutputStream(bus, api.StreamConfig(_SHARED))
-        self._has_shared = False
+        self._legacy = _OutputStream(bus, api.StreamConfig(_LEGACY))
+        self._has_legacy = False
         self._streams: dict[str, _OutputStream] = {}
         self._opening = asyncio.Lock()
-        self._sizes: dict[str, _Measured] = {}
+        self._sizes: dict[str, _StreamSize] = {}
         self._total = 0
         self._is_full = asyncio.Event()
         self._is_listed = asyncio.Event()
@@ -97,7 +96,8 @@ class Output:
         return use if self._is_listed.is_set() else None
 
     async def keep_within_size(self) -> None:
-        """Run while this store leads. A restore may have changed the streams since it last did."""
+        """Measure and trim the streams until cancelled. Run this only while leading."""
+        # A restore may have changed the streams since this instance last led.
         self._is_listed.clear()
         self._streams.clear()
         while True:
@@ -114,16 +114,16 @@ class Output:
 
     async def measure(self) -> None:
         sizes = {}
-        for info in await self._shared.all_streams():
+        for info in await self._legacy.all_streams():
             name, state = info["config"]["name"], info["state"]
-            if name == _SHARED:
-                self._has_shared = bool(state["messages"])
+            if name == _LEGACY:
+                self._has_legacy = bool(state["messages"])
                 if not self._is_listed.is_set():
-                    await self._shared.limit(0, self._max_age_s)
-            elif name.startswith(f"{_SHARED}_"):
+                    await self._legacy.limit(0, self._max_age_s)
+            elif name.startswith(f"{_LEGACY}_"):
                 age_s = time.time() - datetime.fromisoformat(state["first_ts"]).timestamp()
-                user = subjects.name_in(name.removeprefix(f"{_SHARED}_"))
-                sizes[user] = _Measured(state["bytes"], age_s >= OLD_AFTER_S)
+                user = subjects.name_in(name.removeprefix(f"{_LEGACY}_"))
+                sizes[user] = _StreamSize(state["bytes"], age_s >= OLD_AFTER_S)
                 if info["config"]["max_bytes"] > 0:  # Opening it again lifts a trim's limit.
                     self._streams.pop(user, None)
                 await self._stream_of(user)
@@ -131,48 +131,51 @@ class Output:
         self._is_listed.set()
 
     async def put(self, user: str, chunk: OutputChunk) -> None:
-        """A resent chunk is stored twice. Readers drop the repeat by its offset."""
-        if chunk.attached and self.readers.must_wait(chunk.token, clock.now()):
+        """Append a chunk. One that is resent is stored twice, and readers skip it by its offset."""
+        if chunk.attached and self.backpressure.must_wait(chunk.token, clock.now()):
             raise VoleryError("rate_limited", "the job's reader is behind")
         data = encode(chunk.model_copy(update={"permit": None, "user": None, "attached": False}))
         sequence = await self._append(user, f"{chunk.token}.{chunk.rank}", data)
         if chunk.attached:
-            self.readers.on_stored(chunk.token, _AFTER_SHARED + sequence, len(data))
+            self.backpressure.on_stored(chunk.token, _AFTER_LEGACY + sequence, len(data))
         self._total += len(data) + _CHUNK_OVERHEAD
         if self._total > self._max_bytes:
             self._is_full.set()
 
     async def confirm_leader(self, user: str) -> None:
-        """A deposed server answers reads from its old copy for a while, but can store nothing."""
-        if self._shared.is_replicated:
+        """Write an empty message, to prove that the reads come from the stream's current leader."""
+        # A deposed server answers reads from its stale copy for a while, but can store nothing.
+        if self._legacy.is_replicated:
             await self._append(user, "barrier", b"")
 
     async def next(
         self, user: str, token: str, rank: int | None, sequence: int
     ) -> tuple[int, OutputChunk] | None:
+        """Return an attempt's first chunk at or after `sequence`. A `rank` of None means any."""
         if not self._is_listed.is_set():
             await self.measure()
-        ending = f"{token}.{'*' if rank is None else rank}"
-        is_in_shared = self._has_shared and sequence < _AFTER_SHARED
-        if is_in_shared and (
-            it := await self._shared.next(f"volery.output.{ending}", sequence or 1)
+        suffix = f"{token}.{'*' if rank is None else rank}"
+        may_be_old = self._has_legacy and sequence < _AFTER_LEGACY
+        if may_be_old and (
+            old := await self._legacy.next(f"volery.output.{suffix}", sequence or 1)
         ):
-            return it.sequence, decode(OutputChunk, it.data)
-        stream, first = await self._stream_of(user), max(sequence - _AFTER_SHARED, 1)
-        if stored := await stream.next(f"{_subjects_of(user)}.{ending}", first):
-            return _AFTER_SHARED + stored.sequence, decode(OutputChunk, stored.data)
+            return old.sequence, decode(OutputChunk, old.data)
+        stream, first = await self._stream_of(user), max(sequence - _AFTER_LEGACY, 1)
+        if stored := await stream.next(f"{_subjects_of(user)}.{suffix}", first):
+            return _AFTER_LEGACY + stored.sequence, decode(OutputChunk, stored.data)
         return None
 
-    async def _append(self, user: str, ending: str, data: bytes) -> int:
+    async def _append(self, user: str, suffix: str, data: bytes) -> int:
         try:
             stream = await self._stream_of(user)
-            return await stream.append(f"{_subjects_of(user)}.{ending}", data)
+            return await stream.append(f"{_subjects_of(user)}.{suffix}", data)
         except VoleryError:
-            self._streams.pop(user, None)  # It may have to be made again, as after a restore.
+            self._streams.pop(user, None)  # It may need creating again, as after a restore.
             raise
 
     async def _trim(self) -> None:
-        """A stream has a limit only for a moment, since the server reserves room for each limit."""
+        """Cut the streams of users who are over their fair share, if the total is too large."""
+        # The limit is lifted again at once, since the server reserves room for each limit.
         if self._total <= self._max_bytes:
             return
         share = fair_share((size for size, _ in self._sizes.values()), _TRIM_TO * self._max_bytes)
@@ -184,9 +187,9 @@ class Output:
         if stream := self._streams.get(user):
             return stream
         config = api.StreamConfig(
-            f"{_SHARED}_{subjects.token(user)}",
+            f"{_LEGACY}_{subjects.token(user)}",
             subjects=[f"{_subjects_of(user)}.>"],
-            max_msgs=_MOST_CHUNKS,
+            max_msgs=_MAX_CHUNKS,
             duplicate_window=1,
             discard=api.DiscardPolicy.OLD,
         )

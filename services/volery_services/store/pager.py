@@ -1,4 +1,4 @@
-"""Fills one reply to `logs`: task after task, and when following, attempt after attempt."""
+"""Builds one page of the reply to `logs`, task by task and, when following, attempt by attempt."""
 
 import asyncio
 import math
@@ -9,9 +9,10 @@ from volery.messages.status import LogChunk
 from volery.messages.store_queries import Locate, Located, OutputSource
 from volery.runtime import clock
 from volery.transport.bus import Bus
-from volery_services.store.asking import ask_scheduler, gather
-from volery_services.store.output import Output
-from volery_services.store.reading import Reading
+from volery_services.store.attempt_reader import AttemptReader
+from volery_services.store.output import OutputStore
+from volery_services.store.scheduler_client import ask_scheduler
+from volery_services.store.streams import gather
 
 _PAGE_BYTES = 320 * limits.KIB
 _PAGE_S = 0.5
@@ -22,7 +23,7 @@ _FIRST_POLL_S, _LONGEST_POLL_S = 0.01, 0.2
 
 
 class Pager:
-    def __init__(self, bus: Bus, output: Output, user: str, request: api.ReadLogs) -> None:
+    def __init__(self, bus: Bus, output: OutputStore, user: str, request: api.ReadLogs) -> None:
         self._bus = bus
         self._output = output
         self._user = user
@@ -36,7 +37,7 @@ class Pager:
         request, pause_s = self._request, _FIRST_POLL_S
         cursor: api.LogCursor | None = request.cursor or api.LogCursor(task=request.task or 0)
         while cursor and not self._is_full():
-            # Located before it is read: an attempt that is over by then has all its output stored.
+            # Locate before reading: an attempt that has ended by then has all its output stored.
             cursor, must_wait = await self._read_all(await self._locate(cursor), cursor)
             if must_wait:
                 if self._chunks or clock.now() - self._began_at >= request.wait_s:
@@ -48,36 +49,36 @@ class Pager:
     async def _read_all(
         self, sources: list[OutputSource], start: api.LogCursor
     ) -> tuple[api.LogCursor | None, bool]:
-        """Where to go on from, and whether there is nothing there yet."""
-        onward: tuple[api.LogCursor | None, bool] = None, False
-        while sources and not (onward[0] and self._is_full()):
-            readings = [Reading(source, start) for source in _short_run(sources, self._room)]
-            sources = sources[len(readings) :]
-            outcomes = await gather(map(self._read, readings))
-            for reading, (chunks, is_done) in zip(readings, outcomes, strict=True):
+        """Add output to the page. Return the next cursor, and whether to wait for more there."""
+        following: tuple[api.LogCursor | None, bool] = None, False
+        while sources and not (following[0] and self._is_full()):
+            readers = [AttemptReader(source, start) for source in _next_batch(sources, self._room)]
+            sources = sources[len(readers) :]
+            outcomes = await gather(map(self._read, readers))
+            for reader, (chunks, is_done) in zip(readers, outcomes, strict=True):
                 self._chunks += chunks
                 self._room -= _size_of(chunks)
                 if not is_done:
-                    return reading.cursor, False
-                onward = self._after(reading)
+                    return reader.cursor, False
+                following = self._after(reader)
                 if self._room <= 0:
-                    return onward
-        return onward
+                    return following
+        return following
 
-    async def _read(self, reading: Reading) -> tuple[list[LogChunk], bool]:
-        """What fits in the page, and whether that is all that is stored."""
-        source, rank = reading.source, 0 if reading.source.ranks == 1 else self._request.rank
+    async def _read(self, reader: AttemptReader) -> tuple[list[LogChunk], bool]:
+        """Return the attempt's chunks that fit in the page, and whether no more are stored."""
+        source, rank = reader.source, 0 if reader.source.ranks == 1 else self._request.rank
         chunks: list[LogChunk] = []
         room = self._room
-        self._note_progress(source, reading.sequence)
-        while source.token and not reading.is_whole:
-            if found := await self._output.next(source.user, source.token, rank, reading.sequence):
-                chunks += (taken := reading.take(*found))
+        self._note_progress(source, reader.sequence)
+        while source.token and not reader.is_whole:
+            if found := await self._output.next(source.user, source.token, rank, reader.sequence):
+                chunks += (taken := reader.take(*found))
                 room -= _size_of(taken)
-                if not reading.is_whole and (room <= 0 or self._is_late()):
+                if not reader.is_whole and (room <= 0 or self._is_late()):
                     return chunks, False
-            elif not (missing := await self._missing_from(reading)):
-                if not chunks:  # A trim may have taken what it had yet to read.
+            elif not (missing := await self._missing_from(reader)):
+                if not chunks:  # Trimming may have removed the chunks that were still unread.
                     self._note_progress(source, math.inf)
                 break
             elif self._is_confirmed:
@@ -89,22 +90,22 @@ class Pager:
 
     def _note_progress(self, source: OutputSource, before: float) -> None:
         if self._request.follow and source.token and not source.over:
-            self._output.readers.on_read(source.token, before, clock.now())
+            self._output.backpressure.on_read(source.token, before, clock.now())
 
-    async def _missing_from(self, reading: Reading) -> list[LogChunk]:
-        source = reading.source
-        if not source.over or not source.token:
+    async def _missing_from(self, reader: AttemptReader) -> list[LogChunk]:
+        """Return a notice for the output of an ended attempt that is not in the store."""
+        source = reader.source
+        if not source.over or not (token := source.token):
             return []
-        if source.counts_other_ranks and await self._output.next(
-            source.user, source.token, None, 1
-        ):
+        if source.counts_other_ranks and await self._output.next(source.user, token, None, 1):
             return []
-        return reading.finish(self._request.rank or 0)
+        return reader.finish(self._request.rank or 0)
 
-    def _after(self, reading: Reading) -> tuple[api.LogCursor | None, bool]:
-        source, request = reading.source, self._request
+    def _after(self, reader: AttemptReader) -> tuple[api.LogCursor | None, bool]:
+        """Return the cursor that follows an attempt's stored output, and whether to wait there."""
+        source, request = reader.source, self._request
         if request.follow and not source.over:
-            return reading.cursor, True
+            return reader.cursor, True
         if request.follow and not source.last:
             return api.LogCursor(task=source.task, attempt=source.attempt + 1), False
         return api.LogCursor(task=source.task + 1) if request.task is None else None, False
@@ -124,15 +125,15 @@ class Pager:
         return (await ask_scheduler(self._bus, question, Located)).sources
 
     def _is_late(self) -> bool:
-        patience_s = self._request.wait_s if self._request.follow and not self._chunks else 0
-        return clock.now() - self._began_at > _PAGE_S + patience_s
+        wait_s = self._request.wait_s if self._request.follow and not self._chunks else 0
+        return clock.now() - self._began_at > _PAGE_S + wait_s
 
     def _is_full(self) -> bool:
         return self._room <= 0 or self._is_late()
 
 
-def _short_run(sources: list[OutputSource], room: int) -> list[OutputSource]:
-    """The first source, and with it as many short ones as can be read side by side."""
+def _next_batch(sources: list[OutputSource], room: int) -> list[OutputSource]:
+    """Return the first source, or a run of short, ended ones that can be read concurrently."""
     for count, source in enumerate(sources[:_READ_AT_ONCE]):
         room -= source.output_bytes
         if room < 0 or not source.over or not 0 < source.output_bytes <= _SHORT_BYTES:

@@ -1,6 +1,6 @@
-"""The store's shell. One instance leads, and the others stand by.
+"""Runs the store on the bus. One instance leads, and the others stand by.
 
-Instances do not share a queue group: nats-server 2.9 never drops a frozen member that has mail.
+Instances share no queue group: nats-server 2.9 never drops a frozen member with pending messages.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ from volery import limits
 from volery.messages import api, subjects, verbs
 from volery.messages.protocol import OutputChunk
 from volery.messages.stdin import AskInput
-from volery.messages.store_queries import CheckRank, Grant
 from volery.runtime import vitals
 from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
@@ -19,18 +18,18 @@ from volery.runtime.permits import Permits
 from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import answering, serving
 from volery.transport.bus import Bus
-from volery_services.store.asking import ask_scheduler
-from volery_services.store.blob_store import Vault
+from volery_services.store.blob_store import BlobStore
 from volery_services.store.catalogue import Terms
-from volery_services.store.handlers import Office
-from volery_services.store.output import Output
+from volery_services.store.handlers import BlobHandlers
+from volery_services.store.output import OutputStore
 from volery_services.store.pager import Pager
+from volery_services.store.scheduler_client import check_rank
 from volery_services.store.stdin import InputRelay
 
 
-async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, disk: Path) -> None:
-    """`disk` is where the bus keeps its streams, if it is on this machine."""
-    output = Output(bus, output_bytes, keep_output_s)
+async def run(bus: Bus, output_bytes: int, keep_output_s: float, config: Terms, disk: Path) -> None:
+    """Serve until cancelled. `disk` is the bus's data folder, if that is on this machine."""
+    output = OutputStore(bus, output_bytes, keep_output_s)
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
     async with (
         await Bus.connect(bus.credential, "store-files") as bulk,
@@ -40,7 +39,7 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
     ):
         while True:
             await leadership.until(holds=True)
-            files = group.create_task(_serve_files(bulk, output, leadership, gate, terms, disk))
+            files = group.create_task(_serve_files(bulk, output, leadership, gate, config, disk))
             trimming = group.create_task(output.keep_within_size())
             level = group.create_task(announce_level(bus, "output", output.level))
             await _serve_output(bus, output, leadership, gate)
@@ -49,7 +48,7 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, terms: Terms, d
 
 
 async def _serve_output(
-    bus: Bus, output: Output, leadership: Leadership, gate: RequestGate
+    bus: Bus, output: OutputStore, leadership: Leadership, gate: RequestGate
 ) -> None:
     """Serve output and input while leading. Output is in JetStream, so two leaders do no harm."""
     permits = Permits(bus.credential.password)
@@ -58,9 +57,7 @@ async def _serve_output(
         node, token, rank = subjects.node_of(subject), chunk.token, chunk.rank
         # The permit may be from an old password, and an agent of release 0.1.0 names no user.
         if not (user := chunk.user) or not permits.honours(chunk.permit, node, token, rank, user):
-            user = (
-                await ask_scheduler(bus, CheckRank(node=node, token=token, rank=rank), Grant)
-            ).user
+            user = (await check_rank(bus, node, token, rank)).user
         await output.put(user, chunk)
         return api.Done()
 
@@ -78,14 +75,21 @@ async def _serve_output(
 
 
 async def _serve_files(
-    bus: Bus, output: Output, leadership: Leadership, gate: RequestGate, terms: Terms, disk: Path
+    bus: Bus,
+    output: OutputStore,
+    leadership: Leadership,
+    gate: RequestGate,
+    config: Terms,
+    disk: Path,
 ) -> None:
-    """The catalogue is read anew whenever another instance may have written."""
+    """Serve blobs until cancelled. Reload the catalogue whenever another instance may have led."""
     while True:
-        vault = Vault(bus, leadership, terms, disk)
+        blob_store = BlobStore(bus, leadership, config, disk)
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in Office(bus, vault, output, gate).subscriptions():
+            for subscription in BlobHandlers(bus, blob_store, output, gate).subscriptions():
                 await stack.enter_async_context(subscription)
-            stack.enter_context(vitals.ready_unless(vault.hindrance))
-            stack.callback(asyncio.create_task(announce_level(bus, "files", vault.level)).cancel)
-            await vault.serve_term()
+            stack.enter_context(vitals.ready_unless(blob_store.unready_reason))
+            stack.callback(
+                asyncio.create_task(announce_level(bus, "files", blob_store.level)).cancel
+            )
+            await blob_store.serve_term()

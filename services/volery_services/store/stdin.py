@@ -20,9 +20,9 @@ from volery.messages.stdin import (
 )
 from volery.runtime import clock
 from volery.transport.bus import Bus
-from volery_services.store.asking import ask_scheduler
+from volery_services.store.scheduler_client import ask_scheduler, check_rank
 
-_OFFSETS_TOLD = 64
+_MAX_OFFSETS = 64
 
 
 @dataclass
@@ -40,10 +40,10 @@ class InputRelay:
         self._channels: OrderedDict[str, _Channel] = OrderedDict()
 
     async def on_client(self, subject: str, request: SendInput) -> InputWanted:
+        """Give a chunk to the tasks that wait for it, and return the offsets wanted next."""
         question = store_queries.FindJob(user=subjects.user_of(subject), job=request.id)
-        channel = self._channel(
-            (await ask_scheduler(self._bus, question, store_queries.FoundJob)).token
-        )
+        job = await ask_scheduler(self._bus, question, store_queries.FoundJob)
+        channel = self._channel(job.token)
         channel.client_seen_at = clock.now()
         for future, offset in list(channel.waiting.items()):
             if request.chunk and request.chunk.offset == offset:
@@ -54,14 +54,12 @@ class InputRelay:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_S):
                     await channel.has_asked.wait()
-        return InputWanted(offsets=sorted(set(channel.waiting.values()))[:_OFFSETS_TOLD])
+        return InputWanted(offsets=sorted(set(channel.waiting.values()))[:_MAX_OFFSETS])
 
     async def on_node(self, subject: str, request: AskInput) -> InputAnswer:
-        node = subjects.node_of(subject)
-        question = store_queries.CheckRank(node=node, token=request.token, rank=request.rank)
-        channel = self._channel(
-            (await ask_scheduler(self._bus, question, store_queries.Grant)).job_token
-        )
+        """Wait briefly for the chunk that a task asks for. Report it lost if the client is gone."""
+        grant = await check_rank(self._bus, subjects.node_of(subject), request.token, request.rank)
+        channel = self._channel(grant.job_token)
         if clock.now() - channel.client_seen_at > CLIENT_GONE_S:
             return InputAnswer(chunk=InputChunk(offset=request.offset, state="lost"))
         future: asyncio.Future[InputChunk] = asyncio.Future()
@@ -74,7 +72,9 @@ class InputRelay:
         return InputAnswer(chunk=future.result() if future.done() else None)
 
     def _channel(self, job_token: str) -> _Channel:
-        """Also forgets idle channels, so that an outage of the bus is not held against a client."""
+        """Return the job's channel, and create it if it is new."""
+        # Idle channels are dropped, so that an outage of the bus does not count as a client's
+        # silence.
         now, channels = clock.now(), self._channels
         while channels and now - next(iter(channels.values())).used_at > CLIENT_GONE_S / 4:
             channels.popitem(last=False)

@@ -1,9 +1,13 @@
-"""The two streams that hold files: one of chunks, and one with a record for each blob."""
+"""The two streams that hold files: one of chunks, and one with a record for each blob.
 
+Their names and subjects contain the word "parcels" for blobs. They are stored and must not change.
+"""
+
+import asyncio
 import struct
 import sys
-from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple, Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import NamedTuple, Self, TypeVar
 
 from nats.js.api import DiscardPolicy, StreamConfig
 
@@ -13,39 +17,53 @@ from volery.messages.store_queries import BlobOwner
 from volery.runtime.streams import Stored, Stream
 from volery.transport.bus import Bus
 from volery.wire import Message, decode, encode
-from volery_services.store.asking import gather
 from volery_services.store.catalogue import scope_of
+
+T = TypeVar("T")
 
 BLOBS = "VOLERY_PARCELS"
 CHUNKS = "VOLERY_CHUNKS"
 
 _FORMAT = 1
-_MENTION = struct.Struct("<32sIQ")
+_CHUNK_REFERENCE = struct.Struct("<32sIQ")
 _ANSWER_S = 5.0
 _AT_ONCE = 32
-_LOOKS_PER_AUDIT = 10_000
+_READS_PER_AUDIT = 10_000
+
+
+async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Work like `asyncio.gather`, but cancel the remaining tasks after the first failure."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class _Head(Message):
     format: int
     claim: BlobOwner
+    """The blob's owner. The field's name is stored."""
     at: float
     is_small: bool
 
 
-class Record(NamedTuple):
-    """A line of JSON, and then a small blob itself, or a larger one's list of chunks."""
+class BlobRecord(NamedTuple):
+    """A blob as stored: a line of JSON, then a small blob's data or else a list of chunks."""
 
-    claim: BlobOwner
+    owner: BlobOwner
     at: float
     chunks: list[tuple[str, int, int]]
-    """Each one's digest, size and sequence."""
+    """The digest, size and sequence of each chunk."""
     data: bytes = b""
 
     def encode(self) -> bytes:
-        head = _Head(format=_FORMAT, claim=self.claim, at=self.at, is_small=not self.chunks)
-        mentions = (_MENTION.pack(bytes.fromhex(digest), *rest) for digest, *rest in self.chunks)
-        return b"".join((encode(head), b"\n", self.data, *mentions))
+        head = _Head(format=_FORMAT, claim=self.owner, at=self.at, is_small=not self.chunks)
+        references = (
+            _CHUNK_REFERENCE.pack(bytes.fromhex(digest), *rest) for digest, *rest in self.chunks
+        )
+        return b"".join((encode(head), b"\n", self.data, *references))
 
     @classmethod
     def decode(cls, stored: bytes) -> Self:
@@ -53,13 +71,12 @@ class Record(NamedTuple):
         if (head := decode(_Head, line)).format != _FORMAT:
             message = f"the store has files of format {head.format}, from a later release of Volery"
             raise VoleryError("damaged", message)
-        claim = head.claim._replace(
-            user=sys.intern(head.claim.user), job_token=sys.intern(head.claim.job_token)
-        )
+        owner = head.claim
+        owner = owner._replace(user=sys.intern(owner.user), job_token=sys.intern(owner.job_token))
         if head.is_small:
-            return cls(claim, head.at, [], body)
-        mentions = _MENTION.iter_unpack(body)
-        return cls(claim, head.at, [(digest.hex(), size, at) for digest, size, at in mentions])
+            return cls(owner, head.at, [], body)
+        references = _CHUNK_REFERENCE.iter_unpack(body)
+        return cls(owner, head.at, [(digest.hex(), size, at) for digest, size, at in references])
 
 
 def record_subject(kind: BlobKind) -> str:
@@ -67,13 +84,13 @@ def record_subject(kind: BlobKind) -> str:
     return f"volery.parcels.{kind}"
 
 
-def chunk_subject(claim: BlobOwner, digest: str) -> str:
+def chunk_subject(owner: BlobOwner, digest: str) -> str:
     """Return the subject of a blob's chunk, for a backup to read and write it."""
-    return f"volery.chunks.{scope_of(claim)}.{digest}"
+    return f"volery.chunks.{scope_of(owner)}.{digest}"
 
 
-class Shelf:
-    """A stream that drops nothing by itself, and the sequences in it that are accounted for."""
+class BlobStream:
+    """One of the two streams. It drops nothing itself. `known` has the sequences accounted for."""
 
     def __init__(self, bus: Bus, name: str, max_bytes: int, check_lead: Callable[[], None]) -> None:
         self.known: set[int] = set()
@@ -90,13 +107,15 @@ class Shelf:
         self._audited_to = self._settled_to = 0
 
     async def open(self) -> int:
-        """Return a sequence past all that is stored. A write shows it, as a read may be stale."""
+        """Create the stream if needed, and return a sequence beyond all that it holds."""
+        # The end is found by writing, since a read may come from a stale replica.
         await self._stream.open()
         await self.remove([end := await self.append("barrier", b"")])
         return end
 
     async def append(self, topic: str, data: bytes) -> int:
-        """It succeeds only within the lease, so whoever leads next finds all that has."""
+        """Store a message, and raise unless this instance leads both before and after the write."""
+        # The next leader is thus sure to find every write that was reported as successful.
         self._check_lead()
         sequence = await self._stream.append(f"{self._prefix}.{topic}", data)
         self._check_lead()
@@ -104,46 +123,46 @@ class Shelf:
         return sequence
 
     async def read(self, topic: str, sequence: int) -> bytes | None:
-        """None if it is lost."""
+        """Return the message at `sequence`, or None if it is lost."""
         stored = await self._stream.get_quickly(sequence)
         if not stored and sequence >= (await self._stream.bounds()).stop:
             raise VoleryError("unavailable", f"stream {self._stream.name} lags behind")
         return stored.data if stored and stored.subject == f"{self._prefix}.{topic}" else None
 
-    async def before(self, end: int) -> AsyncIterator[Stored]:
-        """In no order: several readers each walk a stretch."""
+    async def read_until(self, end: int) -> AsyncIterator[Stored]:
+        """Yield all messages below sequence `end`, unordered, as ranges are read concurrently."""
         bounds = range((await self._stream.bounds()).start, end)
         step = len(bounds) // _AT_ONCE + 1
-        stretches = [bounds[first : first + step] for first in range(0, len(bounds), step)]
-        while stretches:
+        ranges = [bounds[first : first + step] for first in range(0, len(bounds), step)]
+        while ranges:
             subject, rests = f"{self._prefix}.>", []
-            found = await gather(self._stream.next(subject, each.start) for each in stretches)
-            for stretch, stored in zip(stretches, found, strict=True):
-                if stored and stored.sequence in stretch:
+            found = await gather(self._stream.next(subject, each.start) for each in ranges)
+            for span, stored in zip(ranges, found, strict=True):
+                if stored and stored.sequence in span:
                     self.known.add(stored.sequence)
-                    rests.append(range(stored.sequence + 1, stretch.stop))
+                    rests.append(range(stored.sequence + 1, span.stop))
                     yield stored
-            stretches = list(filter(None, rests))
+            ranges = list(filter(None, rests))
 
     async def remove(self, sequences: list[int]) -> None:
         for first in range(0, len(sequences), _AT_ONCE):
             self._check_lead()
-            await gather(map(self._stream.remove, some := sequences[first : first + _AT_ONCE]))
-            self.known.difference_update(some)
+            await gather(map(self._stream.remove, batch := sequences[first : first + _AT_ONCE]))
+            self.known.difference_update(batch)
 
-    async def strays(self) -> list[int]:
-        """What was stored although its writer timed out or died. Each call looks a bit further."""
+    async def orphans(self) -> list[int]:
+        """Return messages whose writer timed out or died. Each call checks a further range."""
         bounds, count = await self._stream.census()
         settled_to, self._settled_to = self._settled_to, bounds.stop
         if count == len(self.known):
             self._audited_to = settled_to
-        strays, looks = [], 0
+        orphans, reads = [], 0
         for sequence in range(max(self._audited_to, bounds.start), settled_to):
             if sequence not in self.known:
                 if await self._stream.get(sequence) and sequence not in self.known:
-                    strays.append(sequence)
-                if (looks := looks + 1) >= _LOOKS_PER_AUDIT:
+                    orphans.append(sequence)
+                if (reads := reads + 1) >= _READS_PER_AUDIT:
                     settled_to = sequence + 1
                     break
         self._audited_to = max(self._audited_to, settled_to)
-        return strays
+        return orphans

@@ -1,7 +1,7 @@
-"""From the agents' reports to a snapshot, its events and the next probe plans. Pure."""
+"""Computes a snapshot, its events and the next probe plans from the agents' reports. It is pure."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,52 +9,55 @@ from volery.messages.events import ClusterEvent, ReachEvent
 from volery.messages.topology import REPORT_EVERY_S, ProbePlan, ProbeTarget
 from volery.topology.measurements import Measurements
 from volery.topology.table import Table
-from volery_services.topology import changes, naming, planning
-from volery_services.topology.roster import LONGEST_PERIOD_S, Member
+from volery_services.topology import naming, planning
+from volery_services.topology.roster import LONGEST_PERIOD_S, NodeEntry
 from volery_services.topology.survey import survey
 
 _REPORTS_PER_S = 250
+_NAMES_PER_EVENT = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """What one snapshot hands to the next. A new leader starts with only the measurements."""
+    """The state that one snapshot passes to the next. A new leader has only the measurements."""
 
     measurements: Measurements = field(default_factory=Measurements)
     plans: Mapping[str, ProbePlan] = field(default_factory=dict)
-    """By node."""
-    probation: naming.Probation = field(default_factory=naming.Probation)
+    """The latest probe plan of each node, by the node's name."""
+    pending: naming.PendingChanges = field(default_factory=naming.PendingChanges)
 
 
-class Outcome(NamedTuple):
+class Recomputed(NamedTuple):
     memory: Memory
     table: Table
     events: list[ClusterEvent | ReachEvent]
 
 
 def period_s(nodes: int) -> float:
-    """How often agents report and snapshots are taken, so that the service's load stays level."""
+    """Return the seconds between reports and between snapshots, which keep the load level."""
     return min(LONGEST_PERIOD_S, max(REPORT_EVERY_S, nodes // _REPORTS_PER_S))
 
 
-def is_due(nodes: int, has_news: bool, since_last_s: float) -> bool:
-    """News goes out at once in a small cluster. A large one always has some, so it must wait."""
-    return since_last_s >= period_s(nodes) or (has_news and since_last_s >= nodes / _REPORTS_PER_S)
+def is_due(nodes: int, has_changes: bool, since_last_s: float) -> bool:
+    """Return whether to take a snapshot. A change hastens it, but less so in a large cluster."""
+    return since_last_s >= period_s(nodes) or (
+        has_changes and since_last_s >= nodes / _REPORTS_PER_S
+    )
 
 
 def recompute(
-    members: Sequence[Member], memory: Memory, key: bytes, now: float, wall_time: float
-) -> Outcome:
+    members: Sequence[NodeEntry], memory: Memory, key: bytes, now: float, wall_time: float
+) -> Recomputed:
     found, previous = survey(members, now), memory.measurements
-    # From the clock, so that versions still rise when every instance has been restarted.
+    # Versions follow the clock, so they still rise after all instances have restarted.
     version = max(previous.version + 1, int(wall_time * 1000))
     table = Table.of(Measurements(found.hosts, found.links, version, wall_time))
 
-    names, probation = naming.name_clusters(table, previous, memory.probation, now)
+    names, pending = naming.name_clusters(table, previous, memory.pending, now)
     hosts = (host.model_copy(update={"cluster": names.get(host.name)}) for host in found.hosts)
     current = replace(table.measurements, hosts=tuple(hosts))
-    events: list[ClusterEvent | ReachEvent] = [*changes.cluster_events(previous, current)]
-    if reach := changes.reach_event(previous, current):
+    events: list[ClusterEvent | ReachEvent] = [*_cluster_events(previous, current)]
+    if reach := _reach_event(previous, current):
         events.append(reach)
 
     unconfirmed = {
@@ -66,10 +69,51 @@ def recompute(
     by_node = {prober.node: its for prober, its in zip(found.probers, targets, strict=True)}
     every_s = period_s(len(members))
     plans = {m.node: _probe_plan(by_node.get(m.node, ()), key, every_s) for m in members}
-    return Outcome(Memory(current, plans, probation), replace(table, measurements=current), events)
+    return Recomputed(Memory(current, plans, pending), replace(table, measurements=current), events)
 
 
 def _probe_plan(targets: Sequence[ProbeTarget], key: bytes, every_s: float) -> ProbePlan:
     content = repr([every_s, *((t.host, t.address, t.port, t.every_s) for t in targets)])
     digest = hashlib.blake2s(content.encode(), key=key, digest_size=8).hexdigest()
     return ProbePlan(digest=digest, key=key, report_every_s=every_s, targets=tuple(targets))
+
+
+def _cluster_events(previous: Measurements, current: Measurements) -> Iterator[ClusterEvent]:
+    before, after = previous.clusters(), current.clusters()
+    for name in sorted(before | after):
+        were, are = set(before.get(name, ())), set(after.get(name, ()))
+        if were != are:
+            yield ClusterEvent(
+                at=current.taken_at or 0,
+                version=current.version,
+                cluster=name,
+                size=len(are),
+                joined=sorted(are - were)[:_NAMES_PER_EVENT],
+                left=sorted(were - are)[:_NAMES_PER_EVENT],
+            )
+
+
+def _reach_event(previous: Measurements, current: Measurements) -> ReachEvent | None:
+    were, are = _broken_pairs(previous), _broken_pairs(current)
+    index = {host.name: number for number, host in enumerate(current.hosts)}
+    # A pair that is no longer probed, as when its host is forgotten, has not healed.
+    healed = [
+        (a, b)
+        for a, b in were - are
+        if a in index and b in index and current.links.find(index[a], index[b]) is not None
+    ]
+    if not healed and are <= were:
+        return None
+    return ReachEvent(
+        at=current.taken_at or 0,
+        version=current.version,
+        unreachable_pairs=len(are),
+        broken=sorted(are - were)[:_NAMES_PER_EVENT],
+        healed=sorted(healed)[:_NAMES_PER_EVENT],
+    )
+
+
+def _broken_pairs(measurements: Measurements) -> set[tuple[str, str]]:
+    broken, hosts = measurements.links.broken, measurements.hosts
+    ends = zip(broken.a.tolist(), broken.b.tolist(), strict=True)
+    return {(hosts[a].name, hosts[b].name) for a, b in ends}

@@ -1,4 +1,4 @@
-"""The answers to the bus's topology verbs, each from one snapshot. Pure."""
+"""Answers the topology verbs, each from one snapshot. This module is pure."""
 
 import bisect
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The nodes that report, and the last that each one said. Pure: time is an argument."""
+"""Keeps the latest report of each node. This module is pure: time is an argument."""
 
 import math
 from collections import Counter
@@ -18,18 +18,18 @@ _OLDEST_S = 10 * 365 * 86400
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Member:
-    """A node's last report, with only its believable samples, in a compact form."""
+class NodeEntry:
+    """A node's latest report, with only its valid samples, in a compact form."""
 
     node: str
     report: RttReport
     heard_at: float
     peers: tuple[str, ...]
-    """The hosts that it has a verdict on."""
+    """The hosts that it has found either reachable or silent."""
     readings: Floats
     """A row for each peer: round trip (NaN if it never answered), age, loss, and 1 if silent."""
     pending: tuple[str, ...]
-    """The hosts that it has begun to probe, with no verdict yet."""
+    """The hosts that it has begun to probe, with no result yet."""
 
     @property
     def period_s(self) -> float:
@@ -38,21 +38,21 @@ class Member:
     def is_present(self, now: float) -> bool:
         return now - self.heard_at < _MISSED_REPORTS * self.period_s
 
-    def outline(self) -> object:
-        """What must not wait for the next routine snapshot when it changes."""
+    def signature(self) -> object:
+        """Return the parts of the report whose change calls for an early snapshot."""
         report, silent = self.report, self.readings[:, 3].tolist()
         return report.host, report.address, report.port, set(zip(self.peers, silent, strict=True))
 
 
 class Roster:
     def __init__(self, now: float) -> None:
-        self.members: dict[str, Member] = {}
-        self.has_news = True
+        self.members: dict[str, NodeEntry] = {}
+        self.has_changes = True
         self._nodes_on = Counter[str]()
         self._listening_since = now
 
-    def hear(self, node: str, report: RttReport, now: float) -> Member | None:
-        """Take in a report. None if its node is beyond the limits."""
+    def hear(self, node: str, report: RttReport, now: float) -> NodeEntry | None:
+        """Store a node's report and return its entry, or None if the node is beyond the limits."""
         former = self.members.get(node)
         is_full = former is None and len(self.members) >= limits.TOPOLOGY_NODES
         if is_full or len(node) > limits.HOST_CHARACTERS:
@@ -63,18 +63,16 @@ class Roster:
         self._remove(node)
         member = self.members[node] = _member(node, report, now)
         self._nodes_on[report.host] += 1
-        self.has_news |= former is None or former.outline() != member.outline()
+        self.has_changes |= former is None or former.signature() != member.signature()
         return member
 
-    def doubt(self, now: float) -> None:
-        """We were deaf until now, so the silence so far says nothing about any node."""
+    def restart_silence(self, now: float) -> None:
+        """Count all silence from `now`, since the service may have missed reports."""
         self._listening_since = now
 
     def is_settled(self, now: float) -> bool:
-        """Whether every running agent has had time to report, so that a snapshot would be whole.
-
-        Agents that have no plan yet belong to a new cluster, where there is nothing to lose.
-        """
+        """Return whether every running agent has had time to report, so a snapshot is complete."""
+        # Agents that have no plan yet belong to a new cluster, which has no distances to lose.
         listened_s = now - self._listening_since
         if listened_s > LONGEST_PERIOD_S + 1:
             return True
@@ -84,7 +82,7 @@ class Roster:
             return True
         return listened_s > max(periods, default=REPORT_EVERY_S) + 1
 
-    def forget_the_silent(self, now: float) -> None:
+    def forget_silent_nodes(self, now: float) -> None:
         for member in list(self.members.values()):
             if now - max(member.heard_at, self._listening_since) >= FORGET_AFTER_S:
                 self._remove(member.node)
@@ -96,12 +94,12 @@ class Roster:
                 del self._nodes_on[host]
 
 
-def _member(node: str, report: RttReport, now: float) -> Member:
-    samples = {s.host: s for s in report.samples if s.host != report.host and _believable(s)}
+def _member(node: str, report: RttReport, now: float) -> NodeEntry:
+    samples = {s.host: s for s in report.samples if s.host != report.host and _is_valid(s)}
     decided = [s for s in samples.values() if s.silent or s.rtt_us is not None]
     rows = [(s.rtt_us or math.nan, s.age_s, s.loss, s.silent) for s in decided]
     bus_rtt_us = report.bus_rtt_us if _is_round_trip(report.bus_rtt_us) else None
-    return Member(
+    return NodeEntry(
         node,
         report.model_copy(update={"samples": (), "bus_rtt_us": bus_rtt_us}),
         now,
@@ -111,7 +109,7 @@ def _member(node: str, report: RttReport, now: float) -> Member:
     )
 
 
-def _believable(sample: Sample) -> bool:
+def _is_valid(sample: Sample) -> bool:
     # NaN fails every comparison.
     in_range = 0 <= sample.age_s <= _OLDEST_S and 0 <= sample.loss <= 1
     return in_range and (sample.rtt_us is None or _is_round_trip(sample.rtt_us))

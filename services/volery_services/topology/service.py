@@ -1,4 +1,4 @@
-"""The topology service on the bus. Every instance hears the agents; only the leader speaks."""
+"""Runs the topology on the bus. Every instance takes reports, but only the leader publishes."""
 
 import asyncio
 import contextlib
@@ -26,8 +26,8 @@ from volery.topology.snapshot import Topology
 from volery.transport.bus import Bus
 from volery.wire import Message, Request
 from volery_services.topology import core, queries
+from volery_services.topology.host_verifier import HostVerifier
 from volery_services.topology.roster import Roster
-from volery_services.topology.vetting import Vetting
 
 log = structlog.get_logger()
 
@@ -39,22 +39,18 @@ _SENDS_PER_TURN = 50
 
 
 async def run(bus: Bus) -> None:
-    """Serve until cancelled."""
     async with contextlib.AsyncExitStack() as stack:
-        service = _Service(
-            bus, await stack.enter_async_context(Leadership.campaign(bus, "topology"))
-        )
-        group = await stack.enter_async_context(asyncio.TaskGroup())
-        vetting = Vetting(bus, group, service.hear)
+        enter = stack.enter_async_context
+        service = _Service(bus, await enter(Leadership.campaign(bus, "topology")))
+        verifier = HostVerifier(bus, await enter(asyncio.TaskGroup()), service.on_report)
         reports = subjects.from_any_node(topology.REPORT)
-        await stack.enter_async_context(listening(bus, reports, RttReport, vetting.hear))
-        await stack.enter_async_context(answering(bus, topology.PAGES, PageRequest, service.page))
-        gate = await stack.enter_async_context(RequestGate.following(bus))
-        await stack.enter_async_context(serving(bus, gate, verbs.TOPOLOGY, service.page))
+        await enter(listening(bus, reports, RttReport, verifier.on_report))
+        await enter(answering(bus, topology.PAGES, PageRequest, service.page))
+        gate = await enter(RequestGate.following(bus))
+        await enter(serving(bus, gate, verbs.TOPOLOGY, service.page))
         for verb in queries.HANDLERS:
-            await stack.enter_async_context(serving(bus, gate, verb, partial(service.query, verb)))
-        reaches = subjects.from_any_node(topology.REACH)
-        await stack.enter_async_context(answering(bus, reaches, Request, service.reach))
+            await enter(serving(bus, gate, verb, partial(service.query, verb)))
+        await enter(answering(bus, subjects.from_any_node(topology.REACH), Request, service.reach))
         while True:
             await service.stand_by()
             await service.lead()
@@ -64,15 +60,15 @@ class _Service:
     def __init__(self, bus: Bus, leadership: Leadership) -> None:
         self._bus = bus
         self._leadership = leadership
-        # Derived, so that every instance has the same key without storing it.
+        # The key is derived, so that every instance has the same one without storing it.
         self._key = hmac.digest(bus.credential.password.encode(), b"volery probe key", "sha256")
         self._roster = Roster(clock.now())
         self._connections = bus.connections
         self._memory = core.Memory()
-        """A standby keeps the leader's last snapshot, to carry on with its names and versions."""
+        """A standby keeps the leader's last snapshot here, to continue its names and versions."""
         self._topology: Topology | None = None
         self._pages: dict[int, list[Page]] = {}
-        self._search_turn = asyncio.Lock()
+        self._search_lock = asyncio.Lock()
         self._searches = FairCapacity(limits.OPEN_SEARCHES, "topology queries waiting")
 
     async def stand_by(self) -> None:
@@ -91,22 +87,21 @@ class _Service:
             following.cancel()
 
     async def lead(self) -> None:
-        # `holds` rather than `leads`: distances should outlast JetStream, and a moment with two
-        # leaders only gives two true snapshots.
+        # This uses `holds`, not `leads`: distances should outlast a JetStream outage, and two
+        # leaders would only publish two valid snapshots.
         taken_at = announced_at = -float("inf")
         while self._leadership.holds:
             now, roster = clock.now(), self._roster
-            due = core.is_due(len(roster.members), roster.has_news, now - taken_at)
+            due = core.is_due(len(roster.members), roster.has_changes, now - taken_at)
             if fresh := due and roster.is_settled(now):
                 await self._take_snapshot(taken_at := now)
             if self._topology and (fresh or now - announced_at >= _ANNOUNCE_S):
-                await self._bus.publish(
-                    topology.VERSIONS, NewVersion(version=self._topology.version)
-                )
+                latest = NewVersion(version=self._topology.version)
+                await self._bus.publish(topology.VERSIONS, latest)
                 announced_at = now
             await self._tick()
 
-    async def hear(self, node: str, report: RttReport) -> None:
+    async def on_report(self, node: str, report: RttReport) -> None:
         if self._roster.hear(node, report, clock.now()) is None:
             log.warning("ignored a node beyond the limits", node=node, host=report.host)
         elif (plan := self._memory.plans.get(node)) and plan.digest != report.plan:
@@ -128,19 +123,19 @@ class _Service:
         answer = queries.HANDLERS[verb]
         if verb in (verbs.DISTANCE, verbs.DISTANCES):
             return answer(topology, request)
-        return await self._in_turn(subject, lambda: answer(self._topology or topology, request))
+        return await self._run_search(subject, lambda: answer(self._topology or topology, request))
 
     async def reach(self, subject: str, _request: Request) -> Message | None:
         if (topology := self._topology) is None:
             return None
         node = subjects.node_of(subject)
-        return await self._in_turn(subject, lambda: queries.reach(topology, node))
+        return await self._run_search(subject, lambda: queries.reach(topology, node))
 
-    async def _in_turn(self, subject: str, search: Callable[[], Message]) -> Message:
-        """One search at a time: clustering 5,000 hosts takes hundreds of megabytes."""
+    async def _run_search(self, subject: str, search: Callable[[], Message]) -> Message:
+        """Run searches in a thread, one at a time: clustering 5,000 hosts takes hundreds of MB."""
         self._searches.take(sender := sender_of(subject))
         try:
-            async with self._search_turn:
+            async with self._search_lock:
                 return await asyncio.to_thread(search)
         finally:
             self._searches.leave(sender)
@@ -152,19 +147,18 @@ class _Service:
         now, bus = clock.now(), self._bus
         if not bus.is_connected or bus.connections != self._connections or now - started > _STALL_S:
             self._connections = bus.connections
-            self._roster.doubt(now)
-        self._roster.forget_the_silent(now)
+            self._roster.restart_silence(now)
+        self._roster.forget_silent_nodes(now)
 
     async def _take_snapshot(self, now: float) -> None:
-        members, self._roster.has_news = list(self._roster.members.values()), False
+        members, self._roster.has_changes = list(self._roster.members.values()), False
         memory, table, events = await asyncio.to_thread(
             core.recompute, members, self._memory, self._key, now, time.time()
         )
         pages = await asyncio.to_thread(memory.measurements.to_pages)
         self._memory, self._topology = memory, Topology(table)
-        self._pages = dict(
-            [*self._pages.items(), (self._topology.version, pages)][-_VERSIONS_KEPT:]
-        )
+        versions = [*self._pages.items(), (self._topology.version, pages)]
+        self._pages = dict(versions[-_VERSIONS_KEPT:])
         for event in events:
             kind = subjects.kind_of(event.subject)
             log.info(f"{kind} changed", **event.model_dump(exclude={"at", "version"}))

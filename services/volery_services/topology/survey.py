@@ -1,4 +1,4 @@
-"""Weighs what the agents report into one verdict on each host and each probed pair. Pure."""
+"""Merges the agents' reports into one result for each host and each probed pair. It is pure."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from volery.messages.topology import PROBE_EVERY_S, Host
 from volery.topology.measurements import UNREACHABLE, Links
-from volery_services.topology.roster import Member
+from volery_services.topology.roster import NodeEntry
 
 Mask = NDArray[np.bool_]
 
@@ -17,14 +17,14 @@ Mask = NDArray[np.bool_]
 class Survey:
     hosts: tuple[Host, ...]
     links: Links
-    probers: tuple[Member, ...]
+    probers: tuple[NodeEntry, ...]
     """For each host, the one of its nodes that probes and is probed."""
     present: Mask
-    """Whether each host is still heard on the bus."""
+    """For each host, whether its reports still arrive."""
 
 
-def survey(members: Iterable[Member], now: float) -> Survey:
-    nodes_on: dict[str, list[Member]] = {}
+def survey(members: Iterable[NodeEntry], now: float) -> Survey:
+    nodes_on: dict[str, list[NodeEntry]] = {}
     for member in sorted(members, key=lambda member: (member.report.host, member.node)):
         nodes_on.setdefault(member.report.host, []).append(member)
     probers = tuple(
@@ -40,8 +40,8 @@ def survey(members: Iterable[Member], now: float) -> Survey:
     return Survey(hosts, links[~(blocked[links.a] | blocked[links.b])], probers, present)
 
 
-def _directed_links(probers: tuple[Member, ...], now: float) -> tuple[Links, Mask]:
-    """Each prober's verdicts on known hosts, and which hosts have ever exchanged a probe."""
+def _directed_links(probers: tuple[NodeEntry, ...], now: float) -> tuple[Links, Mask]:
+    """Return each prober's results for known hosts, and which hosts ever exchanged a probe."""
     index = {prober.report.host: number for number, prober in enumerate(probers)}
     counts = [len(prober.peers) for prober in probers]
     origin = np.repeat(np.arange(len(probers)), counts)
@@ -63,10 +63,8 @@ def _directed_links(probers: tuple[Member, ...], now: float) -> tuple[Links, Mas
 
 
 def _one_per_pair(links: Links, slack_s: float) -> Links:
-    """Where both ends have a verdict: the far fresher, else one that answers, else the larger.
-
-    An answer shows that both directions work. The other end may just refuse unasked datagrams.
-    """
+    """Keep one result per pair: the much fresher, else the one with an answer, else the larger."""
+    # An answer proves both directions. The other end may only be refusing incoming datagrams.
     links = links[np.lexsort((links.b, links.a))]
     first = np.flatnonzero((links.a[1:] == links.a[:-1]) & (links.b[1:] == links.b[:-1]))
     one, other = links[first], links[first + 1]
@@ -79,9 +77,9 @@ def _one_per_pair(links: Links, slack_s: float) -> Links:
 
 
 def _udp_blocked(links: Links, ever_answered: Mask, present: Mask) -> Mask:
-    """The hosts that the bus hears but no probe does, where a firewall is likelier than a fault.
+    """Return the hosts that report but exchange no probes, most likely because of a firewall.
 
-    That is so if they never answered, or if every path among several hosts failed together.
+    That is assumed if they never answered, or if every path among several hosts failed together.
     """
     working, tried = np.zeros((2, len(present)), bool)
     working[links.working.a] = working[links.working.b] = True
@@ -92,7 +90,7 @@ def _udp_blocked(links: Links, ever_answered: Mask, present: Mask) -> Mask:
     return blocked
 
 
-def _host(prober: Member, nodes: list[Member], udp_blocked: bool) -> Host:
+def _host(prober: NodeEntry, nodes: list[NodeEntry], udp_blocked: bool) -> Host:
     return Host(
         name=prober.report.host,
         nodes=tuple(member.node for member in nodes),

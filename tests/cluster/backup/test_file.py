@@ -16,23 +16,23 @@ from volery.files.blobs import digest_of
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
 from volery_services.backup import archive
-from volery_services.backup.archive import Entry, Tag
+from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.backup.checking import checked
 from volery_services.scheduler.state import snapshot
-from volery_services.store.streams import BLOBS, CHUNKS, Record, chunk_subject
+from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
 
-CLAIM, DATA = BlobOwner("ann", BlobKind.SENT, "name"), b"a chunk"
+OWNER, DATA = BlobOwner("ann", BlobKind.SENT, "name"), b"a chunk"
 SNAPSHOT = snapshot.dump(Bench("a").state)
 
 
 def stream(name):
-    return Entry(Tag.STREAM, json.dumps({"name": name}).encode())
+    return ArchiveEntry(Tag.STREAM, json.dumps({"name": name}).encode())
 
 
-CHUNK = Entry.of_message(Tag.CHUNK, chunk_subject(CLAIM, digest_of(DATA)), DATA)
-BLOB = Entry(Tag.BLOB, Record(CLAIM, 1, [(digest_of(DATA), len(DATA), 7)]).encode())
-OUTPUT = Entry.of_message(Tag.OUTPUT, "volery.output.t.0", b"one\ntwo")
-FILES, STATE = [stream(CHUNKS), stream(BLOBS)], Entry(Tag.STATE, SNAPSHOT)
+CHUNK = ArchiveEntry.of_message(Tag.CHUNK, chunk_subject(OWNER, digest_of(DATA)), DATA)
+BLOB = ArchiveEntry(Tag.BLOB, BlobRecord(OWNER, 1, [(digest_of(DATA), len(DATA), 7)]).encode())
+OUTPUT = ArchiveEntry.of_message(Tag.OUTPUT, "volery.output.t.0", b"one\ntwo")
+FILES, STATE = [stream(CHUNKS), stream(BLOBS)], ArchiveEntry(Tag.STATE, SNAPSHOT)
 ENTRIES = [*FILES, CHUNK, BLOB, stream("VOLERY_OUTPUT_ann"), OUTPUT, STATE]
 
 
@@ -88,13 +88,13 @@ def test_a_whole_entry_that_is_taken_out_is_missed():
     ("entries", "cause"),
     [
         ([*FILES, BLOB, STATE], "lacks a chunk"),
-        ([*FILES, Entry(Tag.CHUNK, CHUNK.data + b"!"), STATE], "does not match its hash"),
-        ([*FILES, Entry(Tag.BLOB, b"{}"), STATE], "makes no sense"),
+        ([*FILES, ArchiveEntry(Tag.CHUNK, CHUNK.data + b"!"), STATE], "does not match its hash"),
+        ([*FILES, ArchiveEntry(Tag.BLOB, b"{}"), STATE], "is malformed"),
         ([CHUNK, STATE], "no stream"),
         ([*FILES, OUTPUT, STATE], "no stream"),
         ([stream(BLOBS), STATE], "unexpected stream"),
         ([stream("VOLERY_LOG"), STATE], "unexpected stream"),
-        ([Entry(Tag.STREAM, b"[1"), STATE], "makes no sense"),
+        ([ArchiveEntry(Tag.STREAM, b"[1"), STATE], "is malformed"),
         (FILES, "not a whole snapshot"),
     ],
 )
@@ -121,7 +121,7 @@ def test_another_kind_of_file_is_named_from_its_beginning(data, cause):
 
 
 def test_a_piped_backup_that_has_no_room_for_its_copy_says_where(cluster):
-    large = [stream("VOLERY_OUTPUT"), *[Entry(Tag.OUTPUT, bytes(1 << 20))] * 3, STATE]
+    large = [stream("VOLERY_OUTPUT"), *[ArchiveEntry(Tag.OUTPUT, bytes(1 << 20))] * 3, STATE]
     with small_disk(cluster.folder / "small", "1m") as disk:
         command, env = [*VOLERY, "restore", "-"], cluster.env | {"TMPDIR": str(disk)}
         done = subprocess.run(command, input=packed(large), env=env, capture_output=True)

@@ -27,7 +27,7 @@ from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery.transport.home import SERVICE_CREDENTIAL, Credential
 from volery_services.backup.streams import all_streams, scan
-from volery_services.store.streams import BLOBS, CHUNKS, Record
+from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord
 
 
 @pytest.fixture
@@ -55,8 +55,8 @@ def messages(cluster, prefix):
 
 
 def checkpoints_in_store(cluster):
-    claims = (Record.decode(m.data).claim for m in messages(cluster, BLOBS) if m.data)
-    return {claim.name for claim in claims if claim.kind is BlobKind.CHECKPOINT}
+    owners = (BlobRecord.decode(m.data).owner for m in messages(cluster, BLOBS) if m.data)
+    return {owner.name for owner in owners if owner.kind is BlobKind.CHECKPOINT}
 
 
 def restore_after_losing_everything(cluster):

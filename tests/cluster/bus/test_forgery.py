@@ -18,9 +18,9 @@ from tests.support.servers import bare, own_server
 from volery.messages import subjects
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
+from volery_services.bus.accounts import CachedLogin, LoginCache
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.passwords import hashed
-from volery_services.bus.register import Entry, Register
 
 PASSWORD = "the-same-for-all"
 NODE, OTHER_NODE = subjects.login_of_node("n1"), subjects.login_of_node("n1.example.org")
@@ -33,9 +33,9 @@ ORDERS = "volery.agent.n1_2Eexample_2Eorg.>"
 def servers(tmp_path_factory):
     """The services' credential on our server, and on the naive one; and the agents' on ours."""
     with Cluster(tmp_path_factory.mktemp("forgery")) as cluster:
-        entry = Entry(changed_at=1, password_hash=hashed(PASSWORD))
+        entry = CachedLogin(changed_at=1, password_hash=hashed(PASSWORD))
         logins = dict.fromkeys(("alice", "bob", NODE, OTHER_NODE), entry)
-        Register(logins=logins).write(ServerFiles(cluster.home, 1).register)
+        LoginCache(logins=logins).write(ServerFiles(cluster.home, 1).login_cache)
         cluster.start_bus()
         ours = Credential.read(cluster.home / SERVICE_CREDENTIAL)
         users = [{"user": name, "password": PASSWORD} for name in (*logins, ours.user)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from volery.runtime import vitals
 from volery_services.__main__ import main
-from volery_services.dashboard.monitor import alarms
+from volery_services.dashboard.monitor import alerting
 from volery_services.scheduler.shell.term import Term
 
 STALL_S = 6
@@ -23,7 +23,7 @@ async def _rest(term, as_usual=Term._rest):
 
 
 if __name__ == "__main__":
-    alarms.DELAYS.update(dict.fromkeys(alarms.DELAYS, alarms.Delays(0, 0)))
+    alerting.DELAYS.update(dict.fromkeys(alerting.DELAYS, alerting.Delays(0, 0)))
     vitals.STALL_S = STALL_S
     Term._rest = _rest
     del sys.argv[: sys.argv.index("volery_services")]

@@ -17,7 +17,7 @@ from volery.messages import verbs
 from volery.messages.files import BlobKind, Keep
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery_services.store.streams import Shelf
+from volery_services.store.streams import BlobStream
 
 RESULTS = "$VOLERY_RESULTS_DIR"
 NOWHERE = {"no": "node"}
@@ -189,7 +189,9 @@ def test_of_uploads_at_once_as_many_as_fit_succeed_and_the_rest_send_nothing(clu
 def test_a_lower_size_limit_drops_nothing_that_is_stored(cluster):
     async def fill_and_shrink():
         async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
-            large, small = (Shelf(bus, "chunks", size, lambda: None) for size in (10**7, 10**6))
+            large, small = (
+                BlobStream(bus, "chunks", size, lambda: None) for size in (10**7, 10**6)
+            )
             await large.open()
             places = [await large.append("topic", bytes(500_000)) for _ in range(3)]
             await small.open()

@@ -14,12 +14,11 @@ from tests.support.commands import complaint, volery
 from volery import VoleryError
 from volery.messages import subjects
 from volery.transport.home import Credential, write_private
-from volery_services.bus.accounts import accounts
-from volery_services.bus.authority import Pair, issue
+from volery_services.bus.accounts import CachedLogin, LoginCache, accounts
+from volery_services.bus.authority import KeyPair, issue
 from volery_services.bus.config import ServerFiles
-from volery_services.bus.founders import Founders
+from volery_services.bus.initial_logins import InitialLogins
 from volery_services.bus.plan import Plan
-from volery_services.bus.register import Entry, Register
 
 SAVED = {
     "with CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -161,7 +160,10 @@ def test_one_server_needs_no_certificate_for_clients(home, tmp_path):
 @pytest.mark.parametrize(("age_days", "is_renewed"), [(200, False), (250, True), (-9, True)])
 def test_a_generated_certificate_is_renewed_in_its_last_third(home, age_days, is_renewed):
     volery(home, "init", "--advertise", "head.test")
-    authority, then = Pair.read(home / "tls/authority.pem"), datetime.now(UTC) - timedelta(age_days)
+    authority, then = (
+        KeyPair.read(home / "tls/authority.pem"),
+        datetime.now(UTC) - timedelta(age_days),
+    )
     write_private(home / "tls/server.pem", old := issue(authority, Plan.read(home).names, then).pem)
 
     ServerFiles(home, 1).write_certificate()
@@ -220,28 +222,28 @@ def test_a_broken_credential_is_explained_without_being_quoted(home, tmp_path, t
         assert "SECRET" not in message
 
 
-news = st.lists(
+updates = st.lists(
     st.tuples(st.sampled_from("ab"), st.integers(0, 99), st.sampled_from(["x", "y", None])),
     unique_by=lambda each: each[1],
 )
 
 
-@given(news, st.data())
+@given(updates, st.data())
 def test_no_order_of_old_and_new_facts_undoes_a_revocation(facts, data):
-    register = Register()
+    cache = LoginCache()
     for name, at, hashed in data.draw(st.permutations(facts * 2)):
-        register = register.learning([(name, Entry(changed_at=at, password_hash=hashed))])
+        cache = cache.updated_with([(name, CachedLogin(changed_at=at, password_hash=hashed))])
 
     latest = {name: hashed for name, _, hashed in sorted(facts, key=lambda each: each[1])}
-    assert register.hashes == {name: hashed for name, hashed in latest.items() if hashed}
+    assert cache.hashes == {name: hashed for name, hashed in latest.items() if hashed}
 
 
 @given(st.sets(st.text("n1.*> _-2Eé", min_size=1, max_size=5), min_size=2, max_size=6))
 def test_no_nodes_name_gives_it_a_subject_of_another(names):
     services = Credential(url="nats://localhost", user=subjects.SERVICES_LOGIN, password="p")
-    founders = Founders(services, services.model_copy(update={"user": "ann"}), None)
+    initial = InitialLogins(services, services.model_copy(update={"user": "ann"}), None)
 
-    users = accounts(founders, {subjects.login_of_node(name): "h" for name in names})["CLIENTS"]
+    users = accounts(initial, {subjects.login_of_node(name): "h" for name in names})["CLIENTS"]
     granted = [s for u in users["users"] for way in u["permissions"].values() for s in way["allow"]]
 
     starts = [subject.removesuffix(">") for subject in granted]

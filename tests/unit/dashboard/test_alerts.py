@@ -12,8 +12,8 @@ from tests.support.networks import racks
 from tests.support.simulated_network import Simulation, name
 from volery.messages.overview import Alerts, Use
 from volery.wire import decode, encode
-from volery_services.dashboard.monitor.alarms import Alarms
-from volery_services.dashboard.monitor.reading import Network, Reading
+from volery_services.dashboard.monitor.alerting import AlertTracker
+from volery_services.dashboard.monitor.observation import Network, Observation
 
 A, B = ["a1", "a2"], ["b1", "b2"]
 WHOLE = Network(clusters={"c1": A, "c2": B}, nodes_on={host: (host,) for host in A + B})
@@ -22,21 +22,21 @@ CUT = replace(WHOLE, broken=[(a, b) for a in A for b in B])
 
 class Watch:
     def __init__(self):
-        self.alarms, self.now, self.events = Alarms(), 0, []
+        self.tracker, self.now, self.events = AlertTracker(), 0, []
 
-    def see(self, reading, seconds=1):
+    def see(self, observation, seconds=1):
         """What is announced meanwhile, each with how many seconds into this spell."""
         told = []
         for second in range(seconds):
             self.now += 1
-            for event in self.alarms.step(reading, self.now, at=1000 + self.now):
+            for event in self.tracker.step(observation, self.now, at=1000 + self.now):
                 self.events.append(event)
                 told.append((second, event.subject.removeprefix("volery.event.alert.")))
         return told
 
     @property
     def summaries(self):
-        return [alert.summary for alert in self.alarms.alerts.active]
+        return [alert.summary for alert in self.tracker.alerts.active]
 
 
 @pytest.fixture
@@ -45,51 +45,53 @@ def watch():
 
 
 def holding(store, used, total=100):
-    return Reading(stores={store: Use(used=used * GIB, total=total * GIB)})
+    return Observation(stores={store: Use(used=used * GIB, total=total * GIB)})
 
 
 def test_a_well_cluster_has_no_alert(watch):
-    assert watch.see(Counting(*A, *B).reading(network=WHOLE), 300) == []
+    assert watch.see(Counting(*A, *B).observation(network=WHOLE), 300) == []
 
 
 def test_a_failed_node_is_told_at_once_and_cleared_once_it_has_stayed_back(watch):
     bench = Counting("a", "b")
     bench.fail("a")
-    assert watch.see(bench.reading(), 60) == [(0, "node_failed.raised")]
+    assert watch.see(bench.observation(), 60) == [(0, "node_failed.raised")]
     assert watch.summaries == ["node a has failed"]
     assert watch.events[0].alert.severity == "warning"
 
     bench.join("a")
-    assert watch.see(bench.reading(), 60) == [(10, "node_failed.cleared")]
-    (past,) = watch.alarms.alerts.cleared
+    assert watch.see(bench.observation(), 60) == [(10, "node_failed.cleared")]
+    (past,) = watch.tracker.alerts.cleared
     assert (past.nodes, past.since, past.cleared_at) == (["a"], 1001, 1071)
 
 
 def test_one_alert_stands_for_many_nodes_and_is_told_again_as_it_spreads(watch):
     bench = Counting(*(names := [f"n{number:02}" for number in range(30)]))
     bench.fail(names[0])
-    watch.see(bench.reading())
+    watch.see(bench.observation())
     bench.fail(*names[1:])
 
-    assert watch.see(bench.reading(), 30) == [(0, "node_failed.raised")]
+    assert watch.see(bench.observation(), 30) == [(0, "node_failed.raised")]
     assert watch.summaries == ["30 nodes have failed: n00, n01, n02, ..."]
     alert = watch.events[-1].alert
     assert (alert.severity, alert.count, alert.nodes) == ("critical", 30, names[:10])
 
     for node in names:
         bench.join(node)
-        watch.see(bench.reading())
-    watch.see(bench.reading(), 30)
+        watch.see(bench.observation())
+    watch.see(bench.observation(), 30)
     assert [event.state for event in watch.events] == ["raised", "raised", "cleared"]
-    assert [(past.count, past.since) for past in watch.alarms.alerts.cleared] == [(30, alert.since)]
+    assert [(past.count, past.since) for past in watch.tracker.alerts.cleared] == [
+        (30, alert.since)
+    ]
 
 
 def test_a_node_that_comes_and_goes_beside_a_dead_one_is_news_once(watch):
     bench = Counting("dead", "shaky", "well")
     bench.fail("dead")
-    one = bench.reading()
+    one = bench.observation()
     bench.fail("shaky")
-    both = bench.reading()
+    both = bench.observation()
     for _ in range(20):
         watch.see(one, 4)
         watch.see(both, 4)
@@ -103,13 +105,13 @@ def test_another_node_or_job_in_the_same_trouble_is_news(watch):
     bench = Counting("a", "b", "c")
     bench.fail("a")
     bench.submit(gpus=1)
-    watch.see(bench.reading(), 30)
+    watch.see(bench.observation(), 30)
     bench.join("a")
-    watch.see(bench.reading(), 5)
+    watch.see(bench.observation(), 5)
     bench.fail("b")
     job = bench.submit(gpus=2)
 
-    told = watch.see(bench.reading(), 60)
+    told = watch.see(bench.observation(), 60)
     assert told == [(0, "node_failed.raised"), (10, "job_fits_no_node.raised")]
     assert (watch.events[-2].alert.nodes, watch.events[-1].alert.jobs[-1]) == (["b"], job)
 
@@ -117,9 +119,9 @@ def test_another_node_or_job_in_the_same_trouble_is_news(watch):
 def test_an_alert_that_becomes_critical_is_told_again(watch):
     bench = Counting("a", "b")
     bench.fail("a")
-    watch.see(bench.reading(), 30)
+    watch.see(bench.observation(), 30)
     bench.ask("drain", node="b")
-    watch.see(bench.reading(), 30)
+    watch.see(bench.observation(), 30)
 
     assert [event.alert.severity for event in watch.events] == ["warning", "critical"]
 
@@ -129,17 +131,17 @@ def test_stopped_nodes_are_no_alert_until_none_is_left(watch):
     for node in "ab":
         bench.report(node, leaving=True)
         bench.fail(node)
-        told.append(watch.see(bench.reading(), 30))
+        told.append(watch.see(bench.observation(), 30))
 
     assert told == [[], [(0, "node_failed.raised")]]
 
 
 def test_an_alert_that_keeps_coming_back_comes_to_stand(watch):
     bench = Counting("a", "b")
-    well = bench.reading()
+    well = bench.observation()
     bench.report("a", problem="too hot")
     for _ in range(14):
-        watch.see(bench.reading(), 10)
+        watch.see(bench.observation(), 10)
         watch.see(well, 30)
 
     assert [event.state for event in watch.events] == ["raised", "cleared"] * 2 + ["raised"]
@@ -151,11 +153,11 @@ def test_capacity_must_stay_high_to_raise_and_fall_well_back_to_clear(watch):
     bench, at = Counting("a", cpus=20), {}
     for used in range(1, 21):
         bench.submit()
-        at[used * 5] = bench.reading()
+        at[used * 5] = bench.observation()
     bench.submit()
 
     assert watch.see(at[100], 59) + watch.see(at[85], 600) == []
-    assert watch.see(bench.reading(), 90) == [(60, "capacity.raised")]
+    assert watch.see(bench.observation(), 90) == [(60, "capacity.raised")]
     assert watch.summaries == ["100% of the CPUs in use, and 1 task waits"]
     assert watch.see(at[85], 600) + watch.see(at[5], 29) + watch.see(at[90]) == []
     assert watch.see(at[75], 90) == [(30, "capacity.cleared")]
@@ -164,12 +166,12 @@ def test_capacity_must_stay_high_to_raise_and_fall_well_back_to_clear(watch):
 def test_a_job_that_fits_no_node_is_named_by_its_id_alone(watch):
     bench = Counting("a")
     job = bench.submit(name="secret", gpus=1)
-    assert watch.see(bench.reading(), 30) == [(10, "job_fits_no_node.raised")]
+    assert watch.see(bench.observation(), 30) == [(10, "job_fits_no_node.raised")]
     assert watch.events[0].alert.jobs == [job]
     assert b"secret" not in encode(watch.events[0])
 
     bench.ask("cancel", id=job)
-    assert watch.see(bench.reading(), 30) == [(5, "job_fits_no_node.cleared")]
+    assert watch.see(bench.observation(), 30) == [(5, "job_fits_no_node.cleared")]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -190,80 +192,80 @@ def test_a_large_disk_is_not_filling_while_it_has_ample_room(watch):
 def test_what_is_not_heard_neither_raises_nor_clears(watch):
     bench = Counting("a", "b")
     bench.fail("a")
-    watch.see(bench.reading(stores=holding("output", 95).stores))
+    watch.see(bench.observation(stores=holding("output", 95).stores))
 
-    assert watch.see(Reading(), 600) == []
+    assert watch.see(Observation(), 600) == []
     assert len(watch.summaries) == 2
 
 
 def test_a_failover_is_no_alert_but_a_service_without_a_leader_is(watch):
-    leaderless = Reading(leaders=LEADERS | {"scheduler": None})
-    counting = Reading(leaders=LEADERS, is_counting=True)
+    leaderless = Observation(leaders=LEADERS | {"scheduler": None})
+    counting = Observation(leaders=LEADERS, scheduler_answers=True)
     assert watch.see(leaderless, 4) + watch.see(counting, 60) == []
     assert watch.see(leaderless, 30) == [(5, "no_leader.raised")]
     assert watch.see(counting, 30) == [(5, "no_leader.cleared")]
 
 
 def test_a_scheduler_that_leads_and_does_not_answer_is_an_alert(watch):
-    assert watch.see(Reading(leaders=LEADERS), 30) == [(5, "no_leader.raised")]
+    assert watch.see(Observation(leaders=LEADERS), 30) == [(5, "no_leader.raised")]
     assert "has a leader that does not answer" in watch.summaries[0]
 
 
 def test_a_successor_repeats_nothing_and_clears_what_it_took_over(watch):
     bench = Counting("a", "b")
     bench.fail("a")
-    watch.see(bench.reading(), 5)
-    announced, watch.alarms = encode(watch.alarms.alerts), Alarms()
-    watch.alarms.adopt(decode(Alerts, announced))
+    watch.see(bench.observation(), 5)
+    announced, watch.tracker = encode(watch.tracker.alerts), AlertTracker()
+    watch.tracker.adopt(decode(Alerts, announced))
 
-    assert watch.see(bench.reading(), 30) == []
+    assert watch.see(bench.observation(), 30) == []
     bench.join("a")
-    assert watch.see(bench.reading(), 30) == [(10, "node_failed.cleared")]
+    assert watch.see(bench.observation(), 30) == [(10, "node_failed.cleared")]
     assert watch.events[-1].alert.since == watch.events[0].alert.since
 
 
 def test_hosts_that_are_up_and_cannot_reach_each_other_are_a_partition(watch):
     bench = Counting(*A, *B)
-    assert watch.see(bench.reading(network=CUT), 30) == [(10, "partition.raised")]
+    assert watch.see(bench.observation(network=CUT), 30) == [(10, "partition.raised")]
     assert watch.summaries == [
         "4 pairs of hosts, such as a1 and b1, are up but cannot reach each other"
     ]
-    assert watch.see(bench.reading(network=WHOLE), 30) == [(10, "partition.cleared")]
+    assert watch.see(bench.observation(network=WHOLE), 30) == [(10, "partition.cleared")]
 
 
 def test_the_broken_paths_of_a_dead_node_are_no_partition(watch):
     bench, silent = Counting(*A, *B), frozenset(["b1"])
     network = replace(WHOLE, broken=[(a, "b1") for a in A])
-    unnoticed = bench.reading(network=network, leaders=LEADERS | {"detector": None})
+    unnoticed = bench.observation(network=network, leaders=LEADERS | {"detector": None})
     bench.fail("b1")
-    noticed = bench.reading(network=network, lately_silent=silent)
+    noticed = bench.observation(network=network, lately_silent=silent)
     bench.join("b1")
-    not_yet_measured = bench.reading(network=network, lately_silent=silent)
+    not_yet_measured = bench.observation(network=network, lately_silent=silent)
 
-    for reading in (unnoticed, noticed, not_yet_measured):
-        watch.see(reading, 60)
+    for observation in (unnoticed, noticed, not_yet_measured):
+        watch.see(observation, 60)
     assert {event.alert.kind for event in watch.events} == {"no_leader", "node_failed"}
 
 
 def test_late_heartbeats_do_not_clear_a_partition(watch):
     bench = Counting(*A, *B)
-    watch.see(bench.reading(network=CUT), 30)
+    watch.see(bench.observation(network=CUT), 30)
 
-    assert watch.see(bench.reading(network=CUT, lately_silent=frozenset(B)), 90) == []
-    assert watch.see(bench.reading(network=CUT), 30) == []
+    assert watch.see(bench.observation(network=CUT, lately_silent=frozenset(B)), 90) == []
+    assert watch.see(bench.observation(network=CUT), 30) == []
 
 
 def test_a_rack_that_falls_silent_is_a_partition_until_one_of_it_is_back(watch):
     bench = Counting(*A, *B)
     bench.fail(*B)
-    told = watch.see(bench.reading(network=CUT, lately_silent=frozenset(B)), 60)
+    told = watch.see(bench.observation(network=CUT, lately_silent=frozenset(B)), 60)
     assert told == [(0, "node_failed.raised"), (10, "partition.raised")]
     assert watch.summaries[0] == "all 2 hosts of cluster c2 are cut off or down"
 
     forgotten = Network(clusters={"c1": A}, nodes_on={host: (host,) for host in A})
-    assert watch.see(bench.reading(network=forgotten), 600) == []
+    assert watch.see(bench.observation(network=forgotten), 600) == []
     bench.join("b1")
-    assert watch.see(bench.reading(network=forgotten), 30) == [(10, "partition.cleared")]
+    assert watch.see(bench.observation(network=forgotten), 30) == [(10, "partition.cleared")]
 
 
 @pytest.mark.parametrize("silent", [[], [3, 4, 5]])
@@ -274,14 +276,14 @@ def test_a_cut_that_the_real_topology_measures_is_raised_and_cleared_once(watch,
         for _ in range(seconds):
             world.run(1)
             network = Network.of(world.memory.measurements)
-            watch.see(bench.reading(network=network, lately_silent=frozenset(lately_silent)))
+            watch.see(bench.observation(network=network, lately_silent=frozenset(lately_silent)))
 
     run(20)
     world.matrix[:3, 3:] = world.matrix[3:, :3] = math.inf
     world.mute, nodes = set(silent), list(map(name, silent))
     bench.fail(*nodes)
     run(90, nodes)
-    assert watch.alarms.alerts.active[0].kind == "partition"
+    assert watch.tracker.alerts.active[0].kind == "partition"
     world.matrix, world.mute = racks(3, 3), set()
     for node in nodes:
         bench.join(node)
@@ -296,10 +298,10 @@ def test_a_drained_node_does_not_hide_its_racks_partition(watch):
     bench.ask("drain", node="b3")
     bench.fail(*rack)
     network = Network(clusters={"c1": A, "c2": rack}, nodes_on={h: (h,) for h in A + rack})
-    assert (10, "partition.raised") in watch.see(bench.reading(network=network), 30)
+    assert (10, "partition.raised") in watch.see(bench.observation(network=network), 30)
 
     bench.ask("drain", node="b2")
-    assert watch.see(bench.reading(network=network), 30) == []
+    assert watch.see(bench.observation(network=network), 30) == []
 
 
 def test_neither_a_rack_that_was_stopped_nor_the_end_of_all_nodes_is_a_partition(watch):
@@ -309,8 +311,8 @@ def test_neither_a_rack_that_was_stopped_nor_the_end_of_all_nodes_is_a_partition
     stopped.fail(*B)
     all_dead.fail(*A, *B)
 
-    assert watch.see(stopped.reading(network=CUT, lately_silent=frozenset(B)), 60) == []
-    told = watch.see(all_dead.reading(network=CUT, lately_silent=frozenset(A + B)), 60)
+    assert watch.see(stopped.observation(network=CUT, lately_silent=frozenset(B)), 60) == []
+    told = watch.see(all_dead.observation(network=CUT, lately_silent=frozenset(A + B)), 60)
     assert told == [(0, "node_failed.raised")]
 
 
@@ -321,5 +323,5 @@ def test_however_many_racks_fall_silent_the_alerts_stay_few(watch):
     bench.fail(*hosts[1:])
     network = Network(clusters=pairs, nodes_on={host: (host,) for host in hosts})
 
-    told = [subject for _, subject in watch.see(bench.reading(network=network), 60)]
+    told = [subject for _, subject in watch.see(bench.observation(network=network), 60)]
     assert told == ["node_failed.raised"] + ["partition.raised"] * 10

@@ -4,17 +4,17 @@ import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from tests.support.paths import ROOT
 
 from tests.support.monitor import LEADERS, Counting, samples
+from tests.support.paths import ROOT
 from volery import limits
 from volery.messages.overview import DAY_S, Alerts, Use
 from volery.messages.topology import Host
 from volery.topology.measurements import UNREACHABLE, Links, Measurements
 from volery.wire import encode
-from volery_services.dashboard.monitor.history import POINTS, Chronicle
+from volery_services.dashboard.monitor.history import POINTS, HistoryRecorder
 from volery_services.dashboard.monitor.metrics import render
-from volery_services.dashboard.monitor.reading import Network, Reading
+from volery_services.dashboard.monitor.observation import Network, Observation
 
 NO_ALERTS = Alerts(active=[], cleared=[])
 RACKS = Measurements(
@@ -24,7 +24,7 @@ RACKS = Measurements(
 
 
 def scrape(bench, **known):
-    return render(bench.reading(network=Network.of(RACKS), **known), NO_ALERTS).decode()
+    return render(bench.observation(network=Network.of(RACKS), **known), NO_ALERTS).decode()
 
 
 def test_a_scrape_says_what_is_so():
@@ -79,7 +79,7 @@ def test_the_name_of_a_resource_stays_a_label():
 
 
 def test_what_is_not_known_is_left_out_and_not_given_as_zero():
-    assert samples(render(Reading(), None).decode()) == {
+    assert samples(render(Observation(), None).decode()) == {
         "source_up{scheduler}": 0,
         "source_up{topology}": 0,
     }
@@ -104,33 +104,33 @@ def figures(used, name="cpus"):
 
 
 def test_a_point_is_the_mean_of_its_step_and_a_gap_is_null():
-    chronicle = Chronicle()
+    recorder = HistoryRecorder()
     for at, known in ((0, figures(10)), (1, figures(20)), (2, None), (6, figures(40))):
-        chronicle.add(known, at)
+        recorder.add(known, at)
 
-    history = chronicle.over(600)
+    history = recorder.over(600)
     assert (history.step_s, history.at) == (2, [0, 2, 4, 6])
     assert history.used == {"cpus": [15, None, None, 40]}
     assert history.tasks_queued == [30, None, None, 80]
-    assert chronicle.over(3600).used == {"cpus": [23.33]}
-    assert chronicle.over(0).at == []
+    assert recorder.over(3600).used == {"cpus": [23.33]}
+    assert recorder.over(0).at == []
 
 
 def test_a_resource_keeps_its_past_until_that_has_scrolled_out():
-    chronicle = Chronicle()
-    chronicle.add(figures(1, "gpus"), 0)
-    chronicle.add(figures(1), 2)
-    assert chronicle.over(900).total == {"cpus": [0, 100], "gpus": [100, 0]}
+    recorder = HistoryRecorder()
+    recorder.add(figures(1, "gpus"), 0)
+    recorder.add(figures(1), 2)
+    assert recorder.over(900).total == {"cpus": [0, 100], "gpus": [100, 0]}
 
-    chronicle.add(figures(1), 902)
-    assert list(chronicle.over(900).total) == ["cpus"]
+    recorder.add(figures(1), 902)
+    assert list(recorder.over(900).total) == ["cpus"]
 
 
 def test_history_is_bounded_however_the_clock_and_the_resources_change():
-    chronicle, plain = Chronicle(), figures(1)
+    recorder, plain = HistoryRecorder(), figures(1)
     for step in [*range(500, 1000), 10**7, 5]:
         resources = {f"resource:{step % 100}": Use(used=10**15 / 3, total=10**15)}
-        chronicle.add(plain.model_copy(update={"resources": resources}), step * DAY_S / POINTS)
+        recorder.add(plain.model_copy(update={"resources": resources}), step * DAY_S / POINTS)
         if step in (999, 10**7, 5):
-            assert len(chronicle.over(DAY_S).at) == (POINTS if step == 999 else 1)
-            assert len(encode(chronicle.over(DAY_S))) < limits.MESSAGE_BYTES / 2
+            assert len(recorder.over(DAY_S).at) == (POINTS if step == 999 else 1)
+            assert len(encode(recorder.over(DAY_S))) < limits.MESSAGE_BYTES / 2

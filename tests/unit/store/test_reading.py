@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from volery.messages.api import LogCursor
 from volery.messages.protocol import OutputChunk
 from volery.messages.store_queries import OutputSource
-from volery_services.store.reading import Reading
+from volery_services.store.attempt_reader import AttemptReader
 
 TOKEN = "0" * 16
 
@@ -16,13 +16,13 @@ def read(data, spans):
     )
     cursor, chunks = LogCursor(task=0), []
     for sequence, (start, stop) in enumerate(spans):
-        reading = Reading(source, cursor)
+        reading = AttemptReader(source, cursor)
         chunk = OutputChunk(
             token=TOKEN, rank=0, stream="stdout", offset=start, data=data[start:stop]
         )
         chunks += reading.take(sequence, chunk)
         cursor = reading.cursor
-    chunks += Reading(source, cursor).finish(0)
+    chunks += AttemptReader(source, cursor).finish(0)
     return [b"".join(c.data for c in chunks if c.stream == name) for name in ("stdout", "stderr")]
 
 

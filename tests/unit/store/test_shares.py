@@ -5,6 +5,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from volery_services.store.backpressure import READER_TIMEOUT_S, Backpressure
 
 from tests.support.bench import Bench
 from volery.messages.files import BlobKind
@@ -13,11 +14,10 @@ from volery.runtime.shares import fair_share
 from volery_services.agent.files import unstored
 from volery_services.scheduler.state.rules import Rules
 from volery_services.store import eviction
-from volery_services.store.catalogue import OLD_AFTER_S, Holding
-from volery_services.store.readers import PATIENCE_S, Readers
+from volery_services.store.catalogue import OLD_AFTER_S, StoredBlob
 
 NOW = 100 * OLD_AFTER_S
-UNIT = Holding(BlobOwner("", BlobKind.RESULTS, ""), (), 0, 0, 0).own_size
+UNIT = StoredBlob(BlobOwner("", BlobKind.RESULTS, ""), (), 0, 0, 0).own_size
 WHEN_NEEDED = {"needed": None, "recent": NOW - 60, "unasked": NOW - 60, "old": NOW - OLD_AFTER_S}
 
 
@@ -33,7 +33,7 @@ def blobs(**held):
     """Each is one unit large, and is named by its user, its standing and its number."""
     return [
         (
-            Holding(
+            StoredBlob(
                 BlobOwner(user, BlobKind.RESULTS, f"{user} {how} {n}", unasked=how == "unasked"),
                 (),
                 0,
@@ -49,10 +49,10 @@ def blobs(**held):
 
 def dropped(writer, units, capacity, held, **options):
     used = {user: len(standings) * UNIT for user, standings in held.items()}
-    claim = BlobOwner(writer, BlobKind.RESULTS, "new")
+    owner = BlobOwner(writer, BlobKind.RESULTS, "new")
     sizes = (units * UNIT, used, capacity * UNIT)
     return [
-        it.claim.name for it in eviction.for_store(claim, *sizes, blobs(**held), NOW, **options)
+        it.owner.name for it in eviction.for_store(owner, *sizes, blobs(**held), NOW, **options)
     ]
 
 
@@ -125,7 +125,7 @@ def test_a_quota_takes_only_its_users_old_and_unasked_results():
 
     def dropped_for(kind, units):
         return [
-            it.claim.name
+            it.owner.name
             for it in eviction.for_quota(BlobOwner("a", kind, ""), units * UNIT, 4 * UNIT, own, NOW)
         ]
 
@@ -146,15 +146,18 @@ def test_one_users_flood_of_jobs_costs_another_no_job_and_no_key():
 
 
 def test_a_reader_holds_output_back_only_while_it_is_behind_and_still_asks():
-    readers = Readers(most_unread_bytes=10)
-    readers.on_stored("unread", 1, 50)
-    readers.on_read("read", before=1, now=0)
+    backpressure = Backpressure(max_unread_bytes=10)
+    backpressure.on_stored("unread", 1, 50)
+    backpressure.on_read("read", before=1, now=0)
     for sequence in (2, 3, 4):
-        readers.on_stored("read", sequence, 9)
-    assert (readers.must_wait("unread", 1), readers.must_wait("read", 1)) == (False, True)
+        backpressure.on_stored("read", sequence, 9)
+    assert (backpressure.must_wait("unread", 1), backpressure.must_wait("read", 1)) == (False, True)
 
-    readers.on_read("read", before=4, now=2)
-    assert not readers.must_wait("read", 2)
+    backpressure.on_read("read", before=4, now=2)
+    assert not backpressure.must_wait("read", 2)
 
-    readers.on_stored("read", 5, 9)
-    assert [readers.must_wait("read", 2 + PATIENCE_S + s) for s in (0, 1)] == [True, False]
+    backpressure.on_stored("read", 5, 9)
+    assert [backpressure.must_wait("read", 2 + READER_TIMEOUT_S + s) for s in (0, 1)] == [
+        True,
+        False,
+    ]

@@ -148,7 +148,7 @@ def test_a_large_cluster_finds_its_racks_and_a_partition_on_a_fixed_budget() -> 
     assert len(simulation.memory.measurements.links) <= 120 * limits.PROBE_TARGETS
     targets = [target for plan in simulation.memory.plans.values() for target in plan.targets]
     probers = Counter(target.host for target in targets if target.every_s == PROBE_EVERY_S)
-    assert max(probers.values()) <= planning.MOST_PROBERS
+    assert max(probers.values()) <= planning.MAX_PROBERS
     answers_per_s = Counter[str]()
     for target in targets:
         answers_per_s[target.host] += 1 / target.every_s

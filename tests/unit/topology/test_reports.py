@@ -23,7 +23,7 @@ def report(host: str, plan: str = "", address: str = "10.0.0.1", **rtts: float) 
     return RttReport(host=host, address=address, port=1, plan=plan, samples=samples)
 
 
-def outcome_of(**reports: RttReport) -> core.Outcome:
+def outcome_of(**reports: RttReport) -> core.Recomputed:
     roster = Roster(0)
     for node, its in reports.items():
         roster.hear(node, its, 0)
@@ -132,8 +132,8 @@ def test_the_services_own_deafness_forgets_nobody() -> None:
     roster = Roster(0)
     roster.hear("a", report("a"), 0)
 
-    roster.doubt(FORGET_AFTER_S)
-    roster.forget_the_silent(FORGET_AFTER_S + 1)
+    roster.restart_silence(FORGET_AFTER_S)
+    roster.forget_silent_nodes(FORGET_AFTER_S + 1)
 
     assert list(roster.members) == ["a"]
 

@@ -1,1 +1,1 @@
-"""Gets a current nats-server from Debian's archive or from its makers, without root."""
+"""Gets a current nats-server without root: `debian` or `release` fetches, `target` installs."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from volery.errors import VoleryError
 
 SUITE = "forky"
-"""Its package needs only the C library, and Debian 12's is new enough."""
+"""This suite's package needs only the C library, and Debian 12's is new enough."""
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 _COMMAND_S = 600
@@ -82,18 +82,12 @@ def _fetch_from(mirror: str, work: Path) -> bytes:
 def _run(*command: str | Path, cwd: Path | None = None) -> str:
     try:
         done = subprocess.run(
-            command,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_COMMAND_S,
+            command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_S
         )
     except subprocess.TimeoutExpired:
         raise VoleryError("timeout", f"{command[0]} took over {_COMMAND_S} s") from None
     if done.returncode:
-        lines = done.stderr.strip().splitlines()
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
         cause = next((line[3:] for line in lines if line.startswith("E: ")), " ".join(lines))
         raise VoleryError("unavailable", f"{command[0]} failed: {cause}")
-    return done.stdout
+    return done.stdout.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Fetches the makers' release of nats-server, and checks it against a pinned checksum."""
+"""Fetches the official release of nats-server, and checks it against a pinned checksum."""
 
 import hashlib
 import http.client
@@ -15,8 +15,8 @@ from volery.errors import VoleryError
 VERSION = "2.15.3"
 """Compose and Helm run the same version."""
 
-# These come from the makers' Dockerfile for the official image, in nats-io/nats-docker. They
-# also publish them as SHA256SUMS with each release.
+# These come from the Dockerfile of the official image, in nats-io/nats-docker. They are also
+# published as SHA256SUMS with each release.
 SHA256 = {
     "amd64": "32e18c1e78d7ef4f86e483070eef3abb2647c3d4d67e29668077c7ad81da0797",
     "arm64": "4a2088b3ec7103bf79d6484f55e80ab5d10204811d9ae6f7a33e8544d98dd45d",
@@ -26,13 +26,13 @@ SHA256 = {
 DOWNLOADS = "https://github.com/nats-io/nats-server/releases/download"
 
 _GO_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
-_SILENCE_S = 30
-_MOST_BYTES = 64 * limits.MIB
-"""An archive has under a fifth of this. What is cut off here fails the checksum."""
+_TIMEOUT_S = 30
+_MAX_BYTES = 64 * limits.MIB
+"""A real archive has under a fifth of this size. One that is cut off here fails the checksum."""
 
 
 def architecture() -> str:
-    """Return the makers' name for this machine's processor. Raise if no checksum is pinned."""
+    """Return the release's name for this machine's processor. Raise if no checksum is pinned."""
     system, machine = platform.system(), platform.machine()
     if system != "Linux" or (name := _GO_NAMES.get(machine, machine)) not in SHA256:
         message = f"no release is pinned for {system} on {machine}; put a nats-server on PATH"
@@ -41,7 +41,7 @@ def architecture() -> str:
 
 
 def fetch(copy: str | None = None) -> bytes:
-    """Return the program. `copy` is a file or a URL that stands in for the makers' archive."""
+    """Return the program. `copy` is a file or a URL to read instead of the official archive."""
     name = f"nats-server-v{VERSION}-linux-{architecture()}"
     archive = _read(copy or f"{DOWNLOADS}/v{VERSION}/{name}.tar.gz", f"{name}.tar.gz")
     found, pinned = hashlib.sha256(archive).hexdigest(), SHA256[architecture()]
@@ -56,13 +56,13 @@ def fetch(copy: str | None = None) -> bytes:
 
 
 def _read(source: str, name: str) -> bytes:
-    """A complaint names the archive and not its URL, which may hold a token."""
+    """Read a file or a URL. Errors give `name` rather than the URL, which may hold a token."""
     try:
         if source.startswith(("http://", "https://")):
-            with urllib.request.urlopen(source, timeout=_SILENCE_S) as answer:
-                return bytes(answer.read(_MOST_BYTES))
+            with urllib.request.urlopen(source, timeout=_TIMEOUT_S) as answer:
+                return bytes(answer.read(_MAX_BYTES))
         with open(source, "rb") as file:
-            return file.read(_MOST_BYTES)
+            return file.read(_MAX_BYTES)
     except (http.client.InvalidURL, ValueError):
         message = "--archive: give a file, or a URL with no user name or password"
         raise VoleryError("invalid", message) from None

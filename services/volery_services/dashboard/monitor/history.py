@@ -1,4 +1,4 @@
-"""The last day's use of each resource and length of the queue, in a fixed space. Pure."""
+"""Keeps a day's history of resource use and queue length in bounded memory. This module is pure."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from volery.messages.overview import DAY_S, Figures, History
 POINTS = 450
 SPANS_S = (900, 3600, DAY_S)
 
-_RESOURCES = 24
+_MAX_RESOURCES = 24
 
 _Series = tuple[str, str]
 
@@ -26,8 +26,8 @@ class _Point:
         return round(self.sums.get(series, 0) / self.samples, 2) if self.samples else None
 
 
-class Chronicle:
-    """Each point is the mean of the samples in its step."""
+class HistoryRecorder:
+    """Keeps `POINTS` points for each span in `SPANS_S`. A point is the mean of its samples."""
 
     def __init__(self) -> None:
         self._tiers: dict[int, dict[int, _Point]] = {span_s: {} for span_s in SPANS_S}
@@ -36,6 +36,7 @@ class Chronicle:
         self._answers: dict[int, History] = {}
 
     def add(self, figures: Figures | None, at: float) -> None:
+        """Record a sample at wall time `at`. None leaves a gap."""
         self._at, self._answers = at, {}
         for span_s, points in self._tiers.items():
             step = int(at * POINTS // span_s)
@@ -45,10 +46,13 @@ class Chronicle:
             point = points.setdefault(step, _Point())
             if figures:
                 point.add(figures)
-        if figures:  # One whose nodes have all gone keeps its past.
-            self._resources = [*dict.fromkeys([*figures.resources, *self._resources])][:_RESOURCES]
+        if figures:  # A resource keeps its history even after all its nodes have gone.
+            self._resources = [*dict.fromkeys([*figures.resources, *self._resources])][
+                :_MAX_RESOURCES
+            ]
 
     def over(self, span_s: float) -> History:
+        """Return the history of the shortest kept span that covers `span_s`, or none for 0."""
         if not span_s:
             return History(step_s=0, at=[], tasks_queued=[], tasks_running=[], used={}, total={})
         span_s = next(kept for kept in SPANS_S if kept >= span_s)

@@ -1,7 +1,8 @@
-"""A reading in Prometheus's text format. No label names a job, a user or a node."""
+"""Renders an observation in Prometheus's text format. No label names a job, a user or a node."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import prometheus_client
@@ -12,61 +13,61 @@ from prometheus_client.utils import floatToGoString
 
 from volery.messages.overview import AlertKind, Alerts
 from volery.messages.statistics import Histogram, Statistics
-from volery_services.dashboard.monitor.reading import Network, Reading
+from volery_services.dashboard.monitor.observation import Network, Observation
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render(reading: Reading, alerts: Alerts | None) -> bytes:
-    return prometheus_client.generate_latest(_Scrape(reading, alerts))
+def render(observation: Observation, alerts: Alerts | None) -> bytes:
+    return prometheus_client.generate_latest(_Scrape(observation, alerts))
 
 
+@dataclass
 class _Scrape(Collector):
-    def __init__(self, reading: Reading, alerts: Alerts | None) -> None:
-        self._reading = reading
-        self._alerts = alerts
+    observation: Observation
+    alerts: Alerts | None
 
     def collect(self) -> Iterable[Metric]:
-        reading, stores = self._reading, self._reading.stores
-        fresh = {"scheduler": bool(reading.census), "topology": bool(reading.network)}
+        observation, stores = self.observation, self.observation.stores
+        fresh = {"scheduler": bool(observation.stats), "topology": bool(observation.network)}
         yield _gauge("source_up", "Whether this source's metrics are served.", fresh, "source")
         # Not `service`: the Prometheus Operator gives every target a label of that name.
-        led = {role: leader is not None for role, leader in reading.leaders.items()}
+        led = {role: leader is not None for role, leader in observation.leaders.items()}
         yield _gauge("leader", "Whether the service has a leader.", led, "role")
-        changes = reading.leader_changes
+        changes = observation.leader_changes
         yield _counter("leader_changes", "Changes of leader that were seen.", changes, "role")
         used = {store: use.used for store, use in stores.items()}
         yield _gauge("store_used_bytes", "What the store holds.", used, "store")
         limits = {store: use.total for store, use in stores.items()}
         yield _gauge("store_limit_bytes", "What the store can hold.", limits, "store")
-        if self._alerts:
-            active = [alert.kind for alert in self._alerts.active]
+        if self.alerts:
+            active = [alert.kind for alert in self.alerts.active]
             counts = {kind: active.count(kind) for kind in AlertKind}
             yield _gauge("alerts", "Alerts that stand.", counts, "kind")
-        if reading.census:
-            yield from _of_the_scheduler(reading.census)
-        if reading.network:
-            yield from _of_the_network(reading.network)
+        if observation.stats:
+            yield from _of_the_scheduler(observation.stats)
+        if observation.network:
+            yield from _of_the_network(observation.network)
 
 
-def _of_the_scheduler(census: Statistics) -> Iterator[Metric]:
-    figures = census.figures
+def _of_the_scheduler(stats: Statistics) -> Iterator[Metric]:
+    figures = stats.figures
     yield _gauge("nodes", "Nodes.", figures.nodes, "state")
     yield _gauge("jobs", "Jobs that are kept.", figures.jobs, "state")
     tasks = {"queued": figures.tasks_queued, "running": figures.tasks_running}
     yield _gauge("tasks", "Tasks that wait, and those that have a node.", tasks, "state")
-    yield _gauge("misfit_jobs", "Jobs that fit no node in service.", {(): census.misfits.count})
+    yield _gauge("misfit_jobs", "Jobs that fit no node in service.", {(): stats.misfits.count})
     offered = {name: use.total for name, use in figures.resources.items()}
     yield _gauge("resource_offered", "By the nodes that take work.", offered, "resource")
     used = {name: use.used for name, use in figures.resources.items()}
     yield _gauge("resource_used", "Reserved on the nodes that take work.", used, "resource")
     longest = {(): figures.longest_wait_s}
     yield _gauge("longest_wait_seconds", "Of the ready jobs that have not started.", longest)
-    yield _counter("attempts", "Attempts that have ended.", census.attempts, "outcome")
-    yield _counter("requeues", "Tasks that were queued again.", census.requeues, "cause")
-    yield _histogram("queue_wait", "From a job's being ready to its first node.", census.queue_wait)
-    yield _histogram("scheduling", "To take in, place and store one batch.", census.rounds)
-    yield _histogram("start_delay", "From placing a task to its start.", census.start_delay)
+    yield _counter("attempts", "Attempts that have ended.", stats.attempts, "outcome")
+    yield _counter("requeues", "Tasks that were queued again.", stats.requeues, "cause")
+    yield _histogram("queue_wait", "From a job's being ready to its first node.", stats.queue_wait)
+    yield _histogram("scheduling", "To take in, place and store one batch.", stats.rounds)
+    yield _histogram("start_delay", "From placing a task to its start.", stats.start_delay)
 
 
 def _of_the_network(network: Network) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Gathers readings. Each source has its own loop, so that a silent one holds up no other."""
+"""Collects observations from the bus. Each source has its own loop, so none delays another."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from volery.errors import VoleryError
 from volery.messages import statistics, subjects
 from volery.messages.overview import Use
+from volery.messages.statistics import Statistics, StatisticsReply
 from volery.runtime import clock, leadership, levels, vitals
 from volery.runtime.election import TAKEOVER_S, LeaderRecord
 from volery.runtime.requests import listening
@@ -19,23 +20,23 @@ from volery.topology.fetch import follow_measurements
 from volery.topology.measurements import Measurements
 from volery.transport.bus import Bus
 from volery.wire import decode
-from volery_services.dashboard.monitor.reading import ROLES, STORES, Network, Reading
+from volery_services.dashboard.monitor.observation import ROLES, STORES, Network, Observation
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 EVERY_S = 1.0
 
-_CENSUS_S = 3.0
+_STATISTICS_S = 3.0
 _FRESH_S = 5.0
 _NETWORK_FRESH_S = 60.0
-"""Three of the periods at which the largest cluster is measured."""
+"""This is three measuring periods of the largest cluster."""
 _SILENCE_LINGERS_S = 90.0
 """The topology keeps a dead host for a minute, even if an admin has removed its node."""
 
 
-class _Recent(Generic[K, V]):
-    """Values that are forgotten unless they are heard again."""
+class _ExpiringMap(Generic[K, V]):
+    """A map whose entries expire unless they are put again within `life_s` seconds."""
 
     def __init__(self, life_s: float) -> None:
         self._life_s = life_s
@@ -51,10 +52,10 @@ class _Recent(Generic[K, V]):
 
 
 @dataclass
-class _Seat:
-    """A role's leader shows itself by renewing its claim."""
+class _RoleWatch:
+    """Tracks one role's leader record. A leader counts as alive while it renews the record."""
 
-    register: Stream
+    stream: Stream
     watched_since: float
     revision: int | None = None
     renewed_at: float = -math.inf
@@ -62,27 +63,26 @@ class _Seat:
     last_holder: str | None = None
     changes: int = 0
 
-    def saw(self, revision: int, claim: LeaderRecord, now: float) -> None:
+    def update(self, revision: int, record: LeaderRecord, now: float) -> None:
         if self.revision is not None and revision != self.revision:
             self.renewed_at = now
-        self.revision, self.leader = revision, leadership.leader_in(claim)
-        if claim.holder:
-            self.changes += self.last_holder not in (None, claim.holder)
-            self.last_holder = claim.holder
+        self.revision, self.leader = revision, leadership.leader_in(record)
+        if record.holder:
+            self.changes += self.last_holder not in (None, record.holder)
+            self.last_holder = record.holder
 
 
 class Sources:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._census: _Recent[None, statistics.Statistics] = _Recent(_FRESH_S)
+        self._stats: _ExpiringMap[None, Statistics] = _ExpiringMap(_FRESH_S)
         self._answered_at = -math.inf
-        self._network: _Recent[None, Network] = _Recent(_NETWORK_FRESH_S)
-        self._silent: _Recent[str, None] = _Recent(_SILENCE_LINGERS_S)
-        self._levels: _Recent[tuple[str, str], Use] = _Recent(_FRESH_S)
-        self._leaders: _Recent[str, str | None] = _Recent(TAKEOVER_S)
-        self._seats = {
-            role: _Seat(leadership.register_of(bus, role), clock.now()) for role in ROLES
-        }
+        self._network: _ExpiringMap[None, Network] = _ExpiringMap(_NETWORK_FRESH_S)
+        self._silent: _ExpiringMap[str, None] = _ExpiringMap(_SILENCE_LINGERS_S)
+        self._levels: _ExpiringMap[tuple[str, str], Use] = _ExpiringMap(_FRESH_S)
+        self._leaders: _ExpiringMap[str, str | None] = _ExpiringMap(TAKEOVER_S)
+        now = clock.now()
+        self._watches = {role: _RoleWatch(leadership.register_of(bus, role), now) for role in ROLES}
 
     async def run(self) -> None:
         async with (
@@ -90,19 +90,19 @@ class Sources:
             asyncio.TaskGroup() as group,
         ):
             group.create_task(follow_measurements(self._bus, self._on_measurements))
-            group.create_task(self._repeat(self._take_census))
+            group.create_task(self._repeat(self._poll_statistics))
             for role in ROLES:
-                group.create_task(self._repeat(partial(self._watch, role)))
+                group.create_task(self._repeat(partial(self._poll_leader, role)))
 
-    def read(self) -> Reading:
+    def read(self) -> Observation:
         leaders = self._leaders.all()
         by_fullness = sorted(self._levels.all().items(), key=lambda it: it[1].used / it[1].total)
-        return Reading(
-            census=self._census.all().get(None),
-            is_counting=clock.now() - self._answered_at < _FRESH_S,
+        return Observation(
+            stats=self._stats.all().get(None),
+            scheduler_answers=clock.now() - self._answered_at < _FRESH_S,
             network=self._network.all().get(None) if leaders.get("topology") else None,
             leaders={role: leaders[role] for role in ROLES if role in leaders},
-            leader_changes={role: seat.changes for role, seat in self._seats.items()},
+            leader_changes={role: watch.changes for role, watch in self._watches.items()},
             stores={store: use for (store, _), use in by_fullness},
             lately_silent=frozenset(self._silent.all()),
         )
@@ -110,33 +110,31 @@ class Sources:
     async def _repeat(self, poll: Callable[[], Awaitable[None]]) -> None:
         while True:
             vitals.beat("polling")
-            with contextlib.suppress(VoleryError):  # What is not heard goes stale by itself.
+            with contextlib.suppress(VoleryError):  # A failed poll leaves the old value to expire.
                 await poll()
             await asyncio.sleep(EVERY_S)
 
-    async def _take_census(self) -> None:
+    async def _poll_statistics(self) -> None:
         subject, taken = subjects.internal(statistics.TOPIC), None
         while taken is None:
-            taken = (
-                await self._bus.request(subject, b"", statistics.StatisticsReply, _CENSUS_S)
-            ).census
+            taken = (await self._bus.request(subject, b"", StatisticsReply, _STATISTICS_S)).census
             self._answered_at = clock.now()
             vitals.note_attempt()
-        self._census.put(None, taken)
+        self._stats.put(None, taken)
         for node in taken.silent.first:
             self._silent.put(node, None)
 
-    async def _watch(self, role: str) -> None:
-        seat = self._seats[role]
-        with contextlib.suppress(VoleryError):  # Without JetStream, no claim is renewed.
-            if last := await seat.register.last(leadership.subject_of(role)):
-                seat.saw(last.sequence, decode(LeaderRecord, last.data), clock.now())
+    async def _poll_leader(self, role: str) -> None:
+        watch = self._watches[role]
+        with contextlib.suppress(VoleryError):  # Without JetStream, no leader renews.
+            if last := await watch.stream.last(leadership.subject_of(role)):
+                watch.update(last.sequence, decode(LeaderRecord, last.data), clock.now())
         now = clock.now()
         if not self._bus.is_connected:
-            seat.watched_since = now
-        elif now - seat.renewed_at < TAKEOVER_S:
-            self._leaders.put(role, seat.leader)
-        elif now - seat.watched_since > TAKEOVER_S:
+            watch.watched_since = now
+        elif now - watch.renewed_at < TAKEOVER_S:
+            self._leaders.put(role, watch.leader)
+        elif now - watch.watched_since > TAKEOVER_S:
             self._leaders.put(role, None)
 
     async def _on_level(self, _subject: str, level: levels.Level) -> None:

@@ -1,1 +1,4 @@
-"""The page, and the gateway through which it speaks on the bus as whoever is logged in."""
+"""Serves the page in `static`, and relays its requests to the bus as the user who is logged in.
+
+Start at `gateway`, which has the routes. `server` runs them, and `sessions` tracks the logins.
+"""

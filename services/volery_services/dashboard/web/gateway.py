@@ -1,4 +1,4 @@
-"""The page's files, its login, and the verbs that it may pass on to the bus."""
+"""The HTTP routes: the page's files, its login, and the verbs that it may send to the bus."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,22 +19,17 @@ from volery.messages import verbs
 from volery.messages.verbs import Verb
 from volery.wire import decode, encode, encode_error
 from volery_services.dashboard.web.guard import Guard
-from volery_services.dashboard.web.messages import Admitted, Login, Redeem
+from volery_services.dashboard.web.messages import LoginRequest, RedeemRequest, SessionReply
 from volery_services.dashboard.web.sessions import Sessions
 
 SESSION_HEADER = "volery-session"
-"""Not `Authorization`, which a proxy in front may want for itself."""
+"""The session token is not sent in `Authorization`, since a reverse proxy may use that."""
 
-_QUICK_S, _SLOW_S = 3.0, 8.0
+_VIEWS = (verbs.OVERVIEW, verbs.ALERTS, verbs.JOBS, verbs.DESCRIBE, verbs.NODES, verbs.NODE)
+_ACTIONS = (verbs.CANCEL, verbs.RETRY, verbs.DRAIN, verbs.RESUME)
 _TIMEOUTS_S: dict[Verb[Any, Any], float] = {
-    **dict.fromkeys(
-        (verbs.WHOAMI, verbs.OVERVIEW, verbs.ALERTS, verbs.JOBS, verbs.DESCRIBE, verbs.WHY),
-        _QUICK_S,
-    ),
-    **dict.fromkeys(
-        (verbs.NODES, verbs.NODE, verbs.CANCEL, verbs.RETRY, verbs.DRAIN, verbs.RESUME), _QUICK_S
-    ),
-    **dict.fromkeys((verbs.LOGS, verbs.HEATMAP), _SLOW_S),
+    **dict.fromkeys((verbs.WHOAMI, verbs.WHY, *_VIEWS, *_ACTIONS), 3.0),
+    **dict.fromkeys((verbs.LOGS, verbs.HEATMAP), 8.0),
 }
 """The verbs that the page may send. Without `submit`, a stolen session cannot run a program."""
 
@@ -43,23 +38,23 @@ _STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "r
 
 
 def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) -> Guard:
-    """`routes` are served without a login."""
+    """Return the ASGI application. The extra `routes` are served without a login."""
 
     async def log_in(request: Request) -> Response:
-        login = decode(Login, await _body(request, limits.LOGIN_BYTES))
-        return _json(encode(Admitted(session=await sessions.log_in(login))))
+        login = decode(LoginRequest, await _body(request, limits.LOGIN_BYTES))
+        return _json(encode(SessionReply(session=await sessions.log_in(login))))
 
     async def redeem(request: Request) -> Response:
-        ticket = decode(Redeem, await _body(request, limits.LOGIN_BYTES)).ticket
-        return _json(encode(Admitted(session=await sessions.redeem(ticket))))
+        ticket = decode(RedeemRequest, await _body(request, limits.LOGIN_BYTES)).ticket
+        return _json(encode(SessionReply(session=await sessions.redeem(ticket))))
 
     async def log_out(request: Request) -> Response:
         sessions.log_out(request.headers.get(SESSION_HEADER, ""))
         return _json(b"{}")
 
     async def relay(request: Request) -> Response:
-        """A service's refusal is passed on as it came, with status 200."""
-        login = sessions.holder(request.headers.get(SESSION_HEADER, ""))
+        """Send a verb as the session's user. A service's error is returned with status 200."""
+        login = sessions.login_of(request.headers.get(SESSION_HEADER, ""))
         if (verb := verbs.VERBS.get(request.path_params["verb"])) not in _TIMEOUTS_S:
             raise VoleryError("not_found", "the page has no such verb")
         body = await _body(request, limits.JOB_BYTES)
@@ -75,12 +70,12 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
             Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True)),
         ],
         middleware=[Middleware(GZipMiddleware, minimum_size=4 * limits.KIB, compresslevel=1)],
-        exception_handlers={VoleryError: _refuse},
+        exception_handlers={VoleryError: _error_response},
     )
     return Guard(app, url)
 
 
-async def _body(request: Request, most: int) -> bytes:
+async def _body(request: Request, max_bytes: int) -> bytes:
     if request.headers.get("content-type", "").partition(";")[0] != "application/json":
         raise VoleryError("invalid", "the content type must be application/json")
     body = bytearray()
@@ -88,14 +83,14 @@ async def _body(request: Request, most: int) -> bytes:
         async with asyncio.timeout(_BODY_S):
             async for part in request.stream():
                 body += part
-                if len(body) > most:
-                    raise VoleryError("too_large", f"the request is over {most:,} bytes")
+                if len(body) > max_bytes:
+                    raise VoleryError("too_large", f"the request is over {max_bytes:,} bytes")
     except (TimeoutError, ClientDisconnect):
         raise VoleryError("invalid", "the request did not arrive whole") from None
     return bytes(body)
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     assert isinstance(error, VoleryError)
     return _json(encode_error(error), _STATUS.get(error.code, 503))
 

@@ -1,8 +1,8 @@
-"""Keeps other sites out.
+"""Protects the dashboard from cross-site requests and DNS rebinding.
 
-There is no cookie. A session's token lies in the page's own storage and is sent in a header, which
-another site can neither read nor have the browser add, even from another port of the same host.
-The checks here are a second wall, and the only one before the login and the metrics.
+There is no cookie. A session's token is in the page's own storage and is sent in a header, which
+another site can neither read nor make the browser add, even from another port of the same host. The
+checks here are a second defence, and the only one for the login and the metrics.
 """
 
 import ipaddress
@@ -44,7 +44,7 @@ class Guard:
 
 
 def refusal(method: str, headers: Headers, url: str) -> str | None:
-    """`url` is where the dashboard is said to be."""
+    """Return why a request is refused, or None. `url` is the dashboard's configured address."""
     host = headers.get("host", "")
     if not _cannot_be_rebound(host, url):
         return "The dashboard does not go by this name. Give it to `serve` as --dashboard-url."
@@ -59,7 +59,8 @@ def refusal(method: str, headers: Headers, url: str) -> str | None:
 
 
 def _cannot_be_rebound(host: str, url: str) -> bool:
-    """A stranger can point only a public DNS name at us."""
+    """Return whether `host` is an IP address, a private name, or the name in `url`."""
+    # An attacker can point only a public DNS name at this server.
     try:
         name = urlsplit(f"//{host}").hostname or ""
         if "." in name and name != urlsplit(url).hostname and not name.endswith(_NEVER_PUBLIC):

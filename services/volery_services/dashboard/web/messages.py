@@ -15,14 +15,14 @@ def check_url(url: str, flag: str) -> None:
         raise VoleryError("invalid", f"{flag}: expected an address like http://127.0.0.1:4780")
 
 
-class Login(Request):
+class LoginRequest(Request):
     user: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$", max_length=256)]
     password: Secret
 
 
-class Redeem(Request):
+class RedeemRequest(Request):
     ticket: Secret
 
 
-class Admitted(Message):
+class SessionReply(Message):
     session: str = Field(repr=False)

@@ -1,4 +1,4 @@
-"""Serves the page, and hands out links to it."""
+"""Runs the web server, and answers requests for login links on the bus."""
 
 import asyncio
 import contextlib
@@ -17,35 +17,35 @@ from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import serving
 from volery.transport.bus import Bus
 from volery.transport.home import Credential
-from volery_services.dashboard.web.connections import Lines
+from volery_services.dashboard.web.connections import ConnectionPool
 from volery_services.dashboard.web.gateway import application
-from volery_services.dashboard.web.messages import Login, check_url
+from volery_services.dashboard.web.messages import LoginRequest, check_url
 from volery_services.dashboard.web.sessions import Sessions
 
 CONNECTIONS = 512
 
 
 async def serve(bus: Bus, listener: socket.socket, url: str, routes: Sequence[BaseRoute]) -> None:
-    """Until cancelled. `bus` only hears requests for links, and says where the bus is."""
+    """Serve until cancelled. `bus` is only used for link requests and for the bus's address."""
 
-    def credential_of(login: Login) -> Credential:
-        # Not a copy of the services' own, which would take its password from its file again.
+    def credential_of(login: LoginRequest) -> Credential:
+        # A copy of the services' credential would reload their password from its file.
         own = bus.credential.refreshed()
         return Credential(url=own.url, ca=own.ca, user=login.user, password=login.password)
 
     async def link(subject: str, request: AskLink) -> LoginLink:
-        login = Login(user=subjects.user_of(subject), password=request.password)
+        login = LoginRequest(user=subjects.user_of(subject), password=request.password)
         return LoginLink(url=url, ticket=sessions.ticket_for(login))
 
     check_url(url, "--dashboard-url")
-    sessions = Sessions(Lines(credential_of))
+    sessions = Sessions(ConnectionPool(credential_of))
     server = _Server(_config(application(sessions, url, routes)))
     async with (
         RequestGate.following(bus) as gate,
         serving(bus, gate, verbs.LINK, link),
         asyncio.TaskGroup() as tasks,
     ):
-        tasks.create_task(sessions.keep_tidy())
+        tasks.create_task(sessions.keep_pruning())
         try:
             await server.serve([listener])
         finally:
@@ -73,11 +73,11 @@ def _config(app: ASGIApp) -> uvicorn.Config:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They belong to the process, which may run other services."""
+        """Leave signals to the process, which may run other services too."""
         yield
 
     async def stop_at_once(self) -> None:
-        """Pages always have requests open, and ask again by themselves."""
+        """Abort all connections. Pages always have requests open, and they retry."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         self.force_exit = True
@@ -88,7 +88,7 @@ class _Server(uvicorn.Server):
 
 
 class _Connection(H11Protocol):
-    """When there are too many the oldest goes, so that idle ones cannot keep people out."""
+    """Drops the oldest connection when there are too many, so idle ones keep nobody out."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.made_at = time.monotonic()

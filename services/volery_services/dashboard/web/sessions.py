@@ -1,65 +1,69 @@
-"""Who is logged in. Passwords stay in this process's memory; a browser holds only a token."""
+"""Tracks who is logged in. Passwords stay in this process's memory, and a browser gets a token."""
 
 import asyncio
 import secrets
-
-from volery.messages.dashboard import LINK_LASTS_S
+from functools import partial
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.messages.dashboard import LINK_LASTS_S
 from volery.runtime import clock
 from volery.wire import ErrorReply, decode
-from volery_services.dashboard.web.connections import Lines
-from volery_services.dashboard.web.messages import Login
-from volery_services.dashboard.web.tokens import Passes
+from volery_services.dashboard.web.connections import ConnectionPool
+from volery_services.dashboard.web.messages import LoginRequest
+from volery_services.dashboard.web.tokens import TokenTable
 
-_REFUSAL_S = 0.5
+_FAILED_LOGIN_S = 0.5
 _SESSION_S = 24 * 3600
-_TIDY_S = 10
+_PRUNE_S = 10
 
 
 class Sessions:
-    def __init__(self, lines: Lines) -> None:
-        self._lines = lines
-        self._sessions = Passes(_SESSION_S)
-        self._tickets = Passes(LINK_LASTS_S)
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
+        self._sessions = TokenTable(_SESSION_S)
+        self._tickets = TokenTable(LINK_LASTS_S)
         self._logins = asyncio.Semaphore(limits.OPEN_LOGINS)
 
-    async def log_in(self, login: Login) -> str:
-        """A refusal keeps its turn for a while, which bounds the pace of guesses."""
+    async def log_in(self, login: LoginRequest) -> str:
+        """Check a login on the bus, and return a new session token."""
         if self._logins.locked():
             raise VoleryError("rate_limited", "too many logins at once; try again")
         async with self._logins:
             try:
-                await self._lines.check(login)
+                await self._pool.check(login)
             except VoleryError:
-                await asyncio.sleep(_REFUSAL_S)
+                # Holding the semaphore for a while limits the rate of password guesses.
+                await asyncio.sleep(_FAILED_LOGIN_S)
                 raise
         return _issue(self._sessions, login)
 
-    def ticket_for(self, login: Login) -> str:
+    def ticket_for(self, login: LoginRequest) -> str:
         return _issue(self._tickets, login)
 
     async def redeem(self, ticket: str) -> str:
-        if (login := self._tickets.holder(ticket, clock.now())) is None:
+        """Exchange the single-use ticket of a login link for a session token."""
+        if (login := self._tickets.login_of(ticket, clock.now())) is None:
             raise VoleryError("denied", "this link has been used, or is too old")
-        self._tickets.withdraw(ticket)
-        await self._lines.check(login)
+        self._tickets.revoke(ticket)
+        await self._pool.check(login)
         return _issue(self._sessions, login)
 
     def log_out(self, session: str) -> None:
-        self._sessions.withdraw(session)
+        self._sessions.revoke(session)
 
-    def holder(self, session: str) -> Login:
-        if login := self._sessions.holder(session, clock.now()):
+    def login_of(self, session: str) -> LoginRequest:
+        if login := self._sessions.login_of(session, clock.now()):
             return login
         raise VoleryError("denied", "your session has ended")
 
-    async def ask(self, login: Login, verb: str, request: bytes, timeout_s: float) -> bytes:
+    async def ask(self, login: LoginRequest, verb: str, request: bytes, timeout_s: float) -> bytes:
+        """Send a request as this user. End their sessions if their login is no longer valid."""
+        ask = partial(self._pool.ask, login)
         try:
-            reply = await self._lines.ask(login, verb, request, timeout_s)
+            reply = await ask(verb, request, timeout_s)
             # The scheduler knows of a revocation before the bus does, which may never hear of it.
-            if _denial(reply) and (denial := _denial(await self._whoami(login, timeout_s))):
+            if _denial(reply) and (denial := _denial(await ask("whoami", b"", timeout_s))):
                 raise denial
         except VoleryError as error:
             if error.code == "denied":
@@ -67,29 +71,23 @@ class Sessions:
             raise
         return reply
 
-    async def _whoami(self, login: Login, timeout_s: float) -> bytes:
-        return await self._lines.ask(login, "whoami", b"", timeout_s)
-
-    async def keep_tidy(self) -> None:
+    async def keep_pruning(self) -> None:
         try:
             while True:
-                await asyncio.sleep(_TIDY_S)
-                for passes in self._sessions, self._tickets:
-                    passes.prune(clock.now())
-                await self._lines.hang_up()
+                await asyncio.sleep(_PRUNE_S)
+                for table in self._sessions, self._tickets:
+                    table.prune(clock.now())
+                await self._pool.close_idle()
         finally:
-            await self._lines.hang_up(idle_s=0)
+            await self._pool.close_idle(idle_s=0)
 
 
 def _denial(reply: bytes) -> VoleryError | None:
-    if (
-        reply.startswith(b'{"error":')
-        and (error := decode(ErrorReply, reply).error).code == "denied"
-    ):
-        return VoleryError(error.code, error.message)
-    return None
+    """Return the error in a service's reply if its code is `denied`."""
+    error = decode(ErrorReply, reply).error if reply.startswith(b'{"error":') else None
+    return VoleryError(error.code, error.message) if error and error.code == "denied" else None
 
 
-def _issue(passes: Passes, login: Login) -> str:
-    passes.issue(token := secrets.token_urlsafe(24), login, clock.now())
+def _issue(table: TokenTable, login: LoginRequest) -> str:
+    table.issue(token := secrets.token_urlsafe(24), login, clock.now())
     return token

@@ -1,45 +1,45 @@
-"""Random tokens that stand for a login for a while: sessions, and the tickets of links. Pure."""
+"""Maps random tokens to logins for a limited time, for sessions and link tickets. It is pure."""
 
 import hashlib
 from typing import NamedTuple
 
 from volery import limits
-from volery_services.dashboard.web.messages import Login
+from volery_services.dashboard.web.messages import LoginRequest
 
 
-class _Pass(NamedTuple):
-    login: Login
+class _Token(NamedTuple):
+    login: LoginRequest
     until: float
 
 
-class Passes:
-    """Past a limit the oldest gives way, so that nobody is ever locked out."""
+class TokenTable:
+    """Tokens that last `life_s` seconds. At a limit the oldest goes, so a login always works."""
 
-    def __init__(self, last_s: float) -> None:
-        self._last_s = last_s
-        self._held: dict[bytes, _Pass] = {}
+    def __init__(self, life_s: float) -> None:
+        self._life_s = life_s
+        self._tokens: dict[bytes, _Token] = {}
 
-    def issue(self, token: str, login: Login, now: float) -> None:
-        own = [key for key, held in self._held.items() if held.login.user == login.user]
+    def issue(self, token: str, login: LoginRequest, now: float) -> None:
+        own = [key for key, entry in self._tokens.items() if entry.login.user == login.user]
         if len(own) >= limits.SESSIONS_PER_USER:
-            del self._held[own[0]]
-        elif len(self._held) >= limits.SESSIONS:
-            del self._held[next(iter(self._held))]
-        self._held[_key(token)] = _Pass(login, now + self._last_s)
+            del self._tokens[own[0]]
+        elif len(self._tokens) >= limits.SESSIONS:
+            del self._tokens[next(iter(self._tokens))]
+        self._tokens[_key(token)] = _Token(login, now + self._life_s)
 
-    def holder(self, token: str, now: float) -> Login | None:
-        held = self._held.get(_key(token))
-        return held.login if held and now < held.until else None
+    def login_of(self, token: str, now: float) -> LoginRequest | None:
+        entry = self._tokens.get(_key(token))
+        return entry.login if entry and now < entry.until else None
 
-    def withdraw(self, token: str) -> None:
-        self._held.pop(_key(token), None)
+    def revoke(self, token: str) -> None:
+        self._tokens.pop(_key(token), None)
 
-    def prune(self, now: float, refused: Login | None = None) -> None:
-        """Drop those that have run out, and those of a login that is no longer good."""
-        held = self._held.items()
-        self._held = {key: p for key, p in held if now < p.until and p.login != refused}
+    def prune(self, now: float, refused: LoginRequest | None = None) -> None:
+        """Drop expired tokens, and all tokens of the login `refused`."""
+        entry = self._tokens.items()
+        self._tokens = {key: p for key, p in entry if now < p.until and p.login != refused}
 
 
 def _key(token: str) -> bytes:
-    """Hashed, so that the time of a look-up says nothing about any token."""
+    """Hash a token, so that the duration of a lookup reveals nothing about any token."""
     return hashlib.sha256(token.encode()).digest()

@@ -1,4 +1,4 @@
-"""What the monitor knows at one moment. What it has not heard lately is left out, never kept."""
+"""What the monitor knows about the cluster at one moment. Stale information is left out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,15 +18,17 @@ _PERCENTILES = {"min": 0, "median": 50, "p99": 99, "max": 100}
 
 @dataclass(frozen=True)
 class Network:
+    """A summary of the topology's measurements."""
+
     clusters: Mapping[str, list[str]] = field(default_factory=dict)
-    """The hosts of each."""
+    """The hosts of each cluster, by the cluster's name."""
     working_pairs: int = 0
     broken: list[tuple[str, str]] = field(default_factory=list)
-    """Pairs of hosts."""
+    """The pairs of hosts that cannot reach each other."""
     nodes_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """By host."""
+    """The names of the nodes on each host."""
     rtt_s: Mapping[tuple[str, str], float] = field(default_factory=dict)
-    """By `within` or `between` clusters, and by statistic."""
+    """Round-trip times, by scope (`within` or `between` clusters) and by statistic."""
 
     @classmethod
     def of(cls, measured: Measurements) -> Self:
@@ -50,18 +52,18 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Reading:
-    census: Statistics | None = None
-    is_counting: bool = False
-    """The scheduler answers, if only that its census is not yet whole."""
+class Observation:
+    stats: Statistics | None = None
+    scheduler_answers: bool = False
+    """Whether the scheduler has replied lately, even if its statistics are not complete yet."""
     network: Network | None = None
     leaders: Mapping[str, str | None] = field(default_factory=dict)
-    """None for a role that is known to have no leader."""
+    """The leader of each role. None means that it has none, and a missing role is unknown."""
     leader_changes: Mapping[str, int] = field(default_factory=dict)
     stores: Mapping[str, Use] = field(default_factory=dict)
     lately_silent: frozenset[str] = frozenset()
-    """Nodes whose broken paths may only mean that they are, or have been, down."""
+    """Nodes that are or recently were silent, so their broken paths prove no partition."""
 
     @property
     def figures(self) -> Figures | None:
-        return self.census.figures if self.census else None
+        return self.stats.figures if self.stats else None

@@ -1,32 +1,34 @@
-"""Keeps an attached job's output from running far ahead of its reader. Pure: time is an argument.
+"""Keeps an attached job's output from running far ahead of its reader. This module is pure.
 
-Otherwise a full store would drop what a slow reader, such as `volery run | xz`, has yet to read.
+Otherwise a full store would drop what a slow reader, such as `volery run
+
+xz`, has yet to read.
 """
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-PATIENCE_S = 60.0
-"""A reader who has not asked for this long holds nothing back any more."""
+READER_TIMEOUT_S = 60.0
+"""A reader that has not asked for this long no longer holds the output back."""
 
 
 @dataclass(slots=True)
 class _Reader:
     asked_at: float
     unread: deque[tuple[int, int]] = field(default_factory=deque)
-    """The sequence and the size of each chunk that was stored since."""
+    """The sequence and the size of each stored chunk that the reader has not read."""
     unread_bytes: int = 0
 
 
-class Readers:
-    """Attempts are named by their tokens."""
+class Backpressure:
+    """Tracks how far the reader of each followed attempt is behind, by the attempt's token."""
 
-    def __init__(self, most_unread_bytes: int) -> None:
-        self._most_unread_bytes = most_unread_bytes
+    def __init__(self, max_unread_bytes: int) -> None:
+        self._max_unread_bytes = max_unread_bytes
         self._readers: OrderedDict[str, _Reader] = OrderedDict()
 
     def on_read(self, token: str, before: float, now: float) -> None:
-        """A follower of the attempt has had all chunks with sequences below `before`."""
+        """Record that the attempt's reader has read all chunks with sequences below `before`."""
         self._forget_silent(now)
         reader = self._readers.setdefault(token, _Reader(now))
         self._readers.move_to_end(token)
@@ -42,8 +44,10 @@ class Readers:
     def must_wait(self, token: str, now: float) -> bool:
         self._forget_silent(now)
         reader = self._readers.get(token)
-        return reader is not None and reader.unread_bytes >= self._most_unread_bytes
+        return reader is not None and reader.unread_bytes >= self._max_unread_bytes
 
     def _forget_silent(self, now: float) -> None:
-        while self._readers and now - next(iter(self._readers.values())).asked_at > PATIENCE_S:
+        while (
+            self._readers and now - next(iter(self._readers.values())).asked_at > READER_TIMEOUT_S
+        ):
             self._readers.popitem(last=False)

@@ -1,4 +1,4 @@
-"""Turns stored chunks, which may repeat or have expired, into each byte once and in order. Pure."""
+"""Turns stored chunks, which may repeat or be missing, into ordered output. This module is pure."""
 
 from volery.messages.api import LogCursor
 from volery.messages.protocol import OutputChunk
@@ -6,8 +6,8 @@ from volery.messages.status import LogChunk, StreamName
 from volery.messages.store_queries import OutputSource
 
 
-class Reading:
-    """A reader's way through one attempt's output."""
+class AttemptReader:
+    """Tracks a position in one attempt's output. It skips repeated bytes and marks gaps."""
 
     def __init__(self, source: OutputSource, cursor: LogCursor) -> None:
         resumes = (cursor.task, cursor.attempt) == (source.task, source.attempt)
@@ -24,11 +24,13 @@ class Reading:
 
     @property
     def is_whole(self) -> bool:
-        """A rank that was lost has no count, so only the count of a lone rank shows the end."""
+        """Return whether all output is known to have been read."""
+        # A lost rank reports no byte count, so the total proves the end only for a single rank.
         source = self.source
         return source.ranks == 1 and 0 < source.output_bytes == sum(self._offsets.values())
 
     def take(self, sequence: int, chunk: OutputChunk) -> list[LogChunk]:
+        """Advance past a stored chunk. Return its new bytes, after a notice of any gap."""
         self.sequence = sequence + 1
         key = f"{chunk.rank}.{chunk.stream}"
         offset = self._offsets.get(key, 0)
@@ -38,7 +40,7 @@ class Reading:
         return self._gap(chunk.rank, chunk.offset - offset) + taken
 
     def finish(self, rank: int) -> list[LogChunk]:
-        """When an attempt that is over has been read: a mark for what never came."""
+        """Return a notice for output that is missing at the end of an attempt that has ended."""
         if self.source.counts_other_ranks and self.source.output_bytes:
             mark = b"[volery: the output of all ranks is no longer stored]\n"
             return [self._chunk(rank, "stderr", mark, self.source.output_bytes)]
@@ -51,12 +53,5 @@ class Reading:
         return [self._chunk(rank, "stderr", mark.encode(), missing)]
 
     def _chunk(self, rank: int, stream: StreamName, data: bytes, missing: int = 0) -> LogChunk:
-        source = self.source
-        return LogChunk(
-            task=source.task,
-            attempt=source.attempt,
-            rank=rank,
-            stream=stream,
-            data=data,
-            missing_bytes=missing,
-        )
+        where = {"task": self.source.task, "attempt": self.source.attempt, "rank": rank}
+        return LogChunk(**where, stream=stream, data=data, missing_bytes=missing)

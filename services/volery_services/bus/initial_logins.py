@@ -1,4 +1,4 @@
-"""The logins that a cluster starts with. They are files, since the log is reached through them."""
+"""The credentials that a cluster starts with. They are files, since reading the log needs them."""
 
 import getpass
 import re
@@ -22,11 +22,11 @@ FILES = {"services": SERVICE_CREDENTIAL, "admin": CLIENT_CREDENTIAL, "agents": A
 _USER_NAME = re.compile(rf"(?!{subjects.RESERVED_LOGINS})[A-Za-z0-9_-]{{1,64}}")
 
 
-class Founders(NamedTuple):
+class InitialLogins(NamedTuple):
     services: Credential
     admin: Credential
     agents: Credential | None
-    """For any node that has none of its own."""
+    """The shared credential of the nodes that have none of their own, if there is one."""
 
     @classmethod
     def read(cls, home: Path, *, shared_agent: bool) -> Self:
@@ -44,7 +44,7 @@ class Founders(NamedTuple):
         return cls(services, admin, agents)
 
     def export(self, folder: Path) -> None:
-        """A folder for each role, so that a container can mount its own and no other."""
+        """Write each credential to a folder of its own, so that a container can mount only one."""
         for role, credential in self._asdict().items():
             if credential:
                 credential.write(folder / role / FILES[role])
@@ -52,7 +52,7 @@ class Founders(NamedTuple):
                 (folder / role / FILES[role]).unlink(missing_ok=True)
 
 
-def write_founders(
+def write_initial_logins(
     home: Path,
     url: str,
     ca: str | None,
@@ -61,7 +61,7 @@ def write_founders(
     shared_agent: bool,
     renew: Collection[str],
 ) -> None:
-    """Passwords that exist are kept, unless their role is in `renew`."""
+    """Write the credential files. An existing password is kept unless its role is in `renew`."""
     paths = {role: home / name for role, name in FILES.items()}
     known = {role: Credential.read(path) for role, path in paths.items() if path.exists()}
     if "admin" in known and admin not in (None, known["admin"].user):

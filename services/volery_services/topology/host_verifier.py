@@ -17,44 +17,40 @@ from volery.transport.bus import Bus
 log = structlog.get_logger()
 
 _ANSWER_S = 1.0
-_BELIEVED_S = 60.0
+_TRUSTED_S = 60.0
+_Accept = Callable[[str, RttReport], Awaitable[None]]
 
 
 class _Verdict(NamedTuple):
     host: str | None
-    """None after a refusal."""
+    """The accepted host, or None if the scheduler refused it."""
     at: float
 
 
-class Vetting:
-    """Distances outlast the scheduler: while it is away, a node keeps the host that it has."""
+class HostVerifier:
+    """Passes verified reports to `accept`. While no scheduler answers, a node keeps its host."""
 
-    def __init__(
-        self,
-        bus: Bus,
-        group: asyncio.TaskGroup,
-        accept: Callable[[str, RttReport], Awaitable[None]],
-    ) -> None:
+    def __init__(self, bus: Bus, group: asyncio.TaskGroup, accept: _Accept) -> None:
         self._bus = bus
         self._group = group
         self._accept = accept
         self._verdicts: dict[str, _Verdict] = {}
-        """Oldest first."""
+        """The scheduler's latest answer for each node, oldest first."""
         self._waiting: dict[str, RttReport] = {}
 
-    async def hear(self, subject: str, report: RttReport) -> None:
+    async def on_report(self, subject: str, report: RttReport) -> None:
         verdict = self._verdicts.get(node := subjects.node_of(subject))
-        if verdict and verdict.host == report.host and clock.now() - verdict.at < _BELIEVED_S:
+        if verdict and verdict.host == report.host and clock.now() - verdict.at < _TRUSTED_S:
             await self._accept(node, report)
         elif node in self._waiting:
             self._waiting[node] = report
         elif len(self._waiting) < limits.TOPOLOGY_NODES:
             self._waiting[node] = report
-            self._group.create_task(self._vet(node, report.host))
+            self._group.create_task(self._verify(node, report.host))
 
-    async def _vet(self, node: str, host: str) -> None:
-        is_believed = await self._ask(node, host)
-        if (latest := self._waiting.pop(node)).host == host and is_believed:
+    async def _verify(self, node: str, host: str) -> None:
+        is_accepted = await self._ask(node, host)
+        if (latest := self._waiting.pop(node)).host == host and is_accepted:
             await self._accept(node, latest)
 
     async def _ask(self, node: str, host: str) -> bool:
