@@ -33,7 +33,8 @@ def fill(cluster: Cluster, scale: int) -> None:
 
 
 def measure(cluster: Cluster, what: str, *arguments: str) -> None:
-    """The peak is read from /proc, since a child's `ru_maxrss` starts at that of its parent."""
+    """Run a command, and print its time and peak memory."""
+    # The peak is read from /proc, since a child's `ru_maxrss` starts at that of its parent.
     began_at, peak_kib = time.perf_counter(), 0
     command = [*VOLERY, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

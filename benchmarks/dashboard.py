@@ -42,7 +42,7 @@ window.shown = new Promise((resolve) => {
 
 
 def make_busy(cluster: Cluster, nodes: int, tasks: int, jobs: int) -> dict[str, tuple[str, str]]:
-    """Fill every node and queue the rest. Returns each view's address, and what shows it drawn."""
+    """Fill every node and queue more. Return each view's address and a selector that it draws."""
     client = cluster.client
     gang = client.submit(["sleep", "86400"], name="train", nodes=min(64, nodes), cpus=8)
     cluster.running_on(gang)

@@ -34,7 +34,7 @@ TASKS_TIMED = 4_000
 
 class Core(Bench):
     def flush(self) -> None:
-        """Without the standby, and the record of what was sent."""
+        """Flush without a standby and without recording what was sent."""
         while self.scheduler.flush().has_more:
             pass
 
@@ -47,7 +47,7 @@ class NoAccounts:
 
 
 def task_us(core: Core, tasks: range) -> float:
-    """From placing a task of an array to its end, with each report in a batch of its own."""
+    """Return the microseconds from placing a task to its end, with each report in its own batch."""
     began_at = time.process_time()
     for task in tasks:
         core.scheduler.advance(core.now + task / 1000)
@@ -57,7 +57,7 @@ def task_us(core: Core, tasks: range) -> float:
 
 
 def hot_path() -> None:
-    """The two take short turns, so that both meet the same noise."""
+    """Compare the core with and without its hooks, in short turns so that noise is shared."""
     bare, hooked = Core("a", "b", cpus=4), Core("a", "b", cpus=4)
     for core in (bare, hooked):
         core.submit(array=f"0-{TASKS - 1}")
@@ -96,7 +96,7 @@ def statistics() -> Statistics:
 
 
 def measurements() -> Measurements:
-    """As many probed pairs as there can be, of which those between the two halves are broken."""
+    """Return the most probed pairs possible, with those between the two halves broken."""
     hosts = [Host(name=name, nodes=(name,), cluster=f"c{n // 40}") for n, name in enumerate(NAMES)]
     a = np.repeat(np.arange(count := len(NAMES)), PROBE_TARGETS)
     b = (a + np.tile(np.arange(1, PROBE_TARGETS + 1) ** 2, count)) % count

@@ -114,8 +114,8 @@ def round_trip_us(cluster: Cluster) -> float:
     return statistics.mean(d.rtt_us for d in cluster.client.topology().distances("h0").values())
 
 
-async def pretending(home: Path) -> None:
-    """Agents that report on the real bus, and read their round trips off generated racks."""
+async def fake_agents(home: Path) -> None:
+    """Report on the real bus like 5,000 agents, with round trips from generated racks."""
     matrix, rack = racks(HOSTS)
     addresses, plans = rack.argsort().argsort(), dict[str, bytes]()
 
@@ -145,13 +145,13 @@ async def pretending(home: Path) -> None:
                     await asyncio.sleep(0.1)
 
 
-def pretenders(home: Path) -> None:
-    uvloop.run(pretending(home))
+def run_fake_agents(home: Path) -> None:
+    uvloop.run(fake_agents(home))
 
 
 async def five_thousand_hosts() -> None:
     latest, stall = [Topology.empty()], 0.0
-    with topology_service() as cluster, running(pretenders, cluster.home):
+    with topology_service() as cluster, running(run_fake_agents, cluster.home):
         async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
             following = asyncio.create_task(follow(bus, lambda new: latest.__setitem__(0, new)))
             service = cluster["topology"].process

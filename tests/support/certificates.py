@@ -1,4 +1,4 @@
-"""Certificates such as an organisation would supply."""
+"""Creates certificates like those that an organisation would supply."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -10,7 +10,7 @@ from volery_services.bus.authority import issue, new_authority
 
 
 def supply(folder, names=("127.0.0.1",), *, authority=None, age_days=0, for_servers_only=False):
-    """Write `cert`, `key` and `ca` there, and return the flags that name them."""
+    """Write the files `cert`, `key` and `ca` into `folder`, and return the flags that name them."""
     then = datetime.now(UTC) - timedelta(days=age_days)
     authority = authority or new_authority(then)
     pair = issue(authority, names, then)

@@ -1,4 +1,4 @@
-"""A dashboard on a test's cluster."""
+"""Starts a dashboard on a test's cluster."""
 
 from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
@@ -17,5 +17,5 @@ def start_dashboard(cluster: Cluster, *flags: str) -> None:
 
 
 def link_for(cluster: Cluster) -> str:
-    """What `volery dashboard` prints for the first admin."""
+    """Return the login link that `volery dashboard` prints for the first admin."""
     return eventually(lambda: cluster.cli("dashboard").stdout).decode().strip()

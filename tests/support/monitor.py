@@ -33,7 +33,7 @@ class Counting(Bench):
 
 
 def samples(text: str) -> dict[str, float]:
-    """As Prometheus's own parser reads them, under names like `nodes{busy}`."""
+    """Parse a scrape with Prometheus's own parser, into values under names like `nodes{busy}`."""
     found = {}
     for family in text_string_to_metric_families(text):
         for sample in family.samples:

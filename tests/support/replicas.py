@@ -1,4 +1,4 @@
-"""What the servers of a three-server bus say about their streams."""
+"""Waits for the servers of a three-server bus to replicate their streams."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""nats-servers that a test configures for itself, and clients that have no Volery in them."""
+"""Starts nats-servers that a test configures itself, and connects plain NATS clients."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from volery_services.bus.program import find_program
 
 @contextlib.contextmanager
 def running(command, log, env=None):
-    """A command that starts a server, from when that is ready."""
+    """Run a command that starts a server, and enter once the server is ready."""
     with log.open("wb") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
     try:
@@ -35,6 +35,7 @@ def own_server(folder, port, config, program=None):
 
 
 async def bare(credential, errors=None):
+    """Connect with nats-py alone, without Volery's checks. Errors go to the queue `errors`."""
     return await nats.connect(
         credential.url,
         user=credential.user,
@@ -47,12 +48,12 @@ async def bare(credential, errors=None):
 
 
 async def until(probe):
-    """As `eventually`, while our connections go on answering the server's pings."""
+    """Wait like `eventually`, in a thread, so that open connections still answer pings."""
     return await asyncio.to_thread(eventually, probe)
 
 
 def shown_certificate(credential):
-    """Its serial number, or None if the handshake failed."""
+    """Return the serial number of the server's certificate, or None if the handshake fails."""
     url, context = urlsplit(credential.url), tls.trusting(credential.ca)
     with contextlib.suppress(OSError), socket.create_connection((url.hostname, url.port)) as plain:
         plain.makefile("rb").readline()
@@ -62,7 +63,7 @@ def shown_certificate(credential):
 
 
 def refusal(credential):
-    """Why the credential does not get us in, or None if it does."""
+    """Return the error message of a login with this credential, or None if it succeeds."""
 
     async def log_in():
         await (await Bus.connect(credential)).close()
@@ -79,5 +80,5 @@ def is_admitted(credential):
 
 
 def is_refused(credential):
-    """And not merely unanswered."""
+    """Return whether the server rejects the credential, as opposed to not answering."""
     return "refused the credential" in (refusal(credential) or "")

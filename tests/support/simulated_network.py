@@ -1,4 +1,4 @@
-"""The agents' and the service's real cores, on a simulated network and clock."""
+"""Runs the real cores of the agents' probes and the topology on a simulated network and clock."""
 
 import random
 
@@ -17,13 +17,13 @@ def name(host: int) -> str:
 
 
 class Simulation:
-    """Change `matrix` (infinity cuts a pair), `jitter_us`, `loss` or `mute`, and `run`."""
+    """Change `matrix` (infinity cuts a pair), `jitter_us`, `loss` or `mute`, then call `run`."""
 
     def __init__(self, matrix: np.ndarray, seed: int = 0) -> None:
         self.matrix = matrix.astype(float)
         self.jitter_us = self.loss = 0.0
         self.mute: set[int] = set()
-        """Hosts that the bus does not hear."""
+        """The hosts whose reports do not reach the service."""
         self.labels: dict[int, dict[str, str]] = {}
         self.now = 0.0
         self.roster = Roster(self.now)

@@ -19,10 +19,8 @@ from volery_services.backup import archive
 from volery_services.backup.archive import FORMAT, ArchiveEntry, Tag, damaged
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
+from volery_services.store.output import OUTPUT
 from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
-
-OUTPUT = "VOLERY_OUTPUT"
-"""The name of every output stream begins with this."""
 
 _GZIP = b"\x1f\x8b"
 _SNAPSHOT = b'{"format":'

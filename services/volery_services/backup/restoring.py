@@ -17,22 +17,18 @@ from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.backup import checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
-from volery_services.backup.checking import OUTPUT, Backup, config_in
+from volery_services.backup.checking import Backup, config_in
 from volery_services.backup.inventory import Gap, Inventory, Report
 from volery_services.backup.output_merge import OutputMerge
 from volery_services.backup.store_lease import StoreLease
 from volery_services.backup.streams import RestoreTarget, all_streams, batches, patiently, scan
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.state.cluster import State
-from volery_services.store.streams import (
-    BLOBS,
-    CHUNKS,
-    BlobRecord,
-    chunk_subject,
-    gather,
-    record_subject,
-)
+from volery_services.store.concurrency import gather
+from volery_services.store.output import OUTPUT
+from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
 
+_Entries = Iterable[ArchiveEntry]
 _TRIES = 4
 _UNREADABLE = "any later checkpoints in {}, which cannot be read from here"
 
@@ -121,7 +117,7 @@ class _BlobRestorer:
         self._present: dict[tuple[str, BlobKind, str], tuple[float, str]] = {}
         """For each blob that the store already had, its time and the digest of its record."""
 
-    async def add(self, entries: Iterable[ArchiveEntry]) -> None:
+    async def add(self, entries: _Entries) -> None:
         async for stored in scan(self._records.stream):
             if stored.data:  # The store's barriers have no data.
                 self._note_present(BlobRecord.decode(stored.data))
@@ -173,7 +169,7 @@ class _BlobRestorer:
 
 
 async def _add_output(
-    target: RestoreTarget, entries: Iterable[ArchiveEntry], inventory: Inventory, report: Report
+    target: RestoreTarget, entries: _Entries, inventory: Inventory, report: Report
 ) -> None:
     stream = target.stream
     with contextlib.closing(OutputMerge()) as merge:
@@ -193,9 +189,7 @@ async def _add_output(
             await patiently(partial(stream.remove, sequence))
 
 
-def _by_stream(
-    entries: Iterable[ArchiveEntry],
-) -> Iterator[tuple[ArchiveEntry, Iterator[ArchiveEntry]]]:
+def _by_stream(entries: _Entries) -> Iterator[tuple[ArchiveEntry, _Entries]]:
     """Yield each stream's configuration with the entries that follow it, up to the next one."""
     count = 0
 

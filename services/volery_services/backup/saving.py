@@ -22,7 +22,6 @@ from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
-from volery_services.backup.checking import OUTPUT
 from volery_services.backup.inventory import Inventory, Report
 from volery_services.backup.streams import BATCH_BYTES, all_streams, patiently, scan
 from volery_services.scheduler.shell import backup as scheduler
@@ -30,14 +29,9 @@ from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
-from volery_services.store.streams import (
-    BLOBS,
-    CHUNKS,
-    BlobRecord,
-    chunk_subject,
-    gather,
-    record_subject,
-)
+from volery_services.store.concurrency import gather
+from volery_services.store.output import OUTPUT
+from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
 
 _CHUNKS_AT_ONCE = 8
 _CHECKPOINT_TRIES = 10

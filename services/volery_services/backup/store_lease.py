@@ -79,11 +79,8 @@ class StoreLease:
             record = encode(LeaderRecord(holder=holder))
             await self._stream.append(subject_of(_ROLE), record, after=revision)
         except Conflict:
-            raise VoleryError(
-                "unavailable", "a running store did not give up its leadership"
-            ) from None
+            raise VoleryError("unavailable", "a running store remains the leader") from None
         finally:
-            # Even a write that timed out may have deposed a store that still believes that it
-            # leads.
+            # Even a write that timed out may have deposed a store that still acts as the leader.
             if before not in (None, self._name):
                 self._exclusive_at = clock.now() + TAKEOVER_S

@@ -15,7 +15,7 @@ from volery.runtime import clock
 from volery.runtime.streams import Stored, Stream, stream_names
 from volery.transport.bus import Bus
 from volery_services.backup.archive import ArchiveEntry
-from volery_services.store.streams import gather
+from volery_services.store.concurrency import gather
 
 T = TypeVar("T")
 

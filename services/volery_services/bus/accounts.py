@@ -8,7 +8,7 @@ direct one to another client, which `subjects.NOTICE_MARK` guards against.
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
@@ -23,9 +23,7 @@ _OUTBOUND = tuple(f"{start}>" for start in subjects.NOTICES)
 """These come from `NOTICES`, so that every unrequested message to a client carries the mark."""
 
 
-def accounts(
-    initial: InitialLogins, hashes: Mapping[str, str], prefix: str = ""
-) -> dict[str, object]:
+def accounts(initial: InitialLogins, hashes: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
     """Return the `accounts` block. `hashes` has the password hash of each added login."""
     passwords = {**hashes, **{each.user: each.password for each in initial if each}}
     services = {"user": subjects.SERVICES_LOGIN, "password": passwords.pop(subjects.SERVICES_LOGIN)}

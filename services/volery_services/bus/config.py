@@ -60,10 +60,8 @@ class ServerFiles:
         spec = Plan.read(self._home)
         if spec.needs_restart_from(self.spec):
             raise VoleryError("conflict", f"the change to {PLAN_FILE} needs a restart of the bus")
-        self.spec, self._initial = (
-            spec,
-            InitialLogins.read(self._home, shared_agent=spec.shared_agent),
-        )
+        self._initial = InitialLogins.read(self._home, shared_agent=spec.shared_agent)
+        self.spec = spec
 
     def write_certificate(self) -> bool:
         """Write a verified copy of the certificate, since a bad one fails the whole reload."""

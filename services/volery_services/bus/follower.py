@@ -29,15 +29,13 @@ _CHECK_AGE_S = 3600
 _REST_PER_LOGIN_S = 0.001
 """The time that a server needs at a reload to check one client's password hash again."""
 
-FollowedFiles = ServerFiles | AccountsFile
+BusFiles = ServerFiles | AccountsFile
 
 
 class Follower:
     """Rewrites the target's files when their inputs change, and then calls `reload`."""
 
-    def __init__(
-        self, home: Path, target: FollowedFiles, reload: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, home: Path, target: BusFiles, reload: Callable[[], Awaitable[None]]) -> None:
         self._home = home
         self._target = target
         self._reload = reload
@@ -73,20 +71,16 @@ class Follower:
             await follow(bus, self._on_directory)
 
     def _on_directory(self, snapshot: DirectorySnapshot) -> None:
-        updates = {}
+        seen = {}
         for each in snapshot.logins:
             name = each.name if each.kind == "user" else subjects.login_of_node(each.name)
-            updates[name] = CachedLogin(
-                changed_at=each.changed_at, password_hash=each.password_hash
-            )
-        if (logins := self._logins.updated_with(updates.items())) != self._logins:
+            seen[name] = CachedLogin(changed_at=each.changed_at, password_hash=each.password_hash)
+        if (logins := self._logins.updated_with(seen.items())) != self._logins:
             self._logins = logins
             self._logins_changed.set()
-        known, self._lost_logins = self._lost_logins, logins.hashes.keys() - updates.keys()
-        if self._lost_logins - known:
-            log.warning(
-                _LOST_LOGINS, count=len(self._lost_logins), some=sorted(self._lost_logins)[:20]
-            )
+        if (lost := logins.hashes.keys() - seen.keys()) - self._lost_logins:
+            log.warning(_LOST_LOGINS, count=len(lost), some=sorted(lost)[:20])
+        self._lost_logins = lost
 
     async def _keep_current(self) -> None:
         done = None

@@ -16,6 +16,7 @@ from volery.transport.home import (
     credential_file,
 )
 from volery_services.bus.passwords import new_password
+from volery_services.bus.plan import Plan
 
 FILES = {"services": SERVICE_CREDENTIAL, "admin": CLIENT_CREDENTIAL, "agents": AGENT_CREDENTIAL}
 
@@ -53,13 +54,7 @@ class InitialLogins(NamedTuple):
 
 
 def write_initial_logins(
-    home: Path,
-    url: str,
-    ca: str | None,
-    *,
-    admin: str | None,
-    shared_agent: bool,
-    renew: Collection[str],
+    home: Path, spec: Plan, ca: str | None, admin: str | None, renew: Collection[str]
 ) -> None:
     """Write the credential files. An existing password is kept unless its role is in `renew`."""
     paths = {role: home / name for role, name in FILES.items()}
@@ -72,16 +67,16 @@ def write_initial_logins(
     admin = _check_name(admin or _own_name(), "--admin")
     users = {"services": subjects.SERVICES_LOGIN, "admin": admin}
     if "agents" in known and known["agents"].node:  # The head has joined as a node of its own.
-        if shared_agent:
+        if spec.shared_agent:
             raise VoleryError("conflict", f"--shared-agent: {paths['agents']} is a node's own")
-    elif shared_agent:
+    elif spec.shared_agent:
         users["agents"] = subjects.AGENTS_LOGIN
     else:
         paths["agents"].unlink(missing_ok=True)
     for role, user in users.items():
         password = known[role].password if role in known and role not in renew else new_password()
-        first_admin = admin if role == "services" else None
-        credential = Credential(url=url, user=user, password=password, ca=ca, admin=first_admin)
+        first = admin if role == "services" else None
+        credential = Credential(url=spec.url, user=user, password=password, ca=ca, admin=first)
         credential.write(paths[role])
 
 

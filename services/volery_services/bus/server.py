@@ -98,8 +98,7 @@ class Server:
 
     async def _reload(self) -> None:
         if self._version < OLDEST_SAFE_SERVER:
-            # After a reload, an old server can drop every reply. It has only one user, so restart
-            # it.
+            # A reload can make an old server drop every reply. A restart affects only one user.
             self._needs_restart = True
             return
         await self._is_ready.wait()  # Before that, SIGHUP would kill it.

@@ -70,13 +70,12 @@ def initialise(
         if spec.uses_tls:
             certificates.prepare(home, spec, renew="certificate" in renew)
         if not are_supplied:
-            ca, shared = certificates.trusted_ca(home, spec), spec.shared_agent
-            write_initial_logins(home, spec.url, ca, admin=admin, shared_agent=shared, renew=renew)
+            write_initial_logins(home, spec, certificates.trusted_ca(home, spec), admin, renew)
         initial = InitialLogins.read(home, shared_agent=spec.shared_agent)
         spec.write(home)
     for number in numbers:
         # A running server's follower sees the change itself, and knows the latest users.
-        with contextlib.suppress(_ServerRunning), locked(home, number):
+        with contextlib.suppress(_Running), locked(home, number):
             ServerFiles(home, number).write_all()
     return initial
 
@@ -91,7 +90,7 @@ def _check_renewal(spec: Plan, renew: Collection[str]) -> None:
         raise VoleryError("invalid", f"--renew: {cause}")
 
 
-class _ServerRunning(VoleryError):
+class _Running(VoleryError):
     """The server's lock is held, so it or its follower is running."""
 
 
@@ -102,7 +101,5 @@ def locked(home: Path, number: int) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _ServerRunning(
-                "conflict", f"the bus of {home} is running; stop it first"
-            ) from None
+            raise _Running("conflict", f"the bus of {home} is running; stop it first") from None
         yield

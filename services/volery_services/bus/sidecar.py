@@ -13,7 +13,7 @@ from volery.runtime import vitals
 from volery.runtime.health import serving_health
 from volery.runtime.listening import Address
 from volery_services.bus.config import AccountsFile, ServerFiles
-from volery_services.bus.follower import FollowedFiles, Follower
+from volery_services.bus.follower import BusFiles, Follower
 from volery_services.bus.setup import locked
 
 log = structlog.get_logger()
@@ -23,17 +23,15 @@ _RETRY_S = 2
 
 
 @contextlib.contextmanager
-def written(home: Path, number: int, accounts: Path | None) -> Iterator[FollowedFiles]:
-    """Write the server's files from the cached logins, and yield the target to follow for."""
+def written(home: Path, number: int, accounts: Path | None) -> Iterator[BusFiles]:
+    """Write the server's files from the cached logins, and yield them for `run` to keep current."""
     target = AccountsFile(home, accounts) if accounts else ServerFiles(home, number)
     with contextlib.nullcontext() if accounts else locked(home, number):
         target.write_all()
         yield target
 
 
-async def run(
-    home: Path, target: FollowedFiles, command: str | None, health: Address | None
-) -> None:
+async def run(home: Path, target: BusFiles, command: str | None, health: Address | None) -> None:
     vitals.current.set(reported := vitals.Vitals())
     probes = serving_health(health, {"follower": reported}) if health else contextlib.nullcontext()
     async with probes:

@@ -24,10 +24,8 @@ class _Shell:
         self._term_and_connection = (0, 0)
 
     async def run(self) -> None:
-        bus = self._bus
-        async with listening(
-            bus, subjects.internal(WatchedNodes.kind), WatchedNodes, self._on_watched_nodes
-        ):
+        bus, watched = self._bus, subjects.internal(WatchedNodes.kind)
+        async with listening(bus, watched, WatchedNodes, self._on_watched_nodes):
             while True:
                 await self._leadership.until(holds=True)
                 heartbeats = subjects.from_any_node(Heartbeat.kind)

@@ -54,9 +54,8 @@ class RankAccess:
             raise VoleryError("denied", "only a user can send files")
         if kind is BlobKind.RESULTS:
             return self.write_owner
-        return self.write_owner._replace(
-            kind=kind, name=checkpoint_name(self.rank_key, number, digest)
-        )
+        name = checkpoint_name(self.rank_key, number, digest)
+        return self.write_owner._replace(kind=kind, name=name)
 
     def may_read(self, owner: BlobOwner) -> bool:
         if owner.user != self.user:

@@ -1,14 +1,12 @@
 """Keeps an attached job's output from running far ahead of its reader. This module is pure.
 
-Otherwise a full store would drop what a slow reader, such as `volery run
-
-xz`, has yet to read.
+Otherwise a full store would drop what a slow reader, such as `volery run | xz`, has yet to read.
 """
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-READER_TIMEOUT_S = 60.0
+TIMEOUT_S = 60.0
 """A reader that has not asked for this long no longer holds the output back."""
 
 
@@ -47,7 +45,5 @@ class Backpressure:
         return reader is not None and reader.unread_bytes >= self._max_unread_bytes
 
     def _forget_silent(self, now: float) -> None:
-        while (
-            self._readers and now - next(iter(self._readers.values())).asked_at > READER_TIMEOUT_S
-        ):
+        while self._readers and now - next(iter(self._readers.values())).asked_at > TIMEOUT_S:
             self._readers.popitem(last=False)

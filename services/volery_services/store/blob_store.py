@@ -6,6 +6,7 @@ import math
 import shutil
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -106,14 +107,9 @@ class BlobStore:
     async def keep(self, owner: BlobOwner, chunks: list[tuple[str, int]], data: bytes) -> list[int]:
         """Store a blob's record, or return the indices of the chunks to upload first."""
         catalogue, listed = self.catalogue, [] if data else chunks
-        has_all_chunks = not catalogue.missing(owner, listed, now := time.time())
+        missing = catalogue.missing(owner, listed, now := time.time())
         known = catalogue.find(*owner.key)
-        if (
-            has_all_chunks
-            and known
-            and known.is_record_current
-            and known.has_contents(chunks, data)
-        ):
+        if not missing and known and known.is_record_current and known.has_contents(chunks, data):
             self._check_lead()
             known.kept_at = now
             catalogue.renew(known, now)
@@ -159,9 +155,7 @@ class BlobStore:
             chunk.sequence = 0  # The next upload will then send it again.
         raise damaged("the bus has lost a part of it")
 
-    async def _iter_reviews(
-        self, blobs: list[StoredBlob]
-    ) -> AsyncIterator[tuple[StoredBlob, float | None]]:
+    async def _iter_reviews(self, blobs: list[StoredBlob]) -> AsyncIterator[eviction.Review]:
         """Yield each blob with the time when a job last needed it, or None if one still does."""
         for first in range(0, len(blobs), _BLOBS_PER_REVIEW):
             batch = blobs[first : first + _BLOBS_PER_REVIEW]
@@ -208,18 +202,15 @@ class BlobStore:
     async def _sweep(self) -> None:
         await self._expire()
         cutoff = time.time() - OLD_AFTER_S
-        self._old_bytes = sum(
-            blob.own_size for blob in self.catalogue.blobs if blob.kept_at < cutoff
-        )
+        self._old_bytes = sum(b.own_size for b in self.catalogue.blobs if b.kept_at < cutoff)
         self.catalogue.drop_unreferenced(time.time(), is_short_of_room=False)
         self.catalogue.dead_records += await self._records.orphans()
         self.catalogue.dead_chunks += await self._chunks.orphans()
         await self.remove_dead()
 
     async def _expire(self) -> None:
-        async for blob, needed_until in self._iter_reviews(
-            self.catalogue.due_for_review(time.time())
-        ):
+        due = self.catalogue.due_for_review(time.time())
+        async for blob, needed_until in self._iter_reviews(due):
             self.catalogue.apply_review(blob, needed_until, time.time())
 
     async def _make_room(self, owner: BlobOwner, size: int) -> None:
@@ -227,18 +218,14 @@ class BlobStore:
         if not size:
             return
         [quota] = await self._quotas.get(owner.user, lambda: self.quotas_of([owner.user]))
-        if self._no_room_error(owner.user, size, quota):
+        no_room = partial(self._no_room_error, owner.user, size, quota)
+        if no_room():
             async with self._making_room:
-                if self._no_room_error(owner.user, size, quota) and not self._eviction_just_failed(
-                    owner, size
-                ):
+                if no_room() and not self._eviction_just_failed(owner, size):
                     await self._evict_for(owner, size, quota)
-                    if (
-                        self._no_room_error(owner.user, size, quota)
-                        and owner.kind is BlobKind.RESULTS
-                    ):
+                    if no_room() and owner.kind is BlobKind.RESULTS:
                         self._failed_evictions[owner.user, owner.unasked] = size, time.monotonic()
-            if error := self._no_room_error(owner.user, size, quota):
+            if error := no_room():
                 raise error
 
     def _eviction_just_failed(self, owner: BlobOwner, size: int) -> bool:
@@ -262,13 +249,11 @@ class BlobStore:
         if fits_quota and catalogue.used.total() + size > capacity:
             reviewed = await self._review(list(catalogue.blobs))
             # A disk that others have filled is no reason to take what a user wanted to keep.
-            is_disk, used = capacity < catalogue.config.size, catalogue.used
-            self._drop(
-                eviction.for_store(owner, size, used, capacity, reviewed, time.time(), is_disk)
-            )
+            is_disk, used, now = capacity < catalogue.config.size, catalogue.used, time.time()
+            self._drop(eviction.for_store(owner, size, used, capacity, reviewed, now, is_disk))
             await self.remove_dead()
 
-    async def _review(self, blobs: list[StoredBlob]) -> list[tuple[StoredBlob, float | None]]:
+    async def _review(self, blobs: list[StoredBlob]) -> list[eviction.Review]:
         return [review async for review in self._iter_reviews(blobs)]
 
     def _drop(self, blobs: list[StoredBlob]) -> None:

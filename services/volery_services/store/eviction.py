@@ -14,8 +14,9 @@ from volery.messages.store_queries import BlobOwner
 from volery.runtime.shares import fair_share
 from volery_services.store.catalogue import OLD_AFTER_S, StoredBlob
 
-Reviewed = Iterable[tuple[StoredBlob, float | None]]
-"""Blobs, each with the time when it was last needed, or None if it still is."""
+Review = tuple[StoredBlob, float | None]
+"""A blob, and the time when a job last needed it, or None if one still does."""
+_Queue = list[tuple[int, StoredBlob]]
 
 _SENT, _OLD, _UNASKED, _WANTED = range(4)
 """The tiers in which one user's blobs are evicted, first to last."""
@@ -24,14 +25,11 @@ _SLACK = 0.02
 
 
 def for_quota(
-    owner: BlobOwner, excess: int, quota: int, reviewed: Reviewed, now: float
+    owner: BlobOwner, excess: int, quota: int, reviewed: Iterable[Review], now: float
 ) -> list[StoredBlob]:
     """Choose the writer's own blobs that free `excess` bytes, or none if they cannot."""
-    own, last = (
-        reversed(_evictable_by_user(reviewed, now)[owner.user]),
-        _last_expendable_tier(owner),
-    )
-    return _take_enough([(each for tier, each in own if tier <= last)], excess, quota)
+    own, last = _evictable_by_user(reviewed, now)[owner.user], _last_expendable_tier(owner)
+    return _take_enough([(blob for tier, blob in reversed(own) if tier <= last)], excess, quota)
 
 
 def for_store(
@@ -39,7 +37,7 @@ def for_store(
     size: int,
     used: Mapping[str, int],
     capacity: int,
-    reviewed: Reviewed,
+    reviewed: Iterable[Review],
     now: float,
     only_expendable: bool = False,
 ) -> list[StoredBlob]:
@@ -65,11 +63,9 @@ def _last_expendable_tier(owner: BlobOwner) -> int:
     return _OLD if owner.kind is BlobKind.SENT or owner.unasked else _UNASKED
 
 
-def _evictable_by_user(
-    reviewed: Reviewed, now: float
-) -> defaultdict[str, list[tuple[int, StoredBlob]]]:
+def _evictable_by_user(reviewed: Iterable[Review], now: float) -> defaultdict[str, _Queue]:
     """Return each user's evictable blobs with their tiers. The first to evict is last in a list."""
-    queues = defaultdict[str, list[tuple[int, StoredBlob]]](list)
+    queues = defaultdict[str, _Queue](list)
     for blob, needed_until in reviewed:
         if blob.owner.kind is BlobKind.SENT:
             tier = _SENT if blob.is_spare(needed_until, now) else None
@@ -88,7 +84,7 @@ def _evictable_by_user(
 
 
 def _take_from_largest(
-    queues: dict[str, list[tuple[int, StoredBlob]]], demand: dict[str, int], floor: float, last: int
+    queues: dict[str, _Queue], demand: dict[str, int], floor: float, last: int
 ) -> Iterator[StoredBlob]:
     """Pop blobs of tiers up to `last`, each from the user who is then furthest over `floor`."""
     largest = [(-amount, user) for user, amount in demand.items() if queues.get(user)]
@@ -102,9 +98,7 @@ def _take_from_largest(
             yield blob
 
 
-def _take_enough(
-    steps: Iterable[Iterable[StoredBlob]], excess: int, limit: int
-) -> list[StoredBlob]:
+def _take_enough(steps: list[Iterator[StoredBlob]], excess: int, limit: int) -> list[StoredBlob]:
     """Take blobs from each step in turn until `excess` bytes are free, and slack from that step."""
     chosen: list[StoredBlob] = []
     for step in steps:

@@ -24,9 +24,9 @@ from volery.wire import Message, decode
 from volery_services.store.access import Access, RankAccess, UserAccess
 from volery_services.store.blob_store import BlobStore
 from volery_services.store.catalogue import StoredBlob
+from volery_services.store.concurrency import gather
 from volery_services.store.output import OutputStore
 from volery_services.store.scheduler_client import AnswerCache, ask_scheduler, check_rank
-from volery_services.store.streams import gather
 
 _CHUNKS_AT_ONCE = 32
 _PAGE_BYTES = 512 * limits.KIB
@@ -43,13 +43,13 @@ _Handlers = dict[Verb[Any, Any], _Handler]
 
 
 class BlobHandlers:
-    def __init__(
-        self, bus: Bus, blob_store: BlobStore, output: OutputStore, gate: RequestGate
-    ) -> None:
+    """Serves the file verbs for one term of leadership, and checks each caller's access."""
+
+    def __init__(self, bus: Bus, store: BlobStore, output: OutputStore, gate: RequestGate) -> None:
         self._output = output
         self._gate = gate
         self._bus = bus
-        self._store = blob_store
+        self._store = store
         self._grants = AnswerCache[store_queries.Grant]()
         self._chunk_reads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._puts = FairCapacity(limits.OPEN_PUTS, "chunks on their way to the store")
@@ -92,9 +92,7 @@ class BlobHandlers:
         if sum(size for _, size in chunks) > limits.BLOB_BYTES + limits.LISTING_BYTES:
             raise VoleryError("too_large", f"over the limit of {Size(limits.BLOB_BYTES)}")
         if is_small(chunks) != (data is not None):
-            raise VoleryError(
-                "invalid", "data: required for a small blob, and not allowed otherwise"
-            )
+            raise VoleryError("invalid", "data: give it for a small blob, and only for one")
         if data is not None:
             _check_digest(data, *chunks[0])
         owner = access.owner_for(request.kind, request.number, name_of(chunks))
@@ -194,7 +192,7 @@ class BlobHandlers:
         if found.is_needed:
             raise VoleryError("conflict", f"job {job}, or a job that depends on it, has not ended")
         catalogue = self._store.catalogue
-        for blob in [h for h in catalogue.blobs if h.owner.job_token == found.job_token]:
+        for blob in [b for b in catalogue.blobs if b.owner.job_token == found.job_token]:
             catalogue.drop(blob)
         await self._store.remove_dead()
         return api.Done()
@@ -243,12 +241,9 @@ class BlobHandlers:
         return await self._rank_access(subject, request)
 
     async def _rank_access(self, subject: str, request: ForRank) -> RankAccess:
-        node, token = subjects.node_of(subject), request.token or ""
-        key, ask = (
-            rank_key(token, request.rank),
-            partial(check_rank, self._bus, node, token, request.rank),
-        )
-        return RankAccess(await self._grants.get((node, key), ask), key)
+        node, token, rank = subjects.node_of(subject), request.token or "", request.rank
+        ask = partial(check_rank, self._bus, node, token, rank)
+        return RankAccess(await self._grants.get((node, token, rank), ask), rank_key(token, rank))
 
 
 def _in_shared_folder(job: int, found: store_queries.FoundResults) -> Iterator[files.Result]:

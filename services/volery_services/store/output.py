@@ -27,8 +27,8 @@ from volery.wire import decode, encode
 from volery_services.store.backpressure import Backpressure
 from volery_services.store.catalogue import OLD_AFTER_S
 
-_LEGACY = "VOLERY_OUTPUT"
-"""Release 0.1.0 kept everyone's output in this stream. It is read, and no longer written."""
+OUTPUT = "VOLERY_OUTPUT"
+"""The prefix of each user's stream, and the name of release 0.1.0's read-only legacy stream."""
 _AFTER_LEGACY = 1 << 40
 """A cursor below this is a sequence in the legacy stream. Above it, it is one in the user's."""
 _MAX_CHUNKS = 5_000_000  # Each subject costs the server memory, however small its chunks.
@@ -74,7 +74,7 @@ class OutputStore:
         self._bus = bus
         self._max_bytes = max_bytes
         self._max_age_s = 0 if math.isinf(max_age_s) else max_age_s
-        self._legacy = _OutputStream(bus, api.StreamConfig(_LEGACY))
+        self._legacy = _OutputStream(bus, api.StreamConfig(OUTPUT))
         self._has_legacy = False
         self._streams: dict[str, _OutputStream] = {}
         self._opening = asyncio.Lock()
@@ -116,13 +116,13 @@ class OutputStore:
         sizes = {}
         for info in await self._legacy.all_streams():
             name, state = info["config"]["name"], info["state"]
-            if name == _LEGACY:
+            if name == OUTPUT:
                 self._has_legacy = bool(state["messages"])
                 if not self._is_listed.is_set():
                     await self._legacy.limit(0, self._max_age_s)
-            elif name.startswith(f"{_LEGACY}_"):
+            elif name.startswith(f"{OUTPUT}_"):
                 age_s = time.time() - datetime.fromisoformat(state["first_ts"]).timestamp()
-                user = subjects.name_in(name.removeprefix(f"{_LEGACY}_"))
+                user = subjects.name_in(name.removeprefix(f"{OUTPUT}_"))
                 sizes[user] = _StreamSize(state["bytes"], age_s >= OLD_AFTER_S)
                 if info["config"]["max_bytes"] > 0:  # Opening it again lifts a trim's limit.
                     self._streams.pop(user, None)
@@ -155,11 +155,10 @@ class OutputStore:
         if not self._is_listed.is_set():
             await self.measure()
         suffix = f"{token}.{'*' if rank is None else rank}"
-        may_be_old = self._has_legacy and sequence < _AFTER_LEGACY
-        if may_be_old and (
-            old := await self._legacy.next(f"volery.output.{suffix}", sequence or 1)
-        ):
-            return old.sequence, decode(OutputChunk, old.data)
+        if self._has_legacy and sequence < _AFTER_LEGACY:
+            old = await self._legacy.next(f"volery.output.{suffix}", sequence or 1)
+            if old:
+                return old.sequence, decode(OutputChunk, old.data)
         stream, first = await self._stream_of(user), max(sequence - _AFTER_LEGACY, 1)
         if stored := await stream.next(f"{_subjects_of(user)}.{suffix}", first):
             return _AFTER_LEGACY + stored.sequence, decode(OutputChunk, stored.data)
@@ -187,7 +186,7 @@ class OutputStore:
         if stream := self._streams.get(user):
             return stream
         config = api.StreamConfig(
-            f"{_LEGACY}_{subjects.token(user)}",
+            f"{OUTPUT}_{subjects.token(user)}",
             subjects=[f"{_subjects_of(user)}.>"],
             max_msgs=_MAX_CHUNKS,
             duplicate_window=1,

@@ -10,9 +10,9 @@ from volery.messages.store_queries import Locate, Located, OutputSource
 from volery.runtime import clock
 from volery.transport.bus import Bus
 from volery_services.store.attempt_reader import AttemptReader
+from volery_services.store.concurrency import gather
 from volery_services.store.output import OutputStore
 from volery_services.store.scheduler_client import ask_scheduler
-from volery_services.store.streams import gather
 
 _PAGE_BYTES = 320 * limits.KIB
 _PAGE_S = 0.5

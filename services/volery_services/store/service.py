@@ -5,6 +5,8 @@ Instances share no queue group: nats-server 2.9 never drops a frozen member with
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from volery import limits
@@ -39,7 +41,8 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, config: Terms, 
     ):
         while True:
             await leadership.until(holds=True)
-            files = group.create_task(_serve_files(bulk, output, leadership, gate, config, disk))
+            new_store = partial(BlobStore, bulk, leadership, config, disk)
+            files = group.create_task(_serve_files(bulk, new_store, output, gate))
             trimming = group.create_task(output.keep_within_size())
             level = group.create_task(announce_level(bus, "output", output.level))
             await _serve_output(bus, output, leadership, gate)
@@ -75,21 +78,14 @@ async def _serve_output(
 
 
 async def _serve_files(
-    bus: Bus,
-    output: OutputStore,
-    leadership: Leadership,
-    gate: RequestGate,
-    config: Terms,
-    disk: Path,
+    bus: Bus, new_store: Callable[[], BlobStore], output: OutputStore, gate: RequestGate
 ) -> None:
     """Serve blobs until cancelled. Reload the catalogue whenever another instance may have led."""
     while True:
-        blob_store = BlobStore(bus, leadership, config, disk)
+        store = new_store()
         async with contextlib.AsyncExitStack() as stack:
-            for subscription in BlobHandlers(bus, blob_store, output, gate).subscriptions():
+            for subscription in BlobHandlers(bus, store, output, gate).subscriptions():
                 await stack.enter_async_context(subscription)
-            stack.enter_context(vitals.ready_unless(blob_store.unready_reason))
-            stack.callback(
-                asyncio.create_task(announce_level(bus, "files", blob_store.level)).cancel
-            )
-            await blob_store.serve_term()
+            stack.enter_context(vitals.ready_unless(store.unready_reason))
+            stack.callback(asyncio.create_task(announce_level(bus, "files", store.level)).cancel)
+            await store.serve_term()

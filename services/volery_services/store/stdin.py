@@ -8,16 +8,8 @@ import contextlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from volery.messages import store_queries, subjects
-from volery.messages.stdin import (
-    CLIENT_GONE_S,
-    HOLD_S,
-    AskInput,
-    InputAnswer,
-    InputChunk,
-    InputWanted,
-    SendInput,
-)
+from volery.messages import stdin, store_queries, subjects
+from volery.messages.stdin import AskInput, InputAnswer, InputChunk, InputWanted, SendInput
 from volery.runtime import clock
 from volery.transport.bus import Bus
 from volery_services.store.scheduler_client import ask_scheduler, check_rank
@@ -52,7 +44,7 @@ class InputRelay:
         if not channel.waiting:
             channel.has_asked.clear()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HOLD_S):
+                async with asyncio.timeout(stdin.HOLD_S):
                     await channel.has_asked.wait()
         return InputWanted(offsets=sorted(set(channel.waiting.values()))[:_MAX_OFFSETS])
 
@@ -60,23 +52,22 @@ class InputRelay:
         """Wait briefly for the chunk that a task asks for. Report it lost if the client is gone."""
         grant = await check_rank(self._bus, subjects.node_of(subject), request.token, request.rank)
         channel = self._channel(grant.job_token)
-        if clock.now() - channel.client_seen_at > CLIENT_GONE_S:
+        if clock.now() - channel.client_seen_at > stdin.CLIENT_GONE_S:
             return InputAnswer(chunk=InputChunk(offset=request.offset, state="lost"))
         future: asyncio.Future[InputChunk] = asyncio.Future()
         channel.waiting[future] = request.offset
         channel.has_asked.set()
         try:
-            await asyncio.wait([future], timeout=HOLD_S)
+            await asyncio.wait([future], timeout=stdin.HOLD_S)
         finally:
             channel.waiting.pop(future, None)
         return InputAnswer(chunk=future.result() if future.done() else None)
 
     def _channel(self, job_token: str) -> _Channel:
         """Return the job's channel, and create it if it is new."""
-        # Idle channels are dropped, so that an outage of the bus does not count as a client's
-        # silence.
+        # Idle channels are dropped, so that a bus outage does not count as a client's silence.
         now, channels = clock.now(), self._channels
-        while channels and now - next(iter(channels.values())).used_at > CLIENT_GONE_S / 4:
+        while channels and now - next(iter(channels.values())).used_at > stdin.CLIENT_GONE_S / 4:
             channels.popitem(last=False)
         channels[job_token] = channel = channels.pop(job_token, None) or _Channel(now)
         channel.used_at = now

@@ -3,11 +3,10 @@
 Their names and subjects contain the word "parcels" for blobs. They are stored and must not change.
 """
 
-import asyncio
 import struct
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, Self
 
 from nats.js.api import DiscardPolicy, StreamConfig
 
@@ -18,27 +17,16 @@ from volery.runtime.streams import Stored, Stream
 from volery.transport.bus import Bus
 from volery.wire import Message, decode, encode
 from volery_services.store.catalogue import scope_of
-
-T = TypeVar("T")
+from volery_services.store.concurrency import gather
 
 BLOBS = "VOLERY_PARCELS"
 CHUNKS = "VOLERY_CHUNKS"
 
 _FORMAT = 1
-_CHUNK_REFERENCE = struct.Struct("<32sIQ")
+_CHUNK_REF = struct.Struct("<32sIQ")
 _ANSWER_S = 5.0
 _AT_ONCE = 32
 _READS_PER_AUDIT = 10_000
-
-
-async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Work like `asyncio.gather`, but cancel the remaining tasks after the first failure."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class _Head(Message):
@@ -60,10 +48,8 @@ class BlobRecord(NamedTuple):
 
     def encode(self) -> bytes:
         head = _Head(format=_FORMAT, claim=self.owner, at=self.at, is_small=not self.chunks)
-        references = (
-            _CHUNK_REFERENCE.pack(bytes.fromhex(digest), *rest) for digest, *rest in self.chunks
-        )
-        return b"".join((encode(head), b"\n", self.data, *references))
+        refs = (_CHUNK_REF.pack(bytes.fromhex(digest), *rest) for digest, *rest in self.chunks)
+        return b"".join((encode(head), b"\n", self.data, *refs))
 
     @classmethod
     def decode(cls, stored: bytes) -> Self:
@@ -75,8 +61,8 @@ class BlobRecord(NamedTuple):
         owner = owner._replace(user=sys.intern(owner.user), job_token=sys.intern(owner.job_token))
         if head.is_small:
             return cls(owner, head.at, [], body)
-        references = _CHUNK_REFERENCE.iter_unpack(body)
-        return cls(owner, head.at, [(digest.hex(), size, at) for digest, size, at in references])
+        refs = _CHUNK_REF.iter_unpack(body)
+        return cls(owner, head.at, [(digest.hex(), size, at) for digest, size, at in refs])
 
 
 def record_subject(kind: BlobKind) -> str:

@@ -40,9 +40,8 @@ def period_s(nodes: int) -> float:
 
 def is_due(nodes: int, has_changes: bool, since_last_s: float) -> bool:
     """Return whether to take a snapshot. A change hastens it, but less so in a large cluster."""
-    return since_last_s >= period_s(nodes) or (
-        has_changes and since_last_s >= nodes / _REPORTS_PER_S
-    )
+    is_early_allowed = has_changes and since_last_s >= nodes / _REPORTS_PER_S
+    return is_early_allowed or since_last_s >= period_s(nodes)
 
 
 def recompute(

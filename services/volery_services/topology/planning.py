@@ -32,7 +32,7 @@ _BROKEN_KEPT = 8
 _DETOURS = 16
 _SIMILAR_HOSTS = 128
 _PROBED_NEIGHBOURS = 48
-_SAME_PLACE_RATIO = 0.25
+_SAME_PLACE = 0.25
 """Two hosts count as one place, seen from a host that is four times as far as they are apart."""
 
 
@@ -188,12 +188,11 @@ class _CandidateFinder:
     def _unexplored(self, host: int, excluded: Mask, at_random: bool) -> Iterator[int]:
         """Yield hosts with similar landmark distances, except in places already probed."""
         # The square root keeps one landmark's odd route from outweighing all those that agree.
-        difference = np.sqrt(
-            abs(self._landmark_distances - self._landmark_distances[:, host, None])
-        ).sum(axis=0)
+        distances = self._landmark_distances
+        difference = np.sqrt(abs(distances - distances[:, host, None])).sum(axis=0)
         alike, matrix = _lowest(difference, excluded, _SIMILAR_HOSTS), self._matrix
         neighbours = _lowest(matrix[host], ~self._probed[host], _PROBED_NEIGHBOURS)[:, None]
-        same_place = _SAME_PLACE_RATIO * matrix[host, alike]
+        same_place = _SAME_PLACE * matrix[host, alike]
         beside_it = matrix[neighbours, alike] < same_place
         beside_us = (matrix[host, neighbours] < same_place) & self._probed[neighbours, alike]
         alike = alike[~(beside_it | beside_us).any(axis=0)]
@@ -201,9 +200,7 @@ class _CandidateFinder:
             self._random.shuffle(alike)
         while len(alike):
             yield (peer := int(alike[0]))
-            alike = alike[1:][
-                matrix[peer, alike[1:]] >= _SAME_PLACE_RATIO * matrix[host, alike[1:]]
-            ]
+            alike = alike[1:][matrix[peer, alike[1:]] >= _SAME_PLACE * matrix[host, alike[1:]]]
 
 
 def _lowest(scores: Floats, excluded: Mask, count: int) -> Indices:

@@ -48,6 +48,7 @@ def to_an_encrypted_store(old, new):
     succeed(new, "init", "--store-key", key, "--port", new.port)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [to_a_new_machine, to_three_servers, to_an_encrypted_store])
 def test_a_move_loses_nothing(tmp_path, move):
     for name in ("old", "new"):
@@ -99,7 +100,8 @@ def start_scheduler_as_in_a_pod(cluster, home):
     assert "volery restore" in cluster["scheduler"].lines()[-1]
 
 
-def test_a_scheduler_with_no_witness_takes_no_lost_store_for_a_new_cluster(cluster):
+@pytest.mark.slow
+def test_a_scheduler_with_no_high_water_mark_takes_no_lost_store_for_a_new_cluster(cluster):
     cluster.start_control_plane("detector", "store")
     start_scheduler_as_in_a_pod(cluster, "first")
     succeed(cluster, "bootstrap")
@@ -114,7 +116,7 @@ def test_a_scheduler_with_no_witness_takes_no_lost_store_for_a_new_cluster(clust
     assert [each.id for each in cluster.client.jobs()] == [job]
 
 
-def test_bootstrap_lets_a_scheduler_go_on_whose_log_is_gone_for_good(cluster):
+def test_bootstrap_lets_a_scheduler_go_on_whose_log_is_gone_permanently(cluster):
     cluster.start_control_plane()
     cluster.client.submit(["true"])
     lose_the_store(cluster)

@@ -30,12 +30,16 @@ from volery_services.backup.streams import all_streams, scan
 from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord
 
 
-@pytest.fixture
-def running(cluster):
-    cluster.configure(max_grace="5s")
+def start(cluster, **settings):
+    cluster.configure(max_grace="5s", **settings)
     cluster.start_control_plane()
     cluster.start_nodes("a", cpus=4)
     return cluster
+
+
+@pytest.fixture
+def running(cluster):
+    return start(cluster)
 
 
 def on_the_bus(cluster, work):
@@ -84,7 +88,9 @@ def test_a_backup_brings_back_results_output_sent_files_and_checkpoints(running)
     assert (running.folder / "backup").stat().st_mode & 0o077 == 0
 
 
-def test_a_checkpoint_that_is_removed_during_the_backup_gives_way_to_a_later_one(running):
+@pytest.mark.slow
+def test_a_checkpoint_that_is_removed_during_the_backup_gives_way_to_a_later_one(cluster):
+    running = start(cluster, keep_files="6s")  # The store sweeps at half of this, not every 10 s.
     job = train(running, first=1, last=10_000, size=12_000_000)
     began_at = eventually(lambda: step_of(running, job))
     command = [*VOLERY, "backup", "-"]
@@ -101,6 +107,7 @@ def test_a_checkpoint_that_is_removed_during_the_backup_gives_way_to_a_later_one
     assert resumed_at(running, job) >= reached > began_at
 
 
+@pytest.mark.slow
 def test_a_restore_of_jobs_only_lists_what_it_could_not_bring_back(running):
     finished, training = finished_job(running), train(running)
     waiting = waiting_job(running, after=training)
@@ -119,6 +126,7 @@ def test_a_restore_of_jobs_only_lists_what_it_could_not_bring_back(running):
     ]
 
 
+@pytest.mark.slow
 def test_a_chunk_that_the_store_has_lost_is_reported_and_costs_nothing_else(running):
     lost, kept = finished_job(running), finished_job(running)
     made = made_by(running, kept)
@@ -131,6 +139,7 @@ def test_a_chunk_that_the_store_has_lost_is_reported_and_costs_nothing_else(runn
     assert made_by(running, kept) == made
 
 
+@pytest.mark.slow
 def test_a_restore_beside_a_running_store_adds_what_it_lacks_and_copies_nothing_twice(running):
     discarded, kept = finished_job(running), finished_job(running)
     made = [made_by(running, job) for job in (discarded, kept)]
@@ -149,8 +158,10 @@ def test_a_restore_beside_a_running_store_adds_what_it_lacks_and_copies_nothing_
     assert messages(running, "VOLERY_OUTPUT") == output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["store", "folder", "folder, and the log is lost"])
-def test_a_checkpoint_that_replaced_the_one_in_a_backup_of_jobs_only_is_kept(running, place):
+def test_a_checkpoint_that_replaced_the_one_in_a_backup_of_jobs_only_is_kept(cluster, place):
+    running = start(cluster, keep_files="2s")  # The store sweeps at half of this, not every 10 s.
     (folder := running.folder / "shared").mkdir()
     fields = {} if place == "store" else {"checkpoint_dir": folder}
     job = train(running, first=1, last=10_000, size=10, **fields)
@@ -173,6 +184,7 @@ def test_a_checkpoint_that_replaced_the_one_in_a_backup_of_jobs_only_is_kept(run
     assert resumed_at(running, job) >= reached
 
 
+@pytest.mark.slow
 def test_output_that_reached_the_new_store_first_ends_up_behind_the_saved(running):
     script = "echo before; until [ -e go ]; do sleep 0.1; done; echo after; exec sleep 600"
     job = shell(running.client, script, cwd=str(running.folder), grace="10m")
@@ -189,6 +201,7 @@ def test_output_that_reached_the_new_store_first_ends_up_behind_the_saved(runnin
     assert b"".join(chunk.data for chunk in running.client.logs(job)) == b"before\nafter\n"
 
 
+@pytest.mark.slow
 def test_an_interrupted_restore_leaves_the_log_and_can_be_run_again(running):
     job = finished_job(running, size=60_000_000)
     made = made_by(running, job)
@@ -217,6 +230,7 @@ def test_an_interrupted_restore_leaves_the_log_and_can_be_run_again(running):
     assert refusal(running.client.status, later).code == "not_found"
 
 
+@pytest.mark.slow
 def test_a_damaged_backup_changes_nothing_and_a_failed_backup_keeps_the_earlier(running):
     finished_job(running)
     succeed(running, "backup", "backup")
@@ -233,6 +247,7 @@ def test_a_damaged_backup_changes_nothing_and_a_failed_backup_keeps_the_earlier(
     assert not list(running.folder.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_each_stream_of_output_returns_with_its_configuration_and_evicts_nothing(cluster):
     cluster.start_control_plane()
     cluster.client.nodes()

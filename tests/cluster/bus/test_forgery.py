@@ -261,12 +261,6 @@ async def test_the_shared_credential_is_no_node_that_has_its_own(servers, queue)
         assert (await heard.next_msg(60)).subject == "volery.agent.any.wanted"
 
 
-@pytest.mark.parametrize("spelling", ["n_31", "n%31", "n1_2eexample", "é"])
-def test_a_node_has_one_spelling_so_none_gets_round_its_rules(spelling):
-    assert subjects.node_of(subjects.from_node(spelling, "report")) == spelling
-    assert subjects.node_of(f"volery.node.{spelling}.report") == ""
-
-
 @pytest.mark.parametrize("who", OWN)
 async def test_a_wildcard_for_a_reply_subject_does_no_harm(servers, who):
     async with scene_on(servers["ours"], who) as scene:

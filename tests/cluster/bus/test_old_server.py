@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import subprocess
 
 import pytest
 
@@ -17,8 +16,6 @@ from volery import VoleryError
 from volery.runtime import leadership
 from volery.transport.bus import Bus
 from volery.transport.home import SERVICE_CREDENTIAL, Credential
-from volery_services.bus import versions
-from volery_services.bus.plan import Plan
 from volery_services.bus.program import VARIABLE, find_program
 
 REMEDY = "run `volery install-server`"
@@ -56,6 +53,7 @@ def test_run_works_with_no_cluster_and_no_complaint(personal, tmp_path):
     assert b"nats-server" not in done.stderr
 
 
+@pytest.mark.slow
 def test_one_person_has_a_whole_cluster_and_cannot_share_it(personal, tmp_path):
     up = personal.start("up", "up", "--nodes", 2)
     up.wait_for_log("the cluster is up; try `volery run -- hostname`")
@@ -72,6 +70,7 @@ def test_one_person_has_a_whole_cluster_and_cannot_share_it(personal, tmp_path):
         assert b'"x"' not in personal.cli(kind, "list", "--json").stdout
 
 
+@pytest.mark.slow
 def test_a_new_password_restarts_the_old_server_instead_of_reloading_it(personal):
     personal.start_control_plane("scheduler")
     job, before = personal.client.submit(["true"]), personal.credential
@@ -84,6 +83,7 @@ def test_a_new_password_restarts_the_old_server_instead_of_reloading_it(personal
     eventually(lambda: personal.cli("status", job).returncode == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_encrypted", [False, True], ids=["plain", "encrypted, after a crash"])
 def test_a_store_of_the_old_server_opens_under_the_new_and_never_goes_back(
     personal, old_server, tmp_path, is_encrypted
@@ -117,24 +117,7 @@ def test_a_store_of_the_old_server_opens_under_the_new_and_never_goes_back(
     assert "could damage it" in refused(personal.cli("serve", "bus", env={VARIABLE: old_server}))
 
 
-@pytest.mark.parametrize(
-    ("plan", "cause"),
-    [
-        ({"servers": 3}, "three servers"),
-        ({"alias": ("head.test",)}, "other machines"),
-        ({"advertise": ("head.test",)}, "other machines"),
-        ({"listen": "0.0.0.0"}, "other machines"),
-        ({"monitor": "0.0.0.0:8222"}, "--monitor"),
-    ],
-)
-def test_sharing_takes_2_10_23(tmp_path, plan, cause):
-    with pytest.raises(VoleryError, match=f"{cause}.* 2.10.22 .*{REMEDY}"):
-        versions.check((2, 10, 22), Plan(**plan), tmp_path)
-
-    versions.check((2, 10, 23), Plan(**plan), tmp_path)
-    versions.check((2, 10, 22), Plan(monitor="[::1]:8222"), tmp_path)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", [{"servers": 3}, {"alias": ["head.test"]}], ids=str)
 def test_each_command_that_meets_a_shared_plan_names_the_remedy(tmp_path, plan):
     with Cluster(tmp_path, **plan) as cluster:
@@ -148,26 +131,6 @@ def test_each_command_that_meets_a_shared_plan_names_the_remedy(tmp_path, plan):
         assert (init.returncode, REMEDY.encode() in init.stderr) == (0, True)
 
 
-@pytest.mark.parametrize(
-    ("version", "code"),
-    [
-        ("2.9.25", 1),
-        ("2.10.3", 1),
-        ("2.10.22", 1),
-        ("2.10.23", 0),
-        ("2.16.0-RC.1", 0),
-        ("3.0.0", 0),
-    ],
-)
-def test_the_script_for_the_official_image_refuses_an_old_one(cluster, version, code):
-    programs = write_stand_in(cluster.folder / "bin", version).parent
-    env = cluster.env | {"PATH": f"{programs}:{os.environ['PATH']}"}
-
-    done = subprocess.run(["sh", cluster.home / "bus/server-1.sh"], env=env, capture_output=True)
-
-    assert (done.returncode, b"volery install-server" in done.stderr) == (code, bool(code))
-
-
 def test_someone_elses_old_server_serves_one_person_and_takes_no_second(cluster, old_server):
     with someone_elses(cluster, old_server):
         cluster.start("scheduler")
@@ -176,6 +139,7 @@ def test_someone_elses_old_server_serves_one_person_and_takes_no_second(cluster,
         assert "only one person" in refused(cluster.cli("user", "add", "ann"))
 
 
+@pytest.mark.slow
 def test_someone_elses_old_server_is_refused_under_tls(cluster, old_server):
     volery(cluster.home, "init", *supply(supplied := cluster.folder / "supplied"))
     tls = f'tls {{ cert_file: "{supplied}/cert", key_file: "{supplied}/key" }}'
@@ -213,6 +177,7 @@ def test_of_several_servers_only_a_current_one_is_used(cluster, old_server):
             asyncio.run(version_at(old, absent))
 
 
+@pytest.mark.slow
 def test_a_team_that_is_restored_onto_someone_elses_old_server_is_not_served(
     cluster, old_server, tmp_path
 ):

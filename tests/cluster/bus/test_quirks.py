@@ -20,7 +20,7 @@ async def bus(cluster):
         yield bus
 
 
-async def test_a_connection_that_dies_without_a_word_is_replaced(bus):
+async def test_a_connection_that_dies_silently_is_replaced(bus):
     dead = bus.connection
     await dead._close(dead.CLOSED, do_cbs=False)
 

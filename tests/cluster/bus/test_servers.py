@@ -44,11 +44,11 @@ def add_user(cluster, name):
 async def assert_users_come_and_go(cluster):
     ann = await to_thread(add_user, cluster, "ann")
     await until(lambda: all(is_admitted(ann.at(url)) for url in ann.servers))
-    lines = [await bare(ann.at(url)) for url in ann.servers]
+    connections = [await bare(ann.at(url)) for url in ann.servers]
 
     await to_thread(volery, cluster.home, "user", "revoke", "ann")
 
-    await until(lambda: all(line.is_closed for line in lines))
+    await until(lambda: all(each.is_closed for each in connections))
     await until(lambda: all(is_refused(ann.at(url)) for url in ann.servers))
 
 
@@ -70,12 +70,13 @@ def readiness(port):
 
 
 def holds_in_clear(folder, text):
-    """A running server renames its files, so a search that meets that begins again."""
+    """Return whether any file has the text. The search restarts if the server renames a file."""
     while True:
         with contextlib.suppress(FileNotFoundError):
             return any(text.encode() in p.read_bytes() for p in folder.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_beside_the_official_image_with_a_supplied_certificate_and_a_key(cluster):
     flags = supply(supplied := cluster.folder / "supplied")
     (key := supplied / "store").write_text("\ufeff" + "12345678" * 8 + "\r\n")
@@ -136,7 +137,7 @@ async def test_an_existing_server_keeps_its_own_users(cluster):
 
 
 def route_greeting(port, ca, pem=None):
-    """What a route's port says once TLS is up."""
+    """Return the first bytes that a route's port sends after the TLS handshake."""
     context = ssl.create_default_context(cadata=ca)
     if pem:
         context.load_cert_chain(pem)
@@ -178,6 +179,7 @@ async def assert_no_answer_is_aimed_across_a_route(services, user):
     assert heard == [own] * 3
 
 
+@pytest.mark.slow
 def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
     with Cluster(tmp_path, servers=3, alias=["head.test"]) as cluster:
         cluster.start_control_plane("scheduler")
@@ -210,6 +212,7 @@ def test_three_servers_under_tls_and_the_loss_of_one(tmp_path):
         assert not any(password in logs for password in passwords)
 
 
+@pytest.mark.slow
 def test_a_lost_head_is_replaced_from_a_backup_and_encrypted_on_the_way(tmp_path):
     with Cluster(tmp_path, alias=["head.test"]) as cluster:
         home, kept, backup = cluster.home, tmp_path / "kept", tmp_path / "backup"

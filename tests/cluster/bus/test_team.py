@@ -75,6 +75,7 @@ async def test_a_new_password_ends_the_old_one(team, kind, again):
     await until(lambda: is_admitted(Credential.read(file)))
 
 
+@pytest.mark.slow
 def test_a_node_joins_with_its_file_and_gets_no_work_once_revoked(team):
     start_worker(team, "n1.example.org")
     job = team.client.submit(["sleep", "600"], require={"name": "n1.example.org"})
@@ -177,8 +178,8 @@ async def test_secrets_are_in_no_log_event_process_list_or_error(team):
     passwords = [Credential.read(path).password for path in _credentials(team)]
     keys = [path.read_text().splitlines()[-3] for path in team.home.glob("tls/*.pem")]
     assert [each for each in (token, STORE_KEY, "$2a$", *passwords, *keys) if each in text] == []
-    for witness in ("--config", "VOLERY_JOB_ID", "authentication error", "refused the"):
-        assert witness in text
+    for expected in ("--config", "VOLERY_JOB_ID", "authentication error", "refused the"):
+        assert expected in text
 
 
 def _credentials(team):

@@ -59,6 +59,7 @@ def parted_from_its_peers(_cluster, network, server):
     network.heal(cut)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [killed, frozen, parted_from_its_peers])
 def test_losing_each_server_in_turn_restarts_and_loses_nothing(cluster, network, tmp_path, lost):
     client, ledger, echoes = cluster.client, Ledger(tmp_path / "ledger"), {}

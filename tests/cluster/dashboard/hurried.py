@@ -1,4 +1,4 @@
-"""A prefix for a `volery` command line, under which the monitor and the probes wait less long.
+"""Runs a `volery` command line with shorter alert delays and a shorter stall limit.
 
 The scheduler's loop also hangs while there is a file `stall` in the home.
 """

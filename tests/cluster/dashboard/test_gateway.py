@@ -1,4 +1,4 @@
-"""The gateway over HTTP, before a real bus."""
+"""The gateway over HTTP, with a real bus behind it."""
 
 import asyncio
 import concurrent.futures
@@ -15,12 +15,11 @@ from tests.support.dashboard import link_for, start_dashboard, url_of
 from tests.support.servers import until
 from tests.support.waiting import eventually
 from tests.support.web import web_client
-from volery import Client, VoleryError, limits
+from volery import Client, limits
 from volery.limits import OPEN_LOGINS, OPEN_PAGE_REQUESTS
 from volery.messages import subjects
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
-from volery_services.dashboard.web.messages import check_url
 from volery_services.dashboard.web.server import CONNECTIONS
 
 PUBLIC = "https://volery.example.org"
@@ -45,7 +44,7 @@ def login_of(credential):
 
 
 def log_in(web, credential):
-    """The headers of a session. A new user reaches the bus a moment after the directory."""
+    """Return the headers of a new session. It retries, since the bus learns of a user late."""
     admitted = eventually(
         lambda: web.post("login", json=login_of(credential)).json().get("session")
     )
@@ -53,7 +52,7 @@ def log_in(web, credential):
 
 
 def ask(web, session, verb, **request):
-    """Sent again while no service answers, as the page does."""
+    """Send a verb, and repeat it while no service answers, as the page does."""
 
     def answered():
         response = web.post(f"api/{verb}", json=request, headers=session)
@@ -96,7 +95,7 @@ def test_only_a_person_with_the_right_password_logs_in(site, web):
     assert [web.post("login", json=login).status_code for login in logins] == [401] * 3
 
 
-def test_guesses_are_turned_away_when_they_come_too_fast(web):
+def test_guesses_are_refused_when_they_come_too_fast(web):
     def guess(number):
         return web.post("login", json={"user": "lab", "password": str(number)}).status_code
 
@@ -188,6 +187,7 @@ def test_a_user_has_only_their_own_rights_and_none_once_revoked(site, web):
     eventually(lambda: web.post("login", json=login_of(Credential.read(file))).status_code == 401)
 
 
+@pytest.mark.slow
 async def test_a_user_has_only_so_many_requests_open(site, web):
     session = log_in(web, site.credential)
 
@@ -202,12 +202,6 @@ async def test_a_user_has_only_so_many_requests_open(site, web):
         with concurrent.futures.ThreadPoolExecutor(OPEN_PAGE_REQUESTS + 1) as pool:
             requests = range(OPEN_PAGE_REQUESTS + 1)
             await until(lambda: set(pool.map(unanswered, requests)) == {429, 503})
-
-
-@pytest.mark.parametrize("url", ["volery.example.org", "http://", "http://[", "http://a/#/jobs"])
-def test_an_address_that_no_link_can_be_made_of_is_refused(url):
-    with pytest.raises(VoleryError, match="--url: expected"):
-        check_url(url, "--url")
 
 
 def test_idle_connections_keep_nobody_out(site, web):

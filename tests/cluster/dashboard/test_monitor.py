@@ -52,7 +52,7 @@ def probe(address, path):
 
 
 def until(look, holds):
-    """The first sight of which `holds` is true. A failure shows the last that was seen."""
+    """Return the first result of `look` for which `holds` is true. A failure shows the last one."""
     seen = None
 
     def look_again():
@@ -66,11 +66,11 @@ def until(look, holds):
     return seen
 
 
-def all_well(services):
+def all_ok(services):
     return all(findings["ok"] for findings in services.values())
 
 
-def none_well(services):
+def none_ok(services):
     return not any(findings["ok"] for findings in services.values())
 
 
@@ -87,7 +87,7 @@ def heard(follower, subject, since=0, **fields):
     eventually(lambda: any(map(matches, events())), every_s=0.2)
 
 
-def test_a_cluster_is_watched_through_its_troubles(cluster):
+def test_a_cluster_is_monitored_while_alerts_come_and_go(cluster):
     broken = cluster.folder / "broken"
     cluster.configure(output_store_size="1M", node_health_interval=0.5)
     cluster.start_bus()
@@ -136,6 +136,7 @@ def test_a_cluster_is_watched_through_its_troubles(cluster):
     assert not any("volery.event.node" in line for line in follower.lines())
 
 
+@pytest.mark.slow
 def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster):
     first = Head(cluster, "first", cluster.port + 4)
     agent, bus = (f"127.0.0.1:{cluster.port + offset}" for offset in (1, 2))
@@ -145,26 +146,26 @@ def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster)
         return (its := probe(agent, path)) and (others := first.probe(path)) and its | others
 
     until(lambda: probe(agent, "readyz"), lambda its: "no bus answers" in its["agent"]["problem"])
-    assert none_well(until(lambda: everyone("readyz"), bool))
-    until(lambda: everyone("healthz"), all_well)
+    assert none_ok(until(lambda: everyone("readyz"), bool))
+    until(lambda: everyone("healthz"), all_ok)
 
     cluster.start("bus", "serve", "bus", "--health", bus)
-    until(lambda: probe(bus, "readyz"), all_well)
+    until(lambda: probe(bus, "readyz"), all_ok)
     led = until(
         lambda: everyone("readyz"),
-        lambda s: all_well(s) and all(s[n].get("leads") for n in SERVICES),
+        lambda s: all_ok(s) and all(s[n].get("leads") for n in SERVICES),
     )
     assert led["scheduler"]["leader"].endswith(f"/{first.service.process.pid}")
 
     (server,) = cluster["bus"].process.children()
     server.suspend()
-    until(lambda: probe(bus, "readyz"), none_well)
-    until(lambda: everyone("readyz"), none_well)
-    time.sleep(hurried.STALL_S)  # A loop that the bus holds up would now count as stuck for good.
-    until(lambda: everyone("healthz"), all_well)
+    until(lambda: probe(bus, "readyz"), none_ok)
+    until(lambda: everyone("readyz"), none_ok)
+    time.sleep(hurried.STALL_S)  # A loop that waits for the bus would count as stuck by now.
+    until(lambda: everyone("healthz"), all_ok)
     assert "nodes{available}" not in until(first.metrics, lambda m: not m["source_up{scheduler}"])
     server.resume()
-    until(lambda: everyone("readyz"), all_well)
+    until(lambda: everyone("readyz"), all_ok)
 
     (cluster.home / "stall").touch()
     for path in ("healthz", "readyz"):
@@ -177,7 +178,7 @@ def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster)
         )
     until(first.metrics, lambda m: m.get("leader{scheduler}") and m.get("alerts{no_leader}"))
     (cluster.home / "stall").unlink()
-    until(lambda: first.probe("healthz"), all_well)
+    until(lambda: first.probe("healthz"), all_ok)
 
     second = Head(cluster, "second", cluster.port + 6, ("detector", "dashboard"))
 
@@ -185,13 +186,13 @@ def test_probes_tell_the_truth_with_no_bus_a_standby_and_a_stalled_loop(cluster)
         return {"first": first.probe("readyz"), "second": second.probe("readyz")}
 
     def one_stands_by(heads):
-        seats = [services.get("detector", {}) for services in heads.values()]
-        is_ready = all(seat.get("ok") and seat["leader"] for seat in seats)
-        return is_ready and sorted(seat["leads"] for seat in seats) == [False, True]
+        detectors = [services.get("detector", {}) for services in heads.values()]
+        is_ready = all(it.get("ok") and it["leader"] for it in detectors)
+        return is_ready and sorted(it["leads"] for it in detectors) == [False, True]
 
     until(both, one_stands_by)
     until(second.metrics, lambda m: m.get("leader{scheduler}") == 1)
     first.service.kill()
-    until(lambda: second.probe("readyz"), lambda s: all_well(s) and s["detector"]["leads"])
+    until(lambda: second.probe("readyz"), lambda s: all_ok(s) and s["detector"]["leads"])
     gone = {"alerts{no_leader}": 3, "leader{scheduler}": 0, "source_up{scheduler}": 0}
     until(second.metrics, lambda found: gone.items() <= found.items())

@@ -1,4 +1,4 @@
-"""The page in real headless Chromium, before a real cluster. Each test leaves the cluster well."""
+"""The page in headless Chromium, on a real cluster. Each test leaves the cluster healthy."""
 
 import base64
 import contextlib
@@ -42,7 +42,7 @@ def tab():
 
 @pytest.fixture
 def page(site, tab):
-    """At the login. No script may fail, break the content policy or ask another host."""
+    """Yield the login page. No script may fail, break the content policy or ask another host."""
     faults = []
 
     def on_console(message):
@@ -78,7 +78,7 @@ def log_in(page, credential):
 
 
 def go(page, place):
-    """As a link does, with no reload."""
+    """Navigate as a link does, with no reload."""
     page.evaluate("place => location.hash = `#/${place}`", place)
 
 
@@ -94,6 +94,7 @@ def until_exists(file):
     return f"until [ -e {file} ]; do sleep 0.2; done"
 
 
+@pytest.mark.slow
 def test_a_job_is_watched_to_its_end_and_a_killed_node_shows(site, page, tmp_path):
     page.goto(link_for(site))
     page.get_by_role("link", name="Jobs", exact=True).click()
@@ -130,7 +131,7 @@ def test_a_job_is_watched_to_its_end_and_a_killed_node_shows(site, page, tmp_pat
     expect(row(page, victim).locator(".badge")).to_have_text("available")
 
 
-def test_jobs_and_nodes_are_steered_by_keyboard(site, page):
+def test_jobs_and_nodes_are_controlled_by_keyboard(site, page):
     log_in(page, site.credential)
     go(page, "nodes/a")
     press(page, "Drain")
@@ -173,7 +174,7 @@ def test_each_attempts_output_can_be_read_and_a_retry_is_followed(site, page):
     expect(lines).to_have_text(["try 1"])
 
 
-def test_a_chosen_job_lights_its_host_on_the_map(site, page):
+def test_a_chosen_job_highlights_its_host_on_the_map(site, page):
     job = site.client.submit(["sleep", "600"], name="lit")
     host = site.running_on(job)
     log_in(page, site.credential)
@@ -214,6 +215,7 @@ def test_each_source_of_a_round_trip_has_its_own_look(page):
     ]
 
 
+@pytest.mark.slow
 def test_names_and_output_stay_text_and_stay_private(site, page):
     job = site.client.submit(
         ["printf", MARKUP + r"\n\033[31m50%%\r100%%\n"], name=MARKUP + "\u202e"
@@ -239,6 +241,7 @@ def test_names_and_output_stay_text_and_stay_private(site, page):
     expect(page.locator("h1")).to_have_text("Log in to Volery")
 
 
+@pytest.mark.slow
 def test_a_credential_file_logs_in_however_it_was_saved(site, page):
     def choose(content):
         file = {"name": "client.json", "mimeType": "application/json", "buffer": content}
@@ -252,6 +255,7 @@ def test_a_credential_file_logs_in_however_it_was_saved(site, page):
         expect(page.locator(".problem")).to_be_empty()
 
 
+@pytest.mark.slow
 def test_dark_follows_the_system_until_it_is_switched(site, page):
     def is_dark():
         colour = page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
@@ -277,6 +281,7 @@ def frozen(service):
         service.signal_tree(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_the_page_says_what_is_away_and_keeps_what_it_had(site, page):
     log_in(page, site.credential)
     banner, rows = page.locator(".banner"), page.locator("tbody tr")
@@ -312,10 +317,10 @@ def test_output_is_put_together_from_any_pieces_within_bounds(page):
         ]
         return page.evaluate(
             """async (chunks) => {
-                const { Transcript, legible } = await import("./core/transcript.js");
+                const { Transcript, plainText } = await import("./core/transcript.js");
                 const transcript = new Transcript();
                 for (const chunk of chunks) transcript.take(chunk);
-                return transcript.lines.map(legible);
+                return transcript.lines.map(plainText);
             }""",
             chunks,
         )

@@ -156,6 +156,7 @@ def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
     complete(client, client.submit(["true"], send="fits"))
 
 
+@pytest.mark.slow
 def test_sent_files_give_way_once_their_job_has_ended(cluster, here):
     client = start(cluster, file_quota="2500K")
     lay_out(here, {name: noise(10**6 + len(name)) for name in ("needed", "spare", "new")})
@@ -167,6 +168,7 @@ def test_sent_files_give_way_once_their_job_has_ended(cluster, here):
     assert "you have 1.9 MiB in the store" in refusal(shell, client, "true", send="spare").message
 
 
+@pytest.mark.slow
 def test_of_uploads_at_once_as_many_as_fit_succeed_and_the_rest_send_nothing(cluster, here):
     async def send(link, size):
         folder = lay_out(here / str(size), {"data": noise(size)})
@@ -202,6 +204,7 @@ def test_a_lower_size_limit_drops_nothing_that_is_stored(cluster):
     assert asyncio.run(fill_and_shrink()) == [bytes(500_000)] * 3
 
 
+@pytest.mark.slow
 def test_one_ranks_output_is_marked_when_all_of_it_has_expired(cluster):
     client = start(cluster, keep_output="1s")
     job = complete(client, shell(client, "seq $((VOLERY_RANK + 1))", ranks=2, array="0-20"))
@@ -214,6 +217,7 @@ def test_one_ranks_output_is_marked_when_all_of_it_has_expired(cluster):
     assert said(0) == [(1, "stderr", b"[volery: the output of all ranks is no longer stored]\n")]
 
 
+@pytest.mark.slow
 def test_files_expire_but_never_under_a_job_that_needs_them(cluster, here):
     client = start(cluster, keep_files="2s")
     lay_out(here, {"needed": noise(600_000), "unneeded": noise(700_000)})
@@ -234,6 +238,7 @@ def test_files_expire_but_never_under_a_job_that_needs_them(cluster, here):
     eventually(lambda: held(cluster) == [0, 0])
 
 
+@pytest.mark.slow
 def test_a_standby_takes_over_in_the_middle_of_an_upload_and_clears_up(cluster, here):
     client = start(cluster, keep_files="2s")
     cluster["store"].wait_for_log("leading")
@@ -256,7 +261,8 @@ def test_a_standby_takes_over_in_the_middle_of_an_upload_and_clears_up(cluster, 
     eventually(lambda: held(cluster) == [0, 0])
 
 
-def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again_for_good(cluster, here):
+@pytest.mark.slow
+def test_a_chunk_that_the_bus_has_lost_is_named_and_sent_again_and_stays(cluster, here):
     async def lose_the_last_chunk():
         async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
             jetstream = bus.connection.jetstream(timeout=60)

@@ -1,8 +1,11 @@
 import signal
 
+import pytest
+
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 def test_a_standby_store_takes_over_from_a_frozen_one(cluster):
     cluster.start_control_plane()
     cluster["store"].wait_for_log("leading")

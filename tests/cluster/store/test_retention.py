@@ -20,9 +20,13 @@ from volery import Client, limits
 RESULTS = "$VOLERY_RESULTS_DIR"
 
 
-def start(cluster, *users, **settings):
+def start(cluster, *users, separately=False, **settings):
+    """Start the services, `separately` if the test stops one, and return a client for each user."""
     cluster.configure(**settings)
-    cluster.start_control_plane()
+    if separately:
+        cluster.start_control_plane()
+    else:
+        cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
     return [cluster.client, *(Client(cluster.add_user(name), timeout_s=90) for name in users)]
 
@@ -71,6 +75,7 @@ def test_a_third_users_result_is_stored_at_the_cost_of_the_one_who_has_most(clus
     assert "make room" in refusal(admin.fetch, admins[0], tmp_path / "gone").message
 
 
+@pytest.mark.slow
 def test_results_over_the_quota_wait_on_the_node_until_it_is_raised(cluster, tmp_path):
     _, bob = start(cluster, "bob")
     assert cluster.cli("user", "set", "bob", "--limit", "storage=1M").returncode == 0
@@ -101,6 +106,7 @@ def set_aside(status):
     return Path(re.search(r"stay on the node in (\S+)", status.reason)[1], "results")
 
 
+@pytest.mark.slow
 def test_results_that_will_not_be_stored_are_set_aside_and_the_small_ones_come_back(
     cluster, tmp_path
 ):
@@ -117,6 +123,7 @@ def test_results_that_will_not_be_stored_are_set_aside_and_the_small_ones_come_b
     assert (set_aside(client.wait(cancelled)) / "big").stat().st_size == 2 << 20
 
 
+@pytest.mark.slow
 def test_a_temporary_cluster_leaves_what_it_could_not_store(tmp_path):
     env = os.environ | {"VOLERY_HOME": str(tmp_path / "none"), "TMPDIR": str(tmp_path)}
     command = [*VOLERY, "run", "--", "sh", "-c", f"truncate -s 5G {RESULTS}/huge"]
@@ -129,7 +136,7 @@ def test_a_temporary_cluster_leaves_what_it_could_not_store(tmp_path):
 
 
 def test_with_the_store_away_files_wait_and_the_cpus_are_free(cluster, tmp_path):
-    [client] = start(cluster)
+    [client] = start(cluster, separately=True)
     complete(client, shell(client, "true"))
     cluster["store"].stop()
 
@@ -147,6 +154,7 @@ def test_with_the_store_away_files_wait_and_the_cpus_are_free(cluster, tmp_path)
     assert {it.attempt for job in (*jobs, short) for it in client.status(job).attempts} == {1}
 
 
+@pytest.mark.slow
 def test_output_past_the_cap_keeps_its_beginning_and_end_and_run_gets_all_of_it(cluster):
     [client] = start(cluster, output_limit="1M")
     whole = subprocess.check_output(["seq", "7000000"])
@@ -164,8 +172,9 @@ def test_output_past_the_cap_keeps_its_beginning_and_end_and_run_gets_all_of_it(
     assert hashlib.sha256(ran.stdout).digest() == hashlib.sha256(whole).digest()
 
 
+@pytest.mark.slow
 def test_an_attached_job_waits_for_the_store_and_run_fails_if_output_was_dropped(cluster, tmp_path):
-    start(cluster, output_store_size="1M")
+    start(cluster, separately=True, output_store_size="1M")
     script = f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.05; done; head -c 80M /dev/zero"
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
@@ -200,6 +209,7 @@ def small_disk(cluster):
     subprocess.run(["umount", "-l", folder], check=True)
 
 
+@pytest.mark.slow
 def test_output_resumes_after_a_full_disk_with_the_gap_marked(cluster, small_disk):
     [client] = start(cluster, min_free_disk="1M")
     fill = "cat /dev/zero > $VOLERY_SCRATCH/fill 2> /dev/null || :"
@@ -217,6 +227,7 @@ def test_output_resumes_after_a_full_disk_with_the_gap_marked(cluster, small_dis
     )
 
 
+@pytest.mark.slow
 def test_results_that_were_set_aside_go_before_the_node_would_be_full(cluster, small_disk):
     [client] = start(cluster, min_free_disk="3M", file_quota="1M")
     older, newer = (shell(client, f"{noise('6M', 'big')}; exit 1") for _ in range(2))
@@ -227,6 +238,7 @@ def test_results_that_were_set_aside_go_before_the_node_would_be_full(cluster, s
     assert (second / "big").exists()
 
 
+@pytest.mark.slow
 def test_another_users_passing_use_of_the_disk_costs_no_results(cluster, small_disk, tmp_path):
     admin, bob = start(cluster, "bob", min_free_disk="3M", file_quota="1M")
     aside = set_aside(admin.wait(shell(admin, f"{noise('2M', 'big')}; exit 1")))
@@ -239,8 +251,9 @@ def test_another_users_passing_use_of_the_disk_costs_no_results(cluster, small_d
     assert (aside / "big").exists()
 
 
+@pytest.mark.slow
 def test_a_new_agent_does_not_report_success_for_results_that_were_set_aside(cluster, tmp_path):
-    [client] = start(cluster)
+    [client] = start(cluster, separately=True)
     script = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done; truncate -s 5G {RESULTS}/huge"
     cluster.running_on(job := shell(client, script, grace="5m"))
     cluster["scheduler"].stop()
@@ -255,6 +268,7 @@ def test_a_new_agent_does_not_report_success_for_results_that_were_set_aside(clu
     assert (set_aside(status) / "huge").exists()
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_stopped_hands_back_a_task_whose_results_wait(cluster):
     cluster.configure(file_quota="1M")
     cluster.start_control_plane_as_one()
@@ -266,6 +280,7 @@ def test_an_agent_that_is_stopped_hands_back_a_task_whose_results_wait(cluster):
     eventually(lambda: cluster.client.status(job).state == "queued")
 
 
+@pytest.mark.slow
 def test_a_quota_full_of_expendable_files_does_not_thin_out_a_checkpoint(cluster, tmp_path):
     [client] = start(cluster, file_quota="4M")
     (tmp_path / "large").write_bytes(os.urandom(3_300_000))
@@ -292,6 +307,7 @@ print("end")
 """
 
 
+@pytest.mark.slow
 def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(cluster, tmp_path):
     start(cluster)
     command = [*VOLERY, "run", "--", sys.executable, "-c", RESUMES]
@@ -308,6 +324,7 @@ def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(clust
     assert (tmp_path / "out").read_bytes().split(b"a" * 30_000_000) == [b"", b"\nend\n"]
 
 
+@pytest.mark.slow
 def test_a_slow_reader_of_run_gets_more_than_the_store_could_hold(cluster, tmp_path):
     start(cluster, output_store_size="4M")
     script = f"echo ready; until [ -e {tmp_path}/go ]; do sleep 0.05; done; head -c 12M /dev/zero"

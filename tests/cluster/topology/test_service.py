@@ -3,8 +3,6 @@
 import asyncio
 import json
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 
 import pytest
@@ -138,6 +136,7 @@ def test_a_taken_probe_port_is_one_clear_line(live: Cluster) -> None:
     assert b"Traceback" not in refused.stderr
 
 
+@pytest.mark.slow
 async def test_a_standby_takes_over_with_the_same_distances_and_names(cluster: Cluster) -> None:
     snapshots, events = asyncio.Queue[Topology](), asyncio.Queue[ClusterEvent]()
 
@@ -175,6 +174,7 @@ async def test_a_standby_takes_over_with_the_same_distances_and_names(cluster: C
     assert "cluster changed" not in standby.events()
 
 
+@pytest.mark.slow
 def test_a_dead_agent_turns_unreachable_and_is_measured_again_when_it_returns(
     cluster: Cluster,
 ) -> None:
@@ -191,17 +191,3 @@ def test_a_dead_agent_turns_unreachable_and_is_measured_again_when_it_returns(
 
     assert measured(cluster, ("a", "b")).closest(2).hosts == ["a", "b"]
     assert "reach changed" in cluster["topology"].events()
-
-
-@pytest.mark.parametrize(
-    ("module", "too_heavy"),
-    [
-        ("volery_services.agent.node.probe", "numpy"),
-        ("volery_services.cli.watch.topology", "numpy"),
-        ("volery.topology.fetch", "scipy"),
-    ],
-)
-def test_light_modules_stay_light(module: str, too_heavy: str) -> None:
-    check = f"import sys, {module}; sys.exit({too_heavy!r} in sys.modules)"
-
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

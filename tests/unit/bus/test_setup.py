@@ -91,7 +91,7 @@ def test_a_repeat_changes_nothing_and_nobody_else_can_read_any_of_it(home):
     assert stat.S_IMODE(home.stat().st_mode) == 0o700
 
 
-def test_an_account_with_no_name_founds_a_cluster_as_admin(home, monkeypatch):
+def test_an_account_with_no_name_sets_up_a_cluster_as_admin(home, monkeypatch):
     monkeypatch.setattr("getpass.getuser", lambda: {}["uid not found"])
 
     volery(home, "init")
@@ -171,7 +171,7 @@ def test_a_generated_certificate_is_renewed_in_its_last_third(home, age_days, is
     assert ((home / "bus/server-1.pem").read_bytes() != old) == is_renewed
 
 
-def test_a_server_founds_no_authority_that_nobody_would_trust(home):
+def test_a_server_creates_no_authority_that_nobody_would_trust(home):
     volery(home, "init", "--advertise", "head.test")
     (home / "tls/authority.pem").unlink()
 
@@ -252,3 +252,9 @@ def test_no_nodes_name_gives_it_a_subject_of_another(names):
     assert [sum(other.startswith(start) for other in starts) for start in starts] == [1] * len(
         starts
     )
+
+
+@pytest.mark.parametrize("spelling", ["n_31", "n%31", "n1_2eexample", "é"])
+def test_a_node_has_one_spelling_so_none_evades_its_rules(spelling):
+    assert subjects.node_of(subjects.from_node(spelling, "report")) == spelling
+    assert subjects.node_of(f"volery.node.{spelling}.report") == ""

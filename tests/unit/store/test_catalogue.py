@@ -22,7 +22,7 @@ DIGEST = "d" * 64
 
 
 class Store:
-    """A catalogue, and the two streams that follow from what it says."""
+    """A catalogue, with a stand-in for the two streams that it describes."""
 
     def __init__(self):
         self.catalogue = Catalogue(Terms(size=1 << 40, quota=1 << 40, keep_s=7 * DAY))

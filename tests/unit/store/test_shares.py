@@ -1,11 +1,10 @@
-"""When something must go, it comes from whoever is furthest over their share."""
+"""When room is short, it is taken from the user who is furthest over their fair share."""
 
 import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from volery_services.store.backpressure import READER_TIMEOUT_S, Backpressure
 
 from tests.support.bench import Bench
 from volery.messages.files import BlobKind
@@ -14,6 +13,7 @@ from volery.runtime.shares import fair_share
 from volery_services.agent.files import unstored
 from volery_services.scheduler.state.rules import Rules
 from volery_services.store import eviction
+from volery_services.store.backpressure import TIMEOUT_S, Backpressure
 from volery_services.store.catalogue import OLD_AFTER_S, StoredBlob
 
 NOW = 100 * OLD_AFTER_S
@@ -30,7 +30,7 @@ def test_a_share_fills_the_capacity_and_is_never_below_an_equal_part(amounts, ca
 
 
 def blobs(**held):
-    """Each is one unit large, and is named by its user, its standing and its number."""
+    """Return blobs of one unit each, named by their user, their tier and their number."""
     return [
         (
             StoredBlob(
@@ -42,13 +42,13 @@ def blobs(**held):
             ),
             WHEN_NEEDED[how],
         )
-        for user, standings in held.items()
-        for n, how in enumerate(standings)
+        for user, tiers in held.items()
+        for n, how in enumerate(tiers)
     ]
 
 
 def dropped(writer, units, capacity, held, **options):
-    used = {user: len(standings) * UNIT for user, standings in held.items()}
+    used = {user: len(tiers) * UNIT for user, tiers in held.items()}
     owner = BlobOwner(writer, BlobKind.RESULTS, "new")
     sizes = (units * UNIT, used, capacity * UNIT)
     return [
@@ -102,12 +102,10 @@ def test_a_disk_that_others_have_filled_costs_nobody_a_recent_result():
     assert dropped("b", 1, 9, {"a": ["recent"] * 9}, only_expendable=True) == []
 
 
-STANDINGS = st.lists(st.sampled_from(list(WHEN_NEEDED)), max_size=12)
+TIERS = st.lists(st.sampled_from(list(WHEN_NEEDED)), max_size=12)
 
 
-@given(
-    st.dictionaries(st.sampled_from("abc"), STANDINGS), st.sampled_from("abcd"), st.integers(1, 9)
-)
+@given(st.dictionaries(st.sampled_from("abc"), TIERS), st.sampled_from("abcd"), st.integers(1, 9))
 def test_nothing_needed_goes_nor_anything_of_anothers_within_an_equal_share(held, writer, units):
     capacity = max(sum(map(len, held.values())), 1)
     names = [name.split() for name in dropped(writer, units, capacity, held)]
@@ -157,7 +155,7 @@ def test_a_reader_holds_output_back_only_while_it_is_behind_and_still_asks():
     assert not backpressure.must_wait("read", 2)
 
     backpressure.on_stored("read", 5, 9)
-    assert [backpressure.must_wait("read", 2 + READER_TIMEOUT_S + s) for s in (0, 1)] == [
+    assert [backpressure.must_wait("read", 2 + TIMEOUT_S + s) for s in (0, 1)] == [
         True,
         False,
     ]

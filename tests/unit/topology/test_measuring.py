@@ -135,6 +135,17 @@ def test_a_firewall_put_up_everywhere_is_not_a_partition(two_racks: Simulation) 
     assert two_racks.run(20).distance(A[0], B[0]).basis == "bus"
 
 
+def test_a_cluster_too_large_to_probe_every_pair_stays_within_its_budget() -> None:
+    simulation = Simulation(racks(33, 33))
+
+    topology = simulation.run(9)
+
+    assert len(topology.hosts) > planning.ALL_PAIRS_HOSTS
+    for plan in simulation.memory.plans.values():
+        assert planning.LANDMARKS - 1 <= len(plan.targets) <= limits.PROBE_TARGETS
+
+
+@pytest.mark.slow
 def test_a_large_cluster_finds_its_racks_and_a_partition_on_a_fixed_budget() -> None:
     simulation = Simulation(racks(*[20] * 6))
     everyone = [name(host) for host in range(120)]

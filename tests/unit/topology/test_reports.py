@@ -1,4 +1,4 @@
-"""What the service makes of odd reports, and the pages that carry the result."""
+"""How the service treats unusual reports, and how a snapshot is sent in pages."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -46,7 +46,7 @@ def topology_of(**reports: RttReport) -> Topology:
     ],
     ids=str,
 )
-def test_a_bad_sample_poisons_nothing(bad: dict[str, object]) -> None:
+def test_a_bad_sample_is_ignored(bad: dict[str, object]) -> None:
     samples = [{"host": "b"} | bad, {"host": "c", "rtt_us": 70}]
     sent = {"host": "a", "address": "::1", "port": 1, "bus_rtt_us": -1, "samples": samples}
 
@@ -72,7 +72,7 @@ def test_an_unprobed_pair_is_estimated_by_its_shortest_detour() -> None:
     assert (found.rtt_us, found.source, found.basis) == (25, "estimated", "detour")
 
 
-def test_a_bound_distrusts_the_estimates_of_a_host_with_a_crooked_route() -> None:
+def test_a_bound_distrusts_the_estimates_of_a_host_with_a_roundabout_route() -> None:
     straight = {"x": report("x", a=10, b=10, c=10), "b": report("b"), "c": report("c")}
 
     assert topology_of(a=report("a", c=20), **straight).closest(4, within_us=20).estimated
@@ -128,7 +128,7 @@ def test_a_restarted_service_waits_to_hear_everyone_but_a_new_cluster_does_not()
     assert restarted.is_settled(3.1)
 
 
-def test_the_services_own_deafness_forgets_nobody() -> None:
+def test_the_services_own_outage_forgets_no_node() -> None:
     roster = Roster(0)
     roster.hear("a", report("a"), 0)
 

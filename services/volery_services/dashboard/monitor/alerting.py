@@ -77,7 +77,7 @@ class AlertTracker:
 
     def step(self, observation: Observation, now: float, at: float) -> list[AlertEvent]:
         """Update the alerts and return the events. `now` is monotonic, and `at` is wall time."""
-        seen = checks.find(observation, {key: s.latest for key, s in self._active.items()}, at)
+        seen = checks.find(observation, {key: s.latest for key, s in self._active.items()})
         for key in seen.found.keys() & self._active.keys():
             self._active[key].update(seen.found[key])
         self._pending = {

@@ -7,7 +7,7 @@ paths between them. If one side does not, a whole cluster of hosts falls silent 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from volery import limits
 from volery.messages.overview import Alert, AlertKind, Use
@@ -46,30 +46,29 @@ class Problems(NamedTuple):
         return key in self.unknown or key[0] in self.unknown
 
 
-def find(observation: Observation, active: Mapping[Key, Alert], at: float) -> Problems:
+def find(observation: Observation, active: Mapping[Key, Alert]) -> Problems:
     """Run all checks. A level with an `active` alert must fall further to count as normal again."""
 
     def is_high(key: Key, use: Use, ample: float = math.inf) -> bool:
         margin = min(use.total * _LOW_SHARE, ample)
         return use.total - use.used <= margin * (2 if key in active else 1)
 
-    found = [_no_leader(role, at) for role, leader in observation.leaders.items() if leader is None]
-    if observation.leaders.get("scheduler") and not (
-        observation.stats or observation.scheduler_answers
-    ):
-        found.append(_no_leader("scheduler", at, "a leader that does not answer"))
+    found = [_no_leader(role) for role, leader in observation.leaders.items() if leader is None]
+    answers = observation.stats or observation.scheduler_answers
+    if observation.leaders.get("scheduler") and not answers:
+        found.append(_no_leader("scheduler", "a leader that does not answer"))
     for store, use in observation.stores.items():
         wanted = Use(used=use.used - use.spare, total=use.total)
         if is_high((AlertKind.STORE_FILLING, store), wanted, _AMPLE_BYTES):
-            found.append(_store_filling(store, use, at))
+            found.append(_store_filling(store, use))
     if stats := observation.stats:
-        found += _of_nodes_and_jobs(stats, at)
+        found += _of_nodes_and_jobs(stats)
         for resource, use in stats.figures.resources.items():
             if is_high((AlertKind.CAPACITY, resource), use):
-                found.append(_capacity(resource, use, stats.figures.tasks_queued, at))
+                found.append(_capacity(resource, use, stats.figures.tasks_queued))
         cuts = [alert for alert in active.values() if alert.kind is AlertKind.PARTITION]
-        found += _silent_clusters(observation, stats, cuts, at)
-        found += _broken_paths(observation, stats, at)
+        found += _silent_clusters(observation, stats, cuts)
+        found += _broken_paths(observation, stats)
     by_key = {(alert.kind, alert.about): alert for alert in found}
     return Problems(by_key, _unknown_in(observation) - by_key.keys())
 
@@ -88,72 +87,48 @@ def _unknown_in(observation: Observation) -> set[Key | AlertKind]:
     return unknown
 
 
-def _no_leader(role: str, at: float, has: str = "no leader") -> Alert:
-    return Alert(
-        kind=AlertKind.NO_LEADER,
-        about=role,
-        severity="warning" if role == "topology" else "critical",
-        summary=f"the {role} service has {has}, so {_WITHOUT_A_LEADER[role]}",
-        since=at,
-    )
+def _alert(kind: AlertKind, summary: str, *, critical: bool = False, **details: Any) -> Alert:
+    """Build an alert whose `since` is left at 0 for the tracker to fill in."""
+    severity = "critical" if critical else "warning"
+    return Alert(kind=kind, severity=severity, summary=summary, since=0, **details)
 
 
-def _store_filling(store: str, use: Use, at: float) -> Alert:
+def _no_leader(role: str, has: str = "no leader") -> Alert:
+    summary = f"the {role} service has {has}, so {_WITHOUT_A_LEADER[role]}"
+    return _alert(AlertKind.NO_LEADER, summary, critical=role != "topology", about=role)
+
+
+def _store_filling(store: str, use: Use) -> Alert:
     name, outcome = _WHEN_FULL[store]
     level = f"{Size(int(use.used))} of {Size(int(use.total))}"
-    return Alert(
-        kind=AlertKind.STORE_FILLING,
-        about=store,
-        severity="critical" if store == "disk" else "warning",
-        summary=f"{name} holds {level}; when it is full, {outcome}",
-        since=at,
-    )
+    summary = f"{name} holds {level}; when it is full, {outcome}"
+    return _alert(AlertKind.STORE_FILLING, summary, critical=store == "disk", about=store)
 
 
-def _capacity(resource: str, use: Use, queued: int, at: float) -> Alert:
+def _capacity(resource: str, use: Use, queued: int) -> Alert:
     name = {"cpus": "CPUs", "gpus": "GPUs"}.get(resource, resource.removeprefix("resource:"))
     waiting = f", and {queued:,} task{' waits' if queued == 1 else 's wait'}" if queued else ""
-    return Alert(
-        kind=AlertKind.CAPACITY,
-        about=resource,
-        severity="warning",
-        summary=f"{use.used / use.total:.0%} of the {name} in use{waiting}",
-        since=at,
-    )
+    summary = f"{use.used / use.total:.0%} of the {name} in use{waiting}"
+    return _alert(AlertKind.CAPACITY, summary, about=resource)
 
 
-def _of_nodes_and_jobs(stats: Statistics, at: float) -> Iterator[Alert]:
+def _of_nodes_and_jobs(stats: Statistics) -> Iterator[Alert]:
     nodes = stats.figures.nodes
-    is_any_left = nodes[NodeState.AVAILABLE] or nodes[NodeState.BUSY]
+    none_left = not (nodes[NodeState.AVAILABLE] or nodes[NodeState.BUSY])
     for kind, affected, verbs in (
         (AlertKind.NODE_FAILED, stats.failed, ("has failed", "have failed")),
         (AlertKind.NODE_QUARANTINED, stats.quarantined, ("is quarantined", "are quarantined")),
     ):
         if affected.count:
-            yield Alert(
-                kind=kind,
-                severity="warning" if is_any_left else "critical",
-                summary=_sentence("node", affected, *verbs),
-                since=at,
-                count=affected.count,
-                nodes=affected.first[:EXAMPLES],
-            )
-    if nodes[NodeState.FAILED] and not (is_any_left or stats.failed.count):
-        yield Alert(
-            kind=AlertKind.NODE_FAILED,
-            severity="critical",
-            summary="no node is in service: all have been stopped or taken out",
-            since=at,
-        )
+            summary, names = _sentence("node", affected, *verbs), affected.first[:EXAMPLES]
+            yield _alert(kind, summary, critical=none_left, count=affected.count, nodes=names)
+    if nodes[NodeState.FAILED] and none_left and not stats.failed.count:
+        summary = "no node is in service: all have been stopped or taken out"
+        yield _alert(AlertKind.NODE_FAILED, summary, critical=True)
     if (misfits := stats.misfits).count:
-        yield Alert(
-            kind=AlertKind.JOB_FITS_NO_NODE,
-            severity="warning",
-            summary=_sentence("job", misfits, "fits no node in service", "fit no node in service"),
-            since=at,
-            count=misfits.count,
-            jobs=list(map(int, misfits.first)),
-        )
+        summary = _sentence("job", misfits, "fits no node in service", "fit no node in service")
+        jobs = list(map(int, misfits.first))
+        yield _alert(AlertKind.JOB_FITS_NO_NODE, summary, count=misfits.count, jobs=jobs)
 
 
 def _sentence(noun: str, affected: Affected, of_one: str, of_many: str) -> str:
@@ -174,7 +149,7 @@ def _is_partition_unknown(observation: Observation, stats: Statistics) -> bool:
     return any(map(down.isdisjoint, network.broken))
 
 
-def _broken_paths(observation: Observation, stats: Statistics, at: float) -> Iterator[Alert]:
+def _broken_paths(observation: Observation, stats: Statistics) -> Iterator[Alert]:
     """Yield an alert if hosts that are up cannot reach each other."""
     if not ((network := _network_to_judge(observation, stats)) and network.broken):
         return
@@ -184,18 +159,13 @@ def _broken_paths(observation: Observation, stats: Statistics, at: float) -> Ite
         who = " and ".join(pairs[0])
         if len(pairs) > 1:
             who = f"{len(pairs):,} pairs of hosts, such as {who},"
-        yield Alert(
-            kind=AlertKind.PARTITION,
-            severity="critical",
-            summary=f"{who} are up but cannot reach each other",
-            since=at,
-            count=len(cut_off),
-            hosts=[host for host, _ in cut_off.most_common(EXAMPLES)],
-        )
+        summary = f"{who} are up but cannot reach each other"
+        hosts = [host for host, _ in cut_off.most_common(EXAMPLES)]
+        yield _alert(AlertKind.PARTITION, summary, critical=True, count=len(cut_off), hosts=hosts)
 
 
 def _silent_clusters(
-    observation: Observation, stats: Statistics, active: Iterable[Alert], at: float
+    observation: Observation, stats: Statistics, active: Iterable[Alert]
 ) -> Iterator[Alert]:
     """Yield an alert for each cluster of hosts that has fallen silent as a whole."""
     # The topology soon forgets silent hosts, so an active alert is rechecked by its own nodes.
@@ -216,12 +186,11 @@ def _silent_clusters(
         has_fallen_silent = silent.issuperset(nodes) and len(lost.intersection(hosts)) > 1
         if has_fallen_silent and room > 0 and name not in kept:
             room -= 1
-            yield Alert(
-                kind=AlertKind.PARTITION,
+            yield _alert(
+                AlertKind.PARTITION,
+                f"all {len(hosts):,} hosts of cluster {name} are cut off or down",
+                critical=True,
                 about=name,
-                severity="critical",
-                summary=f"all {len(hosts):,} hosts of cluster {name} are cut off or down",
-                since=at,
                 count=len(hosts),
                 nodes=[node for node in nodes if node in failed][:EXAMPLES],
                 hosts=hosts[:EXAMPLES],

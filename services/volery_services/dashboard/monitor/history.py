@@ -47,9 +47,8 @@ class HistoryRecorder:
             if figures:
                 point.add(figures)
         if figures:  # A resource keeps its history even after all its nodes have gone.
-            self._resources = [*dict.fromkeys([*figures.resources, *self._resources])][
-                :_MAX_RESOURCES
-            ]
+            names = dict.fromkeys([*figures.resources, *self._resources])
+            self._resources = list(names)[:_MAX_RESOURCES]
 
     def over(self, span_s: float) -> History:
         """Return the history of the shortest kept span that covers `span_s`, or none for 0."""

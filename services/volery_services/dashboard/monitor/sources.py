@@ -9,9 +9,9 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from volery.errors import VoleryError
-from volery.messages import statistics, subjects
+from volery.messages import subjects
 from volery.messages.overview import Use
-from volery.messages.statistics import Statistics, StatisticsReply
+from volery.messages.statistics import TOPIC, Statistics, StatisticsReply
 from volery.runtime import clock, leadership, levels, vitals
 from volery.runtime.election import TAKEOVER_S, LeaderRecord
 from volery.runtime.requests import listening
@@ -115,7 +115,7 @@ class Sources:
             await asyncio.sleep(EVERY_S)
 
     async def _poll_statistics(self) -> None:
-        subject, taken = subjects.internal(statistics.TOPIC), None
+        subject, taken = subjects.internal(TOPIC), None
         while taken is None:
             taken = (await self._bus.request(subject, b"", StatisticsReply, _STATISTICS_S)).census
             self._answered_at = clock.now()

@@ -86,5 +86,7 @@ class ConnectionPool:
             return await Bus.connect(self._credential_of(login), "page")
         except VoleryError as error:
             if error.code == "denied":
-                raise VoleryError("denied", "wrong user name or password") from None
+                raise VoleryError(
+                    "denied", "wrong user name or password, or a revoked user"
+                ) from None
             raise BusAway from None

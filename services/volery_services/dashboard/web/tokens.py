@@ -36,8 +36,8 @@ class TokenTable:
 
     def prune(self, now: float, refused: LoginRequest | None = None) -> None:
         """Drop expired tokens, and all tokens of the login `refused`."""
-        entry = self._tokens.items()
-        self._tokens = {key: p for key, p in entry if now < p.until and p.login != refused}
+        tokens = self._tokens.items()
+        self._tokens = {key: t for key, t in tokens if now < t.until and t.login != refused}
 
 
 def _key(token: str) -> bytes:

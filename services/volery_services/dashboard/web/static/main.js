@@ -7,7 +7,7 @@ import { here, link } from "./core/place.js";
 import { empty, pending } from "./parts/blocks.js";
 import { frame, watchHealth } from "./parts/frame.js";
 
-/** For each place, its view, and the view of one subject there. */
+/** For each path, the name of its list view and of its detail view. */
 const VIEWS = new Map([
   ["overview", ["overview"]],
   ["topology", ["topology"]],
@@ -29,13 +29,13 @@ function draw() {
   const me = watch("whoami", {}, { name: `whoami ${session.token}`, everyMs: 10_000 }).value;
   const health = watchHealth();
   const name = VIEWS.get(place.view)?.[place.subject ? 1 : 0];
-  const view = name ? viewNamed(name) : lost;
+  const view = name ? viewNamed(name) : notFound;
   patch(page, frame({ place, me, health }, view({ ...place, me, health })));
   const heading = page.querySelector("h1")?.textContent;
   document.title = [heading, "Volery"].filter(Boolean).join(" · ");
 }
 
-/** A view's code is fetched when it is first wanted, so that the first one shows sooner. */
+/** Returns a view, and loads its module on first use, so that the first view shows sooner. */
 function viewNamed(name) {
   if (!views.has(name)) {
     const unloaded = () => empty("This view did not load", "Reload the page once the dashboard answers.");
@@ -47,7 +47,7 @@ function viewNamed(name) {
   return views.get(name);
 }
 
-function lost() {
+function notFound() {
   return empty("There is no such page", "The links above lead to all that there are.");
 }
 
@@ -59,7 +59,7 @@ async function takeTicket() {
   const ticket = location.hash.match(/^#ticket=(.+)/)?.[1];
   if (!ticket) return;
   history.replaceState(null, "", link("overview"));
-  await redeem(ticket).catch((refusal) => (session.farewell = refusal.message));
+  await redeem(ticket).catch((failure) => (session.endReason = failure.message));
 }
 
 addEventListener("hashchange", async () => {

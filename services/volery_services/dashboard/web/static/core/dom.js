@@ -5,7 +5,7 @@ const SVG = "http://www.w3.org/2000/svg";
 const DECEPTIVE = /[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const shown = new WeakMap();
 
-/** `h("a.button", {href}, ...children)`. Children that are null or false are left out. */
+/** Describes an element, as in `h("a.button", {href}, ...children)`. Null and false are left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const hasProps = children[0]?.constructor === Object && !(children[0].tag && children[0].props);
@@ -35,7 +35,7 @@ export function patch(parent, children) {
   }
 }
 
-/** Children with no key of their own are told apart by their selector, and then by their order. */
+/** Returns the children by key. Those without one are told apart by selector and then by order. */
 function withKeys(children) {
   const [keyed, counts] = [new Map(), new Map()];
   for (const given of [children].flat(Infinity)) {
@@ -47,7 +47,7 @@ function withKeys(children) {
   return keyed;
 }
 
-/** Spells out the characters that hide text or turn it round. */
+/** Escapes the control characters that could hide text or reverse its direction. */
 function plain(text) {
   return text.replace(DECEPTIVE, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
@@ -64,20 +64,20 @@ function update(element, before, { props, children }) {
     if (name.startsWith("on")) element[name] = value;
     else if (name === "style") restyle(element, before.style, value);
     else if (name === "after" || value === before[name]) continue;
-    else if (name === "value") retype(element, value);
+    else if (name === "value") setValue(element, value);
     else if (value == null || value === false) element.removeAttribute(name);
     else element.setAttribute(name, value === true ? "" : value);
   }
   patch(element, children);
 }
 
-// One property at a time, since the content security policy forbids the attribute.
+// Sets one property at a time, since the content security policy forbids the style attribute.
 function restyle(element, before = {}, style = {}) {
   for (const name of Object.keys({ ...before, ...style })) {
     if (style[name] !== before[name]) element.style.setProperty(name, style[name] ?? "");
   }
 }
 
-function retype(input, value) {
+function setValue(input, value) {
   if (input.value !== String(value ?? "")) input.value = value ?? "";
 }

@@ -1,10 +1,10 @@
-// Numbers and times as people read them.
+// Formats numbers, sizes and times for people.
 
 const GROUPED = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
-const BRIEF = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 let skewS = 0;
 
-/** Ages count on the cluster's clock, since the browser's may be off. */
+/** Sets the cluster's time. Ages are counted from it, since the browser's clock may be wrong. */
 export function setClock(at) {
   const skew = at - Date.now() / 1000;
   skewS = Math.abs(skew) > 5 ? skew : 0;
@@ -12,18 +12,18 @@ export function setClock(at) {
 
 export const now = () => Date.now() / 1000 + skewS;
 export const count = (number) => GROUPED.format(number);
-export const brief = (number) => BRIEF.format(number);
-export const some = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const compact = (number) => COMPACT.format(number);
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
-export const ago = (at) => (now() - at < 2 ? "just now" : `${rough(now() - at)} ago`);
+export const ago = (at) => (now() - at < 2 ? "just now" : `${roughSpan(now() - at)} ago`);
 export const runTime = (job) => (job.ended_at ?? now()) - job.started_at;
 export const bytes = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
 export const rate = (bits) => scaled(bits, 1000, ["bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"]);
 export const rtt = (micros) => scaled(micros, 1000, ["µs", "ms", "s"], 2);
 
-/** Never 0% for something, nor 100% for less than all. */
+/** Formats a percentage. It shows 0% only for nothing, and 100% only for all. */
 export function percent(part, whole) {
   if (!whole || !part) return "0%";
   const rounded = Math.round((100 * part) / whole);
@@ -42,12 +42,12 @@ export function span(seconds) {
   return pair(s / 86400, "d", (s % 86400) / 3600, "h");
 }
 
-/** A span in its largest unit alone. */
-export function rough(seconds) {
+/** Formats a duration in its largest unit only, as in "3 h". */
+export function roughSpan(seconds) {
   return span(Math.max(Math.floor(seconds), 1)).split(" ").slice(0, 2).join(" ");
 }
 
-/** The time of day, with the date unless that is today. */
+/** Formats the time of day, with the date unless that is today. */
 export function clock(at, { seconds = true } = {}) {
   const date = new Date(at * 1000);
   const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };

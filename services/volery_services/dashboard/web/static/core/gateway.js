@@ -1,10 +1,10 @@
-// Requests to the dashboard, and the session that they are made in.
+// Sends requests to the dashboard, and keeps the session token.
 
 const STORED = `volery-session ${location.pathname}`;
-const PATIENCE_MS = 15_000;
+const TIMEOUT_MS = 15_000;
 
-/** `code` is one of the bus's, or `dashboard_away` or `bus_away`. */
-class Refusal extends Error {
+/** A failed request. `code` is an error code of the bus, or `dashboard_away` or `bus_away`. */
+class RequestError extends Error {
   constructor(code, message) {
     super(message);
     this.code = code;
@@ -12,8 +12,8 @@ class Refusal extends Error {
 }
 
 export const session = {
-  /** Why the last one ended, unless that was asked for. */
-  farewell: null,
+  /** Why the last session ended or the last login failed. It is null after a logout. */
+  endReason: null,
   get token() {
     return localStorage.getItem(STORED);
   },
@@ -37,12 +37,12 @@ export function ask(verb, request = {}, signal = undefined) {
 }
 
 function begin(admitted) {
-  session.farewell = null;
+  session.endReason = null;
   localStorage.setItem(STORED, admitted.session);
 }
 
-function end(farewell) {
-  session.farewell = farewell;
+function end(endReason) {
+  session.endReason = endReason;
   localStorage.removeItem(STORED);
 }
 
@@ -54,16 +54,16 @@ async function post(path, body, signal) {
       method: "POST",
       headers: { "content-type": "application/json", "volery-session": token ?? "" },
       body: JSON.stringify(body),
-      signal: AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), signal].filter(Boolean)),
+      signal: AbortSignal.any([AbortSignal.timeout(TIMEOUT_MS), signal].filter(Boolean)),
     });
     reply = response.status === 403 ? refused(await response.text()) : await response.json();
   } catch {
-    throw new Refusal("dashboard_away", "the dashboard does not answer");
+    throw new RequestError("dashboard_away", "the dashboard does not answer");
   }
   if (!reply.error) return reply;
   const isOver = response.status === 401 && path.startsWith("api/") && token === session.token;
   if (isOver) end(reply.error.message);
-  throw new Refusal(reply.error.code, reply.error.message);
+  throw new RequestError(reply.error.code, reply.error.message);
 }
 
 function refused(message) {

@@ -1,13 +1,13 @@
-// Keeps the page current. While it is drawn, a view says what it needs with `watch` or `keep`.
-// That goes on for as long as each drawing asks for it again.
+// Keeps the page current. While a view is drawn, it asks for data and state with `watch` or `keep`.
+// Whatever a later drawing does not ask for again is stopped and dropped.
 
 import { ask } from "./gateway.js";
 
 const EVERY_MS = 1000;
 const SLOWEST_MS = 5000;
-// A slow answer is a busy service, so it is asked less often.
+// A slow answer means a busy service, so the pause between polls is this multiple of the wait.
 const REST_PER_WAIT = 8;
-const PASSING = new Set(["dashboard_away", "bus_away", "unavailable", "rate_limited"]);
+const TRANSIENT = new Set(["dashboard_away", "bus_away", "unavailable", "rate_limited"]);
 
 const kept = new Map();
 let draw, asked, frame;
@@ -33,32 +33,32 @@ export function drawNow() {
   }
 }
 
-/** What `make` gave when this name was first asked for. Its `stop` is called at the end. */
+/** Returns the object that `make` created for this name. Its `stop` is called when it is dropped. */
 export function keep(name, make) {
   asked.add(name);
   if (!kept.has(name)) kept.set(name, make());
   return kept.get(name);
 }
 
-/** The latest `value` or `error` of a request. Under one name, a value stays until the next. */
+/** Polls a verb, and returns its latest `value` or `error`. A value stays until the next arrives. */
 export function watch(verb, request = {}, { name = verb, everyMs = EVERY_MS } = {}) {
   const feed = keep(`feed ${name}`, () => new Feed(verb, everyMs));
   feed.follow(JSON.stringify(request));
   return feed;
 }
 
-/** Ask for everything again now, as after a change. */
+/** Polls everything again now, as after an action. */
 export function refresh() {
   for (const thing of kept.values()) if (thing instanceof Feed) thing.poll();
 }
 
-/** Why something in this drawing is out of date, if it is. */
-export function lapse() {
+/** Returns the error that keeps some data in this drawing out of date, if there is one. */
+export function staleError() {
   return [...asked].map((name) => kept.get(name)).find((thing) => thing instanceof Feed && thing.value && thing.error)?.error;
 }
 
-export function isPassing(error) {
-  return PASSING.has(error?.code);
+export function isTransient(error) {
+  return TRANSIENT.has(error?.code);
 }
 
 class Feed {
@@ -91,7 +91,7 @@ class Feed {
     const began = performance.now();
     const [value, error] = await ask(this.verb, JSON.parse(this.#request), signal).then(
       (reply) => [reply, null],
-      (refusal) => [isPassing(refusal) && this.#answered === this.#request ? this.value : null, refusal],
+      (failure) => [isTransient(failure) && this.#answered === this.#request ? this.value : null, failure],
     );
     if (signal.aborted) return;
     Object.assign(this, { value, error });
@@ -100,7 +100,7 @@ class Feed {
     redraw();
   }
 
-  /** At a user's limit the page holds back, since their commands count against it too. */
+  /** Returns the pause before the next poll. A rate limit lengthens it, since commands share the limit. */
   #restMs(waitedMs) {
     if (this.error) return this.error.code === "rate_limited" ? SLOWEST_MS : EVERY_MS;
     return Math.max(this.everyMs, Math.min(REST_PER_WAIT * waitedMs, SLOWEST_MS));

@@ -1,8 +1,8 @@
-// Where the reader is. All of it is in the address, so any view can be shared as a link.
+// Reads and builds addresses. The address holds all navigation state, so any view can be linked to.
 
 import { drawNow } from "./live.js";
 
-/** `#/jobs/12?task=3` is the view `jobs`, the subject `12`, and a query. */
+/** Parses the address: `#/jobs/12?task=3` is the view `jobs`, the subject `12`, and a query. */
 export function here() {
   const [, view, subject, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/s);
   return {
@@ -18,20 +18,20 @@ export function link(view, subject = "", query = {}) {
   return `#/${path}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
 }
 
-/** A link to this view, with changes to its query. */
-export function varied(changes) {
+/** Returns a link to the current view, with changes to its query. */
+export function linkWith(changes) {
   const { view, subject, query } = here();
   return link(view, subject, { ...query, ...changes });
 }
 
-/** Go there without a step in the browser's history, as while typing. */
-export function adjust(changes) {
-  history.replaceState(null, "", varied(changes));
+/** Changes the query without adding a step to the browser's history, as while typing. */
+export function replaceQuery(changes) {
+  history.replaceState(null, "", linkWith(changes));
   drawNow();
 }
 
-/** A whole number from the address, or null. */
-export function whole(text) {
+/** Parses a non-negative integer from the address, or returns null. */
+export function parseInteger(text) {
   return /^\d{1,15}$/.test(text ?? "") ? Number(text) : null;
 }
 

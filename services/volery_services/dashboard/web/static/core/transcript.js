@@ -5,7 +5,7 @@ const LINE_CHARACTERS = 2000;
 const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 export class Transcript {
-  /** Each has a `number`, `rank`, `stream` and `text`. A `stream` of `mark` is the page's own. */
+  /** Each line has a `number`, `rank`, `stream` and `text`. The stream `mark` is for the page's notes. */
   lines = [];
   dropped = 0;
   #sources = new Map();
@@ -37,12 +37,12 @@ export class Transcript {
   }
 }
 
-/** As a terminal would leave it, without colours. */
-export function legible({ text }) {
+/** Returns a line's text without colour codes or trailing carriage returns. */
+export function plainText({ text }) {
   return text.replace(ESCAPES, "").replace(/\r+$/, "");
 }
 
-/** A progress bar rewrites its line after a carriage return. */
+/** Returns the text after the last carriage return, as for a progress bar, cut to the maximum length. */
 function overwritten(text) {
   const rest = text.slice(text.trimEnd().lastIndexOf("\r") + 1);
   return rest.length > LINE_CHARACTERS ? `${rest.slice(0, LINE_CHARACTERS)}…` : rest;

@@ -56,10 +56,10 @@ export function nodeButtons(me, { status: { name: node }, is_held }) {
 }
 
 function act(request, done) {
-  request.then(() => say(done), (refusal) => say(complaint(refusal)));
+  request.then(() => say(done), (failure) => say(errorText(failure)));
 }
 
-function complaint({ code, message }) {
+function errorText({ code, message }) {
   const isUnsure = code === "unavailable" || code === "dashboard_away";
   return `${sentence(message)}.${isUnsure ? " It may or may not have been done." : ""}`;
 }
@@ -77,8 +77,8 @@ function confirmed({ question, advice, fields, yes, no, send, done }) {
     const given = [...new FormData(event.target)].filter(([, value]) => value.trim());
     try {
       await send(Object.fromEntries(given));
-    } catch (refusal) {
-      return show(complaint(refusal));
+    } catch (failure) {
+      return show(errorText(failure));
     }
     dialog.close();
     say(done);

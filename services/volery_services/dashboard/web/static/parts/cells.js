@@ -1,9 +1,9 @@
-// The heat map's cells. Colour says how far; a pattern says how that is known.
+// Draws the heat map's cells. The colour shows the distance, and a pattern shows its source.
 
 import { h } from "../core/dom.js";
 import { rtt } from "../core/format.js";
 
-/** The same in every view, so that noise never looks like structure. */
+/** The colour scale is the same in every view, so that noise never looks like structure. */
 const STEPS_US = [100, 200, 500, 1e3, 2e3, 5e3, 2e4, 1e5];
 const LABELLED_US = [100, 1e3, 5e3, 1e5];
 const drawn = new WeakMap();
@@ -29,7 +29,7 @@ export function square({ x, y }) {
   return `M${x} ${y}h1v1h-1z`;
 }
 
-/** One path for each look, however many cells have it. */
+/** Returns the cells as SVG, with one path for all the cells that have the same style. */
 export function cells(map) {
   if (!drawn.has(map)) drawn.set(map, paths(everyCell(map), map.columns.bands.length));
   return drawn.get(map);

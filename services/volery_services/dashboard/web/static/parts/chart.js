@@ -1,4 +1,4 @@
-// One quantity over time. The pointer or the arrow keys read off any moment.
+// Charts one quantity over time. The pointer or the arrow keys show its value at any moment.
 
 import { h } from "../core/dom.js";
 import { clock } from "../core/format.js";
@@ -7,8 +7,8 @@ import { keep, redraw } from "../core/live.js";
 const [WIDTH, HEIGHT] = [1000, 100];
 
 /**
- * `values` and the optional `ceiling` go with the times `at`. `present` is the pair of them now,
- * `read` turns such a pair into a figure and a remark, and `write` labels the scale.
+ * `values` and the optional `ceiling` are the series at the times `at`. `present` is both values now.
+ * `read` turns a value and its ceiling into a figure and a remark, and `write` labels the scale.
  */
 export function chart({ title, tone, at, values, ceiling = [], present, read, write }) {
   const cursor = keep(`chart ${title}`, () => ({ at: null }));
@@ -54,7 +54,7 @@ export function chart({ title, tone, at, values, ceiling = [], present, read, wr
   );
 }
 
-/** The stretches between gaps. */
+/** Splits the points at each null into unbroken runs. */
 function runs(points) {
   const found = [[]];
   for (const point of points) {

@@ -6,7 +6,7 @@ import { rtt } from "../core/format.js";
 const LEAST_RISE = 0.35;
 const ROOM_FOR_LABEL = 1 / 8;
 
-/** `linkTo` gives the link that zooms in on a range of bands. */
+/** Draws the tree. `linkTo` returns the link that zooms in on a range of bands. */
 export function dendrogram({ bands, forks }, linkTo) {
   const root = grow(forks, 0, bands.length - 1);
   const y = (fork) => 100 - (88 * fork.height) / (root.height || 1);
@@ -33,7 +33,7 @@ export function dendrogram({ bands, forks }, linkTo) {
   );
 }
 
-/** The branch over these bands. It parts wherever the fork between two is nearest to the root. */
+/** Builds the subtree over these bands, split at the forks that are nearest to the root. */
 function grow(forks, first, last) {
   if (first >= last) return { x: first + 0.5, height: 0, parts: [] };
   const depth = Math.min(...forks.slice(first, last).map((fork) => fork.depth));

@@ -1,9 +1,9 @@
-// What surrounds every view: the way round, the cluster's health, and word of any outage.
+// Draws what surrounds every view: the navigation, the cluster's health, and any outage banner.
 
 import { h } from "../core/dom.js";
-import { clock, now, sentence, setClock, some } from "../core/format.js";
+import { clock, now, plural, sentence, setClock } from "../core/format.js";
 import { logOut } from "../core/gateway.js";
-import { keep, lapse, redraw, watch } from "../core/live.js";
+import { keep, redraw, staleError, watch } from "../core/live.js";
 import { link } from "../core/place.js";
 import { icon, tone } from "./states.js";
 import { themeButton } from "./theme.js";
@@ -16,7 +16,7 @@ const OUTAGES = {
   scheduler_away: ["No scheduler answers", "Nothing new starts until one does."],
 };
 
-/** The overview without its history, and what it all comes to: a `state` and some `words`. */
+/** Returns the overview without its history, and a summary of it as a `state` and some `words`. */
 export function watchHealth() {
   const { value, error } = watch("overview", { span_s: 0 }, { name: "health" });
   const seen = keep("last seen", () => ({ at: null, value: null }));
@@ -33,7 +33,7 @@ function verdict(overview, error, outage) {
   if (outage) return { state: "critical", words: outage[0] };
   if (error || !overview) return { state: "unknown", words: error ? "Health unknown" : "Loading…" };
   const { alerts, figures } = overview;
-  if (alerts.length) return { state: alerts[0].severity, words: some(alerts.length, "alert") };
+  if (alerts.length) return { state: alerts[0].severity, words: plural(alerts.length, "alert") };
   if (figures.nodes.available || figures.nodes.busy) return { state: "well", words: "All is well" };
   return { state: "warning", words: "No node takes work" };
 }
@@ -42,7 +42,7 @@ export function frame({ place, me, health }, content) {
   const tab = ([view, words]) =>
     h("a", { key: view, href: link(view), "aria-current": view === place.view && "page" }, words);
   const skip = () => document.querySelector("main").focus();
-  const error = lapse();
+  const error = staleError();
   const notice = health.outage ? health : error && { outage: ["This view is out of date", `${sentence(error.message)}.`] };
   return [
     h("button.skip", { onclick: skip }, "Skip to the content"),

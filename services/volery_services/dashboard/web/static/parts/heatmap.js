@@ -1,9 +1,9 @@
-// The heat map with its labels, and how it is walked and zoomed.
+// Draws the heat map with its labels, and handles moving and zooming in it.
 
 import { h } from "../core/dom.js";
 import { rtt } from "../core/format.js";
 import { redraw } from "../core/live.js";
-import { varied } from "../core/place.js";
+import { linkWith } from "../core/place.js";
 import { cellAt, cells, everyCell, square, stepOf } from "./cells.js";
 import { dendrogram } from "./dendrogram.js";
 
@@ -16,12 +16,12 @@ export function nameOf(band) {
   return band.hosts > 1 ? `${band.first} … ${band.last}` : band.first;
 }
 
-export function heatmap(map, cursor, isLit) {
+export function heatmap(map, cursor, hasHighlight) {
   const { rows, columns } = map;
   const [high, wide] = [rows.bands.length, columns.bands.length];
   const branch = (first, last) => {
     const [from, to] = [columns.bands[first].first, columns.bands[last].last];
-    return varied({ top: from, bottom: to, left: from, right: to });
+    return linkWith({ top: from, bottom: to, left: from, right: to });
   };
   const pointed = cursor.cell && cellAt(map, ...cursor.cell);
   return h(
@@ -38,10 +38,10 @@ export function heatmap(map, cursor, isLit) {
         { viewBox: `0 0 ${wide} ${high}`, preserveAspectRatio: "none", class: wide > LABELS && "fine" },
         cells(map),
         wide <= LABELS && h("path.seams", { d: seams(high, wide) }),
-        isLit && spotlight(map),
+        hasHighlight && highlight(map),
         pointed && h("path.pointed", { d: square(pointed) }),
       ),
-      Math.max(high, wide) <= FIGURES_UP_TO && h("div.figures", everyCell(map).map((cell) => figure(cell, isLit))),
+      Math.max(high, wide) <= FIGURES_UP_TO && h("div.figures", everyCell(map).map((cell) => figure(cell, hasHighlight))),
     ),
     labels("columns", columns.bands),
   );
@@ -57,14 +57,14 @@ function controls(map, cursor) {
   const zoomIn = () => {
     const { row, column } = (cursor.cell && cellAt(map, ...cursor.cell)) ?? {};
     if (row?.hosts > 1 || column?.hosts > 1) {
-      location.hash = varied({ top: row.first, bottom: row.last, left: column.first, right: column.last });
+      location.hash = linkWith({ top: row.first, bottom: row.last, left: column.first, right: column.last });
     }
   };
   const onkeydown = (event) => {
     const within = (value, size) => Math.min(Math.max(value, 0), size - 1);
     const [[y, x], [down, right] = []] = [cursor.cell ?? [0, 0], MOVES[event.key]];
     if (event.key === "Enter") zoomIn();
-    else if (event.key === "Escape") location.hash = varied(WHOLE_MAP);
+    else if (event.key === "Escape") location.hash = linkWith(WHOLE_MAP);
     else if (down != null) move([within(y + down, high), within(x + right, wide)]);
     else return;
     event.preventDefault();
@@ -79,8 +79,8 @@ function seams(high, wide) {
 
 const isMarked = ({ row, column }) => row.marked > 0 && column.marked > 0;
 
-/** Veils the other cells, and outlines each stretch of the marked ones. */
-function spotlight(map) {
+/** Outlines the marked cells, and dims all others. */
+function highlight(map) {
   const [down, across] = [map.rows, map.columns].map(({ bands }) => stretches(bands, (band) => band.marked > 0).filter(({ value }) => value));
   const box = (row, column) => `M${column.first} ${row.first}h${column.length}v${row.length}h${-column.length}z`;
   const lit = down.flatMap((row) => across.map((column) => box(row, column))).join("");
@@ -88,9 +88,9 @@ function spotlight(map) {
   return [h("path.veil", { d: everything + lit }), h("path.outline", { d: lit })];
 }
 
-function figure(cell, isLit) {
+function figure(cell, hasHighlight) {
   const isShown = cell.pairs > 0 && cell.rttUs != null;
-  const look = isShown && (isLit && !isMarked(cell) ? "veiled" : `step-${stepOf(cell.rttUs)}`);
+  const look = isShown && (hasHighlight && !isMarked(cell) ? "veiled" : `step-${stepOf(cell.rttUs)}`);
   return h("span", { class: look }, isShown && `${cell.estimated ? "~" : ""}${rtt(cell.rttUs)}`);
 }
 
@@ -111,7 +111,7 @@ function labels(side, bands) {
   return h("ul.labels", { class: `${side} ${isCrowded ? "upright" : ""}`, "aria-label": `The hosts of the ${side}` }, bands.map(label));
 }
 
-/** The runs of neighbours that have the same value. */
+/** Returns the runs of adjacent bands that have the same value. */
 function stretches(bands, valueOf) {
   const found = [];
   bands.map(valueOf).forEach((value, first) => {

@@ -1,16 +1,16 @@
-// The output of one task, as it is written.
+// Shows the output of one task while it is written.
 
 import { h } from "../core/dom.js";
 import { count, sentence, sum } from "../core/format.js";
 import { ask } from "../core/gateway.js";
-import { isPassing, keep, redraw } from "../core/live.js";
-import { adjust, varied, whole } from "../core/place.js";
-import { Transcript, legible } from "../core/transcript.js";
+import { isTransient, keep, redraw } from "../core/live.js";
+import { linkWith, parseInteger, replaceQuery } from "../core/place.js";
+import { Transcript, plainText } from "../core/transcript.js";
 import { card } from "./blocks.js";
 import { hasEnded } from "./states.js";
 
 const WAIT_S = 3;
-const [BREATH_MS, REST_MS] = [10, 500];
+const [PAUSE_MS, REST_MS] = [10, 500];
 
 export function output({ status, asked, attempts }, query) {
   const { id } = status;
@@ -18,16 +18,16 @@ export function output({ status, asked, attempts }, query) {
     return card("Output", h("p.faint", hasEnded(status.state) ? "It never started." : "It shows here once the job starts."));
   }
   const isArray = sum(Object.values(status.tasks)) > 1;
-  const usual = keep(`task of ${id}`, () => ({ task: mostTelling(status, attempts) })).task;
-  const [task, attempt] = [whole(query.task) ?? usual, whole(query.attempt) || null];
-  // Following goes on to later attempts, which would bury the one that was chosen.
+  const usual = keep(`task of ${id}`, () => ({ task: defaultTask(status, attempts) })).task;
+  const [task, attempt] = [parseInteger(query.task) ?? usual, parseInteger(query.attempt) || null];
+  // An ended attempt is not followed, since the output of later attempts would push its own away.
   const follow = !attempts.some((past) => past.task === task && past.attempt === attempt && past.ended_at != null);
   const reader = keep(`output ${id} ${task} ${attempt}`, () => new Reader({ id, task, attempt, follow }));
   reader.catchUp(Math.max(0, ...attempts.filter((other) => other.task === task).map((own) => own.attempt)));
   const { lines, dropped } = reader.transcript;
 
   const line = (shown) =>
-    h("div", { key: shown.number, class: shown.stream }, asked.ranks > 1 && shown.rank != null && h("span.rank", shown.rank), legible(shown));
+    h("div", { key: shown.number, class: shown.stream }, asked.ranks > 1 && shown.rank != null && h("span.rank", shown.rank), plainText(shown));
   const onscroll = ({ target }) => {
     const isAtEnd = target.scrollHeight - target.scrollTop - target.clientHeight < 8;
     if (isAtEnd !== reader.follows) redraw((reader.follows = isAtEnd));
@@ -35,29 +35,29 @@ export function output({ status, asked, attempts }, query) {
   const after = (pane) => {
     if (reader.follows && reader.shown !== (reader.shown = reader.pages)) pane.scrollTop = pane.scrollHeight;
   };
-  const onchange = (event) => adjust({ task: event.target.value, attempt: null });
+  const onchange = (event) => replaceQuery({ task: event.target.value, attempt: null });
   const picker = isArray && h("label.inline", "Task", h("input", { type: "number", min: 0, value: task, onchange }));
-  const latest = attempt && h("a", { href: varied({ attempt: null }) }, "latest attempt");
+  const latest = attempt && h("a", { href: linkWith({ attempt: null }) }, "latest attempt");
   const props = { key: `${task} ${attempt}`, id: "output", tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Output", onscroll, after };
   return card(
-    ["Output", h("span.faint.grow", reader.standing), latest, picker],
+    ["Output", h("span.faint.grow", reader.statusSummary), latest, picker],
     dropped > 0 && h("p.faint", `The first ${count(dropped)} lines are left out. `, h("code", `volery logs ${id}`), " has them all."),
     h("div.transcript", lines.length ? h("div.output", props, lines.map(line)) : h("p.faint", reader.isDone ? "It wrote nothing." : "Nothing yet.")),
   );
 }
 
-/** The properties of a link that shows this attempt's output. */
+/** Returns the properties of a link that shows this attempt's output. */
 export function toOutput(task, attempt) {
   const onclick = () => document.querySelector(".transcript")?.scrollIntoView({ block: "nearest" });
-  return { href: varied({ task, attempt }), onclick };
+  return { href: linkWith({ task, attempt }), onclick };
 }
 
-function mostTelling({ failures }, attempts) {
+function defaultTask({ failures }, attempts) {
   const running = attempts.find((attempt) => attempt.ended_at == null);
   return (failures[0]?.first[0] ?? running ?? attempts.at(-1)).task;
 }
 
-/** It reads no further while the lines that it would push out are being looked at. */
+/** Fetches a task's output. It pauses while the user has scrolled up or selected text. */
 class Reader {
   transcript = new Transcript();
   follows = true;
@@ -72,13 +72,13 @@ class Reader {
     this.#read();
   }
 
-  get standing() {
+  get statusSummary() {
     if (this.#error) return sentence(this.#error.message);
     if (this.isDone) return null;
     return this.#isHeld ? "paused while you read" : "live";
   }
 
-  /** A retry gives a task that had ended more to say. */
+  /** Starts reading again when a task that had ended gets a new attempt. */
   catchUp(latestAttempt) {
     if (this.isDone && this.request.follow && latestAttempt > this.#latestAttempt) {
       this.request.attempt = this.#latestAttempt + 1;
@@ -108,9 +108,9 @@ class Reader {
         page.chunks.forEach((chunk) => this.transcript.take(chunk));
         [cursor, this.#error, this.isDone] = [page.cursor, null, !page.cursor];
         this.pages += 1;
-        await rest(BREATH_MS);
-      } catch (refusal) {
-        [this.#error, this.isDone] = [refusal, !isPassing(refusal)];
+        await rest(PAUSE_MS);
+      } catch (failure) {
+        [this.#error, this.isDone] = [failure, !isTransient(failure)];
         await rest(REST_MS);
       }
     }

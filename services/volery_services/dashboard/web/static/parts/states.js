@@ -44,7 +44,7 @@ export function badge(state) {
   return h("span.badge", { class: tone(state) }, icon(state), state);
 }
 
-/** One bar, shared among states. The smallest share stays visible. */
+/** Draws one bar with a segment for each state. Even the smallest segment stays visible. */
 export function shares(counts, states) {
   const present = states.filter((state) => counts[state]);
   const label = present.map((state) => `${count(counts[state])} ${state}`).join(", ") || "none";
@@ -54,7 +54,7 @@ export function shares(counts, states) {
   return h("div.shares", { role: "img", "aria-label": label, title: label }, present.map(part));
 }
 
-/** The counts beneath such a bar. `linkTo` makes each a link. */
+/** Lists the count of each state, to go under that bar. With `linkTo`, each count is a link. */
 export function tally(counts, states, linkTo) {
   const entry = (state) => {
     const words = [icon(state), h("b", count(counts[state])), ` ${state}`];

@@ -1,4 +1,4 @@
-// Light or dark: as the system has it, until the reader chooses.
+// Switches between the light and dark themes. The system's applies until the user chooses.
 
 import { h } from "../core/dom.js";
 
@@ -12,7 +12,7 @@ export function themeButton() {
   return h("button.quiet", { onclick: toggle, "aria-label": label, title: label }, picture);
 }
 
-/** Switching back hands the choice to the system again. */
+/** Switches the theme. A second switch goes back to following the system. */
 function toggle() {
   if (localStorage.getItem(STORED)) localStorage.removeItem(STORED);
   else localStorage.setItem(STORED, system.matches ? "light" : "dark");

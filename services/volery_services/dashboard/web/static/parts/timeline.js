@@ -1,13 +1,13 @@
 // A job's attempts over time, in a row for each node.
 
 import { h } from "../core/dom.js";
-import { byName, bytes, clock, count, now, some, span, sum } from "../core/format.js";
+import { byName, bytes, clock, count, now, plural, span, sum } from "../core/format.js";
 import { card, nodeLink } from "./blocks.js";
 import { toOutput } from "./output.js";
 import { icon, tone } from "./states.js";
 
 const NODES_SHOWN = 12;
-const SETBACKS_SHOWN = 5;
+const FAILURES_SHOWN = 5;
 
 export function timeline({ status, attempts }, mayRead) {
   const isArray = sum(Object.values(status.tasks)) > 1;
@@ -24,7 +24,7 @@ export function timeline({ status, attempts }, mayRead) {
   const nameOf = ({ task, attempt }) =>
     isArray ? `task ${task}${attempt > 1 ? `, attempt ${attempt}` : ""}` : `attempt ${attempt}`;
   const bar = ([attempt, lane]) => {
-    const words = `${nameOf(attempt)}: ${account(attempt, end)}`;
+    const words = `${nameOf(attempt)}: ${describe(attempt, end)}`;
     const props = { key: nameOf(attempt), class: tone(attempt.state), title: words, "aria-label": words };
     const way = mayRead && toOutput(isArray ? attempt.task : null, attempt.attempt);
     const style = place(attempt.placed_at, attempt.ended_at ?? end, lane);
@@ -37,8 +37,8 @@ export function timeline({ status, attempts }, mayRead) {
   };
   const nodes = byNode(attempts);
   const queued = h("span.bar.idle", { style: place(start, firstPlaced) }, h("span", span(firstPlaced - start)));
-  const setbacks = isArray || !mayRead ? [] : attempts.filter(({ state }) => state === "failed" || state === "cancelled");
-  const setback = (attempt) =>
+  const failedAttempts = isArray || !mayRead ? [] : attempts.filter(({ state }) => state === "failed" || state === "cancelled");
+  const failedRow = (attempt) =>
     h("li", { key: attempt.attempt }, icon(attempt.state), h("span.grow", h("b", nameOf(attempt)), `: ${attempt.reason}`), h("span.faint.when", clock(attempt.ended_at)));
   return card(
     ["Attempts", isPart && h("span.faint", "a sample of its tasks")],
@@ -48,12 +48,12 @@ export function timeline({ status, attempts }, mayRead) {
       nodes.slice(0, NODES_SHOWN).map(row),
       h("li", { key: "/times" }, h("span"), h("div.times", h("span", clock(start)), h("span", span(end - start)), h("span", status.ended_at ? clock(end) : "now"))),
     ),
-    nodes.length > NODES_SHOWN && h("p.faint", `${count(NODES_SHOWN)} of ${some(nodes.length, "node")} are shown.`),
-    attempts.length > 1 && setbacks.length > 0 && h("ul.rows", setbacks.slice(-SETBACKS_SHOWN).map(setback)),
+    nodes.length > NODES_SHOWN && h("p.faint", `${count(NODES_SHOWN)} of ${plural(nodes.length, "node")} are shown.`),
+    attempts.length > 1 && failedAttempts.length > 0 && h("ul.rows", failedAttempts.slice(-FAILURES_SHOWN).map(failedRow)),
   );
 }
 
-function account({ reason, placed_at, ended_at, cpu_s, peak_memory_bytes }, end) {
+function describe({ reason, placed_at, ended_at, cpu_s, peak_memory_bytes }, end) {
   const use = [cpu_s != null && `${span(cpu_s)} of CPU`, peak_memory_bytes && `${bytes(peak_memory_bytes)} at most`];
   return [reason, span((ended_at ?? end) - placed_at), ...use].filter(Boolean).join("; ");
 }
@@ -66,7 +66,7 @@ function byNode(attempts) {
   return [...found].sort(([one], [other]) => byName(one, other));
 }
 
-/** Each attempt with the first lane that is free when it begins. */
+/** Pairs each attempt with the first lane of the row that is free when it begins. */
 function inLanes(attempts) {
   const freeAt = [];
   return attempts

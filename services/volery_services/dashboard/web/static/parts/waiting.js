@@ -1,7 +1,7 @@
-// Why a job waits: what each node lacks, who goes first, and when it should start.
+// Shows why a job waits: what each node lacks, which jobs go first, and when it should start.
 
 import { h } from "../core/dom.js";
-import { clock, count, now, rough, sentence, some, sum } from "../core/format.js";
+import { clock, count, now, plural, roughSpan, sentence, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
 import { card, jobLink, nodeLink, several } from "./blocks.js";
 
@@ -13,16 +13,16 @@ export function waiting({ id, state }) {
   if (!why?.expectation || why.expectation === NOT_FOR_ROOM) return null;
   return card(
     state === "queued" ? "Why it waits" : "Why the rest wait",
-    h("p", outlook(why)),
+    h("p", expectedStart(why)),
     why.nodes.length > 0 && [h("h3", "The nodes"), causes(why.nodes)],
-    why.ahead.length > 0 && [h("h3", `${some(why.jobs_ahead, "job")} ahead of it`), h("ul.rows", why.ahead.map(ahead))],
+    why.ahead.length > 0 && [h("h3", `${plural(why.jobs_ahead, "job")} ahead of it`), h("ul.rows", why.ahead.map(ahead))],
   );
 }
 
-function outlook({ expected_start: start, expectation }) {
+function expectedStart({ expected_start: start, expectation, starts_on }) {
   if (start == null) return [h("b", "No start can be foreseen: "), `${expectation}.`];
-  const when = start > now() + 1 ? `in ${rough(start - now())}, at ${clock(start)}` : "any moment";
-  return [h("b", `It should start ${when}`), expectation === "at once" ? "." : `: ${expectation}.`];
+  const when = start > now() + 1 ? `in ${roughSpan(start - now())}, at ${clock(start)}` : "any moment";
+  return [h("b", `It should start ${when}`), starts_on?.length ? "." : `: ${expectation}.`];
 }
 
 function causes(groups) {
@@ -39,6 +39,6 @@ function causes(groups) {
 }
 
 function ahead(job) {
-  const about = h("span.faint", `${job.user}, ${some(job.waiting, "task")} waiting`);
+  const about = h("span.faint", `${job.user}, ${plural(job.waiting, "task")} waiting`);
   return h("li", { key: job.id }, h("span.grow", jobLink(job), " ", about), h("span.faint", job.cause));
 }

@@ -1,9 +1,9 @@
-// One job. Why it waits or failed comes first.
+// The view of one job. The reason why it waits or has failed comes first.
 
 import { h } from "../core/dom.js";
-import { byName, bytes, clock, count, now, percent, rtt, runTime, sentence, some, span, sum } from "../core/format.js";
+import { byName, bytes, clock, count, now, percent, plural, rtt, runTime, sentence, span, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
-import { link, whole } from "../core/place.js";
+import { link, parseInteger } from "../core/place.js";
 import { jobButtons, owns } from "../parts/actions.js";
 import { card, empty, facts, jobLink, jobName, pending, several } from "../parts/blocks.js";
 import { output, toOutput } from "../parts/output.js";
@@ -20,7 +20,7 @@ const RELATIONS = {
 const HOSTS_SHOWN = 12;
 
 export function job({ subject, query, me }) {
-  const id = whole(subject);
+  const id = parseInteger(subject);
   if (!id) return empty("There is no such job", "A job's id is a number.");
   const feed = watch("describe", { id }, { name: `job ${id}` });
   const back = h("a.back", { href: link("jobs") }, "Jobs");
@@ -41,7 +41,7 @@ export function job({ subject, query, me }) {
       "div.split",
       h(
         "div",
-        standing(status),
+        statusSummary(status),
         status.failures.length > 0 && failures(status, mayRead),
         waitsForRoom && mayRead && waiting(status),
         status.state === "failed" ? history.toReversed() : history,
@@ -51,7 +51,7 @@ export function job({ subject, query, me }) {
   ];
 }
 
-function standing({ state, reason, tasks, speedup, efficiency }) {
+function statusSummary({ state, reason, tasks, speedup, efficiency }) {
   const all = sum(Object.values(tasks));
   return h(
     "section.card.standing",
@@ -72,7 +72,7 @@ function failures(status, mayRead) {
     h(
       "li.stacked",
       { key: reason },
-      h("div", h("span.inline", icon("failed"), h("b", some(tasks, "task")), reason)),
+      h("div", h("span.inline", icon("failed"), h("b", plural(tasks, "task")), reason)),
       h("p.faint", several(first.map(example), tasks)),
     );
   return card("What failed", h("ul.rows", status.failures.map(row)));
@@ -80,7 +80,7 @@ function failures(status, mayRead) {
 
 function details({ status, asked, command, hosts }) {
   const { submitted_at, started_at, ended_at, diameter_us } = status;
-  const each = [some(asked.cpus, "CPU"), asked.memory_bytes && bytes(asked.memory_bytes), asked.gpus && some(asked.gpus, "GPU")];
+  const each = [plural(asked.cpus, "CPU"), asked.memory_bytes && bytes(asked.memory_bytes), asked.gpus && plural(asked.gpus, "GPU")];
   const onMap = h("a", { href: link("topology", "", { job: status.id }) }, "Show on the map");
   return card(
     "Details",

@@ -1,7 +1,7 @@
 import { h } from "../core/dom.js";
 import { ago, clock, percent, runTime, span, sum } from "../core/format.js";
 import { keep, watch } from "../core/live.js";
-import { link, varied, whole } from "../core/place.js";
+import { link, linkWith, parseInteger } from "../core/place.js";
 import { chip, empty, jobLink, pager, pending, searchBox, stateChips, table } from "../parts/blocks.js";
 import { BY_PROGRESS, JOB_STATES, badge, shares } from "../parts/states.js";
 
@@ -12,14 +12,14 @@ const COLUMNS = [
   ["State", (job) => badge(job.state), "state"],
   ["Why", (job) => h("span.clamp", { title: job.reason }, job.reason), "why"],
   ["Progress", progress, "gauge wide-only"],
-  ["User", (job) => h("a.plain", { href: varied({ user: job.user, cursor: null }) }, job.user), "short wide-only"],
+  ["User", (job) => h("a.plain", { href: linkWith({ user: job.user, cursor: null }) }, job.user), "short wide-only"],
   ["Ran for", (job) => job.started_at != null && span(runTime(job)), "figure wide-only"],
   ["Submitted", (job) => h("span", { title: clock(job.submitted_at) }, ago(job.submitted_at)), "figure wide-only"],
 ];
 
 export function jobs({ query, me, health }) {
   const state = JOB_STATES.find((known) => known === query.state);
-  const [search, user, cursor] = [query.search?.trim() || null, query.user, whole(query.cursor)];
+  const [search, user, cursor] = [query.search?.trim() || null, query.user, parseInteger(query.cursor)];
   const newest = keep("newest job", () => ({ id: null }));
   const heldAt = isReading() && newest.id ? newest.id + 1 : null;
   const feed = watch("jobs", { search, user, states: state ? [state] : [], cursor: cursor ?? heldAt, limit: PAGE });
@@ -39,7 +39,7 @@ export function jobs({ query, me, health }) {
   ];
 }
 
-/** Whether new rows would push away the one that has the focus, or the text that is selected. */
+/** Returns whether the user has focused a row or selected text, which new rows would push away. */
 function isReading() {
   const [rows, selection] = [document.querySelector("tbody"), getSelection()];
   const hasSelection = !selection.isCollapsed && rows?.contains(selection.anchorNode);

@@ -4,14 +4,14 @@ import { logIn, session } from "../core/gateway.js";
 import { redraw } from "../core/live.js";
 
 const LONGEST_FILE = 1 << 20;
-const MISSHAPEN = "a user name has only letters, digits, - and _, and a password has no spaces";
+const INVALID_LOGIN = "a user name has only letters, digits, - and _, and a password has no spaces";
 
 export function login() {
   const field = (label, props) => h("label", label, h("input", { required: true, ...props }));
   return h(
     "main.login",
     h("h1.brand", h("img", { src: "icon.svg", alt: "" }), "Log in to Volery"),
-    h("p.problem", { role: "alert" }, session.farewell && `${sentence(session.farewell)}.`),
+    h("p.problem", { role: "alert" }, session.endReason && `${sentence(session.endReason)}.`),
     !isSecureContext && h("p.faint", "This page is not encrypted: others on the network can read what you send."),
     h("p", "The quickest way is a link from your terminal:"),
     h("pre.command", "volery dashboard"),
@@ -41,8 +41,8 @@ async function attempt(find) {
   try {
     const { user, password } = await find();
     await logIn(user.trim(), password.trim());
-  } catch (refusal) {
-    session.farewell = refusal.code === "invalid" ? MISSHAPEN : refusal.message;
+  } catch (failure) {
+    session.endReason = failure.code === "invalid" ? INVALID_LOGIN : failure.message;
   }
   redraw();
 }

@@ -1,5 +1,5 @@
 import { h } from "../core/dom.js";
-import { bytes, count, now, rate, sentence, some, span, sum } from "../core/format.js";
+import { bytes, count, now, plural, rate, sentence, span, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
 import { link } from "../core/place.js";
 import { nodeButtons } from "../parts/actions.js";
@@ -34,7 +34,7 @@ export function node({ subject, me }) {
         "div",
         h("section.card.standing", { class: tone(status.state) }, h("p.reason", sentence(status.reason))),
         card(["Load", h("span.faint", "as reserved by jobs")], h("div.load", load(status))),
-        card("Running work", running, others > 0 && h("p.faint", `and ${some(others, "rank")} of other jobs`)),
+        card("Running work", running, others > 0 && h("p.faint", `and ${plural(others, "rank")} of other jobs`)),
       ),
       h("aside", details(status)),
     ),

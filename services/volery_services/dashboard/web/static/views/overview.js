@@ -1,7 +1,7 @@
-// Is the cluster well? The answer comes first, and then what it rests on.
+// The overview: first the cluster's health, and then the figures behind it.
 
 import { h } from "../core/dom.js";
-import { ago, brief, bytes, count, percent, rate, rough, sentence, some, sum } from "../core/format.js";
+import { ago, bytes, compact, count, percent, plural, rate, roughSpan, sentence, sum } from "../core/format.js";
 import { watch } from "../core/live.js";
 import { link } from "../core/place.js";
 import { card, chip, empty, facts, jobLink, meter, nodeLink, pending, several } from "../parts/blocks.js";
@@ -48,17 +48,17 @@ function verdict({ state, words, alerts, figures, outage }) {
   return h(
     "section.card.verdict",
     { class: tone(state) },
-    h("header", icon(state), h("div", h("h1", heading), figures && h("p", standing(figures)))),
+    h("header", icon(state), h("div", h("h1", heading), figures && h("p", statusSummary(figures)))),
     alerts.length > 0 && h("ul.rows", { "aria-label": "Alerts" }, alerts.map(alertRow)),
   );
 }
 
-function standing({ nodes, tasks_running, tasks_queued, longest_wait_s }) {
+function statusSummary({ nodes, tasks_running, tasks_queued, longest_wait_s }) {
   const [all, working] = [sum(Object.values(nodes)), (nodes.available ?? 0) + (nodes.busy ?? 0)];
   if (!all) return "No node has joined yet.";
-  const longest = longest_wait_s >= 1 ? `; the longest a job has waited for room is ${rough(longest_wait_s)}` : "";
+  const longest = longest_wait_s >= 1 ? `; the longest a job has waited for room is ${roughSpan(longest_wait_s)}` : "";
   const queue = tasks_queued ? `${count(tasks_queued)} queued${longest}` : "none queued";
-  return `${count(working)} of ${some(all, "node")} in service. ${some(tasks_running, "task")} running, ${queue}.`;
+  return `${count(working)} of ${plural(all, "node")} in service. ${plural(tasks_running, "task")} running, ${queue}.`;
 }
 
 function alertRow({ kind, about, severity, summary, since, nodes, jobs, count: total }) {
@@ -77,28 +77,28 @@ function alertRow({ kind, about, severity, summary, since, nodes, jobs, count: t
 
 function nodeStates({ nodes }) {
   const advice = ["Start one with ", h("code", "volery serve agent"), "."];
-  return census("Nodes", nodes, NODE_STATES) ?? card("Nodes", empty("No node has joined", advice));
+  return stateCounts("Nodes", nodes, NODE_STATES) ?? card("Nodes", empty("No node has joined", advice));
 }
 
 function jobStates({ jobs }) {
   const advice = ["Try ", h("code", "volery run -- hostname"), "."];
-  return census("Jobs", jobs, JOB_STATES) ?? card("Jobs", empty("No jobs yet", advice));
+  return stateCounts("Jobs", jobs, JOB_STATES) ?? card("Jobs", empty("No jobs yet", advice));
 }
 
-function census(title, counts, states) {
+function stateCounts(title, counts, states) {
   const total = sum(Object.values(counts));
   const linkTo = (state) => link(title.toLowerCase(), "", { state });
   const heading = [title, h("a", { href: linkTo(null) }, `all ${count(total)}`)];
   return total ? card(heading, shares(counts, states), tally(counts, states, linkTo)) : null;
 }
 
-/** As many to a row as leaves the rows even. */
+/** Returns how many charts to put in a row, so that the rows are about equally full. */
 function across(charts) {
   return Math.ceil(charts / Math.ceil(charts / CHARTS_ACROSS));
 }
 
 function queueCharts({ at, tasks_running, tasks_queued }, figures) {
-  const common = { at, write: brief, read: (value) => [count(Math.round(value)), ""] };
+  const common = { at, write: compact, read: (value) => [count(Math.round(value)), ""] };
   return [
     chart({ ...common, title: "Tasks running", tone: "active", values: tasks_running, present: [figures?.tasks_running] }),
     chart({ ...common, title: "Tasks queued", tone: "idle", values: tasks_queued, present: [figures?.tasks_queued] }),
@@ -118,10 +118,10 @@ function resourceCharts({ at, used, total }, figures) {
   });
 }
 
-/** Only an admin would learn anything from other people's. */
+/** Lists the latest jobs in a state: everyone's for an admin, and otherwise the user's own. */
 function latest(kind, state, me, figures) {
   const [title, user] = me.admin ? [sentence(kind), null] : [`Your ${kind}`, me.name];
-  // To find none, the scheduler would look at every job.
+  // Do not ask if there are none, since the scheduler would scan every job to find that out.
   if (figures?.jobs[state] === 0) return card(title, h("p.faint", "None."));
   const feed = watch("jobs", { user, states: [state], limit: SHOWN }, { name: state, everyMs: 3000 });
   const row = (job) =>
@@ -146,6 +146,6 @@ function storage({ stores }) {
 }
 
 function clearedRow({ kind, about, summary, since, cleared_at }) {
-  const when = `lasted ${rough(cleared_at - since)}, cleared ${ago(cleared_at)}`;
+  const when = `lasted ${roughSpan(cleared_at - since)}, cleared ${ago(cleared_at)}`;
   return h("li", { key: `${kind} ${about} ${since}` }, h("span.grow", summary), h("span.faint", when));
 }

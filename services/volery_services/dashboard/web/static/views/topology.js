@@ -1,9 +1,9 @@
-// The round trips between hosts, and where a job lies among them.
+// The view of the round trips between hosts, on which a job's hosts can be highlighted.
 
 import { h } from "../core/dom.js";
-import { ago, count, rtt, some, sum } from "../core/format.js";
+import { ago, count, plural, rtt, sum } from "../core/format.js";
 import { keep, watch } from "../core/live.js";
-import { link, varied, whole } from "../core/place.js";
+import { link, linkWith, parseInteger } from "../core/place.js";
 import { card, empty, facts, jobLink, jobName, pending, searchBox } from "../parts/blocks.js";
 import { cellAt, legend } from "../parts/cells.js";
 import { WHOLE_MAP, heatmap, nameOf } from "../parts/heatmap.js";
@@ -12,7 +12,7 @@ import { icon } from "../parts/states.js";
 const JOBS_SHOWN = 6;
 
 export function topology({ query }) {
-  const id = whole(query.job);
+  const id = parseInteger(query.job);
   const chosen = id ? watch("describe", { id }, { name: `job ${id}`, everyMs: 2000 }) : null;
   const marked = chosen?.value?.hosts.toSorted() ?? (query.host ? [query.host] : []);
   const between = (first, last) => (first && last ? [first, last] : null);
@@ -21,14 +21,14 @@ export function topology({ query }) {
   const cursor = keep(`cursor ${rows} ${columns}`, () => ({ cell: null }));
   const chooser = jobChooser(query, chosen);
   const map = feed.value;
-  const summary = map?.hosts > 0 && `${some(map.hosts, "host")} in ${some(map.clusters, "cluster")}, mapped ${ago(map.taken_at)}`;
+  const summary = map?.hosts > 0 && `${plural(map.hosts, "host")} in ${plural(map.clusters, "cluster")}, mapped ${ago(map.taken_at)}`;
   const heading = h("header.between", h("h1", "Topology"), h("span.faint", summary));
   if (!map) return [heading, h("section.card", pending(feed, "topology"))];
   if (map.hosts < 2) {
     const advice = "Round trips show here once there are two hosts. Nodes on one machine are one host.";
     return [heading, h("section.card", empty(map.hosts ? "There is only one host" : "No host has reported yet", advice))];
   }
-  const zoomOut = (rows || columns) && h("a.button", { href: varied(WHOLE_MAP) }, "Show all hosts");
+  const zoomOut = (rows || columns) && h("a.button", { href: linkWith(WHOLE_MAP) }, "Show all hosts");
   return [
     heading,
     h(
@@ -41,7 +41,7 @@ export function topology({ query }) {
 
 function extent({ hosts, rows, columns }) {
   const [high, wide] = [rows, columns].map((axis) => sum(axis.bands.map((band) => band.hosts)));
-  const part = high < hosts || wide < hosts ? `${count(high)} by ${some(wide, "host")}` : "ordered by cluster";
+  const part = high < hosts || wide < hosts ? `${count(high)} by ${plural(wide, "host")}` : "ordered by cluster";
   return high > rows.bands.length || wide > columns.bands.length ? `${part}; choose a cell to zoom in` : part;
 }
 
@@ -62,11 +62,11 @@ function jobChooser(query, chosen) {
   const request = { search, states: search ? [] : ["running"], limit: JOBS_SHOWN };
   const found = watch("jobs", request, { name: "choices", everyMs: 3000 }).value?.jobs;
   const row = ({ id, name, state }) => {
-    const isChosen = id === whole(query.job);
-    const props = { href: varied({ job: isChosen ? null : id, host: null }), "aria-current": isChosen && "true" };
+    const isChosen = id === parseInteger(query.job);
+    const props = { href: linkWith({ job: isChosen ? null : id, host: null }), "aria-current": isChosen && "true" };
     return h("li", { key: id }, h("a.choice", props, icon(state), jobName({ id, name })));
   };
-  const clear = (chosen || query.host) && h("a", { href: varied({ job: null, host: null }) }, "clear");
+  const clear = (chosen || query.host) && h("a", { href: linkWith({ job: null, host: null }) }, "clear");
   return card(
     ["Light up a job", clear],
     searchBox("Search jobs", query.search),
@@ -81,5 +81,5 @@ function placement({ value, error }) {
   const { status, hosts } = value;
   if (!hosts.length) return [jobLink(status), " has no host yet."];
   const width = status.diameter_us > 0 && `, within ${rtt(status.diameter_us)} when it was placed`;
-  return [jobLink(status), ` ${status.state === "running" ? "runs" : "ran"} on ${some(hosts.length, "host")}`, width, "."];
+  return [jobLink(status), ` ${status.state === "running" ? "runs" : "ran"} on ${plural(hosts.length, "host")}`, width, "."];
 }

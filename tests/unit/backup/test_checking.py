@@ -2,45 +2,25 @@
 
 import gzip
 import io
-import json
 import os
-import subprocess
 
 import pytest
 
-from tests.support.bench import Bench
-from tests.support.cluster import VOLERY
-from tests.support.confinement import small_disk
+from tests.unit.backup.samples import (
+    BLOB,
+    CHUNK,
+    ENTRIES,
+    FILES,
+    OUTPUT,
+    SNAPSHOT,
+    STATE,
+    packed,
+    stream,
+)
 from volery import VoleryError
-from volery.files.blobs import digest_of
-from volery.messages.files import BlobKind
-from volery.messages.store_queries import BlobOwner
-from volery_services.backup import archive
 from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.backup.checking import checked
-from volery_services.scheduler.state import snapshot
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
-
-OWNER, DATA = BlobOwner("ann", BlobKind.SENT, "name"), b"a chunk"
-SNAPSHOT = snapshot.dump(Bench("a").state)
-
-
-def stream(name):
-    return ArchiveEntry(Tag.STREAM, json.dumps({"name": name}).encode())
-
-
-CHUNK = ArchiveEntry.of_message(Tag.CHUNK, chunk_subject(OWNER, digest_of(DATA)), DATA)
-BLOB = ArchiveEntry(Tag.BLOB, BlobRecord(OWNER, 1, [(digest_of(DATA), len(DATA), 7)]).encode())
-OUTPUT = ArchiveEntry.of_message(Tag.OUTPUT, "volery.output.t.0", b"one\ntwo")
-FILES, STATE = [stream(CHUNKS), stream(BLOBS)], ArchiveEntry(Tag.STATE, SNAPSHOT)
-ENTRIES = [*FILES, CHUNK, BLOB, stream("VOLERY_OUTPUT_ann"), OUTPUT, STATE]
-
-
-def packed(entries):
-    writer = archive.Writer(file := io.BytesIO())
-    writer.write(entries)
-    writer.finish()
-    return file.getvalue()
+from volery_services.store.streams import BLOBS
 
 
 class Pipe(io.BytesIO):
@@ -98,7 +78,7 @@ def test_a_whole_entry_that_is_taken_out_is_missed():
         (FILES, "not a whole snapshot"),
     ],
 )
-def test_sound_checksums_do_not_excuse_contents_that_cannot_be_restored(entries, cause):
+def test_valid_checksums_do_not_excuse_contents_that_cannot_be_restored(entries, cause):
     assert cause in complaint(io.BytesIO(packed(entries)))
 
 
@@ -118,23 +98,3 @@ def test_sound_checksums_do_not_excuse_contents_that_cannot_be_restored(entries,
 def test_another_kind_of_file_is_named_from_its_beginning(data, cause):
     assert cause in complaint(file := io.BytesIO(data))
     assert file.tell() < 10_000
-
-
-def test_a_piped_backup_that_has_no_room_for_its_copy_says_where(cluster):
-    large = [stream("VOLERY_OUTPUT"), *[ArchiveEntry(Tag.OUTPUT, bytes(1 << 20))] * 3, STATE]
-    with small_disk(cluster.folder / "small", "1m") as disk:
-        command, env = [*VOLERY, "restore", "-"], cluster.env | {"TMPDIR": str(disk)}
-        done = subprocess.run(command, input=packed(large), env=env, capture_output=True)
-
-    assert done.returncode == 1
-    assert f"standard input: no room for a copy in {disk}; set TMPDIR" in done.stderr.decode()
-
-
-def test_the_command_refuses_an_endless_file_and_checks_a_backup_with_no_cluster(cluster):
-    refusal = cluster.cli("restore", "/dev/zero")
-    check = [*VOLERY, "restore", "--check", "-"]
-    done = subprocess.run(check, input=packed(ENTRIES), env=cluster.env, capture_output=True)
-
-    assert refusal.returncode == 1
-    assert refusal.stderr == b"volery: /dev/zero: it is not a Volery backup\n"
-    assert (done.returncode, b"the backup is whole" in done.stderr) == (0, True)

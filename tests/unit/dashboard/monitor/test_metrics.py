@@ -27,7 +27,7 @@ def scrape(bench, **known):
     return render(bench.observation(network=Network.of(RACKS), **known), NO_ALERTS).decode()
 
 
-def test_a_scrape_says_what_is_so():
+def test_a_scrape_has_the_current_figures():
     bench = Counting("a", "b", "c", cpus=2)
     bench.fail("c")
     job = bench.submit(array="1-1000000")

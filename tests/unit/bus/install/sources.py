@@ -5,13 +5,17 @@ import functools
 import hashlib
 import http.server
 import io
+import os
 import subprocess
 import tarfile
 import tempfile
 import threading
 from email.utils import formatdate
+from types import SimpleNamespace
 
-from volery_services.bus.install import debian
+from tests.support.programs import stand_in, write_stand_in
+from volery_services.bus import program
+from volery_services.bus.install import debian, release
 
 
 @contextlib.contextmanager
@@ -40,6 +44,37 @@ def serving(folder):
         finally:
             server.shutdown()
             thread.join()
+
+
+@contextlib.contextmanager
+def fresh_machine(tmp_path, monkeypatch):
+    """Volery in a new virtual environment on a system that is not Debian and has only a 2.9."""
+    (environment := tmp_path / "venv/bin").mkdir(parents=True)
+    system = write_stand_in(tmp_path / "system", "2.9.10")
+    monkeypatch.setattr(program, "sys", SimpleNamespace(prefix=environment.parent, base_prefix=""))
+    monkeypatch.setenv("PATH", f"{system.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv(program.VARIABLE, raising=False)
+    monkeypatch.setattr(debian, "KEYRING", tmp_path / "keyring.gpg")
+    name = f"nats-server-v{release.VERSION}-linux-{release.architecture()}.tar.gz"
+    archive = tmp_path / "web" / f"v{release.VERSION}" / name
+
+    def publish(content):
+        monkeypatch.setitem(release.SHA256, release.architecture(), write_release(archive, content))
+
+    publish(stand_in("2.15.3"))
+    with serving(tmp_path / "web") as (url, requested):
+        monkeypatch.setattr(release, "DOWNLOADS", f"{url}/moved")
+        yield SimpleNamespace(
+            home=tmp_path / "home",
+            system=system,
+            installed=environment / "nats-server",
+            archive=archive,
+            publish=publish,
+            url=url,
+            requested=requested,
+        )
 
 
 def write_release(path, program):

@@ -5,7 +5,7 @@ from volery_services.dashboard.web.tokens import TokenTable
 LAB, CI = LoginRequest(user="lab", password="p"), LoginRequest(user="ci", password="p")
 
 
-def test_a_pass_runs_out():
+def test_a_token_expires():
     table = TokenTable(life_s=10)
     table.issue("token", LAB, now=0)
 
@@ -30,7 +30,7 @@ def test_all_users_together_are_bounded(monkeypatch):
     assert [bool(table.login_of(token, 0)) for token in ("0", "1")] == [False, True]
 
 
-def test_a_refused_password_ends_only_the_passes_that_were_made_with_it():
+def test_a_refused_password_ends_only_the_tokens_that_were_made_with_it():
     table, wrong = TokenTable(life_s=10), LoginRequest(user="lab", password="old")
     table.issue("old", wrong, 0)
     table.issue("new", LAB, 0)

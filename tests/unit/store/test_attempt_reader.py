@@ -16,12 +16,12 @@ def read(data, spans):
     )
     cursor, chunks = LogCursor(task=0), []
     for sequence, (start, stop) in enumerate(spans):
-        reading = AttemptReader(source, cursor)
+        reader = AttemptReader(source, cursor)
         chunk = OutputChunk(
             token=TOKEN, rank=0, stream="stdout", offset=start, data=data[start:stop]
         )
-        chunks += reading.take(sequence, chunk)
-        cursor = reading.cursor
+        chunks += reader.take(sequence, chunk)
+        cursor = reader.cursor
     chunks += AttemptReader(source, cursor).finish(0)
     return [b"".join(c.data for c in chunks if c.stream == name) for name in ("stdout", "stderr")]
 
