@@ -119,7 +119,7 @@ class _BlobRestorer:
 
     async def add(self, entries: _Entries) -> None:
         async for stored in scan(self._records.stream):
-            if stored.data:  # The store's barriers have no data.
+            if stored.data:  # The store's barrier messages are empty.
                 self._note_present(BlobRecord.decode(stored.data))
         async for batch in batches(entries):
             await self._add_chunks([entry.message() for entry in batch if entry.tag is Tag.CHUNK])

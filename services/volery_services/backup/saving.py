@@ -144,7 +144,7 @@ class _BlobCopier:
             async for stored in scan(self.records, range(max(start, bounds.start), bounds.stop)):
                 is_checkpoint = stored.subject == record_subject(BlobKind.CHECKPOINT)
                 is_unnamed = is_checkpoint and stored.sequence >= self._end
-                if stored.data and not is_unnamed:  # The store's barriers have no data.
+                if stored.data and not is_unnamed:  # The store's barrier messages are empty.
                     await self.copy(stored.data)
             start = bounds.stop
 

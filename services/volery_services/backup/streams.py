@@ -50,7 +50,7 @@ async def batches(entries: Iterable[ArchiveEntry]) -> AsyncIterator[list[Archive
         if size >= BATCH_BYTES or len(batch) >= _BATCH_MESSAGES:
             yield batch
             batch, size = [], 0
-            await asyncio.sleep(0)  # A long run that needs no write must let the leases be renewed.
+            await asyncio.sleep(0)  # Let the leases renew, even if no batch needs a write.
     if batch:
         yield batch
 

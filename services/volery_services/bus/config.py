@@ -108,7 +108,7 @@ class ServerFiles:
             "store_dir": str(self.store),
             **({"sync_interval": "always"} if self._can_sync_always else {}),
             **({"key": f"${store_key.VARIABLE}"} if self.spec.store_key else {}),
-            # The default follows the free space at each start, and a stream over it does not open.
+            # The default is the free space at each start, and a larger stream would not open.
             "max_file_store": 1 << 50,
         }
 

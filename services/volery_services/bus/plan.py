@@ -13,7 +13,7 @@ from volery.transport.home import is_loopback, write_private
 from volery.wire import Message
 
 DEFAULT_PORT = 4747
-"""Not 4222, where a distribution may run a nats-server of its own."""
+"""This differs from NATS's 4222, where a distribution may run a nats-server of its own."""
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 PLAN_FILE = "bus.json"
@@ -54,7 +54,7 @@ class Plan(Message):
 
     format: Literal[1] = 1
     advertise: tuple[Host, ...] = ("127.0.0.1",)
-    """One host for all servers, which then take consecutive ports, or one for each."""
+    """The hosts that clients connect to: one per server, or one for all, on consecutive ports."""
     port: Annotated[int, Field(ge=1, le=65530)] = DEFAULT_PORT
     servers: Literal[1, 3] = 1
     listen: Annotated[str, AfterValidator(_host)] | None = None

@@ -15,7 +15,7 @@ NAME = "nats-server"
 VARIABLE = "VOLERY_NATS_SERVER"
 
 _SYSTEM_FOLDERS = ("/usr/sbin", "/usr/local/sbin")
-"""Debian puts the server in the first, which is not on an ordinary user's PATH."""
+"""These are searched after PATH, since Debian's /usr/sbin is not on an ordinary user's."""
 
 
 def own_folders() -> list[Path]:

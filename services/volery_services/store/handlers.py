@@ -174,7 +174,7 @@ class BlobHandlers:
         find = partial(self._store.catalogue.find, found.owner, BlobKind.RESULTS)
         for task, token in found.attempts:
             blobs = [(task, rank, find(rank_key(token, rank))) for rank in range(found.ranks)]
-            yield from [held for held in blobs if held[2]] or blobs[:1]
+            yield from [each for each in blobs if each[2]] or blobs[:1]
         find = partial(self._store.catalogue.find, found.owner, BlobKind.CHECKPOINT)
         for task, names in () if found.checkpoint_dir else found.checkpoints:
             shards = [(task, rank, find(name)) for rank, name in enumerate(names)]

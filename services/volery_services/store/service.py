@@ -58,7 +58,7 @@ async def _serve_output(
 
     async def put(subject: str, chunk: OutputChunk) -> api.Done:
         node, token, rank = subjects.node_of(subject), chunk.token, chunk.rank
-        # The permit may be from an old password, and an agent of release 0.1.0 names no user.
+        # Without a valid permit, as after a password change or from a 0.1.0 agent, ask instead.
         if not (user := chunk.user) or not permits.honours(chunk.permit, node, token, rank, user):
             user = (await check_rank(bus, node, token, rank)).user
         await output.put(user, chunk)

@@ -18,7 +18,7 @@ class Survey:
     hosts: tuple[Host, ...]
     links: Links
     probers: tuple[NodeEntry, ...]
-    """For each host, the one of its nodes that probes and is probed."""
+    """For each host, the one node on it that sends and answers probes."""
     present: Mask
     """For each host, whether its reports still arrive."""
 

@@ -13,7 +13,7 @@ from volery import limits
 from volery.errors import VoleryError
 
 VERSION = "2.15.3"
-"""Compose and Helm run the same version."""
+"""The pinned version of nats-server, which Compose and Helm run too."""
 
 # These come from the Dockerfile of the official image, in nats-io/nats-docker. They are also
 # published as SHA256SUMS with each release.

@@ -31,7 +31,7 @@ class _Scrape(Collector):
         observation, stores = self.observation, self.observation.stores
         fresh = {"scheduler": bool(observation.stats), "topology": bool(observation.network)}
         yield _gauge("source_up", "Whether this source's metrics are served.", fresh, "source")
-        # Not `service`: the Prometheus Operator gives every target a label of that name.
+        # The label is `role`, since the Prometheus Operator gives every target a `service`.
         led = {role: leader is not None for role, leader in observation.leaders.items()}
         yield _gauge("leader", "Whether the service has a leader.", led, "role")
         changes = observation.leader_changes

@@ -32,7 +32,7 @@ _FRESH_S = 5.0
 _NETWORK_FRESH_S = 60.0
 """This is three measuring periods of the largest cluster."""
 _SILENCE_LINGERS_S = 90.0
-"""The topology keeps a dead host for a minute, even if an admin has removed its node."""
+"""A silent node is remembered this long, as the topology keeps a dead host for a minute."""
 
 
 class _ExpiringMap(Generic[K, V]):

@@ -52,7 +52,7 @@ def refusal(method: str, headers: Headers, url: str) -> str | None:
         return None
     if site := headers.get("sec-fetch-site"):
         is_own = site == "same-origin"
-    else:  # Browsers send that only to HTTPS and loopback. Programs send neither.
+    else:  # Browsers send it only to HTTPS and loopback. Programs send no origin either.
         origin = headers.get("origin")
         is_own = origin is None or origin.partition("://")[2] in (host, urlsplit(url).netloc)
     return None if is_own else "Requests from other sites are refused."
