@@ -19,6 +19,8 @@ from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.files import complete, shell
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "only-the-store-holds-this"
 
 
@@ -48,7 +50,6 @@ def to_an_encrypted_store(old, new):
     succeed(new, "init", "--store-key", key, "--port", new.port)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("move", [to_a_new_machine, to_three_servers, to_an_encrypted_store])
 def test_a_move_loses_nothing(tmp_path, move):
     for name in ("old", "new"):
@@ -100,7 +101,6 @@ def start_scheduler_as_in_a_pod(cluster, home):
     assert "volery restore" in cluster["scheduler"].lines()[-1]
 
 
-@pytest.mark.slow
 def test_a_scheduler_with_no_high_water_mark_takes_no_lost_store_for_a_new_cluster(cluster):
     cluster.start_control_plane("detector", "store")
     start_scheduler_as_in_a_pod(cluster, "first")

@@ -10,6 +10,8 @@ from tests.unit.bus.install.sources import fresh_machine
 from volery_services.bus import program
 from volery_services.bus.program import find_program, version_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def real_server():

@@ -131,6 +131,7 @@ def test_each_command_that_meets_a_shared_plan_names_the_remedy(tmp_path, plan):
         assert (init.returncode, REMEDY.encode() in init.stderr) == (0, True)
 
 
+@pytest.mark.slow
 def test_someone_elses_old_server_serves_one_person_and_takes_no_second(cluster, old_server):
     with someone_elses(cluster, old_server):
         cluster.start("scheduler")

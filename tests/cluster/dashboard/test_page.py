@@ -159,6 +159,7 @@ def test_jobs_and_nodes_are_controlled_by_keyboard(site, page):
     site.client.cancel(job)
 
 
+@pytest.mark.slow
 def test_each_attempts_output_can_be_read_and_a_retry_is_followed(site, page):
     job = site.client.submit(["sh", "-c", "echo try $VOLERY_ATTEMPT; exit 1"])
     log_in(page, site.credential)
@@ -174,6 +175,7 @@ def test_each_attempts_output_can_be_read_and_a_retry_is_followed(site, page):
     expect(lines).to_have_text(["try 1"])
 
 
+@pytest.mark.slow
 def test_a_chosen_job_highlights_its_host_on_the_map(site, page):
     job = site.client.submit(["sleep", "600"], name="lit")
     host = site.running_on(job)
@@ -194,6 +196,7 @@ def test_a_chosen_job_highlights_its_host_on_the_map(site, page):
     expect(page.locator("aside")).to_contain_text("No job matches")
 
 
+@pytest.mark.slow
 def test_each_source_of_a_round_trip_has_its_own_look(page):
     looks = page.evaluate(
         """async () => {
@@ -304,6 +307,7 @@ def test_the_page_says_what_is_away_and_keeps_what_it_had(site, page):
     expect(page.locator(".problem")).to_have_text("Your session has ended.")
 
 
+@pytest.mark.slow
 def test_output_is_put_together_from_any_pieces_within_bounds(page):
     def lines(*pieces):
         chunks = [

@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_standby_store_takes_over_from_a_frozen_one(cluster):
     cluster.start_control_plane()
     cluster["store"].wait_for_log("leading")

@@ -62,6 +62,7 @@ def test_one_users_flood_of_output_costs_only_their_own(cluster):
     assert (logs.returncode, b"output is missing" in logs.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_third_users_result_is_stored_at_the_cost_of_the_one_who_has_most(cluster, tmp_path):
     admin, bob, eve = start(cluster, "bob", "eve", file_store_size="6M", file_quota="4M")
     admins = [complete(admin, shell(admin, noise("1200K", "r"))) for _ in range(3)]
