@@ -19,6 +19,8 @@ from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.files import complete, shell
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "only-the-store-holds-this"
 
 
@@ -99,7 +101,7 @@ def start_scheduler_as_in_a_pod(cluster, home):
     assert "volery restore" in cluster["scheduler"].lines()[-1]
 
 
-def test_a_scheduler_with_no_witness_takes_no_lost_store_for_a_new_cluster(cluster):
+def test_a_scheduler_with_no_high_water_mark_takes_no_lost_store_for_a_new_cluster(cluster):
     cluster.start_control_plane("detector", "store")
     start_scheduler_as_in_a_pod(cluster, "first")
     succeed(cluster, "bootstrap")
@@ -114,7 +116,7 @@ def test_a_scheduler_with_no_witness_takes_no_lost_store_for_a_new_cluster(clust
     assert [each.id for each in cluster.client.jobs()] == [job]
 
 
-def test_bootstrap_lets_a_scheduler_go_on_whose_log_is_gone_for_good(cluster):
+def test_bootstrap_lets_a_scheduler_go_on_whose_log_is_gone_permanently(cluster):
     cluster.start_control_plane()
     cluster.client.submit(["true"])
     lose_the_store(cluster)

@@ -1,6 +1,10 @@
 import signal
 
+import pytest
+
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_standby_store_takes_over_from_a_frozen_one(cluster):

@@ -1,4 +1,4 @@
-"""The logins that a cluster starts with. They are files, since the log is reached through them."""
+"""The credentials that a cluster starts with. They are files, since reading the log needs them."""
 
 import getpass
 import re
@@ -16,17 +16,18 @@ from volery.transport.home import (
     credential_file,
 )
 from volery_services.bus.passwords import new_password
+from volery_services.bus.plan import Plan
 
 FILES = {"services": SERVICE_CREDENTIAL, "admin": CLIENT_CREDENTIAL, "agents": AGENT_CREDENTIAL}
 
 _USER_NAME = re.compile(rf"(?!{subjects.RESERVED_LOGINS})[A-Za-z0-9_-]{{1,64}}")
 
 
-class Founders(NamedTuple):
+class InitialLogins(NamedTuple):
     services: Credential
     admin: Credential
     agents: Credential | None
-    """For any node that has none of its own."""
+    """The shared credential of the nodes that have none of their own, if there is one."""
 
     @classmethod
     def read(cls, home: Path, *, shared_agent: bool) -> Self:
@@ -44,7 +45,7 @@ class Founders(NamedTuple):
         return cls(services, admin, agents)
 
     def export(self, folder: Path) -> None:
-        """A folder for each role, so that a container can mount its own and no other."""
+        """Write each credential to a folder of its own, so that a container can mount only one."""
         for role, credential in self._asdict().items():
             if credential:
                 credential.write(folder / role / FILES[role])
@@ -52,16 +53,10 @@ class Founders(NamedTuple):
                 (folder / role / FILES[role]).unlink(missing_ok=True)
 
 
-def write_founders(
-    home: Path,
-    url: str,
-    ca: str | None,
-    *,
-    admin: str | None,
-    shared_agent: bool,
-    renew: Collection[str],
+def write_initial_logins(
+    home: Path, spec: Plan, ca: str | None, admin: str | None, renew: Collection[str]
 ) -> None:
-    """Passwords that exist are kept, unless their role is in `renew`."""
+    """Write the credential files. An existing password is kept unless its role is in `renew`."""
     paths = {role: home / name for role, name in FILES.items()}
     known = {role: Credential.read(path) for role, path in paths.items() if path.exists()}
     if "admin" in known and admin not in (None, known["admin"].user):
@@ -72,16 +67,16 @@ def write_founders(
     admin = _check_name(admin or _own_name(), "--admin")
     users = {"services": subjects.SERVICES_LOGIN, "admin": admin}
     if "agents" in known and known["agents"].node:  # The head has joined as a node of its own.
-        if shared_agent:
+        if spec.shared_agent:
             raise VoleryError("conflict", f"--shared-agent: {paths['agents']} is a node's own")
-    elif shared_agent:
+    elif spec.shared_agent:
         users["agents"] = subjects.AGENTS_LOGIN
     else:
         paths["agents"].unlink(missing_ok=True)
     for role, user in users.items():
         password = known[role].password if role in known and role not in renew else new_password()
-        first_admin = admin if role == "services" else None
-        credential = Credential(url=url, user=user, password=password, ca=ca, admin=first_admin)
+        first = admin if role == "services" else None
+        credential = Credential(url=spec.url, user=user, password=password, ca=ca, admin=first)
         credential.write(paths[role])
 
 
