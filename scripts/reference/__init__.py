@@ -1,1 +1,1 @@
-"""The parts of `docs/` that are made from the code. `make reference` writes them."""
+"""Generates the reference pages in `docs/` from the code, for `make reference`. See `files`."""

@@ -1,4 +1,4 @@
-"""docs/bus-reference.md, from the bus's schema."""
+"""Renders docs/bus-reference.md from the bus's JSON Schema."""
 
 import itertools
 import json
@@ -27,18 +27,15 @@ def page(schema: dict) -> str:
             name = verb.name
             reply = _type(schema["replies"][name]) if verb.reply is not bytes else "bytes"
             request = _type(schema["requests"][name])
-            lines.append(
-                _row(
-                    f"`{name}`", verb.who, request, reply, summaries[name.upper().replace("-", "_")]
-                )
-            )
+            summary = summaries[name.upper().replace("-", "_")]
+            lines.append(_row(f"`{name}`", verb.who, request, reply, summary))
     lines += _table("## Events", "Subject", "Message")
     lines += [_row(f"`{subject}`", _type(event)) for subject, event in schema["events"].items()]
     lines += ["", "## Messages"]
-    asked = set(_named_in(schema["requests"], schema["$defs"]))
+    in_requests = set(_referenced_models(schema["requests"], schema["$defs"]))
     for name, model in schema["$defs"].items():
         if not name.endswith("-Output"):  # It has the fields of its `-Input`.
-            lines += _message(name, model, schema["$defs"], is_request=name in asked)
+            lines += _message(name, model, schema["$defs"], is_request=name in in_requests)
     return "\n".join(lines) + "\n"
 
 
@@ -51,9 +48,9 @@ def _message(name: str, model: dict, models: dict, *, is_request: bool) -> Itera
         return
     fields = model["properties"]
     if name == "GraphJob":  # The rest would only repeat a long table.
-        alike = models["JobSpec-Input"]["properties"]
-        fields = {field: about for field, about in fields.items() if about != alike[field]}
-        yield from ("", "It has the fields of [JobSpec](#jobspec), but for these.")
+        inherited = models["JobSpec-Input"]["properties"]
+        fields = {field: about for field, about in fields.items() if about != inherited[field]}
+        yield from ("", "It has the fields of [JobSpec](#jobspec), except for these.")
     if not fields:
         yield from ("", "`{}`")
         return
@@ -61,9 +58,11 @@ def _message(name: str, model: dict, models: dict, *, is_request: bool) -> Itera
     for field, about in fields.items():
         is_bold = is_request and field in model.get("required", ())
         default = about.get("default")
-        usual = "" if default in (None, False, [], {}) else f", by default `{json.dumps(default)}`"
+        default_note = (
+            "" if default in (None, False, [], {}) else f", by default `{json.dumps(default)}`"
+        )
         label = f"**`{field}`**" if is_bold else f"`{field}`"
-        yield _row(label, _type(about) + usual, about.get("description", ""))
+        yield _row(label, _type(about) + default_note, about.get("description", ""))
 
 
 def _type(schema: dict) -> str:
@@ -87,14 +86,14 @@ def _type(schema: dict) -> str:
     return schema.get("contentEncoding") or schema.get("format") or kinds
 
 
-def _named_in(schema: object, models: dict) -> Iterator[str]:
-    """The models that it refers to, however indirectly."""
+def _referenced_models(schema: object, models: dict) -> Iterator[str]:
+    """Yield the names of all models that the schema refers to, directly or not."""
     if isinstance(schema, dict) and "$ref" in schema:
         yield (name := schema["$ref"].rpartition("/")[2])
-        yield from _named_in(models[name], models)
+        yield from _referenced_models(models[name], models)
     elif isinstance(schema, dict | list):
         for part in schema.values() if isinstance(schema, dict) else schema:
-            yield from _named_in(part, models)
+            yield from _referenced_models(part, models)
 
 
 def _table(heading: str, *columns: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""docs/bus.schema.json: a JSON Schema for each request, reply and event."""
+"""Builds docs/bus.schema.json: a JSON Schema for each request, reply and event."""
 
 import re
 from datetime import timedelta
@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from scripts.reference import docstrings
-from scripts.reference.events import EVENTS
+from volery.messages import events
 from volery.messages.spec import JobSpec
 from volery.messages.verbs import VERBS
 from volery.units import Rate, Size
@@ -15,16 +15,24 @@ from volery.wire import ErrorReply
 from volery_services.cli.jobs.job_flags import FLAGS
 
 IN, OUT = "validation", "serialization"
+EVENTS: dict[str, type[events.Event]] = {
+    "volery.event.job.<id>.<state>": events.JobEvent,
+    "volery.event.node.<name>.<state>": events.NodeEvent,
+    "volery.event.refused.<user>": events.RefusalEvent,
+    "volery.event.alert.<kind>.<state>": events.AlertEvent,
+    "volery.event.topology.cluster": events.ClusterEvent,
+    "volery.event.topology.reach": events.ReachEvent,
+}
 
 
 class _Documented(GenerateJsonSchema):
     def model_schema(self, schema):
         made, model = super().model_schema(schema), schema["cls"]
         made.pop("title", None)
-        for name, text in _meanings(model).items():
+        for name, text in _field_descriptions(model).items():
             if name in made["properties"]:
                 made["properties"][name]["description"] = _in_json_words(text)
-        if self.mode == OUT:  # Fields may be added.
+        if self.mode == OUT:  # Later releases may add fields to replies.
             made.pop("additionalProperties", None)
         return made
 
@@ -68,8 +76,8 @@ def _in_json_words(text: str) -> str:
     return re.sub(r"(^|\. )None\b", r"\1Null", text).replace(" None", " null")
 
 
-def _meanings(model: type[BaseModel]) -> dict[str, str]:
-    """A job's field that has no docstring is explained as its flag is."""
+def _field_descriptions(model: type[BaseModel]) -> dict[str, str]:
+    """Return each field's docstring. A job's field without one gets its flag's help."""
     found = {name: flag[2] for name, flag in FLAGS.items()} if issubclass(model, JobSpec) else {}
     for base in reversed(model.__mro__):
         if base.__module__.startswith("volery"):

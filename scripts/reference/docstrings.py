@@ -1,4 +1,4 @@
-"""The docstrings under fields and constants, which Python itself throws away."""
+"""Reads the docstrings under fields and constants from the source, since Python discards them."""
 
 import ast
 import inspect

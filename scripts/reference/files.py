@@ -1,4 +1,4 @@
-"""Each generated file, with its text."""
+"""Lists the generated files, each with its text."""
 
 import json
 from pathlib import Path
@@ -11,15 +11,15 @@ DOCS = Path(__file__).parents[2] / "docs"
 def contents() -> dict[str, str]:
     bus = bus_schema.schema()
     return {
-        "bus.schema.json": laid_out(bus) + "\n",
+        "bus.schema.json": format_json(bus) + "\n",
         "bus-reference.md": bus_page.page(bus),
-        "job-file.schema.json": laid_out(job_file.schema()) + "\n",
+        "job-file.schema.json": format_json(job_file.schema()) + "\n",
         "limits.md": limits_page.page(),
     }
 
 
-def laid_out(value: object, indent: str = "") -> str:
-    """JSON with a line for each field, so that a change to one is a change of one line."""
+def format_json(value: object, indent: str = "") -> str:
+    """Format JSON with one line for each field, so that changing a field changes one line."""
     if not (isinstance(value, dict) and value) or "$ref" in value:
         return json.dumps(value)
     inner, lines = indent + "  ", []
@@ -28,5 +28,5 @@ def laid_out(value: object, indent: str = "") -> str:
             fields = (f"{inner}  {json.dumps(name)}: {json.dumps(of)}" for name, of in item.items())
             lines.append(f'{inner}"properties": {{\n' + ",\n".join(fields) + f"\n{inner}}}")
         else:
-            lines.append(f"{inner}{json.dumps(key)}: {laid_out(item, inner)}")
+            lines.append(f"{inner}{json.dumps(key)}: {format_json(item, inner)}")
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"

@@ -1,4 +1,4 @@
-"""docs/job-file.schema.json, from the models that read job files and the flags' help."""
+"""Builds docs/job-file.schema.json from the models that read job files and the flags' help."""
 
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -11,17 +11,17 @@ from volery_services.cli.jobs.job_flags import FLAGS
 TEXT = {"type": ["string", "number", "boolean"]}
 """Volery reads `5` and `true` as text where it wants text, but an editor's YAML parser does not."""
 TEXTS = {"type": "array", "items": TEXT}
-LUGGAGE = {"send": TEXTS, "requirements": TEXT, "each_line": {"anyOf": [TEXT, TEXTS]}}
+INPUT_FIELDS = {"send": TEXTS, "requirements": TEXT, "each_line": {"anyOf": [TEXT, TEXTS]}}
 HELP = {name: text for name, (_, _, text) in FLAGS.items()} | {
     "name": "A name to show in lists, by which other jobs in the file refer to this one.",
     "command": "The program and its arguments; with script, the arguments alone.",
     "script": "The text of a script. Without a #! line, /bin/sh runs it.",
-    "env": "Variables to set.",
+    "env": "Environment variables to set.",
     "each_line": "A task for each line of this file, or each item of this list.",
 }
 
 
-class AsTyped(GenerateJsonSchema):
+class _JobFileSchema(GenerateJsonSchema):
     def str_schema(self, schema):
         return super().str_schema(schema) | TEXT
 
@@ -36,7 +36,7 @@ class AsTyped(GenerateJsonSchema):
 
 
 def job() -> dict:
-    known = GraphJob.model_json_schema(schema_generator=AsTyped)["properties"] | LUGGAGE
+    known = GraphJob.model_json_schema(schema_generator=_JobFileSchema)["properties"] | INPUT_FIELDS
     fields = {}
     for name in FIELDS:
         field = known[name]
@@ -56,7 +56,7 @@ def schema() -> dict:
             "version": {"const": VERSION},
             "defaults": {"description": "Fields for each job that does not set them.", **fields},
             "jobs": {
-                "description": "They are submitted together or not at all.",
+                "description": "The jobs, which are submitted together or not at all.",
                 "type": "array",
                 "items": fields,
                 "minItems": 1,

@@ -1,4 +1,4 @@
-"""docs/limits.md, from the constants, docstrings and headings of `volery.limits`."""
+"""Renders docs/limits.md from the constants, docstrings and headings of `volery.limits`."""
 
 import inspect
 import re
@@ -12,7 +12,7 @@ _INTRODUCTION = """\
 
 <!-- Made by `make reference` from shared/volery/limits.py. -->
 
-What goes past one of these is refused before it is expanded or uploaded, with `invalid`,
+Input that exceeds one of these is refused before it is expanded or uploaded, with `invalid`,
 `too_large` or `rate_limited`. Admins can also set [limits for users](users.md#limits) and
 [quotas for files](retention.md)."""
 
@@ -23,11 +23,11 @@ def page() -> str:
         if heading:
             lines += ["", f"## {heading}", "", "| At most | Of |", "| --: | --- |"]
         elif name not in ("KIB", "MIB", "GIB"):
-            lines.append(f"| {_spelt(name, getattr(limits, name))} | {meanings[name]} |")
+            lines.append(f"| {_format_limit(name, getattr(limits, name))} | {meanings[name]} |")
     return "\n".join(lines) + "\n"
 
 
-def _spelt(name: str, value: float) -> str:
+def _format_limit(name: str, value: float) -> str:
     if name.endswith("_BYTES"):
         return str(Size(value))
     if name.endswith("_CHARACTERS"):

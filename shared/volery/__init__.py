@@ -1,4 +1,8 @@
-"""Volery: a cluster job scheduler that measures its network and survives its faults."""
+"""Volery: a cluster job scheduler that measures its network and survives its faults.
+
+This package has what users import, which is listed in `__all__`, and what the services share. Start
+with `client.asynchronous` for the user's view, or `messages.verbs` for the bus.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -61,6 +65,5 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'volery' has no attribute {name!r}")
         if name in _SUBMODULES:
             return importlib.import_module(f"volery.{name}")
-        return getattr(
-            importlib.import_module(f"volery.{_MODULES.get(name, 'messages.status')}"), name
-        )
+        module = _MODULES.get(name, "messages.status")
+        return getattr(importlib.import_module(f"volery.{module}"), name)

@@ -1,4 +1,4 @@
-"""The task indices of an array, in Slurm's range syntax, without ever listing them."""
+"""The set of an array's task indices, in Slurm's range syntax, stored as ranges."""
 
 import bisect
 import itertools
@@ -13,7 +13,7 @@ _RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", r
 
 
 class Indices:
-    """An ascending set of indices, each with a position counted from 0."""
+    """An ascending set of indices. An index's position is its place in that order, from 0."""
 
     __slots__ = ("_firsts", "_positions", "ranges")
 
@@ -43,7 +43,7 @@ class Indices:
 
     @classmethod
     def from_stored(cls, text: str) -> Self:
-        """Read what `str` wrote. The limits were applied before that, and are not applied again."""
+        """Parse what `str` wrote, without applying the limits again."""
         return cls(map(_parse_range, text.split(",")))
 
     @classmethod
@@ -70,12 +70,12 @@ class Indices:
         return position < len(self) and self[position] == index
 
     def position(self, index: int) -> int:
-        """How many of the indices are smaller than `index`."""
+        """Return how many of the indices are smaller than `index`."""
         at = bisect.bisect_right(self._firsts, index) - 1
         return self._positions[at] + bisect.bisect_left(self.ranges[at], index) if at >= 0 else 0
 
     def places(self, part: range) -> slice:
-        """The positions of some indices that lie in one range, as `intersection` gives them."""
+        """Return the positions of `part`, which is one of the ranges of an `intersection`."""
         first = self.position(part.start)
         step = self.position(part[1]) - first if len(part) > 1 else 1
         return slice(first, first + step * (len(part) - 1) + 1, step)
@@ -102,7 +102,7 @@ def _parse_range(text: str) -> range:
 
 
 def _common(a: range, b: range) -> range:
-    """By the Chinese remainder theorem."""
+    """Intersect two ranges that may have steps, by the Chinese remainder theorem."""
     divisor, step = math.gcd(a.step, b.step), math.lcm(a.step, b.step)
     if (b.start - a.start) % divisor:
         return range(0)

@@ -1,6 +1,6 @@
-"""What a submitter is told about a job that is accepted, but may not do what they expect.
+"""Warnings for a submitter whose job is accepted, but may not do what they expect.
 
-Notices go to the logger `volery`, which Python prints on stderr unless it is told otherwise.
+They go to the logger `volery`, which Python prints on stderr unless it is configured otherwise.
 """
 
 import logging
@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from volery.messages.stored_job import JobFields
+from volery.text import short_list
 
 log = logging.getLogger("volery")
 
@@ -17,20 +18,21 @@ _DIRECTIVE = re.compile(r"^#(?:SBATCH|PBS|BSUB|\$)[ \t]+-.*", re.MULTILINE)
 _EXTRA_INDEX = re.compile(r"^[ \t]*--extra-index-url\b", re.MULTILINE)
 _OUR_DESCRIPTOR = re.compile(r"(/dev|/proc/self)/fd/\d\d+")
 _NAMED = re.compile(r"(?<!\$)\{(task|line)\}")
-_SHOWN = 8
 
 
 def about_command(job: JobFields) -> Iterator[str]:
+    """Yield a warning for each part of the command or script that will not work as it seems to."""
     if ours := [word for word in job.command if _OUR_DESCRIPTOR.fullmatch(word)]:
         yield f"{ours[0]} is open only in this process; put `<(...)` inside the job, in `bash -c`"
     texts = ("" if job.script_path else job.script or "", *job.env.values())
     if job.is_array and any(map(_NAMED.search, texts)):
         yield "only arguments get {task} and {line}; read $VOLERY_TASK_ID or $VOLERY_ENTRY instead"
     if lines := [line.strip()[:80] for line in _DIRECTIVE.findall(job.script or "")]:
-        yield f"these lines are ignored, so give their options as flags: {_some(lines)}"
+        yield f"these lines are ignored, so give their options as flags: {short_list(lines)}"
 
 
 def about_packages(job: JobFields) -> Iterator[str]:
+    """Yield a warning if uv may choose other packages for the requirements than pip would."""
     if _EXTRA_INDEX.search(job.packages or "") and "UV_INDEX_STRATEGY" not in job.env:
         yield (
             "with --extra-index-url, each package comes from the first index that has it, extra "
@@ -41,14 +43,9 @@ def about_packages(job: JobFields) -> Iterator[str]:
 
 def secrets_left_behind(paths: Sequence[str]) -> None:
     if paths:
-        log.warning("not sent, as secrets may be in %s; to send one, name it", _some(paths))
+        log.warning("not sent, as secrets may be in %s; to send one, name it", short_list(paths))
 
 
 def links_left_dangling(paths: Sequence[str]) -> None:
     if paths:
-        log.warning("what %s leads to is not sent; to send it, name the link", _some(paths))
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + more
+        log.warning("what %s leads to is not sent; to send it, name the link", short_list(paths))

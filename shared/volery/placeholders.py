@@ -1,4 +1,4 @@
-"""Fills in `{}`, `{task}` and `{line}` for the tasks of an array, and refuses unsafe uses. Pure.
+"""Fills in `{}`, `{task}` and `{line}` for the tasks of an array, and refuses unsafe uses.
 
 Braces also mean something in JSON and in most languages, and a line that is pasted into a program's
 text would run as code. Such commands are refused at admission, because no guess is always right.
@@ -26,15 +26,14 @@ class Placeholders:
     """The placeholders of one job. Doubled braces, as in `{{}}`, stand for single ones."""
 
     def __init__(self, *, has_lines: bool, named: bool = True) -> None:
-        """Without `named` only `{}` counts, as in the jobs that release 0.1.0 stored."""
+        """With `named=False` only `{}` is filled in, as in jobs that release 0.1.0 stored."""
         names = "task|line" if has_lines else "task"
         self._has_lines = has_lines
         self._pattern = _BRACES
         if named:
             escaped = rf"\{{(?P<escaped>\{{(?:{names}|)\}})\}}"
-            self._pattern = re.compile(
-                rf"{escaped}|(?P<placeholder>\{{\}}|(?<!\$)\{{(?:{names})\}})"
-            )
+            placeholder = rf"(?P<placeholder>\{{\}}|(?<!\$)\{{(?:{names})\}})"
+            self._pattern = re.compile(f"{escaped}|{placeholder}")
 
     def fill(self, word: str, task: int, line: str | None) -> str:
         def value(found: re.Match[str]) -> str:
@@ -45,38 +44,38 @@ class Placeholders:
         return self._pattern.sub(value, word) if "{" in word else word
 
     def largest_size(self, words: Sequence[str], line: str | None) -> int:
-        """An upper bound on the characters in the filled-in words, found without making them."""
+        """Return an upper bound on the length of the filled-in words, without building them."""
         return sum(len(word) + len(self._found_in(word)) * len(line or "") for word in words)
 
     def are_in(self, word: str) -> bool:
         return bool(self._found_in(word))
 
     def uses_names(self, words: Sequence[str]) -> bool:
-        """Whether the words hold anything that an agent of release 0.1.0 would not fill in."""
+        """Return whether the words use a form that a release 0.1.0 agent would not fill in."""
         return any(found[0] != "{}" for word in words for found in self._pattern.finditer(word))
 
     def check_command(self, command: Sequence[str]) -> None:
         """Raise `ValueError` if filling in the command could change what it means."""
         code = dict(_code_arguments(command))
         own_braces_from = _first_with_its_own_braces(command)
-        for place, word in enumerate(command):
+        for index, word in enumerate(command):
             if word == "{line}" and not self._has_lines:
                 raise ValueError("{line} stands for a line of each_line, and this job has none")
             if word in ("{}", "{task}", "{line}") or not (found := self._found_in(word)):
                 continue
-            if self._has_lines and place in code and set(found) - {"{task}"}:
+            if self._has_lines and index in code and set(found) - {"{task}"}:
                 raise ValueError(
                     f"a line would run as code in {word!r:.80}; read it there from "
                     '"$VOLERY_ENTRY", or pass {} as an argument of its own'
                 )
-            if "{}" in found and (place > own_braces_from or self._is_code(word, code.get(place))):
+            if "{}" in found and (index > own_braces_from or self._is_code(word, code.get(index))):
                 name = "line" if self._has_lines else "task"
                 raise ValueError(
                     f"{{}} is ambiguous in {word!r:.80}; write {{{name}}} for the task's "
                     f"{'line' if self._has_lines else 'index'}, or {{{{}}}} for braces"
                 )
             for name, variable in _VARIABLE_FOR.items():
-                if f"{{{name}}}" in found and place in code and _has_variable(word, name):
+                if f"{{{name}}}" in found and index in code and _has_variable(word, name):
                     raise ValueError(
                         f"{{{name}}} is ambiguous in {word!r:.80}, which has a variable of that "
                         f"name; write {{{{{name}}}}} for the variable, or read ${variable}"
@@ -86,7 +85,7 @@ class Placeholders:
         return [it[0] for it in self._pattern.finditer(word) if it.lastgroup == "placeholder"]
 
     def _is_code(self, word: str, language: str | None) -> bool:
-        """Whether a `{}` in the word may belong to the word's own syntax."""
+        """Return whether a `{}` in the word could be syntax instead of a placeholder."""
         if language == "other":
             return True
         words = _shell_words(word) if language == "shell" else [word]
@@ -95,9 +94,9 @@ class Placeholders:
             return "${}" in word or bool(_PUNCTUATION.search(rest))
         code, own_braces_from = dict(_code_arguments(words)), _first_with_its_own_braces(words)
         return any(
-            place > own_braces_from
-            or (inner != "{}" and self._is_code(inner, code.get(place) and "other"))
-            for place, inner in enumerate(words)
+            index > own_braces_from
+            or (inner != "{}" and self._is_code(inner, code.get(index) and "other"))
+            for index, inner in enumerate(words)
             if "{}" in self._found_in(inner)
         )
 
@@ -112,15 +111,15 @@ def _shell_words(text: str) -> list[str]:
 
 
 def _code_arguments(command: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Yield the places of the arguments that a program will run, each with `shell` or `other`."""
+    """Yield the index of each argument that a program will run as code, with `shell` or `other`."""
     language: str | None = None
     expects_code = is_command_line = False
-    for place, word in enumerate(command):
-        program, before = os.path.basename(word), command[place - 1] if place else ""
+    for index, word in enumerate(command):
+        program, before = os.path.basename(word), command[index - 1] if index else ""
         if is_command_line:
-            yield place, "shell"
+            yield index, "shell"
         elif language == "other" and _FLAG_WITH_CODE.fullmatch(word):
-            yield place, language
+            yield index, language
             expects_code = False
         elif word.startswith("-"):
             is_shells_flag = language == "shell" and re.fullmatch("-[a-zA-Z]*c[a-zA-Z]*", word)
@@ -129,13 +128,12 @@ def _code_arguments(command: Sequence[str]) -> Iterator[tuple[int, str]]:
         elif language and re.fullmatch("-[a-zA-Z]*o|-[OWXFv]", before):
             continue  # It is the value of an option, as in `bash -o pipefail -c`.
         elif language and expects_code:
-            yield place, language
-            may_have_more = _CODE_FLAG.fullmatch(before) and not before.endswith(
-                "c"
-            )  # As `sed -e`.
+            yield index, language
+            # A flag such as sed's `-e` may be repeated, while `-c` ends the options.
+            may_have_more = _CODE_FLAG.fullmatch(before) and not before.endswith("c")
             language, expects_code = language if may_have_more else None, False
         elif _CODE_FLAG.fullmatch(before) and " " in word:
-            yield place, "other"
+            yield index, "other"
         else:
             expects_code = bool(_TAKES_A_PROGRAM.fullmatch(program))
             is_command_line = program in _TAKES_A_COMMAND_LINE
@@ -144,11 +142,13 @@ def _code_arguments(command: Sequence[str]) -> Iterator[tuple[int, str]]:
 
 
 def _first_with_its_own_braces(command: Sequence[str]) -> int:
-    places = (n for n, word in enumerate(command) if os.path.basename(word) in _HAS_ITS_OWN_BRACES)
-    return next(places, len(command))
+    """Return the index of the first word, such as `xargs`, that gives `{}` its own meaning."""
+    indices = (n for n, word in enumerate(command) if os.path.basename(word) in _HAS_ITS_OWN_BRACES)
+    return next(indices, len(command))
 
 
 def _has_variable(code: str, name: str) -> bool:
+    """Return whether the code seems to define a variable of this name."""
     assigned = rf"(?<![\w-]){name}\s*=(?!=|\s*[\"']?\{{{name}\}})"
     bound = rf"\b(?:for|as|lambda)\s+{name}\b|[(,]\s*{name}\s*(?:[,)]|in\b)"
     return re.search(f"{assigned}|{bound}", code) is not None

@@ -1,4 +1,4 @@
-"""Unix sockets in folders of any depth."""
+"""Reaches Unix sockets whose paths are too long for a socket address."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def short_path(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Another way to the socket at `path`, since an address may have no more than 107 bytes."""
+    """Yield a short alias of `path`, since a socket address is limited to 107 bytes."""
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH | os.O_CLOEXEC)
     try:

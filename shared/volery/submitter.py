@@ -1,4 +1,4 @@
-"""What a job takes over from the process that submits it."""
+"""The fields that a job inherits from the process that submits it."""
 
 import os
 import re
@@ -8,17 +8,17 @@ from pathlib import Path
 LOCALE_VARIABLE = re.compile(r"LANG|LANGUAGE|LC_[A-Z]{3,14}|TZ")
 
 FIELDS = ("submit_dir", "submit_path", "umask", "locale")
-"""They describe the submitter and not the job, so two submits may differ in them and be equal."""
+"""They describe the submitter, not the job, so they are ignored when two submits are compared."""
 
 
 def surroundings(folder: Path) -> dict[str, object]:
-    """The values of `FIELDS` for a job that is submitted from `folder`."""
+    """Return the values of `FIELDS` for a job that this process submits from `folder`."""
     values = str(folder), os.environ.get("PATH"), _umask(), _locale()
     return dict(zip(FIELDS, values, strict=True))
 
 
 def _umask() -> int:
-    """`os.umask` reads it only by changing it, which another thread could see."""
+    """Read the umask from /proc, since `os.umask` would briefly change it for all threads."""
     return int(Path("/proc/self/status").read_bytes().partition(b"Umask:")[2].split()[0], 8)
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["checkpoint", "gang"]
 
 _RETRY_S = 0.1
-_TRIES = 6_000  # Counted and not timed, so that a pause of the task uses none of them up.
+_TRIES = 6_000  # A count and not a deadline, so that a paused task does not time out.
 
 
 def checkpoint() -> None:
@@ -28,14 +28,14 @@ def checkpoint() -> None:
 
 
 def gang() -> "Gang":
-    """This rank's number, where its peers are, and the secret that they share."""
+    """Return this rank's number, its peers' addresses, and the secret that they share."""
     from volery.messages.protocol import Gang
 
     return Gang.model_validate(_ask("gang"))
 
 
 def _ask(verb: str) -> Any:
-    """Ask again while the agent is being restarted. By `id`, the next one knows a repeat."""
+    """Send a request to the agent, and retry while it restarts. `id` lets it detect a repeat."""
     path, rank = os.environ.get("VOLERY_SOCKET"), os.environ.get("VOLERY_MARKER")
     if not (path and rank):
         missing = "VOLERY_MARKER" if path else "VOLERY_SOCKET"
@@ -52,7 +52,7 @@ def _ask(verb: str) -> Any:
 
 
 def _exchange(path: str, request: bytes) -> bytes | None:
-    """None if no agent is there, or it went before it had answered."""
+    """Return the agent's reply, or None if no agent is listening or it exits before replying."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, short_path(path) as address:
             connection.settimeout(None)

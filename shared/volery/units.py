@@ -1,4 +1,4 @@
-"""Sizes, rates and durations as people type them."""
+"""Parses and formats sizes, rates and durations."""
 
 import re
 from datetime import timedelta
@@ -33,7 +33,7 @@ _SECONDS_IN = {
 
 
 class Size(int):
-    """A number of bytes. It has its own type because a bare number of memory means MiB."""
+    """A number of bytes. The type tells it from a bare number, which users give in MiB."""
 
     def __str__(self) -> str:
         for unit in ("TiB", "GiB", "MiB", "KiB"):
@@ -43,7 +43,7 @@ class Size(int):
 
 
 class Rate(int):
-    """Bits a second."""
+    """A number of bits per second."""
 
     def __str__(self) -> str:
         power = min((len(f"{int(self)}") - 1) // 3, 4)
@@ -92,7 +92,7 @@ def parse_duration(value: object, bare_unit: str | None = "s") -> timedelta:
 
 
 def format_seconds(seconds: float) -> str:
-    """A span as people read it: `850 us`, `4.2 s`, `3 h 05 min`."""
+    """Format a duration for people: `850 us`, `4.2 s`, `3 h 05 min`."""
     if seconds < 0.001:
         return f"{seconds * 1e6:.0f} us"
     if seconds < 0.9995:
@@ -152,28 +152,20 @@ def _stored_duration(value: timedelta | str) -> timedelta:
     return timedelta(seconds=float(value.removesuffix("s"))) if isinstance(value, str) else value
 
 
-# These three read back what the serializers above wrote, and apply no limit.
+def _duration_parser(bare_unit: str | None) -> PlainValidator:
+    return PlainValidator(lambda value: parse_duration(value, bare_unit))
+
+
+# Stored values are read back as the serializers above wrote them, with no limits applied.
 StoredSize = Annotated[Size, PlainValidator(_stored_size), _SIZE_AS_TEXT, _AS_TYPED]
 StoredRate = Annotated[Rate, PlainValidator(_stored_rate), _RATE_AS_TEXT, _AS_TYPED]
 StoredDuration = Annotated[timedelta, PlainValidator(_stored_duration), _DURATION_AS_TEXT]
 
 Bytes = Annotated[Size, PlainValidator(parse_size), _SIZE_AS_TEXT, _AS_TYPED]
 Bandwidth = Annotated[Rate, PlainValidator(parse_rate), _RATE_AS_TEXT, _AS_TYPED]
-Duration = Annotated[
-    timedelta, PlainValidator(lambda value: parse_duration(value)), _DURATION_AS_TEXT, _AS_TYPED
-]
-"""A span whose bare number is seconds."""
-TimeLimit = Annotated[
-    timedelta,
-    PlainValidator(lambda value: parse_duration(value, "m")),
-    _DURATION_AS_TEXT,
-    _AS_TYPED,
-]
-"""A span whose bare number is minutes, as in Slurm's `--time`."""
-Rtt = Annotated[
-    timedelta,
-    PlainValidator(lambda value: parse_duration(value, None)),
-    _DURATION_AS_TEXT,
-    _AS_TYPED,
-]
-"""A span that must name its unit."""
+Duration = Annotated[timedelta, _duration_parser("s"), _DURATION_AS_TEXT, _AS_TYPED]
+"""A duration in which a bare number means seconds."""
+TimeLimit = Annotated[timedelta, _duration_parser("m"), _DURATION_AS_TEXT, _AS_TYPED]
+"""A duration in which a bare number means minutes, as in Slurm's `--time`."""
+Rtt = Annotated[timedelta, _duration_parser(None), _DURATION_AS_TEXT, _AS_TYPED]
+"""A round-trip time, which must name its unit."""

@@ -1,4 +1,4 @@
-"""The command line within the test's own process, where a command costs no start-up."""
+"""Runs `volery` commands inside the test's process, which saves their start-up time."""
 
 import os
 from unittest import mock

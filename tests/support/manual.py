@@ -1,4 +1,4 @@
-"""The manual's pages, taken apart."""
+"""Splits the manual's pages into code blocks, prose and console transcripts."""
 
 import re
 

@@ -11,7 +11,7 @@ import sys
 
 
 def use_utf8() -> None:
-    """Start again in Python's UTF-8 mode if the locale has another encoding."""
+    """Re-execute in Python's UTF-8 mode if needed, and print in the locale's encoding."""
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     # The C locale says ASCII, but those who end up in it nearly always have a UTF-8 terminal.
@@ -20,11 +20,11 @@ def use_utf8() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=legacy, errors="backslashreplace")
     if legacy:
-        sys.argv = [_as_typed(word, legacy) for word in sys.argv]
+        sys.argv = [_decode_argument(word, legacy) for word in sys.argv]
 
 
-def _as_typed(word: str, encoding: str) -> str:
-    """Text that is not UTF-8 was typed in the locale's encoding, unless it names a file."""
+def _decode_argument(word: str, encoding: str) -> str:
+    """Decode an argument that is not UTF-8 in the locale's encoding, unless it names a file."""
     try:
         word.encode()
     except UnicodeEncodeError:

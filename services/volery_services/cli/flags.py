@@ -1,4 +1,4 @@
-"""Reading flags' values, with errors that name the flag."""
+"""Parses the values of flags, with errors that name the flag."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
 Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
 
 
-class RefusingRepeats(TyperGroup):
+class NoRepeatsGroup(TyperGroup):
     """Refuses a flag that is given two values, of which the parser would keep only the last."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
@@ -28,7 +28,7 @@ class RefusingRepeats(TyperGroup):
 
 
 def _refuse_repeats(command: Any, words: list[str]) -> None:
-    """Parse the words once more, as if every flag could be repeated."""
+    """Parse the words again as if every flag were repeatable, and raise if one was repeated."""
     lenient = copy.copy(command)
     lenient.params = [copy.copy(parameter) for parameter in command.params]
     single = [it for it in lenient.params if isinstance(it, TyperOption) and not it.multiple]
@@ -44,6 +44,7 @@ def _refuse_repeats(command: Any, words: list[str]) -> None:
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    """Parse the NAME=VALUE arguments of a repeatable flag."""
     found: dict[str, str] = {}
     for text in given or ():
         name, equals, value = text.partition("=")
@@ -56,7 +57,7 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
 
 @contextlib.contextmanager
 def named_as_flags(fields: Collection[str]) -> Iterator[None]:
-    """In a refusal, spell these fields as the flags that they came from."""
+    """Reword errors from the block so that these fields appear as flags, such as `--max-fails`."""
 
     def as_flag(match: re.Match[str]) -> str:
         return "--" + match[0].replace("_", "-") if match[0] in fields else match[0]

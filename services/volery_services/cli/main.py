@@ -9,23 +9,23 @@ import typer
 from volery import notices
 from volery.errors import VoleryError
 from volery_services.cli.admin import backup, cluster, doctor, install, setup, users
-from volery_services.cli.flags import RefusingRepeats
-from volery_services.cli.jobs import control, files, output, simulate, submit, task, why
+from volery_services.cli.flags import NoRepeatsGroup
+from volery_services.cli.jobs import control, files, output, simulate, submit, why
 from volery_services.cli.terminal import NoticeHandler, say
 from volery_services.cli.watch import dashboard, events, nodes, status, topology, usage
 
 app = typer.Typer(
-    cls=RefusingRepeats,
+    cls=NoRepeatsGroup,
     help="Run jobs on a set of machines.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_FOR_JOBS = (submit, status, why, output, control, files, task)
-_FOR_WATCHING = (nodes, dashboard, events, usage)
-_FOR_OPERATING = (install, setup, cluster, users, doctor, backup, simulate)
-for commands in (*_FOR_JOBS, *_FOR_WATCHING, *_FOR_OPERATING):
+_JOB_COMMANDS = (submit, status, why, output, control, files)
+_WATCH_COMMANDS = (nodes, dashboard, events, usage)
+_ADMIN_COMMANDS = (install, setup, cluster, users, doctor, backup, simulate)
+for commands in (*_JOB_COMMANDS, *_WATCH_COMMANDS, *_ADMIN_COMMANDS):
     app.add_typer(commands.app)
 app.add_typer(topology.app, name="topology")
 

@@ -1,4 +1,4 @@
-"""Printing for people and for programs. Data goes to stdout, and all else to stderr."""
+"""Prints for people and for programs. Data goes to stdout, and everything else to stderr."""
 
 import json
 import logging
@@ -6,12 +6,13 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Annotated
 
 import pydantic_core
 import typer
 
-from volery.runtime.escaping import printable as printable
+from volery.text import printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -19,11 +20,12 @@ _BEYOND_PLAIN_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
 def say(message: str) -> None:
+    """Print a message for the user on stderr."""
     print(f"volery: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class NoticeHandler(logging.Handler):
-    """Says each of the client's notices once."""
+    """Prints each of the client's warnings once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +38,7 @@ class NoticeHandler(logging.Handler):
 
 
 def print_json(value: object, indent: int | None = 2) -> None:
-    """JSON itself escapes only the first 32 control characters, and a terminal obeys more."""
+    """Print JSON, escaping all unprintable characters. JSON itself escapes only the first 32."""
 
     def escaped(found: re.Match[str]) -> str:
         return found[0] if is_utf8 and found[0].isprintable() else json.dumps(found[0]).strip('"')
@@ -47,7 +49,7 @@ def print_json(value: object, indent: int | None = 2) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never wrapped or cut, so that grep and awk work on them."""
+    """Print aligned columns that are never wrapped or cut, so that grep and awk work on them."""
     table = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
     for row in table:
@@ -57,7 +59,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(cells).rstrip())
 
 
+def format_time(at: float) -> str:
+    """Format Unix seconds as a local date and time."""
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
+
+
 def _width(text: str) -> int:
+    """Return how many terminal columns the text takes."""
     if text.isascii():
         return len(text)
     spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))

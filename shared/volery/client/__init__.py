@@ -1,0 +1,1 @@
+"""The Python clients. `asynchronous` implements the calls, and the other modules wrap it."""

@@ -1,4 +1,4 @@
-"""The asyncio client. It hides uploads, paging and long polls."""
+"""The asyncio client. It takes care of uploads, paging and long polls."""
 
 import os
 import time
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_POLL_S, _WATCHED_POLL_S = 2.0, 0.25
+_POLL_S, _PROGRESS_POLL_S = 2.0, 0.25
 _OUTAGE_S = 900.0
+"""How long `wait` and `logs(follow=True)` keep retrying while the cluster does not answer."""
 
 
 class AsyncClient:
@@ -128,30 +129,30 @@ class AsyncClient:
         )
 
     async def plan(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> Explanation:
-        """What would become of this job if it were submitted now. Nothing is uploaded."""
+        """Say where and when such a job would start. Nothing is uploaded or submitted."""
         has_program = command or fields.get("script")
         draft = Draft.from_here(command if has_program else ["true"], fields)
         spec = await Packer(None, None).pack(draft)
         return await self._ask(verbs.PLAN, as_sent(spec))
 
     async def whoami(self) -> Identity:
-        """Who the cluster takes this credential for, and that user's limits."""
+        """Return the name, role and limits of the user that this client is logged in as."""
         return await self._ask(verbs.WHOAMI, WhoAmI())
 
     async def storage(self, user: str | None = None) -> list[UserStorage]:
-        """What you have in the store. An admin is told of everyone, or of `user`."""
+        """Return how much you have in the store. An admin gets all users, or only `user`."""
         pages = self._connection.pages(verbs.STORAGE, build(AskStorage, user=user))
         return [its async for page in pages for its in page.users]
 
     async def spec(self, job: int) -> JobSpec:
-        """The job as it was submitted. If you edit it and submit it, that makes a new job."""
+        """Return the job as it was submitted. Submitting an edited copy makes a new job."""
         fields = dict(await self._ask(verbs.SPEC, build(api.AboutJob, id=job)))
         if lines := fields["stored_lines"]:
             fields["stored_lines"] = StoredLines.model_construct(**dict(lines))
-        return JobSpec.model_construct(**fields)  # It may be past a limit that came after it.
+        return JobSpec.model_construct(**fields)  # A stored job may exceed a newer limit.
 
     async def why(self, job: int) -> Explanation:
-        """Which nodes are ruled out for what, who is ahead, and when the job should start."""
+        """Explain why a job waits: what rules out each node, who is ahead, and until when."""
         return await self._ask(verbs.WHY, build(api.AboutJob, id=job))
 
     async def status(self, job: int) -> JobStatus:
@@ -164,11 +165,12 @@ class AsyncClient:
         *,
         progress: Callable[[JobStatus], None] | None = None,
     ) -> JobStatus:
-        """The job's status once it has ended. After `timeout_s`, raises the code `timeout`.
+        """Wait until the job ends, and return its status.
 
-        `progress` is given the status a few times a second.
+        After `timeout_s`, raise the code `timeout`. `progress` gets the status a few times a
+        second.
         """
-        poll_s = _WATCHED_POLL_S if progress else _POLL_S
+        poll_s = _PROGRESS_POLL_S if progress else _POLL_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         patience_s = self._connection.patience_s
         while True:
@@ -192,7 +194,7 @@ class AsyncClient:
         attempt: int | None = None,
         follow: bool = False,
     ) -> AsyncIterator[LogChunk]:
-        """The output of each task's latest attempt. With `follow`, until the job has ended."""
+        """Yield the output of each task's latest attempt. `follow` waits for the job's end."""
         request = build(
             api.ReadLogs,
             id=job,
@@ -221,7 +223,7 @@ class AsyncClient:
         checkpoint: bool = False,
         progress: "Progress | None" = None,
     ) -> "Fetched":
-        """Copy the results of the ended tasks into a folder; an array's, to a subfolder each.
+        """Copy the results of the ended tasks into `to`. An array's tasks get a subfolder each.
 
         With `checkpoint`, copy each task's latest checkpoint instead, even while it runs.
         """
@@ -233,21 +235,21 @@ class AsyncClient:
         )
 
     async def discard(self, job: int) -> None:
-        """Drop an ended job's results and checkpoints from the store."""
+        """Delete an ended job's results and checkpoints from the store."""
         from volery.files import fetching
 
         await fetching.discard(await StoreLink.over(self._connection), job)
 
     async def cancel(self, job: int, *, tasks: str | int | None = None) -> JobStatus:
-        """Have the job stopped, or only some `tasks`, such as "3,10-19".
+        """Ask for the job to be stopped, or only some `tasks`, such as "3,10-19".
 
-        It ends once its processes are gone, which `wait` waits for.
+        The job ends once its processes are gone. Use `wait` to wait for that.
         """
         request = build(api.Cancel, id=job, tasks=tasks)
         return await self._ask(verbs.CANCEL, as_sent(request))
 
     async def retry(self, job: int) -> JobStatus:
-        """Run the job's failures again, under the same id."""
+        """Run the job's failed or cancelled tasks again, under the same id."""
         request = build(api.Retry, id=job, key=new_key())
         return await self._ask(verbs.RETRY, request)
 
@@ -258,7 +260,7 @@ class AsyncClient:
         states: Iterable[JobState | str] = (),
         limit: int | None = None,
     ) -> list[JobStatus]:
-        """The jobs that are kept, or the latest `limit` of them, oldest first."""
+        """Return the jobs that are kept, or the latest `limit` of them, oldest first."""
         request = build(
             api.ListJobs, user=user, states=[states] if isinstance(states, str) else list(states)
         )
@@ -273,7 +275,7 @@ class AsyncClient:
         return await self._ask(verbs.SCALE, build(api.Scale, id=job, replicas=replicas))
 
     async def endpoints(self, job: int) -> list[Endpoint]:
-        """The addresses of a service's healthy replicas."""
+        """Return the addresses of a service's healthy replicas."""
         return (await self._ask(verbs.ENDPOINTS, build(api.AboutJob, id=job))).endpoints
 
     async def nodes(self) -> list[NodeStatus]:
@@ -305,5 +307,5 @@ class AsyncClient:
 
 
 def connection_of(client: AsyncClient) -> Connection:
-    """For the parts of Volery that are built on a client. It is no part of the public surface."""
+    """Return the client's connection, for Volery's own code. This is not public."""
     return client._connection

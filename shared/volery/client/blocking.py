@@ -15,13 +15,15 @@ from volery.errors import VoleryError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WINDING_UP_S = 3.0
+_CANCEL_WAIT_S = 3.0
 
 
 def _blocking(
     method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
     drain: Callable[[Any], Any] = drained,
 ) -> Callable[Concatenate["Client", P], T]:
+    """Wrap a coroutine method as a blocking one. `drain` prepares positional arguments."""
+
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # An iterator, such as a database's cursor, may work only in the caller's thread.
         positional: Any = [drain(value) for value in args]
@@ -43,6 +45,8 @@ def _pickled_if_iterator(value: Any) -> Any:
 def _iterating(
     method: Callable[Concatenate[AsyncClient, P], AsyncIterator[T]],
 ) -> Callable[Concatenate["Client", P], Iterator[T]]:
+    """Wrap an async generator method as a blocking generator."""
+
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         items = method(self._client, *args, **kwargs)
         while (item := self._wait_for(lambda: anext(items, None))) is not None:
@@ -52,7 +56,7 @@ def _iterating(
 
 
 class Client:
-    """The verbs of `AsyncClient`, blocking. It is safe in threads, and inside an event loop."""
+    """The methods of `AsyncClient`, blocking. It is safe in threads and inside an event loop."""
 
     def __init__(
         self, credential: str | os.PathLike[str] | None = None, *, timeout_s: float = 20
@@ -60,7 +64,7 @@ class Client:
         self._client = AsyncClient(credential, timeout_s=timeout_s)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
-            target=_serve, args=(self._loop, self._client), name="volery", daemon=True
+            target=_run_loop, args=(self._loop, self._client), name="volery", daemon=True
         )
         self._thread.start()
         self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
@@ -100,10 +104,12 @@ class Client:
     topology = _blocking(AsyncClient.topology)
 
     def _wait_for(self, start: Callable[[], Awaitable[T]]) -> T:
+        """Run a coroutine on the client's thread, and return its result or raise its error."""
+
         async def work() -> tuple[T] | Exception:
             try:
                 return (await start(),)
-            except Exception as error:  # If raised, asyncio would swap some kinds for its own.
+            except Exception as error:  # If it were raised, asyncio would convert some types.
                 return error
             finally:
                 finished.set()
@@ -119,10 +125,10 @@ class Client:
         finally:
             # After Ctrl-C, a request must not go on being resent, and a map must cancel its job.
             if future.cancel():
-                finished.wait(_WINDING_UP_S)
+                finished.wait(_CANCEL_WAIT_S)
 
 
-def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.get_loop().run_forever()
         runner.run(client.close())

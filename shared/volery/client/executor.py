@@ -21,17 +21,17 @@ from volery.functions.jobs import CallJobs, draft_of, name_of
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MOST_JOBS = 2_000
+_MAX_JOBS = 2_000
 _RECOUNT_S = 10.0
 
 
 class _Function(NamedTuple):
-    """A function as it was when it was given to us."""
+    """A function, pickled at the time when it was submitted."""
 
     data: bytes
     name: str
     kind: Hashable
-    """What calls that should take about equally long have in common."""
+    """A key that is equal for calls that should take about equally long."""
 
     @classmethod
     def of(cls, function: object, pickling: Pickling) -> "_Function":
@@ -73,16 +73,16 @@ class Executor(concurrent.futures.Executor):
         """Guards the backlog and `_is_open`, which the callers' threads share with the loop's."""
         self._backlog = batching.Backlog[_Pending]()
         self._functions: dict[_Function, _Function] = {}
-        """Since the last batch left, so that equal ones are held and counted once."""
+        """The functions seen since the last batch, so that equal ones are stored only once."""
         self._calls_sent = 0
         self._is_open = True
         self._running: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        self._dealer = self._loop.create_task(self._deal())
+        self._dispatcher = self._loop.create_task(self._dispatch())
         self._finished = threading.Event()
-        threading.Thread(target=self._serve, name="volery-executor", daemon=True).start()
-        atexit.register(self._abandon)
+        threading.Thread(target=self._run_loop, name="volery-executor", daemon=True).start()
+        atexit.register(self._abort)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -103,7 +103,7 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **options: Any) -> Iterator[T]:
-        """The function is pickled once for all the calls."""
+        """As `concurrent.futures.Executor.map`, but pickle the function only once."""
         function = _Function.of(fn, self._jobs.pickling)
         return super().map(cast(Callable[..., T], function), *iterables, **options)
 
@@ -119,57 +119,59 @@ class Executor(concurrent.futures.Executor):
             if wait:
                 self._finished.wait()
         except KeyboardInterrupt:
-            self._abandon()
+            self._abort()
             raise
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is KeyboardInterrupt:
-            self._abandon()
+            self._abort()
         self.shutdown()
 
-    def _abandon(self) -> None:
-        """Cancel the jobs too: nobody is left to want their answers."""
+    def _abort(self) -> None:
+        """Shut down and cancel the running jobs too, since nobody will read their results."""
         self.shutdown(wait=False, cancel_futures=True)
-        self._in_loop(self._dealer.cancel)
+        self._in_loop(self._dispatcher.cancel)
         self._finished.wait()
 
     def _in_loop(self, action: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # It has finished.
+        with contextlib.suppress(RuntimeError):  # The loop is already closed.
             self._loop.call_soon_threadsafe(action)
 
-    def _serve(self) -> None:
+    def _run_loop(self) -> None:
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(self._see_through())
+                runner.run(self._run_until_shutdown())
         finally:
-            atexit.unregister(self._abandon)
+            atexit.unregister(self._abort)
             self._finished.set()
 
-    async def _see_through(self) -> None:
-        await asyncio.wait([self._dealer])
+    async def _run_until_shutdown(self) -> None:
+        await asyncio.wait([self._dispatcher])
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
         await self._client.close()
 
-    async def _deal(self) -> None:
+    async def _dispatch(self) -> None:
+        """Turn waiting calls into jobs whenever there is room, until shutdown."""
         while self._is_open or self._backlog or self._running:
             await self._changed.wait()
             self._changed.clear()
             await self._count_slots()
             # Twice the slots, so that a node finds its next batch queued when it ends one.
-            places = self._max_workers or min(2 * self._slots, _MOST_JOBS)
-            while self._backlog and len(self._running) < places:
+            max_jobs = self._max_workers or min(2 * self._slots, _MAX_JOBS)
+            while self._backlog and len(self._running) < max_jobs:
                 with self._lock:
-                    taken = self._backlog.take(min(self._slots, places))
+                    taken = self._backlog.take(min(self._slots, max_jobs))
                     self._functions.clear()
                 if batch := [p for p in taken if p.future.set_running_or_notify_cancel()]:
                     self._running.add(task := asyncio.create_task(self._run(batch)))
                     task.add_done_callback(partial(self._on_end, batch))
 
     async def _count_slots(self) -> None:
+        """Refresh the estimate of how many batches the cluster can run at once."""
         if self._backlog and time.monotonic() - self._counted_at >= _RECOUNT_S:
-            with contextlib.suppress(VoleryError):  # The batches will meet it too, and report it.
+            with contextlib.suppress(VoleryError):  # The batches will fail too, and report it.
                 self._slots = batching.slots(await self._client.nodes(), self._draft.spec)
             self._counted_at = time.monotonic()
 
@@ -188,8 +190,8 @@ class Executor(concurrent.futures.Executor):
     def _on_end(self, batch: list[_Pending], task: asyncio.Task[None]) -> None:
         self._running.remove(task)
         self._changed.set()
-        abandoned = VoleryError("failed", "the executor was interrupted, and cancelled its jobs")
-        if (error := abandoned if task.cancelled() else task.exception()) is not None:
+        aborted = VoleryError("failed", "the executor was interrupted, and cancelled its jobs")
+        if (error := aborted if task.cancelled() else task.exception()) is not None:
             for pending in batch:
                 if not pending.future.done():
                     pending.future.set_exception(error)

@@ -1,4 +1,4 @@
-"""The request and reply of the verb `usage`. Days are those of UTC."""
+"""The requests and replies of the verbs `usage` and `storage`. Days are in UTC."""
 
 from datetime import date
 
@@ -8,25 +8,25 @@ from volery.wire import Message, Request
 
 class AskUsage(Request):
     since: date | None = None
-    """By default, so that the period has 30 days."""
+    """The first day of the period. By default the period is 30 days long."""
     until: date | None = None
-    """The period's last day, by default today."""
+    """The last day of the period, by default today."""
     user: Name | None = None
-    """By default everyone for an admin, and otherwise oneself."""
+    """Only this user. By default an admin gets all users, and others get themselves."""
     cursor: Name | None = None
 
 
 class UserUsage(Message):
-    """The first three times are of what was reserved, whether or not the job used it."""
+    """One user's totals. `cpu_s`, `gpu_s` and `memory_gib_s` count what was reserved."""
 
     user: str
     cpu_s: float
     gpu_s: float
     memory_gib_s: float
     cpu_used_s: float
-    """What the processes of the ranks that ended in the period really took."""
+    """The CPU time actually used by the ranks that ended in the period."""
     jobs: int
-    """Submitted."""
+    """How many jobs were submitted in the period."""
     tasks_completed: int
     tasks_failed: int
 
@@ -40,16 +40,16 @@ class Usage(Message):
 
 class AskStorage(Request):
     user: Name | None = None
-    """By default everyone for an admin, and otherwise oneself."""
+    """Only this user. By default an admin gets all users, and others get themselves."""
     cursor: Name | None = None
 
 
 class UserStorage(Message):
     user: str
     files_bytes: int
-    """Sent files, results and checkpoints."""
+    """The size of the user's sent files, results and checkpoints."""
     quota_bytes: int
-    """The most that those may take."""
+    """The limit on `files_bytes`."""
     output_bytes: int
 
 

@@ -1,7 +1,4 @@
-"""The requests and replies of `volery.api.<user>.<verb>`.
-
-`submit` and `plan` take a `JobSpec`, and `graph` a `Graph`.
-"""
+"""The requests and replies of the verbs about jobs, nodes and output."""
 
 from typing import Annotated
 
@@ -15,11 +12,11 @@ from volery.wire import Message, Request
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 PageSize = Annotated[int, Field(ge=1, le=limits.PAGE_ITEMS)]
-Patience = Annotated[float, Field(ge=0, le=limits.LONG_POLL_S)]
+WaitSeconds = Annotated[float, Field(ge=0, le=limits.LONG_POLL_S)]
 
 
 class Done(Message):
-    """The reply that has nothing to add."""
+    """An empty reply, which means that the request succeeded."""
 
 
 class Submitted(Message):
@@ -28,7 +25,7 @@ class Submitted(Message):
 
 class SubmittedGraph(Message):
     ids: list[int]
-    """In the order of the request's jobs."""
+    """The new jobs' ids, in the order of the request's `jobs`."""
 
 
 class AboutJob(Request):
@@ -37,18 +34,18 @@ class AboutJob(Request):
 
 class Cancel(AboutJob):
     tasks: Ranges | None = None
-    """Only these tasks of an array."""
+    """Cancel only these tasks of an array, such as `3,10-19`."""
 
 
 class Retry(AboutJob):
     key: Name | None = None
-    """A resend with the same key starts nothing more."""
+    """An idempotency key: a repeated request with the same key retries nothing more."""
 
 
 class Wait(AboutJob):
-    """Answered with the job's status once it has ended, or after `wait_s`."""
+    """Asks for the job's status once the job has ended, or after `wait_s` at the latest."""
 
-    wait_s: Patience = 10
+    wait_s: WaitSeconds = 10
 
 
 class Scale(AboutJob):
@@ -63,13 +60,13 @@ class ListJobs(Request):
     user: Name | None = None
     states: frozenset[JobState] = frozenset()
     search: Name | None = None
-    """A job's id, its user, or a part of its name in any case."""
+    """Matches a job's id, its user, or part of its name, ignoring case."""
     limit: PageSize = limits.PAGE_ITEMS
     cursor: JobId | None = None
 
 
 class JobPage(Message):
-    """Newest first. Send `cursor` back for the next page; it is null on the last."""
+    """Jobs, newest first. Send `cursor` back for the next page; it is null on the last."""
 
     jobs: list[JobStatus]
     cursor: int | None
@@ -78,7 +75,7 @@ class JobPage(Message):
 class ListNodes(Request):
     states: frozenset[NodeState] = frozenset()
     search: Name | None = None
-    """A part of a node's name, host, address or `label=value`, in any case."""
+    """Matches part of a node's name, host, address or `label=value`, ignoring case."""
     limit: PageSize = limits.PAGE_ITEMS
     cursor: Name | None = None
 
@@ -94,12 +91,12 @@ class AboutNode(Request):
 
 class Drain(AboutNode):
     deadline: Duration | None = None
-    """Evict what still runs after this long. Without it, the work is waited for."""
+    """Evict the tasks that still run after this long. By default they may all finish."""
     reason: Name | None = None
 
 
 class LogCursor(Message):
-    """Where a reader has got to. Send it back as it came."""
+    """A position in a job's output. Send it back unchanged to read on from there."""
 
     task: Count
     attempt: Count | None = None
@@ -111,14 +108,14 @@ class ReadLogs(AboutJob):
     task: Count | None = None
     rank: Count | None = None
     attempt: Annotated[Count, Field(ge=1)] | None = None
-    """The attempt to read, by default the latest. Following goes on to those after it."""
+    """The attempt to read, by default the latest. `follow` continues into later ones."""
     follow: bool = False
-    wait_s: Patience = 10
+    wait_s: WaitSeconds = 10
     cursor: LogCursor | None = None
 
 
 class LogPage(Message):
-    """`cursor` is null once everything has been read."""
+    """The next chunks of output. `cursor` is null once everything has been read."""
 
     chunks: list[LogChunk]
     cursor: LogCursor | None

@@ -16,5 +16,7 @@ class AskLink(Request):
 
 
 class LoginLink(Message):
+    """To log in, open `url` with `#ticket=` and the ticket appended. It works once."""
+
     url: str
     ticket: str = Field(repr=False)

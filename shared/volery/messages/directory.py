@@ -1,4 +1,4 @@
-"""Who is on the bus and what they may use: the requests and replies of the admins' verbs."""
+"""The requests and replies that manage the directory: the list of users, nodes and limits."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ from volery.wire import Message, Request
 MemberKind = Literal["user", "node"]
 UserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 PasswordHash = Annotated[str, Field(pattern=r"^\$2[ab]\$04\$[./A-Za-z0-9]{53}$")]
-"""bcrypt. Passwords are random, and a higher cost would only let a stranger keep the bus busy."""
+"""A bcrypt hash. Passwords are random, so a higher cost would only make logins easy to flood."""
 Account = Annotated[
     str, Field(pattern=r"^([A-Za-z_][A-Za-z0-9_.@-]{0,63}|[0-9]{1,10}(:[0-9]{1,10})?)$")
 ]
@@ -21,31 +21,32 @@ _Whole = Annotated[int, Field(ge=0, lt=1 << 48)]
 
 
 class Limits(Message):
-    """None is no limit. Among a user's own limits, it leaves the cluster's default in force."""
+    """What a user may use. Null is no limit or, in a user's own limits, the default."""
 
     cpus: float | None = None
-    """In use at once, like `memory` and `gpus`."""
+    """The CPUs of all the user's running tasks. `memory` and `gpus` count the same way."""
     memory: StoredSize | None = None
     gpus: int | None = None
     priority: int | None = None
-    """The highest that a job may have."""
+    """The highest priority that a job may have."""
     storage: StoredSize | None = None
-    """Sent files, results and checkpoints in the store. By default it is `file_quota`."""
+    """The size of sent files, results and checkpoints. The default is `file_quota`."""
     queued_jobs: int | None = None
-    """Jobs that have not ended. An array is one."""
+    """How many jobs may be unfinished at once. An array counts as one job."""
     requests_per_s: float | None = None
-    """To each service."""
+    """The rate of requests to each service."""
 
     def changed_by(self, changes: "Limits") -> "Limits":
-        """With each field that `changes` was given, even as None."""
+        """Return a copy with every field that was set in `changes`, even if to None."""
         return self.model_copy(update={f: getattr(changes, f) for f in changes.model_fields_set})
 
     def over(self, defaults: "Limits") -> "Limits":
+        """Return these limits, with `defaults` in place of those that are None."""
         return defaults.model_copy(update={f: value for f, value in self if value is not None})
 
 
 class NewLimits(Limits):
-    """Limits in a request. Those that are stored are not held to these bounds again."""
+    """`Limits` as an admin sets them, with bounds on each value."""
 
     cpus: Annotated[float, Field(ge=0, le=limits.CPUS * limits.TOPOLOGY_NODES)] | None = None
     memory: Bytes | None = None
@@ -63,25 +64,26 @@ class Member(Message):
     name: str
     admin: bool = False
     account: str | None = None
+    """The Unix account that the user's jobs run as."""
     limits: Limits = Limits()
-    """A user's own, without the defaults."""
+    """The user's own limits, without the cluster's defaults."""
     host: str | None = None
-    """The only host that a node may claim."""
+    """The only host that the node may say it is on."""
     added_at: float | None = None
     """None for the first admin, and for a name that was revoked without being listed."""
     revoked_at: float | None = None
 
 
 class Identity(Message):
-    """The answer to `whoami`."""
+    """The caller, as the cluster sees them."""
 
     name: str
     admin: bool
     account: str | None
     limits: Limits
-    """Those in force, defaults included."""
+    """The limits that apply, with the cluster's defaults filled in."""
     now: float
-    """By the scheduler's clock, which starts each term from the wall clock of its host."""
+    """The scheduler's time, which a new leader takes from its host's wall clock."""
 
 
 class WhoAmI(Request):
@@ -89,20 +91,20 @@ class WhoAmI(Request):
 
 
 class AddUser(Request):
-    """A resend is known by its hash."""
+    """Adds a user. Sending it again with the same `password_hash` changes nothing."""
 
     user: UserName
     password_hash: PasswordHash = Field(repr=False)
-    """By bcrypt at cost 4, of a random password that the caller has made."""
+    """The bcrypt hash, at cost 4, of a random password that the caller generated."""
     admin: bool = False
     account: Account | None = None
     limits: NewLimits = NewLimits()
     inherit: bool = False
-    """Needed if jobs are kept under the name, since they become the new holder's."""
+    """Take over the jobs that are kept under this name. Required if there are any."""
 
 
 class SetUser(Request):
-    """Only the fields that are sent change, also within `limits`."""
+    """Changes a user. Fields that are left out stay as they are, also within `limits`."""
 
     user: UserName
     password_hash: PasswordHash | None = Field(default=None, repr=False)
@@ -114,11 +116,11 @@ class SetUser(Request):
 class RevokeUser(Request):
     user: UserName
     unlisted: bool = False
-    """Even if the directory lacks the name: after a restore, the bus may know more than it."""
+    """Revoke a name that the directory lacks. After a restore, the bus may still know it."""
 
 
 class SetDefaults(Request):
-    """Only the limits that are sent change."""
+    """Changes the default limits. Those that are left out stay as they are."""
 
     limits: NewLimits
 
@@ -127,13 +129,15 @@ class AddNode(Request):
     node: Name
     password_hash: PasswordHash = Field(repr=False)
     host: Name | None = None
+    """The only host that the node may say it is on."""
     replace: bool = False
-    """Give a node that exists a new password."""
+    """Give an existing node a new password."""
 
 
 class RevokeNode(Request):
     node: Name
     unlisted: bool = False
+    """Revoke a name that the directory lacks. After a restore, the bus may still know it."""
 
 
 class ListMembers(Request):
@@ -142,7 +146,7 @@ class ListMembers(Request):
 
 
 class MemberPage(Message):
-    """By name. Send `cursor` back for the next page; it is null on the last."""
+    """Members by name. Send `cursor` back for the next page; it is null on the last."""
 
     members: list[Member]
     defaults: Limits

@@ -1,4 +1,4 @@
-"""The directory as services see it, hashes included. It never leaves the services' account."""
+"""The directory as the services copy it. It has password hashes, so only services can read it."""
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ from volery.wire import Message
 class ReadDirectory(Query):
     topic = "roll"
     known: str | None = None
-    """If this is still the version, the answer has no logins."""
+    """The version that the caller has. If it is current, the reply lists no logins."""
     start: int = 0
 
 
@@ -19,25 +19,26 @@ class Login(Message):
     kind: MemberKind
     name: str
     password_hash: str | None = Field(repr=False)
-    """None once revoked."""
+    """None if the user or node was revoked."""
     changed_at: float
-    """When the hash was last set or revoked. It only rises, so it tells an older log's word."""
+    """When the hash was set or revoked. It only rises, so stale entries can be detected."""
 
 
 class DirectorySnapshot(Message):
-    """All who were ever added. The first admin is not among them."""
+    """One page of all users and nodes that were ever added, which omits the first admin."""
 
     version: str
     logins: list[Login]
     next_start: int | None = None
+    """The `start` of the next page, or None on the last page."""
     rates: dict[str, float] = Field(default_factory=dict)
-    """The requests a second of the users who have a limit of their own."""
+    """The requests per second allowed to each user who has a limit of their own."""
     default_rate: float | None = None
     admins: frozenset[str] = frozenset()
 
 
 class CheckHost(Query):
-    """Whether this node may speak for this host. If not, the answer is `denied`."""
+    """Asks whether the node may report for this host. If not, the reply is `denied`."""
 
     topic = "host"
     node: str

@@ -1,4 +1,4 @@
-"""What is published on `volery.event.>`. Events hold no command, environment or output."""
+"""The events that are published on `volery.event.>`. None holds a command, variable or output."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ class Event(Message):
 
 
 class JobEvent(Event):
-    """A job has entered a state. A very short one skips `running`. Ask `status` for the reason."""
+    """A job entered a state. A very short job skips `running`. `status` has the reason."""
 
     id: int
     user: str
@@ -30,7 +30,7 @@ class JobEvent(Event):
 
 
 class NodeEvent(Event):
-    """A node has entered a state. A change between `available` and `busy` is not announced."""
+    """A node entered a state. Changes between `available` and `busy` are not published."""
 
     name: str
     host: str
@@ -43,7 +43,7 @@ class NodeEvent(Event):
 
 
 class AlertEvent(Event):
-    """An alert that stands is raised again when it spreads, or becomes critical."""
+    """An alert changed. An active one is raised again if it spreads or turns critical."""
 
     state: Literal["raised", "cleared"]
     alert: Alert
@@ -54,7 +54,7 @@ class AlertEvent(Event):
 
 
 class ClusterEvent(Event):
-    """Hosts have joined or left a cluster. The lists stop at 100 names."""
+    """Hosts joined or left a cluster of close hosts. Each list has at most 100 names."""
 
     version: int
     cluster: str
@@ -68,7 +68,7 @@ class ClusterEvent(Event):
 
 
 class ReachEvent(Event):
-    """Probed pairs of hosts have lost or regained touch. The lists stop at 100 pairs."""
+    """Pairs of hosts became unreachable or recovered. Each list has at most 100 pairs."""
 
     version: int
     unreachable_pairs: int
@@ -81,7 +81,7 @@ class ReachEvent(Event):
 
 
 class RefusalEvent(Event):
-    """A submit with no reply subject was refused. Of a fault in it, only the field is named."""
+    """A submit that had no reply subject was refused. The error names fields, not values."""
 
     user: str
     error: Problem

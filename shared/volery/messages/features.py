@@ -1,8 +1,8 @@
-"""What an agent may or may not be able to do, since agents are upgraded after the scheduler.
+"""The optional abilities of agents, which may be upgraded later than the scheduler.
 
-An agent ignores the fields that it does not know. So it lists its features when it joins, and a
-job is placed only where every feature that it depends on is listed. To add one, name it here and
-say in `needed_by` which jobs depend on it.
+An agent ignores the fields that it does not know. So it lists its features when it joins, and a job
+is placed only on nodes that list every feature it needs. To add a feature, name it here and say in
+`needed_by` which jobs need it.
 """
 
 from enum import StrEnum
@@ -15,7 +15,7 @@ _USUAL_UMASK = 0o022
 
 class Feature(StrEnum):
     CALLS = "calls"
-    """Each Python call has its own folders."""
+    """Each Python call gets its own folders."""
     CHECKPOINTS = "checkpoints"
     """Results are restored with a checkpoint, and success leaves the last checkpoint in place."""
     OUTPUT_FILE = "output-file"
@@ -28,9 +28,9 @@ class Feature(StrEnum):
 
 
 def needed_by(job: JobFields) -> set[Feature]:
-    """The features without which the job would lose files, reveal them or compute something else.
+    """Return the features without which the job would lose or expose files, or compute wrongly.
 
-    The locale, thread counts and a looser umask are left out, so that plain jobs run anywhere.
+    The locale, thread counts and a looser umask need no feature, so that plain jobs run anywhere.
     """
     placeholders = Placeholders(has_lines=bool(job.line_count))
     needs = {

@@ -1,4 +1,7 @@
-"""What users and nodes say to the store about files. A chunk itself travels as bare bytes."""
+"""The messages that upload and download blobs: sent files, results and checkpoints.
+
+A blob is a list of chunks. The chunks themselves travel as raw bytes.
+"""
 
 from enum import StrEnum
 from typing import Annotated
@@ -21,15 +24,15 @@ Chunks = Annotated[
 
 class BlobKind(StrEnum):
     SENT = "sent"
-    """Files, lines or calls. Named by their digest."""
+    """Files, lines or Python calls that were sent with a job. The name is their digest."""
     RESULTS = "results"
-    """Named by the rank's key."""
+    """A rank's results. The name is the rank's key."""
     CHECKPOINT = "checkpoint"
-    """Named by the rank's key, the number of its commit and its digest."""
+    """A rank's checkpoint. The name is the rank's key, the commit number and the digest."""
 
 
 def is_small(chunks: list[tuple[str, int]]) -> bool:
-    """Such a blob travels inside the messages about it, and is stored inside its record."""
+    """Return whether the blob is small enough to be inlined in messages and in its record."""
     return len(chunks) == 1 and chunks[0][1] <= limits.SMALL_BLOB_BYTES
 
 
@@ -38,38 +41,39 @@ def checkpoint_name(rank_key: str, number: int, digest: str) -> str:
 
 
 def checkpoint_folder(shared: str, job: int, job_token: str, task: int) -> str:
-    """Where a task's checkpoints lie, if its job keeps them in the shared folder."""
+    """Return the folder for a task's checkpoints, inside its job's `checkpoint_dir`."""
     return f"{shared}/volery-{job}-{job_token}/{task}"
 
 
 class ForRank(Request):
-    """A node names the rank that it acts for, and gets that rank's rights. A user names none."""
+    """A request in which a node names a rank and gets that rank's rights. Users name none."""
 
     token: SkipJsonSchema[Token | None] = None
     rank: SkipJsonSchema[Count] = 0
 
 
 class Keep(ForRank):
-    """Keep these chunks as one blob, if they are all there. Otherwise, say which are not."""
+    """Stores these chunks as one blob if all are uploaded, or else lists the missing ones."""
 
     kind: BlobKind = BlobKind.SENT
     number: Count = 0
+    """For a checkpoint, the number of its commit."""
     chunks: Chunks
     data: Base64Bytes | None = None
     """The whole blob, if it is small."""
     unasked: SkipJsonSchema[bool] = False
-    """Nobody asked for these results, so they give way to those that somebody did ask for."""
+    """The job did not ask for these results, so they are evicted before any that were."""
     unasked_bytes: SkipJsonSchema[Count] = 0
-    """Of a checkpoint: how much is unasked results. They may take a quarter of the free room."""
+    """The bytes of a checkpoint that are such results. They get a quarter of free space."""
 
 
 class Missing(Message):
     chunks: list[int]
-    """The places of those that the store lacks. With none, the blob is kept."""
+    """The indices of the chunks still to upload. If it is empty, the blob is stored."""
 
 
 class Put(ForRank):
-    """A line of its own, ahead of the bytes of a chunk."""
+    """The header of an upload. A newline and the chunk's bytes follow it."""
 
     digest: Digest
 
@@ -80,15 +84,17 @@ class Open(ForRank):
 
 
 class Contents(Message):
+    """The chunks of a blob, each as its digest and size."""
+
     chunks: Chunks
     data: Base64Bytes | None = None
     """The whole blob, if it is small."""
     places: list[int] = Field(default_factory=list)
-    """Where each chunk lies in the store, as the distance from the one before."""
+    """Each chunk's position in the store, as an offset from the previous chunk's."""
 
 
 class Get(Open):
-    """Answered with a newline and then the chunk, so that none can pass for an error."""
+    """Asks for chunk `number`. The reply is a newline, unlike an error, and then the chunk."""
 
     number: Count
 
@@ -96,12 +102,14 @@ class Get(Open):
 class ListResults(api.AboutJob, ForRank):
     task: Count | None = None
     cursor: tuple[Count, Count] = (0, 0)
-    """The task and the rank to go on from."""
+    """The task and the rank at which the page starts."""
     checkpoint: bool = False
     """List each task's latest checkpoint in place of its results."""
 
 
 class Result(Message):
+    """The blob with one rank's results or checkpoint. Pass `name` to `open` and `get`."""
+
     task: int
     rank: int
     name: Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.[0-9]+(\.[0-9]+\.[0-9a-f]{64})?$")]
@@ -109,7 +117,7 @@ class Result(Message):
     data: Base64Bytes | None = None
     """The whole blob, if it is small."""
     path: str | None = None
-    """Of a checkpoint in the job's `checkpoint_dir`: the file that holds the blob."""
+    """The file that holds the blob, for a checkpoint in the job's `checkpoint_dir`."""
 
 
 class ResultPage(Message):
@@ -118,19 +126,19 @@ class ResultPage(Message):
     """The tasks whose results have expired or were discarded."""
     cursor: tuple[int, int] | None
     has_many_tasks: bool
-    """It is an array or a service, so each task's results go in a folder of their own."""
+    """The job is an array or a service, so each task's results get their own folder."""
     total_size: int
-    """Of all that the store holds for the job."""
+    """The bytes that the store holds for the whole job."""
 
 
 class Parent(Message):
     id: int
     version: str | None
-    """Changes when its results do. None if only those of the dependant's own index count."""
+    """Changes with the parent's results. None if the task gets only its own index's."""
 
 
 class Parents(Message):
-    """Those of a rank's parents whose results it is given."""
+    """The parent jobs whose results a rank may read."""
 
     parents: list[Parent]
 
@@ -143,4 +151,4 @@ class AboutTask(Request):
 
 class TaskOutcome(Message):
     kept: list[str] | None
-    """If the task has completed, the names of its last checkpoint. Any others can go."""
+    """Once the task has completed, the blobs of its last checkpoint. Others can be deleted."""

@@ -1,4 +1,4 @@
-"""Jobs that name each other, and are submitted together or not at all."""
+"""A graph: jobs that depend on each other by name, and are submitted together or not at all."""
 
 import graphlib
 from collections import Counter
@@ -40,49 +40,50 @@ class GraphJob(JobSpec):
 
 
 class Graph(Request):
-    """The request of `volery.api.<user>.graph`."""
+    """Jobs that are submitted together or not at all."""
 
     jobs: Annotated[list[GraphJob], Field(min_length=1, max_length=limits.JOBS_PER_GRAPH)]
     key: Annotated[Name, Field(max_length=limits.NAME_CHARACTERS - 10)] | None = None
-    """A resend by the same user with the same key gives the same jobs."""
+    """An idempotency key: the same user's repeated request with it gives the same jobs."""
     submit_dir: Folder | None = None
     submit_path: Text | None = None
     umask: Umask | None = None
     locale: Locale = Field(default_factory=dict)
-    """This and the three fields before it are for the jobs that do not set them."""
+    """Like `submit_dir`, `submit_path` and `umask`, a default for the graph's jobs."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys_and_order(self) -> Self:
         for key, uses in Counter(job.key for job in self.jobs if job.key).items():
             if uses > 1:
                 raise ValueError(f"jobs: {uses} of them have the key {key!r}")
         self.order()
         return self
 
-    def spec_at(self, place: int, ids: Mapping[str, int]) -> JobSpec:
-        """A job as if it were submitted alone, given the ids of the jobs that it names."""
-        job = self.jobs[place]
-        settled: dict[str, Any] = {
+    def spec_at(self, index: int, ids: Mapping[str, int]) -> JobSpec:
+        """Return the job at `index` as a `JobSpec`, with `ids` in place of parents' names."""
+        job = self.jobs[index]
+        resolved: dict[str, Any] = {
             field: tuple(ids.get(parent, parent) for parent in getattr(job, field))
             for field in DEPENDENCY_FIELDS
         }
-        settled["key"] = job.key or (self.key and f"{self.key}#{place}")
+        resolved["key"] = job.key or (self.key and f"{self.key}#{index}")
         for field in submitter.FIELDS:
             if getattr(job, field) in (None, "", {}):
-                settled[field] = getattr(self, field)
-        return JobSpec.model_construct(**dict(job) | settled)
+                resolved[field] = getattr(self, field)
+        return JobSpec.model_construct(**dict(job) | resolved)
 
-    def label_at(self, place: int) -> str:
-        name = self.jobs[place].name
-        return f"job {name}" if name else f"job number {place + 1} of the list"
+    def label_at(self, index: int) -> str:
+        """Return what to call the job at `index` in an error message."""
+        name = self.jobs[index].name
+        return f"job {name}" if name else f"job number {index + 1} of the list"
 
     def order(self) -> list[int]:
-        """The places of the jobs in the list, each after its parents and otherwise as listed."""
+        """Return the jobs' indices with parents first, and otherwise in the listed order."""
         parents = self._parents()
         try:
             graphlib.TopologicalSorter(dict(enumerate(parents))).prepare()
         except graphlib.CycleError as error:
-            names = [str(self.jobs[place].name) for place in reversed(error.args[1])]
+            names = [str(self.jobs[index].name) for index in reversed(error.args[1])]
             shown = names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], "..."]
             raise ValueError(f"jobs: these wait for each other: {' -> '.join(shown)}") from None
         ordered: dict[int, None] = {}
@@ -95,11 +96,12 @@ class Graph(Request):
         return list(ordered)
 
     def _parents(self) -> list[list[int]]:
-        places = {job.name: place for place, job in enumerate(self.jobs)}
+        """Return the indices of each job's named parents. Raise if a name is not unique."""
+        indices = {job.name: index for index, job in enumerate(self.jobs)}
         uses = Counter(job.name for job in self.jobs)
-        for place, job in enumerate(self.jobs):
+        for index, job in enumerate(self.jobs):
             for name in job.named_parents:
                 if uses[name] != 1:
                     cause = "is the name of several jobs" if uses[name] else "is no job's name"
-                    raise ValueError(f"{self.label_at(place)}: its parent {name!r} {cause}")
-        return [[places[name] for name in job.named_parents] for job in self.jobs]
+                    raise ValueError(f"{self.label_at(index)}: its parent {name!r} {cause}")
+        return [[indices[name] for name in job.named_parents] for job in self.jobs]

@@ -1,22 +1,22 @@
-"""The replies of `describe` and `node`: one job or node, with all that surrounds it."""
+"""The replies of `describe` and `node`, which give the details of one job or node."""
 
 from volery.messages.status import AttemptStatus, JobState, JobStatus, NodeStatus
 from volery.wire import Message
 
 
 class Relative(Message):
-    """A job that another waits for, or that waits for it."""
+    """A parent or a child of a job."""
 
     id: int
     relation: str
-    """The option that ties the two, such as `after_any`."""
+    """The option that makes the dependency, such as `after_any`."""
     name: str | None = None
     """This and `state` are None if the job is no longer kept."""
     state: JobState | None = None
 
 
 class Asked(Message):
-    """What each of a task's `ranks` takes."""
+    """The job's request. `cpus`, `memory_bytes` and `gpus` are for each of a task's ranks."""
 
     ranks: int
     one_per_host: bool
@@ -32,20 +32,20 @@ class JobDescription(Message):
     status: JobStatus
     asked: Asked
     command: list[str] | None
-    """With `…` wherever it is cut short. Only for those who may read the job's output."""
+    """Shortened with `…` if it is long. None unless the caller is the owner or an admin."""
     parents: list[Relative]
     parent_count: int
     children: list[Relative]
     child_count: int
     attempts: list[AttemptStatus]
-    """The latest that have ended, and then the first of those that run."""
+    """The latest attempts that have ended, followed by the first of those that run."""
     hosts: list[str]
-    """Where it runs, or else where it ran last."""
+    """The hosts that the job runs on, or else those that it last ran on."""
     can_retry: bool
 
 
 class Work(Message):
-    """What one job runs on a node."""
+    """The ranks and CPUs that one job has on a node, and since when."""
 
     job: int
     name: str
@@ -59,5 +59,5 @@ class NodeDescription(Message):
     at: float
     status: NodeStatus
     is_held: bool
-    """It is drained or quarantined, which `resume` undoes."""
+    """The node is drained or quarantined. `resume` puts it back in service."""
     work: list[Work]

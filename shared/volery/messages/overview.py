@@ -1,4 +1,4 @@
-"""The replies of the verbs `overview` and `alerts`. Times are Unix seconds."""
+"""The requests and replies of the verbs `overview` and `alerts`. Times are Unix seconds."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -22,17 +22,17 @@ class AlertKind(StrEnum):
 
 
 class Alert(Message):
-    """One stands for all the nodes, hosts or jobs that have the same trouble."""
+    """A problem in the cluster. One alert covers all nodes, hosts or jobs that have it."""
 
     kind: AlertKind
     about: str = ""
-    """The service, store, resource or cluster, for the kinds that have an alert for each."""
+    """The service, store, resource or cluster, for kinds that have one alert for each."""
     severity: Literal["warning", "critical"]
     summary: str
     since: float
     count: int = 1
+    """How many nodes, hosts or jobs are affected. The next three lists name the first few."""
     nodes: list[str] = []
-    """This and the next two hold the first few of `count`."""
     hosts: list[str] = []
     jobs: list[int] = []
     cleared_at: float | None = None
@@ -44,36 +44,36 @@ class ListAlerts(Request):
 
 class Alerts(Message):
     active: list[Alert]
-    """The gravest first."""
+    """The alerts that are raised now, the most severe first."""
     cleared: list[Alert]
-    """The latest first."""
+    """The alerts that were cleared recently, the latest first."""
 
 
 class Use(Message):
-    """Of `cpus`, `memory` or `disk` in bytes, `gpus`, `bandwidth` in bit/s, or `resource:NAME`."""
+    """How much of a resource or a store is in use. Sizes are in bytes, bandwidth in bit/s."""
 
     used: float
     total: float
     spare: float = 0
-    """Of a store: how much of what is used is old, and goes when room is needed."""
+    """For a store, the part of `used` that is old and is deleted when space is needed."""
 
 
 class Figures(Message):
-    """What the scheduler counts."""
+    """The scheduler's counts of nodes, jobs, tasks and resources."""
 
     nodes: dict[NodeState, int]
     jobs: dict[JobState, int]
-    """Of those that are kept."""
+    """How many of the jobs that are still kept are in each state."""
     tasks_queued: int
     tasks_running: int
     longest_wait_s: float
-    """Of the jobs that have not started, and wait only for room or for their user's limit."""
+    """The longest wait of an unstarted job that lacks only resources or its user's quota."""
     resources: dict[str, Use]
-    """Of the nodes that take work."""
+    """`cpus`, `memory`, `disk`, `gpus`, `bandwidth` and `resource:NAME` of nodes in service."""
 
 
 class History(Message):
-    """Columns of equal length, oldest first. A value is null where it was not known."""
+    """Time series of equal length, oldest first. A value is null where it was not known."""
 
     step_s: float
     at: list[float]
@@ -93,8 +93,8 @@ class Overview(Message):
     figures: Figures | None
     """Null while no scheduler answers."""
     leaders: dict[str, str | None]
-    """By service, the host and process that leads it."""
+    """The host and process id of each service's leader, or null if it has none."""
     stores: dict[str, Use]
-    """In bytes: `files`, `output`, and the bus's `disk`, as far as they are known."""
+    """The use of `files`, `output` and the bus's `disk`, as far as it is known."""
     alerts: list[Alert]
     history: History

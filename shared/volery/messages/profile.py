@@ -1,4 +1,4 @@
-"""What a node offers, as its agent says it and as the log stores it."""
+"""A node's profile: its resources, labels and isolation, as its agent reports them."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -26,7 +26,7 @@ class Sharing(StrEnum):
 
 
 class StoredProfile(Message):
-    """What a node offers, as the log stores it. The limits are in `Profile`."""
+    """A profile as the log stores it. It has no limits, so an old log can always be read."""
 
     host: str
     address: str
@@ -35,24 +35,24 @@ class StoredProfile(Message):
     gpus: int = 0
     disk_bytes: int = 0
     bandwidth: int = 0
-    """In bits a second."""
+    """In bits per second."""
     resources: dict[str, int] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
     data: tuple[str, ...] = ()
     limited_by: str = "watched"
-    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    """What enforces memory limits: `cgroup v2`, `cgroup v1`, or `watched` (by the agent)."""
     isolation: str = "none"
-    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    """What isolates jobs from the agent and each other: `accounts`, `landlock` or `none`."""
     sharing: str = ""
     """One of `Sharing`. An agent of release 0.1.0 leaves it empty."""
     hides_credential: bool = False
-    """Whether jobs are unable to read the agent's credential. It explains the mode `admin`."""
+    """Whether jobs are unable to read the agent's credential. It explains sharing `admin`."""
     features: tuple[str, ...] = ()
-    """See `volery.features`. An agent of release 0.1.0 lists none."""
+    """Values of `features.Feature`. An agent of release 0.1.0 lists none."""
 
 
 class Profile(StoredProfile):
-    """What a node offers, as it says when it joins."""
+    """A profile as an agent sends it when it joins, with limits on each field."""
 
     host: Name
     address: Name

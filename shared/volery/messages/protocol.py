@@ -1,8 +1,8 @@
-"""What agents and services say to each other.
+"""The messages between agents and services.
 
-Any of these may be dropped, delayed, repeated or reordered. So each states what is so, rather
-than what to do, and names the epoch that it belongs to. `sent_at` is the agent's own clock, which
-others only echo.
+Any of them may be dropped, delayed, repeated or reordered. So each describes a state instead of
+giving an order, and names the epoch that it belongs to. `sent_at` is on the agent's clock, and the
+services only echo it.
 """
 
 from enum import StrEnum
@@ -31,12 +31,12 @@ Status = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)]
 
 
 def rank_key(token: str, rank: int) -> str:
-    """Names one rank of one attempt, in the whole cluster and for good."""
+    """Return the id of one rank of one attempt, which is unique in the cluster and never reused."""
     return f"{token}.{rank}"
 
 
 class OneWay(Message):
-    """A one-way message. `kind` is the last token of its subject."""
+    """A message that gets no reply. `kind` is the last token of its subject."""
 
     kind: ClassVar[str]
 
@@ -45,13 +45,13 @@ class OneWay(Message):
 
 
 class Join(OneWay):
-    """Asks for a new epoch: at the start, and whenever a lease has lapsed."""
+    """Asks for a new epoch. An agent sends it when it starts, and after a lease has lapsed."""
 
     kind = "join"
     identity: Token
-    """Kept in the agent's folder, so it survives a restart and tells two agents apart."""
+    """A random id that survives restarts, and tells apart two agents with the same name."""
     run: Token
-    """New for each process, so that none takes an answer meant for another."""
+    """A random id of this agent process, so that it ignores replies meant for another."""
     last_epoch: Count
     sent_at: float
     profile: Profile
@@ -64,44 +64,46 @@ class Heartbeat(OneWay):
 
 
 class Checkup(Message):
-    """The scheduler's answer to an empty request of this kind, for `volery doctor`."""
+    """The scheduler's reply to an empty `checkup` request, which `volery doctor` sends."""
 
     kind: ClassVar[str] = "checkup"
     now: float
     limited_by: str | None
-    """As in the node's profile, while its agent is heard."""
+    """As in the node's profile, or None if its agent is not sending heartbeats."""
 
 
 class Cause(StrEnum):
+    """Why a rank ended."""
+
     EXIT = "exit"
     """The program ended by itself."""
     UNSTARTABLE = "unstartable"
-    """The job's own fault, such as a missing program."""
+    """The program could not start through the job's own fault, such as a missing file."""
     TIME_LIMIT = "time_limit"
     OUT_OF_MEMORY = "out_of_memory"
     UNHEALTHY = "unhealthy"
     STOPPED = "stopped"
-    """On the scheduler's word."""
+    """The scheduler told the agent to stop it."""
     EVICTED = "evicted"
-    """Stopped because the agent is leaving."""
+    """The agent stopped it because the agent is shutting down."""
     RETURNED = "returned"
-    """The node gave it back without starting it."""
+    """The node gave the rank back without starting it."""
     BAD_CHECKPOINT = "bad_checkpoint"
     """The checkpoint that it was to start from is gone or damaged."""
     UNSTORED = "unstored"
     """It ended, but its results or its output file could not be kept."""
     INPUT_LOST = "input_lost"
-    """It read standard input past the point at which the client had gone."""
+    """It tried to read standard input that the client was no longer there to send."""
     LOST = "lost"
 
 
 class RankEnd(Message):
-    """Every process of the rank is gone, and its output and results are stored."""
+    """How a rank ended. It is sent once all its processes are gone and its files are stored."""
 
     cause: Cause
     detail: Detail = ""
     exit_code: Status | None = None
-    """As a shell gives it: 128 plus the signal's number after a signal."""
+    """As a shell reports it: after a signal, 128 plus the signal's number."""
     signal: Status | None = None
     was_paused: bool = False
     output_bytes: Count = 0
@@ -109,30 +111,30 @@ class RankEnd(Message):
     peak_memory_bytes: Count = 0
     has_results: bool = False
     entry: Annotated[str, Field(max_length=ENTRY_CHARACTERS)] | None = None
-    """The start of a failed task's line, if the job's lines are in the store."""
+    """The start of a failed task's line, if the job's list of lines is in the store."""
     input_bytes: Count = 0
-    """How much of its standard input it read."""
+    """How many bytes of standard input the rank read."""
     notes: Annotated[tuple[Detail, ...], Field(max_length=NOTES)] = ()
-    """What its user must know even if it succeeded, such as that a process was killed."""
+    """What the user should know even after a success, such as that a process was killed."""
 
 
 class Storing(Message):
     """The rank's processes are gone, so its resources are free. Its files are not stored yet."""
 
     end: RankEnd
-    """As it stands so far."""
+    """The rank's end as it is known so far."""
     why: Detail
     is_held_up: bool = False
-    """True if the store is full or away. Otherwise the files are only large."""
+    """True if the store is full or unreachable. False if the upload is only slow."""
 
 
 class RankReady(Message):
-    """A rank of a gang has all that it needs, and waits for the others."""
+    """A rank of a gang has its inputs, and waits at the rendezvous for the others."""
 
     port: Port
-    """Where it will listen for its peers."""
+    """The port on which the rank will listen for its peers."""
     master_port: Port
-    """Free for a launcher's own use. Rank 0's counts."""
+    """A second free port, for launchers such as torchrun. Only rank 0's is used."""
 
 
 class RankStart(Message):
@@ -141,6 +143,8 @@ class RankStart(Message):
 
 
 class RankReport(Message):
+    """The stages that one rank has reached."""
+
     key: str
     ready: RankReady | None = None
     start: RankStart | None = None
@@ -148,57 +152,58 @@ class RankReport(Message):
     storing: Storing | None = None
     end: RankEnd | None = None
     took_s: Annotated[float, Field(ge=0, le=1e15)] = 0
-    """With an end: for how long it kept the node from its next task, if that is known."""
+    """With `end`: how long the rank occupied its slot, or 0 if that is unknown."""
 
 
 class Condition(Message):
-    """How the node is, as its agent sees it."""
+    """The node's health and activity, as its agent sees them."""
 
     problem: Detail | None = None
     overloaded: bool = False
     leaving: bool = False
     clearing: bool = False
-    """Ranks that the scheduler no longer wants have yet to die."""
+    """Ranks that the scheduler no longer wants on the node are still running."""
     cached: Annotated[tuple[Digest, ...], Field(max_length=CACHED_DIGESTS)] = ()
-    """The sent files that it holds, sorted. If there are too many, those used last."""
+    """The digests of sent files in the node's cache, sorted. Only the most recent if many."""
 
 
 class StatusReport(OneWay):
-    """All the news that the scheduler has not yet confirmed. It acknowledges `version`."""
+    """Every change on the node that the scheduler has not yet confirmed."""
 
     kind = "report"
     epoch: Count
     number: Count
     version: Count
+    """The version of `Wanted` that the agent has applied."""
     ranks: list[RankReport] = Field(default_factory=list)
     condition: Condition | None = None
     needs_all: bool = False
-    """A change or a brief was missed: send the whole set again."""
+    """The agent missed a change or a job descriptor, and asks for the full state again."""
 
 
 class Commit(Message):
-    """A request: a rank's checkpoint is stored. Answered once that is in the log."""
+    """Tells the scheduler that a rank's checkpoint is stored. The reply comes once logged."""
 
     kind: ClassVar[str] = "commit"
     token: Token
     rank: Count
     number: Annotated[Count, Field(ge=1)]
-    """Counts the rank's commits in this attempt. Those with the same number belong together."""
+    """Counts the rank's commits in this attempt. Equal numbers form one checkpoint."""
     ref: Annotated[str, Field(min_length=1, max_length=DETAIL_CHARACTERS)]
-    """Tells a node how to find and check it."""
+    """Tells a node how to find the checkpoint and verify it."""
     has_results: bool = False
-    """The rank's results are saved in it, which an agent of release 0.1.0 would not restore."""
+    """The checkpoint includes results, which an agent of release 0.1.0 would not restore."""
 
 
 class Committed(Message):
     whole: int
-    """The number of the attempt's latest checkpoint that counts, or 0."""
+    """The number of the attempt's latest complete checkpoint, or 0 if there is none."""
     kept: list[str]
-    """Of this task, the refs for this rank that may yet be restored. All others can go."""
+    """This rank's checkpoint refs that may still be restored. The others can be deleted."""
 
 
 class OutputChunk(Message):
-    """Sent to the store as a request, and kept there as it is."""
+    """A piece of a rank's output. An agent sends it to the store, which keeps it unchanged."""
 
     format: int = 1
     token: Token
@@ -208,15 +213,17 @@ class OutputChunk(Message):
     data: Annotated[Base64Bytes, Field(max_length=OUTPUT_CHUNK_BYTES)]
     user: Name | None = None
     permit: Token | None = None
-    """This and `user` are from the assignment."""
+    """Proves that the node may write this output. It and `user` come from the assignment."""
     attached: bool = False
-    """`volery run` must get all of it. While that is far behind, the answer is `rate_limited`."""
+    """`volery run` needs all the output. If it lags far behind, the reply is `rate_limited`."""
 
 
 # To an agent.
 
 
 class Assignment(Message):
+    """One rank that should run on the node. `token` identifies its attempt."""
+
     job_token: str
     task: int
     attempt: int
@@ -224,23 +231,23 @@ class Assignment(Message):
     rank: int
     grace: Grace
     started: bool = False
-    """The log has seen it start, so an agent that does not know it has lost it."""
+    """The log has recorded its start, so an agent that does not know the rank has lost it."""
     stop: bool = False
     ahead: bool = False
-    """It has no room of its own, and may only take the place of an ended task of its job."""
+    """The task is prefetched: it has no resources yet, and waits for a slot of its job."""
     storing: bool = False
-    """The log has seen it exit, so it has no room any more."""
+    """The log has recorded its exit, so it holds no resources while its files are stored."""
     abandoned: bool = False
-    """It was cancelled or its gang has failed, so its results are not to wait for room."""
+    """It was cancelled or its gang failed, so its results must not wait for store space."""
     user: str | None = None
     checkpoint: str | None = None
     """The ref of the checkpoint to start from."""
     inherits: bool = False
-    """A parent of the job has left results."""
+    """A parent job has results that the rank must fetch."""
     departed: int | None = None
-    """The first of the attempt's ranks to have ended."""
+    """The first rank of the attempt to have ended, if any has."""
     permit: str | None = Field(default=None, repr=False)
-    """Shows the store that this node may write the rank's output."""
+    """Proves to the store that this node may write the rank's output."""
 
     @property
     def key(self) -> str:
@@ -258,7 +265,7 @@ class JobDescriptor(OneWay):
     account: str | None = None
     """The user's Unix account, if the directory names one: a name, `UID` or `UID:GID`."""
     user_number: int = 0
-    """0 for the first admin, 1 for users whom the directory lacks, then one for each name."""
+    """0 for the first admin, 1 for users who are not in the directory, else unique to each."""
     personal: bool = False
     """The job is the first admin's, and no user or node was ever added."""
 
@@ -279,16 +286,16 @@ class HostPair(NamedTuple):
 
 
 class Rendezvous(OneWay):
-    """Every rank of the attempt is ready, so they may all start."""
+    """Tells the ranks of a gang that all are ready and may start, and where the others are."""
 
     kind = "muster"
     token: str
     peers: list[Peer]
-    """By rank."""
+    """Each rank's location, indexed by rank."""
     master_port: int
     secret: str = Field(repr=False)
     links: list[HostPair]
-    """The tree of shortest round trips that joins the hosts."""
+    """The minimum spanning tree of the hosts, by round-trip time."""
 
 
 class Gang(Message):
@@ -301,11 +308,11 @@ class Gang(Message):
     grace_s: float
     """The longest that the cluster will wait for a silent peer."""
     departed: int | None = None
-    """The first rank to have ended so far."""
+    """The first rank to have ended, if any has."""
 
 
 class Wanted(OneWay):
-    """What should run on a node: changes since version `base`, or all of it if that is None."""
+    """The node's desired state: the changes since version `base`, or all if that is None."""
 
     kind = "wanted"
     epoch: int
@@ -314,11 +321,11 @@ class Wanted(OneWay):
     assignments: list[Assignment] = Field(default_factory=list)
     removed: list[str] = Field(default_factory=list)
     heard: int = 0
-    """The number of the last report whose news is in the log."""
+    """The number of the last status report whose changes are in the log."""
 
 
 class Welcome(OneWay):
-    """A new epoch is in the log. Its leases count from the `sent_at` of the join."""
+    """Accepts a `Join` and gives the new epoch. Leases count from the join's `sent_at`."""
 
     kind = "welcome"
     run: str
@@ -328,15 +335,17 @@ class Welcome(OneWay):
 
 
 class Refusal(OneWay):
+    """Refuses a `Join`."""
+
     kind = "refusal"
     run: str
     reason: str
     name_in_use: bool
-    """The name or the host is not this agent's to take. Otherwise the refusal passes in time."""
+    """The name or the host belongs to another agent. If false, the refusal is temporary."""
 
 
 class HeartbeatAck(OneWay):
-    """The answer to a heartbeat."""
+    """The detector's reply to a heartbeat, which renews the node's leases."""
 
     kind = "pulse"
     epoch: int
@@ -344,7 +353,7 @@ class HeartbeatAck(OneWay):
 
 
 class Rejoin(OneWay):
-    """The epoch that the agent named is not the node's present one."""
+    """Tells an agent that `epoch` is stale, so that it must join again."""
 
     kind = "rejoin"
     epoch: int
@@ -357,18 +366,18 @@ ToAgent = JobDescriptor | Rendezvous | Wanted | Welcome | Refusal | HeartbeatAck
 
 
 class WatchedNodes(OneWay):
-    """The nodes that the detector must watch, with their epochs: all of them, or additions."""
+    """The nodes that the detector must watch, with their epochs: all if `whole`, else new."""
 
     kind = "roster"
     timing: Timing
     epochs: dict[str, int]
     whole: bool
     last_epoch: int = 0
-    """The latest that the log has given to any node."""
+    """The highest epoch that the log has given to any node."""
 
 
 class Silence(Message):
-    """No heartbeat of this node was answered for `silent_s`, all of it within the epoch."""
+    """The detector has acknowledged no heartbeat of this node for `silent_s` in this epoch."""
 
     node: str
     epoch: int
@@ -376,7 +385,7 @@ class Silence(Message):
 
 
 class Verdicts(OneWay):
-    """Every node that is late. One that is not listed is being heard."""
+    """The detector's list of all nodes whose heartbeats are late. Any other node is alive."""
 
     kind = "verdicts"
     late: list[Silence]

@@ -1,4 +1,4 @@
-"""What a user submits. Each field is named after its command-line flag."""
+"""`JobSpec`, the job that a user submits, and its validation. Fields are named like the flags."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def _absolute(path: str) -> str:
     return path
 
 
-def _inside_the_start_folder(path: str) -> str:
+def _inside_start_folder(path: str) -> str:
     if not path or path.startswith("/") or ".." in path.split("/"):
         raise ValueError("must be a path inside the folder that the job starts in")
     return path
@@ -104,12 +104,16 @@ Locale = Annotated[
     Field(max_length=limits.LABELS),
 ]
 ResultPaths = Annotated[
-    tuple[Annotated[Text, AfterValidator(_inside_the_start_folder)], ...],
+    tuple[Annotated[Text, AfterValidator(_inside_start_folder)], ...],
     Field(max_length=limits.RESULT_PATHS),
 ]
 
 DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
 
+_NOT_FOR_SERVICES = (
+    *("stdin", "array", "each_line", "stored_lines", "after_each", "max_running", "max_fails"),
+    *("ranks", "nodes", "retries", "preemptible"),
+)
 _CONFLICTS = (
     ("results", "no_results"),
     ("ranks", "nodes"),
@@ -119,17 +123,7 @@ _CONFLICTS = (
     ("array", "each_line"),
     ("array", "stored_lines"),
     ("each_line", "stored_lines"),
-    ("service", "stdin"),
-    ("service", "array"),
-    ("service", "each_line"),
-    ("service", "stored_lines"),
-    ("service", "after_each"),
-    ("service", "max_running"),
-    ("service", "max_fails"),
-    ("service", "ranks"),
-    ("service", "nodes"),
-    ("service", "retries"),
-    ("service", "preemptible"),
+    *(("service", other) for other in _NOT_FOR_SERVICES),
 )
 _NEEDS = (
     ("replicas", "service"),
@@ -140,7 +134,7 @@ _NEEDS = (
 
 
 class StoredLines(Request, LineList):
-    """A list of lines that was too long to travel with its job, and is in the store."""
+    """A list of lines that is too long to inline in its job, and is a blob in the store."""
 
     digest: Digest
     count: Tasks
@@ -154,20 +148,20 @@ class JobSpec(Request, JobFields):
     script: Text | None = None
     """The text of a script to run. Without a `#!` line, /bin/sh runs it."""
     script_path: Text | None = None
-    """Where the script seems to lie while it runs. It counts from `files`, or `submit_dir`."""
+    """The path at which the script appears to the task, relative to `files` or `submit_dir`."""
     name: Name | None = None
     key: Name | None = None
-    """A resend with the same key gives the same job. Another job with that key is a `conflict`."""
+    """An idempotency key. A repeat gives the same job, and a different job is a `conflict`."""
     copy_of: JobId | None = None
-    """Set by `spec`. The Python clients give such a job a new key if it has been edited."""
+    """The job that this is a copy of. If it was edited, the Python clients give it a new key."""
 
     env: dict[VariableName, Text] = Field(default_factory=dict)
     cwd: Folder | None = None
-    """The folder to start in. If the node lacks it, the job fails."""
+    """The directory to start in. If the node lacks it, the job fails."""
     submit_dir: Folder | None = None
-    """The folder to start in if the node has it; otherwise the job starts in its scratch folder."""
+    """The directory to start in if the node has it. Otherwise the job starts in scratch."""
     submit_path: Text | None = None
-    """Put ahead of the node's PATH when the job starts in `submit_dir` or `cwd`."""
+    """Prepended to the node's PATH when the job starts in `submit_dir` or `cwd`."""
     umask: Umask | None = None
     """The task's umask, by default the agent's."""
     locale: Locale = Field(default_factory=dict)
@@ -175,26 +169,26 @@ class JobSpec(Request, JobFields):
     stdin: bool = False
     """Rank 0 of each task reads what is sent with `input`. Otherwise its input is empty."""
     output: Text | None = None
-    """A file on the node that takes stdout and stderr in place of the store."""
+    """A file on the node to which stdout and stderr go, instead of to the store."""
     whole_output: bool = False
-    """For a reader who follows it: no output is cut, and a task waits while the store is behind."""
+    """Never cut the output, and make the task wait if it outruns a reader who follows it."""
 
     files: Digest | None = None
-    """Files that were sent to the store. The job starts among them."""
+    """The digest of a blob of sent files. The job starts in a copy of them."""
     file_attributes: Digest | None = None
-    """Their modes and times, as a blob that has a listing and no contents."""
+    """The digest of a blob that lists the modes and times of `files`, without contents."""
     packages: Text | None = None
     """The text of a requirements file. The job runs in a virtual environment built from it."""
     calls: Digest | None = None
-    """Python calls that were sent to the store, for the tasks to read at `$VOLERY_CALLS`."""
+    """The digest of a blob of Python calls, which the tasks read at `$VOLERY_CALLS`."""
     results: ResultPaths = ()
-    """Paths or patterns in the start folder that are kept as results."""
+    """Paths or patterns in the start directory that are kept as results."""
     no_results: bool = False
-    """What the task writes to a start folder that will be deleted is not kept."""
+    """Do not keep the files that the task writes to a temporary start directory."""
     checkpoint_by: Literal["all", "first"] | None = None
-    """The ranks that must have committed a checkpoint for it to count; by default as `launch`."""
+    """Which ranks must commit a checkpoint for it to count. By default, those that run."""
     checkpoint_dir: Folder | None = None
-    """A folder that all nodes share, to keep checkpoints in place of the store."""
+    """A directory that all nodes share, which holds the checkpoints instead of the store."""
 
     cpus: Cpus = 1
     memory: Bytes = Size(0)
@@ -202,16 +196,16 @@ class JobSpec(Request, JobFields):
     disk: Bytes = Size(0)
     bandwidth: Bandwidth = Rate(0)
     resource: Counters = Field(default_factory=dict)
-    """How many of each of the node's named counters a rank takes."""
+    """How many of each of the node's named resources a rank takes."""
     require: Labels = Field(default_factory=dict)
     require_data: DataSets = ()
     """Only nodes that hold all of these data sets."""
     prefer_data: DataSets = ()
-    """The nodes that hold these data sets, or else the hosts nearest to them."""
+    """Prefer the nodes that hold these data sets, or else the hosts nearest to them."""
 
     priority: Priority = 0
     preemptible: bool = False
-    """It may be evicted to make room for a job of higher priority."""
+    """The job may be evicted to make room for one of higher priority."""
 
     time: Annotated[TimeLimit, AfterValidator(_positive)] | None = None
     warn_signal: Annotated[str, AfterValidator(_catchable_signal)] | None = None
@@ -220,19 +214,19 @@ class JobSpec(Request, JobFields):
     """The time between TERM and KILL."""
 
     retries: Retries = 0
-    """Further attempts after the task's own failures."""
+    """How many times to rerun a task after its own failure."""
     requeues: Retries = 5
-    """Further attempts after lost nodes. With 0, not even an eviction starts the task again."""
+    """How many times to rerun a task after losing a node. With 0, not even after eviction."""
     on_disconnect: Literal["pause", "continue"] | None = None
     grace: Duration | None = None
-    """How long a silent node is waited for, in place of a tenth of the attempt's age."""
+    """How long to wait for a silent node. The default is a tenth of the attempt's age."""
 
     array: Ranges | None = None
     """A task for each index. As in Slurm, `%4` at the end sets `max_running`."""
     each_line: tuple[Text, ...] = ()
     """A task for each of these lines, counted from 0."""
     stored_lines: StoredLines | None = None
-    """In place of `each_line`, for a list that was sent to the store."""
+    """Replaces `each_line` when the list was uploaded to the store."""
     max_running: Tasks | None = None
     max_fails: Annotated[int, Field(ge=0, le=limits.TASKS_PER_JOB, strict=True)] | None = None
     """Once more tasks than this have failed, the others are cancelled."""
@@ -251,12 +245,12 @@ class JobSpec(Request, JobFields):
     anywhere: bool = False
     within: Rtt | None = None
     near: JobId | Name | None = None
-    """A job's id or a host's name."""
+    """Run close to this job (an id) or this host (a name)."""
 
     service: bool = False
     replicas: Replicas | None = None
     health_command: Text | None = None
-    """A shell command, run beside each replica, that exits 0 while the replica is healthy."""
+    """A shell command that runs beside each replica, and exits 0 while it is healthy."""
     health_interval: Span = timedelta(seconds=5)
     health_start: Duration = timedelta(seconds=60)
     """How long a replica may take to become healthy before failed checks count."""
@@ -264,7 +258,7 @@ class JobSpec(Request, JobFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _split_off_the_throttle(cls, fields: Any) -> Any:
+    def _split_max_running_from_array(cls, fields: Any) -> Any:
         array = fields.get("array") if isinstance(fields, dict) else None
         if not isinstance(array, str) or "%" not in array:
             return fields
@@ -276,7 +270,7 @@ class JobSpec(Request, JobFields):
         return fields | {"array": ranges, "max_running": int(most)}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.script == "":
             raise ValueError("script: it is empty")
         if self.script is None and not (self.command and self.command[0]):

@@ -1,4 +1,4 @@
-"""What the scheduler tells the monitor, on `volery.internal.census`."""
+"""The statistics that the scheduler gives to the dashboard's monitor, on request."""
 
 import bisect
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ from volery.wire import Message
 TOPIC = "census"
 
 EXAMPLES = 10
-"""How many of the nodes, hosts or jobs that have one trouble are named."""
+"""How many of the nodes, hosts or jobs that share a problem are listed by name."""
 
 
 @dataclass
 class Histogram:
-    """Of seconds. There is a count for each upper bound, and a last one for all beyond them."""
+    """Counts durations in seconds: one count per upper bound, and a last one for the rest."""
 
     bounds: tuple[float, ...]
     counts: list[int] = field(default_factory=list)
@@ -30,32 +30,36 @@ class Histogram:
 
 
 class Affected(Message):
+    """How many nodes or jobs have some problem, and the names of the first of them."""
+
     count: int = 0
     first: list[str] = []
 
     @property
     def is_whole(self) -> bool:
+        """Whether `first` names every one of them."""
         return len(self.first) == self.count
 
 
 class Statistics(Message):
-    """The counters and histograms start from zero with each leader."""
+    """The scheduler's metrics. Counters and histograms restart from zero with each leader."""
 
     figures: Figures
     silent: Affected
-    """Nodes that are unreachable or have failed, for whatever cause. As many are named as fit."""
+    """Nodes that are unreachable or have failed, for any cause. As many as fit are named."""
     failed: Affected
-    """Those of them that have failed, and that nobody stopped, drained or revoked."""
+    """Nodes that have failed without having been stopped, drained or revoked."""
     quarantined: Affected
     misfits: Affected
-    """Jobs that no nodes in service could hold, even if all others ended."""
+    """Jobs that the nodes in service could not run even if they were idle."""
     attempts: dict[JobState, int]
     requeues: dict[str, int]
     queue_wait: Histogram
     start_delay: Histogram
     rounds: Histogram
+    """The time to read, place and store one batch of inputs."""
 
 
 class StatisticsReply(Message):
     census: Statistics | None
-    """None if the count has been broken off, so as not to hold up the scheduler. Ask again."""
+    """None if counting was paused so as not to delay scheduling. Ask again to continue."""

@@ -1,4 +1,4 @@
-"""What the cluster says about jobs and nodes. Times are Unix seconds."""
+"""The status of jobs and nodes, as users see it. Times are Unix seconds."""
 
 from enum import StrEnum
 from typing import Literal
@@ -33,6 +33,8 @@ class NodeState(StrEnum):
 
 
 class AttemptStatus(Message):
+    """One run of one task."""
+
     task: int
     attempt: int
     state: JobState
@@ -44,76 +46,79 @@ class AttemptStatus(Message):
     cpu_s: float | None = None
     peak_memory_bytes: int | None = None
     from_checkpoint: bool = False
-    """Whether it started from a checkpoint."""
+    """Whether the attempt started from a checkpoint."""
     input_bytes: int = 0
-    """How much of its standard input it had read when it ended."""
+    """How many bytes of standard input the attempt had read when it ended."""
 
 
 class FailedTask(Message):
     task: int
     entry: str | None = None
-    """The start of its line, if the job has a task for each line."""
+    """The start of the task's line, if the job has `each_line`."""
 
 
 class Failures(Message):
-    """The tasks of an array that failed of one cause."""
+    """The tasks of an array that failed for the same reason."""
 
     reason: str
     exit_code: int | None = None
     count: int
     first: list[FailedTask]
-    """The first few of them, by index."""
+    """The first few of those tasks, by index."""
 
 
 class JobStatus(Message):
     id: int
     name: str
-    """Empty, as reasons and failures are, for those who may not see the job."""
+    """Empty, like `reason` and `failures`, unless the caller is the owner or an admin."""
     user: str
     state: JobState
     reason: str
     waits_for_store: bool = False
-    """True if a task has exited, and the store is full or away so that its files must wait."""
+    """A task has exited, but its files must wait because the store is full or unreachable."""
     exit_code: int | None = None
     tasks: dict[JobState, int]
-    """How many are in each state."""
+    """How many tasks are in each state."""
     submitted_at: float
     started_at: float | None = None
     ended_at: float | None = None
     speedup: float | None = None
-    """Of an array or a gang that has ended: how many times as fast as on one worker it was."""
+    """For an array or gang that has ended, how many times faster it ran than on one worker."""
     efficiency: float | None = None
-    """The speed-up for each worker, from 0 to 1."""
+    """`speedup` divided by the number of workers, from 0 to 1."""
     hosts: list[str] = []
-    """Of the latest attempt, or of all replicas. This and the rest are empty in a list of jobs."""
+    """The hosts of the latest attempt or of all replicas. `jobs` omits this and what follows."""
     diameter_us: float | None = None
+    """The longest round trip between two of the latest attempt's hosts."""
     measured_at: float | None = None
     """When the oldest of the distances behind `diameter_us` was measured."""
     in_scratch: bool = False
-    """Whether it started in its scratch folder: it sent files, or the node lacks its folder."""
+    """The job started in scratch, because it sent files or the node lacks its directory."""
     attempts: list[AttemptStatus] = []
     """The latest attempts, oldest first."""
     failures: list[Failures] = []
-    """The commonest causes, most tasks first."""
+    """For an array, the most common reasons for failure, the most frequent first."""
 
 
 class NodeGroup(Message):
-    """The nodes that are alike for a job: `free`, or ruled out by the same cause."""
+    """Nodes that are `free` for a job, or that cannot take it for the same `cause`."""
 
     cause: str
     count: int
     names: list[str]
-    """The first few of them."""
+    """The names of the first few of those nodes."""
 
 
 class JobAhead(Message):
+    """A job that is ahead in the queue."""
+
     id: int
     name: str
     user: str
     waiting: int
-    """How many of its tasks."""
+    """How many of its tasks are queued."""
     cause: str
-    """Why it goes first."""
+    """Why it is ahead."""
 
 
 class Explanation(Message):
@@ -122,15 +127,15 @@ class Explanation(Message):
     state: JobState
     reason: str
     starts_on: list[str] = []
-    """For a plan, the nodes on which its first task would start at once."""
+    """For `plan`, the nodes on which the job's first task would start at once."""
     nodes: list[NodeGroup] = []
     ahead: list[JobAhead] = []
-    """The first few of the `jobs_ahead` that want the same nodes and go first."""
+    """The first few of the `jobs_ahead`: jobs that want the same nodes and go first."""
     jobs_ahead: int = 0
     expected_start: float | None = None
-    """If the order stays as it is."""
+    """When the job should start, if the queue's order does not change."""
     expectation: str = ""
-    """What `expected_start` rests on, or why there is none."""
+    """What `expected_start` is based on, or why there is none."""
 
 
 class NodeStatus(Message):
@@ -148,7 +153,7 @@ class NodeStatus(Message):
     disk_bytes: int = 0
     disk_bytes_used: int = 0
     bandwidth: int = 0
-    """In bits a second."""
+    """In bits per second."""
     bandwidth_used: int = 0
     resources: dict[str, int] = {}
     resources_used: dict[str, int] = {}
@@ -156,13 +161,13 @@ class NodeStatus(Message):
     labels: dict[str, str]
     data: list[str] = []
     limited_by: str = "watched"
-    """What holds jobs to their memory: `cgroup v2`, `cgroup v1`, or the agent, `watched`."""
+    """What enforces memory limits: `cgroup v2`, `cgroup v1`, or `watched` (by the agent)."""
     isolation: str = "none"
-    """What keeps jobs from the agent and from each other: `accounts`, `landlock` or `none`."""
+    """What isolates jobs from the agent and each other: `accounts`, `landlock` or `none`."""
     sharing: str = ""
-    """Whose jobs it takes, and whether those of different users may run side by side."""
+    """Whose jobs the node takes, and whether different users' jobs may run at the same time."""
     features: list[str] = []
-    """What its agent can do that one of release 0.1.0 cannot."""
+    """What the node's agent can do that an agent of release 0.1.0 cannot."""
 
 
 class Endpoint(Message):
@@ -181,4 +186,4 @@ class LogChunk(Message):
     stream: StreamName
     data: Base64Bytes
     missing_bytes: int = 0
-    """If not 0, so much output is missing here, and `data` is only a line that says so."""
+    """If not 0, this many bytes of output are missing here, and `data` only says so."""

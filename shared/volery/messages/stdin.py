@@ -14,7 +14,7 @@ from volery.messages.protocol import Token
 from volery.wire import Base64Bytes, Message, Request
 
 HOLD_S = 1.5
-"""How long the store holds either side's request while it has nothing to say."""
+"""How long the store keeps a client's or a node's request open while it has no answer."""
 CLIENT_GONE_S = 60.0
 """After this long without a request from the client, a task is told that its input is lost."""
 
@@ -23,23 +23,23 @@ class InputChunk(Request):
     offset: api.Count
     data: Annotated[Base64Bytes, Field(max_length=limits.INPUT_CHUNK_BYTES)] = b""
     state: Literal["open", "ended", "lost"] = "open"
-    """What follows the data. After `lost`, a task that reads on fails."""
+    """Whether more input follows `data`. After `lost`, a task that reads further fails."""
 
 
 class SendInput(api.AboutJob):
-    """Answered as soon as a task waits for input, or else after a moment."""
+    """Offers input to a job. The reply comes when a task waits for input, or within seconds."""
 
     chunk: InputChunk | None = None
-    """For the tasks that wait at its offset."""
+    """The input for the tasks that are waiting at this chunk's offset."""
 
 
 class InputWanted(Message):
     offsets: list[int]
-    """Where tasks are waiting. Each of them has read all the input before its offset."""
+    """The offsets at which tasks are waiting. Each has read all input before its offset."""
 
 
 class AskInput(Message):
-    """A node's request. The answer has no chunk if none came in time."""
+    """A node's request for a rank's input at `offset`. The reply is empty if none came."""
 
     token: Token
     rank: api.Count

@@ -8,6 +8,8 @@ from volery.wire import Message
 
 
 class Query(Message):
+    """A request from another service to the scheduler."""
+
     topic: ClassVar[str]
 
     @property
@@ -16,10 +18,10 @@ class Query(Message):
 
 
 class OnBehalf(Query):
-    """Its subject names who caused it, so that it waits in a line of theirs and delays no other."""
+    """A query whose subject names the user or node that caused it, so that each is queued apart."""
 
     cause: ClassVar[str] = "user"
-    """The field that has the name."""
+    """The name of the field that holds that user or node."""
 
     @property
     def subject(self) -> str:
@@ -27,7 +29,7 @@ class OnBehalf(Query):
 
 
 class Locate(OnBehalf):
-    """Where a job's output is, from task `task` on."""
+    """Asks which attempts hold a job's output, from task `task` onwards."""
 
     topic = "locate"
     user: str
@@ -35,15 +37,15 @@ class Locate(OnBehalf):
     task: int
     only_this_task: bool
     attempt: int | None
-    """The attempt that the user asked for, of every task."""
+    """The attempt that the user asked for, which applies to every task."""
     resume_at: int | None
-    """The attempt of `task` that the reader has come to."""
+    """The attempt of `task` that the reader has reached."""
     rank: int | None
     follow: bool
 
 
 class OutputSource(Message):
-    """One attempt's output. `token` is None if there is nothing to read, or not yet."""
+    """Locates one attempt's output. `token` is None if there is nothing to read, or not yet."""
 
     user: str = ""
     task: int
@@ -51,20 +53,21 @@ class OutputSource(Message):
     token: str | None
     ranks: int
     over: bool
+    """The attempt has ended."""
     last: bool
     """No attempt of the task will follow."""
     output_bytes: int = 0
     counts_other_ranks: bool = False
-    """One rank was asked for, but only the sum over all is known."""
+    """One rank was asked for, but `output_bytes` is the sum over all ranks."""
 
 
 class Located(Message):
     sources: list[OutputSource]
-    """In order. A reader leaves each but the last for the next task. Empty at the job's end."""
+    """One source per task, in order. Only the last may continue. Empty at the job's end."""
 
 
 class CheckRank(OnBehalf):
-    """Whether this rank is placed on this node."""
+    """Asks whether this rank is placed on this node. The reply is a `Grant`."""
 
     topic = "vouch"
     cause = "node"
@@ -81,11 +84,12 @@ class Grant(Message):
     job_token: str
     task: int
     sent: list[str]
+    """The digests of the blobs that were sent with the job."""
     parents: list[Parent]
 
 
 class FindJob(OnBehalf):
-    """Refused unless the user owns the job or is an admin."""
+    """Asks for a job's token. It is refused unless the user owns the job or is an admin."""
 
     topic = "job"
     user: str
@@ -103,10 +107,12 @@ class FindQuotas(Query):
 
 class Quotas(Message):
     sizes: list[int | None]
-    """For each user, their limit on storage if they have one."""
+    """Each user's storage limit, in the order asked, or None if they have none."""
 
 
 class FindResults(OnBehalf):
+    """Asks which attempts hold a job's results or checkpoints, from task `task` onwards."""
+
     topic = "results"
     user: str
     job: int
@@ -121,17 +127,17 @@ class FoundResults(Message):
     ranks: int
     has_many_tasks: bool
     is_needed: bool
-    """The job, or one that depends on it, has not ended."""
+    """The job, or one that depends on it, has not ended, so its results must be kept."""
     attempts: list[tuple[int, str]]
     """Tasks that have results, each with the token of its last attempt."""
     next_task: int | None
     checkpoints: list[tuple[int, list[str]]] = []
-    """If those were asked for: tasks, each with the names of its latest checkpoint, by rank."""
+    """If checkpoints were asked for: each task, with its latest one's blob names by rank."""
     checkpoint_dir: str | None = None
 
 
 class BlobOwner(NamedTuple):
-    """A blob in the store. What was sent belongs to no one job."""
+    """Identifies a blob, and the user, job and task that own it. Sent blobs have no job."""
 
     user: str
     kind: BlobKind
@@ -140,7 +146,7 @@ class BlobOwner(NamedTuple):
     job_token: str = ""
     task: int = 0
     unasked: bool = False
-    """Results that nobody asked for."""
+    """The blob holds results that the job did not ask for."""
 
     @property
     def key(self) -> tuple[str, BlobKind, str]:
@@ -148,16 +154,20 @@ class BlobOwner(NamedTuple):
 
 
 class ReviewBlobs(Query):
+    """Asks until when these blobs were needed, so that the store can expire them."""
+
     topic = "review"
     claims: list[BlobOwner]
 
 
 class BlobReview(Message):
     needed_until: list[float | None]
-    """When the last job to need each claim ended: None if one has not, 0 if there is none."""
+    """For each blob, when the last job to need it ended: None if one has not, 0 if no job."""
 
 
 class Completed(Query):
+    """Asks whether a task has completed. The reply is a `TaskOutcome`."""
+
     topic = "completed"
     job: int
     job_token: str

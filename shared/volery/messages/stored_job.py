@@ -107,7 +107,7 @@ class JobFields(Message):
 
     @property
     def awaited(self) -> set[int]:
-        """The parents that must end before any task starts."""
+        """The parent jobs that must end before any task of this job starts."""
         return {*self.after, *self.after_any, *self.after_failure}
 
     @property
@@ -124,12 +124,12 @@ class JobFields(Message):
 
     @property
     def is_gang(self) -> bool:
-        """Also with a single rank, if the job is written as one that might have more."""
+        """Whether ranks start at a rendezvous. That includes `--ranks 1` and `--nodes 1`."""
         return bool(self.nodes or self.ranks) or self.launch == "first"
 
     @property
     def committing_ranks(self) -> int:
-        """How many ranks, from rank 0 on, make a checkpoint."""
+        """How many ranks, counted from rank 0, must commit to make a checkpoint."""
         return 1 if (self.checkpoint_by or self.launch) == "first" else self.rank_count
 
     @property
@@ -139,7 +139,7 @@ class JobFields(Message):
 
 class StoredJob(JobFields):
     named_placeholders: bool = False
-    """Whether `{task}`, `{line}` and `{{}}` mean anything. In jobs from 0.1.0 they are text."""
+    """Whether `{task}`, `{line}` and `{{}}` are filled in. In jobs from 0.1.0 they are not."""
 
     @classmethod
     def of(cls, accepted: JobFields) -> "StoredJob":

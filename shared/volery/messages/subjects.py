@@ -1,4 +1,7 @@
-"""The subjects of the bus. Whoever may publish to a `<user>` or `<node>` token is that party."""
+"""Builds and parses the bus's subjects.
+
+The server lets a user or node publish only under its own name, so a subject identifies its sender.
+"""
 
 import re
 import urllib.parse
@@ -8,10 +11,13 @@ _UNSAFE_IN_TOKEN = re.compile(rb"[^A-Za-z0-9-]")
 EVENTS = "volery.event.>"
 
 NOTICES = ("volery.event.", "volery.agent.")
-"""How the subjects start on which services speak to users and agents unasked."""
+"""The prefixes of the subjects on which services push messages to users and agents."""
 NOTICE_MARK = "volery.notice"
-"""Their reply subject. Anyone can have a service's answer sent to any subject of the clients'
-account, by naming that as a request's reply subject. But an answer has no reply subject itself."""
+"""The reply subject that marks a pushed message as genuine.
+
+Anyone can make a service publish to any client subject, by giving that as the reply subject of a
+request. But such a reply has no reply subject of its own, so it lacks this mark.
+"""
 
 # No user's name may start with `volery-`, so these logins and their inboxes are nobody else's.
 RESERVED_LOGINS = "volery-"
@@ -21,12 +27,12 @@ _NODE_LOGIN = "volery-node-"
 
 
 def token(name: str) -> str:
-    """Spell any name as one token: `n1.example.org` becomes `n1_2Eexample_2Eorg`."""
+    """Escape any name as one subject token: `n1.example.org` becomes `n1_2Eexample_2Eorg`."""
     return _UNSAFE_IN_TOKEN.sub(lambda byte: b"_%02X" % byte[0][0], name.encode()).decode()
 
 
 def api(user: str, verb: str) -> str:
-    """From a user to the services. User names are tokens already."""
+    """Return the subject of a user's request. User names are valid tokens and need no escaping."""
     return f"volery.api.{user}.{verb}"
 
 
@@ -43,7 +49,7 @@ def to_agent(node: str, kind: str) -> str:
 
 
 def internal(topic: str) -> str:
-    """Between services. These subjects are not exported to users and agents."""
+    """Return a subject between services, which users and agents cannot reach."""
     return f"volery.internal.{topic}"
 
 
@@ -59,12 +65,19 @@ def is_from_a_node(subject: str) -> bool:
     return subject.startswith("volery.node.")
 
 
+def is_internal(subject: str) -> bool:
+    return subject.startswith("volery.internal.")
+
+
 def user_of(api_subject: str) -> str:
     return api_subject.split(".")[2]
 
 
 def node_of(node_subject: str) -> str:
-    """Empty for any spelling but `token`'s: the bus's rules for a node know only that one."""
+    """Return the sender's name, or "" unless it is escaped exactly as `token` would do it.
+
+    The server's permissions for a node cover only that one spelling.
+    """
     name = name_in(spelt := node_subject.split(".")[2])
     return name if token(name) == spelt else ""
 
@@ -86,4 +99,5 @@ def inbox_prefix(user: str) -> str:
 
 
 def name_in(token: str) -> str:
+    """Undo the escaping that `token` does."""
     return urllib.parse.unquote(token.replace("_", "%"))

@@ -1,4 +1,4 @@
-"""The times that agents, detector and scheduler must agree on for a task never to run twice."""
+"""The timeouts that agents, detector and scheduler share, so that no task runs twice at once."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,16 @@ from volery.wire import Message
 
 _GRACE_PER_AGE = 0.1
 _LEASE_PER_GRACE = 0.8  # The rest is the margin for clock drift and for pausing a process tree.
-_MOST_HEARTBEATS_BETWEEN_RESENDS = 4
+_MAX_HEARTBEATS_BETWEEN_RESENDS = 4
 
 
 def backed_off(heartbeats: float) -> float:
-    """The next pause between resends, which at a fixed pace keep a slow peer from catching up."""
-    return min(2 * heartbeats, _MOST_HEARTBEATS_BETWEEN_RESENDS)
+    """Return the next delay between resends, in heartbeats. Doubling lets a slow peer catch up."""
+    return min(2 * heartbeats, _MAX_HEARTBEATS_BETWEEN_RESENDS)
 
 
 class Grace(NamedTuple):
-    """How long an attempt's node may be silent before the attempt is given up."""
+    """How long an attempt's node may be silent: a tenth of the attempt's age, within bounds."""
 
     least_s: float
     most_s: float
@@ -26,6 +26,7 @@ class Grace(NamedTuple):
         return min(max(age_s * _GRACE_PER_AGE, self.least_s), self.most_s)
 
     def lease_at(self, age_s: float) -> float:
+        """Return how long the rank may run without a heartbeat ack. It is below the grace."""
         return _LEASE_PER_GRACE * self.at(age_s)
 
 
@@ -40,7 +41,7 @@ class Timing(Message):
         return _LEASE_PER_GRACE * self.failed_after_s
 
     def grace(self, fixed_s: float | None = None) -> Grace:
-        """The cluster's age-scaled grace, or a job's fixed one. None is below the node's own."""
+        """Return the job's fixed grace, or else the cluster's. Neither is below the node's."""
         if fixed_s is None:
             return Grace(self.failed_after_s, self.max_grace_s)
         return Grace(least_s := max(fixed_s, self.failed_after_s), least_s)

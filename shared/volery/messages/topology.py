@@ -1,4 +1,4 @@
-"""What agents, the topology service and its users say to each other."""
+"""The messages of the topology service: agents' probe reports, and users' queries."""
 
 import ipaddress
 from typing import Annotated, Literal
@@ -28,8 +28,8 @@ Source = Literal["measured", "estimated", "unreachable", "unknown"]
 Linkage = Literal["min", "max", "avg"]
 
 
-def _one_hosts_address(text: str) -> str:
-    """Agents send to it as it is, so it may need no look-up and reach no more than one host."""
+def _unicast_address(text: str) -> str:
+    """Accept only the IP address of a single host, since agents send probes to it as it is."""
     address = ipaddress.ip_address(text)
     if address.is_multicast or address.is_unspecified or "%" in text:
         raise ValueError("other hosts cannot send probes to this address")
@@ -37,35 +37,35 @@ def _one_hosts_address(text: str) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.HOST_CHARACTERS)]
-Address = Annotated[str, Field(max_length=64), AfterValidator(_one_hosts_address)]
+Address = Annotated[str, Field(max_length=64), AfterValidator(_unicast_address)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Period = Annotated[float, Field(gt=0, le=600)]
-Reading = Annotated[float, Field(allow_inf_nan=True)]
-"""Taken as it comes and judged later, so that one bad number does not void a whole report."""
+Unchecked = Annotated[float, Field(allow_inf_nan=True)]
+"""A number that is validated later, so that one bad value does not void a whole report."""
 
 
 class Sample(Message):
-    """What an agent knows of its path to one host."""
+    """An agent's measurement of its path to one host."""
 
     host: Name
-    rtt_us: Reading | None = None
-    """The least of the latest answers. None if there has never been one."""
-    age_s: Reading = 0
+    rtt_us: Unchecked | None = None
+    """The shortest of the latest round trips. None if no probe was ever answered."""
+    age_s: Unchecked = 0
     """The time since the last answer, or since the first probe."""
-    loss: Reading = 0
+    loss: Unchecked = 0
     silent: bool = False
-    """Whether probes have gone unanswered for long enough to give the path up."""
+    """Whether probes have gone unanswered for so long that the path counts as broken."""
 
 
 class RttReport(Message):
-    """An agent's whole view. Each replaces the one before, so any may be lost."""
+    """All of an agent's measurements. Each report replaces the last, so any may be lost."""
 
     host: Name
     address: Address
     port: Port
     zone: Name | None = None
     rack: Name | None = None
-    bus_rtt_us: Reading | None = None
+    bus_rtt_us: Unchecked | None = None
     plan: Annotated[str, Field(max_length=64)] = ""
     """The digest of the plan that the agent follows."""
     every_s: Period = REPORT_EVERY_S
@@ -80,6 +80,8 @@ class ProbeTarget(Message):
 
 
 class ProbePlan(Message):
+    """Tells an agent which hosts to probe, and the key that authenticates probes."""
+
     digest: str
     key: Base64Bytes = Field(repr=False)
     report_every_s: Period
@@ -87,7 +89,7 @@ class ProbePlan(Message):
 
 
 class Reach(Message):
-    """How the probes of one node's host fare."""
+    """How many paths from one node's host are measured, and which hosts it cannot reach."""
 
     measured: int
     unreachable: list[str]
@@ -103,11 +105,11 @@ class Host(Message):
     rack: str | None = None
     bus_rtt_us: float | None = None
     udp_blocked: bool = False
-    """No probe gets through, so its distances come from bus round trips and labels."""
+    """No probe gets through, so distances are estimated from bus round trips and labels."""
 
 
 class LinkColumns(Message):
-    """Probed pairs, one per position. `a` and `b` count through the hosts of all pages."""
+    """The probed pairs, as parallel lists. `a` and `b` index the hosts of all pages."""
 
     a: list[int] = Field(default_factory=list)
     b: list[int] = Field(default_factory=list)
@@ -126,6 +128,8 @@ class PageRequest(Request):
 
 
 class Page(Message):
+    """One of the `pages` pages of a snapshot of the topology."""
+
     version: int
     taken_at: float
     pages: int
@@ -148,7 +152,7 @@ class Distance(Message):
     loss: float | None = None
     """The share of recent probes that got no answer."""
     basis: Literal["detour", "bus"] | None = None
-    """What an estimate rests on: measured paths through a third host, or the bus and labels."""
+    """What an estimate is based on: paths through a third host, or the bus and labels."""
 
 
 class DistanceRequest(Request):
@@ -167,14 +171,17 @@ class Distances(Message):
 
 
 class ClustersRequest(Request):
+    """Asks for `k` groups of close hosts, or without `k` for the natural clusters."""
+
     k: Annotated[int, Field(ge=1)] | None = None
     linkage: Linkage = "avg"
+    """Which distance between the hosts of two groups counts as the groups' distance."""
 
 
 class Clusters(Message):
     clusters: list[list[str]]
     names: list[str] | None = None
-    """The lasting name of each natural cluster."""
+    """For natural clusters, the name of each. It stays the same as hosts come and go."""
 
 
 class ClosestRequest(Request):
@@ -183,7 +190,7 @@ class ClosestRequest(Request):
 
 
 class Closest(Message):
-    """The hosts with the least diameter that was found."""
+    """The hosts with the smallest diameter that was found: the longest round trip among them."""
 
     hosts: list[str]
     diameter_us: float | None
@@ -193,26 +200,29 @@ class Closest(Message):
 
 class HeatmapRequest(Request):
     rows: tuple[Name, Name] | None = None
-    """The first and the last host. All hosts, if left out or if one of the two has gone."""
+    """The first and the last host to show. All hosts, if it is left out or names a lost one."""
     columns: tuple[Name, Name] | None = None
     marked: Annotated[frozenset[Name], Field(max_length=limits.TOPOLOGY_NODES)] = frozenset()
+    """Hosts to highlight. Each band says how many of them it has."""
 
 
 class Band(Message):
+    """One row or column of a heatmap: the neighbouring hosts from `first` to `last`."""
+
     first: str
     last: str
     hosts: int
     cluster: str | None
-    """None unless all its hosts are in the same."""
+    """The hosts' cluster, or None if they are not all in the same one."""
     marked: int
 
 
 class Fork(Message):
-    """Where in the tree two neighbouring bands part."""
+    """The point in the cluster tree at which two neighbouring bands separate."""
 
     depth: int
     rtt_us: float | None
-    """The median across that fork, from a sample in a large cluster."""
+    """The median round trip across the fork. In a large cluster it comes from a sample."""
 
 
 class Axis(Message):
@@ -221,7 +231,7 @@ class Axis(Message):
 
 
 class Heatmap(Message):
-    """The last five have a value for each cell, row by row. Pairs not counted are estimated."""
+    """The last five lists have one value for each cell, row by row."""
 
     taken_at: float | None
     hosts: int
@@ -229,8 +239,9 @@ class Heatmap(Message):
     rows: Axis
     columns: Axis
     rtt_us: list[float | None]
-    """The mean of the pairs that have one."""
+    """The mean round trip of the cell's pairs that have one."""
     pairs: list[int]
+    """How many pairs of hosts the cell has. Those in none of the next three are estimated."""
     measured: list[int]
     unreachable: list[int]
     unknown: list[int]

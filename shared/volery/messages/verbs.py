@@ -3,28 +3,46 @@
 Clients send by this table, services subscribe by it, and docs/bus-reference.md is made from it.
 """
 
+import pkgutil
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from volery.errors import VoleryError
-from volery.messages import (
-    accounting,
-    api,
-    dashboard,
-    directory,
-    files,
-    inspection,
-    overview,
-    protocol,
-    status,
-    stdin,
-    topology,
-)
-from volery.messages.graph import Graph
-from volery.messages.spec import JobSpec
-from volery.messages.stored_job import JobFields
 from volery.wire import Message
+
+# Most commands send one verb, so a model's module is imported only when that verb is first used.
+# Until then `api.Wait` is only the text "api:Wait". A type checker sees the real modules.
+if TYPE_CHECKING:
+    from volery.messages import (
+        accounting,
+        api,
+        dashboard,
+        directory,
+        files,
+        graph,
+        inspection,
+        overview,
+        protocol,
+        spec,
+        status,
+        stdin,
+        stored_job,
+        topology,
+    )
+else:
+
+    class _Lazy(NamedTuple):
+        module: str
+
+        def __getattr__(self, model):
+            return f"{self.module}:{model}"
+
+    accounting, api, dashboard, files = map(_Lazy, ("accounting", "api", "dashboard", "files"))
+    directory, graph, inspection = map(_Lazy, ("directory", "graph", "inspection"))
+    overview, protocol, spec, status = map(_Lazy, ("overview", "protocol", "spec", "status"))
+    stdin, stored_job, topology = map(_Lazy, ("stdin", "stored_job", "topology"))
 
 Q = TypeVar("Q", bound=Message)
 R = TypeVar("R", bound=Message | bytes)
@@ -47,13 +65,25 @@ class Verb(Generic[Q, R]):
     name: str
     service: str
     who: Who
-    request: type[Q]
-    reply: type[R]
+    _request: type[Q]
+    _reply: type[R]
+
+    @cached_property
+    def request(self) -> type[Q]:
+        return _loaded(self._request)
+
+    @cached_property
+    def reply(self) -> type[R]:
+        return _loaded(self._reply)
 
     def check_admin(self, user: str, is_admin: bool) -> None:
         """Raise `denied` if the verb is for admins and the user is not one."""
         if self.who is Who.ADMIN and not is_admin:
             raise VoleryError("denied", f"only an admin may do that, and {user} is not one")
+
+
+def _loaded(model: type[R]) -> type[R]:
+    return pkgutil.resolve_name(f"volery.messages.{model}") if isinstance(model, str) else model
 
 
 VERBS: dict[str, Verb[Any, Any]] = {}
@@ -72,20 +102,20 @@ class _Service(NamedTuple):
 
 _scheduler = _Service("scheduler")
 
-SUBMIT = _scheduler.verb("submit", Who.ANYONE, JobSpec, api.Submitted)
+SUBMIT = _scheduler.verb("submit", Who.ANYONE, spec.JobSpec, api.Submitted)
 """Queues a job. The reply comes once it is in the log."""
-GRAPH = _scheduler.verb("graph", Who.ANYONE, Graph, api.SubmittedGraph)
-"""Queues several jobs that name each other, or none of them."""
-PLAN = _scheduler.verb("plan", Who.ANYONE, JobSpec, status.Explanation)
-"""Says what would become of a job. Nothing is queued."""
+GRAPH = _scheduler.verb("graph", Who.ANYONE, graph.Graph, api.SubmittedGraph)
+"""Queues several jobs that depend on each other: all of them or none."""
+PLAN = _scheduler.verb("plan", Who.ANYONE, spec.JobSpec, status.Explanation)
+"""Says where and when a job would start. Nothing is queued."""
 STATUS = _scheduler.verb("status", Who.ANYONE, api.AboutJob, status.JobStatus)
 """Gives a job's state and the reason for it."""
 WAIT = _scheduler.verb("wait", Who.ANYONE, api.Wait, status.JobStatus)
-"""Gives a job's state once it has ended or the time is up."""
+"""Gives a job's status once it has ended, or when `wait_s` has passed."""
 DESCRIBE = _scheduler.verb("describe", Who.ANYONE, api.AboutJob, inspection.JobDescription)
-"""Gives a job with its related jobs and its attempts."""
-SPEC = _scheduler.verb("spec", Who.OWNER, api.AboutJob, JobFields)
-"""Gives a job as it was submitted, variables included."""
+"""Gives a job's details, with its parents, children and attempts."""
+SPEC = _scheduler.verb("spec", Who.OWNER, api.AboutJob, stored_job.JobFields)
+"""Gives a job as it was submitted, including its environment variables."""
 WHY = _scheduler.verb("why", Who.OWNER, api.AboutJob, status.Explanation)
 """Says why a job waits."""
 JOBS = _scheduler.verb("jobs", Who.ANYONE, api.ListJobs, api.JobPage)
@@ -101,7 +131,7 @@ ENDPOINTS = _scheduler.verb("endpoints", Who.OWNER, api.AboutJob, api.Endpoints)
 NODES = _scheduler.verb("nodes", Who.ANYONE, api.ListNodes, api.NodePage)
 """Lists the nodes."""
 NODE = _scheduler.verb("node", Who.ANYONE, api.AboutNode, inspection.NodeDescription)
-"""Gives a node with the work on it."""
+"""Gives a node's details, with the jobs that run on it."""
 DRAIN = _scheduler.verb("drain", Who.ADMIN, api.Drain, status.NodeStatus)
 """Stops placing new work on a node."""
 RESUME = _scheduler.verb("resume", Who.ADMIN, api.AboutNode, status.NodeStatus)
@@ -109,7 +139,7 @@ RESUME = _scheduler.verb("resume", Who.ADMIN, api.AboutNode, status.NodeStatus)
 REMOVE = _scheduler.verb("remove", Who.ADMIN, api.AboutNode, api.Done)
 """Forgets a failed node."""
 USAGE = _scheduler.verb("usage", Who.ANYONE, accounting.AskUsage, accounting.Usage)
-"""Sums what users have used. Only admins see others."""
+"""Sums the resources that users have used. Only admins see other users."""
 WHOAMI = _scheduler.verb("whoami", Who.ANYONE, directory.WhoAmI, directory.Identity)
 """Gives the caller's name and limits."""
 MEMBERS = _scheduler.verb("members", Who.ADMIN, directory.ListMembers, directory.MemberPage)
@@ -140,9 +170,9 @@ RESULTS = _store.verb("results", Who.OWNER, files.ListResults, files.ResultPage)
 DISCARD = _store.verb("discard", Who.OWNER, api.AboutJob, api.Done)
 """Deletes an ended job's results."""
 STORAGE = _store.verb("storage", Who.ANYONE, accounting.AskStorage, accounting.Storage)
-"""Sums what users have stored. Only admins see others."""
+"""Sums what users have stored. Only admins see other users."""
 KEEP = _store.verb("keep", Who.ANYONE, files.Keep, files.Missing)
-"""Makes a blob of chunks, or says which are missing."""
+"""Makes a blob from uploaded chunks, or says which are missing."""
 PUT = _store.verb("put", Who.ANYONE, files.Put, api.Done)
 """Uploads a chunk, which follows a newline."""
 OPEN = _store.verb("open", Who.OWNER, files.Open, files.Contents)
@@ -152,20 +182,20 @@ GET = _store.verb("get", Who.OWNER, files.Get, bytes)
 PARENTS = _store.verb("parents", Who.NODE, files.ForRank, files.Parents)
 """Lists the jobs whose results a rank may read."""
 OUTCOME = _store.verb("outcome", Who.NODE, files.AboutTask, files.TaskOutcome)
-"""Says whether a task's results were kept."""
+"""Says whether a task has completed, and which of its checkpoints to keep."""
 READ_INPUT = _store.verb("input", Who.NODE, stdin.AskInput, stdin.InputAnswer)
 """Reads the next chunk of a rank's standard input."""
 
 _topology = _Service("topology")
 
 TOPOLOGY = _topology.verb("topology", Who.ANYONE, topology.PageRequest, topology.Page)
-"""Gives a page of a snapshot."""
+"""Gives one page of a snapshot of all hosts and measured distances."""
 DISTANCE = _topology.verb("distance", Who.ANYONE, topology.DistanceRequest, topology.Distance)
 """Gives the distance between two hosts."""
 DISTANCES = _topology.verb("distances", Who.ANYONE, topology.DistancesRequest, topology.Distances)
 """Gives the distances from one host to all others."""
 CLUSTERS = _topology.verb("clusters", Who.ANYONE, topology.ClustersRequest, topology.Clusters)
-"""Groups the hosts."""
+"""Groups the hosts by distance."""
 CLOSEST = _topology.verb("closest", Who.ANYONE, topology.ClosestRequest, topology.Closest)
 """Finds the hosts whose longest round trip to each other is shortest."""
 HEATMAP = _topology.verb("heatmap", Who.ANYONE, topology.HeatmapRequest, topology.Heatmap)
@@ -174,8 +204,8 @@ HEATMAP = _topology.verb("heatmap", Who.ANYONE, topology.HeatmapRequest, topolog
 _dashboard = _Service("dashboard")
 
 OVERVIEW = _dashboard.verb("overview", Who.ANYONE, overview.AskOverview, overview.Overview)
-"""Gives the cluster's figures."""
+"""Gives the cluster's counts, leaders, alerts and recent history."""
 ALERTS = _dashboard.verb("alerts", Who.ANYONE, overview.ListAlerts, overview.Alerts)
-"""Lists the alerts that are raised."""
+"""Lists the active and the recently cleared alerts."""
 LINK = _dashboard.verb("link", Who.ANYONE, dashboard.AskLink, dashboard.LoginLink)
-"""Gives a ticket to put after the page's `url` as `#ticket=`."""
+"""Gives a one-time link that logs the caller in to the dashboard."""

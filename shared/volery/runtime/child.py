@@ -1,4 +1,4 @@
-"""A child process that this process stops in its own time, and that dies if this process does."""
+"""Runs a child process that can be stopped gracefully, and gets a signal if this process dies."""
 
 import asyncio
 import ctypes
@@ -11,7 +11,7 @@ _WATCH_S, _STOPPING_S = 0.1, 0.01
 
 
 class Child(subprocess.Popen[bytes]):
-    """It has a process group of its own, so that Ctrl-C reaches only its parent.
+    """A child in its own process group, so that Ctrl-C reaches only its parent.
 
     uvloop cannot start a process in a new group, so this does not use asyncio's subprocesses.
     """

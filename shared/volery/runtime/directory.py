@@ -1,4 +1,4 @@
-"""Following the scheduler's directory: the bus needs its logins, and the services its limits."""
+"""Keeps a service's copy of the scheduler's directory current, for logins, admins and rates."""
 
 import asyncio
 import contextlib
@@ -10,57 +10,53 @@ from nats.aio.msg import Msg
 
 from volery.errors import VoleryError
 from volery.messages import subjects
-from volery.messages.directory_snapshot import (
-    DirectoryChanged,
-    DirectorySnapshot,
-    ReadDirectory,
-)
+from volery.messages.directory_snapshot import DirectoryChanged, DirectorySnapshot, ReadDirectory
 from volery.transport.bus import Bus
 
 log = structlog.get_logger()
 
-_ANSWER_S = 1.0
+_REPLY_TIMEOUT_S = 1.0
 _POLL_S = 2.0
 
 
-async def follow(bus: Bus, use: Callable[[DirectorySnapshot], None]) -> NoReturn:
-    """Call `use` with the whole roll once a scheduler answers, and again after each change."""
-    nudged, version = asyncio.Event(), None
+async def follow(bus: Bus, on_snapshot: Callable[[DirectorySnapshot], None]) -> NoReturn:
+    """Call `on_snapshot` with the whole directory now and after each change, until cancelled."""
+    changed, version = asyncio.Event(), None
 
-    async def nudge(_: Msg) -> None:
-        nudged.set()
+    async def on_change(_: Msg) -> None:
+        changed.set()
 
-    async with bus.subscribed(subjects.internal(DirectoryChanged.kind), nudge):
+    async with bus.subscribed(subjects.internal(DirectoryChanged.kind), on_change):
         while True:
-            nudged.clear()
+            changed.clear()
             try:
-                roll = await _fetch(bus, version)
+                snapshot = await _fetch(bus, version)
             except VoleryError as error:
                 if error.code != "unavailable":
                     log.warning("cannot read the directory", cause=error.message)
             else:
-                if roll.version != version:
-                    version = roll.version
-                    use(roll)
-            with contextlib.suppress(TimeoutError):  # A nudge may be missed.
+                if snapshot.version != version:
+                    version = snapshot.version
+                    on_snapshot(snapshot)
+            with contextlib.suppress(TimeoutError):  # Poll too, since a notification can be lost.
                 async with asyncio.timeout(_POLL_S):
-                    await nudged.wait()
+                    await changed.wait()
 
 
 async def _fetch(bus: Bus, known: str | None) -> DirectorySnapshot:
     async def page(start: int) -> DirectorySnapshot:
         question = ReadDirectory(known=known, start=start)
-        return await bus.request(question.subject, question, DirectorySnapshot, _ANSWER_S)
+        return await bus.request(question.subject, question, DirectorySnapshot, _REPLY_TIMEOUT_S)
 
-    roll = await page(0)
-    while roll.next_start is not None:
-        more = await page(roll.next_start)
-        if more.version != roll.version:
-            raise VoleryError("unavailable", "it changed meanwhile, and a nudge will follow")
-        whole = {
-            "logins": roll.logins + more.logins,
-            "rates": roll.rates | more.rates,
-            "admins": roll.admins | more.admins,
+    snapshot = await page(0)
+    while snapshot.next_start is not None:
+        more = await page(snapshot.next_start)
+        if more.version != snapshot.version:
+            raise VoleryError("unavailable", "the directory changed while it was being read")
+        merged = {
+            "logins": snapshot.logins + more.logins,
+            "rates": snapshot.rates | more.rates,
+            "admins": snapshot.admins | more.admins,
         }
-        roll = more.model_copy(update=whole)
-    return roll
+        snapshot = more.model_copy(update=merged)
+    return snapshot

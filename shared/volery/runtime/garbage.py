@@ -1,8 +1,5 @@
-"""Keeps Python's cycle collector off the hot path."""
+"""Moved."""
 
-import gc
+from volery.runtime.processes import collect_rarely
 
-
-def collect_rarely() -> None:
-    """Messages die by their counts alone, and a large state would be walked again and again."""
-    gc.set_threshold(50_000, 20, 20)
+__all__ = ["collect_rarely"]

@@ -22,27 +22,28 @@ _HEADERS = [
 ]
 
 _PROBES: dict[bytes, Callable[[Vitals], str | None]] = {
-    b"/healthz": lambda vitals: vitals.stall(clock.now()),
-    b"/readyz": lambda vitals: vitals.stall(clock.now()) or vitals.hindrance(),
+    b"/healthz": lambda health: health.liveness_problem(clock.now()),
+    b"/readyz": lambda health: health.liveness_problem(clock.now()) or health.readiness_problem(),
 }
 
 
 @contextlib.asynccontextmanager
 async def serving_health(address: Address, services: Mapping[str, Vitals]) -> AsyncIterator[None]:
-    callers: dict[asyncio.StreamWriter, None] = {}
+    """Serve the health probes of these services over HTTP during the block."""
+    clients: dict[asyncio.StreamWriter, None] = {}
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(callers) >= _OPEN_REQUESTS:  # The oldest goes, or idle callers would block probes.
-            del callers[oldest := next(iter(callers))]
+        if len(clients) >= _OPEN_REQUESTS:  # Drop the oldest, or idle ones would block probes.
+            del clients[oldest := next(iter(clients))]
             oldest.close()
-        callers[writer] = None
+        clients[writer] = None
         try:
             async with asyncio.timeout(_REQUEST_S):
                 writer.write(_response(await reader.readuntil(b"\r\n\r\n"), services))
         except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError, h11.ProtocolError):
             pass
         finally:
-            callers.pop(writer, None)
+            clients.pop(writer, None)
             writer.close()
 
     socket = listen(address, "--health")
@@ -58,10 +59,10 @@ def _response(head: bytes, services: Mapping[str, Vitals]) -> bytes:
     report: dict[str, object]
     probe = _PROBES.get(request.target.partition(b"?")[0])
     if probe and request.method in (b"GET", b"HEAD"):
-        found = {name: _findings(vitals, probe(vitals)) for name, vitals in services.items()}
-        is_well = all(findings["ok"] for findings in found.values())
-        status = HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE
-        report = {"ok": is_well, "services": found}
+        found = {name: _report_entry(health, probe(health)) for name, health in services.items()}
+        is_ok = all(entry["ok"] for entry in found.values())
+        status = HTTPStatus.OK if is_ok else HTTPStatus.SERVICE_UNAVAILABLE
+        report = {"ok": is_ok, "services": found}
     else:
         status, report = HTTPStatus.NOT_FOUND, {"error": "GET /healthz or /readyz"}
     body = json.dumps(report).encode() + b"\n"
@@ -70,6 +71,6 @@ def _response(head: bytes, services: Mapping[str, Vitals]) -> bytes:
     return response if request.method == b"HEAD" else response + body
 
 
-def _findings(vitals: Vitals, problem: str | None) -> dict[str, object]:
-    standing = vitals.standing()._asdict() if vitals.standing else {}
-    return {"ok": problem is None, "problem": problem, **standing}
+def _report_entry(health: Vitals, problem: str | None) -> dict[str, object]:
+    leader_status = health.leader_status()._asdict() if health.leader_status else {}
+    return {"ok": problem is None, "problem": problem, **leader_status}

@@ -1,4 +1,4 @@
-"""Tells the monitor how full a store is."""
+"""Publishes how full the stores and the bus's disk are, for the dashboard's monitor."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,11 @@ from volery.transport.bus import Bus
 from volery.wire import Message
 
 LEVELS = subjects.internal("level")
-LEVEL_EVERY_S = 2.0
+_PUBLISH_EVERY_S = 2.0
 
 
 class Level(Message):
-    """How full a store is, as one process sees it."""
+    """How full a store is. `source` is a random id of the process that measured it."""
 
     store: str
     source: str
@@ -25,16 +25,16 @@ class Level(Message):
 
 
 async def announce_level(bus: Bus, store: str, measure: Callable[[], Use | None]) -> None:
-    """Until cancelled."""
+    """Publish what `measure` returns every few seconds, until cancelled."""
     source = secrets.token_hex(4)
     while True:
         if use := measure():
             await bus.publish(LEVELS, Level(store=store, source=source, use=use))
-        await asyncio.sleep(LEVEL_EVERY_S)
+        await asyncio.sleep(_PUBLISH_EVERY_S)
 
 
 async def announce_disk(bus: Bus, folder: Path) -> None:
-    """For the process that runs beside a nats-server, and so sees its disk."""
+    """Publish the use of the disk that holds `folder`, which is nats-server's, until cancelled."""
 
     def measure() -> Use | None:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""An ADDRESS:PORT that was given on the command line, and a socket that listens there."""
+"""Parses an ADDRESS:PORT from the command line, and opens a listening socket there."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, flag: str) -> Self:
-        """With the address left out, it is loopback."""
+        """Parse ADDRESS:PORT, where an empty address is loopback. Errors name the `flag`."""
         host, _, port = text.strip().rpartition(":")
         if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) <= 65_535):
             raise VoleryError("invalid", f"{flag}: {text!r} is not like 127.0.0.1:4780")
@@ -21,7 +21,7 @@ class Address(NamedTuple):
 
     @property
     def url(self) -> str:
-        """For a browser on this machine."""
+        """The URL at which a browser on this machine reaches the address."""
         is_any = self.host in ("0.0.0.0", "::")
         return f"http://{self._replace(host='127.0.0.1') if is_any else self}/"
 

@@ -1,6 +1,7 @@
-"""Settings of this process: its stop signals, its orphaned descendants and its /proc entry."""
+"""Settings of this process: stop signals, orphaned descendants, /proc and garbage collection."""
 
 import ctypes
+import gc
 import signal
 
 _PR_SET_DUMPABLE = 4
@@ -8,7 +9,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Ctrl-C, SIGTERM, and a closed terminal unless we run under `nohup`."""
+    """Return the signals that ask us to stop: INT, TERM, and HUP unless we run under `nohup`."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
@@ -19,5 +20,13 @@ def become_subreaper() -> None:
 
 
 def become_opaque() -> None:
-    """Leave our memory and variables in /proc to root alone, so that no link can lead us there."""
+    """Make our memory and environment in /proc readable only by root, not even by ourselves.
+
+    A job could otherwise plant a symbolic link to them, and have us read it on its behalf.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def collect_rarely() -> None:
+    """Run the cycle collector rarely. Messages have no cycles, and a big state is slow to scan."""
+    gc.set_threshold(50_000, 20, 20)

@@ -1,4 +1,4 @@
-"""Lets users' requests in, for a service that does not keep the directory."""
+"""Checks users' requests against the directory, for every service but the scheduler."""
 
 import asyncio
 import contextlib
@@ -15,21 +15,22 @@ from volery.transport.bus import Bus
 
 
 class RequestGate:
-    """Until a scheduler has answered, it knows of no limit and of no admin but the first."""
+    """Until the first directory snapshot, it applies no rates and knows only the first admin."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._roll = DirectorySnapshot(version="", logins=[])
+        self._directory = DirectorySnapshot(version="", logins=[])
         self._revoked: set[str] = set()
         self._throttle = Throttle()
-        self._turnstiles = WeakValueDictionary[str, asyncio.Lock]()
+        self._user_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     @classmethod
     @contextlib.asynccontextmanager
     async def following(cls, bus: Bus) -> AsyncIterator[Self]:
+        """Yield a gate that keeps its copy of the directory current during the block."""
         gate = cls(bus)
         async with asyncio.TaskGroup() as group:
-            following = group.create_task(directory.follow(bus, gate._learn))
+            following = group.create_task(directory.follow(bus, gate._on_snapshot))
             yield gate
             following.cancel()
 
@@ -41,15 +42,17 @@ class RequestGate:
         if user in self._revoked and user != self._bus.credential.admin:
             raise VoleryError("denied", f"user {user} has been revoked")
         verb.check_admin(user, self.is_admin(user))
-        self._throttle.check(user, self._roll.rates.get(user, self._roll.default_rate), clock.now())
-        # One for each user in each turn of the loop, so that others' requests are read meanwhile.
-        async with self._turnstiles.setdefault(user, asyncio.Lock()):
+        self._throttle.check(
+            user, self._directory.rates.get(user, self._directory.default_rate), clock.now()
+        )
+        # Admit one request per user in each turn of the loop, so that others are read meanwhile.
+        async with self._user_locks.setdefault(user, asyncio.Lock()):
             await asyncio.sleep(0)
 
     def is_admin(self, user: str) -> bool:
-        return user == self._bus.credential.admin or user in self._roll.admins
+        return user == self._bus.credential.admin or user in self._directory.admins
 
-    def _learn(self, roll: DirectorySnapshot) -> None:
-        users = (login for login in roll.logins if login.kind == "user")
+    def _on_snapshot(self, snapshot: DirectorySnapshot) -> None:
+        users = (login for login in snapshot.logins if login.kind == "user")
         self._revoked = {user.name for user in users if user.password_hash is None}
-        self._roll = roll.model_copy(update={"logins": []})
+        self._directory = snapshot.model_copy(update={"logins": []})

@@ -1,7 +1,7 @@
-"""What a service knows of its own health.
+"""Tracks a service's liveness and readiness, which `health_server` reports.
 
-A service's tasks find its `Vitals` in their context, as they find the fields of its log. Outside
-a service, the functions here do nothing.
+A service's tasks find its `ServiceHealth` in a context variable. Outside a service there is none,
+and the functions here do nothing.
 """
 
 import asyncio
@@ -15,13 +15,13 @@ from volery.runtime import clock
 from volery.transport.bus import Bus
 
 STALL_S = 60.0
-"""Longer than any one step takes, such as loading the snapshot of a large cluster."""
+"""A loop counts as stuck after this long. Even loading a large snapshot takes less."""
 
 Check = Callable[[], str | None]
-"""Says why the service cannot do its job now, if it cannot."""
+"""A readiness check. It returns why the service cannot work now, or None if it can."""
 
 
-class ServiceHealth(NamedTuple):
+class LeaderStatus(NamedTuple):
     leads: bool
     leader: str | None
 
@@ -29,61 +29,62 @@ class ServiceHealth(NamedTuple):
 @dataclass
 class Vitals:
     bus: Bus | None = None
-    awaited: str = "it is starting"
-    """Why it is not ready while it has no checks."""
+    not_ready_reason: str = "it is starting"
+    """The reason to report while no readiness check is registered."""
     checks: list[Check] = field(default_factory=list)
-    standing: Callable[[], ServiceHealth] | None = None
+    leader_status: Callable[[], LeaderStatus] | None = None
     loops: dict[asyncio.Task[object], tuple[str, float]] = field(default_factory=dict)
-    """The name of each loop, and when it last came round."""
+    """For the task of each watched loop, its name and when it last showed progress."""
 
-    def stall(self, now: float) -> str | None:
-        """Why the process is worth restarting, if it is."""
-        for task, (name, beat_at) in self.loops.items():
+    def liveness_problem(self, now: float) -> str | None:
+        """Return why the process should be restarted, or None if all its loops are running."""
+        for task, (name, alive_at) in self.loops.items():
             if task.done():
                 return f"its {name} loop has crashed"
-            if now - beat_at > STALL_S:
-                return f"its {name} loop has been stuck for {now - beat_at:.0f} s"
+            if now - alive_at > STALL_S:
+                return f"its {name} loop has been stuck for {now - alive_at:.0f} s"
         return None
 
-    def hindrance(self) -> str | None:
+    def readiness_problem(self) -> str | None:
+        """Return why the service cannot do its work now, or None if it is ready."""
         if self.bus and not self.bus.is_connected:
             return f"no bus answers at {self.bus.credential.url}"
         if not self.checks:
-            return self.awaited
+            return self.not_ready_reason
         return next(filter(None, (check() for check in self.checks)), None)
 
 
-current: ContextVar[Vitals | None] = ContextVar("vitals", default=None)
-_beating: ContextVar[asyncio.Task[object] | None] = ContextVar("beating", default=None)
+current: ContextVar[Vitals | None] = ContextVar("health", default=None)
+_loop_task: ContextVar[asyncio.Task[object] | None] = ContextVar("loop_task", default=None)
 
 
 def beat(loop: str) -> None:
-    """Call in each turn of a loop that must keep turning."""
-    if (vitals := current.get()) and (task := asyncio.current_task()):
-        if task not in vitals.loops:
-            task.add_done_callback(lambda _: _forget_unless_crashed(vitals, task))
-            _beating.set(task)
-        vitals.loops[task] = (loop, clock.now())
+    """Record that the current task's loop made progress. Call it in every iteration."""
+    if (health := current.get()) and (task := asyncio.current_task()):
+        if task not in health.loops:
+            task.add_done_callback(lambda _: _forget_unless_crashed(health, task))
+            _loop_task.set(task)
+        health.loops[task] = (loop, clock.now())
 
 
 def note_attempt() -> None:
-    """A loop that keeps trying the bus is alive, whether or not the bus is.
+    """Count a call to the bus as progress of the loop that made it, or whose subtask did.
 
-    So is one whose tasks do, as when it reads a long stream many messages at a time.
+    So a loop is not taken for stuck while it retries an absent bus, or reads a long stream.
     """
-    if (vitals := current.get()) and (task := _beating.get()) in vitals.loops:
-        vitals.loops[task] = (vitals.loops[task][0], clock.now())
+    if (health := current.get()) and (task := _loop_task.get()) in health.loops:
+        health.loops[task] = (health.loops[task][0], clock.now())
 
 
-def rest() -> None:
-    """This task is about to wait, perhaps for days. Its next beat has it watched again."""
-    if (vitals := current.get()) and (task := asyncio.current_task()):
-        vitals.loops.pop(task, None)
+def mark_idle() -> None:
+    """Stop watching this task's loop, which may wait for days, until its next `mark_alive`."""
+    if (health := current.get()) and (task := asyncio.current_task()):
+        health.loops.pop(task, None)
 
 
 @contextlib.contextmanager
 def ready_unless(check: Check) -> Iterator[None]:
-    """A service is ready when it has made a check, and none finds fault."""
+    """Register a readiness check for the block. Being ready takes at least one, and all passing."""
     checks = (current.get() or Vitals()).checks
     checks.append(check)
     try:
@@ -92,6 +93,6 @@ def ready_unless(check: Check) -> Iterator[None]:
         checks.remove(check)
 
 
-def _forget_unless_crashed(vitals: Vitals, task: asyncio.Task[object]) -> None:
+def _forget_unless_crashed(health: Vitals, task: asyncio.Task[object]) -> None:
     if task.cancelled() or not task.exception():
-        vitals.loops.pop(task, None)
+        health.loops.pop(task, None)

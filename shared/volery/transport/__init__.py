@@ -1,0 +1,1 @@
+"""Connects to NATS. Start with `bus`; `connection` adds retries, and `home` reads credentials."""

@@ -1,4 +1,4 @@
-"""A connection to NATS that speaks in models and outlives any one server."""
+"""A NATS connection that sends pydantic models, and reconnects to any of the bus's servers."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import nats.errors
-from nats.aio.client import Client as Connection
+from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
@@ -35,9 +35,9 @@ OLDEST_SAFE_SERVER = (2, 10, 23)
 _UPGRADE = "on its machine, run `volery install-server` and restart the bus with that server"
 _FIRST_CONNECT_S = 3.0
 _HANDSHAKE_S = 1.5
-_REDIAL_S = 0.2
+_RECONNECT_DELAY_S = 0.2
 _UNANSWERED_S = 1.5
-_LOOK_S = 0.25
+_CHECK_EVERY_S = 0.25
 
 # nats-py prints a traceback when it trips over a dead socket. We reconnect, so that is noise.
 logging.getLogger("nats").addHandler(logging.NullHandler())
@@ -45,18 +45,22 @@ logging.getLogger("nats").addHandler(logging.NullHandler())
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 
+class LoginRefused(VoleryError):
+    """The server does not accept the user name and password. The code is `denied`."""
+
+
 @dataclass(eq=False)
-class _Interest:
+class _Subscriber:
     subject: str
     handler: Handler
     subscription: Subscription | None = None
 
 
 class Bus:
-    """Publishes, requests and subscriptions that carry on across reconnects.
+    """Publishes, requests and subscribes, and restores the subscriptions after a reconnect.
 
-    Each reconnect makes a new nats-py client. Its own reconnect would replay stale heartbeats,
-    stall behind a frozen server, and may choose the server that just failed.
+    Each reconnect makes a new nats-py client. That library's own reconnect would replay stale
+    heartbeats, stall behind a frozen server, and may choose the server that just failed.
     """
 
     def __init__(self, credential: Credential, name: str) -> None:
@@ -64,14 +68,14 @@ class Bus:
         self.connections = 0
         """How many connections have been made. When it rises, messages may have been missed."""
         self.refusal: VoleryError | None = None
-        """Why we are not let back in, if that is what keeps us away."""
+        """The error with which the servers refuse our reconnects, if they do."""
         self.server_version: Version = ()
         """The version of the nats-server that we were connected to last."""
         self._name = name
         self._servers = random.sample(credential.servers, len(credential.servers))
-        self._connection = Connection()
-        self._interests: list[_Interest] = []
-        self._broken = asyncio.Event()
+        self._connection = NatsClient()
+        self._subscribers: list[_Subscriber] = []
+        self._must_reconnect = asyncio.Event()
         self._unanswered_since = math.inf
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -81,7 +85,7 @@ class Bus:
         bus = cls(credential, name)
         try:
             async with asyncio.timeout(_FIRST_CONNECT_S + _HANDSHAKE_S * (len(bus._servers) - 1)):
-                await bus._dial()
+                await bus._connect_to_any()
         except TimeoutError:
             hint = "it running, and its port open" if credential.uses_tls else "`volery up` running"
             message = f"no bus answers at {credential.url}; is {hint}?"
@@ -93,7 +97,7 @@ class Bus:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await _discard(self._connection)
+        await _close_quietly(self._connection)
 
     async def __aenter__(self) -> Self:
         return self
@@ -107,21 +111,21 @@ class Bus:
 
     @property
     def has_old_server(self) -> bool:
-        """Whether our server is one that may serve only one person on loopback."""
+        """Whether the server is older than `OLDEST_SAFE_SERVER`."""
         return self.server_version < OLDEST_SAFE_SERVER
 
     @property
-    def connection(self) -> Connection:
-        """The present connection, for JetStream calls. Do not keep it."""
+    def connection(self) -> NatsClient:
+        """The current nats-py client, for JetStream calls. Each reconnect replaces it."""
         if self.is_connected:
             return self._connection
-        # A user is told at once. Services and agents wait to be let back in.
+        # A user's refused login is final. Services and agents retry until they are let back in.
         is_final = self.refusal and not self.credential.user.startswith(subjects.RESERVED_LOGINS)
         cause = self.refusal or f"no bus answers at {self.credential.url}"
         raise VoleryError("denied" if is_final else "unavailable", str(cause))
 
     async def local_address(self) -> str:
-        """Our own address on the way to the bus: the one that its other users most likely reach."""
+        """Return our IP address on the route to the bus, which other nodes can likely reach."""
         server = self.connection.connected_url
         assert server
         reader, writer = await asyncio.open_connection(server.hostname, server.port)
@@ -133,21 +137,25 @@ class Bus:
             return str(writer.get_extra_info("sockname")[0])
 
     def try_another_server(self) -> None:
-        """Move to the next server that lets us in. Until then the present one stays in use."""
+        """Switch to the next server that accepts us. Until then the current one stays in use."""
         if self.is_connected and len(self._servers) > 1:
-            self._broken.set()
+            self._must_reconnect.set()
 
     def note_answer(self) -> None:
+        """Record that a request was answered, which ends a run of `note_silence` calls."""
         self._unanswered_since = math.inf
 
     def note_silence(self) -> None:
-        """A server that is cut off from the others still takes clients. Only silence shows it."""
+        """Record an unanswered request, and switch servers if none has been answered for long.
+
+        A server that is cut off from the others still accepts clients, so only silence reveals it.
+        """
         self._unanswered_since = min(self._unanswered_since, now := time.monotonic())
         if now - self._unanswered_since >= _UNANSWERED_S:
             self.try_another_server()
 
     async def publish(self, subject: str, message: Message | bytes) -> None:
-        """Send at most once. While the bus is away the message is dropped, never held back."""
+        """Send at most once. While disconnected, drop the message instead of buffering it."""
         payload = _payload(message)
         mark = subjects.NOTICE_MARK if subject.startswith(subjects.NOTICES) else ""
         if self.is_connected:
@@ -162,16 +170,17 @@ class Bus:
     async def request(
         self, subject: str, message: Message | bytes, reply: type[M], timeout_s: float
     ) -> M:
-        """Ask once. Silence raises `unavailable`, and does not mean that nothing was done."""
+        """Send one request. No reply raises `unavailable`, though it may have taken effect."""
         return decode_reply(reply, await self.exchange(subject, message, timeout_s))
 
     async def exchange(self, subject: str, message: Message | bytes, timeout_s: float) -> bytes:
-        """As `request`, for an answer that need not be JSON."""
+        """As `request`, but return the reply's raw bytes, even if they hold an error."""
         try:
             with cancellable():
                 answer = await self.connection.request(subject, _payload(message), timeout_s)
         except (nats.errors.Error, OSError):
-            verb = VERBS.get(kind := subjects.kind_of(subject))
+            kind = subjects.kind_of(subject)
+            verb = None if subjects.is_internal(subject) else VERBS.get(kind)
             silent = f"the {verb.service} service did not answer" if verb else "no service answered"
             raise VoleryError("unavailable", f"{silent} `{kind}`") from None
         return answer.data
@@ -184,16 +193,16 @@ class Bus:
     @contextlib.asynccontextmanager
     async def subscribed(self, subject: str, handler: Handler) -> AsyncIterator[None]:
         """Call `handler` for each message, one at a time and in order."""
-        is_for_notices = subject.startswith(subjects.NOTICES)
-        interest = _Interest(subject, _if_marked(handler) if is_for_notices else handler)
-        self._interests.append(interest)
+        is_for_pushes = subject.startswith(subjects.NOTICES)
+        subscriber = _Subscriber(subject, _if_marked(handler) if is_for_pushes else handler)
+        self._subscribers.append(subscriber)
         try:
             if self.is_connected:
-                await _subscribe(self._connection, interest)
+                await _subscribe(self._connection, subscriber)
             yield
         finally:
-            self._interests.remove(interest)
-            await _unsubscribe(interest)
+            self._subscribers.remove(subscriber)
+            await _unsubscribe(subscriber)
 
     def _spawn(self, work: Awaitable[None]) -> None:
         task = asyncio.ensure_future(work)
@@ -202,31 +211,31 @@ class Bus:
 
     async def _stay_connected(self) -> None:
         while True:
-            # Looked at too, since nats-py can hang or fail in closing, and then tells nobody.
-            while self.is_connected and not self._broken.is_set():
+            # Poll as well, since nats-py can hang or fail while closing, without calling back.
+            while self.is_connected and not self._must_reconnect.is_set():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_LOOK_S):
-                        await self._broken.wait()
+                    async with asyncio.timeout(_CHECK_EVERY_S):
+                        await self._must_reconnect.wait()
             old = self._connection
             while self._connection is old:
                 try:
-                    await self._dial()
+                    await self._connect_to_any()
                 except VoleryError as refusal:
                     await self._recover_from(refusal)
             self.refusal = None
-            self._spawn(_discard(old))
+            self._spawn(_close_quietly(old))
 
     async def _recover_from(self, refusal: VoleryError) -> None:
-        """A password that was renewed is in its file before the server ends the old one."""
+        """Reread the credential after a refusal, since a renewed password is in the file first."""
         refused, self.credential = self.credential, self.credential.refreshed()
         if self.credential == refused:
             self.refusal = refusal
             await asyncio.sleep(_HANDSHAKE_S)
 
-    async def _dial(self) -> None:
-        """Try the servers in turn until one lets us in. Raise after two rounds with a refusal.
+    async def _connect_to_any(self) -> None:
+        """Try the servers in turn until one accepts us. Raise after two rounds with a refusal.
 
-        One proves nothing: a server that reloads turns away whoever is still logging in.
+        One refusal proves nothing: a server that reloads turns away whoever is still logging in.
         """
         was_refused = False
         while True:
@@ -234,7 +243,7 @@ class Bus:
             for _ in self._servers:
                 self._servers.append(self._servers.pop(0))
                 try:
-                    return await self._attach(self._servers[-1])
+                    return await self._connect_to(self._servers[-1])
                 except VoleryError as error:
                     refusal = error
                 except (nats.errors.Error, OSError):
@@ -242,30 +251,32 @@ class Bus:
             if refusal and was_refused:
                 raise refusal
             was_refused = bool(refusal)
-            await asyncio.sleep(random.uniform(0.5, 1.5) * _REDIAL_S)
+            await asyncio.sleep(random.uniform(0.5, 1.5) * _RECONNECT_DELAY_S)
 
-    async def _attach(self, server: str) -> None:
-        connection, broken = Connection(), asyncio.Event()
+    async def _connect_to(self, server: str) -> None:
+        connection, must_reconnect = NatsClient(), asyncio.Event()
         try:
             with cancellable():
                 async with asyncio.timeout(_HANDSHAKE_S):
-                    await self._log_in(connection, server, broken)
+                    await self._log_in(connection, server, must_reconnect)
             self.server_version = _checked_version(connection, self.credential)
         except BaseException:
-            await _discard(connection)
+            await _close_quietly(connection)
             raise
-        self._connection, self._broken = connection, broken
+        self._connection, self._must_reconnect = connection, must_reconnect
         self._unanswered_since = math.inf
         self.connections += 1
-        for interest in list(self._interests):
-            if interest in self._interests:
-                await _subscribe(connection, interest)
-            if interest not in self._interests:  # It was given up while we were attaching.
-                await _unsubscribe(interest)
+        for subscriber in list(self._subscribers):
+            if subscriber in self._subscribers:
+                await _subscribe(connection, subscriber)
+            if subscriber not in self._subscribers:  # It unsubscribed during the await.
+                await _unsubscribe(subscriber)
 
-    async def _log_in(self, connection: Connection, server: str, broken: asyncio.Event) -> None:
+    async def _log_in(
+        self, connection: NatsClient, server: str, must_reconnect: asyncio.Event
+    ) -> None:
         async def on_closed() -> None:
-            broken.set()
+            must_reconnect.set()
 
         async def on_error(error: Exception) -> None:
             # Refused connections surface as exceptions. Anything else is a fault in a handler.
@@ -303,7 +314,7 @@ class Bus:
         except nats.errors.Error as error:
             if "authorization" in str(error).lower():
                 message = f"the bus at {server} refused the credential of user {user!r}"
-                raise VoleryError("denied", message) from None
+                raise LoginRefused("denied", message) from None
             raise
 
 
@@ -318,13 +329,13 @@ def format_version(version: Version) -> str:
 
 
 def too_old(version: Version, cause: str, remedy: str = _UPGRADE) -> VoleryError:
-    """Return the refusal for a use of an old server by more than one person on loopback."""
+    """Return the error for using an old server with more than one person or machine."""
     rule = "can lose data, so it may serve only one person on loopback"
     message = f"{cause}, but nats-server {format_version(version)} {rule}; {remedy}"
     return VoleryError("conflict", message)
 
 
-def _checked_version(connection: Connection, credential: Credential) -> Version:
+def _checked_version(connection: NatsClient, credential: Credential) -> Version:
     """Return the server's version, or raise if it is old and more than one machine uses it.
 
     Each connection is checked, since Volery does not start every server that it uses.
@@ -341,7 +352,7 @@ def _checked_version(connection: Connection, credential: Credential) -> Version:
 
 @contextlib.contextmanager
 def cancellable() -> Iterator[None]:
-    """Python 3.11's `wait_for`, in nats-py, loses a cancel that comes together with an outcome."""
+    """Restore a cancel that `wait_for` in nats-py loses on Python 3.11 if it races a result."""
     task = asyncio.current_task()
     assert task
     before = task.cancelling()
@@ -355,6 +366,8 @@ def cancellable() -> Iterator[None]:
 
 
 def _if_marked(handler: Handler) -> Handler:
+    """Wrap a handler so that it ignores forged pushes, which lack the services' mark."""
+
     async def handle(message: Msg) -> None:
         if message.reply == subjects.NOTICE_MARK:
             await handler(message)
@@ -362,17 +375,17 @@ def _if_marked(handler: Handler) -> Handler:
     return handle
 
 
-async def _subscribe(connection: Connection, interest: _Interest) -> None:
-    interest.subscription = await connection.subscribe(interest.subject, cb=interest.handler)
+async def _subscribe(connection: NatsClient, subscriber: _Subscriber) -> None:
+    subscriber.subscription = await connection.subscribe(subscriber.subject, cb=subscriber.handler)
 
 
-async def _unsubscribe(interest: _Interest) -> None:
-    if interest.subscription:
+async def _unsubscribe(subscriber: _Subscriber) -> None:
+    if subscriber.subscription:
         with contextlib.suppress(nats.errors.Error):
-            await interest.subscription.unsubscribe()
+            await subscriber.subscription.unsubscribe()
 
 
-async def _discard(connection: Connection) -> None:
+async def _close_quietly(connection: NatsClient) -> None:
     """Close without waiting long for a frozen server to take what is unsent."""
     with contextlib.suppress(nats.errors.Error, OSError, RuntimeError):
         async with asyncio.timeout(1):
@@ -382,7 +395,6 @@ async def _discard(connection: Connection) -> None:
 def _payload(message: Message | bytes) -> bytes:
     payload = message if isinstance(message, bytes) else encode(message)
     if len(payload) > limits.MESSAGE_BYTES:
-        raise VoleryError(
-            "too_large", f"a message of {len(payload)} bytes is over the bus's limit of 1 MiB"
-        )
+        cause = f"a message of {len(payload)} bytes is over the bus's limit of 1 MiB"
+        raise VoleryError("too_large", cause)
     return payload

@@ -1,9 +1,10 @@
-"""Where state, configuration and credentials live, and how a credential is read."""
+"""Finds the home, the folder with a machine's state and settings, and reads credentials."""
 
 import contextlib
 import ipaddress
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Self
 from urllib.parse import urlsplit
@@ -27,7 +28,7 @@ _REMEDIES = {
 
 
 def find_home() -> Path:
-    """`$VOLERY_HOME`, or else the user's data folder."""
+    """Return `$VOLERY_HOME`, or else the user's data folder."""
     if chosen := os.environ.get("VOLERY_HOME"):
         return Path(chosen).expanduser().absolute()
     import platformdirs
@@ -36,30 +37,37 @@ def find_home() -> Path:
 
 
 def credential_file(name: str, home: Path | None = None) -> Path:
-    """In `$VOLERY_CREDENTIALS`, where a deployment mounts its secrets, or else in the home."""
+    """Return the path in `$VOLERY_CREDENTIALS`, where deployments mount secrets, or in the home."""
     if mounted := os.environ.get("VOLERY_CREDENTIALS"):
         return Path(mounted).expanduser().absolute() / name
     return (home or find_home()) / name
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read."""
+    """Replace a file atomically with one that only its owner can read."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, remedy: str = "") -> Iterator[BinaryIO]:
+    """Yield a private temporary file, which is synced and replaces `path` if the block succeeds."""
     if path.is_symlink() or (path.exists() and not path.is_file()):
-        raise VoleryError("invalid", f"{path} is not a plain file, so it is not replaced")
+        raise VoleryError("invalid", f"{path} is not a plain file, so it is not replaced{remedy}")
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    descriptor, partial = tempfile.mkstemp(".partial", f"{path.name:.50}.", path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(path)
+        Path(partial).replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
 
 
 def is_loopback(host: str) -> bool:
-    """Judged by its spelling alone: what another name resolves to is up to the network."""
+    """Return whether the host is literally loopback. Names are not resolved, as DNS can change."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -67,22 +75,22 @@ def is_loopback(host: str) -> bool:
 
 
 def _bus_addresses(url: str) -> str:
-    """No complaint quotes the address, since it may hold a password."""
+    """Validate a list of server URLs. Errors never quote it, since it may hold a password."""
     for server in url.split(","):
         if "@" in server:
             raise ValueError("must not hold a user name or a password")
         try:
             parts = urlsplit(server.strip())
-            is_sound = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
+            is_valid = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
         except ValueError:
-            is_sound = False
-        if not is_sound or parts.path.strip("/") or parts.query or parts.fragment:
+            is_valid = False
+        if not is_valid or parts.path.strip("/") or parts.query or parts.fragment:
             raise ValueError("is not a bus address like nats://host:port or tls://host:port")
     return url
 
 
 class Credential(Message):
-    """Where the bus is and who we are on it. `url` may list several servers, with commas."""
+    """The bus's address and a login for it. `url` may list several servers, with commas."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -90,9 +98,9 @@ class Credential(Message):
     user: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
     password: Annotated[str, Field(pattern=r"^[!-~]+$")] = Field(repr=False)
     ca: str | None = Field(None, repr=False)
-    """The authority that vouches for the bus, in PEM. Without one, the system's are trusted."""
+    """The bus's certificate authority, in PEM. Without one, the system's are trusted."""
     admin: str | None = None
-    """In the services' credential: the first admin, who is not in the log."""
+    """Only in the services' credential: the name of the first admin, who is not in the log."""
     _file: Path | None = PrivateAttr(None)
 
     @property
@@ -101,12 +109,12 @@ class Credential(Message):
 
     @property
     def node(self) -> str | None:
-        """The one node that this credential may speak for, if it is a node's own."""
+        """The node that this credential belongs to, or None for any other login."""
         return subjects.node_of_login(self.user)
 
     @property
     def uses_tls(self) -> bool:
-        """Clear text is for loopback alone."""
+        """Whether TLS is required, which it is for everything but plain `nats://` on loopback."""
         urls = map(urlsplit, self.servers)
         return bool(self.ca) or any(
             url.scheme == "tls" or not is_loopback(url.hostname or "") for url in urls
@@ -142,14 +150,14 @@ class Credential(Message):
         return cls.read(path).at(os.environ.get("VOLERY_URL"), "$VOLERY_URL")
 
     def at(self, url: str | None, source: str = "--url") -> Self:
-        """The same login at another address, if one is given."""
+        """Return the same login with `url` as its address, if given. Errors name the `source`."""
         try:
             return self.model_copy(update={"url": _bus_addresses(url)}) if url else self
         except ValueError as error:
             raise VoleryError("invalid", f"{source} {error}") from None
 
     def refreshed(self) -> Self:
-        """With the password and the authority that its file holds by now."""
+        """Return this credential with the password and the CA that its file holds now."""
         with contextlib.suppress(VoleryError):
             if self._file and (now := self.read(self._file)).user == self.user:
                 return self.model_copy(update={"password": now.password, "ca": now.ca})

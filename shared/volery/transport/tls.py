@@ -1,4 +1,4 @@
-"""Whom a client trusts, and what it says when it does not."""
+"""Makes a client's TLS context, and explains certificate errors."""
 
 import functools
 import ssl
@@ -12,7 +12,7 @@ _WRONG_NAME = (62, 64)
 
 @functools.lru_cache(maxsize=4)
 def trusting(ca: str | None) -> ssl.SSLContext:
-    """This authority alone, or else the system's."""
+    """Return a context that trusts only the CA in `ca`, or the system's CAs if that is None."""
     try:
         return ssl.create_default_context(cadata=ca or None)
     except (ssl.SSLError, TypeError):
@@ -26,6 +26,7 @@ def explain(
     if_misnamed: str = "use a name that it has, or add this one with `volery init --alias`",
     if_unknown: str = "is the credential another cluster's, or older than its TLS?",
 ) -> str:
+    """Return the cause of a failed handshake with `host`, and what to do about it."""
     if not isinstance(error, ssl.SSLCertVerificationError):
         return f"the TLS handshake failed ({error.reason})"
     if error.verify_code in _WRONG_NAME:

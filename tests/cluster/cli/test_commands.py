@@ -10,13 +10,13 @@ import sys
 
 import psutil
 import pytest
-from tests.support.paths import ROOT
 
-import volery
-from tests.support import processes
+from tests.support import commands, processes
 from tests.support.cluster import VOLERY
 from tests.support.ledger import Ledger
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
+from volery.transport.bus import Bus
 
 
 def assert_one_line(done, code, cause):
@@ -53,6 +53,17 @@ def test_wait_fails_if_any_job_did_not_complete(shared):
     assert shared.cli("cancel", slow).returncode == 0
 
     assert_one_line(shared.cli("wait", good, slow), 1, f"job {slow} cancelled: cancelled by")
+
+
+def test_whoami_and_usage_each_connect_once(shared, monkeypatch, capsys):
+    connects, connect = [], Bus.connect
+    monkeypatch.setattr(Bus, "connect", lambda *given: connects.append(given) or connect(*given))
+
+    commands.volery(shared.home, "whoami", "--json")
+    assert json.loads(capsys.readouterr().out)["storage"]["user"] == shared.credential.user
+    assert len(connects) == 1
+    commands.volery(shared.home, "usage")
+    assert len(connects) == 2
 
 
 def test_nodes(shared):
@@ -148,6 +159,7 @@ def test_a_signal_during_run_cancels_the_job(shared, tmp_path, number):
     assert not processes.is_alive(task.pid)
 
 
+@pytest.mark.slow
 def test_no_bus_a_wrong_credential_and_a_bad_address_each_give_one_line(cluster, shared):
     assert_one_line(cluster.cli("jobs"), 1, "no bus answers at nats://127.0.0.1")
     assert_one_line(cluster.cli("serve", "scheduler"), 1, "no bus answers")
@@ -186,7 +198,9 @@ def test_connect_adopts_a_credential(shared, tmp_path):
     assert shared.cli("run", "--", "echo", "hi", env=laptop).stdout == b"hi\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_up_stops_cleanly_and_carries_on_when_started_again(cluster, number):
     up = cluster.start("up", "up", "--nodes", 2)
     up.wait_for_log("the cluster is up; try `volery run -- hostname`")
@@ -234,22 +248,7 @@ def test_run_makes_a_temporary_cluster_if_there_is_none_and_leaves_nothing(clust
     eventually(lambda: not processes.descendants_mentioning(str(temporary)))
 
 
-@pytest.mark.parametrize("module", ["cli.main", "agent.service"])
-def test_agents_and_everyday_commands_load_neither_numpy_nor_scipy(module):
-    code = f"import sys, volery_services.{module}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-
-    assert "pydantic" in loaded
-    assert not {"numpy", "scipy"} & set(loaded)
-
-
-def test_every_public_name_loads_on_first_use():
-    code = "import volery; print(*(getattr(volery, name).__name__ for name in volery.__all__))"
-    names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-
-    assert [name.removeprefix("volery.") for name in names] == volery.__all__
-
-
+@pytest.mark.slow
 def test_the_demo():
     demo = ROOT / "examples/demo.py"
     done = subprocess.run([sys.executable, demo], capture_output=True, text=True)

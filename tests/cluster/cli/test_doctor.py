@@ -1,6 +1,5 @@
 import json
 import socket
-from datetime import timedelta
 
 import pytest
 
@@ -8,7 +7,6 @@ from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 from volery.transport.home import CLIENT_CREDENTIAL
-from volery_services.cli.admin.doctor import findings
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +88,7 @@ def test_a_refused_and_exposed_credential_is_named_without_its_password(team, tm
     assert b"not-the-one" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_each_server_is_judged_alone_and_as_it_runs(team):
     absent, claim = claim_ports()
     with claim:
@@ -110,6 +109,7 @@ def test_a_failure_of_tls_is_not_blamed_on_the_credential(team):
     assert "credentials" not in found
 
 
+@pytest.mark.slow
 def test_an_absent_bus_is_said_once_and_the_machine_is_still_checked(cluster):
     (cluster.home / "volery.toml").write_text("hartbeat = 1")
 
@@ -120,6 +120,7 @@ def test_an_absent_bus_is_said_once_and_the_machine_is_still_checked(cluster):
     assert "hartbeat: unknown field" in found["settings"]
 
 
+@pytest.mark.slow
 def test_absent_services_are_named(cluster):
     cluster.start_bus()
 
@@ -138,49 +139,3 @@ def test_an_empty_home_is_told_how_to_begin_and_stays_empty(cluster, tmp_path):
     assert "volery join FILE" in found["credentials"]
     assert "limits" in found
     assert not (tmp_path / "nothing").exists()
-
-
-@pytest.mark.parametrize(
-    ("theirs", "verdict", "text"),
-    [
-        (1002, "ok", "within 2 s"),
-        (999.5, "ok", "within 4.5 s"),
-        (998, "warning", "2 s ahead of"),
-        (1064, "warning", "1 min 00 s behind"),
-    ],
-)
-def test_a_clock_is_blamed_only_for_what_the_round_trip_cannot_explain(theirs, verdict, text):
-    finding = findings.on_clock(1000, theirs, 1004)
-
-    assert finding.verdict == verdict
-    assert text in finding.text
-
-
-@pytest.mark.parametrize(
-    ("version", "servers", "verdict"),
-    [
-        ((2, 7, 4), 1, "problem"),
-        ((2, 9, 10), 1, "warning"),
-        ((2, 9, 10), 3, "problem"),
-        ((2, 10, 22), 1, "warning"),
-        ((2, 10, 22), 3, "problem"),
-        ((2, 10, 23), 3, "warning"),
-        ((2, 12, 6), 3, "ok"),
-    ],
-)
-def test_an_old_server_is_judged_by_what_it_can_lose(version, servers, verdict):
-    assert findings.on_server(version, servers).verdict == verdict
-
-
-def test_a_certificate_is_warned_of_a_month_ahead():
-    assert [findings.on_certificate(timedelta(days=d)).verdict for d in (29, 31)] == [
-        "warning",
-        "ok",
-    ]
-
-
-def test_blocked_probes_come_before_the_paths_that_they_break():
-    pairs = [("a", host) for host in "bcdefghij"]
-
-    assert findings.on_probes(0, ["a"], pairs).text == "none gets through to a"
-    assert findings.on_probes(3, [], pairs).text.endswith("a and h, a and i and 1 more")

@@ -134,7 +134,7 @@ def test_run_says_when_its_key_gives_an_earlier_job(shared):
         ({"send": ["no such file"]}, "no such file"),
     ],
 )
-def test_bad_luggage_is_refused(shared, fields, cause):
+def test_bad_inputs_are_refused(shared, fields, cause):
     with pytest.raises(VoleryError, match=cause):
         shared.client.submit(["true"], **fields)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tests.support.paths import ROOT
 
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 from volery import VoleryError
 
@@ -129,6 +129,7 @@ def test_the_sidecar_cancels_what_is_left_of_its_own_run_alone(shared):
     shared.client.cancel(another_runs)
 
 
+@pytest.mark.slow
 def test_snakemake_gets_one_of_its_words_in_an_outage_and_for_a_forgotten_job(cluster):
     snakemake = Snakemake(cluster)
     assert snakemake.status(1) == "running\n"

@@ -50,6 +50,7 @@ def test_a_home_opens_and_its_queued_jobs_run(release, tmp_path):
         assert client.submit(["true"]) == 8
 
 
+@pytest.mark.slow
 def test_a_team_is_refused_on_the_old_server_and_finds_all_on_the_new(
     release, tmp_path, old_server
 ):

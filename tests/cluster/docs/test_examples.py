@@ -33,6 +33,7 @@ def shell(cluster):
     return run
 
 
+@pytest.mark.slow
 def test_getting_started(cluster, shell):
     _install, up, *steps = blocks((ROOT / "docs/getting-started.md").read_text())
     assert up == ("sh", "volery up --nodes 3\n")

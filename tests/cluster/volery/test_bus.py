@@ -8,7 +8,13 @@ import sys
 
 import nats
 import pytest
+
 from tests.support.paths import ROOT
+from tests.support.rights import refused
+from volery import AsyncClient
+from volery.messages.store_queries import FindJob
+from volery.transport.bus import Bus
+from volery.transport.home import Credential
 
 EXAMPLES = ROOT / "examples"
 
@@ -134,3 +140,18 @@ def test_the_bare_client_example(shared):
 
     assert (done.returncode, done.stdout) == (0, "hello\n")
     assert ".completed\n" in done.stderr
+
+
+async def test_the_clients_error_names_the_service_that_is_silent(cluster):
+    cluster.start_bus()
+
+    async with AsyncClient(cluster.home / "client.json", timeout_s=0.01) as client:
+        with refused("unavailable", "^the scheduler service did not answer `status`$"):
+            await client.status(1)
+        with refused("unavailable", "^the store service did not answer `storage`$"):
+            await client.storage()
+    async with await Bus.connect(Credential.read(cluster.home / "service.json")) as bus:
+        # The last token of this subject is a user's name, even if a verb is spelt the same.
+        query = FindJob(user="logs", job=1)
+        with refused("unavailable", "^no service answered"):
+            await bus.exchange(query.subject, query, 1)

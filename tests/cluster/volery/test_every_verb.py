@@ -7,19 +7,19 @@ import random
 
 import pytest
 from jsonschema import Draft202012Validator
-from tests.support.paths import ROOT
-from volery.messages.verbs import VERBS
 
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 from volery import VoleryError
 from volery.files.blobs import digest_of
 from volery.messages import subjects
+from volery.messages.verbs import VERBS
 from volery.transport.bus import Bus
 from volery_services.bus.passwords import hashed
 
 SCHEMA = json.loads((ROOT / "docs/bus.schema.json").read_text())
 REFUSALS = {"invalid", "too_large", "denied", "not_found", "conflict"}
-SLIVER = 0.01
+TINY_CPUS = 0.01
 """The node's CPUs. No odd value is this small, so no odd job ever runs."""
 ODD = [
     *(None, True, 0, 1, -1, 2.5, 10**6, 2**63, 10**30, 1e308, float("nan"), float("-inf")),
@@ -36,7 +36,7 @@ def examples(cluster):
     client, secret = cluster.client, hashed("a password")
     script = 'echo hello; echo result >"$VOLERY_RESULTS_DIR/result"; exit 1'
     (sent := cluster.folder / "sent").write_text("text" * 2000)
-    job = {"id": client.wait(client.submit(script=script, send=sent, cpus=SLIVER)).id}
+    job = {"id": client.wait(client.submit(script=script, send=sent, cpus=TINY_CPUS)).id}
     service = {"id": client.submit(["true"], service=True)}
     blob = {"kind": "sent", "name": client.spec(job["id"]).files}
     eventually(lambda: client.topology().hosts)
@@ -77,15 +77,15 @@ def examples(cluster):
     }
 
 
-def places(value, path=()):
+def paths_in(value, path=()):
     """The path to each part of a request."""
     parts = enumerate(value) if isinstance(value, list) else ()
     for step, part in value.items() if isinstance(value, dict) else parts:
         yield (*path, step)
-        yield from places(part, (*path, step))
+        yield from paths_in(part, (*path, step))
 
 
-def spoilt(request, path, value):
+def mutated(request, path, value):
     holder = request = copy.deepcopy(request)
     for step in path[:-1]:
         holder = holder[step]
@@ -96,8 +96,8 @@ def spoilt(request, path, value):
 def trials(verb, example):
     """Each odd value in each place, and then several at once."""
     fields = list(VERBS[verb].request.model_fields)
-    for path in dict.fromkeys([*places(example), *((name,) for name in fields)]):
-        yield from (spoilt(example, path, value) for value in ODD)
+    for path in dict.fromkeys([*paths_in(example), *((name,) for name in fields)]):
+        yield from (mutated(example, path, value) for value in ODD)
     chance = random.Random(verb)
     for _ in range(MIXTURES if fields else 0):
         yield example | {name: chance.choice(ODD) for name in chance.choices(fields, k=3)}
@@ -132,14 +132,15 @@ async def refusal_of(bus, user, verb, request):
 def busy(cluster):
     cluster.start_control_plane("scheduler", "detector", "store", "topology")
     cluster.start("dashboard", "serve", "dashboard", "--dashboard", f":{cluster.port + 2}")
-    cluster.start_nodes("gone", cpus=SLIVER)
+    cluster.start_nodes("gone", cpus=TINY_CPUS)
     cluster.kill_node("gone")
-    cluster.start_nodes("a", cpus=SLIVER)
+    cluster.start_nodes("a", cpus=TINY_CPUS)
     eventually(lambda: cluster.node("gone").state == "failed")
     eventually(lambda: cluster.cli("alerts", "--json").stdout)
     return examples(cluster)
 
 
+@pytest.mark.slow
 async def test_every_verb_grants_its_example_and_survives_any_other_request(cluster, busy):
     user = cluster.credential.user
     assert set(busy) == set(VERBS)

@@ -7,17 +7,16 @@ import urllib.request
 from dataclasses import dataclass
 
 import pytest
-from volery.messages.verbs import VERBS, Who
 
 from tests.support.cluster import Cluster
 from tests.support.rights import refused
 from tests.support.waiting import eventually
 from volery import AsyncClient, Client, VoleryError
-from volery.client.administration import Administration
 from volery.files.blobs import digest_of, name_of
-from volery.messages import api, subjects
+from volery.messages import api, subjects, verbs
 from volery.messages.protocol import OutputChunk
 from volery.messages.topology import REPORT, RttReport
+from volery.messages.verbs import VERBS, Who
 from volery.runtime import directory
 from volery.transport.bus import Bus
 from volery.transport.connection import Connection
@@ -100,19 +99,20 @@ class Site:
 
 
 @contextlib.asynccontextmanager
-async def _administration(cluster):
+async def _as_admin(cluster):
+    """Yield a function that sends a verb with the given fields as the first admin."""
     connection = Connection(cluster.credential, 90)
     try:
-        yield Administration(connection)
+        yield lambda verb, **fields: connection.ask(verb, json.dumps(fields).encode())
     finally:
         await connection.close()
 
 
 async def _enrol(site):
-    async with _administration(site.cluster) as admin:
+    async with _as_admin(site.cluster) as ask:
         for name, fields in USERS.items():
-            await admin.add_user(name, hashed(PASSWORD), **fields)
-        await admin.add_node("stranger", hashed(PASSWORD))
+            await ask(verbs.ADD_USER, user=name, password_hash=hashed(PASSWORD), **fields)
+        await ask(verbs.ADD_NODE, node="stranger", password_hash=hashed(PASSWORD))
     async with asyncio.timeout(90):
         while True:
             with contextlib.suppress(VoleryError):
@@ -245,11 +245,14 @@ async def test_a_user_is_answered_ahead_of_anothers_backlog(site):
 
 
 async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
-    async with AsyncClient(site.file_of("bob"), timeout_s=90) as bob, _orders(site) as orders:
+    async with (
+        AsyncClient(site.file_of("bob"), timeout_s=90) as bob,
+        _assignments(site) as assignments,
+    ):
         job = await bob.submit(["sleep", "600"], send=[site.cluster.folder / "input"])
-        order = await asyncio.wait_for(orders.get(), 90)
-        rank = {"token": order["token"], "rank": 0}
-        permit = {name: order[name] for name in ("user", "permit")}
+        assignment = await asyncio.wait_for(assignments.get(), 90)
+        rank = {"token": assignment["token"], "rank": 0}
+        permit = {name: assignment[name] for name in ("user", "permit")}
         chunk = OutputChunk(**rank, **permit, stream="stdout", offset=0, data=b"x")
         for verb, request in {
             "output": chunk.model_dump(mode="json"),
@@ -277,18 +280,18 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
 
 
 @contextlib.asynccontextmanager
-async def _orders(site):
+async def _assignments(site):
     """The assignments that node `a` is given."""
-    orders = asyncio.Queue()
+    assignments = asyncio.Queue()
 
     async def note(message):
         for assignment in json.loads(message.data)["assignments"]:
-            orders.put_nowait(assignment)
+            assignments.put_nowait(assignment)
 
     own = Credential.read(site.cluster.home / SERVICE_CREDENTIAL)
     async with await Bus.connect(own) as bus, bus.subscribed("volery.agent.a.wanted", note):
         await bus.request(subjects.api("bob", "whoami"), b"", api.Done, 60)  # Now it is subscribed.
-        yield orders
+        yield assignments
 
 
 async def test_a_node_cannot_report_distances_for_anothers_host(site):
@@ -302,26 +305,27 @@ async def test_a_node_cannot_report_distances_for_anothers_host(site):
 
 
 async def test_the_services_follow_changes_to_the_directory(site):
-    rolls = asyncio.Queue()
+    snapshots = asyncio.Queue()
     own = Credential.read(site.cluster.home / SERVICE_CREDENTIAL)
     async with await Bus.connect(own) as bus, asyncio.timeout(90):
-        following = asyncio.create_task(directory.follow(bus, rolls.put_nowait))
-        assert (await rolls.get()).admins == {"ada"}
+        following = asyncio.create_task(directory.follow(bus, snapshots.put_nowait))
+        assert (await snapshots.get()).admins == {"ada"}
         await site.ask("ada", "set-defaults", limits={"requests_per_s": 1e6})
-        assert (await rolls.get()).default_rate == 1e6
+        assert (await snapshots.get()).default_rate == 1e6
         following.cancel()
 
 
 async def test_a_restore_into_the_real_log_gives_no_rights_back(cluster):
     cluster.start_control_plane("scheduler")
     own = Credential.read(cluster.home / SERVICE_CREDENTIAL)
-    async with await Bus.connect(own) as bus, _administration(cluster) as admin:
-        await admin.add_user("ada", hashed(PASSWORD), admin=True, limits={"memory": "1G"})
+    async with await Bus.connect(own) as bus, _as_admin(cluster) as ask:
+        ada = {"user": "ada", "password_hash": hashed(PASSWORD), "limits": {"memory": "1G"}}
+        await ask(verbs.ADD_USER, **ada, admin=True)
         _, data = await backup.take(bus)
-        demoted = await admin.set_user("ada", admin=False)
+        demoted = await ask(verbs.SET_USER, user="ada", admin=False)
         cluster["scheduler"].stop()
         await backup.restore(bus, snapshot.load(data), replace=True)
         cluster["scheduler"].start()
 
-        assert demoted in await admin.members("user")
+        assert demoted in (await ask(verbs.MEMBERS, kind="user")).members
     assert snapshot.load(data).head.directory.user("ada").admin

@@ -1,4 +1,4 @@
-"""How one surface fails a program that was written against another."""
+"""Lists the changes between two public surfaces that would break an existing program."""
 
 import math
 
@@ -20,7 +20,7 @@ def breaks(old, new):
 
 
 class Comparison:
-    """What is taken may only widen. What is given may only narrow, and gain fields."""
+    """Inputs (`is_taken`) may only accept more. Outputs may only narrow, or gain fields."""
 
     def __init__(self, old_models, new_models, is_taken):
         self.old_models, self.new_models, self.is_taken = old_models, new_models, is_taken
@@ -67,7 +67,7 @@ class Comparison:
 
 
 def _forms(schema, models):
-    """Its alternatives, each with one type at most."""
+    """Yield the schema's alternatives, each with at most one type."""
     if "$ref" in schema:
         yield from _forms(models[schema["$ref"].rpartition("/")[2]], models)
     elif "anyOf" in schema:
@@ -79,7 +79,7 @@ def _forms(schema, models):
 
 
 def _remoteness(complaints):
-    """The alternative to complain of is the one of the same type, or else the most alike."""
+    """Rank the alternatives, so that the one of the same type, or the most alike, is reported."""
     return min((-c.count(".") for c in complaints if "its type" in c), default=-99), len(complaints)
 
 

@@ -1,4 +1,4 @@
-"""Keeps this release's surface and a sample of what it stores, for later ones to be held to.
+"""Records this release's public surface and a sample store, to test later releases against.
 
 python -m tests.support.compatibility.record
 
@@ -10,7 +10,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from scripts.reference.files import laid_out
+from scripts.reference.files import format_json
 from tests.support.cluster import CONTROL_PLANE, Cluster
 from tests.support.compatibility import sample
 from tests.support.compatibility.surface import surface
@@ -21,7 +21,7 @@ RELEASES = Path(__file__).parent / "releases"
 
 def record(to: Path) -> None:
     to.mkdir(parents=True)
-    (to / "surface.json").write_text(laid_out(surface()) + "\n")
+    (to / "surface.json").write_text(format_json(surface()) + "\n")
     with tempfile.TemporaryDirectory() as folder:
         initialise(home := Path(folder, "home"), revise(home), admin="alice")
         with Cluster(Path(folder)) as cluster:

@@ -7,8 +7,8 @@ from tests.support.waiting import eventually
 from volery import Client
 from volery.transport.home import CLIENT_CREDENTIAL
 
-FOR_GOOD = dict.fromkeys(("keep_jobs", "keep_output", "keep_files", "forget_nodes"), "3650d")
-"""As near to it as a setting goes. Ten years after a release, its sample expires."""
+KEEP_FOREVER = dict.fromkeys(("keep_jobs", "keep_output", "keep_files", "forget_nodes"), "3650d")
+"""The longest that these settings allow. Ten years after a release, its sample expires."""
 NAMED = {"key": None, "submit_dir": "/nowhere", "submit_path": "/usr/bin:/bin"}
 SWEEP = 'echo "$VOLERY_ENTRY"; cp data.txt "$VOLERY_RESULTS_DIR"; [ "$VOLERY_ENTRY" != bad ]'
 COUNT = """\
@@ -21,8 +21,8 @@ NOT_STATE = ("bus-1.lock", ".conf", ".sh", ".pid", ".sock")
 
 
 def fill(cluster):
-    """Jobs 1 to 3 have ended. The others wait for the node, which is drained."""
-    cluster.configure(snapshot_after="8K", **FOR_GOOD)
+    """Submit the sample's jobs. Jobs 1 to 3 end. The others wait for the drained node."""
+    cluster.configure(snapshot_after="8K", **KEEP_FOREVER)
     cluster.start_control_plane()
     cluster.add_user("bob", "--limit", "cpus=2")
     cluster.add_node("n1")
@@ -44,7 +44,7 @@ def fill(cluster):
 
 
 def answers(cluster):
-    """A later release may add to these, and word its reasons anew."""
+    """Return what the cluster reports, without the reasons that a later release may reword."""
 
     def said(*command):
         done = cluster.cli(*command, "--json")

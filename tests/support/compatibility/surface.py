@@ -19,7 +19,7 @@ from volery_services.cli.hosting.settings import Settings
 from volery_services.cli.main import app
 
 RETURNED = (Closest, Fetched, Gang, Identity)
-"""Not exported, but given by what is."""
+"""Classes that are not exported, but that exported functions return."""
 
 
 def surface():
@@ -58,7 +58,7 @@ def _settings():
 
 
 def _variables():
-    """Those that the manual promises to a task, which other tests show that it gets."""
+    """Return the variables that the manual promises to a task. Other tests check their values."""
     pages = "".join((ROOT / "docs" / page).read_text() for page in ("jobs.md", "gangs.md"))
     return set(re.findall(r"\bVOLERY_[A-Z_]*[A-Z]\b", pages))
 
@@ -90,7 +90,7 @@ def _calls(name, exported):
 
 
 def _signature(function):
-    """A parameter is there by its name, by its place, or both."""
+    """Describe the parameters, each keyed by its name, its position, or both."""
     fields, required = {}, []
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
         names = {
@@ -119,7 +119,7 @@ def _having(names):
 
 
 def _bare(schema):
-    """Without the words for people."""
+    """Return the schema without its descriptions and titles."""
     if isinstance(schema, dict):
         kept = (key for key in schema if key not in ("description", "title", "$schema"))
         return {key: schema[key] and _bare(schema[key]) for key in kept}

@@ -38,7 +38,7 @@ EVENTS = {
 }
 
 
-def as_heard(event):
+def as_received(event):
     return event.subject.split(".")[2], json.loads(encode(event))
 
 
@@ -93,7 +93,7 @@ def test_usage_shows_a_small_job_and_a_years_work():
 
 
 def test_each_kind_of_event_reads_as_a_line_and_an_unknown_one_as_json():
-    assert [describe(*as_heard(event)) for event in EVENTS.values()] == list(EVENTS)
+    assert [describe(*as_received(event)) for event in EVENTS.values()] == list(EVENTS)
     grown = ClusterEvent(at=0, version=1, cluster="c1", size=2, joined=["b"], left=[])
     cut = ReachEvent(at=0, version=1, unreachable_pairs=1, broken=[("a-1", "b-1")], healed=[])
 
@@ -114,5 +114,5 @@ def test_each_kind_of_event_reads_as_a_line_and_an_unknown_one_as_json():
     ],
 )
 def test_filters_choose_by_kind_and_by_any_of_the_names(wanted, kinds):
-    heard = map(as_heard, EVENTS.values())
-    assert [kind for kind, body in heard if wanted.passes(kind, body)] == kinds.split()
+    received = map(as_received, EVENTS.values())
+    assert [kind for kind, body in received if wanted.matches(kind, body)] == kinds.split()

@@ -34,11 +34,13 @@ READERS = {
     "address": (lambda path: Address.parse(path.read_text("latin-1"), "--flag"), "[::1]:4780"),
     "policy": (lambda path: Policy.parse(path.read_text("latin-1")), "priority+fair+backfill"),
 }
-SCRAPS = st.sampled_from(
+FRAGMENTS = st.sampled_from(
     [bytes([mark]) for mark in b'\0\t\n\r "#+,-./01:;=[]a{}\xff']
     + [b"", b"-r ", b"1e999", b"nan", b"null", b"9" * 5000, b"[" * 5000, "²\ufeff".encode()]
 )
-SLIPS = st.lists(st.tuples(st.integers(0, 99), st.integers(0, 12), SCRAPS), min_size=1, max_size=4)
+EDITS = st.lists(
+    st.tuples(st.integers(0, 99), st.integers(0, 12), FRAGMENTS), min_size=1, max_size=4
+)
 
 
 @pytest.fixture(scope="module")
@@ -49,15 +51,15 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", READERS)
-@given(slips=SLIPS)
-def test_a_sound_file_is_read_and_a_spoilt_one_is_read_or_refused(file, kind, slips):
+@given(edits=EDITS)
+def test_a_valid_file_is_read_and_a_damaged_one_is_read_or_refused(file, kind, edits):
     read, sample = READERS[kind]
     file.write_bytes(content := sample.encode())
     assert read(file)
 
-    for percent, length, scrap in slips:
+    for percent, length, fragment in edits:
         at = len(content) * percent // 100
-        content = content[:at] + scrap + content[at + length :]
+        content = content[:at] + fragment + content[at + length :]
     file.write_bytes(content)
     with contextlib.suppress(VoleryError):
         read(file)

@@ -14,9 +14,16 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from volery.errors import VoleryError
+from volery.text import printable
 from volery.transport.bus import Bus
-from volery.transport.home import SERVICE_CREDENTIAL, Credential, credential_file, find_home
-from volery_services.cli.terminal import printable, say
+from volery.transport.home import (
+    SERVICE_CREDENTIAL,
+    Credential,
+    credential_file,
+    find_home,
+    replacing,
+)
+from volery_services.cli.terminal import say
 
 if TYPE_CHECKING:
     from volery_services.backup.checking import Backup
@@ -26,7 +33,7 @@ app = typer.Typer()
 
 File = Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False, allow_dash=True)]
 
-_STANDARD = Path("-")
+_STDIO = Path("-")
 _GAPS_SHOWN = 20
 
 
@@ -47,18 +54,18 @@ def backup(
     async def work(to: IO[bytes]) -> tuple[str, list["Gap"]]:
         async with await _connect() as bus:
             if not jobs_only:
-                report = await save(bus, to, _scratch())
+                report = await save(bus, to, _temporary_folder())
                 return f"{report.jobs} job(s), {report.nodes} node(s), {report.data}", report.gaps
             state, data = await take(bus)
         to.write(data)
         return f"{len(state.jobs)} job(s) and {len(state.nodes)} node(s)", []
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the draft is removed.
-    with _written(file) as to, _naming_index_errors():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Remove the partial file on TERM.
+    with _open_output(file) as to, _explaining_index_errors():
         saved, gaps = asyncio.run(work(to))
-    say(f"saved {saved} to {'standard output' if file == _STANDARD else file}")
+    say(f"saved {saved} to {'standard output' if file == _STDIO else file}")
     if gaps:
-        say("these had been discarded, removed for room or lost, so the backup lacks them:")
+        say("these had been discarded, evicted or lost, so the backup lacks them:")
         for gap in gaps[:_GAPS_SHOWN]:
             say(f"  {gap}")
         if len(gaps) > _GAPS_SHOWN:
@@ -68,7 +75,7 @@ def backup(
 @app.command()
 def restore(
     file: File,
-    replace: Annotated[bool, typer.Option("--replace", help="Drop the log's jobs.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace existing jobs.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Only check the file. This needs no cluster.")
     ] = False,
@@ -93,7 +100,7 @@ def restore(
         for gap in report.gaps:
             print(printable(str(gap)))
 
-    with _checked(file) as saved, _naming_index_errors():
+    with _open_verified(file) as saved, _explaining_index_errors():
         if check:
             data = "with their files and output" if saved.file else "without files or output"
             say(f"the backup is whole, and holds {len(saved.state.jobs)} job(s) {data}")
@@ -105,7 +112,7 @@ def restore(
 def bootstrap(
     wait: Annotated[bool, typer.Option("--wait", help="Wait a minute for the bus.")] = False,
 ) -> None:
-    """Start a cluster with no jobs, where schedulers refuse an empty log. Any other log is kept."""
+    """Start a cluster with no jobs, if schedulers refuse an empty log. An existing log is kept."""
     from volery_services.backup.streams import patiently
     from volery_services.scheduler.shell import backup
 
@@ -117,57 +124,48 @@ def bootstrap(
 
 
 @contextlib.contextmanager
-def _written(path: Path) -> Iterator[IO[bytes]]:
-    """An earlier backup under the same name stays until the new one is whole and on the disk."""
-    if path == _STANDARD:
+def _open_output(path: Path) -> Iterator[IO[bytes]]:
+    """Open the backup for writing. An older file is replaced only once the new one is on disk."""
+    if path == _STDIO:
         if sys.stdout.isatty():
             cause = "standard output is a terminal, which would damage the backup"
             raise VoleryError("invalid", f"{cause}; redirect it, and in a container use no TTY")
-        with open(sys.stdout.fileno(), "wb", closefd=False) as file:
-            yield file
+        with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+            yield stdout
         return
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        cause = f"{path} is not a plain file, so it is not replaced"
-        raise VoleryError("invalid", f"{cause}; for a pipe, use `volery backup -`")
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".partial", f"{path.name:.50}.", path.parent)
     try:
-        with open(descriptor, "wb") as file:
+        with replacing(path, remedy="; for a pipe, use `volery backup -`") as file:
             yield file
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(path)
         os.fsync(folder := os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
         os.close(folder)
     except OSError as error:
         raise VoleryError("failed", f"cannot write {path}: {error.strerror}") from None
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _checked(path: Path) -> Iterator["Backup"]:
+def _open_verified(path: Path) -> Iterator["Backup"]:
+    """Read the backup through to verify it, and yield it. Errors name the file."""
     from volery_services.backup.checking import checked
 
     with contextlib.ExitStack() as stack:
-        file = sys.stdin.buffer if path == _STANDARD else stack.enter_context(path.open("rb"))
+        file = sys.stdin.buffer if path == _STDIO else stack.enter_context(path.open("rb"))
         if file.isatty():
             raise VoleryError("invalid", "a backup cannot come from a terminal; redirect a file")
-        name = "standard input" if path == _STANDARD else path
+        name = "standard input" if path == _STDIO else path
         try:
-            saved = stack.enter_context(checked(file, _scratch()))
+            saved = stack.enter_context(checked(file, _temporary_folder()))
         except VoleryError as error:
             raise VoleryError(error.code, f"{name}: {error}") from None
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            cause = f"no room for a copy in {_scratch() or tempfile.gettempdir()}"
+            cause = f"no room for a copy in {_temporary_folder() or tempfile.gettempdir()}"
             raise VoleryError("failed", f"{name}: {cause}; set TMPDIR, or give a file") from None
         yield saved
 
 
 @contextlib.contextmanager
-def _naming_index_errors() -> Iterator[None]:
+def _explaining_index_errors() -> Iterator[None]:
     import sqlite3
 
     try:
@@ -177,8 +175,8 @@ def _naming_index_errors() -> Iterator[None]:
         raise VoleryError("failed", message) from None
 
 
-def _scratch() -> Path | None:
-    """Large temporary files go to the home unless `TMPDIR` is set, as `/tmp` may be in memory."""
+def _temporary_folder() -> Path | None:
+    """Return the home for large temporary files unless `TMPDIR` is set, as `/tmp` may be RAM."""
     home = find_home()
     return home if "TMPDIR" not in os.environ and os.access(home, os.W_OK) else None
 

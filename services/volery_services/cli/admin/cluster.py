@@ -1,7 +1,7 @@
-"""The commands that run a cluster's services."""
+"""`volery serve` and `volery up`, the commands that run a cluster's services."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,24 +12,32 @@ from volery_services.cli.admin.setup import Health, Port
 from volery_services.cli.flags import named_as_flags, pairs
 
 if TYPE_CHECKING:
-    from volery_services.cli.hosting.agent import NodeOptions
+    from volery_services.cli.hosting.settings import NodeOptions
 
 app = typer.Typer()
 
-_AGENT = "VOLERY_AGENT_"
-_CPUS = "The CPUs that a node offers."
-_MEMORY = "The memory that it offers."
-_GPUS = "How many GPUs. Default: those that NVML finds."
+_CPUS = "The CPUs that the node offers to jobs."
+_MEMORY = "The memory that the node offers to jobs."
+_GPUS = "The GPUs that the node offers. Default: those that NVML finds."
+_LABEL = "A label that jobs can require. Repeatable."
 
-Disk = Annotated[str | None, typer.Option(metavar="SIZE", help="Scratch. Default: what is free.")]
-Bandwidth = Annotated[str | None, typer.Option(metavar="RATE", help="Default: its link's speed.")]
-Resources = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=N", help="A counter for jobs. Repeatable.")
+
+def _option(about: str, metavar: str | None = None, env: str | None = None, **bounds: Any) -> Any:
+    """Declare a flag. If `env` is given, the variable `VOLERY_<env>` also sets it."""
+    return typer.Option(help=about, metavar=metavar, envvar=env and f"VOLERY_{env}", **bounds)
+
+
+NodeName = Annotated[
+    str | None, _option("The node's name. Default: as joined, or its host's.", env="AGENT_NAME")
 ]
-Labels = Annotated[list[str] | None, typer.Option(metavar="K=V", help="Repeatable.")]
-Data = Annotated[
-    list[str] | None, typer.Option(metavar="NAME[=PATH]", help="A data set it holds. Repeatable.")
+NodeAddress = Annotated[str | None, _option("Where other nodes reach it.", env="AGENT_ADDRESS")]
+ProbePort = Annotated[
+    int, _option("UDP port for probes; 0 picks any.", env="AGENT_PROBE_PORT", min=0, max=65535)
 ]
+Disk = Annotated[str | None, _option("Scratch disk to offer. Default: what is free.", "SIZE")]
+Bandwidth = Annotated[str | None, _option("Bandwidth to offer. Default: the link's speed.", "RATE")]
+Resources = Annotated[list[str] | None, _option("A named resource to offer. Repeatable.", "NAME=N")]
+Data = Annotated[list[str] | None, _option("A data set on the node. Repeatable.", "NAME[=PATH]")]
 
 
 class Service(StrEnum):
@@ -44,55 +52,34 @@ class Service(StrEnum):
 
 @app.command()
 def serve(
+    context: typer.Context,
     services: Annotated[list[Service], typer.Argument(metavar="SERVICE...", show_choices=True)],
-    name: Annotated[
-        str | None, typer.Option(envvar=_AGENT + "NAME", help="Default: as joined, or the host.")
-    ] = None,
-    host: Annotated[
-        str | None, typer.Option(envvar=_AGENT + "HOST", help="Default: the host name.")
-    ] = None,
-    cpus: Annotated[float | None, typer.Option(envvar=_AGENT + "CPUS", help=_CPUS)] = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", envvar=_AGENT + "MEMORY", help=_MEMORY)
-    ] = None,
-    gpus: Annotated[int | None, typer.Option(envvar=_AGENT + "GPUS", help=_GPUS)] = None,
+    name: NodeName = None,
+    host: Annotated[str | None, _option("Default: this machine's name.", env="AGENT_HOST")] = None,
+    cpus: Annotated[float | None, _option(_CPUS, env="AGENT_CPUS")] = None,
+    memory: Annotated[str | None, _option(_MEMORY, "SIZE", "AGENT_MEMORY")] = None,
+    gpus: Annotated[int | None, _option(_GPUS, env="AGENT_GPUS")] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", envvar=_AGENT + "LABELS", help="Repeatable.")
-    ] = None,
+    label: Annotated[list[str] | None, _option(_LABEL, "K=V", "AGENT_LABELS")] = None,
     data: Data = None,
-    address: Annotated[
-        str | None, typer.Option(envvar=_AGENT + "ADDRESS", help="Where other nodes reach it.")
-    ] = None,
-    probe_port: Annotated[
-        int, typer.Option(min=0, max=65535, envvar=_AGENT + "PROBE_PORT", help="UDP. 0 is any.")
-    ] = 0,
+    address: NodeAddress = None,
+    probe_port: ProbePort = 0,
     drain_on_exit: Annotated[
         str | None,
-        typer.Option(
-            metavar="TIME",
-            envvar=_AGENT + "DRAIN_ON_EXIT",
-            help="When stopped, let work finish for this long, then hand it back.",
-        ),
+        _option("On exit, let tasks run this long, then evict.", "TIME", "AGENT_DRAIN_ON_EXIT"),
     ] = None,
     evict_on_exit: Annotated[
-        bool, typer.Option("--evict-on-exit", help="Hand back its work when stopped.")
+        bool, typer.Option("--evict-on-exit", help="On exit, evict the node's tasks at once.")
     ] = False,
-    server: Annotated[int, typer.Option(help="Which of three bus servers to be.")] = 1,
+    server: Annotated[int, _option("Which of the three bus servers this is.")] = 1,
     health: Health = None,
     dashboard: Annotated[
-        str,
-        typer.Option(
-            metavar="ADDRESS:PORT", envvar="VOLERY_DASHBOARD", help="For the page and /metrics."
-        ),
+        str, _option("Where to serve the dashboard and /metrics.", "ADDRESS:PORT", "DASHBOARD")
     ] = str(DASHBOARD),
     dashboard_url: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL", envvar="VOLERY_DASHBOARD_URL", help="The page's, if behind a proxy."
-        ),
+        str | None, _option("The dashboard's URL behind a proxy.", "URL", "DASHBOARD_URL")
     ] = None,
 ) -> None:
     """Run services in this process: bus, scheduler, detector, topology, store, dashboard, agent."""
@@ -103,71 +90,48 @@ def serve(
         Address.parse(dashboard, "--dashboard"),
         dashboard_url,
     )
-    node = _node_options(
-        resource,
-        label,
-        data,
-        name=name,
-        host=host,
-        cpus=cpus,
-        memory=memory,
-        gpus=gpus,
-        disk=disk,
-        bandwidth=bandwidth,
-        address=address,
-        probe_port=probe_port,
-        drain_on_exit=drain_on_exit,
-        evict_on_exit=evict_on_exit,
-    )
+    node = _node_options(context.params)
     supervisor.until_stopped(serving.serve(find_home(), set(services), node, server, listeners))
 
 
 @app.command()
 def up(
+    context: typer.Context,
     port: Port = None,
-    nodes: Annotated[int, typer.Option(min=0, max=100, help="How many nodes to start.")] = 1,
-    cpus: Annotated[float | None, typer.Option(help=_CPUS)] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help=_MEMORY)] = None,
-    gpus: Annotated[int | None, typer.Option(help=_GPUS)] = None,
+    nodes: Annotated[int, _option("How many nodes to start.", min=0, max=100)] = 1,
+    cpus: Annotated[float | None, _option(_CPUS)] = None,
+    memory: Annotated[str | None, _option(_MEMORY, "SIZE")] = None,
+    gpus: Annotated[int | None, _option(_GPUS)] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
-    label: Labels = None,
+    label: Annotated[list[str] | None, _option(_LABEL, "K=V")] = None,
     data: Data = None,
     dashboard: Annotated[
         str | None,
-        typer.Option(
-            metavar="ADDRESS:PORT",
-            envvar="VOLERY_DASHBOARD",
-            help=f"Default: {DASHBOARD}, or a free port if that is taken.",
-        ),
+        _option(f"Default: {DASHBOARD}, or else a free port.", "ADDRESS:PORT", "DASHBOARD"),
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, in the foreground.
 
-    The sizes are those of each node. By default the nodes share out the machine's.
+    The sizes apply to each node. By default the machine is divided equally among the nodes.
     """
     from volery_services.cli.hosting import local, supervisor
 
-    each = _node_options(
-        resource, label, data, cpus=cpus, memory=memory, gpus=gpus, disk=disk, bandwidth=bandwidth
-    )
-    page = Address.parse(dashboard, "--dashboard") if dashboard else None
-    supervisor.until_stopped(local.up(find_home(), port, nodes, each, page))
+    node = _node_options(context.params)
+    address = Address.parse(dashboard, "--dashboard") if dashboard else None
+    supervisor.until_stopped(local.up(find_home(), port, nodes, node, address))
 
 
-def _node_options(
-    resource: list[str] | None, label: list[str] | None, data: list[str] | None, **flags: object
-) -> "NodeOptions":
-    from volery_services.cli.hosting.agent import NodeOptions
+def _node_options(flags: dict[str, Any]) -> "NodeOptions":
+    """Validate those of a command's flags that are named like a field of `NodeOptions`."""
+    from volery_services.cli.hosting.settings import NodeOptions
 
-    counts = pairs("--resource", resource)
-    places = (text.partition("=") for text in data or ())
+    fields = {name: flags[name] for name in NodeOptions.model_fields if flags.get(name) is not None}
+    counts = pairs("--resource", flags["resource"])
+    data_sets = (text.partition("=") for text in flags["data"] or ())
+    fields["resource"] = {name: int(n) if n.isdecimal() else n for name, n in counts.items()}
+    fields["label"] = pairs("--label", flags["label"])
+    fields["data"] = {name: path if has_path else None for name, has_path, path in data_sets}
     with named_as_flags(NodeOptions.model_fields):
-        return build(
-            NodeOptions,
-            resource={name: int(n) if n.isdecimal() else n for name, n in counts.items()},
-            label=pairs("--label", label),
-            data={name: path if has_path else None for name, has_path, path in places},
-            **{name: value for name, value in flags.items() if value is not None},
-        )
+        return build(NodeOptions, **fields)

@@ -1,4 +1,4 @@
-"""`volery install-server`: gets a nats-server that is safe for a team."""
+"""`volery install-server`, which installs a nats-server that is recent enough for a team."""
 
 import contextlib
 import os
@@ -27,21 +27,21 @@ class Source(StrEnum):
 @app.command()
 def install_server(
     source: Annotated[
-        Source | None, typer.Option(help="Default: Debian's archive on Debian, then the release.")
+        Source | None, typer.Option(help="Default: Debian's archive on Debian, else the release.")
     ] = None,
     archive: Annotated[
-        str | None, typer.Option(metavar="FILE|URL", help="A copy of the makers' release.")
+        str | None, typer.Option(metavar="FILE|URL", help="A copy of the NATS release.")
     ] = None,
     to: Annotated[
         Path | None,
         typer.Option(metavar="DIR", file_okay=False, help="Default: where Volery looks first."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even if there is a current one.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace even a current server.")] = False,
 ) -> None:
     """Install a current nats-server unless there is one, and print its path.
 
-    It comes from Debian's signed archive, or from its makers with a pinned checksum. It needs no
-    root, and the system's own nats-server stays as it is.
+    It comes from Debian's signed archive, or from the NATS project with a pinned checksum. It
+    needs no root, and the system's own nats-server stays as it is.
     """
     from volery_services.bus import program
     from volery_services.bus.install import target
@@ -69,7 +69,7 @@ def _is_current(path: str | Path | None) -> bool:
 
 
 def _sources(source: Source | None, archive: str | None) -> dict[str, Fetch]:
-    """Debian's comes first, since a machine behind a firewall can still reach its own mirror."""
+    """Return the sources to try, in order. Debian's mirror is first, as firewalls allow it."""
     from volery_services.bus.install import debian, release
 
     sources: dict[str, Fetch] = {}

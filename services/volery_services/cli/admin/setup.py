@@ -1,4 +1,4 @@
-"""The commands that fill a home with credentials."""
+"""The commands that put credentials and the bus's configuration in a home."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from volery.transport.home import (
     credential_file,
     find_home,
 )
-from volery_services.cli.admin.handover import print_credential
+from volery_services.cli.admin.credentials import print_credential
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.terminal import say
 
@@ -31,9 +31,11 @@ Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port
 Url = Annotated[str | None, typer.Option(help="Another address for the bus, such as a tunnel's.")]
 Health = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="For /healthz, /readyz."),
+    typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="Serve /healthz, /readyz."),
 ]
-Source = Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")]
+CredentialFile = Annotated[
+    typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")
+]
 
 
 class Secret(StrEnum):
@@ -50,20 +52,20 @@ def _file(purpose: str) -> object:
 @app.command()
 def init(
     port: Port = None,
-    servers: Annotated[int | None, typer.Option(metavar="1|3", help="Bus servers.")] = None,
+    servers: Annotated[int | None, typer.Option(metavar="1|3", help="Bus server count.")] = None,
     advertise: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST", help="How others reach the bus. Three for three hosts."),
     ] = None,
     listen: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Default: all, once it is advertised.")
+        str | None, typer.Option(metavar="ADDRESS", help="Default: all, with --advertise.")
     ] = None,
     alias: Annotated[
         list[str] | None, typer.Option(metavar="HOST", help="Also in the certificate. Repeatable.")
     ] = None,
     cert: Annotated[Path | None, _file("A certificate, in place of a generated one.")] = None,
-    key: Annotated[Path | None, _file("Its key.")] = None,
-    ca: Annotated[Path | None, _file("Its authority, unless systems trust that anyway.")] = None,
+    key: Annotated[Path | None, _file("The private key of --cert.")] = None,
+    ca: Annotated[Path | None, _file("The CA of --cert, unless systems trust it already.")] = None,
     admin: Annotated[
         str | None, typer.Option(metavar="NAME", help="The first admin. Default: you.")
     ] = None,
@@ -74,14 +76,14 @@ def init(
         Path | None, typer.Option(metavar="DIR", help="Copy each credential to a folder there.")
     ] = None,
     monitor: Annotated[
-        str | None, typer.Option(metavar="ADDRESS:PORT", help="The server's own HTTP port.")
+        str | None, typer.Option(metavar="ADDRESS:PORT", help="nats-server's HTTP monitoring.")
     ] = None,
     store_key: Annotated[Path | None, _file("Encrypt the store with this key.")] = None,
-    renew: Annotated[list[Secret] | None, typer.Option(help="Replace it. Repeatable.")] = None,
+    renew: Annotated[list[Secret] | None, typer.Option(help="Rotate it. Repeatable.")] = None,
 ) -> None:
     """Write the bus's configuration and credentials.
 
-    It is safe to repeat, and what is not named stays as it was.
+    It is safe to repeat, and settings that are not given stay as they were.
     """
     from volery_services.bus.plan import Plan
     from volery_services.bus.setup import initialise, present_plan, revise
@@ -107,13 +109,13 @@ def init(
     before = present_plan(home)
     if shared_agent is None and plan.uses_tls and not (before and before.uses_tls):
         plan = plan.model_copy(update={"shared_agent": False})
-    founders = initialise(home, plan, admin=admin, renew=renew or ())
+    credentials = initialise(home, plan, admin=admin, renew=renew or ())
     if before and before.shared_agent and not plan.shared_agent:
         say("the agents' shared credential has ended; `volery node add` gives each node its own")
     if export:
-        founders.export(export)
-    say(f"{home} is set up for user {founders.admin.user} at {founders.admin.url}")
-    _warn_of_a_refused_server(home)
+        credentials.export(export)
+    say(f"{home} is set up for user {credentials.admin.user} at {credentials.admin.url}")
+    _warn_if_server_is_too_old(home)
 
 
 @app.command()
@@ -123,33 +125,33 @@ def credential(url: Url = None) -> None:
 
 
 @app.command()
-def connect(file: Source, url: Url = None) -> None:
-    """Use the cluster that this credential file names."""
+def connect(file: CredentialFile, url: Url = None) -> None:
+    """Use a cluster from this machine, with the credential file from `volery user add`."""
     given = Credential.parse(file, file.name).at(url)
     if given.user.startswith(subjects.RESERVED_LOGINS):
         raise VoleryError("invalid", f"{file.name} is not a user's; a node's is for `volery join`")
     if (own := credential_file(SERVICE_CREDENTIAL)).exists():
         raise VoleryError("conflict", f"{own.parent} has its own cluster; set another VOLERY_HOME")
-    _adopt(given, credential_file(CLIENT_CREDENTIAL))
+    _install_credential(given, credential_file(CLIENT_CREDENTIAL))
     say(f"connected to {given.url} as {given.user}")
 
 
 @app.command()
-def join(file: Source, url: Url = None) -> None:
-    """Make this machine the node that a file from `volery node add` names."""
+def join(file: CredentialFile, url: Url = None) -> None:
+    """Make this machine a node, with the credential file from `volery node add`."""
     path, given = credential_file(AGENT_CREDENTIAL), Credential.parse(file, file.name).at(url)
     if not given.node and given.user != subjects.AGENTS_LOGIN:
         raise VoleryError("invalid", f"{file.name} is not a node's; `volery node add` makes one")
     if path.with_name(SERVICE_CREDENTIAL).exists() and _is_shared(path):
         message = f"{path} is this cluster's shared credential, and an agent here can use that"
         raise VoleryError("conflict", message)
-    _adopt(given, path)
+    _install_credential(given, path)
     say(f"joined {given.url} as {given.node or 'any node'}; now run `volery serve agent`")
 
 
 @app.command()
 def follower(
-    server: Annotated[int, typer.Option(help="Which of three bus servers it is beside.")] = 1,
+    server: Annotated[int, typer.Option(help="Which of the three bus servers to serve.")] = 1,
     accounts: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Write only this, for your own server to include."),
@@ -160,7 +162,7 @@ def follower(
     once: Annotated[bool, typer.Option("--once", help="Write what is known, and exit.")] = False,
     health: Health = None,
 ) -> None:
-    """Keep a nats-server's users and certificate current, where `serve bus` does not run it."""
+    """Keep the users and certificate of a nats-server current, if `serve bus` does not run it."""
     from volery_services.bus import sidecar
     from volery_services.cli.hosting.supervisor import until_stopped
 
@@ -170,16 +172,15 @@ def follower(
             until_stopped(sidecar.run(home, target, reload, address))
 
 
-def _warn_of_a_refused_server(home: Path) -> None:
-    """This is no error, since the bus may run in a container or on another server."""
+def _warn_if_server_is_too_old(home: Path) -> None:
+    """Only warn, since the bus may run in a container or with another nats-server."""
     from volery_services.bus import program, versions
     from volery_services.bus.config import store_of
     from volery_services.bus.plan import Plan
 
     try:
-        versions.check(
-            program.version_of(program.find_program()), Plan.read(home), store_of(home, 1)
-        )
+        version = program.version_of(program.find_program())
+        versions.check(version, Plan.read(home), store_of(home, 1))
     except VoleryError as error:
         if error.code == "conflict":
             say(f"`volery serve bus` will not start yet: {error.message}")
@@ -189,8 +190,11 @@ def _is_shared(path: Path) -> bool:
     return path.exists() and not Credential.read(path).node
 
 
-def _adopt(given: Credential, path: Path) -> None:
-    """If it logs in. Another login's is kept, since its password may exist nowhere else."""
+def _install_credential(given: Credential, path: Path) -> None:
+    """Save the credential at `path` if it can log in.
+
+    A different login that was there is kept as `.old`, since its password may exist nowhere else.
+    """
 
     async def log_in() -> None:
         bus = await Bus.connect(given.at(os.environ.get("VOLERY_URL"), "$VOLERY_URL"))

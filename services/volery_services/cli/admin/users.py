@@ -1,32 +1,28 @@
-"""The commands that add and revoke users and nodes."""
+"""`volery whoami`, and the commands that add, change and revoke users and nodes."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, Any
 
 import typer
 
-from volery.client.blocking import Client
 from volery.errors import VoleryError
-from volery.messages import subjects
-from volery.messages.directory import Limits, Member
+from volery.messages import subjects, verbs
+from volery.messages.accounting import UserStorage
+from volery.messages.directory import Identity, Limits, ListMembers, Member, MemberKind, WhoAmI
+from volery.messages.verbs import Verb
 from volery.transport.connection import Connection
-from volery.transport.home import CLIENT_CREDENTIAL, Credential, credential_file
-from volery_services.cli.admin.handover import Handover
+from volery.wire import M, build
+from volery_services.cli.admin.credentials import CredentialWriter
 from volery_services.cli.admin.setup import Url
+from volery_services.cli.connection import run_connected
 from volery_services.cli.flags import named_as_flags, pairs
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
-from volery_services.cli.watch.usage import storage_cells, storage_or_nothing
-
-if TYPE_CHECKING:
-    from volery.client.administration import Administration
+from volery_services.cli.watch.usage import storage_by_user, storage_cells
 
 app = typer.Typer()
-app.add_typer(user := typer.Typer(help="Who may send jobs.", no_args_is_help=True), name="user")
-app.add_typer(node := typer.Typer(help="Which nodes may join.", no_args_is_help=True), name="node")
-
-T = TypeVar("T")
+app.add_typer(user := typer.Typer(help="Manage the users.", no_args_is_help=True), name="user")
+app.add_typer(node := typer.Typer(help="Manage node logins.", no_args_is_help=True), name="node")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Account = Annotated[
@@ -38,26 +34,26 @@ Limit = Annotated[
 ]
 To = Annotated[
     Path | None,
-    typer.Option(metavar="FILE|DIR", help="Write it there, or as NAME.json in a folder."),
+    typer.Option(metavar="FILE|DIR", help="Write the credential here (in DIR: NAME.json)."),
 ]
 Unlisted = Annotated[
-    bool, typer.Option("--unlisted", help="Even if the log has lost the name, as in a restore.")
+    bool, typer.Option("--unlisted", help="Even if the name is unknown, as after a restore.")
 ]
-
-_PATIENCE_S = 20
-_FLAGS = ("account", "host")
 
 
 @app.command()
 def whoami(as_json: JsonFlag = False) -> None:
-    """Your name on the cluster, your limits, and the storage that you use."""
-    with Client() as client:
-        me = client.whoami()
-    storage = next(iter(storage_or_nothing(me.name)), None)
+    """Show your name on the cluster, your limits, and the storage that you use."""
+
+    async def ask(connection: Connection) -> tuple[Identity, UserStorage | None]:
+        me = await connection.ask(verbs.WHOAMI, WhoAmI())
+        return me, (await storage_by_user(connection, me.name)).get(me.name)
+
+    me, storage = run_connected(ask)
     if as_json:
         print_json(me.model_dump(mode="json") | {"storage": storage})
     else:
-        row = (me.name, _role(me.admin), me.account or "-", _spelt(me.limits))
+        row = (me.name, _role(me.admin), me.account or "-", _format_limits(me.limits))
         header = ("NAME", "ROLE", "ACCOUNT", "LIMITS", "FILES", "QUOTA", "OUTPUT")
         print_table(header, [row + storage_cells(storage)])
 
@@ -65,7 +61,7 @@ def whoami(as_json: JsonFlag = False) -> None:
 @user.command("add")
 def add_user(
     name: Name,
-    admin: Annotated[bool, typer.Option("--admin", help="May do anything.")] = False,
+    admin: Annotated[bool, typer.Option("--admin", help="Allow everything.")] = False,
     account: Account = None,
     limit: Limit = None,
     inherit: Annotated[
@@ -74,64 +70,61 @@ def add_user(
     url: Url = None,
     to: To = None,
 ) -> None:
-    """Let a user in, and print the credential for their `volery connect`."""
+    """Add a user, and print the credential for their `volery connect`."""
     fields = {"admin": admin, "account": account, "limits": _limits(limit), "inherit": inherit}
-    _admit({name: name}, url, to, lambda a, name, hashed: a.add_user(name, hashed, **fields))
+    _issue_credentials(verbs.ADD_USER, "user", [name], url, to, fields)
 
 
 @user.command("set")
 def set_user(
     name: Name,
-    admin: Annotated[bool | None, typer.Option(help="May do anything.")] = None,
+    admin: Annotated[bool | None, typer.Option(help="Allow everything.")] = None,
     account: Account = None,
     limit: Limit = None,
     new_password: Annotated[
-        bool, typer.Option("--new-password", help="Print a new credential, and end the old one.")
+        bool, typer.Option("--new-password", help="Print a new credential; revoke the old one.")
     ] = False,
     url: Url = None,
     to: To = None,
 ) -> None:
-    """Change a user. `--limit K=default` and `--account default` undo a choice."""
+    """Change a user. `--limit K=default` and `--account default` restore the default."""
     changes: dict[str, object] = {"limits": _limits(limit)}
     if admin is not None:
         changes["admin"] = admin
     if account is not None:
         changes["account"] = None if account == "default" else account
     if new_password:
-        _admit(
-            {name: name},
-            url,
-            to,
-            lambda a, name, hashed: a.set_user(name, password_hash=hashed, **changes),
-        )
+        _issue_credentials(verbs.SET_USER, "user", [name], url, to, changes)
     elif url or to:
         raise VoleryError("invalid", f"--{'url' if url else 'to'} needs --new-password")
     else:
-        _print_users([_as_admin(lambda a: a.set_user(name, **changes))])
+        _print_users([_call(verbs.SET_USER, user=name, **changes)])
 
 
 @user.command()
 def defaults(limit: Limit = None, as_json: JsonFlag = False) -> None:
-    """Show or change the limits of users who have none of their own. `K=none` lifts one."""
-    changes = _limits(limit, unset="none")
-    limits = _as_admin(lambda a: a.set_defaults(changes) if limit else a.defaults())
+    """Show or change the limits of users who have none of their own. `K=none` removes one."""
+    if limit:
+        limits = _call(verbs.SET_DEFAULTS, limits=_limits(limit, unset="none"))
+    else:
+        limits = _call(verbs.MEMBERS, kind="user").defaults
     if as_json:
         print_json(limits)
     else:
-        print(_spelt(limits))
+        print(_format_limits(limits))
 
 
 @user.command("revoke")
 def revoke_user(name: Name, unlisted: Unlisted = False) -> None:
-    """Disconnect a user for good, and cancel their jobs."""
-    _as_admin(lambda a: a.revoke_user(name, unlisted=unlisted))
+    """Disconnect a user permanently, and cancel their jobs."""
+    _call(verbs.REVOKE_USER, user=name, unlisted=unlisted)
     say(f"user {name} is revoked")
 
 
 @user.command("list")
 def list_users(as_json: JsonFlag = False) -> None:
-    """The users, with their own limits."""
-    members = _as_admin(lambda a: a.members("user"))
+    """List the users, with their own limits."""
+    members = run_connected(lambda connection: _members(connection, "user"))
     if as_json:
         print_json(members)
     else:
@@ -143,27 +136,26 @@ def add_nodes(
     names: Annotated[list[str], typer.Argument(metavar="NAME...")],
     host: Annotated[str | None, typer.Option(help="Needed for several nodes on one host.")] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Give a node a new password, and end the old one.")
+        bool, typer.Option("--replace", help="Replace the password of an existing node.")
     ] = False,
     url: Url = None,
     to: To = None,
 ) -> None:
-    """Let nodes in, and print the file for each one's `volery join`."""
-    logins = {name: subjects.login_of_node(name) for name in names}
-    _admit(logins, url, to, lambda a, n, hashed: a.add_node(n, hashed, host=host, replace=replace))
+    """Add nodes, and print the credential for each one's `volery join`."""
+    _issue_credentials(verbs.ADD_NODE, "node", names, url, to, {"host": host, "replace": replace})
 
 
 @node.command("revoke")
 def revoke_node(name: Name, unlisted: Unlisted = False) -> None:
-    """Disconnect a node for good. Its work moves as a failed node's does."""
-    _as_admin(lambda a: a.revoke_node(name, unlisted=unlisted))
+    """Disconnect a node permanently. Its tasks are requeued as if it had failed."""
+    _call(verbs.REVOKE_NODE, node=name, unlisted=unlisted)
     say(f"node {name} is revoked")
 
 
 @node.command("list")
 def list_nodes(as_json: JsonFlag = False) -> None:
-    """The nodes that have a credential of their own. `volery nodes` shows those that run."""
-    members = _as_admin(lambda a: a.members("node"))
+    """List the nodes that have their own credential. `volery nodes` shows those that run."""
+    members = run_connected(lambda connection: _members(connection, "node"))
     if as_json:
         print_json(members)
     else:
@@ -171,54 +163,58 @@ def list_nodes(as_json: JsonFlag = False) -> None:
         print_table(("NAME", "HOST", "CREDENTIAL"), rows)
 
 
-def _admit(
-    logins: Mapping[str, str],
+def _issue_credentials(
+    verb: Verb[Any, Member],
+    kind: MemberKind,
+    names: list[str],
     url: str | None,
     to: Path | None,
-    record: Callable[["Administration", str, str], Awaitable[Member]],
+    fields: Mapping[str, object],
 ) -> None:
-    """Give each name a new password. The scheduler gets only its hash."""
+    """Send `verb` for each name with the hash of a new password, and write out the credentials."""
     from volery_services.bus.passwords import hashed, new_password
 
-    handover = Handover(_own_credential(), url, to, logins)
-
-    async def work(administration: "Administration") -> None:
+    async def issue(connection: Connection) -> None:
+        logins = {name: subjects.login_of_node(name) if kind == "node" else name for name in names}
+        writer = CredentialWriter(connection.credential, url, to, logins)
         for name, login in logins.items():
             password = new_password()
-            await record(administration, name, hashed(password))
-            handover.give(name, login, password)
-        await handover.wait_until_admitted()
+            await _ask(connection, verb, {**fields, kind: name, "password_hash": hashed(password)})
+            writer.write(name, login, password)
+        await writer.wait_until_login_works()
 
-    _as_admin(work)
-
-
-def _own_credential() -> Credential:
-    return Credential.load(credential_file(CLIENT_CREDENTIAL))
+    run_connected(issue)
 
 
-def _as_admin(work: Callable[["Administration"], Awaitable[T]]) -> T:
-    from volery.client.administration import Administration
+def _call(verb: Verb[Any, M], **fields: object) -> M:
+    return run_connected(lambda connection: _ask(connection, verb, fields))
 
-    async def connected() -> T:
-        connection = Connection(_own_credential(), _PATIENCE_S)
-        try:
-            return await work(Administration(connection))
-        finally:
-            await connection.close()
 
-    with named_as_flags(_FLAGS):
-        return asyncio.run(connected())
+async def _ask(connection: Connection, verb: Verb[Any, M], fields: Mapping[str, object]) -> M:
+    """Send only the given fields, since the scheduler leaves the others as they are."""
+    with named_as_flags(("account", "host")):
+        request = build(verb.request, **fields).model_dump_json(exclude_unset=True)
+        return await connection.ask(verb, request.encode())
+
+
+async def _members(connection: Connection, kind: MemberKind) -> list[Member]:
+    pages = connection.pages(verbs.MEMBERS, ListMembers(kind=kind))
+    return [member async for page in pages for member in page.members]
 
 
 def _limits(given: list[str] | None, unset: str = "default") -> dict[str, str | None]:
-    limits = pairs("--limit", given)
+    """Parse the `--limit` flags. The value `unset` becomes None."""
+    limits = {name.replace("-", "_"): value for name, value in pairs("--limit", given).items()}
     if unset != "none" and "none" in limits.values():
         remedy = "give a high one, or `default` for the cluster's"
         raise VoleryError("invalid", f"--limit: one user's cannot be `none`; {remedy}")
-    return {k.replace("-", "_"): None if v == unset else v for k, v in limits.items()}
+    if unknown := [name for name in limits if name not in Limits.model_fields]:
+        known = ", ".join(Limits.model_fields)
+        raise VoleryError("invalid", f"there is no limit {unknown[0]!r}; there are {known}")
+    return {name: None if value == unset else value for name, value in limits.items()}
 
 
-def _spelt(limits: Limits) -> str:
+def _format_limits(limits: Limits) -> str:
     values = ((name, str(value).removesuffix(".0")) for name, value in limits if value is not None)
     return " ".join(f"{name}={value}" for name, value in values) or "-"
 
@@ -229,7 +225,12 @@ def _role(is_admin: bool) -> str:
 
 def _print_users(members: list[Member]) -> None:
     rows = (
-        (m.name, "revoked" if m.revoked_at else _role(m.admin), m.account or "-", _spelt(m.limits))
+        (
+            m.name,
+            "revoked" if m.revoked_at else _role(m.admin),
+            m.account or "-",
+            _format_limits(m.limits),
+        )
         for m in members
     )
     print_table(("NAME", "ROLE", "ACCOUNT", "LIMITS"), rows)

@@ -1,26 +1,21 @@
-"""From the flags of `volery serve agent` to a running agent."""
+"""Turns the settings and the flags of `volery serve agent` into a running agent."""
 
 import asyncio
 import contextlib
 import logging
 import os
-import re
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
 
 import structlog
-from pydantic import AfterValidator, Field
 
-from volery import limits
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.features import Feature
 from volery.messages.profile import Profile
-from volery.messages.spec import Counters, Cpus, Gpus, Labels, Name, Text
 from volery.transport.bus import Bus
 from volery.transport.home import (
     AGENT_CREDENTIAL,
@@ -29,104 +24,53 @@ from volery.transport.home import (
     credential_file,
     is_loopback,
 )
-from volery.units import Bandwidth, Bytes, Duration
-from volery.wire import Request, build
-from volery_services.cli.hosting.settings import Settings
-
-if TYPE_CHECKING:
-    from volery_services.agent.isolation.findings import Finding
-    from volery_services.agent.isolation.tenancy import Terms
+from volery.wire import build
+from volery_services.agent import service
+from volery_services.agent.isolation import findings
+from volery_services.agent.isolation.data_folders import open_to_all_users
+from volery_services.agent.isolation.mount_table import paths_to
+from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.node import capacity, gpus, interfaces
+from volery_services.agent.settings import AgentSettings
+from volery_services.cli.hosting.settings import NodeOptions, Settings, data_variable
 
 log = structlog.get_logger()
 
 
-def _variable_for(data_set: str) -> str:
-    return "VOLERY_DATA_" + re.sub("[^A-Z0-9]", "_", data_set.upper())
+class AgentLauncher:
+    """Inspects the machine when it is created, so that a bad setup fails before anything starts."""
 
+    def __init__(self, home: Path, settings: Settings, node: NodeOptions) -> None:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._home, self._settings, self._node = home, settings, node
+        self._devices = gpus.find(node.gpus)
+        self._terms = terms = _terms(home, settings, filter(None, node.data.values()))
+        findings.require_accounts(terms)
+        self._cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
+        on_accounts = findings.on_accounts(terms, _credentials(home))
+        self._is_hidden = findings.hides_credential(terms, _credentials(home))
+        self._sharing = terms.sharing(self._is_hidden)
+        self._findings = (on_limits, on_accounts, findings.on_users(terms, self._is_hidden))
 
-def _found(data: dict[str, str | None]) -> dict[str, str | None]:
-    owners: dict[str, str] = {}
-    for name, path in data.items():
-        if path is None:
-            continue
-        if not os.path.exists(os.path.expanduser(path)):
-            raise ValueError(f"{name} is said to be at {path!r}, which does not exist")
-        if (other := owners.setdefault(_variable_for(name), name)) != name:
-            raise ValueError(f"{other} and {name} would both be in {_variable_for(name)}")
-    return {name: path and os.path.abspath(os.path.expanduser(path)) for name, path in data.items()}
-
-
-class NodeOptions(Request):
-    name: Name | None = None
-    host: Name | None = None
-    cpus: Cpus | None = None
-    memory: Bytes | None = None
-    gpus: Gpus | None = None
-    disk: Bytes | None = None
-    bandwidth: Bandwidth | None = None
-    resource: Counters = Field(default_factory=dict)
-    label: Labels = Field(default_factory=dict)
-    data: Annotated[dict[Name, Text | None], AfterValidator(_found)] = Field(
-        default_factory=dict, max_length=limits.LABELS
-    )
-    """The data sets that the node holds, each with its path if it has one."""
-    address: Name | None = None
-    probe_port: int = 0
-    evict_on_exit: bool = False
-    drain_on_exit: Duration | None = None
-
-
-def agent_runner(
-    home: Path, settings: Settings, node: NodeOptions
-) -> Callable[[Bus], Awaitable[None]]:
-    from volery_services.agent import service
-    from volery_services.agent.isolation import findings
-    from volery_services.agent.node import gpus, interfaces
-    from volery_services.agent.settings import AgentSettings
-
-    home.mkdir(mode=0o700, parents=True, exist_ok=True)
-    devices = gpus.find(node.gpus)
-    terms = _terms(home, settings, filter(None, node.data.values()))
-    findings.require_accounts(terms)
-    cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
-    on_accounts = findings.on_accounts(terms, _credentials(home))
-    is_hidden = findings.hides_credential(terms, _credentials(home))
-    sharing = terms.sharing(is_hidden)
-    modes = {"limits": cgroups.mode, "isolation": terms.mode, "users": sharing}
-
-    async def run(bus: Bus) -> None:
+    async def run(self, bus: Bus) -> None:
+        """Run the agent until it is cancelled."""
+        settings, node = self._settings, self._node
         name = _name(node, bus.credential.node)
         structlog.contextvars.bind_contextvars(node=name)
-        for finding in (on_limits, on_accounts, findings.on_users(terms, is_hidden)):
-            advice = {"advice": finding.advice} if finding.advice else {}
-            level = logging.WARNING if finding.is_fault else logging.INFO
-            log.log(level, finding.text, mode=modes[finding.topic], **advice)
-        await asyncio.to_thread(_open_data_dirs, terms, settings.data_dirs)
+        self._log_isolation()
+        await asyncio.to_thread(_open_data_dirs, self._terms, settings.data_dirs)
         address = node.address or await address_for_peers(bus)
         interface = interfaces.holding(address)
-        disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
-        offer = _offer(node, disks, settings, interface.bandwidth if interface else 0)
-        profile = build(
-            Profile,
-            address=address,
-            gpus=len(devices),
-            limited_by=cgroups.mode,
-            isolation=terms.mode,
-            sharing=sharing,
-            hides_credential=is_hidden,
-            features=tuple(Feature),
-            **offer,
-        )
         agent = AgentSettings(
             name=name,
-            folder=home / "nodes" / subjects.token(name),
-            profile=profile,
+            folder=self._home / "nodes" / subjects.token(name),
+            profile=self._profile(address, interface.bandwidth if interface else 0),
             cache_bytes=settings.cache_size,
-            devices=devices,
+            devices=self._devices,
             interface=interface,
-            variables={_variable_for(data): path for data, path in node.data.items() if path},
-            terms=terms,
-            cgroups=cgroups,
+            variables={data_variable(data): path for data, path in node.data.items() if path},
+            terms=self._terms,
+            cgroups=self._cgroups,
             processes_per_cpu=settings.processes_per_cpu,
             probe_port=node.probe_port,
             evict_on_exit=node.evict_on_exit or node.drain_on_exit is not None,
@@ -140,13 +84,41 @@ def agent_runner(
         )
         await service.run(bus, agent)
 
-    return run
+    def _log_isolation(self) -> None:
+        limits, isolation = self._cgroups.mode, self._terms.mode
+        modes = {"limits": limits, "isolation": isolation, "users": self._sharing}
+        for finding in self._findings:
+            advice = {"advice": finding.advice} if finding.advice else {}
+            level = logging.WARNING if finding.is_fault else logging.INFO
+            log.log(level, finding.text, mode=modes[finding.topic], **advice)
+
+    def _profile(self, address: str, link_speed: int) -> Profile:
+        """Describe what the node offers: what its flags say, or else what the machine has."""
+        node, terms, reserve = self._node, self._terms, self._settings.min_free_disk
+        disks = [self._home, *([terms.work_dir] if terms.has_accounts else [])]
+        free = [capacity.disk_bytes(disk, reserve) for disk in disks if disk.is_dir()]
+        return build(
+            Profile,
+            host=node.host or socket.gethostname(),
+            address=address,
+            millicpus=round(1000 * (node.cpus or capacity.cpus())),
+            memory_bytes=capacity.memory_bytes() if node.memory is None else node.memory,
+            gpus=len(self._devices),
+            disk_bytes=min(free, default=0) if node.disk is None else node.disk,
+            bandwidth=link_speed if node.bandwidth is None else node.bandwidth,
+            resources=node.resource,
+            labels=capacity.labels() | node.label,
+            data=sorted(node.data),
+            limited_by=self._cgroups.mode,
+            isolation=terms.mode,
+            sharing=self._sharing,
+            hides_credential=self._is_hidden,
+            features=tuple(Feature),
+        )
 
 
-def examine(home: Path, settings: Settings) -> "list[Finding]":
-    """How an agent that was started from here would isolate its jobs. Changes nothing."""
-    from volery_services.agent.isolation import findings
-
+def check_isolation(home: Path, settings: Settings) -> list[findings.Finding]:
+    """Report how an agent that was started here would isolate its jobs, changing nothing."""
     terms, credentials = _terms(home, settings), _credentials(home)
     return [
         findings.on_limits(settings.cgroup)[1],
@@ -155,9 +127,7 @@ def examine(home: Path, settings: Settings) -> "list[Finding]":
     ]
 
 
-def _open_data_dirs(terms: "Terms", folders: list[str]) -> None:
-    from volery_services.agent.isolation.data_folders import open_to_all_users
-
+def _open_data_dirs(terms: Terms, folders: list[str]) -> None:
     if not (terms.has_accounts and terms.data_account):
         return
     for folder in folders:
@@ -167,28 +137,23 @@ def _open_data_dirs(terms: "Terms", folders: list[str]) -> None:
             log.warning("jobs may be unable to write to a folder", folder=folder, cause=str(error))
 
 
-def _name(node: NodeOptions, credited: str | None) -> str:
-    """A node's own credential speaks for one name only."""
-    if credited and node.name not in (None, credited):
-        raise VoleryError("invalid", f"--name: this credential is node {credited}'s")
-    return node.name or credited or node.host or socket.gethostname()
+def _name(node: NodeOptions, credential_node: str | None) -> str:
+    """Choose the node's name. A node's own credential is valid for only one name."""
+    if credential_node and node.name not in (None, credential_node):
+        raise VoleryError("invalid", f"--name: this credential is node {credential_node}'s")
+    return node.name or credential_node or node.host or socket.gethostname()
 
 
-def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Terms":
-    from volery_services.agent.isolation.mount_table import paths_to
-    from volery_services.agent.isolation.tenancy import Terms
-
+def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> Terms:
+    """Work out which accounts jobs run as, and which paths are hidden, cleaned or left alone."""
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
     hidden = {way for path in secret for way in paths_to(str(path))} if settings.hide else set()
     run_as, work_dir = settings.run_as, Path(settings.work_dir)
-    with contextlib.suppress(VoleryError):  # A joined node is a team's, even if the log forgets.
+    with contextlib.suppress(VoleryError):  # A node that has its own credential serves a team.
         if run_as == "auto" and Credential.read(credential_file(AGENT_CREDENTIAL, home)).node:
             run_as = "submitter"
-    needed = [
-        *secret,
-        work_dir,
-        *map(Path, (sys.prefix, __file__, *settings.data_dirs, *data_sets)),
-    ]
+    in_use = map(Path, (sys.prefix, __file__, *settings.data_dirs, *data_sets))
+    needed = [*secret, work_dir, *in_use]
     return Terms(
         run_as,
         settings.min_uid,
@@ -206,28 +171,11 @@ def _credentials(home: Path) -> list[Path]:
     return [credential_file(name, home) for name in (AGENT_CREDENTIAL, SERVICE_CREDENTIAL)]
 
 
-def _offer(
-    node: NodeOptions, disks: list[Path], settings: Settings, link_speed: int
-) -> dict[str, object]:
-    from volery_services.agent.node import capacity
-
-    free = [capacity.disk_bytes(disk, settings.min_free_disk) for disk in disks if disk.is_dir()]
-    return {
-        "host": node.host or socket.gethostname(),
-        "millicpus": round(1000 * (node.cpus or capacity.cpus())),
-        "memory_bytes": capacity.memory_bytes() if node.memory is None else node.memory,
-        "disk_bytes": min(free, default=0) if node.disk is None else node.disk,
-        "bandwidth": link_speed if node.bandwidth is None else node.bandwidth,
-        "resources": node.resource,
-        "labels": capacity.labels() | node.label,
-        "data": sorted(node.data),
-    }
-
-
 async def address_for_peers(bus: Bus) -> str:
-    """On the head, the bus's name may lead to loopback, which is no use to them."""
-    from volery_services.agent.node import interfaces
+    """Return this node's address for other nodes, avoiding loopback if the bus is not on it.
 
+    On the head, the bus's host name may resolve to loopback, which other nodes cannot use.
+    """
     address = await bus.local_address()
     is_for_others = not is_loopback(urlsplit(bus.credential.servers[0]).hostname or "")
     if is_for_others and is_loopback(address) and (outward := interfaces.first_outward()):

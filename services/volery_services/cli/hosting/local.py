@@ -1,9 +1,10 @@
-"""A whole cluster on this machine: the bus, and each service as a child process."""
+"""Runs a whole cluster on this machine: the bus, and each service as a child process."""
 
 import asyncio
 import contextlib
 import math
 import os
+import sys
 from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
@@ -22,10 +23,9 @@ from volery_services.agent.node import capacity, gpus
 from volery_services.agent.node.ports import Claims
 from volery_services.bus.plan import Plan
 from volery_services.bus.server import configure
-from volery_services.cli.hosting.agent import NodeOptions
 from volery_services.cli.hosting.serving import CONTROL_PLANE
-from volery_services.cli.hosting.settings import Settings
-from volery_services.cli.hosting.supervisor import ServeCommand, Supervisor
+from volery_services.cli.hosting.settings import NodeOptions, Settings
+from volery_services.cli.hosting.supervisor import ChildCommand, Supervisor
 
 log = structlog.get_logger()
 
@@ -34,25 +34,25 @@ _READY_S = 120
 
 
 async def up(
-    home: Path, port: int | None, nodes: int, each: NodeOptions, dashboard: Address | None
+    home: Path, port: int | None, nodes: int, node_options: NodeOptions, dashboard: Address | None
 ) -> None:
-    settings = Settings.load(home)  # A mistake is then told once, not by each child.
+    settings = Settings.load(home)  # Report a mistake once here, and not from each child.
     credential = configure(home, port)
     if nodes and not Plan.read(home).shared_agent:
         remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
         raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
-    agents = _agents(nodes, _shared_out(each, nodes, home, settings))
+    agents = _agents(nodes, _with_equal_shares(node_options, nodes, home, settings))
     with Claims() as ports:
-        page = dashboard or _free_for_dashboard(ports)
+        page = dashboard or _dashboard_address(ports)
         control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
         async with Supervisor() as supervisor:
             await _start_cluster(supervisor, home, control, agents)
-            supervisor.start("up", partial(_announce, home, credential.url, nodes, page))
-            await supervisor.until_a_part_ends()
+            supervisor.start("up", partial(_log_when_ready, home, credential.url, nodes, page))
+            await supervisor.wait_for_any()
 
 
-def _free_for_dashboard(ports: Claims) -> Address:
-    """The claim keeps two clusters that start together from choosing the same port."""
+def _dashboard_address(ports: Claims) -> Address:
+    """Reserve the default port or a free one, so that two starting clusters do not collide."""
     if ports.hold(DASHBOARD.port):
         with contextlib.suppress(VoleryError), listen(DASHBOARD, "--dashboard"):
             return DASHBOARD
@@ -61,10 +61,10 @@ def _free_for_dashboard(ports: Claims) -> Address:
 
 @contextlib.asynccontextmanager
 async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
-    """A quiet cluster that is just big enough for this job."""
+    """Run a cluster that is just big enough for this job during the block, logging only errors."""
     os.environ.setdefault("VOLERY_LOG_LEVEL", "error")
-    for of_another_cluster in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
-        os.environ.pop(of_another_cluster, None)
+    for variable in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
+        os.environ.pop(variable, None)
     logs.configure()
     nodes = spec.nodes or spec.replicas or 1
     agents = _agents(nodes, _sized_for(spec, nodes, home))
@@ -77,30 +77,39 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
 
 
 async def _start_cluster(
-    supervisor: Supervisor, home: Path, control: list[list[str]], agents: list[ServeCommand]
+    supervisor: Supervisor, home: Path, control: list[list[str]], agents: list[ChildCommand]
 ) -> None:
     """Start the bus, the control plane and then the agents, so that the agents stop first."""
     env = {**os.environ, "VOLERY_HOME": str(home)}
     env.pop("VOLERY_HEALTH", None)  # The children could not all listen there.
     for number in range(1, Plan.read(home).servers + 1):
         await supervisor.start_bus(home, number)
-    supervisor.start_processes([ServeCommand(words, env, restarts=True) for words in control])
-    supervisor.start_processes([agent._replace(env={**env, **agent.env}) for agent in agents])
+    supervisor.start_processes([_serve(words, {}, restarts=True) for words in control], env)
+    supervisor.start_processes(agents, env)
 
 
-def _shared_out(each: NodeOptions, nodes: int, home: Path, settings: Settings) -> NodeOptions:
-    """Fill in what was not asked for with an equal share of the machine."""
+def _serve(arguments: list[str], env: dict[str, str], *, restarts: bool) -> ChildCommand:
+    argv = [sys.executable, "-P", "-m", "volery_services", "serve", *arguments]
+    return ChildCommand(arguments[0], argv, env, restarts)
+
+
+def _with_equal_shares(
+    node_options: NodeOptions, nodes: int, home: Path, settings: Settings
+) -> NodeOptions:
+    """Fill in the sizes that were not given with each node's equal share of the machine."""
     parts = max(nodes, 1)
     shares = {
         "cpus": max(1, math.floor(capacity.cpus() / parts)),
         "memory": Size(capacity.memory_bytes() // parts),
         "disk": Size(capacity.disk_bytes(home, settings.min_free_disk) // parts),
     }
-    return each.model_copy(update={k: v for k, v in shares.items() if getattr(each, k) is None})
+    return node_options.model_copy(
+        update={k: v for k, v in shares.items() if getattr(node_options, k) is None}
+    )
 
 
 def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
-    """CPUs and counters can be made up. A job that needs more of the rest would wait for ever."""
+    """Size the nodes for the job. Raise if it needs memory, GPUs or more that the machine lacks."""
     ranks = spec.ranks or 1
     wanted = NodeOptions(
         cpus=max(capacity.cpus(), round(spec.cpus * ranks, 3)),
@@ -108,40 +117,38 @@ def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
         bandwidth=Rate(spec.bandwidth * ranks),
         resource={name: count * ranks for name, count in spec.resource.items()},
     )
-    each = _shared_out(wanted, nodes, home, Settings.load(home))
+    node_options = _with_equal_shares(wanted, nodes, home, Settings.load(home))
     is_lacking = {
-        "--memory": spec.memory * ranks > (each.memory or 0),
-        "--disk": spec.disk * ranks > (each.disk or 0),
-        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(each.gpus)),
+        "--memory": spec.memory * ranks > (node_options.memory or 0),
+        "--disk": spec.disk * ranks > (node_options.disk or 0),
+        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(node_options.gpus)),
         "--require": not spec.require.items() <= capacity.labels().items(),
         "--require-data": bool(spec.require_data),
     }
     if flags := ", ".join(flag for flag, lacks in is_lacking.items() if lacks):
         message = f"{flags}: a temporary cluster cannot offer that; declare it to `volery up`"
         raise VoleryError("invalid", message)
-    return each
+    return node_options
 
 
-def _agents(count: int, each: NodeOptions) -> list[ServeCommand]:
-    sizes = each.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
+def _agents(count: int, node_options: NodeOptions) -> list[ChildCommand]:
+    sizes = node_options.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
     flags = [f"--{name}={size}" for name, size in sizes.items() if size is not None]
     for name in ("resource", "label", "data"):
-        pairs = getattr(each, name).items()
-        flags += [
-            f"--{name}={key}" + ("" if value is None else f"={value}") for key, value in pairs
-        ]
-    devices = gpus.find(None if each.gpus is None else each.gpus * count)
+        for key, value in getattr(node_options, name).items():
+            flags.append(f"--{name}={key}" + ("" if value is None else f"={value}"))
+    devices = gpus.find(None if node_options.gpus is None else node_options.gpus * count)
     return [
-        ServeCommand(
+        _serve(
             ["agent", "--name", name, "--host", name, *flags, "--evict-on-exit"],
             {gpus.VISIBLE: ",".join(devices[index::count])},
-            restarts=False,  # A dead node stays dead, as it would in a real cluster.
+            restarts=False,  # A dead node stays dead, as in a real cluster.
         )
         for index, name in enumerate(f"node-{number + 1}" for number in range(count))
     ]
 
 
-async def _announce(home: Path, url: str, nodes: int, page: Address) -> None:
+async def _log_when_ready(home: Path, url: str, nodes: int, page: Address) -> None:
     async with AsyncClient(home / CLIENT_CREDENTIAL, timeout_s=_READY_S) as client:
         absent = (NodeState.FAILED, NodeState.UNREACHABLE)
         while sum(node.state not in absent for node in await client.nodes()) < nodes:  # noqa: ASYNC110

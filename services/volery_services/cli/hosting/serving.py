@@ -16,8 +16,7 @@ from volery.runtime.listening import Address
 from volery.runtime.vitals import Vitals
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, credential_file
-from volery_services.cli.hosting.agent import NodeOptions, agent_runner
-from volery_services.cli.hosting.settings import Settings
+from volery_services.cli.hosting.settings import NodeOptions, Settings
 from volery_services.cli.hosting.supervisor import Supervisor
 
 log = structlog.get_logger()
@@ -26,7 +25,7 @@ Runner = Callable[[Bus], Awaitable[None]]
 
 CONTROL_PLANE = ("scheduler", "detector", "store", "topology")
 
-_REDIAL_S = 0.2
+_RECONNECT_DELAY_S = 0.2
 
 
 class Listeners(NamedTuple):
@@ -38,6 +37,7 @@ class Listeners(NamedTuple):
 async def serve(
     home: Path, services: set[str], node: NodeOptions, server: int, listeners: Listeners
 ) -> None:
+    """Run the services until one of them fails, or until cancelled."""
     settings = Settings.load(home)
     # All imports come first: a slow one would stall the services that had already started.
     runners = {
@@ -56,33 +56,33 @@ async def serve(
             if listeners.health:
                 from volery_services.bus import checkup
 
-                supervisor.start("bus", partial(checkup.run, home, server), health["bus"])
+                supervisor.start("bus", partial(checkup.run, home, server), health=health["bus"])
         for name, runner in runners.items():
             connection = await _connect(home, name, health[name] if listeners.health else None)
             await supervisor.enter_async_context(connection)
-            supervisor.start(name, partial(_run_on, connection, runner), health[name])
+            supervisor.start(name, partial(_run_on, connection, runner), health=health[name])
             log.info("started", service=name)
-        await supervisor.until_a_part_ends()
+        await supervisor.wait_for_any()
 
 
-async def _connect(home: Path, name: str, probed: Vitals | None) -> Bus:
-    """A service that is probed can say what it waits for, and so it waits for an absent bus."""
+async def _connect(home: Path, name: str, health: Vitals | None) -> Bus:
+    """Connect a service to the bus. If probes can report its `health`, wait for an absent bus."""
     credential = credential_file(AGENT_CREDENTIAL if name == "agent" else SERVICE_CREDENTIAL, home)
     while True:
         try:
             return await Bus.connect(Credential.load(credential), name)
         except VoleryError as error:
-            if probed is None or error.code != "unavailable":
+            if health is None or error.code != "unavailable":
                 raise
-            if probed.awaited != error.message:
+            if health.not_ready_reason != error.message:
                 log.warning("waiting for the bus", service=name, cause=error.message)
-            probed.awaited = error.message
-            await asyncio.sleep(_REDIAL_S)
+            health.not_ready_reason = error.message
+            await asyncio.sleep(_RECONNECT_DELAY_S)
 
 
 async def _run_on(bus: Bus, runner: Runner) -> None:
-    if reported := vitals.current.get():
-        reported.bus, reported.awaited = bus, "it is starting"
+    if health := vitals.current.get():
+        health.bus, health.not_ready_reason = bus, "it is starting"
     await runner(bus)
 
 
@@ -93,6 +93,7 @@ def _seconds(span: timedelta | None) -> float:
 def _runner(
     name: str, home: Path, settings: Settings, node: NodeOptions, listeners: Listeners
 ) -> Runner:
+    """Import one service, and return the function that runs it with its settings."""
     match name:
         case "scheduler":
             from volery_services.scheduler.shell import service as scheduler
@@ -135,4 +136,6 @@ def _runner(
             from volery_services.dashboard import service as dashboard
 
             return lambda bus: dashboard.run(bus, listeners.dashboard, listeners.dashboard_url)
-    return agent_runner(home, settings, node)
+    from volery_services.cli.hosting.agent import AgentLauncher
+
+    return AgentLauncher(home, settings, node).run

@@ -1,6 +1,7 @@
-"""The cluster's settings: `volery.toml` in the home, overridden by `VOLERY_*` variables."""
+"""The cluster's settings, from `volery.toml` and `VOLERY_*` variables, and a node's flags."""
 
 import os
+import re
 import tomllib
 from datetime import timedelta
 from pathlib import Path
@@ -11,9 +12,10 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.messages.spec import Folder, Span
+from volery.messages.spec import Counters, Cpus, Folder, Gpus, Labels, Name, Span, Text
 from volery.messages.timing import Timing
-from volery.units import Bytes, Duration, Size
+from volery.units import Bandwidth, Bytes, Duration, Size
+from volery.wire import Request
 
 
 def _at_least_a_mebibyte(size: Size) -> Size:
@@ -28,11 +30,11 @@ def _split_at_colons(paths: object) -> object:
 
 def _not_the_root(path: str) -> str:
     if os.path.realpath(path) == "/":
-        raise ValueError("cannot be /, which holds all that a job could run")
+        raise ValueError("cannot be /, which holds everything that a job could run")
     return path
 
 
-def _names_a_cgroup(text: str) -> str:
+def _cgroup_setting(text: str) -> str:
     if text in ("auto", "off") or (text.startswith("/") and ".." not in text.split("/")):
         return text
     raise ValueError("expected auto, off, or a path as in /proc/self/cgroup")
@@ -46,6 +48,8 @@ _Folders = Annotated[
 
 
 class Settings(BaseSettings):
+    """The settings in the home's `volery.toml`. A `VOLERY_*` variable overrides each."""
+
     model_config = SettingsConfigDict(env_prefix="VOLERY_", extra="forbid", frozen=True)
 
     # Read by schedulers, which pass the times on to detectors and agents.
@@ -88,7 +92,7 @@ class Settings(BaseSettings):
     trust_users: bool = False
     data_account: Annotated[int, Field(ge=1, le=2_100_000_000)] | None = None
     data_dirs: _Folders = Field(default_factory=list)
-    cgroup: Annotated[str, AfterValidator(_names_a_cgroup)] = "auto"
+    cgroup: Annotated[str, AfterValidator(_cgroup_setting)] = "auto"
     processes_per_cpu: Annotated[int, Field(ge=16)] = 4096
 
     @classmethod
@@ -114,7 +118,7 @@ class Settings(BaseSettings):
         return env_settings, init_settings
 
     @model_validator(mode="after")
-    def _times_agree(self) -> Self:
+    def _check_timeouts(self) -> Self:
         if self.failed_after < 3 * self.heartbeat:
             raise ValueError("failed_after: must be at least three heartbeats")
         if self.max_grace < self.failed_after:
@@ -128,3 +132,42 @@ class Settings(BaseSettings):
             failed_after_s=self.failed_after.total_seconds(),
             max_grace_s=self.max_grace.total_seconds(),
         )
+
+
+def data_variable(data_set: str) -> str:
+    """Return the environment variable in which tasks find the path of this data set."""
+    return "VOLERY_DATA_" + re.sub("[^A-Z0-9]", "_", data_set.upper())
+
+
+def _resolve_data_paths(data: dict[str, str | None]) -> dict[str, str | None]:
+    owners: dict[str, str] = {}
+    for name, path in data.items():
+        if path is None:
+            continue
+        if not os.path.exists(os.path.expanduser(path)):
+            raise ValueError(f"{name} is said to be at {path!r}, which does not exist")
+        if (other := owners.setdefault(data_variable(name), name)) != name:
+            raise ValueError(f"{other} and {name} would both be in {data_variable(name)}")
+    return {name: path and os.path.abspath(os.path.expanduser(path)) for name, path in data.items()}
+
+
+class NodeOptions(Request):
+    """The flags that describe a node. A size that is None is taken from the machine."""
+
+    name: Name | None = None
+    host: Name | None = None
+    cpus: Cpus | None = None
+    memory: Bytes | None = None
+    gpus: Gpus | None = None
+    disk: Bytes | None = None
+    bandwidth: Bandwidth | None = None
+    resource: Counters = Field(default_factory=dict)
+    label: Labels = Field(default_factory=dict)
+    data: Annotated[dict[Name, Text | None], AfterValidator(_resolve_data_paths)] = Field(
+        default_factory=dict, max_length=limits.LABELS
+    )
+    """The data sets that the node holds, each with its path if it has one."""
+    address: Name | None = None
+    probe_port: int = 0
+    evict_on_exit: bool = False
+    drain_on_exit: Duration | None = None

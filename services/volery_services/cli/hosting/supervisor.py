@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import signal
-import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,38 +23,41 @@ _STOP_S = 30
 _START_S = 5
 
 
-class ServeCommand(NamedTuple):
-    """A process that runs `volery serve`."""
-
-    arguments: list[str]
+class ChildCommand(NamedTuple):
+    name: str
+    argv: list[str]
     env: Mapping[str, str]
+    """Environment variables for this process alone."""
     restarts: bool
 
 
 class Supervisor(contextlib.AsyncExitStack):
-    """On leaving, it stops the part that started last and waits for it, then the one before."""
+    """On exit, it stops what was started last and waits for it, and then goes on backwards."""
 
     def __init__(self) -> None:
         super().__init__()
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(
-        self, name: str, work: Callable[[], Awaitable[None]], health: Vitals | None = None
+        self, name: str, *parts: Callable[[], Awaitable[None]], health: Vitals | None = None
     ) -> None:
-        """Run `work` in this process, with `name` in its log lines."""
+        """Run each part as a task with `name` in its log lines. They will be stopped together."""
 
-        async def run() -> None:
+        async def run(part: Callable[[], Awaitable[None]]) -> None:
             structlog.contextvars.bind_contextvars(service=name)
             vitals.current.set(health)
-            await work()
+            await part()
 
         async def stop() -> None:
             if health:
-                health.awaited = "it is stopping"
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+                health.not_ready_reason = "it is stopping"
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-        self._tasks.append(task := asyncio.create_task(run()))
+        # In a task group, one failure would stop the others at once, and so out of order.
+        tasks = [asyncio.create_task(run(part)) for part in parts]
+        self._tasks += tasks
         self.push_async_callback(stop)
 
     async def start_bus(self, home: Path, number: int, health: Vitals | None = None) -> None:
@@ -62,42 +65,35 @@ class Supervisor(contextlib.AsyncExitStack):
         from volery_services.bus.server import Server
 
         server = await self.enter_async_context(Server.running(home, number))
-        self.start("bus", server.watch, health)
+        self.start("bus", server.watch, health=health)
 
-    def start_processes(self, commands: list[ServeCommand]) -> None:
-        """Start child processes, which are later stopped all at once."""
+    def start_processes(self, commands: list[ChildCommand], env: Mapping[str, str]) -> None:
+        """Start child processes with the environment `env`. They will be stopped together."""
+        self.start("up", *(partial(_keep_running, command, env) for command in commands))
 
-        async def run() -> None:
-            async with asyncio.TaskGroup() as group:
-                for command in commands:
-                    group.create_task(_keep_running(command))
-                await asyncio.Future()
-
-        self.start("up", run)
-
-    async def until_a_part_ends(self) -> None:
+    async def wait_for_any(self) -> None:
         """Return when any part returns, or raise its error."""
         done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
 
-async def _keep_running(command: ServeCommand) -> None:
-    argv = [sys.executable, "-P", "-m", "volery_services", "serve", *command.arguments]
+async def _keep_running(command: ChildCommand, env: Mapping[str, str]) -> None:
+    """Run the command until cancelled. Raise if it fails within its first few seconds."""
     while True:
-        child, started_at = Child(argv, command.env, signal.SIGTERM), clock.now()
+        child, started_at = Child(command.argv, {**env, **command.env}, signal.SIGTERM), clock.now()
         try:
             code = await child.exit_code()
         finally:
             await child.stop(signal.SIGTERM, _STOP_S)
         if code > 0 and clock.now() - started_at < _START_S:
-            raise VoleryError("unavailable", f"the {command.arguments[0]} could not start")
-        log.warning("a process exited", process=command.arguments[0], code=code)
+            raise VoleryError("unavailable", f"the {command.name} could not start")
+        log.warning("a process exited", process=command.name, code=code)
         if not command.restarts:
-            return
+            await asyncio.Future()  # Returning would stop the rest of the cluster.
 
 
 def until_stopped(work: Coroutine[None, None, None]) -> None:
-    """Run `work`. Ctrl-C and SIGTERM cancel it once, and then its clean-up is waited for."""
+    """Run `work` until it ends. The first stop signal cancels it, and its clean-up is awaited."""
 
     async def main() -> None:
         task = asyncio.create_task(work)

@@ -1,4 +1,4 @@
-"""The commands that wait for jobs, and those that change them."""
+"""The commands that wait for jobs, cancel, retry and scale them."""
 
 import contextlib
 import sys
@@ -26,10 +26,10 @@ def wait(
 ) -> None:
     """Wait for jobs to end. Exits 0 only if all of them completed."""
     try:
-        patience_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
+        timeout_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
     except ValueError as error:
         raise VoleryError("invalid", f"--timeout: {error}") from None
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     with Client() as client:
         # A mistyped id should not show only after a long wait.
         later = [client.status(job) for job in ids[1:]]
@@ -66,7 +66,7 @@ def cancel(
 
 @app.command()
 def retry(job: Job) -> None:
-    """Run a job's failures again, or resume it if it was cancelled. What has completed is kept."""
+    """Rerun a job's failed tasks, or resume it if it was cancelled. Completed tasks are kept."""
     with Client() as client:
         found = client.retry(job)
     say(f"job {job} is {found.state}: {found.reason}")
@@ -92,7 +92,7 @@ def endpoints(job: Job, json: JsonFlag = False) -> None:
 
 @contextlib.contextmanager
 def _progress_bar(jobs: list[JobStatus]) -> Iterator[Callable[[JobStatus], None] | None]:
-    """On a terminal, one bar for the tasks of these jobs and of any that it is shown later."""
+    """On a terminal, yield a callback that draws one bar for all the jobs' tasks. Else None."""
     if not sys.stderr.isatty():
         yield None
         return

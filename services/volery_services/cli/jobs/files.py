@@ -1,4 +1,4 @@
-"""The commands about results, and the progress bar of any transfer."""
+"""The commands about results and checkpoints, and the progress bar of any transfer."""
 
 import contextlib
 import dataclasses
@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import volery
 from volery.client.asynchronous import AsyncClient
 from volery.client.blocking import Client
 from volery.errors import VoleryError
-from volery.messages.status import JobState, JobStatus
+from volery.messages.status import JobState
 from volery.runtime.processes import stop_signals
+from volery.text import plural
 from volery.units import Size
 from volery_services.cli.flags import Job, Jobs
 from volery_services.cli.terminal import JsonFlag, print_json, say
-from volery_services.cli.words import counted
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -38,23 +39,24 @@ def fetch(
     job: Job,
     task: Annotated[int | None, typer.Option(metavar="I", min=0, help="Only this task.")] = None,
     to: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="In place of volery-results-ID.")
+        Path | None, typer.Option(metavar="FOLDER", help="Default: volery-results-ID.")
     ] = None,
     checkpoint: Annotated[
-        bool, typer.Option("--checkpoint", help="The latest checkpoint, also while it runs.")
+        bool, typer.Option("--checkpoint", help="Fetch the latest checkpoint instead.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Copy the results of a job's ended tasks, and print the folder that has them."""
     folder = to or (Path(f"volery-checkpoint-{job}") if checkpoint else results_folder(job))
-    for number in stop_signals():  # So that what has half arrived is cleared away.
+    for number in stop_signals():  # Raise, so that a partial download is removed.
         signal.signal(number, signal.default_int_handler)
     with Client() as client:
         status = client.status(job)
         with progress_bar() as progress:
             fetched = client.fetch(job, folder, task=task, checkpoint=checkpoint, progress=progress)
     whose = f"job {job}" if task is None else f"task {task} of job {job}"
-    if not checkpoint and _may_lack_results(status):
+    has_failed = status.state in (JobState.FAILED, JobState.CANCELLED)
+    if not checkpoint and (has_failed or status.waits_for_store):
         say(f"some results may be missing, as the job's status says: {status.reason}")
     if not fetched.tasks:
         so_far = "" if status.state.ended else f" so far; the job is {status.state}"
@@ -70,30 +72,31 @@ def fetch(
 
 @app.command()
 def discard(ids: Jobs) -> None:
-    """Drop ended jobs' results and checkpoints from the store, to make room in your quota."""
+    """Delete ended jobs' results and checkpoints from the store, to free up your quota."""
     with Client() as client:
         for job in ids:
             client.discard(job)
 
 
-def _may_lack_results(status: JobStatus) -> bool:
-    has_failed = status.state in (JobState.FAILED, JobState.CANCELLED)
-    return has_failed or status.waits_for_store
+@app.command("checkpoint")
+def commit_checkpoint() -> None:
+    """Inside a task: save $VOLERY_CHECKPOINT_DIR, so that its next attempt starts from it."""
+    volery.task.checkpoint()
 
 
 def results_folder(job: int) -> Path:
     return Path(f"volery-results-{job}")
 
 
-async def bring_back(client: AsyncClient, job: int) -> None:
-    """For `run`. Each temporary cluster has a job 1, so a folder that is taken is left alone."""
+async def fetch_to_new_folder(client: AsyncClient, job: int) -> None:
+    """Fetch results for `run`, into an unused folder, since each temporary cluster has a job 1."""
     first = results_folder(job)
     names = itertools.chain([first], (Path(f"{first}.{number}") for number in itertools.count(2)))
     folder = next(itertools.filterfalse(os.path.lexists, names))
     with progress_bar() as progress:
         try:
             fetched = await client.fetch(job, folder, progress=progress)
-        except OSError as error:  # A temporary cluster is about to go, with the only copy.
+        except OSError as error:  # A temporary cluster has the only copy, and is about to stop.
             say(f"cannot write the results to {folder}: {error.strerror}")
             folder = Path(tempfile.mkdtemp(prefix=f"{first}-"))
             fetched = await client.fetch(job, folder, progress=progress)
@@ -103,7 +106,7 @@ async def bring_back(client: AsyncClient, job: int) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator["Progress"]:
-    """On a terminal, from the first report on. So a job that sends nothing does not load rich."""
+    """Yield a progress callback for transfers. It loads rich only once it has something to draw."""
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(_new_bar()))
         row = functools.cache(lambda doing: bar().add_task(doing, total=None))
@@ -131,12 +134,12 @@ def _new_bar() -> "Bar":
 
 
 def _summary(fetched: "Fetched") -> str:
-    parts = [f"{counted(fetched.files, 'file')} ({Size(fetched.size)})"]
+    parts = [f"{plural(fetched.files, 'file')} ({Size(fetched.size)})"]
     if fetched.tasks > 1:
         parts[0] += f" from {fetched.tasks:,} tasks"
     if fetched.gone:
-        parts.append(f"those of {counted(fetched.gone, 'task')} are no longer stored")
+        parts.append(f"those of {plural(fetched.gone, 'task')} are no longer stored")
     if fetched.outward_links:
-        links = counted(fetched.outward_links, "link")
-        parts.append(f"{links} to files outside the results, which did not come along")
+        links = plural(fetched.outward_links, "link")
+        parts.append(f"{links} to files outside the results, which were not copied")
     return "; ".join(parts)

@@ -14,69 +14,69 @@ from volery_services.cli.flags import pairs
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_THE_NODES_OWN = ("VOLERY_", "SLURM_", "CUDA_VISIBLE_DEVICES")
+_NOT_INHERITED = ("VOLERY_", "SLURM_", "CUDA_VISIBLE_DEVICES")
 
 FLAGS: dict[str, tuple[Any, str, str]] = {
     "name": (str, "TEXT", "A name to show in lists."),
-    "key": (str, "TEXT", "Submitting it again gives the same job."),
-    "env": (list[str], "K=V", "Set a variable."),
-    "inherit_env": (bool, "", "Pass on all your variables."),
-    "cwd": (str, "DIR", "Start here, or fail if the node lacks it."),
+    "key": (str, "TEXT", "Idempotency key: submitting it again gives the same job."),
+    "env": (list[str], "K=V", "Set an environment variable."),
+    "inherit_env": (bool, "", "Pass on all your environment variables."),
+    "cwd": (str, "DIR", "Start in this directory, or fail if the node lacks it."),
     "output": (str, "FILE", "Write the output to a file on the node."),
-    "send": (list[str], "PATH", "Start among copies of these files and folders."),
+    "send": (list[str], "PATH", "Copy this file or directory to where the job starts."),
     "requirements": (str, "FILE", "Run in a virtual environment with these packages."),
-    "results": (list[str], "PATH", "Keep this path or pattern in the start folder as results."),
-    "no_results": (bool, "", "Do not keep what it writes to a start folder that is deleted."),
+    "results": (list[str], "PATH", "Keep this path or pattern in the start directory as results."),
+    "no_results": (bool, "", "Do not keep files written to a temporary start directory."),
     "checkpoint_by": (str, "all|first", "Which ranks commit a checkpoint. Default: all that run."),
-    "checkpoint_dir": (str, "DIR", "Keep checkpoints in this shared folder, not in the store."),
+    "checkpoint_dir": (str, "DIR", "Keep checkpoints in this shared directory, not in the store."),
     "cpus": (float, "N", "CPUs for each rank, such as 0.5. Default 1."),
     "memory": (str, "SIZE", "Memory for each rank: 512M, 2.5G."),
     "gpus": (int, "N", "GPUs for each rank."),
     "disk": (str, "SIZE", "Scratch disk for each rank: 20G."),
     "bandwidth": (str, "RATE", "Network bandwidth for each rank: 500Mbit, 125MB/s."),
-    "resource": (list[str], "NAME=N", "So many of a node's named counter, for each rank."),
+    "resource": (list[str], "NAME=N", "N of a node's named resource, for each rank."),
     "require": (list[str], "K=V", "Only nodes with this label."),
     "require_data": (list[str], "NAME", "Only nodes that hold this data set."),
-    "prefer_data": (list[str], "NAME", "Nodes that hold this data set, or else the nearest."),
+    "prefer_data": (list[str], "NAME", "Prefer nodes that hold this data set, or are near it."),
     "priority": (int, "N", "From -1000 to 1000; higher goes first. Default 0."),
-    "preemptible": (bool, "", "It may be evicted for a job of higher priority."),
+    "preemptible": (bool, "", "Let a job of higher priority evict it."),
     "time": (str, "TIME", "Time limit: 90s, 2h, 1-12:00:00. 30 is 30m."),
     "warn_signal": (str, "NAME", "A signal to send before the time limit: USR1."),
-    "warn_before": (str, "TIME", "How long before the time limit. Default 60s."),
-    "kill_wait": (str, "TIME", "From TERM to KILL, and for leftover processes. Default 10s."),
-    "retries": (int, "N", "Reruns after its own failure. Default 0."),
+    "warn_before": (str, "TIME", "When to send --warn-signal. Default: 60s before the limit."),
+    "kill_wait": (str, "TIME", "Delay from TERM to KILL, also for leftovers. Default 10s."),
+    "retries": (int, "N", "Reruns after a task's own failure. Default 0."),
     "requeues": (int, "N", "Reruns after lost nodes. Default 5."),
     "no_requeue": (bool, "", "The same as --requeues 0."),
-    "on_disconnect": (str, "pause|continue", "What it does on a node that is cut off."),
+    "on_disconnect": (str, "pause|continue", "What tasks do while their node is cut off."),
     "grace": (str, "TIME", "How long to wait for a silent node."),
     "array": (str, "RANGE", "A task for each index: 0-15, 1,4-8:2, or 0-99%4 for 4 at once."),
     "each_line": (str, "FILE", "A task for each line, which {line} or {} stands for."),
     "max_running": (int, "N", "The most tasks to run at once."),
     "max_fails": (int, "N", "Cancel the other tasks once more than N have failed."),
-    "after": (list[str], "IDS", "Once these jobs have completed."),
-    "after_any": (list[str], "IDS", "Once these jobs have ended."),
-    "after_failure": (list[str], "IDS", "Once these jobs have failed."),
-    "after_each": (list[str], "IDS", "Each task once that index of these jobs has completed."),
-    "ranks": (int, "N", "N processes together, on close hosts."),
-    "nodes": (int, "N", "One process on each of N close hosts."),
+    "after": (list[str], "IDS", "Start once these jobs have completed."),
+    "after_any": (list[str], "IDS", "Start once these jobs have ended."),
+    "after_failure": (list[str], "IDS", "Start once these jobs have failed."),
+    "after_each": (list[str], "IDS", "Start each task once its index in these jobs completes."),
+    "ranks": (int, "N", "Start N processes together, on close hosts."),
+    "nodes": (int, "N", "Start one process on each of N close hosts."),
     "launch": (str, "each|first", "Run the command on each rank, or only the first, as for MPI."),
-    "single_host": (bool, "", "All ranks on one host."),
+    "single_host": (bool, "", "Put all ranks on one host."),
     "exclusive": (bool, "", "Reserve whole, idle hosts."),
-    "within": (str, "RTT", "The most between any two hosts: 2ms."),
-    "near": (str, "HOST|ID", "Close to this host or job."),
-    "anywhere": (bool, "", "Ignore distances."),
+    "within": (str, "RTT", "The longest round trip between any two of its hosts: 2ms."),
+    "near": (str, "HOST|ID", "Run close to this host or job."),
+    "anywhere": (bool, "", "Ignore network distances when placing it."),
     "service": (bool, "", "Keep it running until cancelled."),
     "replicas": (int, "N", "Instances of a service, each on its own host."),
-    "health_command": (str, "SHELL", "Exits 0 while a replica is healthy."),
-    "health_interval": (str, "TIME", "Between health checks. Default 5s."),
-    "health_start": (str, "TIME", "For a replica to become healthy. Default 60s."),
+    "health_command": (str, "SHELL", "A command that exits 0 while a replica is healthy."),
+    "health_interval": (str, "TIME", "Time between health checks. Default 5s."),
+    "health_start": (str, "TIME", "Time for a new replica to become healthy. Default 60s."),
     "move_when_overloaded": (bool, "", "Move replicas off overloaded nodes."),
 }
-"""The type, placeholder and help of each."""
+"""Each flag's type, placeholder and help, by the name of its field."""
 
 
 def with_job_flags(command: Command) -> Command:
-    """Have typer offer the flags too, and pass them to the command's `**flags`."""
+    """Add `FLAGS` to a command's signature, so that typer passes them to its `**flags`."""
     own = list(inspect.signature(command).parameters.values())[:-1]
     shared = [_parameter(name, *flag) for name, flag in FLAGS.items()]
     command.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
@@ -88,7 +88,7 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags as arguments of `Client.submit`."""
+    """Convert the flags to arguments of `Client.submit`."""
     fields = given(flags)
     for name in fields.keys() & {"env", "require", "resource"}:
         fields[name] = pairs(f"--{name}", fields[name])
@@ -101,7 +101,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
     if fields.get("each_line") == "-":
         fields["each_line"] = "/dev/stdin"
     if fields.pop("inherit_env", False):
-        ours = {name: text for name, text in os.environ.items() if _travels(name)}
+        ours = {name: text for name, text in os.environ.items() if _is_inherited(name)}
         fields["env"] = ours | fields.get("env", {})
     if fields.pop("no_requeue", False) and fields.setdefault("requeues", 0):
         raise VoleryError("invalid", "no_requeue: cannot be combined with requeues")
@@ -122,7 +122,7 @@ def _parameter(name: str, kind: Any, placeholder: str, text: str) -> inspect.Par
 
 
 def _ids(flag: str, texts: list[str]) -> list[int | str]:
-    """Joined by commas or spaces, as workflow tools give them."""
+    """Parse job ids that are joined by commas or spaces, as workflow tools give them."""
     words = dict.fromkeys(" ".join(texts).replace(",", " ").split())
     if stray := next((word for word in words if not word.isdecimal()), None):
         raise VoleryError("invalid", f"{flag}: expected the ids of jobs, not {stray!r:.64}")
@@ -130,9 +130,9 @@ def _ids(flag: str, texts: list[str]) -> list[int | str]:
 
 
 def _number(text: str) -> int | str:
-    """Other text is left for the job's model to judge."""
+    """Convert a whole number, and leave other text for the job's model to validate."""
     return int(text) if re.fullmatch(r"-?[0-9]{1,30}", text) else text
 
 
-def _travels(variable: str) -> bool:
-    return not variable.startswith(_THE_NODES_OWN)
+def _is_inherited(variable: str) -> bool:
+    return not variable.startswith(_NOT_INHERITED)

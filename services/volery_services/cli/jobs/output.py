@@ -1,4 +1,4 @@
-"""`volery logs`, and how a job's output reaches our own two streams."""
+"""`volery logs`, and the printing of a job's output that it shares with `volery run`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ app = typer.Typer()
 
 LabelFlag = Annotated[bool, typer.Option("--label", help="Begin each line with [TASK.RANK].")]
 
-_LONGEST_LINE = 64 * limits.KIB
+_MAX_LINE_BYTES = 64 * limits.KIB
 
 
 @app.command()
@@ -25,26 +25,26 @@ def logs(
     job: Job,
     task: Annotated[int | None, typer.Option(min=0, help="Only this task of an array.")] = None,
     rank: Annotated[int | None, typer.Option(min=0, help="Only this rank.")] = None,
-    attempt: Annotated[int | None, typer.Option(min=1, help="Not the latest attempt.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Follow to the end.")] = False,
     label: LabelFlag = False,
-    json: Annotated[bool, typer.Option("--json", help="Print a JSON line a chunk.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print each chunk as JSON.")] = False,
 ) -> None:
-    """Print a job's output. Its streams go to ours, and if any of it is missing we exit 1."""
-    labels, missing = Labels(), 0
+    """Print a job's stdout and stderr. Exits 1 if any of the output is missing."""
+    labeller, missing = LineLabeller(), 0
     with Client() as client:
         for chunk in client.logs(job, task=task, rank=rank, attempt=attempt, follow=follow):
             missing += chunk.missing_bytes
             if json:
                 print(chunk.model_dump_json(), flush=True)
             else:
-                write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
-    write(labels.finish())
+                write(labeller.take(chunk) if label else [(chunk.stream, chunk.data)])
+    write(labeller.finish())
     if missing:
-        raise incomplete(job, missing)
+        raise missing_output_error(job, missing)
 
 
-def incomplete(job: int, missing: int) -> VoleryError:
+def missing_output_error(job: int, missing: int) -> VoleryError:
     cause = "it was past `output_limit`, its node's disk was full, or the store no longer has it"
     return VoleryError("not_found", f"{Size(missing)} of job {job}'s output is missing: {cause}")
 
@@ -56,26 +56,28 @@ def write(pieces: Iterable[tuple[StreamName, bytes]]) -> None:
         stream.flush()
 
 
-class Labels:
-    """Labels whole lines. The start of a line waits for its end, so that ranks never mix in one."""
+class LineLabeller:
+    """Prefixes lines with [TASK.RANK]. It buffers partial lines, so that ranks never mix."""
 
     def __init__(self) -> None:
         self._task = self._attempt = 0
         self._unfinished: dict[tuple[int, StreamName], bytes] = {}
 
     def take(self, chunk: LogChunk) -> Iterator[tuple[StreamName, bytes]]:
+        """Yield the lines that this chunk completes, labelled."""
         if (chunk.task, chunk.attempt) != (self._task, self._attempt):
             yield from self.finish()
             self._task, self._attempt = chunk.task, chunk.attempt
         source = (chunk.rank, chunk.stream)
         *lines, rest = (self._unfinished.pop(source, b"") + chunk.data).split(b"\n")
-        if len(rest) > _LONGEST_LINE:
+        if len(rest) > _MAX_LINE_BYTES:
             lines.append(rest)
         elif rest:
             self._unfinished[source] = rest
         yield chunk.stream, self._labelled(chunk.rank, lines)
 
     def finish(self) -> Iterator[tuple[StreamName, bytes]]:
+        """Yield the buffered partial lines, labelled, as if they had ended."""
         for (rank, stream), rest in sorted(self._unfinished.items()):
             yield stream, self._labelled(rank, [rest])
         self._unfinished.clear()

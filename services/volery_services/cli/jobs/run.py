@@ -1,4 +1,4 @@
-"""`volery run`: a job in the foreground, on a temporary cluster if there is no other."""
+"""`volery run`: runs a job in the foreground, on a temporary cluster if none is configured."""
 
 import asyncio
 import contextlib
@@ -20,56 +20,57 @@ from volery.messages.status import JobState, JobStatus, LogChunk
 from volery.runtime.processes import stop_signals
 from volery.transport.home import CLIENT_CREDENTIAL, credential_file
 from volery_services.cli.jobs import stdin
-from volery_services.cli.jobs.files import bring_back, progress_bar
-from volery_services.cli.jobs.output import Labels, incomplete, write
-from volery_services.cli.jobs.reruns import OnceOnly
+from volery_services.cli.jobs.files import fetch_to_new_folder, progress_bar
+from volery_services.cli.jobs.output import LineLabeller, missing_output_error, write
+from volery_services.cli.jobs.reruns import RerunFilter
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
 _PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
+"""Reasons that only repeat the exit code, and are not printed. Nothing else depends on it."""
 
 
 def run_in_foreground(fields: dict[str, Any], label: bool) -> int:
-    """Return the exit code for the command."""
+    """Submit the job, stream its output, fetch its results, and return our exit code."""
     draft = Draft.of(fields)
-    has_no_input = draft.spec.service or _is_our_input(fields.get("each_line"))
-    # This comes before the event loop, which would take the number of an input that is closed.
-    source = None if has_no_input else stdin.our_input()
+    has_no_input = draft.spec.service or _is_our_stdin(fields.get("each_line"))
+    # If stdin is closed, the event loop would reuse descriptor 0, so look at it before that.
+    source = None if has_no_input else stdin.open_stdin()
     with contextlib.closing(source) if source else contextlib.nullcontext():
         return asyncio.run(_run(draft, source, label))
 
 
 async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
     async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
-        # The upload comes first and alone, since a signal during it need only end us.
+        # Upload before handling signals, since there is no job to cancel yet.
         with progress_bar() as progress:
             spec = await Packer(await StoreLink.over(connection_of(client)), progress).pack(draft)
-        is_fed = source is not None and await _can_be_fed(client, source)
+        forwards_input = source is not None and await _can_forward_input(client, source)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        job = await client.submit(spec, stdin=is_fed, whole_output=True)
+        job = await client.submit(spec, stdin=forwards_input, whole_output=True)
         if earlier and job <= earlier[0].id:
             say(f"this key was used for job {job}, so that job is shown, and no new one is made")
-        narrator = _Narrator(spec)
+        reporter = _StatusReporter(spec)
         async with asyncio.TaskGroup() as group:
-            aside = [
+            helpers = [
                 group.create_task(_cancel_when(stopped, client, job)),
-                group.create_task(narrator.follow(client, job)),
+                group.create_task(reporter.follow(client, job)),
             ]
-            if source and is_fed:
-                aside.append(group.create_task(stdin.feed(source, connection_of(client), job)))
+            if source and forwards_input:
+                helpers.append(group.create_task(stdin.forward(source, connection_of(client), job)))
             is_one_process = not (spec.is_array or spec.service or spec.rank_count > 1)
-            output_error = await _stream(client, job, label, is_one_process)
+            output_error = await _print_output(client, job, label, is_one_process)
             status = await client.wait(job)
             received = stopped.result() if stopped.done() else None
-            for task in aside:
+            for task in helpers:
                 task.cancel()
         _restore_signals()
         if source:
-            source.take(max((attempt.input_bytes for attempt in status.attempts), default=0))
-        narrator.tell(status)
-        await bring_back(client, job)
-    if source and not is_fed and (first := source.chunk_at(0)) and first.data:
+            source.consume(max((attempt.input_bytes for attempt in status.attempts), default=0))
+        reporter.report(status)
+        await fetch_to_new_folder(client, job)
+    if source and not forwards_input and (first := source.chunk_at(0)) and first.data:
         cause = "no node's agent is new enough to pass it on"
         raise VoleryError("failed", f"job {job} ran without the input that came later: {cause}")
     if status.state is JobState.COMPLETED:
@@ -79,23 +80,27 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
     return 128 + received if received else status.exit_code or 1
 
 
-async def _can_be_fed(client: AsyncClient, source: stdin.Input) -> bool:
-    """A pipe that stays silent, as under ssh, must not keep a plain job from older agents."""
+async def _can_forward_input(client: AsyncClient, source: stdin.Input) -> bool:
+    """Return whether to forward stdin, which restricts the job to agents that support it.
+
+    A pipe with nothing in it yet, as under ssh, must not keep a plain job off a cluster of old
+    agents.
+    """
     if source.chunk_at(0):
         return True
     page = await connection_of(client).ask(verbs.NODES, api.ListNodes())
     return not page.nodes or any(Feature.STDIN in node.features for node in page.nodes)
 
 
-def _is_our_input(path: str | None) -> bool:
+def _is_our_stdin(path: str | None) -> bool:
     try:
         return path is not None and os.path.samestat(os.stat(path), os.fstat(0))
     except OSError:
         return False
 
 
-class _Narrator:
-    """Says what the job's own output and exit code do not, each thing once."""
+class _StatusReporter:
+    """Tells the user why the job waits or how it ended, without repeating itself."""
 
     def __init__(self, spec: JobSpec) -> None:
         self._expects_scratch = spec.files is not None
@@ -106,15 +111,15 @@ class _Narrator:
             await asyncio.sleep(_EXPLAIN_EVERY_S)
             with contextlib.suppress(VoleryError):
                 if not (status := await client.status(job)).state.ended:
-                    self.tell(status)
+                    self.report(status)
 
-    def tell(self, status: JobStatus) -> None:
+    def report(self, status: JobStatus) -> None:
         if status.in_scratch and not self._expects_scratch:
             self._expects_scratch = True
             cause = "its node lacks this folder, so it started in an empty scratch folder"
             say(f"job {status.id}: {cause}; --send brings files along")
-        is_held_up = status.state is JobState.QUEUED or status.waits_for_store
-        if is_held_up and not status.state.ended:
+        is_waiting = status.state is JobState.QUEUED or status.waits_for_store
+        if is_waiting and not status.state.ended:
             if status.reason != self._reason:
                 say(f"job {status.id} is {status.state}: {status.reason}")
             self._reason = status.reason
@@ -123,7 +128,7 @@ class _Narrator:
 
 
 def _first_stop_signal() -> asyncio.Future[int]:
-    """A second signal has its usual effect, and ends us without waiting."""
+    """Return a future for the first stop signal. A second one ends this process at once."""
     loop = asyncio.get_running_loop()
     first: asyncio.Future[int] = loop.create_future()
 
@@ -149,40 +154,47 @@ async def _cancel_when(stopped: asyncio.Future[int], client: AsyncClient, job: i
     await client.cancel(job)
 
 
-async def _stream(
+async def _print_output(
     client: AsyncClient, job: int, label: bool, is_one_process: bool
 ) -> VoleryError | None:
     """Print the job's output. Return an error if bytes were missing, or came from two attempts."""
-    latest, labels, missing = (0, 1), Labels(), 0
-    once = OnceOnly(job) if is_one_process and not label else None
+    latest, labeller, missing = (0, 1), LineLabeller(), 0
+    rerun_filter = RerunFilter(job) if is_one_process and not label else None
     last_to_print, is_repeated = None, False
     async for chunk in client.logs(job, attempt=1, follow=True):
         missing += chunk.missing_bytes
         try:
             if chunk.attempt > 1 and (chunk.task, chunk.attempt) != latest:
                 if last_to_print == chunk.task and not await _has_resumed(client, job, chunk):
-                    if once:
-                        once.start_again()
+                    if rerun_filter:
+                        rerun_filter.start_again()
                     else:
                         is_repeated = not os.isatty(1)
                 say(f"output of attempt {chunk.attempt} follows")
             latest = (chunk.task, chunk.attempt)
             if chunk.stream == "stdout":
                 last_to_print = chunk.task
-            if once and chunk.stream == "stdout":
-                write(("stdout", data) for data in once.take(chunk.data))
+            if rerun_filter and chunk.stream == "stdout":
+                write(("stdout", data) for data in rerun_filter.take(chunk.data))
             else:
-                write(labels.take(chunk) if label else [(chunk.stream, chunk.data)])
+                write(labeller.take(chunk) if label else [(chunk.stream, chunk.data)])
         except OSError:  # As in a pipeline, a job whose reader has gone should end.
             await client.cancel(job)
             raise
-    write((("stdout", data) for data in once.finish()) if once else labels.finish())
-    if is_repeated or (once and once.has_two_attempts):
+    write(
+        (("stdout", data) for data in rerun_filter.finish()) if rerun_filter else labeller.finish()
+    )
+    if is_repeated or (rerun_filter and rerun_filter.has_two_attempts):
         return VoleryError("failed", f"job {job} completed, but an earlier attempt is in stdout")
-    return incomplete(job, missing) if missing else None
+    return missing_output_error(job, missing) if missing else None
 
 
 async def _has_resumed(client: AsyncClient, job: int, chunk: LogChunk) -> bool:
+    """Return whether the chunk's attempt is known to have started from a checkpoint.
+
+    A status lists only the latest attempts. An older one counts as not resumed, so that repeated
+    output is never reported as a success.
+    """
     attempts = (await client.status(job)).attempts
     return any(
         (it.task, it.attempt) == (chunk.task, chunk.attempt) and it.from_checkpoint
@@ -192,7 +204,7 @@ async def _has_resumed(client: AsyncClient, job: int, chunk: LogChunk) -> bool:
 
 @contextlib.asynccontextmanager
 async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
-    """Give the credential file of the cluster to use."""
+    """Yield the credential file of the configured cluster, or of a temporary one."""
     if (configured := credential_file(CLIENT_CREDENTIAL)).exists():
         yield configured
         return
@@ -204,11 +216,11 @@ async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
         async with temporary_cluster(home, spec):
             yield home / CLIENT_CREDENTIAL
     finally:
-        _remove_but_for_unstored_results(home)
+        _remove_except_unstored_results(home)
 
 
-def _remove_but_for_unstored_results(home: Path) -> None:
-    """The job's reason has told the user where those are."""
+def _remove_except_unstored_results(home: Path) -> None:
+    """Delete a temporary home, except for results that the job's reason says are still there."""
     from volery.files.unpacking import remove
     from volery_services.agent.files import unstored
 

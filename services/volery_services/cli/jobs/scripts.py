@@ -1,4 +1,4 @@
-"""Tells a script, which is copied into its job, from a command."""
+"""Decides whether a job's arguments are a command, or a script that is copied into the job."""
 
 import os
 import shutil
@@ -11,21 +11,21 @@ from volery.errors import VoleryError
 
 
 def command_fields(command: list[str], send: Sequence[str] = ()) -> dict[str, object]:
-    """A first argument that is a file, with no `--` before it, is a script."""
+    """Return the job's fields for the arguments. A file with no `--` before it is a script."""
     if not command or sys.argv[-len(command) - 1] == "--":
         return {"command": command}
     path = Path(command[0])
     if path.is_file():
-        place = _place_among(send, command[0]) if send else command[0]
-        script = {"script": _read(path), "script_path": place}
+        script_path = _path_among_sent(send, command[0]) if send else command[0]
+        script = {"script": _read(path), "script_path": script_path}
         return script | {"command": command[1:], "name": path.name}
     if not shutil.which(command[0]):
         raise VoleryError("invalid", f"there is no script {path}; put -- before a command")
     return {"command": command}
 
 
-def _place_among(send: Sequence[str], script: str) -> str:
-    """Where the script lies among the sent files, or would lie if it were sent too."""
+def _path_among_sent(send: Sequence[str], script: str) -> str:
+    """Return the script's path relative to the sent files, whether or not it is one of them."""
     from volery.files.choosing import top_of
 
     here, path = Path.cwd(), Path(os.path.abspath(script))

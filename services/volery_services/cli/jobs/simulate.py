@@ -1,4 +1,4 @@
-"""`volery simulate`: what each policy would have made of a recorded workload."""
+"""`volery simulate`, which compares scheduling policies on a recorded workload."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,9 +36,7 @@ def simulate(
         policies = {name: Policy.parse(name) for name in ",".join(policy or ["default"]).split(",")}
     recorded = trace.read(file)
     if (cpus := cpus or recorded.cpus) > limits.CPUS:
-        raise VoleryError(
-            "too_large", f"--cpus: {file} has {cpus:,}, and the limit is {limits.CPUS:,}"
-        )
+        raise VoleryError("too_large", f"--cpus: {file} has {cpus:,}; the limit is {limits.CPUS:,}")
     if not (jobs := [job for job in recorded.jobs if job.cpus <= cpus]):
         raise VoleryError("invalid", f"--cpus: every job of {file} needs more than {cpus}")
     if recorded.incomplete:

@@ -1,4 +1,4 @@
-"""`volery submit`, `run` and `plan`: one description of a job, and three things to do with it."""
+"""`volery submit`, `run` and `plan`, which describe a job with the same flags."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,6 @@ from volery_services.cli.jobs.files import progress_bar
 from volery_services.cli.jobs.job_flags import FLAGS, fields_from, given, with_job_flags
 from volery_services.cli.jobs.output import LabelFlag
 from volery_services.cli.jobs.scripts import command_fields
-from volery_services.cli.jobs.stdin import has_unread_input
 from volery_services.cli.jobs.why import print_explanation
 from volery_services.cli.terminal import JsonFlag, print_json, say
 
@@ -32,7 +31,7 @@ _FLAGS_COME_FIRST = {"allow_interspersed_args": False}
 @app.command(context_settings=_FLAGS_COME_FIRST)
 @with_job_flags
 def run(command: Command = None, label: LabelFlag = False, **flags: Any) -> None:
-    """Run a job in the foreground. It streams the output, and then fetches any results."""
+    """Run a job in the foreground, stream its output, and then fetch any results."""
     from volery_services.cli.jobs.run import run_in_foreground
 
     with named_as_flags(FLAGS):
@@ -42,7 +41,9 @@ def run(command: Command = None, label: LabelFlag = False, **flags: Any) -> None
 @app.command(context_settings=_FLAGS_COME_FIRST)
 @with_job_flags
 def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
-    """Queue a command, a script or a file of jobs. It prints each job's id."""
+    """Queue a command, a script or a file of jobs, and print each job's id."""
+    from volery_services.cli.jobs.stdin import has_unread_input
+
     with named_as_flags({*FLAGS, "file"}):
         if file is not None and (others := [name for name in given(flags) if name != "key"]):
             raise VoleryError("invalid", f"file: cannot be combined with {others[0]}")
@@ -68,7 +69,7 @@ def plan(command: Command = None, json: JsonFlag = False, **flags: Any) -> None:
 def _submit_one(command: list[str] | None, flags: dict[str, Any]) -> list[int]:
     with named_as_flags(FLAGS):
         fields = _job(command, flags)
-        Draft.of(fields)  # A mistake is told even where there is no cluster.
+        Draft.of(fields)  # Validate first, so that a mistake is reported even with no cluster.
         with Client() as client, progress_bar() as progress:
             return [client.submit(**fields, progress=progress)]
 

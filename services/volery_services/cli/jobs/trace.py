@@ -15,7 +15,7 @@ from volery_services.scheduler.replay import Recorded
 _FIELDS = 18
 _SUBMITTED, _RUN, _CPUS_GIVEN, _CPUS_ASKED, _TIME_ASKED, _USER = 1, 3, 4, 7, 8, 11
 _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([1-9][0-9]{0,8})\b")
-_LARGEST = 1e11
+_MAX_NUMBER = 1e11
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Trace:
     jobs: list[Recorded] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     incomplete: int = 0
-    """Records with no submit time, run time or CPUs, as of jobs cancelled in the queue."""
+    """How many records lack a submit time, run time or CPUs, like jobs cancelled unstarted."""
 
     @property
     def cpus(self) -> int:
@@ -78,6 +78,6 @@ def _job(fields: list[str]) -> Recorded | None:
 def _number(fields: list[str], at: int) -> float:
     if not re.fullmatch(r"[-+]?[0-9]{1,15}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", fields[at]):
         raise ValueError(f"field {at + 1} is {fields[at]!r:.40}, not a number")
-    if (number := float(fields[at])) > _LARGEST:
-        raise ValueError(f"field {at + 1} is over {_LARGEST:g}")
+    if (number := float(fields[at])) > _MAX_NUMBER:
+        raise ValueError(f"field {at + 1} is over {_MAX_NUMBER:g}")
     return number

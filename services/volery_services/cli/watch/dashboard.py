@@ -1,6 +1,6 @@
-"""`volery dashboard`: a link that logs in to the dashboard."""
+"""`volery dashboard` and `volery alerts`, the commands that ask the dashboard service."""
 
-import asyncio
+import time
 from typing import Annotated
 
 import typer
@@ -8,41 +8,66 @@ import typer
 from volery.errors import VoleryError
 from volery.messages import verbs
 from volery.messages.dashboard import LINK_LASTS_S, AskLink, LoginLink
+from volery.messages.overview import Alert, ListAlerts
+from volery.messages.verbs import Q, Verb
+from volery.text import printable
 from volery.transport.connection import Connection
-from volery.transport.home import CLIENT_CREDENTIAL, Credential, credential_file
-from volery_services.cli.terminal import printable, say
+from volery.units import format_seconds
+from volery.wire import M
+from volery_services.cli.connection import run_connected
+from volery_services.cli.terminal import JsonFlag, format_time, print_json, print_table, say
 from volery_services.dashboard.web.messages import check_url
 
 app = typer.Typer()
 
-_PATIENCE_S = 5
+_LINK_TIMEOUT_S = 5
+_FAILOVER_S = 8
 
 
 @app.command()
 def dashboard(
     url: Annotated[
-        str | None,
-        typer.Option(help="Where you reach it, if that is through a port-forward or the like."),
+        str | None, typer.Option(help="The dashboard's address, if you use a tunnel or a proxy.")
     ] = None,
 ) -> None:
-    """Print a link that logs you in to the dashboard, once."""
+    """Print a one-time link that logs you in to the dashboard."""
+
+    async def ask_for_link(connection: Connection) -> LoginLink:
+        # The password goes over the bus, which has it already, and never over HTTP.
+        return await _ask(connection, verbs.LINK, AskLink(password=connection.credential.password))
+
     if url:
         check_url(url, "--url")
-    link = asyncio.run(_ask(Credential.load(credential_file(CLIENT_CREDENTIAL))))
+    link = run_connected(ask_for_link, _LINK_TIMEOUT_S)
     print(printable(f"{(url or link.url).rstrip('/')}/#ticket={link.ticket}"))
     say(f"open it within {LINK_LASTS_S // 60} minutes; it works once")
 
 
-async def _ask(credential: Credential) -> LoginLink:
-    """Over the bus, so that the password goes nowhere that it does not go anyway."""
-    connection = Connection(credential, _PATIENCE_S)
-    await connection.open()
+@app.command()
+def alerts(
+    cleared: Annotated[bool, typer.Option("--cleared", help="List recently cleared ones.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """List the cluster's active alerts, the most severe first."""
+    reply = run_connected(lambda to: _ask(to, verbs.ALERTS, ListAlerts()), _FAILOVER_S)
+    found = reply.cleared if cleared else reply.active
+    if json:
+        print_json(found)
+    elif found:
+        print_table(("SEVERITY", "KIND", "SINCE", "FOR", "SUMMARY"), map(_alert_row, found))
+    else:
+        say("no alerts")
+
+
+async def _ask(connection: Connection, verb: Verb[Q, M], request: Q) -> M:
+    await connection.open()  # A bus that is down must not be blamed on the dashboard.
     try:
-        return await connection.ask(verbs.LINK, AskLink(password=credential.password))
+        return await connection.ask(verb, request)
     except VoleryError as error:
-        if error.code != "unavailable":
-            raise
-        message = "no dashboard answered; is `volery serve dashboard` running?"
-        raise VoleryError("unavailable", message) from None
-    finally:
-        await connection.close()
+        hint = "; is `volery serve dashboard` running?" * (error.code == "unavailable")
+        raise VoleryError(error.code, error.message + hint) from None
+
+
+def _alert_row(alert: Alert) -> tuple[str, ...]:
+    lasted = format_seconds(max((alert.cleared_at or time.time()) - alert.since, 1))
+    return alert.severity, alert.kind, format_time(alert.since), lasted, alert.summary

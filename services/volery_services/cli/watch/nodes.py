@@ -16,7 +16,7 @@ Node = Annotated[str, typer.Argument(metavar="NODE")]
 Reason = Annotated[str | None, typer.Option(help="Shown beside the node's state.")]
 
 _RESOURCES = ("MEMORY", "GPUS", "DISK", "BANDWIDTH", "RESOURCES", "DATA")
-"""Each has a column if some node offers it."""
+"""The columns that are shown only if some node offers the resource."""
 
 
 @app.command()
@@ -43,12 +43,12 @@ def drain(
 ) -> None:
     """Give a node no new work. Once its work has ended, it is in maintenance."""
     with Client() as client, named_as_flags(("deadline", "reason")):
-        _tell(client.drain(node, deadline=deadline, reason=reason))
+        _print_state(client.drain(node, deadline=deadline, reason=reason))
 
 
 @app.command()
 def maintenance(node: Node, reason: Reason = None) -> None:
-    """Take a node out of service now. Its work is evicted, which spends no retry."""
+    """Take a node out of service now. Its tasks are evicted, which does not use up a retry."""
     drain(node, "0", reason or "in maintenance")
 
 
@@ -56,7 +56,7 @@ def maintenance(node: Node, reason: Reason = None) -> None:
 def resume(node: Node) -> None:
     """Put a drained or quarantined node back in service."""
     with Client() as client:
-        _tell(client.resume(node))
+        _print_state(client.resume(node))
 
 
 @app.command()
@@ -68,7 +68,7 @@ def remove(node: Node) -> None:
 
 def _row(node: NodeStatus) -> dict[str, str]:
     counters = (
-        f"{name} {_share(node.resources_used.get(name, 0), count)}"
+        f"{name} {_used_of(node.resources_used.get(name, 0), count)}"
         for name, count in sorted(node.resources.items())
         if count
     )
@@ -77,10 +77,10 @@ def _row(node: NodeStatus) -> dict[str, str]:
         "HOST": node.host,
         "STATE": node.state,
         "CPUS": f"{node.cpus_used:g} of {node.cpus:g}",
-        "MEMORY": _share(Size(node.memory_bytes_used), Size(node.memory_bytes)),
-        "GPUS": _share(node.gpus_used, node.gpus),
-        "DISK": _share(Size(node.disk_bytes_used), Size(node.disk_bytes)),
-        "BANDWIDTH": _share(Rate(node.bandwidth_used), Rate(node.bandwidth)),
+        "MEMORY": _used_of(Size(node.memory_bytes_used), Size(node.memory_bytes)),
+        "GPUS": _used_of(node.gpus_used, node.gpus),
+        "DISK": _used_of(Size(node.disk_bytes_used), Size(node.disk_bytes)),
+        "BANDWIDTH": _used_of(Rate(node.bandwidth_used), Rate(node.bandwidth)),
         "RESOURCES": ", ".join(counters),
         "DATA": ", ".join(node.data),
         "LIMITS": node.limited_by,
@@ -90,9 +90,9 @@ def _row(node: NodeStatus) -> dict[str, str]:
     }
 
 
-def _share(used: int, offered: int) -> str:
+def _used_of(used: int, offered: int) -> str:
     return f"{used!s} of {offered!s}" if offered else ""
 
 
-def _tell(node: NodeStatus) -> None:
+def _print_state(node: NodeStatus) -> None:
     say(f"node {node.name} is now in state {node.state}: {node.reason}")

@@ -1,18 +1,17 @@
-"""`volery status` and `volery jobs`: jobs as people read them."""
+"""`volery status` and `volery jobs`, which show one job and list all of them."""
 
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from volery.client.blocking import Client
 from volery.messages.status import AttemptStatus, Failures, JobState, JobStatus
+from volery.text import printable, short_list
 from volery.units import Size, format_seconds
 from volery_services.cli.flags import Job
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable
-from volery_services.cli.words import some
+from volery_services.cli.terminal import JsonFlag, format_time, print_json, print_table
 
 app = typer.Typer()
 
@@ -46,7 +45,7 @@ def status(
 def jobs(
     state: Annotated[list[JobState] | None, typer.Option(help="Only jobs in this state.")] = None,
     user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the latest so many.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only this many latest jobs.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """List the jobs that are kept, oldest first."""
@@ -54,14 +53,11 @@ def jobs(
         found = client.jobs(user=user, states=state or (), limit=limit)
     if json:
         return print_json(found)
-    return print_table(
-        ("ID", "NAME", "USER", "STATE", "TIME", "REASON"),
-        map(_job_row, found),
-    )
+    return print_table(("ID", "NAME", "USER", "STATE", "TIME", "REASON"), map(_job_row, found))
 
 
 def _job_row(job: JobStatus) -> tuple[object, ...]:
-    """Another user's job has no name."""
+    """Return a job's row for `volery jobs`. Other users' jobs have no name."""
     return job.id, job.name or "-", job.user, job.state, _run_time(job), job.reason
 
 
@@ -73,16 +69,16 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
         yield "exit code", job.exit_code
     if sum(job.tasks.values()) > 1:
         yield "tasks", ", ".join(f"{n:,} {state}" for state, n in job.tasks.items() if n)
-    yield "submitted", f"{datetime.fromtimestamp(job.submitted_at):%Y-%m-%d %H:%M:%S}"
+    yield "submitted", format_time(job.submitted_at)
     if job.started_at is not None:
         yield "waited", format_seconds(job.started_at - job.submitted_at)
         yield "ran", _run_time(job)
     if job.speedup is not None:
         yield "speed-up", f"{job.speedup:.1f} times, with an efficiency of {job.efficiency:.0%}"
     if len(job.attempts) == 1 and job.attempts[0].cpu_s is not None:
-        yield from zip(("CPU time", "peak memory"), _use(job.attempts[0]), strict=True)
+        yield from zip(("CPU time", "peak memory"), _usage_cells(job.attempts[0]), strict=True)
     if job.hosts:
-        yield "hosts", some(job.hosts)
+        yield "hosts", short_list(job.hosts)
     if len(job.hosts) > 1 and len(job.attempts[-1].nodes) > 1:
         yield "diameter", _diameter(job)
     if job.in_scratch:
@@ -98,10 +94,16 @@ def _print_failures(failures: Failures) -> None:
 
 def _attempt_row(attempt: AttemptStatus) -> tuple[object, ...]:
     which = attempt.task, attempt.attempt, "checkpoint" if attempt.from_checkpoint else "nothing"
-    return (*which, attempt.state, some(attempt.nodes), *_use(attempt), attempt.reason)
+    return (
+        *which,
+        attempt.state,
+        short_list(attempt.nodes),
+        *_usage_cells(attempt),
+        attempt.reason,
+    )
 
 
-def _use(attempt: AttemptStatus) -> tuple[str, str]:
+def _usage_cells(attempt: AttemptStatus) -> tuple[str, str]:
     return (
         "-" if attempt.cpu_s is None else format_seconds(attempt.cpu_s),
         str(Size(attempt.peak_memory_bytes)) if attempt.peak_memory_bytes else "-",

@@ -1,4 +1,4 @@
-"""`volery topology`: questions about the live network, or about a matrix in a file."""
+"""`volery topology`, which queries the distances in the live network or in a matrix file."""
 
 import enum
 import sys
@@ -11,9 +11,9 @@ import typer
 
 import volery
 from volery.errors import VoleryError
+from volery.text import plural, printable, short_list
 from volery.units import format_seconds, parse_duration
-from volery_services.cli.terminal import JsonFlag, print_json, print_table, printable, say
-from volery_services.cli.words import counted, some
+from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 if TYPE_CHECKING:
     from volery.messages.topology import Distance
@@ -61,7 +61,7 @@ def show(matrix: MatrixOption = None, unit: UnitOption = Unit.us, json: JsonFlag
 @app.command()
 def distance(
     a: Annotated[str, typer.Argument(help="A host, a node or an address.")],
-    b: Annotated[str | None, typer.Argument(help="Another. Left out: all the others.")] = None,
+    b: Annotated[str | None, typer.Argument(help="Another one. Default: all others.")] = None,
     matrix: MatrixOption = None,
     unit: UnitOption = Unit.us,
     json: JsonFlag = False,
@@ -82,7 +82,7 @@ def distance(
 @app.command()
 def clusters(
     k: Annotated[
-        int | None, typer.Argument(min=1, help="How many. Left out: the natural clusters.")
+        int | None, typer.Argument(min=1, help="How many. Default: the natural clusters.")
     ] = None,
     linkage: Annotated[
         Linkage, typer.Option(help="With K: which distance between two groups counts.")
@@ -112,7 +112,7 @@ def closest(
     unit: UnitOption = Unit.us,
     json: JsonFlag = False,
 ) -> None:
-    """Find the K hosts whose widest pair is narrowest, busy or not."""
+    """Find the K hosts, busy or not, whose longest round trip to each other is shortest."""
     try:
         bound = None if within is None else parse_duration(within, None) / timedelta(microseconds=1)
     except ValueError as error:
@@ -155,22 +155,22 @@ def _label(branch: "Branch") -> str:
         where = "between groups" if branch.parts else "inside"
         facts.append(f"{_rtt(branch.median_us)} {where} (max {_rtt(branch.max_us)})")
     if branch.unreachable_pairs:
-        facts.append(f"{counted(branch.unreachable_pairs, 'pair')} unreachable")
+        facts.append(f"{plural(branch.unreachable_pairs, 'pair')} unreachable")
     if branch.unknown_pairs:
-        facts.append(f"{counted(branch.unknown_pairs, 'pair')} unknown")
-    summary = ", ".join([counted(len(branch.hosts), "host"), *facts])
+        facts.append(f"{plural(branch.unknown_pairs, 'pair')} unknown")
+    summary = ", ".join([plural(len(branch.hosts), "host"), *facts])
     if branch.parts:
         return summary
-    return f"{branch.name or 'not measured'}  {summary}: {some(branch.hosts)}"
+    return f"{branch.name or 'not measured'}  {summary}: {short_list(branch.hosts)}"
 
 
 def _notes(found: "Outline") -> Iterator[str]:
     yield "Pairs: " + (", ".join(f"{n} {source}" for source, n in found.pairs.items() if n) or "0")
     if found.unreachable:
         pairs = [f"{a} / {b}" for a, b in found.unreachable]
-        yield f"Unreachable: {some(pairs, found.pairs['unreachable'])}"
+        yield f"Unreachable: {short_list(pairs, found.pairs['unreachable'])}"
     if blocked := [host.name for host in found.hosts if host.udp_blocked]:
-        yield f"UDP is blocked, so these are estimated {_BASES['bus']}: {some(blocked)}"
+        yield f"UDP is blocked, so these are estimated {_BASES['bus']}: {short_list(blocked)}"
 
 
 def _describe(found: "Distance") -> str:

@@ -1,34 +1,31 @@
-"""The command that accounts for use, by user."""
+"""`volery usage`, which shows the resources and the storage that each user has used."""
 
-import asyncio
 from datetime import datetime
 from typing import Annotated
 
 import typer
-from typer.models import OptionInfo
 
-from volery.client.asynchronous import AsyncClient, connection_of
-from volery.client.blocking import Client
 from volery.errors import VoleryError
 from volery.messages import verbs
-from volery.messages.accounting import AskUsage, Usage, UserStorage, UserUsage
+from volery.messages.accounting import AskStorage, AskUsage, Usage, UserStorage, UserUsage
+from volery.transport.connection import Connection
 from volery.units import Size
 from volery.wire import build
+from volery_services.cli.connection import run_connected
 from volery_services.cli.flags import named_as_flags
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 
-_STORE_PATIENCE_S = 5.0
+_STORE_TIMEOUT_S = 5.0
 _HEADER = (
     *("USER", "JOBS", "TASKS COMPLETED", "TASKS FAILED"),
     *("CPU RESERVED", "CPU USED", "GPU RESERVED", "GiB HOURS", "FILES", "QUOTA", "OUTPUT"),
 )
 
 
-def _day(about: str) -> OptionInfo:
-    option: OptionInfo = typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=about)
-    return option
+def _day(about: str) -> object:
+    return typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=about)
 
 
 @app.command()
@@ -38,11 +35,10 @@ def usage(
     user: Annotated[str | None, typer.Option(help="Only this user.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show what each user has had of the cluster. Only admins see others. Days are UTC's."""
+    """Show the resources that each user has used. Only admins see others. Days are in UTC."""
     with named_as_flags(AskUsage.model_fields):
         request = build(AskUsage, since=since, until=until, user=user)
-        found = asyncio.run(_ask(request))
-    stored = {its.user: its for its in storage_or_nothing(user)}
+        found, stored = run_connected(lambda connection: _ask(connection, request))
     if json:
         return print_json(found.model_dump(exclude={"cursor"}) | {"storage": [*stored.values()]})
     rows = {its.user: _row(its) for its in sorted(found.users, key=lambda its: -its.cpu_s)}
@@ -50,35 +46,31 @@ def usage(
         if its.files_bytes or its.output_bytes:
             rows.setdefault(name, (name, 0, 0, 0, *[_hours(0)] * 3, "0.00"))
     say(f"from {found.since} to {found.until}, UTC")
-    return print_table(
-        _HEADER, (row + storage_cells(stored.get(name)) for name, row in rows.items())
-    )
+    return print_table(_HEADER, (row + storage_cells(stored.get(n)) for n, row in rows.items()))
 
 
-def storage_or_nothing(user: str | None) -> list[UserStorage]:
-    """The rest of an answer is worth showing even while the store is away."""
+async def storage_by_user(connection: Connection, user: str | None) -> dict[str, UserStorage]:
+    """Return what each user has stored, or nothing, with a notice, if the store is down."""
+    pages = connection.pages(verbs.STORAGE, build(AskStorage, user=user), _STORE_TIMEOUT_S)
     try:
-        with Client(timeout_s=_STORE_PATIENCE_S) as client:
-            return client.storage(user)
+        return {its.user: its async for page in pages for its in page.users}
     except VoleryError as error:
         if error.code != "unavailable":
             raise
         say("the store does not answer, so storage is not shown")
-        return []
+        return {}
 
 
 def storage_cells(its: UserStorage | None) -> tuple[str, ...]:
-    """Each is one word, so that awk can pick a column."""
+    """Return the FILES, QUOTA and OUTPUT cells, each as one word so that awk can pick it."""
     sizes = (its.files_bytes, its.quota_bytes, its.output_bytes) if its else ()
     return tuple(str(Size(size)).replace(" ", "") for size in sizes) or ("-",) * 3
 
 
-async def _ask(request: AskUsage) -> Usage:
-    async with AsyncClient() as client:
-        pages = [page async for page in connection_of(client).pages(verbs.USAGE, request)]
-    return pages[0].model_copy(
-        update={"users": [its for page in pages for its in page.users], "cursor": None}
-    )
+async def _ask(connection: Connection, request: AskUsage) -> tuple[Usage, dict[str, UserStorage]]:
+    pages = [page async for page in connection.pages(verbs.USAGE, request)]
+    merged = pages[0].model_copy(update={"users": [its for page in pages for its in page.users]})
+    return merged, await storage_by_user(connection, request.user)
 
 
 def _row(its: UserUsage) -> tuple[object, ...]:
@@ -88,6 +80,6 @@ def _row(its: UserUsage) -> tuple[object, ...]:
 
 
 def _hours(seconds: float) -> str:
-    """As `1234:05:06`, which is one word, and shows a first small job as well as a year's work."""
+    """Format seconds as `1234:05:06`: one word that suits both a small job and a year's work."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -26,21 +26,23 @@ def test_a_sender_gets_a_burst_and_then_its_rate_whatever_others_send():
     throttle.check("bob", None, now=10)
 
 
-def fill(seats, sender):
+def fill(capacity, sender):
     for taken in itertools.count():
         try:
-            seats.take(sender)
+            capacity.take(sender)
         except VoleryError as error:
             return taken, error.code
     return None
 
 
-def test_each_flood_gets_half_of_the_seats_that_are_left():
-    seats = FairCapacity(64, "polls")
+def test_each_flood_gets_half_of_the_capacity_that_is_left():
+    capacity = FairCapacity(64, "polls")
 
-    assert [fill(seats, sender) for sender in "abc"] == [(n, "rate_limited") for n in (32, 16, 8)]
-    seats.leave("a", 32)
-    assert fill(seats, "d") == (20, "rate_limited")
+    assert [fill(capacity, sender) for sender in "abc"] == [
+        (n, "rate_limited") for n in (32, 16, 8)
+    ]
+    capacity.leave("a", 32)
+    assert fill(capacity, "d") == (20, "rate_limited")
 
 
 def test_an_inbox_counts_large_messages_for_more_and_frees_their_room():
@@ -77,14 +79,14 @@ class Worker:
         return served
 
 
-def test_dear_requests_get_one_turn_and_cheap_ones_are_all_served():
-    dear = [("bob", number, 0.6 * TURN_S) for number in range(1000)]
+def test_expensive_requests_get_one_turn_and_cheap_ones_are_all_served():
+    expensive = [("bob", number, 0.6 * TURN_S) for number in range(1000)]
     cheap = [("node", number, TURN_S / 1000) for number in range(500)]
-    worker = Worker(dear + cheap)
+    worker = Worker(expensive + cheap)
 
-    assert worker.round() == dear[:2] + cheap
+    assert worker.round() == expensive[:2] + cheap
     assert worker.round(passed_over={"bob"}) == []
-    assert worker.round() == dear[2:4]
+    assert worker.round() == expensive[2:4]
 
 
 def test_a_round_that_is_cut_short_goes_on_with_the_next_sender():

@@ -1,11 +1,11 @@
-"""`volery doctor`: checks this machine and its cluster, and says what to fix."""
+"""`volery doctor`, which checks this machine and its cluster. Start with `checks`."""
 
 import asyncio
-from typing import Annotated
 
 import typer
 
 from volery.transport.home import find_home
+from volery_services.cli.admin.cluster import NodeAddress, NodeName, ProbePort
 from volery_services.cli.terminal import JsonFlag, print_json, print_table
 
 app = typer.Typer()
@@ -13,35 +13,27 @@ app = typer.Typer()
 
 @app.command()
 def doctor(
-    name: Annotated[
-        str | None, typer.Option(envvar="VOLERY_AGENT_NAME", help="As for `serve agent`.")
-    ] = None,
-    address: Annotated[
-        str | None, typer.Option(envvar="VOLERY_AGENT_ADDRESS", help="As for `serve agent`.")
-    ] = None,
-    probe_port: Annotated[
-        int,
-        typer.Option(
-            min=0, max=65535, envvar="VOLERY_AGENT_PROBE_PORT", help="As for `serve agent`."
-        ),
-    ] = 0,
+    name: NodeName = None,
+    address: NodeAddress = None,
+    probe_port: ProbePort = 0,
     json: JsonFlag = False,
 ) -> None:
     """Check the bus, credentials, clocks, probe port and cgroups, and say what to fix.
 
-    It changes nothing, and exits 1 if it finds a problem. A warning is not one.
+    On a node, give the same flags as to `serve agent`. It changes nothing, and exits 1 if it finds
+    a problem. Warnings do not count.
     """
-    from volery_services.cli.admin.doctor.examination import examine
-    from volery_services.cli.admin.doctor.machine import Prober
+    from volery_services.cli.admin.doctor.checks import run_checks
+    from volery_services.cli.admin.doctor.machine import ProbeFlags
 
-    findings = asyncio.run(examine(find_home(), Prober(name, address, probe_port)))
+    results = asyncio.run(run_checks(find_home(), ProbeFlags(name, address, probe_port)))
     if json:
-        print_json(findings)
+        print_json(results)
     else:
         rows: list[tuple[str, str, str]] = []
-        for finding in findings:
-            rows.append((finding.verdict, finding.check, finding.text))
-            if finding.fix:
-                rows.append(("", "", f"fix: {finding.fix}"))
+        for result in results:
+            rows.append((result.verdict, result.check, result.text))
+            if result.fix:
+                rows.append(("", "", f"fix: {result.fix}"))
         print_table((), rows)
-    raise typer.Exit(any(finding.verdict == "problem" for finding in findings))
+    raise typer.Exit(any(result.verdict == "problem" for result in results))

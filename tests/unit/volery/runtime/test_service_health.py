@@ -29,9 +29,9 @@ def address():
         yield Address("127.0.0.1", port)
 
 
-async def started(reported, work):
+async def started(health, work):
     async def as_a_service():
-        vitals.current.set(reported)
+        vitals.current.set(health)
         vitals.beat("main")
         await work()
 
@@ -40,31 +40,31 @@ async def started(reported, work):
     return task
 
 
-async def test_a_loop_is_stuck_once_it_has_not_come_round_for_long(now):
-    task = await started(reported := Vitals(), asyncio.Future)
-    assert reported.stall(STALL_S) is None
-    assert reported.stall(STALL_S + 1) == "its main loop has been stuck for 61 s"
+async def test_a_loop_is_stuck_once_it_has_long_shown_no_progress(now):
+    task = await started(health := Vitals(), asyncio.Future)
+    assert health.liveness_problem(STALL_S) is None
+    assert health.liveness_problem(STALL_S + 1) == "its main loop has been stuck for 61 s"
 
     task.cancel()
     await asyncio.wait([task])
-    assert reported.stall(10 * STALL_S) is None
+    assert health.liveness_problem(10 * STALL_S) is None
 
 
 async def test_a_loop_that_has_crashed_is_not_forgotten(now):
     async def crash():
         raise ZeroDivisionError
 
-    await asyncio.gather(await started(reported := Vitals(), crash), return_exceptions=True)
-    assert reported.stall(0) == "its main loop has crashed"
+    await asyncio.gather(await started(health := Vitals(), crash), return_exceptions=True)
+    assert health.liveness_problem(0) == "its main loop has crashed"
 
 
 async def test_a_standby_that_waits_to_lead_is_not_stuck(now):
     async def stand_by():
-        vitals.rest()
+        vitals.mark_idle()
         await asyncio.Future()
 
-    task = await started(reported := Vitals(), stand_by)
-    assert reported.stall(1000 * STALL_S) is None
+    task = await started(health := Vitals(), stand_by)
+    assert health.liveness_problem(1000 * STALL_S) is None
     task.cancel()
 
 
@@ -79,9 +79,9 @@ async def test_a_loop_whose_own_tasks_read_from_the_bus_is_not_stuck(now):
         await asyncio.Future()
 
     loaded = asyncio.Event()
-    task = await started(reported := Vitals(), load)
+    task = await started(health := Vitals(), load)
     await loaded.wait()
-    assert reported.stall(2 * STALL_S + 1) is None
+    assert health.liveness_problem(2 * STALL_S + 1) is None
     task.cancel()
 
 

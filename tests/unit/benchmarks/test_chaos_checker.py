@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import random
 import subprocess
 
 import pytest
@@ -11,7 +10,6 @@ from benchmarks.chaos import contents, ledger
 from benchmarks.chaos.checker import Kind, check
 from benchmarks.chaos.history import Action, Fault, History, Job, Part, RecordedEnd
 from benchmarks.chaos.ledger import Ledger
-from benchmarks.chaos.workload import Workload
 from tests.support import processes
 from tests.support.waiting import eventually
 
@@ -121,31 +119,14 @@ def test_a_gang_is_owed_only_the_step_that_all_its_ranks_committed():
         gang = with_files(ranks=2, output="j.0.0\nj.0.1\n")
         gang.results |= written(2, 0, rank=1)
         gang.checkpoint |= written(2, 3, rank=1)
-        fellows = [dataclasses.replace(each, rank=1) for each in resuming(written(1, step, rank=1))]
-        fellows[0] = dataclasses.replace(fellows[0], commits=3)
-        return kinds(gang, *resuming(written(1, step)), *fellows)
+        other_rank = [
+            dataclasses.replace(each, rank=1) for each in resuming(written(1, step, rank=1))
+        ]
+        other_rank[0] = dataclasses.replace(other_rank[0], commits=3)
+        return kinds(gang, *resuming(written(1, step)), *other_rank)
 
     assert findings(step=2) == []
     assert findings(step=1) == [Kind.BAD_CHECKPOINT] * 2
-
-
-def test_the_real_workload_passes_until_a_byte_of_what_it_fetched_changes(shared, tmp_path):
-    (ledgers := tmp_path / "ledgers").mkdir()
-    command = ledger.command(ledgers, "j", seconds=0, lines=50_000, commits=2)
-    first_fails = ["sh", "-c", '"$@"; [ "$VOLERY_ATTEMPT" = 2 ]', "sh", *command]
-    told = Job("j", shared.client.submit(first_fails, name="j", retries=1), lines=50_000, commits=2)
-    shared.client.wait(told.id)
-    workload = Workload(shared.client, ledgers, random.Random(0))
-    workload.jobs.append(told)
-    workload.audit()
-    history = History([told], ledger.read_all(ledgers))
-
-    assert [bool(each.resumed_from) for each in history.ledgers] == [False, True]
-    assert check(history) == []
-    told.results["rank-0"] = flipped(told.results["rank-0"], 600_000)
-    assert [finding.detail for finding in check(history)] == [
-        f"j (id {told.id}): rank-0 differs at byte 600,000"
-    ]
 
 
 def test_an_overlap_is_found():

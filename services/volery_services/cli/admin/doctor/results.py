@@ -1,58 +1,58 @@
-"""What the doctor makes of each thing that it measures. Pure."""
+"""Pure rules that turn each measurement into a verdict and a fix."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
 
 from volery.messages.status import NodeStatus
+from volery.text import short_list
 from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version
 from volery.units import format_seconds
 from volery.wire import Message
 from volery_services.bus.versions import OLDEST_CURRENT, OLDEST_SUPPORTED
-from volery_services.cli.words import some
 
-_CLOCK_SLACK_S = 1.0
+_CLOCK_TOLERANCE_S = 1.0
 _RENEW_WITHIN = timedelta(days=30)
-_OPEN_THE_PORT = (
+_PROBE_FIX = (
     "start each agent with the same --probe-port, let that UDP port through the firewalls, "
     "and give --address if others reach a host by another address than the bus does"
 )
 
 
-class Finding(Message):
+class CheckResult(Message):
     check: str
     verdict: Literal["ok", "warning", "problem"]
     text: str
     fix: str | None = None
 
 
-def ok(check: str, text: str) -> Finding:
-    return Finding(check=check, verdict="ok", text=text)
+def ok(check: str, text: str) -> CheckResult:
+    return CheckResult(check=check, verdict="ok", text=text)
 
 
-def warning(check: str, text: str, fix: str | None = None) -> Finding:
-    return Finding(check=check, verdict="warning", text=text, fix=fix)
+def warning(check: str, text: str, fix: str | None = None) -> CheckResult:
+    return CheckResult(check=check, verdict="warning", text=text, fix=fix)
 
 
-def problem(check: str, text: str, fix: str | None = None) -> Finding:
-    return Finding(check=check, verdict="problem", text=text, fix=fix)
+def problem(check: str, text: str, fix: str | None = None) -> CheckResult:
+    return CheckResult(check=check, verdict="problem", text=text, fix=fix)
 
 
-def on_clock(asked_at: float, theirs: float, answered_at: float) -> Finding:
-    """The scheduler read its clock at some time between ours, so a slow answer accuses nobody."""
+def on_clock(asked_at: float, theirs: float, answered_at: float) -> CheckResult:
+    """Judge the scheduler's time `theirs`. Only an offset beyond the round trip counts as skew."""
     ahead_s, behind_s = asked_at - theirs, theirs - answered_at
-    if (off_s := max(ahead_s, behind_s)) < _CLOCK_SLACK_S:
+    if (off_s := max(ahead_s, behind_s)) < _CLOCK_TOLERANCE_S:
         bound = format_seconds(-min(ahead_s, behind_s))
-        return ok("clock", f"this machine's is within {bound} of the scheduler's")
+        return ok("clock", f"this machine's clock is within {bound} of the scheduler's")
     side = "ahead of" if ahead_s > 0 else "behind"
-    text = f"this machine's is {format_seconds(off_s)} {side} the scheduler's"
+    text = f"this machine's clock is {format_seconds(off_s)} {side} the scheduler's"
     fix = "run `timedatectl set-ntp true` on both hosts"
     if behind_s > 0:
         fix += "; the scheduler's time never goes back, so it stays ahead if its host once was"
     return warning("clock", text, fix)
 
 
-def on_server(version: Version, servers: int) -> Finding:
+def on_server(version: Version, servers: int) -> CheckResult:
     name = f"nats-server {format_version(version)}"
     fix = "run `volery install-server` on its machine, and restart the bus"
     if version >= OLDEST_CURRENT:
@@ -65,33 +65,35 @@ def on_server(version: Version, servers: int) -> Finding:
     return (problem if servers > 1 else warning)("server", text, fix)
 
 
-def on_certificate(left: timedelta) -> Finding:
-    text = f"the bus's expires in {left.days} days"
+def on_certificate(left: timedelta) -> CheckResult:
+    text = f"the bus's certificate expires in {left.days} days"
     if left > _RENEW_WITHIN:
         return ok("certificate", text)
     return warning("certificate", text, "replace the files that --cert and --key name")
 
 
-def on_nodes(nodes: Sequence[NodeStatus]) -> list[Finding]:
+def on_nodes(nodes: Sequence[NodeStatus]) -> list[CheckResult]:
     if not nodes:
-        return [warning("nodes", "none has joined", "run `volery serve agent`")]
+        return [warning("nodes", "no node has joined", "run `volery serve agent`")]
     found = [ok("nodes", f"{len(nodes)} joined")]
     if silent := [node.name for node in nodes if node.state in ("unreachable", "failed")]:
-        text = f"{len(silent)} of {len(nodes)} are silent: {some(silent)}"
+        text = f"{len(silent)} of {len(nodes)} are silent: {short_list(silent)}"
         found = [warning("nodes", text, "run `volery doctor` on them")]
     if watched := [node.name for node in nodes if node.limited_by == "watched"]:
-        text = f"{len(watched)} of {len(nodes)} have no cgroups: {some(watched)}"
+        text = f"{len(watched)} of {len(nodes)} have no cgroups: {short_list(watched)}"
         found.append(warning("nodes", text, "run `volery doctor` on them"))
     return found
 
 
-def on_probes(measured: int, blocked: Sequence[str], broken: Sequence[tuple[str, str]]) -> Finding:
-    """Only a warning: jobs run without probes, though not on hosts that are known to be close."""
+def on_probes(
+    measured: int, blocked: Sequence[str], broken: Sequence[tuple[str, str]]
+) -> CheckResult:
+    """Judge the UDP probes. A failure is a warning, since jobs still run, only less well placed."""
     if blocked:
-        return warning("probes", f"none gets through to {some(blocked)}", _OPEN_THE_PORT)
+        return warning("probes", f"no probe gets through to {short_list(blocked)}", _PROBE_FIX)
     if broken:
-        pairs = some([" and ".join(pair) for pair in broken])
-        return warning("probes", f"none gets through between {pairs}", _OPEN_THE_PORT)
+        pairs = short_list([" and ".join(pair) for pair in broken])
+        return warning("probes", f"no probe gets through between {pairs}", _PROBE_FIX)
     if not measured:
         return ok("probes", "no path has been measured, which takes two hosts")
     return ok("probes", f"no path is broken, and {measured} measured")

@@ -1,13 +1,15 @@
 """`volery topology` on matrix files."""
 
 import json
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import VOLERY
+from volery import VoleryError
 from volery_services.cli.watch.topology import app
 
 MATRIX = """\
@@ -87,11 +89,16 @@ def test_a_host_name_cannot_steer_the_terminal(matrix: Path, run: Run) -> None:
         (["clusters", "--unit", "s"], 2, b"line 3: value 5, '80', is over a minute in s"),
     ],
 )
-def test_a_refusal_is_one_line(
-    cluster: Cluster, matrix: Path, arguments: list[str], code: int, cause: bytes
-) -> None:
-    refused = cluster.cli("topology", *arguments, "--matrix", matrix)
+@pytest.mark.slow
+def test_a_refusal_is_one_line(matrix: Path, arguments: list[str], code: int, cause: bytes) -> None:
+    command = [*VOLERY, "topology", *arguments, "--matrix", matrix]
+    refused = subprocess.run(command, capture_output=True)
 
     assert (refused.returncode, refused.stdout) == (code, b"")
     assert len(refused.stderr.splitlines()) == 1
     assert cause in refused.stderr
+
+
+def test_a_bad_flag_is_named(run: Run) -> None:
+    with pytest.raises(VoleryError, match="--within: expected a duration with its unit"):
+        run("closest", "2", "--within", "5")
