@@ -140,12 +140,8 @@ _RATE_AS_TEXT = PlainSerializer(lambda rate: f"{int(rate)}bit", str, when_used="
 _AS_TYPED = WithJsonSchema({"type": ["string", "number"], "minimum": 0})
 
 
-def _stored_size(value: Size | str) -> Size:
-    return Size(value.removesuffix("B")) if isinstance(value, str) else Size(value)
-
-
-def _stored_rate(value: Rate | str) -> Rate:
-    return Rate(value.removesuffix("bit")) if isinstance(value, str) else Rate(value)
+def _stored_amount(kind: type[int], unit: str) -> PlainValidator:
+    return PlainValidator(lambda it: kind(it.removesuffix(unit) if isinstance(it, str) else it))
 
 
 def _stored_duration(value: timedelta | str) -> timedelta:
@@ -157,8 +153,8 @@ def _duration_parser(bare_unit: str | None) -> PlainValidator:
 
 
 # Stored values are read back as the serializers above wrote them, with no limits applied.
-StoredSize = Annotated[Size, PlainValidator(_stored_size), _SIZE_AS_TEXT, _AS_TYPED]
-StoredRate = Annotated[Rate, PlainValidator(_stored_rate), _RATE_AS_TEXT, _AS_TYPED]
+StoredSize = Annotated[Size, _stored_amount(Size, "B"), _SIZE_AS_TEXT, _AS_TYPED]
+StoredRate = Annotated[Rate, _stored_amount(Rate, "bit"), _RATE_AS_TEXT, _AS_TYPED]
 StoredDuration = Annotated[timedelta, PlainValidator(_stored_duration), _DURATION_AS_TEXT]
 
 Bytes = Annotated[Size, PlainValidator(parse_size), _SIZE_AS_TEXT, _AS_TYPED]

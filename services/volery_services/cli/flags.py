@@ -15,6 +15,16 @@ Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
 Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
 
 
+def option(about: str, metavar: str | None = None, env: str | None = None, **more: Any) -> Any:
+    """Declare a flag with the help `about`. With `env`, the variable `VOLERY_<env>` sets it too."""
+    return typer.Option(help=about, metavar=metavar, envvar=env and f"VOLERY_{env}", **more)
+
+
+def switch(name: str, about: str) -> Any:
+    """Declare a flag that takes no value, and has no `--no-` form."""
+    return typer.Option(name, help=about)
+
+
 class NoRepeatsGroup(TyperGroup):
     """Refuses a flag that is given two values, of which the parser would keep only the last."""
 
@@ -32,15 +42,15 @@ def _refuse_repeats(command: Any, words: list[str]) -> None:
     lenient = copy.copy(command)
     lenient.params = [copy.copy(parameter) for parameter in command.params]
     single = [it for it in lenient.params if isinstance(it, TyperOption) and not it.multiple]
-    for option in single:
-        option.multiple = True
+    for flag in single:
+        flag.multiple = True
     context = typer.Context(lenient, resilient_parsing=True, **command.context_settings)
     values, _, _ = lenient.make_parser(context).parse_args(list(words))
-    for option in single:
-        given = values.get(option.name)
+    for flag in single:
+        given = values.get(flag.name)
         if isinstance(given, list) and len(distinct := list(dict.fromkeys(given))) > 1:
             cause = f"given as {distinct[0]!r} and as {distinct[1]!r}; give it once"
-            raise VoleryError("invalid", f"{option.opts[0]}: {cause}")
+            raise VoleryError("invalid", f"{flag.opts[0]}: {cause}")
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The requests and replies of the verbs `overview` and `alerts`. Times are Unix seconds."""
+"""The requests and replies of `overview`, `alerts` and `link`. Times are Unix seconds."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -9,6 +9,9 @@ from volery.messages.status import JobState, NodeState
 from volery.wire import Message, Request
 
 DAY_S = 86_400
+LINK_LASTS_S = 120
+
+Secret = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=256, repr=False)]
 
 
 class AlertKind(StrEnum):
@@ -98,3 +101,14 @@ class Overview(Message):
     """The use of `files`, `output` and the bus's `disk`, as far as it is known."""
     alerts: list[Alert]
     history: History
+
+
+class AskLink(Request):
+    password: Secret
+
+
+class LoginLink(Message):
+    """To log in, open `url` with `#ticket=` and the ticket appended. It works once."""
+
+    url: str
+    ticket: str = Field(repr=False)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from volery.messages import (
         accounting,
         api,
-        dashboard,
         directory,
         files,
         graph,
@@ -39,9 +38,9 @@ else:
         def __getattr__(self, model):
             return f"{self.module}:{model}"
 
-    accounting, api, dashboard, files = map(_Lazy, ("accounting", "api", "dashboard", "files"))
-    directory, graph, inspection = map(_Lazy, ("directory", "graph", "inspection"))
-    overview, protocol, spec, status = map(_Lazy, ("overview", "protocol", "spec", "status"))
+    accounting, api, directory, files = map(_Lazy, ("accounting", "api", "directory", "files"))
+    graph, inspection, overview = map(_Lazy, ("graph", "inspection", "overview"))
+    protocol, spec, status = map(_Lazy, ("protocol", "spec", "status"))
     stdin, stored_job, topology = map(_Lazy, ("stdin", "stored_job", "topology"))
 
 Q = TypeVar("Q", bound=Message)
@@ -207,5 +206,5 @@ OVERVIEW = _dashboard.verb("overview", Who.ANYONE, overview.AskOverview, overvie
 """Gives the cluster's counts, leaders, alerts and recent history."""
 ALERTS = _dashboard.verb("alerts", Who.ANYONE, overview.ListAlerts, overview.Alerts)
 """Lists the active and the recently cleared alerts."""
-LINK = _dashboard.verb("link", Who.ANYONE, dashboard.AskLink, dashboard.LoginLink)
+LINK = _dashboard.verb("link", Who.ANYONE, overview.AskLink, overview.LoginLink)
 """Gives a one-time link that logs the caller in to the dashboard."""

@@ -23,6 +23,7 @@ from volery.transport.home import (
     find_home,
     replacing,
 )
+from volery_services.cli.flags import switch
 from volery_services.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ _GAPS_SHOWN = 20
 def backup(
     file: File,
     jobs_only: Annotated[
-        bool, typer.Option("--jobs-only", help="Leave out all output, files and checkpoints.")
+        bool, switch("--jobs-only", "Leave out all output, files and checkpoints.")
     ] = False,
 ) -> None:
     """Save jobs, users, nodes, results, output, sent files and checkpoints while the cluster runs.
@@ -75,9 +76,9 @@ def backup(
 @app.command()
 def restore(
     file: File,
-    replace: Annotated[bool, typer.Option("--replace", help="Replace existing jobs.")] = False,
+    replace: Annotated[bool, switch("--replace", "Replace existing jobs.")] = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Only check the file. This needs no cluster.")
+        bool, switch("--check", "Only check the file. This needs no cluster.")
     ] = False,
 ) -> None:
     """Check a backup, add its files and output to the store, and replace the scheduler's log.
@@ -110,7 +111,7 @@ def restore(
 
 @app.command()
 def bootstrap(
-    wait: Annotated[bool, typer.Option("--wait", help="Wait a minute for the bus.")] = False,
+    wait: Annotated[bool, switch("--wait", "Wait a minute for the bus.")] = False,
 ) -> None:
     """Start a cluster with no jobs, if schedulers refuse an empty log. An existing log is kept."""
     from volery_services.backup.streams import patiently

@@ -9,7 +9,7 @@ from volery.runtime.listening import DASHBOARD, Address
 from volery.transport.home import find_home
 from volery.wire import build
 from volery_services.cli.admin.setup import Health, Port
-from volery_services.cli.flags import named_as_flags, pairs
+from volery_services.cli.flags import named_as_flags, option, pairs, switch
 
 if TYPE_CHECKING:
     from volery_services.cli.hosting.settings import NodeOptions
@@ -21,33 +21,18 @@ _MEMORY = "The memory that the node offers to jobs."
 _GPUS = "The GPUs that the node offers. Default: those that NVML finds."
 _LABEL = "A label that jobs can require. Repeatable."
 
-
-def _option(about: str, metavar: str | None = None, env: str | None = None, **bounds: Any) -> Any:
-    """Declare a flag. If `env` is given, the variable `VOLERY_<env>` also sets it."""
-    return typer.Option(help=about, metavar=metavar, envvar=env and f"VOLERY_{env}", **bounds)
-
-
 NodeName = Annotated[
-    str | None, _option("The node's name. Default: as joined, or its host's.", env="AGENT_NAME")
+    str | None, option("The node's name. Default: as joined, or its host's.", env="AGENT_NAME")
 ]
-NodeAddress = Annotated[str | None, _option("Where other nodes reach it.", env="AGENT_ADDRESS")]
+NodeAddress = Annotated[str | None, option("Where other nodes reach it.", env="AGENT_ADDRESS")]
 ProbePort = Annotated[
-    int, _option("UDP port for probes; 0 picks any.", env="AGENT_PROBE_PORT", min=0, max=65535)
+    int, option("UDP port for probes; 0 picks any.", env="AGENT_PROBE_PORT", min=0, max=65535)
 ]
-Disk = Annotated[str | None, _option("Scratch disk to offer. Default: what is free.", "SIZE")]
-Bandwidth = Annotated[str | None, _option("Bandwidth to offer. Default: the link's speed.", "RATE")]
-Resources = Annotated[list[str] | None, _option("A named resource to offer. Repeatable.", "NAME=N")]
-Data = Annotated[list[str] | None, _option("A data set on the node. Repeatable.", "NAME[=PATH]")]
-
-
-class Service(StrEnum):
-    BUS = "bus"
-    SCHEDULER = "scheduler"
-    DETECTOR = "detector"
-    TOPOLOGY = "topology"
-    STORE = "store"
-    DASHBOARD = "dashboard"
-    AGENT = "agent"
+Disk = Annotated[str | None, option("Scratch disk to offer. Default: what is free.", "SIZE")]
+Bandwidth = Annotated[str | None, option("Bandwidth to offer. Default: the link's speed.", "RATE")]
+Resources = Annotated[list[str] | None, option("A named resource to offer. Repeatable.", "NAME=N")]
+Data = Annotated[list[str] | None, option("A data set on the node. Repeatable.", "NAME[=PATH]")]
+Service = StrEnum("Service", "BUS SCHEDULER DETECTOR TOPOLOGY STORE DASHBOARD AGENT")
 
 
 @app.command()
@@ -55,31 +40,31 @@ def serve(
     context: typer.Context,
     services: Annotated[list[Service], typer.Argument(metavar="SERVICE...", show_choices=True)],
     name: NodeName = None,
-    host: Annotated[str | None, _option("Default: this machine's name.", env="AGENT_HOST")] = None,
-    cpus: Annotated[float | None, _option(_CPUS, env="AGENT_CPUS")] = None,
-    memory: Annotated[str | None, _option(_MEMORY, "SIZE", "AGENT_MEMORY")] = None,
-    gpus: Annotated[int | None, _option(_GPUS, env="AGENT_GPUS")] = None,
+    host: Annotated[str | None, option("Default: this machine's name.", env="AGENT_HOST")] = None,
+    cpus: Annotated[float | None, option(_CPUS, env="AGENT_CPUS")] = None,
+    memory: Annotated[str | None, option(_MEMORY, "SIZE", "AGENT_MEMORY")] = None,
+    gpus: Annotated[int | None, option(_GPUS, env="AGENT_GPUS")] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
-    label: Annotated[list[str] | None, _option(_LABEL, "K=V", "AGENT_LABELS")] = None,
+    label: Annotated[list[str] | None, option(_LABEL, "K=V", "AGENT_LABELS")] = None,
     data: Data = None,
     address: NodeAddress = None,
     probe_port: ProbePort = 0,
     drain_on_exit: Annotated[
         str | None,
-        _option("On exit, let tasks run this long, then evict.", "TIME", "AGENT_DRAIN_ON_EXIT"),
+        option("On exit, let tasks run this long, then evict.", "TIME", "AGENT_DRAIN_ON_EXIT"),
     ] = None,
     evict_on_exit: Annotated[
-        bool, typer.Option("--evict-on-exit", help="On exit, evict the node's tasks at once.")
+        bool, switch("--evict-on-exit", "On exit, evict the node's tasks at once.")
     ] = False,
-    server: Annotated[int, _option("Which of the three bus servers this is.")] = 1,
+    server: Annotated[int, option("Which of the three bus servers this is.")] = 1,
     health: Health = None,
     dashboard: Annotated[
-        str, _option("Where to serve the dashboard and /metrics.", "ADDRESS:PORT", "DASHBOARD")
+        str, option("Where to serve the dashboard and /metrics.", "ADDRESS:PORT", "DASHBOARD")
     ] = str(DASHBOARD),
     dashboard_url: Annotated[
-        str | None, _option("The dashboard's URL behind a proxy.", "URL", "DASHBOARD_URL")
+        str | None, option("The dashboard's URL behind a proxy.", "URL", "DASHBOARD_URL")
     ] = None,
 ) -> None:
     """Run services in this process: bus, scheduler, detector, topology, store, dashboard, agent."""
@@ -98,18 +83,18 @@ def serve(
 def up(
     context: typer.Context,
     port: Port = None,
-    nodes: Annotated[int, _option("How many nodes to start.", min=0, max=100)] = 1,
-    cpus: Annotated[float | None, _option(_CPUS)] = None,
-    memory: Annotated[str | None, _option(_MEMORY, "SIZE")] = None,
-    gpus: Annotated[int | None, _option(_GPUS)] = None,
+    nodes: Annotated[int, option("How many nodes to start.", min=0, max=100)] = 1,
+    cpus: Annotated[float | None, option(_CPUS)] = None,
+    memory: Annotated[str | None, option(_MEMORY, "SIZE")] = None,
+    gpus: Annotated[int | None, option(_GPUS)] = None,
     disk: Disk = None,
     bandwidth: Bandwidth = None,
     resource: Resources = None,
-    label: Annotated[list[str] | None, _option(_LABEL, "K=V")] = None,
+    label: Annotated[list[str] | None, option(_LABEL, "K=V")] = None,
     data: Data = None,
     dashboard: Annotated[
         str | None,
-        _option(f"Default: {DASHBOARD}, or else a free port.", "ADDRESS:PORT", "DASHBOARD"),
+        option(f"Default: {DASHBOARD}, or else a free port.", "ADDRESS:PORT", "DASHBOARD"),
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, in the foreground.

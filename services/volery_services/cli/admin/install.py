@@ -12,31 +12,25 @@ import typer
 
 from volery.errors import VoleryError
 from volery.transport.bus import Version, format_version
+from volery_services.cli.flags import option, switch
 from volery_services.cli.terminal import say
 
 app = typer.Typer()
 
 Fetch = Callable[[], bytes]
-
-
-class Source(StrEnum):
-    DEBIAN = "debian"
-    RELEASE = "release"
+Source = StrEnum("Source", "DEBIAN RELEASE")
 
 
 @app.command()
 def install_server(
     source: Annotated[
-        Source | None, typer.Option(help="Default: Debian's archive on Debian, else the release.")
+        Source | None, option("Default: Debian's archive on Debian, else the release.")
     ] = None,
-    archive: Annotated[
-        str | None, typer.Option(metavar="FILE|URL", help="A copy of the NATS release.")
-    ] = None,
+    archive: Annotated[str | None, option("A copy of the NATS release.", "FILE|URL")] = None,
     to: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", file_okay=False, help="Default: where Volery looks first."),
+        Path | None, option("Default: where Volery looks first.", "DIR", file_okay=False)
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace even a current server.")] = False,
+    force: Annotated[bool, switch("--force", "Replace even a current server.")] = False,
 ) -> None:
     """Install a current nats-server unless there is one, and print its path.
 

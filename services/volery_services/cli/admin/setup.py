@@ -22,64 +22,46 @@ from volery.transport.home import (
     find_home,
 )
 from volery_services.cli.admin.credentials import print_credential
-from volery_services.cli.flags import named_as_flags
+from volery_services.cli.flags import named_as_flags, option, switch
 from volery_services.cli.terminal import say
 
 app = typer.Typer()
 
-Port = Annotated[int | None, typer.Option(min=1, max=65530, help="The bus's port. Default 4747.")]
-Url = Annotated[str | None, typer.Option(help="Another address for the bus, such as a tunnel's.")]
-Health = Annotated[
-    str | None,
-    typer.Option(metavar="ADDRESS:PORT", envvar="VOLERY_HEALTH", help="Serve /healthz, /readyz."),
-]
+Port = Annotated[int | None, option("The bus's port. Default 4747.", min=1, max=65530)]
+Url = Annotated[str | None, option("Another address for the bus, such as a tunnel's.")]
+Health = Annotated[str | None, option("Serve /healthz, /readyz.", "ADDRESS:PORT", env="HEALTH")]
 CredentialFile = Annotated[
     typer.FileBinaryRead, typer.Argument(metavar="FILE", help="Or - for stdin.")
 ]
-
-
-class Secret(StrEnum):
-    SERVICES = "services"
-    AGENTS = "agents"
-    ADMIN = "admin"
-    CERTIFICATE = "certificate"
+Secret = StrEnum("Secret", "SERVICES AGENTS ADMIN CERTIFICATE")
 
 
 def _file(purpose: str) -> object:
-    return typer.Option(metavar="FILE", exists=True, dir_okay=False, help=purpose)
+    return option(purpose, "FILE", exists=True, dir_okay=False)
 
 
 @app.command()
 def init(
     port: Port = None,
-    servers: Annotated[int | None, typer.Option(metavar="1|3", help="Bus server count.")] = None,
+    servers: Annotated[int | None, option("Bus server count.", "1|3")] = None,
     advertise: Annotated[
-        list[str] | None,
-        typer.Option(metavar="HOST", help="How others reach the bus. Three for three hosts."),
+        list[str] | None, option("How others reach the bus. Three for three hosts.", "HOST")
     ] = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Default: all, with --advertise.")
-    ] = None,
+    listen: Annotated[str | None, option("Default: all, with --advertise.", "ADDRESS")] = None,
     alias: Annotated[
-        list[str] | None, typer.Option(metavar="HOST", help="Also in the certificate. Repeatable.")
+        list[str] | None, option("Another name for the certificate. Repeatable.", "HOST")
     ] = None,
     cert: Annotated[Path | None, _file("A certificate, in place of a generated one.")] = None,
     key: Annotated[Path | None, _file("The private key of --cert.")] = None,
     ca: Annotated[Path | None, _file("The CA of --cert, unless systems trust it already.")] = None,
-    admin: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The first admin. Default: you.")
-    ] = None,
+    admin: Annotated[str | None, option("The first admin. Default: you.", "NAME")] = None,
     shared_agent: Annotated[
-        bool | None, typer.Option(help="One credential for any node. Default: on loopback only.")
+        bool | None, option("One credential for any node. Default: on loopback only.")
     ] = None,
-    export: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Copy each credential to a folder there.")
-    ] = None,
-    monitor: Annotated[
-        str | None, typer.Option(metavar="ADDRESS:PORT", help="nats-server's HTTP monitoring.")
-    ] = None,
+    export: Annotated[Path | None, option("Copy each credential to a folder there.", "DIR")] = None,
+    monitor: Annotated[str | None, option("nats-server's HTTP monitoring.", "ADDRESS:PORT")] = None,
     store_key: Annotated[Path | None, _file("Encrypt the store with this key.")] = None,
-    renew: Annotated[list[Secret] | None, typer.Option(help="Rotate it. Repeatable.")] = None,
+    renew: Annotated[list[Secret] | None, option("Replace this secret. Repeatable.")] = None,
 ) -> None:
     """Write the bus's configuration and credentials.
 
@@ -151,15 +133,12 @@ def join(file: CredentialFile, url: Url = None) -> None:
 
 @app.command()
 def follower(
-    server: Annotated[int, typer.Option(help="Which of the three bus servers to serve.")] = 1,
+    server: Annotated[int, option("Which of the three bus servers it is for.")] = 1,
     accounts: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write only this, for your own server to include."),
+        Path | None, option("Write only the accounts, for your own server to include.", "FILE")
     ] = None,
-    reload: Annotated[
-        str | None, typer.Option(metavar="COMMAND", help="Run in a shell after each change.")
-    ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Write what is known, and exit.")] = False,
+    reload: Annotated[str | None, option("A shell command to run on changes.", "COMMAND")] = None,
+    once: Annotated[bool, switch("--once", "Write the files once, and exit.")] = False,
     health: Health = None,
 ) -> None:
     """Keep the users and certificate of a nats-server current, if `serve bus` does not run it."""

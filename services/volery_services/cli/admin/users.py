@@ -16,7 +16,7 @@ from volery.wire import M, build
 from volery_services.cli.admin.credentials import CredentialWriter
 from volery_services.cli.admin.setup import Url
 from volery_services.cli.connection import run_connected
-from volery_services.cli.flags import named_as_flags, pairs
+from volery_services.cli.flags import named_as_flags, option, pairs, switch
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 from volery_services.cli.watch.usage import storage_by_user, storage_cells
 
@@ -25,20 +25,12 @@ app.add_typer(user := typer.Typer(help="Manage the users.", no_args_is_help=True
 app.add_typer(node := typer.Typer(help="Manage node logins.", no_args_is_help=True), name="node")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
-Account = Annotated[
-    str | None, typer.Option(metavar="NAME|UID[:GID]", help="The Unix account of their jobs.")
-]
+Account = Annotated[str | None, option("The Unix account of their jobs.", "NAME|UID[:GID]")]
 Limit = Annotated[
-    list[str] | None,
-    typer.Option(metavar="K=V", help=f"One of {', '.join(Limits.model_fields)}. Repeatable."),
+    list[str] | None, option(f"One of {', '.join(Limits.model_fields)}. Repeatable.", "K=V")
 ]
-To = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE|DIR", help="Write the credential here (in DIR: NAME.json)."),
-]
-Unlisted = Annotated[
-    bool, typer.Option("--unlisted", help="Even if the name is unknown, as after a restore.")
-]
+To = Annotated[Path | None, option("Write the credential here (in DIR: NAME.json).", "FILE|DIR")]
+Unlisted = Annotated[bool, switch("--unlisted", "Even if the name is unknown, as after a restore.")]
 
 
 @app.command()
@@ -61,11 +53,11 @@ def whoami(as_json: JsonFlag = False) -> None:
 @user.command("add")
 def add_user(
     name: Name,
-    admin: Annotated[bool, typer.Option("--admin", help="Allow everything.")] = False,
+    admin: Annotated[bool, switch("--admin", "Allow everything.")] = False,
     account: Account = None,
     limit: Limit = None,
     inherit: Annotated[
-        bool, typer.Option("--inherit", help="Take over the jobs kept under this name.")
+        bool, switch("--inherit", "Take over the jobs kept under this name.")
     ] = False,
     url: Url = None,
     to: To = None,
@@ -78,11 +70,11 @@ def add_user(
 @user.command("set")
 def set_user(
     name: Name,
-    admin: Annotated[bool | None, typer.Option(help="Allow everything.")] = None,
+    admin: Annotated[bool | None, option("Allow everything.")] = None,
     account: Account = None,
     limit: Limit = None,
     new_password: Annotated[
-        bool, typer.Option("--new-password", help="Print a new credential; revoke the old one.")
+        bool, switch("--new-password", "Print a new credential; revoke the old one.")
     ] = False,
     url: Url = None,
     to: To = None,
@@ -134,9 +126,9 @@ def list_users(as_json: JsonFlag = False) -> None:
 @node.command("add")
 def add_nodes(
     names: Annotated[list[str], typer.Argument(metavar="NAME...")],
-    host: Annotated[str | None, typer.Option(help="Needed for several nodes on one host.")] = None,
+    host: Annotated[str | None, option("Needed for several nodes on one host.")] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Replace the password of an existing node.")
+        bool, switch("--replace", "Replace the password of an existing node.")
     ] = False,
     url: Url = None,
     to: To = None,
@@ -147,7 +139,7 @@ def add_nodes(
 
 @node.command("revoke")
 def revoke_node(name: Name, unlisted: Unlisted = False) -> None:
-    """Disconnect a node permanently. Its tasks are requeued as if it had failed."""
+    """Disconnect a node permanently. Its tasks are moved as if it had failed."""
     _call(verbs.REVOKE_NODE, node=name, unlisted=unlisted)
     say(f"node {name} is revoked")
 
@@ -224,13 +216,6 @@ def _role(is_admin: bool) -> str:
 
 
 def _print_users(members: list[Member]) -> None:
-    rows = (
-        (
-            m.name,
-            "revoked" if m.revoked_at else _role(m.admin),
-            m.account or "-",
-            _format_limits(m.limits),
-        )
-        for m in members
-    )
+    roles = ((m, "revoked" if m.revoked_at else _role(m.admin)) for m in members)
+    rows = ((m.name, role, m.account or "-", _format_limits(m.limits)) for m, role in roles)
     print_table(("NAME", "ROLE", "ACCOUNT", "LIMITS"), rows)

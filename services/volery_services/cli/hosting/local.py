@@ -34,14 +34,14 @@ _READY_S = 120
 
 
 async def up(
-    home: Path, port: int | None, nodes: int, node_options: NodeOptions, dashboard: Address | None
+    home: Path, port: int | None, nodes: int, options: NodeOptions, dashboard: Address | None
 ) -> None:
     settings = Settings.load(home)  # Report a mistake once here, and not from each child.
     credential = configure(home, port)
     if nodes and not Plan.read(home).shared_agent:
         remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
         raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
-    agents = _agents(nodes, _with_equal_shares(node_options, nodes, home, settings))
+    agents = _agents(nodes, _with_equal_shares(options, nodes, home, settings))
     with Claims() as ports:
         page = dashboard or _dashboard_address(ports)
         control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
@@ -94,7 +94,7 @@ def _serve(arguments: list[str], env: dict[str, str], *, restarts: bool) -> Chil
 
 
 def _with_equal_shares(
-    node_options: NodeOptions, nodes: int, home: Path, settings: Settings
+    options: NodeOptions, nodes: int, home: Path, settings: Settings
 ) -> NodeOptions:
     """Fill in the sizes that were not given with each node's equal share of the machine."""
     parts = max(nodes, 1)
@@ -103,13 +103,12 @@ def _with_equal_shares(
         "memory": Size(capacity.memory_bytes() // parts),
         "disk": Size(capacity.disk_bytes(home, settings.min_free_disk) // parts),
     }
-    return node_options.model_copy(
-        update={k: v for k, v in shares.items() if getattr(node_options, k) is None}
-    )
+    unset = {name: share for name, share in shares.items() if getattr(options, name) is None}
+    return options.model_copy(update=unset)
 
 
 def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
-    """Size the nodes for the job. Raise if it needs memory, GPUs or more that the machine lacks."""
+    """Size the nodes for the job. CPUs can be made up, but other shortages raise an error."""
     ranks = spec.ranks or 1
     wanted = NodeOptions(
         cpus=max(capacity.cpus(), round(spec.cpus * ranks, 3)),
@@ -117,27 +116,27 @@ def _sized_for(spec: JobSpec, nodes: int, home: Path) -> NodeOptions:
         bandwidth=Rate(spec.bandwidth * ranks),
         resource={name: count * ranks for name, count in spec.resource.items()},
     )
-    node_options = _with_equal_shares(wanted, nodes, home, Settings.load(home))
+    options = _with_equal_shares(wanted, nodes, home, Settings.load(home))
     is_lacking = {
-        "--memory": spec.memory * ranks > (node_options.memory or 0),
-        "--disk": spec.disk * ranks > (node_options.disk or 0),
-        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(node_options.gpus)),
+        "--memory": spec.memory * ranks > (options.memory or 0),
+        "--disk": spec.disk * ranks > (options.disk or 0),
+        "--gpus": spec.gpus * ranks * nodes > len(gpus.find(options.gpus)),
         "--require": not spec.require.items() <= capacity.labels().items(),
         "--require-data": bool(spec.require_data),
     }
     if flags := ", ".join(flag for flag, lacks in is_lacking.items() if lacks):
         message = f"{flags}: a temporary cluster cannot offer that; declare it to `volery up`"
         raise VoleryError("invalid", message)
-    return node_options
+    return options
 
 
-def _agents(count: int, node_options: NodeOptions) -> list[ChildCommand]:
-    sizes = node_options.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
+def _agents(count: int, options: NodeOptions) -> list[ChildCommand]:
+    sizes = options.model_dump(mode="json", include={"cpus", "memory", "disk", "bandwidth"})
     flags = [f"--{name}={size}" for name, size in sizes.items() if size is not None]
     for name in ("resource", "label", "data"):
-        for key, value in getattr(node_options, name).items():
+        for key, value in getattr(options, name).items():
             flags.append(f"--{name}={key}" + ("" if value is None else f"={value}"))
-    devices = gpus.find(None if node_options.gpus is None else node_options.gpus * count)
+    devices = gpus.find(None if options.gpus is None else options.gpus * count)
     return [
         _serve(
             ["agent", "--name", name, "--host", name, *flags, "--evict-on-exit"],

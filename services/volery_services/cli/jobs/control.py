@@ -12,7 +12,7 @@ from volery.client.blocking import Client
 from volery.errors import VoleryError
 from volery.messages.status import JobState, JobStatus
 from volery.units import parse_duration
-from volery_services.cli.flags import Job, Jobs, named_as_flags
+from volery_services.cli.flags import Job, Jobs, named_as_flags, option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -21,7 +21,7 @@ app = typer.Typer()
 @app.command()
 def wait(
     ids: Jobs,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this.")] = None,
+    timeout: Annotated[str | None, option("Give up after this.", "TIME")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Wait for jobs to end. Exits 0 only if all of them completed."""
@@ -46,9 +46,7 @@ def wait(
 @app.command()
 def cancel(
     ids: Jobs,
-    tasks: Annotated[
-        str | None, typer.Option(metavar="RANGE", help="Only these tasks of an array: 3,10-19.")
-    ] = None,
+    tasks: Annotated[str | None, option("Only these tasks of an array: 3,10-19.", "RANGE")] = None,
 ) -> None:
     """Stop jobs: TERM, a wait, then KILL. A job that has ended is left as it is."""
     unknown = []

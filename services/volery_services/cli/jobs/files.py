@@ -22,7 +22,7 @@ from volery.messages.status import JobState
 from volery.runtime.processes import stop_signals
 from volery.text import plural
 from volery.units import Size
-from volery_services.cli.flags import Job, Jobs
+from volery_services.cli.flags import Job, Jobs, option, switch
 from volery_services.cli.terminal import JsonFlag, print_json, say
 
 if TYPE_CHECKING:
@@ -37,12 +37,10 @@ app = typer.Typer()
 @app.command()
 def fetch(
     job: Job,
-    task: Annotated[int | None, typer.Option(metavar="I", min=0, help="Only this task.")] = None,
-    to: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Default: volery-results-ID.")
-    ] = None,
+    task: Annotated[int | None, option("Only this task.", "I", min=0)] = None,
+    to: Annotated[Path | None, option("Default: volery-results-ID.", "FOLDER")] = None,
     checkpoint: Annotated[
-        bool, typer.Option("--checkpoint", help="Fetch the latest checkpoint instead.")
+        bool, switch("--checkpoint", "Fetch the latest checkpoint instead.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:

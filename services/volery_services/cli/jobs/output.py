@@ -11,11 +11,11 @@ from volery.client.blocking import Client
 from volery.errors import VoleryError
 from volery.messages.status import LogChunk, StreamName
 from volery.units import Size
-from volery_services.cli.flags import Job
+from volery_services.cli.flags import Job, option, switch
 
 app = typer.Typer()
 
-LabelFlag = Annotated[bool, typer.Option("--label", help="Begin each line with [TASK.RANK].")]
+LabelFlag = Annotated[bool, switch("--label", "Begin each line with [TASK.RANK].")]
 
 _MAX_LINE_BYTES = 64 * limits.KIB
 
@@ -23,12 +23,12 @@ _MAX_LINE_BYTES = 64 * limits.KIB
 @app.command()
 def logs(
     job: Job,
-    task: Annotated[int | None, typer.Option(min=0, help="Only this task of an array.")] = None,
-    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank.")] = None,
-    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
+    task: Annotated[int | None, option("Only this task of an array.", min=0)] = None,
+    rank: Annotated[int | None, option("Only this rank.", min=0)] = None,
+    attempt: Annotated[int | None, option("Default: the latest.", min=1)] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Follow to the end.")] = False,
     label: LabelFlag = False,
-    json: Annotated[bool, typer.Option("--json", help="Print each chunk as JSON.")] = False,
+    json: Annotated[bool, switch("--json", "Print each chunk as JSON.")] = False,
 ) -> None:
     """Print a job's stdout and stderr. Exits 1 if any of the output is missing."""
     labeller, missing = LineLabeller(), 0

@@ -8,7 +8,7 @@ import typer
 from volery import limits
 from volery.errors import VoleryError
 from volery.units import format_seconds
-from volery_services.cli.flags import named_as_flags
+from volery_services.cli.flags import named_as_flags, option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -18,11 +18,10 @@ app = typer.Typer()
 def simulate(
     file: Annotated[Path, typer.Argument(metavar="TRACE.swf[.gz]", exists=True, dir_okay=False)],
     cpus: Annotated[
-        int | None, typer.Option(min=1, max=limits.CPUS, help="Default: the trace's MaxProcs.")
+        int | None, option("Default: the trace's MaxProcs.", min=1, max=limits.CPUS)
     ] = None,
     policy: Annotated[
-        list[str] | None,
-        typer.Option(help="Such as default or easy+fair. To compare: fcfs,easy,default."),
+        list[str] | None, option("Such as default or easy+fair. To compare: fcfs,easy,default.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:

@@ -8,7 +8,7 @@ import typer
 from volery.client.blocking import Client
 from volery.draft import Draft
 from volery.errors import VoleryError
-from volery_services.cli.flags import named_as_flags
+from volery_services.cli.flags import named_as_flags, option
 from volery_services.cli.jobs.files import progress_bar
 from volery_services.cli.jobs.job_flags import FLAGS, fields_from, given, with_job_flags
 from volery_services.cli.jobs.output import LabelFlag
@@ -21,9 +21,7 @@ app = typer.Typer()
 Command = Annotated[
     list[str] | None, typer.Argument(metavar="-- COMMAND | SCRIPT [ARGUMENTS]", show_default=False)
 ]
-JobFile = Annotated[
-    Path | None, typer.Option(metavar="JOBS.yaml", help="Queue all the jobs of a file, or none.")
-]
+JobFile = Annotated[Path | None, option("Queue all the jobs of a file, or none.", "JOBS.yaml")]
 
 _FLAGS_COME_FIRST = {"allow_interspersed_args": False}
 

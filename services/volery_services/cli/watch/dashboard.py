@@ -7,14 +7,14 @@ import typer
 
 from volery.errors import VoleryError
 from volery.messages import verbs
-from volery.messages.dashboard import LINK_LASTS_S, AskLink, LoginLink
-from volery.messages.overview import Alert, ListAlerts
+from volery.messages.overview import LINK_LASTS_S, Alert, AskLink, ListAlerts, LoginLink
 from volery.messages.verbs import Q, Verb
 from volery.text import printable
 from volery.transport.connection import Connection
 from volery.units import format_seconds
 from volery.wire import M
 from volery_services.cli.connection import run_connected
+from volery_services.cli.flags import option, switch
 from volery_services.cli.terminal import JsonFlag, format_time, print_json, print_table, say
 from volery_services.dashboard.web.messages import check_url
 
@@ -27,7 +27,7 @@ _FAILOVER_S = 8
 @app.command()
 def dashboard(
     url: Annotated[
-        str | None, typer.Option(help="The dashboard's address, if you use a tunnel or a proxy.")
+        str | None, option("The dashboard's address, if you use a tunnel or a proxy.")
     ] = None,
 ) -> None:
     """Print a one-time link that logs you in to the dashboard."""
@@ -45,7 +45,7 @@ def dashboard(
 
 @app.command()
 def alerts(
-    cleared: Annotated[bool, typer.Option("--cleared", help="List recently cleared ones.")] = False,
+    cleared: Annotated[bool, switch("--cleared", "List recently cleared ones.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """List the cluster's active alerts, the most severe first."""

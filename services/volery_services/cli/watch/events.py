@@ -16,6 +16,7 @@ from volery.text import printable, short_list
 from volery.transport.bus import Bus
 from volery.transport.connection import Connection
 from volery_services.cli.connection import run_connected
+from volery_services.cli.flags import option, switch
 from volery_services.cli.terminal import format_time, print_json, say
 
 app = typer.Typer()
@@ -25,14 +26,7 @@ _BACKLOG = 1_000
 
 Body = dict[str, Any]
 """An event as raw JSON, so that the fields and kinds of a later release are shown too."""
-
-
-class EventKind(StrEnum):
-    JOB = "job"
-    NODE = "node"
-    ALERT = "alert"
-    TOPOLOGY = "topology"
-    REFUSED = "refused"
+EventKind = StrEnum("EventKind", "JOB NODE ALERT TOPOLOGY REFUSED")
 
 
 @dataclass(frozen=True)
@@ -59,10 +53,10 @@ class Filter:
 @app.command()
 def events(
     kinds: Annotated[list[EventKind] | None, typer.Argument(metavar="[KIND]...")] = None,
-    job: Annotated[list[int] | None, typer.Option(metavar="ID", help="Repeatable.")] = None,
-    node: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
-    user: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Repeatable.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print each event as JSON.")] = False,
+    job: Annotated[list[int] | None, option("Repeatable.", "ID")] = None,
+    node: Annotated[list[str] | None, option("Repeatable.", "NAME")] = None,
+    user: Annotated[list[str] | None, option("Repeatable.", "NAME")] = None,
+    json: Annotated[bool, switch("--json", "Print each event as JSON.")] = False,
 ) -> None:
     """Print events as they happen, until Ctrl-C. KIND: job, node, alert, topology, refused."""
     wanted = Filter(kinds or [], job or [], node or [], user or [])

@@ -7,13 +7,13 @@ import typer
 from volery.client.blocking import Client
 from volery.messages.status import NodeStatus
 from volery.units import Rate, Size
-from volery_services.cli.flags import named_as_flags
+from volery_services.cli.flags import named_as_flags, option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
 
 Node = Annotated[str, typer.Argument(metavar="NODE")]
-Reason = Annotated[str | None, typer.Option(help="Shown beside the node's state.")]
+Reason = Annotated[str | None, option("Shown beside the node's state.")]
 
 _RESOURCES = ("MEMORY", "GPUS", "DISK", "BANDWIDTH", "RESOURCES", "DATA")
 """The columns that are shown only if some node offers the resource."""
@@ -37,7 +37,7 @@ def nodes(json: JsonFlag = False) -> None:
 def drain(
     node: Node,
     deadline: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Evict what still runs after this long.")
+        str | None, option("Evict what still runs after this long.", "TIME")
     ] = None,
     reason: Reason = None,
 ) -> None:

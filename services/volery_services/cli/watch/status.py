@@ -10,7 +10,7 @@ from volery.client.blocking import Client
 from volery.messages.status import AttemptStatus, Failures, JobState, JobStatus
 from volery.text import printable, short_list
 from volery.units import Size, format_seconds
-from volery_services.cli.flags import Job
+from volery_services.cli.flags import Job, option, switch
 from volery_services.cli.terminal import JsonFlag, format_time, print_json, print_table
 
 app = typer.Typer()
@@ -20,7 +20,7 @@ app = typer.Typer()
 def status(
     job: Job,
     spec: Annotated[
-        bool, typer.Option("--spec", help="Print what was submitted, with its environment.")
+        bool, switch("--spec", "Print what was submitted, with its environment.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -43,9 +43,9 @@ def status(
 
 @app.command()
 def jobs(
-    state: Annotated[list[JobState] | None, typer.Option(help="Only jobs in this state.")] = None,
-    user: Annotated[str | None, typer.Option(help="Only this user's jobs.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only this many latest jobs.")] = None,
+    state: Annotated[list[JobState] | None, option("Only jobs in this state.")] = None,
+    user: Annotated[str | None, option("Only this user's jobs.")] = None,
+    limit: Annotated[int | None, option("Only this many latest jobs.", min=1)] = None,
     json: JsonFlag = False,
 ) -> None:
     """List the jobs that are kept, oldest first."""

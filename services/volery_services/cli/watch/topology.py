@@ -13,6 +13,7 @@ import volery
 from volery.errors import VoleryError
 from volery.text import plural, printable, short_list
 from volery.units import format_seconds, parse_duration
+from volery_services.cli.flags import option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -23,12 +24,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Show the distances between hosts.", no_args_is_help=True)
 
 _BASES = {"detour": "from paths through a third host", "bus": "from the bus and labels"}
-
-
-class Unit(enum.StrEnum):
-    us = "us"
-    ms = "ms"
-    s = "s"
+Unit = enum.StrEnum("Unit", "us ms s")
 
 
 class Linkage(enum.StrEnum):
@@ -38,10 +34,9 @@ class Linkage(enum.StrEnum):
 
 
 MatrixOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Use this matrix of round trips, not the live cluster."),
+    Path | None, option("Use this matrix of round trips, not the live cluster.", "FILE")
 ]
-UnitOption = Annotated[Unit, typer.Option(help="The unit of the matrix's numbers.")]
+UnitOption = Annotated[Unit, option("The unit of the matrix's numbers.")]
 
 
 @app.command()
@@ -85,7 +80,7 @@ def clusters(
         int | None, typer.Argument(min=1, help="How many. Default: the natural clusters.")
     ] = None,
     linkage: Annotated[
-        Linkage, typer.Option(help="With K: which distance between two groups counts.")
+        Linkage, option("With K: which distance between two groups counts.")
     ] = Linkage.avg,
     matrix: MatrixOption = None,
     unit: UnitOption = Unit.us,
@@ -105,9 +100,7 @@ def clusters(
 @app.command()
 def closest(
     k: Annotated[int, typer.Argument(min=1, help="How many hosts.")],
-    within: Annotated[
-        str | None, typer.Option(metavar="T", help="Fail unless all are this close, as in 5ms.")
-    ] = None,
+    within: Annotated[str | None, option("Fail unless all are this close, as in 5ms.", "T")] = None,
     matrix: MatrixOption = None,
     unit: UnitOption = Unit.us,
     json: JsonFlag = False,

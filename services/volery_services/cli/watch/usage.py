@@ -12,7 +12,7 @@ from volery.transport.connection import Connection
 from volery.units import Size
 from volery.wire import build
 from volery_services.cli.connection import run_connected
-from volery_services.cli.flags import named_as_flags
+from volery_services.cli.flags import named_as_flags, option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -25,14 +25,14 @@ _HEADER = (
 
 
 def _day(about: str) -> object:
-    return typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=about)
+    return option(about, "YYYY-MM-DD", formats=["%Y-%m-%d"])
 
 
 @app.command()
 def usage(
     since: Annotated[datetime | None, _day("The first day. Default: 30 days in all.")] = None,
     until: Annotated[datetime | None, _day("The last day. Default: today.")] = None,
-    user: Annotated[str | None, typer.Option(help="Only this user.")] = None,
+    user: Annotated[str | None, option("Only this user.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Show the resources that each user has used. Only admins see others. Days are in UTC."""

@@ -23,8 +23,7 @@ def doctor(
     On a node, give the same flags as to `serve agent`. It changes nothing, and exits 1 if it finds
     a problem. Warnings do not count.
     """
-    from volery_services.cli.admin.doctor.checks import run_checks
-    from volery_services.cli.admin.doctor.machine import ProbeFlags
+    from volery_services.cli.admin.doctor.checks import ProbeFlags, run_checks
 
     results = asyncio.run(run_checks(find_home(), ProbeFlags(name, address, probe_port)))
     if json:

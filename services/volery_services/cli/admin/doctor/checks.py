@@ -1,10 +1,16 @@
-"""Chooses the checks by this machine's credentials: a user's, a node's, or the services'."""
+"""Checks this machine, and then the cluster with whichever credentials the machine has."""
 
 import asyncio
 import contextlib
 import socket
+import stat
+from collections.abc import Iterator
+from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
+
+from cryptography import x509
 
 from volery.client.asynchronous import AsyncClient
 from volery.errors import VoleryError
@@ -16,11 +22,14 @@ from volery.transport.home import (
     Credential,
     credential_file,
 )
-from volery_services.bus.plan import PLAN_FILE
-from volery_services.cli.admin.doctor import cluster, machine
-from volery_services.cli.admin.doctor.machine import ProbeFlags
-from volery_services.cli.admin.doctor.results import CheckResult, ok, problem
-from volery_services.cli.hosting.agent import address_for_peers
+from volery_services.agent.node.probe_socket import ProbeSocket
+from volery_services.bus import certificates, versions
+from volery_services.bus.config import store_of
+from volery_services.bus.plan import PLAN_FILE, Plan
+from volery_services.bus.program import find_program, version_of
+from volery_services.cli.admin.doctor import cluster, results
+from volery_services.cli.admin.doctor.results import CheckResult, ok, problem, warning
+from volery_services.cli.hosting import agent
 from volery_services.cli.hosting.settings import Settings
 
 _CREDENTIAL_FIXES = {
@@ -29,6 +38,14 @@ _CREDENTIAL_FIXES = {
     SERVICE_CREDENTIAL: "copy the file from the head again",
 }
 _SETUP_FIX = "run `volery init` on a head, `volery join FILE` on a node, or `volery connect FILE`"
+
+
+class ProbeFlags(NamedTuple):
+    """The flags of `serve agent` that affect its probes."""
+
+    node: str | None
+    address: str | None
+    port: int
 
 
 async def run_checks(home: Path, probe_flags: ProbeFlags) -> list[CheckResult]:
@@ -43,13 +60,13 @@ async def run_checks(home: Path, probe_flags: ProbeFlags) -> list[CheckResult]:
     async with contextlib.AsyncExitStack() as stack:
         buses = {}
         for (name, path), (bus, result) in zip(files.items(), logins, strict=True):
-            found += [result, *machine.check_privacy(path)]
+            found += [result, *_check_privacy(path)]
             if bus:
                 buses[name] = await stack.enter_async_context(bus)
         if buses:
             found += await _check_cluster(buses, files, probe_flags)
     if (home / PLAN_FILE).exists():
-        found += machine.check_head(home, is_bus_up=bool(buses))
+        found += _check_head(home, is_bus_up=bool(buses))
     # Prefer what the running agent reports: under systemd it has cgroups that a shell lacks.
     known = {result.check for result in found}
     local = _check_settings(home, is_node=AGENT_CREDENTIAL in files or not files)
@@ -93,20 +110,50 @@ async def _check_cluster(
     servers = (cluster.check_server(credential, url) for url in credential.servers)
     from_user, from_node, *from_servers = await asyncio.gather(as_user(), as_node(), *servers)
     known = {result.check for result in from_user}
-    found = [
-        *chain(*from_servers),
-        *from_user,
-        *(each for each in from_node if each.check not in known),
-    ]
+    found = [*chain(*from_servers), *from_user]
+    found += [result for result in from_node if result.check not in known]
     if AGENT_CREDENTIAL in buses and not any(result.check == "probes" for result in from_node):
-        address = probe_flags.address or await address_for_peers(buses[AGENT_CREDENTIAL])
-        found.append(machine.check_probe_port(address, probe_flags.port))
+        address = probe_flags.address or await agent.address_for_peers(buses[AGENT_CREDENTIAL])
+        found.append(_check_probe_port(address, probe_flags.port))
     return found
 
 
-def _check_settings(home: Path, *, is_node: bool) -> list[CheckResult]:
+def _check_settings(home: Path, *, is_node: bool) -> Iterator[CheckResult]:
+    """Check that the settings load and, on a node, how an agent would isolate its jobs."""
     try:
         settings = Settings.load(home)
     except VoleryError as error:
-        return [problem("settings", error.message)]
-    return list(machine.check_isolation(home, settings)) if is_node else []
+        yield problem("settings", error.message)
+        return
+    for topic, text, advice, is_fault in agent.check_isolation(home, settings) if is_node else ():
+        yield (problem if is_fault else warning)(topic, text, advice) if advice else ok(topic, text)
+
+
+def _check_privacy(credential: Path) -> Iterator[CheckResult]:
+    """Report a world-readable credential. Group access is fine: containers get secrets that way."""
+    if credential.stat().st_mode & stat.S_IROTH:
+        yield problem("credentials", f"anyone may read {credential}", f"chmod 600 {credential}")
+
+
+def _check_head(home: Path, *, is_bus_up: bool) -> Iterator[CheckResult]:
+    """Check the bus's certificate and, if the bus is down, the installed nats-server."""
+    try:
+        plan = Plan.read(home)
+        if plan.cert:  # A generated certificate is renewed automatically.
+            pem = certificates.chain_and_key(home, plan)
+            expiry = x509.load_pem_x509_certificate(pem).not_valid_after_utc
+            yield results.on_certificate(expiry - datetime.now(UTC))
+        if not is_bus_up:
+            versions.check(version := version_of(find_program()), plan, store_of(home, 1))
+            yield results.on_server(version, plan.servers)
+    except VoleryError as error:
+        yield problem("server", error.message)
+
+
+def _check_probe_port(address: str, port: int) -> CheckResult:
+    try:
+        with contextlib.closing(ProbeSocket(address, port)):
+            which = f"UDP port {port}" if port else "a UDP port"
+            return ok("probes", f"an agent can listen on {which} at {address}")
+    except VoleryError as error:
+        return problem("probes", error.message, "choose another --probe-port or --address")
