@@ -14,7 +14,8 @@ _INTRODUCTION = """\
 
 [The bus](bus.md) says how to connect and ask. [bus.schema.json](bus.schema.json) has all of this
 as JSON Schema, with each field's bounds. An admin may call any verb. A field of a request may be
-left out unless it is **bold**. Replies and events have all their fields. Times are Unix seconds."""
+left out unless it is **bold**. Replies and events have all their fields. Times are Unix seconds.
+If a reply's `cursor` is not null, send it back in the same request to get the next page."""
 
 
 def page(schema: dict) -> str:

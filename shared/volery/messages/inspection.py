@@ -20,6 +20,7 @@ class Asked(Message):
 
     ranks: int
     one_per_host: bool
+    """Each rank needs a host of its own, as with `--nodes`."""
     cpus: float
     memory_bytes: int
     gpus: int
@@ -42,6 +43,7 @@ class JobDescription(Message):
     hosts: list[str]
     """The hosts that the job runs on, or else those that it last ran on."""
     can_retry: bool
+    """Whether the caller could `retry` the job now."""
 
 
 class Work(Message):

@@ -156,10 +156,13 @@ class NodeStatus(Message):
     """In bits per second."""
     bandwidth_used: int = 0
     resources: dict[str, int] = {}
+    """The node's named resources, such as licences, and how many of each it has."""
     resources_used: dict[str, int] = {}
     ranks: int
+    """How many ranks are placed on the node."""
     labels: dict[str, str]
     data: list[str] = []
+    """The data sets that the node holds."""
     limited_by: str = "watched"
     """What enforces memory limits: `cgroup v2`, `cgroup v1`, or `watched` (by the agent)."""
     isolation: str = "none"

@@ -185,6 +185,8 @@ class Clusters(Message):
 
 
 class ClosestRequest(Request):
+    """Asks for `k` close hosts. With `within`, it fails unless all are that close together."""
+
     k: Annotated[int, Field(ge=1)]
     within: Rtt | None = None
 

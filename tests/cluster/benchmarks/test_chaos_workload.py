@@ -12,7 +12,9 @@ def test_the_real_workload_passes_until_a_byte_of_what_it_fetched_changes(shared
     (ledgers := tmp_path / "ledgers").mkdir()
     command = ledger.command(ledgers, "j", seconds=0, lines=50_000, commits=2)
     first_fails = ["sh", "-c", '"$@"; [ "$VOLERY_ATTEMPT" = 2 ]', "sh", *command]
-    told = Job("j", shared.client.submit(first_fails, name="j", retries=1), lines=50_000, commits=2)
+    # Each attempt leaves a child behind on purpose, which is waited for through `kill_wait`.
+    job = shared.client.submit(first_fails, name="j", retries=1, kill_wait=0.2)
+    told = Job("j", job, lines=50_000, commits=2)
     shared.client.wait(told.id)
     workload = Workload(shared.client, ledgers, random.Random(0))
     workload.jobs.append(told)

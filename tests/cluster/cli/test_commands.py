@@ -105,27 +105,30 @@ def test_only_inherit_env_passes_on_the_submitters_variables(shared):
     assert shared.cli("run", "--inherit-env", *command, env=env).stdout == b"red\n"
 
 
+USAGE_ERRORS = [
+    ("submit --cpus -1 -- true", "--cpus: Input should be greater than 0"),
+    ("submit --memory lots -- true", "--memory: expected a size"),
+    ("submit --env NOVALUE -- true", "--env: expected NAME=VALUE"),
+    ("submit --nodes 2 --ranks 2 -- true", "--nodes: cannot be combined with --ranks"),
+    ("submit --warn-signal USR1 -- true", "--warn-signal: needs --time too"),
+    ("submit --array 0-9%0 -- true", "--array: expected the most to run at once"),
+    ("submit --resource gpu=lots -- true", "--resource.gpu: Input should be a valid integer"),
+    ("submit --each-line /dev/null -- true", "/dev/null: there are no lines"),
+    ("submit --file jobs.yaml --cpus 2", "--file: cannot be combined with --cpus"),
+    ("submit --file nowhere.yaml", "nowhere.yaml: No such file"),
+    ("cancel 1 --tasks 5-1", "--tasks: the range 5-1 is empty"),
+    ("submit --after-any 1,b -- true", "--after-any: expected the ids of jobs, not 'b'"),
+    ("submit typo.sh", "there is no script typo.sh"),
+    ("submit /bin/true", "is not UTF-8 text"),
+    ("submit -- echo \udcff", "must be valid UTF-8"),
+    ("drain a --deadline soon", "--deadline: expected a duration"),
+    ("serve agent --cpus 0", "--cpus: Input should be greater than 0"),
+]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [
-        ("submit --cpus -1 -- true", "--cpus: Input should be greater than 0"),
-        ("submit --memory lots -- true", "--memory: expected a size"),
-        ("submit --env NOVALUE -- true", "--env: expected NAME=VALUE"),
-        ("submit --nodes 2 --ranks 2 -- true", "--nodes: cannot be combined with --ranks"),
-        ("submit --warn-signal USR1 -- true", "--warn-signal: needs --time too"),
-        ("submit --array 0-9%0 -- true", "--array: expected the most to run at once"),
-        ("submit --resource gpu=lots -- true", "--resource.gpu: Input should be a valid integer"),
-        ("submit --each-line /dev/null -- true", "/dev/null: there are no lines"),
-        ("submit --file jobs.yaml --cpus 2", "--file: cannot be combined with --cpus"),
-        ("submit --file nowhere.yaml", "nowhere.yaml: No such file"),
-        ("cancel 1 --tasks 5-1", "--tasks: the range 5-1 is empty"),
-        ("submit --after-any 1,b -- true", "--after-any: expected the ids of jobs, not 'b'"),
-        ("submit typo.sh", "there is no script typo.sh"),
-        ("submit /bin/true", "is not UTF-8 text"),
-        ("submit -- echo \udcff", "must be valid UTF-8"),
-        ("drain a --deadline soon", "--deadline: expected a duration"),
-        ("serve agent --cpus 0", "--cpus: Input should be greater than 0"),
-    ],
+    [*USAGE_ERRORS[:3], *(pytest.param(*it, marks=pytest.mark.slow) for it in USAGE_ERRORS[3:])],
     ids=ascii,
 )
 def test_a_usage_error_exits_2_and_names_the_flag(shared, arguments, cause):

@@ -49,6 +49,7 @@ def test_a_graph_is_refused_whole(shared):
 
 @pytest.mark.skipif(not RECORDED.is_dir(), reason=f"the recorded workflows are not in {RECORDED}")
 @pytest.mark.parametrize("name", ["montage", "sarek"])
+@pytest.mark.slow
 def test_a_recorded_workflow_keeps_every_dependency(shared, tmp_path, name):
     """Each task notes its start and its end in one file, whose order is that of the events."""
     workflow = json.loads(next(RECORDED.glob(f"*{name}*.json")).read_text())["workflow"]
@@ -115,6 +116,7 @@ def test_snakemake_can_submit_poll_and_cancel(shared):
     assert (snakemake.status(good), snakemake.status(slow)) == ("success\n", "failed\n")
 
 
+@pytest.mark.slow
 def test_the_sidecar_cancels_what_is_left_of_its_own_run_alone(shared):
     snakemake = Snakemake(shared)
     another_runs = int(snakemake.submit("sleep 1000"))

@@ -64,6 +64,7 @@ def test_a_team_is_refused_on_the_old_server_and_finds_all_on_the_new(
         assert as_far_as(release, sample.answers(cluster)) == release
 
 
+@pytest.mark.slow
 def test_a_backup_is_restored(release, tmp_path):
     shutil.rmtree(tmp_path / "home/bus")
     with Cluster(tmp_path) as cluster:

@@ -216,6 +216,7 @@ async def test_every_service_holds_a_user_to_their_rate(site, verb):
     assert await site.ask("eve", "whoami")
 
 
+@pytest.mark.slow
 async def test_the_client_waits_out_its_rate_and_loses_nothing(site):
     async with AsyncClient(site.file_of("slow"), timeout_s=90) as client:
         statuses = await asyncio.gather(*(client.status(site.job) for _ in range(3)))

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery import Topology, VoleryError
@@ -51,8 +51,17 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", READERS)
-@given(edits=EDITS)
-def test_a_valid_file_is_read_and_a_damaged_one_is_read_or_refused(file, kind, edits):
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_valid_file_is_read_and_a_damaged_one_is_read_or_refused(file, kind, examples):
+    @settings(max_examples=examples)
+    @given(EDITS)
+    def check(edits):
+        read_valid_then_damaged(file, kind, edits)
+
+    check()
+
+
+def read_valid_then_damaged(file, kind, edits):
     read, sample = READERS[kind]
     file.write_bytes(content := sample.encode())
     assert read(file)

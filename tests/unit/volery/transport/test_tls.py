@@ -16,6 +16,11 @@ from volery.transport.home import Credential
 PASSWORD = "the-password"
 
 
+@pytest.fixture(autouse=True)
+def _retry_at_once(monkeypatch):
+    monkeypatch.setattr("volery.transport.bus._RECONNECT_DELAY_S", 0.01)
+
+
 @contextlib.asynccontextmanager
 async def impostor(greeting, certificates=None, refusals=math.inf):
     """Yields its port, and a queue with what it could read of each connection."""
