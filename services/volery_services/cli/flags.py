@@ -1,4 +1,4 @@
-"""Reading flags' values, with errors that name the flag."""
+"""Parses the values of flags, with errors that name the flag."""
 
 import contextlib
 import copy
@@ -15,7 +15,17 @@ Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
 Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
 
 
-class RefusingRepeats(TyperGroup):
+def option(about: str, metavar: str | None = None, env: str | None = None, **more: Any) -> Any:
+    """Declare a flag with the help `about`. With `env`, the variable `VOLERY_<env>` sets it too."""
+    return typer.Option(help=about, metavar=metavar, envvar=env and f"VOLERY_{env}", **more)
+
+
+def switch(name: str, about: str) -> Any:
+    """Declare a flag that takes no value, and has no `--no-` form."""
+    return typer.Option(name, help=about)
+
+
+class NoRepeatsGroup(TyperGroup):
     """Refuses a flag that is given two values, of which the parser would keep only the last."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
@@ -28,22 +38,23 @@ class RefusingRepeats(TyperGroup):
 
 
 def _refuse_repeats(command: Any, words: list[str]) -> None:
-    """Parse the words once more, as if every flag could be repeated."""
+    """Parse the words again as if every flag were repeatable, and raise if one was repeated."""
     lenient = copy.copy(command)
     lenient.params = [copy.copy(parameter) for parameter in command.params]
     single = [it for it in lenient.params if isinstance(it, TyperOption) and not it.multiple]
-    for option in single:
-        option.multiple = True
+    for flag in single:
+        flag.multiple = True
     context = typer.Context(lenient, resilient_parsing=True, **command.context_settings)
     values, _, _ = lenient.make_parser(context).parse_args(list(words))
-    for option in single:
-        given = values.get(option.name)
+    for flag in single:
+        given = values.get(flag.name)
         if isinstance(given, list) and len(distinct := list(dict.fromkeys(given))) > 1:
             cause = f"given as {distinct[0]!r} and as {distinct[1]!r}; give it once"
-            raise VoleryError("invalid", f"{option.opts[0]}: {cause}")
+            raise VoleryError("invalid", f"{flag.opts[0]}: {cause}")
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    """Parse the NAME=VALUE arguments of a repeatable flag."""
     found: dict[str, str] = {}
     for text in given or ():
         name, equals, value = text.partition("=")
@@ -56,7 +67,7 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
 
 @contextlib.contextmanager
 def named_as_flags(fields: Collection[str]) -> Iterator[None]:
-    """In a refusal, spell these fields as the flags that they came from."""
+    """Reword errors from the block so that these fields appear as flags, such as `--max-fails`."""
 
     def as_flag(match: re.Match[str]) -> str:
         return "--" + match[0].replace("_", "-") if match[0] in fields else match[0]

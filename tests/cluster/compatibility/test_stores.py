@@ -50,6 +50,7 @@ def test_a_home_opens_and_its_queued_jobs_run(release, tmp_path):
         assert client.submit(["true"]) == 8
 
 
+@pytest.mark.slow
 def test_a_team_is_refused_on_the_old_server_and_finds_all_on_the_new(
     release, tmp_path, old_server
 ):
@@ -63,6 +64,7 @@ def test_a_team_is_refused_on_the_old_server_and_finds_all_on_the_new(
         assert as_far_as(release, sample.answers(cluster)) == release
 
 
+@pytest.mark.slow
 def test_a_backup_is_restored(release, tmp_path):
     shutil.rmtree(tmp_path / "home/bus")
     with Cluster(tmp_path) as cluster:

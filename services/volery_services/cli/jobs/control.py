@@ -1,4 +1,4 @@
-"""The commands that wait for jobs, and those that change them."""
+"""The commands that wait for jobs, cancel, retry and scale them."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from volery.client.blocking import Client
 from volery.errors import VoleryError
 from volery.messages.status import JobState, JobStatus
 from volery.units import parse_duration
-from volery_services.cli.flags import Job, Jobs, named_as_flags
+from volery_services.cli.flags import Job, Jobs, named_as_flags, option
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -21,15 +21,15 @@ app = typer.Typer()
 @app.command()
 def wait(
     ids: Jobs,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this.")] = None,
+    timeout: Annotated[str | None, option("Give up after this.", "TIME")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Wait for jobs to end. Exits 0 only if all of them completed."""
     try:
-        patience_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
+        timeout_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
     except ValueError as error:
         raise VoleryError("invalid", f"--timeout: {error}") from None
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     with Client() as client:
         # A mistyped id should not show only after a long wait.
         later = [client.status(job) for job in ids[1:]]
@@ -46,9 +46,7 @@ def wait(
 @app.command()
 def cancel(
     ids: Jobs,
-    tasks: Annotated[
-        str | None, typer.Option(metavar="RANGE", help="Only these tasks of an array: 3,10-19.")
-    ] = None,
+    tasks: Annotated[str | None, option("Only these tasks of an array: 3,10-19.", "RANGE")] = None,
 ) -> None:
     """Stop jobs: TERM, a wait, then KILL. A job that has ended is left as it is."""
     unknown = []
@@ -66,7 +64,7 @@ def cancel(
 
 @app.command()
 def retry(job: Job) -> None:
-    """Run a job's failures again, or resume it if it was cancelled. What has completed is kept."""
+    """Rerun a job's failed tasks, or resume it if it was cancelled. Completed tasks are kept."""
     with Client() as client:
         found = client.retry(job)
     say(f"job {job} is {found.state}: {found.reason}")
@@ -92,7 +90,7 @@ def endpoints(job: Job, json: JsonFlag = False) -> None:
 
 @contextlib.contextmanager
 def _progress_bar(jobs: list[JobStatus]) -> Iterator[Callable[[JobStatus], None] | None]:
-    """On a terminal, one bar for the tasks of these jobs and of any that it is shown later."""
+    """On a terminal, yield a callback that draws one bar for all the jobs' tasks. Else None."""
     if not sys.stderr.isatty():
         yield None
         return
