@@ -1,9 +1,10 @@
-"""Holds each step of a run to the promises.
+"""Checks every step of a run against the promises.
 
-It believes two things only: what the simulated programs and machines really did, and what is
-stored in the log. The times are the design's, restated here so that a change in the product shows.
+It trusts only two things: what the simulated programs and machines really did, and what is stored
+in the log. It restates the design's time limits, so that a change in the product makes it fail.
 """
 
+import json
 from collections import defaultdict
 
 from tests.simulation.promises import Promise, demand
@@ -48,8 +49,8 @@ class Audit:
         demand(Promise.END_IS_FINAL, program.task not in self._ended_tasks, f"{name} started")
         for earlier in self._programs[program.task]:
             may_rerun = earlier.attempt != program.attempt and (spec.requeues or spec.retries)
-            is_fellow = earlier.attempt == program.attempt and earlier.rank != program.rank
-            demand(Promise.STARTS_ONCE, may_rerun or is_fellow, f"{name} after {earlier.name}")
+            is_peer = earlier.attempt == program.attempt and earlier.rank != program.rank
+            demand(Promise.STARTS_ONCE, may_rerun or is_peer, f"{name} after {earlier.name}")
         self._programs[program.task].append(program)
         for parent in (*spec.after, *spec.after_any, *spec.after_failure):
             state = self.logged.jobs[parent].state
@@ -63,8 +64,8 @@ class Audit:
     def _check_gang(self, program):
         if (count := program.spec.rank_count) > 1:
             are_ready = len(self._prepared[program.token]) == count
-            fellows = self.ranks_of(program.task, program.attempt)
-            agree = all(fellow.muster == program.muster for fellow in fellows)
+            peers = self.ranks_of(program.task, program.attempt)
+            agree = all(peer.muster == program.muster for peer in peers)
             demand(Promise.TOGETHER, are_ready and agree, f"{program.name} started")
 
     def _check_checkpoint(self, program):
@@ -77,7 +78,7 @@ class Audit:
             given = {p.rank for p in self.ranks_of(program.task, attempt) if number in p.commits}
             demand(Promise.RESTORES, owed <= given and rank == program.rank * by_all, evidence)
             self._world.totals["checkpoints restored"] += 1
-        # A fellow rank may be ahead of this one, and have committed already.
+        # Another rank may be ahead of this one, and have committed already.
         confirmed = [it for it in self._confirmed[program.task] if it[0] < program.attempt]
         demand(Promise.RESTORES, (attempt, number) >= max(confirmed, default=(0, 0)), evidence)
 
@@ -111,13 +112,15 @@ class Audit:
 
     # What the log is told.
 
-    def on_record(self, record):
-        head = self.logged.head
-        if record.is_snapshot:
-            loaded = snapshot.load(record.payload)
+    def on_record(self, message):
+        head, (line, _, payload) = self.logged.head, message.partition(b"\n")
+        frame = json.loads(line)
+        assert frame["parts"] == 1
+        if frame["kind"] == "snapshot":
+            loaded = snapshot.load(payload)
             demand(Promise.ONE_HISTORY, loaded.head.position == head.position, "a stale snapshot")
             return self._compare("a stored snapshot", loaded)
-        batch = facts.Batch.model_validate_json(record.payload)
+        batch = facts.Batch.model_validate_json(payload)
         self._world.note("log", f"stores batch {batch.position}", *batch.facts)
         follows = batch.position == head.position + 1
         demand(Promise.ONE_HISTORY, follows, f"batch {batch.position} follows {head.position}")
@@ -131,7 +134,7 @@ class Audit:
     def _check_limit(self):
         if (limit := self.logged.head.directory.defaults.cpus) is not None:
             self._world.totals["placements under a limit"] += 1
-            held = sum(job.width * job.seats for job in self.logged.jobs.values())
+            held = sum(job.width * job.allocated_tasks for job in self.logged.jobs.values())
             demand(Promise.WITHIN_LIMIT, held <= limit, f"{held} CPUs are held, of {limit}")
 
     def on_stored(self, state):
@@ -140,33 +143,35 @@ class Audit:
             self._compare("the leader", state)
 
     def on_serving(self, state):
-        """A leader is ready to answer on the word of its lease alone."""
+        """Check that a leader which answers without writing to the log has the current state."""
         is_current = state.head.position == self.logged.head.position
         demand(Promise.JOB_KNOWN, is_current, "a leader answers from a state that is out of date")
 
     def _compare(self, whose, state):
-        for name in sorted(vars(self.logged).keys() - {"openings"}):  # That one only dates a cache.
+        for name in sorted(
+            vars(self.logged).keys() - {"openings"}
+        ):  # That counter only invalidates caches.
             is_same = _contents(getattr(state, name)) == _contents(getattr(self.logged, name))
             demand(Promise.REPLAY, is_same, f"{whose} differs from the log in `{name}`")
 
     def _on_fact(self, fact):
         match fact:
-            case facts.Submitted(job=job, spec=spec):
+            case facts.JobSubmitted(job=job, spec=spec):
                 first = self._ids.setdefault(spec.key, job)
                 demand(Promise.JOB_KEPT, first == job, f"jobs {first} and {job} are one submit")
             case facts.Placed():
                 self._on_placed((fact.job, fact.task), fact.nodes)
-            case facts.SentAhead():
+            case facts.Prefetched():
                 for task in fact.tokens:
                     self._on_placed((fact.job, task), [fact.node])
-            case facts.GivenBack():
+            case facts.TaskReturned():
                 self._world.totals["tasks given back"] += 1
                 number = self._placements[task := (fact.job, fact.task)][0]
                 demand(Promise.STARTS_ONCE, not self.ranks_of(task, number), f"{task} had begun")
                 self._placements[task] = (number - 1,)
             case facts.RankEnded() if fact.end.cause is Cause.LOST:
                 self._on_rank_lost(fact)
-            case facts.AttemptOver():
+            case facts.AttemptEnded():
                 self._on_attempt_over(fact)
 
     def _on_placed(self, task, nodes):
@@ -199,9 +204,9 @@ class Audit:
         if spec.service:
             return
         own = len({p.attempt for p in self._programs[task] if p.has_failed_by_itself})
-        if fact.setback:
-            demand(Promise.FAIR_BLAME, fact.setback.failures <= own, evidence)
-            self._losses[task] = fact.setback.losses
+        if fact.retry:
+            demand(Promise.FAIR_BLAME, fact.retry.failures <= own, evidence)
+            self._losses[task] = fact.retry.losses
             return
         if outcome.state is JobState.FAILED:
             is_spent = own > spec.retries or self._losses[task] >= spec.requeues
@@ -217,7 +222,7 @@ class Audit:
     # What users are told.
 
     def on_commit(self, commit, reply):
-        if not isinstance(reply, VoleryError) and reply.whole:
+        if reply.whole:
             task, attempt = self._tasks[commit.token]
             self._confirmed[task].add((attempt, reply.whole))
 
@@ -247,7 +252,7 @@ class Audit:
                 demand(Promise.MOVES_IN_TIME, now <= due_at, evidence)
 
     def leftovers(self):
-        """What stands between the cluster and being at rest."""
+        """Yield a description of each thing that keeps the cluster from being idle."""
         jobs = self.logged.jobs.values()
         yield from (f"job {job.id} is {job.state}" for job in jobs if not job.state.ended)
         for name, load in self.logged.loads.items():
@@ -261,7 +266,7 @@ class Audit:
 
 
 def _contents(value):
-    """The order of an index is only a preference, and a group that has emptied is as none."""
+    """Return an index in a form for comparing, without the groups that have become empty."""
     if not isinstance(value, dict):
         return value
     return {key: _contents(item) for key, item in value.items() if item != {}}

@@ -1,4 +1,4 @@
-"""JetStream: streams that lose nothing, behind calls that may time out and still take effect."""
+"""Simulates JetStream: streams lose nothing, but a call may time out and still take effect."""
 
 JETSTREAM = "jetstream"
 TIMEOUT_S = 1.0
@@ -19,7 +19,7 @@ class Stream:
         return self._first + len(self._messages) - 1
 
     def append(self, message, after):
-        """The message's sequence, or None if the stream does not end at `after`."""
+        """Store the message and return its sequence, or None if `after` is not the last one."""
         if after != self._last:
             return None
         self._messages.append(message)
@@ -29,10 +29,11 @@ class Stream:
     def latest(self):
         return self._last, self._messages[-1] if self._messages else None
 
-    def following(self, sequence):
-        """What is kept after `sequence`, and the sequence at which that starts."""
-        start = max(sequence + 1, self._first)
-        return start, self._messages[start - self._first :]
+    def bounds(self):
+        return range(self._first, self._last + 1)
+
+    def get(self, sequence):
+        return self._messages[sequence - self._first] if sequence in self.bounds() else None
 
     def purge_before(self, sequence):
         if sequence > self._first:
@@ -41,7 +42,7 @@ class Stream:
 
 
 def call(process, network, operation, *args):
-    """Have the server run `operation`, which it does whether or not the caller lives to hear."""
+    """Run `operation` on the server, which happens even if the caller never gets the answer."""
     there, back = network.transit(process.name, JETSTREAM), network.transit(JETSTREAM, process.name)
     results = []
     if there:

@@ -1,4 +1,4 @@
-"""Stands in for `volery.runtime.leadership`, around the real `Candidate`."""
+"""Drives the real election core, `Candidate`, on the simulated JetStream."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from volery.runtime.election import POLL_S, RENEW_S, Candidate, LeaderRecord
 
 
 class Contender(Process):
-    """An instance of a service that has one leader."""
+    """One instance of a service that elects a leader."""
 
     def __init__(self, cluster, name, register):
         super().__init__(cluster.world, name, Clock(cluster.world))

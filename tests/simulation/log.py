@@ -1,74 +1,78 @@
-"""Stands in for `scheduler.log`, with the real encoding, fold and snapshots."""
+"""Runs the scheduler's real `Log` on the simulated JetStream, in simulated time."""
 
-import contextlib
-from typing import NamedTuple
+import types
 
 from tests.simulation.jetstream import Unavailable
-from volery.wire import encode
-from volery_services.scheduler.state import fold, snapshot
-from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.facts import Batch
-
-_RETRY_S = 0.1
+from volery.errors import VoleryError
+from volery.runtime.streams import Conflict, Stored
+from volery_services.scheduler.shell.log import Log
+from volery_services.scheduler.state import snapshot
 
 
-class Deposed(Exception):
-    pass
+def run(coroutine):
+    """Run one of the log's coroutines as part of a routine: `yield from run(log.compact())`."""
+    return (yield from coroutine.__await__())
 
 
-class Record(NamedTuple):
-    writer: str
-    is_snapshot: bool
-    payload: bytes
+class SimulatedLog(Log):
+    def __init__(self, process, stream, snapshot_bytes):
+        self._process = process
+        self._new_stream = lambda _bus, _config: _StreamClient(process, stream)
+        super().__init__(None, snapshot_bytes)
+
+    @types.coroutine
+    def _sleep(self, seconds):
+        yield seconds
+
+    def _gather(self, *calls):
+        """Make concurrent calls in one round trip."""
+        return _Call(self._process, lambda: [call.operation() for call in calls])
+
+    async def _to_thread(self, function, argument):
+        if function is snapshot.load:
+            self._process.world.count(self._process.name, "snapshots loaded")
+        return function(argument)
 
 
-class Log:
+class _Call:
+    """An operation that the server runs when the call is awaited."""
+
+    def __init__(self, process, operation):
+        self.operation = operation
+        self._process = process
+
+    def __await__(self):
+        try:
+            return (yield from self._process.call(self.operation))
+        except Unavailable:
+            raise VoleryError("unavailable", "the stream does not answer") from None
+
+
+class _StreamClient:
+    """The part of `volery.runtime.streams.Stream` that the log uses."""
+
+    is_replicated = False
+
     def __init__(self, process, stream):
         self._process = process
         self._stream = stream
-        self.forget()
 
-    def forget(self):
-        self.state = State()
-        self.batches_since_snapshot = 0
-        self._sequence = 0
+    def bounds(self):
+        return _Call(self._process, self._stream.bounds)
 
-    def catch_up(self):
-        start, records = yield from self._insist(self._stream.following, self._sequence)
-        if start > self._sequence + 1:
-            self.forget()
-        for record in records:
-            if not record.is_snapshot:
-                fold.replay(self.state, Batch.model_validate_json(record.payload))
-            elif not self.state.head.position:
-                self._process.world.count(self._process.name, "snapshots loaded")
-                self.state = snapshot.load(record.payload)
-            self._account_for(record)
-        self._sequence = start + len(records) - 1
+    def get(self, sequence):
+        def get():
+            data = self._stream.get(sequence)
+            return data and Stored(sequence, "", data)
 
-    def append(self, batch):
-        yield from self._put(Record(self._process.candidate.name, False, encode(batch)))
+        return _Call(self._process, get)
 
-    def compact(self):
-        yield from self._put(Record(self._process.candidate.name, True, snapshot.dump(self.state)))
-        with contextlib.suppress(Unavailable):
-            yield from self._process.call(self._stream.purge_before, self._sequence)
+    def purge_before(self, sequence):
+        return _Call(self._process, lambda: self._stream.purge_before(sequence))
 
-    def _put(self, record):
-        sequence = yield from self._insist(self._stream.append, record, self._sequence)
-        if sequence is None:
-            sequence, found = yield from self._insist(self._stream.following, self._sequence)
-            if sequence != self._sequence + 1 or found[0] != record:
-                raise Deposed
+    async def append(self, _subject, data, after):
+        if sequence := await _Call(self._process, lambda: self._stream.append(data, after)):
+            return sequence
+        if self._stream.get(after + 1) == data:
             self._process.world.count(self._process.name, "writes that timed out yet landed")
-        self._sequence = sequence
-        self._account_for(record)
-
-    def _insist(self, operation, *args):
-        while True:
-            with contextlib.suppress(Unavailable):
-                return (yield from self._process.call(operation, *args))
-            yield _RETRY_S
-
-    def _account_for(self, record):
-        self.batches_since_snapshot = 0 if record.is_snapshot else self.batches_since_snapshot + 1
+        raise Conflict

@@ -1,4 +1,4 @@
-"""Core NATS: in order and prompt, until some trouble drops, delays or repeats messages."""
+"""Simulates core NATS: messages arrive promptly and in order, unless a `Trouble` interferes."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Trouble:
-    """What befalls messages on the way from `sender` to `receiver`. None stands for anyone."""
+    """The chances that a message is dropped, repeated or delayed. None matches any process."""
 
     sender: str | None = None
     receiver: str | None = None
@@ -45,7 +45,7 @@ class Network:
             self._troubles.remove(trouble)
 
     def transit(self, sender, receiver):
-        """How long each copy of one message takes. There may be none."""
+        """Return the delay of each copy of one message that arrives. The list may be empty."""
         delays = [self._latency_s]
         for trouble in self._troubles:
             if trouble.sender in (None, sender) and trouble.receiver in (None, receiver):

@@ -1,4 +1,4 @@
-"""What a run is held to."""
+"""The guarantees that every simulated run is checked against."""
 
 from enum import StrEnum
 

@@ -1,21 +1,25 @@
-"""Stands in for the scheduler's shell, around the real `Scheduler` and its verbs."""
+"""Drives the scheduler's real `Leader` and `Log` in simulated time, in place of its shell."""
 
+import contextlib
+import itertools
 from typing import NamedTuple
 
 from tests.simulation.leadership import Contender
-from tests.simulation.log import Deposed, Log
+from tests.simulation.log import SimulatedLog, run
 from tests.simulation.world import Bell
 from volery.errors import VoleryError
-from volery.messages.protocol import Commit, Join, StatusReport, Verdicts
+from volery.messages import subjects
+from volery.messages.protocol import Commit, Committed, Verdicts, WatchedNodes
 from volery.messages.verbs import VERBS
-from volery.wire import Request
-from volery_services.scheduler.api import handlers
-from volery_services.scheduler.core import TICK_S, Scheduler, Sighting
-from volery_services.scheduler.lifecycle import checkpoints
+from volery.wire import Request, decode_reply, encode
+from volery_services.scheduler.api.leader import Leader
+from volery_services.scheduler.core import TICK_S, HighWaterMark, Scheduler
+from volery_services.scheduler.shell.log import Deposed
 from volery_services.scheduler.state.rules import Rules
 
 _RULES = Rules(first_admin="users")
 _FOLLOW_S = 1.0  # Slower than a real standby, which is cheaper and leaves more to catch up on.
+_RETRY_S = 0.1
 
 
 class Ask(NamedTuple):
@@ -30,27 +34,41 @@ class Answer(NamedTuple):
     """A message, or a `VoleryError`."""
 
 
+class _BusMessage(NamedTuple):
+    subject: str
+    data: bytes
+    reply: str = ""
+
+
 class SchedulerProcess(Contender):
     DELICATE_POINTS = ("before reading", "before writing", "before publishing")
 
     def __init__(self, cluster, name):
         super().__init__(cluster, name, cluster.scheduler_register)
         self.audit = cluster.audit
-        self.log = Log(self, cluster.log)
-        self.batches_per_snapshot = round(self.world.between(10, 300))
+        self.log = SimulatedLog(self, cluster.log, round(self.world.between(10_000, 300_000)))
         self.start(self._serve())
 
     def _serve(self):
-        yield from self.log.catch_up()
+        yield from self._catch_up()
         self.start(self.campaign())
         while True:
             if self.candidate.holds:
                 yield from self.passing("before reading")
-            yield from self.log.catch_up()
+            yield from self._catch_up()
             if self.leads():
                 yield from self._lead()
             else:
                 yield self.won.within(_FOLLOW_S)
+
+    def _catch_up(self):
+        while True:
+            try:
+                return (yield from run(self.log.catch_up()))
+            except VoleryError as error:
+                if error.code != "unavailable":
+                    raise
+            yield _RETRY_S
 
     def _lead(self):
         self.world.count(self.name, "scheduler terms")
@@ -65,79 +83,78 @@ class SchedulerProcess(Contender):
 
 
 class _Term:
+    """Translates between the simulated network's objects and the leader's subjects and bytes."""
+
     def __init__(self, process):
         self._process = process
-        self._election = process.candidate.term
         clock, state = process.clock, process.log.state
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
-        self._core = Scheduler(state, _RULES, process.world.token, Sighting(), self._now())
-        self._inbox = []
+        core = Scheduler(state, _RULES, process.world.token, HighWaterMark(), self._now())
+        self._leader = Leader(core, process.candidate.term, cpu_time=lambda: 0)
         self._mail = Bell(process)
+        self._requests = {}
+        self._reply_subjects = map("reply.{}".format, itertools.count())
 
     def receive(self, sender, message):
-        self._inbox.append((sender, message))
-        self._mail.ring()
+        process, incoming = self._process, self._encode(sender, message)
+        try:
+            self._leader.receive(incoming, process.clock.now(), process.log.trouble)
+        except VoleryError as error:
+            if process.candidate.holds and (refusal := self._leader.refusal(incoming, error)):
+                self._send(*refusal)
+        else:
+            self._mail.ring()
 
     def run(self):
-        process, log = self._process, self._process.log
+        process, log, leader = self._process, self._process.log, self._leader
         while process.candidate.holds:
-            outbox, owed = self._step()
+            outbox = leader.step(self._now(), process.candidate.term)
             if outbox.batch:
                 yield from process.passing("before writing")
-                yield from log.append(outbox.batch)
+                yield from run(log.append(outbox.batch))
                 process.audit.on_stored(log.state)
                 yield from process.passing("before publishing")
-                self._publish(outbox, owed)
-            elif process.leads():
+            outgoing = list(leader.messages_for(outbox, process.leads()))
+            if not outbox.batch and (outgoing or process.leads()):
                 process.audit.on_serving(log.state)
-                self._publish(outbox, owed)
-            if log.batches_since_snapshot >= process.batches_per_snapshot:
-                yield from log.compact()
-            yield self._mail.within(0 if outbox.has_more else TICK_S)
+            for subject, message in outgoing:
+                self._send(subject, message)
+            if log.wants_snapshot:
+                yield from run(log.compact())
+            yield self._mail.within(0 if outbox.has_more or leader.has_backlog else TICK_S)
 
-    def _step(self):
-        core, owed = self._core, []
-        inbox, self._inbox = self._inbox, []
-        core.advance(self._now())
-        if self._election != self._process.candidate.term:
-            self._election = self._process.candidate.term
-            core.reassert()
-        for sender, message in inbox:
-            match message:
-                case Verdicts():
-                    core.on_verdicts(message)
-                case StatusReport():
-                    core.on_report(sender, message)
-                case Join():
-                    core.on_join(sender, message)
-                case Commit():
-                    reply = _try(checkpoints.commit, core.ledger, sender, message)
-                    owed.append((sender, message, reply))
-                case Ask(_, verb, request):
-                    owed.append(
-                        (sender, message, _try(handlers.call, core, sender, VERBS[verb], request))
-                    )
-        return core.flush(), owed
+    def _encode(self, sender, message):
+        if isinstance(message, Verdicts):
+            return _BusMessage(subjects.internal(message.kind), encode(message))
+        if not isinstance(message, Ask | Commit):
+            return _BusMessage(subjects.from_node(sender, message.kind), encode(message))
+        self._requests[reply := next(self._reply_subjects)] = (sender, message)
+        if isinstance(message, Commit):
+            return _BusMessage(subjects.from_node(sender, message.kind), encode(message), reply)
+        data = message.request.model_dump_json(exclude_unset=True).encode()
+        return _BusMessage(subjects.api(sender, message.verb), data, reply)
 
-    def _publish(self, outbox, owed):
+    def _send(self, subject, message):
+        """Deliver a message to its simulated listener. Nobody listens to events."""
         process, network = self._process, self._process.network
-        for node, message in outbox.to_agents:
-            network.publish(process, node, message)
-        for user, ask, later in owed:
-            if isinstance(ask, Commit):
-                process.audit.on_commit(ask, later)
-                continue
-            reply = later if isinstance(later, VoleryError) else _try(later)
-            network.publish(process, user, Answer(ask, reply))
-        if outbox.roster:
-            network.publish(process, "roster", outbox.roster)
+        if subject in self._requests:
+            sender, request = self._requests.pop(subject)
+            if isinstance(request, Commit):
+                with contextlib.suppress(VoleryError):
+                    process.audit.on_commit(request, decode_reply(Committed, message))
+            else:
+                network.publish(process, sender, Answer(request, _reply_to(request, message)))
+        elif subject.startswith("volery.agent."):
+            network.publish(process, subjects.node_of(subject), message)
+        elif isinstance(message, WatchedNodes):
+            network.publish(process, "watched nodes", message)
 
     def _now(self):
         return self._process.clock.now() + self._clock_offset
 
 
-def _try(action, *args):
+def _reply_to(ask, payload):
     try:
-        return action(*args)
+        return decode_reply(VERBS[ask.verb].reply, payload)
     except VoleryError as error:
         return error

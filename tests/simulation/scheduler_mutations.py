@@ -1,7 +1,6 @@
-"""The services' safeguards, each with the promise that breaks without it."""
+"""Mutations that each remove one of the services' safeguards, with the promise that then breaks."""
 
 from tests.simulation.jetstream import Stream
-from tests.simulation.log import Record
 from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
 from volery.messages.protocol import Cause, Verdicts
@@ -11,14 +10,14 @@ from volery.runtime.election import Candidate
 from volery_services.detector.core import Detector
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.lifecycle import outcomes
-from volery_services.scheduler.lifecycle.quotas import Allowances
+from volery_services.scheduler.lifecycle.quotas import QuotaTracker
 from volery_services.scheduler.state import snapshot, views
 from volery_services.scheduler.state.cluster import State
 
 
 def no_fence(patch):
     def append(real, self, message, after):
-        return real(self, message, self.latest()[0] if isinstance(message, Record) else after)
+        return real(self, message, self.latest()[0] if isinstance(message, bytes) else after)
 
     wrap(patch, Stream, "append", append)
 
@@ -28,7 +27,7 @@ def no_self_doubt(patch):
 
 
 def no_count_of_a_users_tasks(patch):
-    patch.setattr(Allowances, "observe", lambda *_: None)
+    patch.setattr(QuotaTracker, "observe", lambda *_: None)
 
 
 def no_end_to_a_lead(patch):
@@ -44,11 +43,11 @@ def no_limit_on_reruns(patch):
 
 
 def no_count_of_cpus_in_use(patch):
-    def reconsider(real, self, node):
+    def update_open(real, self, node):
         self.loads[node.name].free["cpus"] = node.profile.millicpus
         real(self, node)
 
-    wrap(patch, State, "reconsider", reconsider)
+    wrap(patch, State, "update_open", update_open)
 
 
 def no_wait_for_every_commit(patch):
@@ -79,10 +78,10 @@ def no_telling_a_stop_from_an_exit(patch):
     _take_for_an_exit(patch, Cause.STOPPED)
 
 
-def no_setbacks_in_a_snapshot(patch):
+def no_retry_state_in_a_snapshot(patch):
     def load(real, data):
         for job in (state := real(data)).jobs.values():
-            job.setbacks.clear()
+            job.retries.clear()
         return state
 
     wrap(patch, snapshot, "load", load)
@@ -93,11 +92,11 @@ def no_word_on_progress(patch):
 
 
 def _take_for_an_exit(patch, cause):
-    def blame_for(real, spec, node, end):
+    def cause_of(real, spec, node, end):
         misread = end.model_copy(update={"cause": Cause.EXIT})
         return real(spec, node, misread if end.cause is cause else end)
 
-    wrap(patch, outcomes, "blame_for", blame_for)
+    wrap(patch, outcomes, "cause_of", cause_of)
 
 
 MUTATIONS = [
@@ -114,6 +113,6 @@ MUTATIONS = [
     (too_long_a_grace, Promise.MOVES_IN_TIME),
     (no_excuse_for_a_lost_node, Promise.FAIR_BLAME),
     (no_telling_a_stop_from_an_exit, Promise.END_IS_TRUE),
-    (no_setbacks_in_a_snapshot, Promise.REPLAY),
+    (no_retry_state_in_a_snapshot, Promise.REPLAY),
     (no_word_on_progress, Promise.HAS_REASON),
 ]

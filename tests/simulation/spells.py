@@ -1,4 +1,4 @@
-"""When something was really wrong. Faults write this down, and the audit reads it."""
+"""The periods during which something was really broken. Faults record them for the audit."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ class _Spell:
 
 
 class Spells:
-    """Causes that overlap make one spell. One that `lingers` lasts until `recover` is called."""
+    """Overlapping faults make one period. With `lingers`, it lasts until `recover` is called."""
 
     def __init__(self, world, *, lingers=False):
         self._world = world
@@ -25,7 +25,7 @@ class Spells:
         return self._spells[-1].ended_at
 
     def first_since(self, moment):
-        """The start of the first spell that lasted beyond `moment`, or infinity if none did."""
+        """Return the start of the first period that lasted beyond `moment`, or else infinity."""
         return next((s.began_at for s in self._spells if s.ended_at > moment), math.inf)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Faults that the simulation has found, each cut down to a few steps of the pure cores."""
+"""Bugs that the simulation found, each reduced to a few steps of the pure cores."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import Launch, Prepare, Renew, Stop
 from volery_services.agent.keeper.watch import Watch
 from volery_services.scheduler.api import handlers
-from volery_services.scheduler.core import Scheduler, Sighting
+from volery_services.scheduler.core import HighWaterMark, Scheduler
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.rules import Rules
 
@@ -23,7 +23,7 @@ class Bench:
     def __init__(self, *nodes):
         tokens = (f"{number:016x}" for number in itertools.count(1))
         rules = Rules(first_admin="ann")
-        self.scheduler = Scheduler(State(), rules, tokens.__next__, Sighting(), now=1000)
+        self.scheduler = Scheduler(State(), rules, tokens.__next__, HighWaterMark(), now=1000)
         self.agents = {
             name: Agent(
                 next(tokens),
@@ -63,7 +63,7 @@ class Bench:
         return done
 
 
-def test_a_rank_that_fails_because_its_fellow_was_evicted_spends_no_retry():
+def test_a_rank_that_fails_because_its_peer_was_evicted_spends_no_retry():
     bench = Bench("a", "b")
     job = bench.submit(nodes=2, retries=0)
     keys = {name: launch.assignment.key for name, [launch] in bench.settle().items()}
@@ -91,7 +91,7 @@ def test_a_rank_that_never_pauses_must_still_start_before_its_grace_could_pass()
     assert watch.next_deadline == math.inf
 
 
-def test_an_idle_leader_that_regains_its_lease_has_a_batch_to_put_to_the_fence():
+def test_an_idle_leader_that_regains_its_lease_writes_a_batch_to_test_the_fence():
     scheduler = Bench("a").scheduler
     lineage = scheduler.state.head.lineage
     assert scheduler.flush().batch is None

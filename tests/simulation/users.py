@@ -1,4 +1,4 @@
-"""People who submit jobs, watch them, cancel them and look after the nodes."""
+"""Simulated users, who submit, watch and cancel jobs, and resume nodes."""
 
 import itertools
 import math
@@ -48,6 +48,8 @@ class Users(Process):
 
     def _on_answer(self, _sender, answer):
         self._cluster.audit.on_answer(*answer)
+        if isinstance(answer.reply, VoleryError) and answer.reply.code == "unavailable":
+            return
         if waiter := self._open.pop(answer.ask.number, None):
             waiter[0].append(answer.reply)
             waiter[1].ring()
@@ -73,7 +75,7 @@ class Users(Process):
         self.waiting.remove(key)
 
     def _run_service(self, job, replicas):
-        """It must come up to strength once the faults have stopped. Then it is cancelled."""
+        """Scale the service until the faults stop and all replicas are healthy, then cancel it."""
         while True:
             yield self.world.between(2, 15)
             if not self._cluster.is_storm_over:
@@ -93,7 +95,7 @@ class Users(Process):
                     yield from self.ask("resume", api.AboutNode(node=node.name))
 
     def _change_limits(self):
-        """After the storm, lift them again and again, since a delayed change may yet arrive."""
+        """Change the quota at random. Afterwards keep lifting it, as old changes may arrive."""
         while True:
             cpus = None if self._cluster.is_storm_over else self.world.random.choice([1, 2, 3.5])
             yield from self.ask("set-defaults", SetDefaults(limits=NewLimits(cpus=cpus)))
@@ -106,7 +108,7 @@ class Users(Process):
         if world.chance(0.1):
             fields |= {"service": True, "replicas": pick([1, 2, 3]), "cpus": 0.5, "memory": 0}
             return JobSpec(**fields), Script(math.inf, obeys_term=world.chance(0.7))
-        if world.chance(0.04):  # Short enough to be sent ahead, though not every one.
+        if world.chance(0.04):  # Short enough to be prefetched, apart from a few slow tasks.
             fields |= {"array": "1-150", "retries": 1, "cpus": pick([0.5, 1])}
             return JobSpec(**fields), Script(world.between(0.005, 0.06), slow_every=pick([23, 999]))
         shape = pick(_SHAPES)

@@ -1,4 +1,4 @@
-"""The scheduler's core on a bench: the test plays the agents, the detector and the clock."""
+"""A test harness for the scheduler's core. The test acts as the agents, detector and clock."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from volery.messages.protocol import (
 from volery.messages.verbs import VERBS
 from volery.wire import decode, encode
 from volery_services.scheduler.api import handlers
-from volery_services.scheduler.core import Scheduler, Sighting
+from volery_services.scheduler.core import HighWaterMark, Scheduler
 from volery_services.scheduler.state import fold, snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.facts import Batch
@@ -51,7 +51,9 @@ class Bench:
         return self.scheduler.state
 
     def elect(self, state, seen=None):
-        self.scheduler = Scheduler(state, self.rules, self._token, seen or Sighting(), self.now)
+        self.scheduler = Scheduler(
+            state, self.rules, self._token, seen or HighWaterMark(), self.now
+        )
         self.flush()
 
     def restart(self):
@@ -79,7 +81,7 @@ class Bench:
             done = [] if self.holds_searches else self._searches
             self._searches = self._searches[len(done) :]
             for search in done:
-                self.scheduler.placement.searches.finish(search, search.run(), self.now)
+                self.scheduler.placer.searches.finish(search, search.run(), self.now)
             if not (outbox.has_more or done):
                 return
 

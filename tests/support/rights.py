@@ -1,4 +1,4 @@
-"""What the tests of rights share."""
+"""Helpers for the tests of users' and nodes' rights."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,7 @@ from volery import VoleryError
 
 
 def hash_of(password):
-    """It has the form of a bcrypt hash, which is all that the scheduler looks at."""
+    """Return a string shaped like a bcrypt hash. The scheduler checks only the shape."""
     return "$2a$04$" + hashlib.sha256(password.encode()).hexdigest()[:53]
 
 

@@ -1,4 +1,4 @@
-"""The scheduler's core: inputs and the time go in; a batch and what follows from it come out."""
+"""The scheduler's pure core. It takes inputs and the time, and returns facts and messages."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,13 +9,16 @@ from volery.messages.spec import JobSpec
 from volery.messages.status import Explanation, JobState, JobStatus
 from volery.messages.stored_job import StoredJob
 from volery_services.scheduler.dispatch import Dispatch
-from volery_services.scheduler.lifecycle import attempts, dependencies, membership, retention
-from volery_services.scheduler.lifecycle.rendezvous import muster_if_ready
-from volery_services.scheduler.placement import replicas
-from volery_services.scheduler.placement.explanation import DryRun
-from volery_services.scheduler.placement.placer import Placement
-from volery_services.scheduler.placement.prefetch import Lookahead
-from volery_services.scheduler.placement.reasons import Reasons
+from volery_services.scheduler.lifecycle import (
+    attempts,
+    dependencies,
+    membership,
+    rendezvous,
+    retention,
+)
+from volery_services.scheduler.placement.explanation import DryRun, WaitReasons
+from volery_services.scheduler.placement.placer import Placer
+from volery_services.scheduler.placement.prefetch import Prefetcher
 from volery_services.scheduler.placement.searches import Search
 from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.cluster import State
@@ -29,21 +32,21 @@ TICK_S = 0.1
 
 @dataclass(frozen=True)
 class Outbox:
-    """Store `batch` first. Only then may the rest be acted on."""
+    """The result of one `flush`. Store `batch` before acting on anything else in it."""
 
     batch: facts.Batch | None
     to_agents: list[tuple[str, ToAgent]]
-    roster: WatchedNodes | None
+    watched_nodes: WatchedNodes | None
     events: list[Event]
     searches: list[Search]
-    roll_changed: bool
+    directory_changed: bool
     has_more: bool
-    """Flush again without waiting for input."""
+    """Whether placement was cut short, so that the next flush should not wait for input."""
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """How far the log is known to have come, from a record that is kept outside it."""
+class HighWaterMark:
+    """How far the log is known to have come, according to a record kept outside the log."""
 
     lineage: str = ""
     position: int = 0
@@ -51,35 +54,42 @@ class Sighting:
 
 
 class Scheduler:
-    """One term of leadership. If its batch cannot be stored, drop it together with its state."""
+    """The core for one term as leader. If a batch cannot be stored, discard it and its state."""
 
     def __init__(
-        self, state: State, rules: Rules, new_token: Callable[[], str], seen: Sighting, now: float
+        self,
+        state: State,
+        rules: Rules,
+        new_token: Callable[[], str],
+        seen: HighWaterMark,
+        now: float,
     ) -> None:
         self.state = state
         self.ledger = Ledger(state, rules, new_token)
-        self.placement = Placement(self.ledger)
-        self._lookahead = Lookahead(self.ledger, self.placement)
-        self._reasons = Reasons(state, self.placement.latest)
+        self.placer = Placer(self.ledger)
+        self._prefetcher = Prefetcher(self.ledger, self.placer)
+        self._reasons = WaitReasons(state, self.placer.latest)
         self._dispatch = Dispatch(state, rules.permits)
         self._late = {name for name, node in state.nodes.items() if node.liveness is Liveness.LATE}
-        self._tend_at = 0.0
-        self._roll: int | None = None
-        """The version of the directory that its followers were last nudged about."""
+        self._node_states = {n.name: views.service_state(state, n)[0] for n in state.nodes.values()}
+        """The state of each node as of its last event."""
+        self._housekeeping_at = 0.0
+        self._directory_version: int | None = None
+        """The version of the directory that other services were last notified of."""
         self.advance(now)
         head = state.head
         lost_its_tail = seen.lineage == head.lineage and seen.position > head.position
-        self.was_set_back = lost_its_tail or (head.position > 0 and not head.lineage)
-        if self.was_set_back:
-            membership.after_setting_back(self.ledger, seen.last_job)
+        self.was_rewound = lost_its_tail or (head.position > 0 and not head.lineage)
+        if self.was_rewound:
+            membership.record_rewind(self.ledger, seen.last_job)
         self.reassert()
 
     def advance(self, now: float) -> None:
-        """Set the time for the inputs up to the next flush. It never runs backwards."""
+        """Set the time for the inputs up to the next flush. The time never moves backwards."""
         self.ledger.now = max(self.ledger.now, now)
 
     def reassert(self) -> None:
-        """Another may have led since our last write, and only a further write can show it."""
+        """Record an `Elected` fact, whose write fails if another leader has written meanwhile."""
         lineage = self.state.head.lineage or self.ledger.new_token()
         rules = self.ledger.rules
         self.ledger.record(
@@ -106,9 +116,9 @@ class Scheduler:
                 self.ledger.record(facts.NodeReported(node=node, condition=condition))
             if node in self.state.head.unaccounted and not condition.clearing:
                 self.ledger.record(facts.NodeAccounted(node=node))
-        for news in report.ranks:
-            if placed := self.state.loads[node].ranks.get(news.key):
-                self._on_news(node, *placed, news)
+        for rank_report in report.ranks:
+            if placed := self.state.loads[node].ranks.get(rank_report.key):
+                self._on_rank_report(node, *placed, rank_report)
 
     def on_verdicts(self, verdicts: Verdicts) -> None:
         self._late = membership.on_verdicts(self.ledger, verdicts, self._late)
@@ -120,74 +130,74 @@ class Scheduler:
         return views.job_detail(self.state, job, self._wait_reason, self.ledger.now)
 
     def why(self, job: Job) -> Explanation:
+        """Explain why a submitted job waits, and when it may start. This changes nothing."""
         summary = self.summary(job)
         if job.abandoned or not job.idle_tasks:
             return Explanation(state=summary.state, reason=summary.reason)
-        may_start = job.waits_for_room(self.ledger.now) and not self._held_by_limit(job)
-        hindrance = None if may_start else summary.reason
-        return DryRun(self.ledger, self.placement, job).explain(job.state, hindrance)
+        may_start = job.waits_for_room(self.ledger.now) and not self._quota_reason(job)
+        blocked_by = None if may_start else summary.reason
+        return DryRun(self.ledger, self.placer, job).explain(job.state, blocked_by)
 
     def plan(self, user: str, spec: JobSpec) -> Explanation:
+        """Predict what would happen to a job if it were submitted now. This changes nothing."""
         head, now = self.state.head, self.ledger.now
-        queued = Moment(now, head.turnovers)
+        queued = Moment(now, head.virtual_time)
         job = Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
-        state, hindrance = dependencies.outlook(self.state, spec)
-        hindrance = hindrance or self._held_by_limit(job)
-        return DryRun(self.ledger, self.placement, job).explain(state, hindrance)
+        state, blocked_by = dependencies.predict(self.state, spec)
+        blocked_by = blocked_by or self._quota_reason(job)
+        return DryRun(self.ledger, self.placer, job).explain(state, blocked_by)
 
     def flush(self) -> Outbox:
         """Place what fits and close the batch. Call after inputs, and at least every `TICK_S`."""
         now = self.ledger.now
-        if is_tending := now >= self._tend_at:
-            self._tend(now)
-        has_more = self.placement.run()
-        self._lookahead.run()
-        self._reasons = Reasons(self.state, self.placement.latest)
+        if is_housekeeping := now >= self._housekeeping_at:
+            self._do_housekeeping(now)
+        has_more = self.placer.run()
+        self._prefetcher.run()
+        self._reasons = WaitReasons(self.state, self.placer.latest)
         batch, changes = self.ledger.seal()
         for name in changes.nodes.keys() - self.state.nodes.keys():
             self._dispatch.forget(name)
-        roll_was, self._roll = self._roll, self.state.head.directory.version
+            self._node_states.pop(name, None)
+        old_version, self._directory_version = (
+            self._directory_version,
+            self.state.head.directory.version,
+        )
         return Outbox(
             batch=batch,
             to_agents=self._dispatch.drain(changes.ranks, now),
-            roster=self._roster(changes, whole=is_tending),
+            watched_nodes=self._watched_nodes(changes, whole=is_housekeeping),
             events=list(self._events(changes)),
-            searches=self.placement.searches.take_due(),
-            roll_changed=roll_was != self._roll,
+            searches=self.placer.searches.take_due(),
+            directory_changed=old_version != self._directory_version,
             has_more=has_more,
         )
 
-    def _on_news(self, node: str, attempt: Attempt, rank: int, news: RankReport) -> None:
-        if attempts.is_given_back(attempt, news):
-            self.ledger.record(facts.GivenBack(job=attempt.job, task=attempt.task, node=node))
-            self._lookahead.note_return(attempt.job, node)
-            return
-        attempts.on_rank_report(self.ledger, attempt, rank, news)
-        if len(attempt.ranks) > 1:
-            muster_if_ready(self.ledger, attempt, self.placement.searches.topology)
-        elif news.took_s and attempt.outcome:
-            self._lookahead.note_end(attempt.job, node, news.took_s)
+    def _on_rank_report(self, node: str, attempt: Attempt, rank: int, report: RankReport) -> None:
+        if not self._prefetcher.intercept(node, attempt, report):
+            attempts.on_rank_report(self.ledger, attempt, rank, report)
+            if len(attempt.ranks) > 1:
+                rendezvous.record_if_ready(self.ledger, attempt, self.placer.searches.topology)
 
-    def _held_by_limit(self, job: Job) -> str | None:
-        return self.placement.queue.allowances.hindrance(job)
+    def _quota_reason(self, job: Job) -> str | None:
+        return self.placer.queue.quotas.blocking_reason(job.requirements)
 
     def _wait_reason(self, job: Job) -> str:
-        return self._held_by_limit(job) or self._reasons.of(job)
+        return self._quota_reason(job) or self._reasons.of(job)
 
-    def _tend(self, now: float) -> None:
-        self._tend_at = now + self.ledger.rules.timing.heartbeat_s / 2
+    def _do_housekeeping(self, now: float) -> None:
+        self._housekeeping_at = now + self.ledger.rules.timing.heartbeat_s / 2
         retention.forget_old_jobs(self.ledger)
-        membership.tend(self.ledger)
-        replicas.relieve_overloaded_nodes(self.ledger, self.placement)
-        self.placement.searches.expire(now)
+        membership.check_deadlines(self.ledger)
+        self.placer.relieve_overloaded_nodes()
+        self.placer.searches.expire(now)
         self._dispatch.resend_overdue(now)
 
-    def _roster(self, changes: Changes, *, whole: bool) -> WatchedNodes | None:
+    def _watched_nodes(self, changes: Changes, *, whole: bool) -> WatchedNodes | None:
+        """Return the nodes for the detector to watch: all of them, or only those that joined."""
         if whole:
-            watched = [
-                n for n in self.state.nodes.values() if membership.is_watched(self.ledger, n)
-            ]
-            epochs = {node.name: node.epoch for node in watched}
+            nodes = self.state.nodes.values()
+            epochs = {n.name: n.epoch for n in nodes if membership.is_watched(self.ledger, n)}
         else:
             epochs = {f.node: f.epoch for f in changes.facts if isinstance(f, facts.NodeJoined)}
         if not (whole or epochs):
@@ -204,9 +214,9 @@ class Scheduler:
                     if state is not job_was:
                         code = views.exit_code(job) if state.ended else None
                         yield JobEvent(at=at, id=job_id, user=job.user, state=state, exit_code=code)
-        for name, node_was in changes.nodes.items():
+        for name in changes.nodes:
             if node := self.state.nodes.get(name):
                 node_state, reason = views.service_state(self.state, node)
-                if node_state is not node_was:
-                    host = node.profile.host
+                if node_state is not self._node_states.get(name):
+                    self._node_states[name], host = node_state, node.profile.host
                     yield NodeEvent(at=at, name=name, host=host, state=node_state, reason=reason)

@@ -1,6 +1,6 @@
-"""Keeps each agent's idea of what should run in step with the log.
+"""Tells each agent which ranks should run on its node.
 
-A node gets changes while it keeps up, and the whole set when it has missed one or has not
+A node gets only the changes while it keeps up, and the whole set when it has missed one or has not
 acknowledged in time. None of this is logged: a new leader starts by sending every whole set.
 """
 
@@ -30,20 +30,22 @@ _RESEND_HEARTBEATS = 1.0
 
 @dataclass(slots=True)
 class _Channel:
+    """What has been sent to one node, and the number of the last report received from it."""
+
     version: int
     heard: int = 0
-    briefed: set[int] = field(default_factory=set)
-    """The jobs that the node had ranks of at `version`, and so has the brief of."""
-    briefed_under: int = 0
-    """The directory's version then. A brief says whose account its job runs as."""
+    described: set[int] = field(default_factory=set)
+    """The jobs whose descriptors the node has, because it had ranks of them at `version`."""
+    described_under: int = 0
+    """The directory's version at that time. A descriptor names an account, so it can go stale."""
     welcome: Welcome | None = None
-    """The welcome to this epoch, until the agent shows that it has it."""
+    """The welcome for this epoch. It is kept for resending until the agent first reports."""
 
 
 @dataclass(slots=True)
 class _Unacknowledged:
     version: int
-    """Of the latest change. A resend adds nothing, so a late answer to the first copy will do."""
+    """The version of the latest change. Resends keep it, so acknowledging any copy is enough."""
     sent_at: float
     pause_heartbeats: float = _RESEND_HEARTBEATS
 
@@ -54,10 +56,10 @@ class Dispatch:
         self._permits = permits
         self._channels = {name: _Channel(state.head.position) for name in state.nodes}
         self._joins: dict[str, Join] = {}
-        self._owed_all = dict.fromkeys(state.nodes)
-        self._owed_receipt: dict[str, None] = {}
+        self._needs_full_set = dict.fromkeys(state.nodes)
+        self._needs_ack: dict[str, None] = {}
         self._unacknowledged: dict[str, _Unacknowledged] = {}
-        self._briefs: dict[int, JobDescriptor] = {}
+        self._descriptors: dict[int, JobDescriptor] = {}
         self._queued: list[tuple[str, ToAgent]] = []
 
     def tell(self, node: str, message: ToAgent) -> None:
@@ -66,19 +68,22 @@ class Dispatch:
     def welcome(self, node: str, join: Join) -> None:
         self._channels[node] = _Channel(0)
         self._joins[node] = join
-        self._owed_all[node] = None
+        self._needs_full_set[node] = None
 
     def repeat_welcome(self, node: str, join: Join) -> bool:
-        """Resend a missed welcome: a new epoch for each join would keep a deaf node alive."""
-        welcome = self._channels[node].welcome if self._believed(node) else None
+        """Resend the welcome if the agent missed it, and return whether that was so.
+
+        A new epoch for every join would keep a node alive that can send but not receive.
+        """
+        welcome = self._channels[node].welcome if self._unrevoked(node) else None
         if not welcome or welcome.run != join.run or welcome.wanted.epoch <= join.last_epoch:
             return False
         self.tell(node, welcome)
         return True
 
     def admit(self, name: str, report: StatusReport) -> bool:
-        """Take a report as an acknowledgement, and say whether its news may be believed."""
-        node = self._believed(name)
+        """Process the report's acknowledgement. Return False if the report is stale or repeated."""
+        node = self._unrevoked(name)
         if not node or node.epoch != report.epoch or report.version > self._state.head.position:
             self.tell(name, Rejoin(epoch=report.epoch))
             return False
@@ -86,22 +91,25 @@ class Dispatch:
         if report.number <= channel.heard:
             return False
         channel.heard, channel.welcome = report.number, None
-        if (owed := self._unacknowledged.get(name)) and report.version >= owed.version:
+        if (pending := self._unacknowledged.get(name)) and report.version >= pending.version:
             del self._unacknowledged[name]
         if report.needs_all:
-            self._owed_all[name] = None
+            self._needs_full_set[name] = None
         if report.ranks or report.condition:
-            self._owed_receipt[name] = None
+            self._needs_ack[name] = None
         return True
 
     def resend_overdue(self, now: float) -> None:
-        for name, owed in list(self._unacknowledged.items()):
+        for name, pending in list(self._unacknowledged.items()):
             node = self._state.nodes.get(name)
             if node is None or node.liveness is Liveness.FAILED:
                 del self._unacknowledged[name]
-            elif now - owed.sent_at >= owed.pause_heartbeats * node.timing.heartbeat_s:
-                owed.sent_at, owed.pause_heartbeats = now, backed_off(owed.pause_heartbeats)
-                self._owed_all[name] = None
+            elif now - pending.sent_at >= pending.pause_heartbeats * node.timing.heartbeat_s:
+                pending.sent_at, pending.pause_heartbeats = (
+                    now,
+                    backed_off(pending.pause_heartbeats),
+                )
+                self._needs_full_set[name] = None
 
     def forget(self, name: str) -> None:
         del self._channels[name]
@@ -109,22 +117,22 @@ class Dispatch:
     def drain(
         self, changed: Mapping[str, Collection[str]], now: float
     ) -> list[tuple[str, ToAgent]]:
-        """The messages that are due, given the ranks that the sealed batch has changed."""
+        """Return the messages to send now. `changed` has the ranks that the batch touched."""
         messages, self._queued = self._queued, []
-        for name in {**changed, **self._owed_all, **self._owed_receipt}:
-            node = self._believed(name)
+        for name in {**changed, **self._needs_full_set, **self._needs_ack}:
+            node = self._unrevoked(name)
             if node and node.liveness is not Liveness.FAILED:
                 messages += [(name, m) for m in self._update(node, changed.get(name, ()), now)]
-        self._joins, self._owed_all, self._owed_receipt, self._briefs = {}, {}, {}, {}
+        self._joins, self._needs_full_set, self._needs_ack, self._descriptors = {}, {}, {}, {}
         return messages
 
-    def _believed(self, name: str) -> Node | None:
+    def _unrevoked(self, name: str) -> Node | None:
         is_revoked = self._state.head.directory.has_revoked("node", name)
         return None if is_revoked else self._state.nodes.get(name)
 
     def _update(self, node: Node, changed: Collection[str], now: float) -> Iterator[ToAgent]:
         channel, placed = self._channels[node.name], self._state.loads[node.name].ranks
-        whole = node.name in self._owed_all
+        whole = node.name in self._needs_full_set
         base = None if whole else channel.version
         if whole or changed:
             channel.version = self._state.head.position
@@ -141,10 +149,12 @@ class Dispatch:
         )
         jobs = {attempt.job for attempt, _ in placed.values()}
         directory_version = self._state.head.directory.version
-        are_stale = whole or channel.briefed_under != directory_version
-        for job_id in sorted(jobs if are_stale else jobs - channel.briefed):
-            yield self._briefs.get(job_id) or self._briefs.setdefault(job_id, self._brief(job_id))
-        channel.briefed, channel.briefed_under = jobs, directory_version
+        are_stale = whole or channel.described_under != directory_version
+        for job_id in sorted(jobs if are_stale else jobs - channel.described):
+            yield self._descriptors.get(job_id) or self._descriptors.setdefault(
+                job_id, self._descriptor(job_id)
+            )
+        channel.described, channel.described_under = jobs, directory_version
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
                 run=join.run, sent_at=join.sent_at, timing=node.timing, wanted=wanted
@@ -152,9 +162,9 @@ class Dispatch:
             yield channel.welcome
         else:
             yield wanted
-        yield from _musters(placed[key] for key in keys if key in placed)
+        yield from _pending_rendezvous(placed[key] for key in keys if key in placed)
 
-    def _brief(self, job_id: int) -> JobDescriptor:
+    def _descriptor(self, job_id: int) -> JobDescriptor:
         job, directory = self._state.jobs[job_id], self._state.head.directory
         return JobDescriptor(
             id=job.id,
@@ -181,7 +191,7 @@ class Dispatch:
             abandoned=bool(job.abandoned or attempt.cancelled or attempt.is_failed_gang),
             user=job.user,
             stop=attempt.stopping is not None,
-            ahead=attempt.seated_at is None,
+            ahead=attempt.allocated_at is None,
             departed=attempt.departed,
             checkpoint=ref_for(attempt.restores, rank) if attempt.restores else None,
             inherits=bool(job.parents) and self._inherits(job),
@@ -193,7 +203,7 @@ class Dispatch:
         return any(parent.has_results and parent.user == job.user for parent in parents)
 
 
-def _musters(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Rendezvous]:
-    """For the ranks that have yet to start on theirs."""
+def _pending_rendezvous(ranks: Iterable[tuple[Attempt, int]]) -> Iterable[Rendezvous]:
+    """Return the rendezvous of each attempt in which one of these ranks has yet to start."""
     waiting = (attempt for attempt, rank in ranks if not attempt.ranks[rank].start)
-    return {a.token: a.muster for a in waiting if a.muster and not a.stopping}.values()
+    return {a.token: a.rendezvous for a in waiting if a.rendezvous and not a.stopping}.values()

@@ -1,7 +1,6 @@
-"""Plays a recorded workload through the scheduler's core, standing in for users and agents.
+"""Runs a recorded workload through the scheduler's core, for `volery simulate`.
 
-The machine is one node. A job of many one-CPU ranks fits on it exactly where one rank with that
-many CPUs does, so that is what is submitted.
+The recorded machine becomes a single node, and each job a single rank with all the job's CPUs.
 """
 
 import heapq
@@ -23,7 +22,7 @@ from volery.messages.protocol import (
 )
 from volery.messages.spec import JobSpec
 from volery.wire import Message
-from volery_services.scheduler.core import Scheduler, Sighting
+from volery_services.scheduler.core import HighWaterMark, Scheduler
 from volery_services.scheduler.lifecycle import admission
 from volery_services.scheduler.state import facts, resources
 from volery_services.scheduler.state.cluster import State
@@ -35,7 +34,7 @@ _START, _END = RankStart(), RankEnd(cause=Cause.EXIT, exit_code=0)
 
 
 class Recorded(NamedTuple):
-    """A job of a trace. The scheduler is never told `run_s`."""
+    """One job of a trace. `run_s` is its real run time, which the scheduler is not told."""
 
     submitted_at: float
     run_s: float
@@ -44,7 +43,7 @@ class Recorded(NamedTuple):
     user: str
 
 
-class Figures(Message):
+class ReplayFigures(Message):
     jobs: int
     mean_wait_s: float
     max_wait_s: float
@@ -52,15 +51,15 @@ class Figures(Message):
     utilisation: float
 
 
-def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Figures:
-    """`jobs` are in order of submission, and none is wider than `cpus`."""
+def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> ReplayFigures:
+    """Replay the jobs and summarise their waits. They must be sorted by time and fit in `cpus`."""
     waits, slowdown, work, last_end = [], 0.0, 0.0, 0.0
     for job, started_at in starts(jobs, cpus, rules):
         waits.append(wait_s := started_at - job.submitted_at)
         slowdown += max(1, (wait_s + job.run_s) / max(job.run_s, _SLOWDOWN_FROM_S))
         work += job.run_s * job.cpus
         last_end = max(last_end, started_at + job.run_s)
-    return Figures(
+    return ReplayFigures(
         jobs=len(waits),
         mean_wait_s=sum(waits) / len(waits),
         max_wait_s=max(waits),
@@ -70,6 +69,7 @@ def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Figures:
 
 
 def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[Recorded, float]]:
+    """Replay the jobs, and yield each one with the time at which it starts."""
     numbers = itertools.count(1)
     scheduler = _scheduler_with(cpus, rules, numbers)
     head, arrived = scheduler.state.head, 0
@@ -78,8 +78,8 @@ def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[
         next_arrival = jobs[arrived].submitted_at if arrived < len(jobs) else math.inf
         scheduler.advance(now := min(next_arrival, ends[0][0] if ends else math.inf))
         while ends and ends[0][0] <= now:
-            news = [RankReport(key=heapq.heappop(ends)[1], start=_START, end=_END)]
-            report = StatusReport(epoch=1, number=next(numbers), version=head.position, ranks=news)
+            ended = [RankReport(key=heapq.heappop(ends)[1], start=_START, end=_END)]
+            report = StatusReport(epoch=1, number=next(numbers), version=head.position, ranks=ended)
             scheduler.on_report(_NODE, report)
         while arrived < len(jobs) and jobs[arrived].submitted_at <= now:
             admission.submit(scheduler.ledger, jobs[arrived].user, _spec_of(jobs[arrived]))
@@ -91,13 +91,13 @@ def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[
 
 
 def _scheduler_with(cpus: int, rules: Rules, numbers: Iterator[int]) -> Scheduler:
-    scheduler = Scheduler(State(), rules, lambda: f"{next(numbers):016x}", Sighting(), now=0)
+    scheduler = Scheduler(State(), rules, lambda: f"{next(numbers):016x}", HighWaterMark(), now=0)
     profile = Profile(
         host=_NODE, address=_NODE, millicpus=1000 * cpus, memory_bytes=1, sharing=Sharing.TRUSTED
     )
     join = Join(identity="0" * 16, run="0" * 16, last_epoch=0, sent_at=0, profile=profile)
     scheduler.on_join(_NODE, join)
-    load = scheduler.state.loads[_NODE]  # It stands for many nodes, so it takes as many ranks.
+    load = scheduler.state.loads[_NODE]  # It stands for many nodes, so lift its rank limit.
     load.offered = {**load.offered, resources.RANKS: cpus}
     load.free, load.drained = dict(load.offered), dict(load.offered)
     return scheduler

@@ -40,7 +40,7 @@ async def write(log, *recorded):
 
 
 def submitted(job, size=1):
-    return facts.Submitted(job=job, token="t", user="u", spec={"command": ["x" * size]})
+    return facts.JobSubmitted(job=job, token="t", user="u", spec={"command": ["x" * size]})
 
 
 async def test_the_fence_refuses_every_write_of_a_deposed_leader(cluster):

@@ -11,7 +11,7 @@ from volery.errors import VoleryError
 from volery.messages.overview import DAY_S
 from volery.messages.verbs import VERBS
 from volery_services.scheduler.api import handlers
-from volery_services.scheduler.core import Sighting
+from volery_services.scheduler.core import HighWaterMark
 from volery_services.scheduler.state.accounts import DAYS_KEPT, Accounts
 from volery_services.scheduler.state.rules import Rules
 
@@ -98,7 +98,7 @@ def test_nobody_pays_for_the_time_that_a_restored_log_has_lost(bench):
     bench.join("c")
     head = bench.state.head
     bench.now += DAY_S
-    bench.elect(bench.state, Sighting(head.lineage, head.position + 100))
+    bench.elect(bench.state, HighWaterMark(head.lineage, head.position + 100))
     bench.wait(5)
 
     assert usage(bench)["alice"].cpu_s == 15

@@ -57,7 +57,7 @@ def test_a_job_that_0_1_0_stored_goes_on_running_on_its_agents(cluster_of):
     bench = cluster_of("old", features=())
     stored = StoredJob(command=("serve",), service=True, files=DIGEST)
 
-    bench.scheduler.ledger.record(facts.Submitted(job=1, token="t", user="alice", spec=stored))
+    bench.scheduler.ledger.record(facts.JobSubmitted(job=1, token="t", user="alice", spec=stored))
     bench.flush()
 
     assert bench.nodes_of(1) == ["old"]

@@ -46,26 +46,26 @@ def test_a_gang_is_mustered_once_every_rank_is_ready_and_again_by_a_new_leader(c
         "starting on 2 nodes; getting its packages; rank 0, on node a, is not ready"
     )
     ready(bench, job, 0)
-    (_, muster), _ = musters(bench)
-    assert [(peer.node, peer.port) for peer in muster.peers] == [("a", 7000), ("b", 7001)]
-    assert muster.master_port == 8000
+    (_, rendezvous), _ = musters(bench)
+    assert [(peer.node, peer.port) for peer in rendezvous.peers] == [("a", 7000), ("b", 7001)]
+    assert rendezvous.master_port == 8000
 
     bench.tell(job, rank=0)
     bench.sent.clear()
     bench.restart()
-    assert musters(bench) == [("b", muster)]
+    assert musters(bench) == [("b", rendezvous)]
 
 
 def test_the_links_of_a_muster_cross_between_racks_once(cluster_of):
     hosts = ["a1", "b1", "a2", "b2", "unmeasured"]
     rows = [[0 if x == y else 50 if x[0] == y[0] else 900 for y in hosts[:4]] for x in hosts[:4]]
     bench = cluster_of(*hosts)
-    bench.scheduler.placement.searches.topology = Topology.from_matrix(rows, hosts[:4])
+    bench.scheduler.placer.searches.topology = Topology.from_matrix(rows, hosts[:4])
     job = bench.submit(nodes=5)
     for rank in range(5):
         ready(bench, job, rank)
 
-    links = bench.attempt(job).muster.links
+    links = bench.attempt(job).rendezvous.links
     assert sorted(link.rtt_us or -1 for link in links) == [-1, 50, 50, 900]
     assert {host for link in links for host in link[:2]} == set(hosts)
 

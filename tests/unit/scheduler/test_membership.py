@@ -2,7 +2,7 @@ import pytest
 
 from volery import VoleryError
 from volery.messages.protocol import Refusal, Rejoin, StatusReport, Verdicts, Wanted, Welcome
-from volery_services.scheduler.core import Sighting
+from volery_services.scheduler.core import HighWaterMark
 from volery_services.scheduler.state import snapshot
 
 OTHER = "f" * 16
@@ -177,7 +177,7 @@ def test_a_log_that_was_set_back_skips_ids_and_waits_for_every_node(cluster_of, 
     if is_backup:
         state.head.lineage = ""
     bench.now += 600
-    bench.elect(state, Sighting(head.lineage, head.position, head.last_job))
+    bench.elect(state, HighWaterMark(head.lineage, head.position, head.last_job))
 
     job = bench.submit()
     assert job > forgotten

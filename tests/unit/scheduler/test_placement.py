@@ -3,9 +3,9 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tests.support.paths import DATA
 
 from tests.support.bench import GIB, Bench
+from tests.support.paths import DATA
 from volery import Topology
 
 CASES = DATA / "topology-cases.json"
@@ -16,7 +16,7 @@ def racks(bench, *sizes, inside=50, across=5000):
     places = sorted((host, rack) for rack, size in enumerate(sizes) for host in range(size))
     names = [f"{rack}-{host}" for host, rack in places]
     rows = [[0 if a == b else inside if a[1] == b[1] else across for b in places] for a in places]
-    bench.scheduler.placement.searches.topology = Topology.from_matrix(rows, names)
+    bench.scheduler.placer.searches.topology = Topology.from_matrix(rows, names)
     for name in names:
         bench.join(name)
 
@@ -154,7 +154,7 @@ def test_hosts_that_were_kept_for_a_gang_are_let_go_when_they_move_apart(cluster
     bench.end(before, 1)
     hosts = list(bench.state.nodes)
     apart = [[0 if a == b else 5000 for b in hosts] for a in hosts]
-    bench.scheduler.placement.searches.topology = Topology.from_matrix(apart, hosts)
+    bench.scheduler.placer.searches.topology = Topology.from_matrix(apart, hosts)
     for task in (2, 3, 4):
         bench.end(before, task)
     bench.wait(2)
@@ -182,7 +182,7 @@ def proactive_cases():
 def test_each_proactive_descriptor_has_a_spelling(case):
     bench, k, hosts = Bench(), case["k"], [str(host) for host in range(len(case["cpus"]))]
     rows = case.get("matrix") or [[0 if a == b else 100 for b in hosts] for a in hosts]
-    bench.scheduler.placement.searches.topology = Topology.from_matrix(rows, hosts)
+    bench.scheduler.placer.searches.topology = Topology.from_matrix(rows, hosts)
     for host, cpus in zip(hosts, case["cpus"], strict=True):
         bench.join(host, cpus=cpus)
     job = bench.submit(

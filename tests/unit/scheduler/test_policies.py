@@ -62,7 +62,7 @@ def test_backfill_admits_what_ends_in_time_or_fits_beside_the_reservation(cluste
     in_time, endless = bench.submit(time="1h"), bench.submit()
 
     assert {a.job for a in bench.running()} == {first, beside, in_time}
-    assert bench.status(endless).reason == "waiting for room (nodes: 1 kept for job 2)"
+    assert bench.status(endless).reason == "waiting for room (nodes: 1 reserved for job 2)"
     bench.end(in_time)
     bench.end(first)
     assert {a.job for a in bench.running()} == {beside, wide}
@@ -85,7 +85,7 @@ def test_waiting_for_one_kind_of_node_does_not_use_up_the_only_reservation(clust
 
     assert (
         bench.status(bench.submit()).reason
-        == f"waiting for room (nodes: 1 kept for job {wide}, 1 busy)"
+        == f"waiting for room (nodes: 1 reserved for job {wide}, 1 busy)"
     )
 
 
@@ -101,8 +101,8 @@ def test_a_wide_job_never_starves(cluster_of, wide, flood, time):
         bench, lambda: bench.nodes_of(job), each_round=lambda: bench.submit(flood, time=time)
     )
 
-    turnovers = 8 if time else 1
-    assert len(order) <= 9 + 8 * (turnovers + 3)
+    virtual_time = 8 if time else 1
+    assert len(order) <= 9 + 8 * (virtual_time + 3)
 
 
 def test_a_wide_job_does_not_wait_for_a_task_that_has_run_for_weeks(cluster_of):

@@ -13,12 +13,12 @@ def bench():
     bench.check()
 
 
-def seated(bench, job):
-    return [attempt.task for attempt in bench.state.jobs[job].seated()]
+def allocated(bench, job):
+    return [attempt.task for attempt in bench.state.jobs[job].allocated()]
 
 
-def lined_up(bench, job):
-    return [a.task for a in bench.state.jobs[job].running.values() if a.seated_at is None]
+def prefetched(bench, job):
+    return [a.task for a in bench.state.jobs[job].running.values() if a.allocated_at is None]
 
 
 def counts(bench, job):
@@ -26,14 +26,14 @@ def counts(bench, job):
 
 
 def finish_one(bench, job, took_s=0.01):
-    bench.tell(job, seated(bench, job)[0], end=DONE, took_s=took_s)
+    bench.tell(job, allocated(bench, job)[0], end=DONE, took_s=took_s)
 
 
 def test_a_line_holds_a_tenth_of_a_second_of_work_and_takes_no_room(bench):
     job = bench.submit(array="1-1000")
-    assert lined_up(bench, job) == []
+    assert prefetched(bench, job) == []
     finish_one(bench, job, took_s=0.01)
-    assert (seated(bench, job), lined_up(bench, job)) == ([2], list(range(3, 13)))
+    assert (allocated(bench, job), prefetched(bench, job)) == ([2], list(range(3, 13)))
     assert bench.node("a").cpus_used == 1
     assert counts(bench, job) == {"completed": 1, "scheduled": 1, "queued": 998}
 
@@ -54,7 +54,7 @@ def test_slow_tasks_and_those_that_the_scheduler_must_watch_are_not_sent_ahead(
 ):
     job = bench.submit(array="1-1000", **fields)
     finish_one(bench, job, took_s)
-    assert (seated(bench, job), lined_up(bench, job)) == ([2], [])
+    assert (allocated(bench, job), prefetched(bench, job)) == ([2], [])
 
 
 @pytest.mark.parametrize("rival", [{"priority": 1}, {"user": "bob"}])
@@ -62,7 +62,7 @@ def test_a_job_that_stands_first_waits_only_for_the_line_that_there_is(bench, ri
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     bench.wait(1)
-    urgent, ahead = bench.submit(**rival), len(lined_up(bench, job))
+    urgent, ahead = bench.submit(**rival), len(prefetched(bench, job))
     for _ in range(1 + ahead):
         assert not bench.attempt(urgent)
         finish_one(bench, job)
@@ -75,25 +75,25 @@ def test_a_rival_that_could_not_use_the_node_does_not_stop_its_line(bench):
     job = bench.submit(array="1-1000")
     bench.submit(cpus=2, priority=1)
     finish_one(bench, job)
-    assert len(lined_up(bench, job)) == 10
+    assert len(prefetched(bench, job)) == 10
 
 
 def test_lines_shrink_as_the_job_runs_out_so_that_no_node_idles_beside_a_backlog(bench):
     bench.join("b")
     job = bench.submit(array="1-200")
-    while tasks := seated(bench, job):
+    while tasks := allocated(bench, job):
         for task in tasks:
             bench.tell(job, task, end=DONE, took_s=0.001)
-        assert len(seated(bench, job)) == 2 or len(lined_up(bench, job)) <= 1
+        assert len(allocated(bench, job)) == 2 or len(prefetched(bench, job)) <= 1
     assert counts(bench, job) == {"completed": 200}
 
 
 def test_a_task_that_is_given_back_has_used_no_attempt(bench):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
-    returned = [bench.attempt(job, task).key(0) for task in lined_up(bench, job)]
+    returned = [bench.attempt(job, task).key(0) for task in prefetched(bench, job)]
     bench.report("a", *(RankReport(key=key, end=GIVEN_BACK) for key in returned))
-    assert lined_up(bench, job) == []
+    assert prefetched(bench, job) == []
     bench.join("b")
     assert (bench.nodes_of(job, 3), bench.attempt(job, 3).number) == (["b"], 1)
 
@@ -112,9 +112,9 @@ def test_a_line_outlives_a_restart_and_is_requeued_with_its_node(bench):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     bench.restart()
-    assert len(lined_up(bench, job)) == 10
+    assert len(prefetched(bench, job)) == 10
     bench.wait(600)
     bench.silence("a", 600)
     assert counts(bench, job) == {"completed": 1, "queued": 999}
     bench.join("b")
-    assert seated(bench, job) == [2]
+    assert allocated(bench, job) == [2]

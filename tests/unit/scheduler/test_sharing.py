@@ -7,7 +7,7 @@ import pytest
 from tests.support.rights import add_user
 from volery.messages.profile import Sharing
 from volery.messages.protocol import Cause, RankEnd
-from volery_services.scheduler.placement.order import PATIENCE
+from volery_services.scheduler.placement.order import OVERDUE_AFTER
 
 POLICIES = ["default", "fcfs", "easy", "fair", "default+pack"]
 
@@ -103,7 +103,7 @@ def test_a_stream_of_one_users_jobs_does_not_starve_another(serial, policy):
         ended += 1
 
     # The default policy lets a job pass that it expects to end in time, until patience runs out.
-    assert ended <= (4 * (PATIENCE + 2) if "default" in policy else 3)
+    assert ended <= (4 * (OVERDUE_AFTER + 2) if "default" in policy else 3)
 
 
 def test_short_tasks_are_not_sent_ahead_of_a_user_who_waits(serial):
@@ -111,7 +111,9 @@ def test_short_tasks_are_not_sent_ahead_of_a_user_who_waits(serial):
     flood, done = bench.submit("bob", array="1-100000"), RankEnd(cause=Cause.EXIT, exit_code=0)
 
     def finish_one():
-        bench.tell(flood, next(iter(bench.state.jobs[flood].seated())).task, end=done, took_s=0.01)
+        bench.tell(
+            flood, next(iter(bench.state.jobs[flood].allocated())).task, end=done, took_s=0.01
+        )
 
     finish_one()
     waiting = bench.submit("eve")

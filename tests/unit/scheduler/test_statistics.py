@@ -191,8 +191,8 @@ def test_requeues_are_counted_by_cause():
 
 
 def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
-    monkeypatch.setattr(job_counts, "_JOBS_PER_TURN", 4)
-    monkeypatch.setattr(node_counts, "_NODES_PER_TURN", 2)
+    monkeypatch.setattr(job_counts, "_JOBS_PER_REQUEST", 4)
+    monkeypatch.setattr(node_counts, "_NODES_PER_REQUEST", 2)
     bench = Counting(*"abc")
     for _ in range(10):
         bench.submit()
@@ -204,7 +204,7 @@ def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
 
 
 def test_the_longest_wait_outlasts_the_many_that_pass_it(monkeypatch):
-    monkeypatch.setattr(job_counts, "_JOBS_PER_TURN", 4)
+    monkeypatch.setattr(job_counts, "_JOBS_PER_REQUEST", 4)
     bench = Counting("a")
     bench.submit(cpus=8)
     running = bench.submit()

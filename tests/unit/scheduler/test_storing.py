@@ -118,7 +118,9 @@ def test_the_room_on_each_node_stays_right_through_any_order_of_events(seed):
         else:
             bench.tell(*where, end=RankEnd(cause=Cause.EXIT, exit_code=0), took_s=0.001)
         for load in bench.state.loads.values():
-            holding = [a for a, n in load.ranks.values() if a.seated_at and not a.ranks[n].storing]
+            holding = [
+                a for a, n in load.ranks.values() if a.allocated_at and not a.ranks[n].storing
+            ]
             assert load.free[resources.CPUS] == 2000 - 1000 * len(holding) >= 0
         busy = sum(bool(load.ranks) for load in bench.state.loads.values())
         assert bench.state.working_millicpus == 2000 * busy

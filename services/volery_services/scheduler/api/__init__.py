@@ -1,0 +1,1 @@
+"""Turns messages into calls on the core, without any I/O. Read `leader.py`, then `handlers.py`."""

@@ -1,4 +1,4 @@
-"""The scheduler's side of `volery.api.<user>.<verb>`."""
+"""The handler of each verb that users send to the scheduler on `volery.api.<user>.<verb>`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,52 +11,55 @@ from volery.messages.stored_job import JobFields
 from volery.messages.verbs import Q, Verb, Who
 from volery.wire import Message
 from volery_services.scheduler.api import inspection, listing, privacy, usage
-from volery_services.scheduler.api.later import Later
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.lifecycle import admission, control, enrolment, membership
 from volery_services.scheduler.state import views
 from volery_services.scheduler.state.directory import Caller
 from volery_services.scheduler.state.ledger import Ledger
 
+DeferredReply = Callable[[], Message]
+"""Builds a handler's reply. It runs after placement, so the reply shows the request's effect."""
+Handler = Callable[[Scheduler, Caller, Q], DeferredReply]
 
-def submit(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> Later:
+
+def submit(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> DeferredReply:
     job_id = admission.submit(scheduler.ledger, caller.name, spec)
     return lambda: api.Submitted(id=job_id)
 
 
-def graph(scheduler: Scheduler, caller: Caller, request: Graph) -> Later:
+def graph(scheduler: Scheduler, caller: Caller, request: Graph) -> DeferredReply:
     ids = admission.submit_graph(scheduler.ledger, caller.name, request)
     return lambda: api.SubmittedGraph(ids=ids)
 
 
-def status(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
+def status(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     return lambda: privacy.job(caller, scheduler.status(job))
 
 
-def describe(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
+def describe(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     return lambda: inspection.job_description(scheduler, caller, job)
 
 
-def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> Later:
+def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     fields = {name: getattr(job.spec, name) for name in JobFields.model_fields}
     fields["copy_of"] = job.id
     return lambda: JobFields.model_construct(**fields)
 
 
-def why(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> Later:
+def why(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     return lambda: privacy.explanation(caller, scheduler.why(job))
 
 
-def plan(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> Later:
-    admission.Intake(scheduler.state, caller.name).add(spec)
+def plan(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> DeferredReply:
+    admission.AdmissionCheck(scheduler.state, caller.name).add(spec)
     return lambda: privacy.explanation(caller, scheduler.plan(caller.name, spec))
 
 
-def cancel(scheduler: Scheduler, caller: Caller, request: api.Cancel) -> Later:
+def cancel(scheduler: Scheduler, caller: Caller, request: api.Cancel) -> DeferredReply:
     job = scheduler.state.job(request.id)
     if request.tasks is None:
         control.cancel(scheduler.ledger, caller.name, job)
@@ -65,45 +68,41 @@ def cancel(scheduler: Scheduler, caller: Caller, request: api.Cancel) -> Later:
     return status(scheduler, caller, request)
 
 
-def retry(scheduler: Scheduler, caller: Caller, request: api.Retry) -> Later:
+def retry(scheduler: Scheduler, caller: Caller, request: api.Retry) -> DeferredReply:
     control.retry(scheduler.ledger, scheduler.state.job(request.id), request.key)
     return status(scheduler, caller, request)
 
 
-def scale(scheduler: Scheduler, caller: Caller, request: api.Scale) -> Later:
+def scale(scheduler: Scheduler, caller: Caller, request: api.Scale) -> DeferredReply:
     control.scale(scheduler.ledger, scheduler.state.job(request.id), request.replicas)
     return status(scheduler, caller, request)
 
 
-def endpoints(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> Later:
+def endpoints(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     if not job.spec.service:
         raise VoleryError("invalid", f"job {job.id} is not a service")
     return lambda: api.Endpoints(endpoints=views.endpoints(scheduler.state, job))
 
 
-def node(scheduler: Scheduler, caller: Caller, request: api.AboutNode) -> Later:
-    return lambda: inspection.node_description(scheduler, caller, request.node)
-
-
-def drain(scheduler: Scheduler, caller: Caller, request: api.Drain) -> Later:
+def drain(scheduler: Scheduler, caller: Caller, request: api.Drain) -> DeferredReply:
     deadline_s = None if request.deadline is None else request.deadline.total_seconds()
     reason = request.reason or f"drained by {caller.name}"
     membership.drain(scheduler.ledger, scheduler.state.node(request.node), reason, deadline_s)
     return _node_status(scheduler, request.node)
 
 
-def resume(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> Later:
+def resume(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> DeferredReply:
     membership.resume(scheduler.ledger, scheduler.state.node(request.node))
     return _node_status(scheduler, request.node)
 
 
-def remove(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> Later:
+def remove(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> DeferredReply:
     membership.remove(scheduler.ledger, scheduler.state.node(request.node))
     return api.Done
 
 
-def whoami(scheduler: Scheduler, caller: Caller, _request: directory.WhoAmI) -> Later:
+def whoami(scheduler: Scheduler, caller: Caller, _request: directory.WhoAmI) -> DeferredReply:
     listed = scheduler.state.head.directory
     return lambda: directory.Identity(
         name=caller.name,
@@ -114,21 +113,26 @@ def whoami(scheduler: Scheduler, caller: Caller, _request: directory.WhoAmI) -> 
     )
 
 
-def _node_status(scheduler: Scheduler, name: str) -> Later:
+def _node_status(scheduler: Scheduler, name: str) -> DeferredReply:
     return lambda: views.node_status(scheduler.state, scheduler.state.node(name))
 
 
-def _enrolling(change: Callable[[Ledger, Any], Message]) -> Callable[..., Later]:
-    def handle(scheduler: Scheduler, _caller: Caller, request: object) -> Later:
+def _query(answer: Callable[[Scheduler, Caller, Q], Message]) -> Handler[Q]:
+    """Make a handler from a function that only reads the state."""
+    return lambda scheduler, caller, request: lambda: answer(scheduler, caller, request)
+
+
+def _enrolling(change: Callable[[Ledger, Any], Message]) -> Handler[Any]:
+    """Make a handler from a function that changes the directory and returns the reply."""
+
+    def handle(scheduler: Scheduler, _caller: Caller, request: object) -> DeferredReply:
         reply = change(scheduler.ledger, request)
         return lambda: reply
 
     return handle
 
 
-def _bind(
-    verb: Verb[Q, Any], handle: Callable[[Scheduler, Caller, Q], Later]
-) -> tuple[Verb[Any, Any], Callable[[Scheduler, Caller, Any], Later]]:
+def _bind(verb: Verb[Q, Any], handle: Handler[Q]) -> tuple[Verb[Any, Any], Handler[Any]]:
     """Pair a verb with its handler, so that mypy checks the type of the request."""
     return verb, handle
 
@@ -141,10 +145,10 @@ HANDLERS = dict(
         _bind(verbs.STATUS, status),
         _bind(verbs.WAIT, status),
         _bind(verbs.DESCRIBE, describe),
-        _bind(verbs.JOBS, listing.jobs),
-        _bind(verbs.NODES, listing.nodes),
-        _bind(verbs.NODE, node),
-        _bind(verbs.USAGE, usage.usage),
+        _bind(verbs.JOBS, _query(listing.jobs)),
+        _bind(verbs.NODES, _query(listing.nodes)),
+        _bind(verbs.NODE, _query(inspection.node_description)),
+        _bind(verbs.USAGE, _query(usage.usage)),
         _bind(verbs.WHOAMI, whoami),
         _bind(verbs.SPEC, spec),
         _bind(verbs.WHY, why),
@@ -155,7 +159,7 @@ HANDLERS = dict(
         _bind(verbs.DRAIN, drain),
         _bind(verbs.RESUME, resume),
         _bind(verbs.REMOVE, remove),
-        _bind(verbs.MEMBERS, listing.members),
+        _bind(verbs.MEMBERS, _query(listing.members)),
         _bind(verbs.ADD_USER, _enrolling(enrolment.add_user)),
         _bind(verbs.SET_USER, _enrolling(enrolment.set_user)),
         _bind(verbs.REVOKE_USER, _enrolling(enrolment.revoke_user)),
@@ -166,7 +170,7 @@ HANDLERS = dict(
 )
 
 
-def call(scheduler: Scheduler, user: str, verb: Verb[Q, Any], request: Q) -> Later:
+def call(scheduler: Scheduler, user: str, verb: Verb[Q, Any], request: Q) -> DeferredReply:
     """Check that the user may call the verb, and then run its handler."""
     caller = scheduler.state.head.directory.caller(user)
     verb.check_admin(user, caller.is_admin)

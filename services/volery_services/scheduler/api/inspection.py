@@ -1,10 +1,11 @@
-"""One job or node with all that surrounds it, for `describe` and `node`."""
+"""Builds the detailed description of one job or node, for the verbs `describe` and `node`."""
 
 import heapq
 import itertools
 from collections.abc import Iterable
 
 from volery import limits
+from volery.messages.api import AboutNode
 from volery.messages.inspection import Asked, JobDescription, NodeDescription, Relative, Work
 from volery.messages.spec import DEPENDENCY_FIELDS
 from volery.messages.stored_job import JobFields
@@ -27,7 +28,7 @@ _HOST_BYTES = limits.JOB_BYTES // 2
 def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescription:
     state, spec = scheduler.state, job.spec
     children = state.dependants.get(job.id, set())
-    attempts = [*job.history, *itertools.islice(job.seated(), _RUNNING_SHOWN)]
+    attempts = [*job.history, *itertools.islice(job.allocated(), _RUNNING_SHOWN)]
     nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
     is_own = caller.may_see(job.user)
     statuses = (views.attempt_status(attempt) for attempt in attempts)
@@ -60,13 +61,13 @@ def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescri
     )
 
 
-def node_description(scheduler: Scheduler, caller: Caller, name: str) -> NodeDescription:
+def node_description(scheduler: Scheduler, caller: Caller, request: AboutNode) -> NodeDescription:
     state = scheduler.state
-    node = state.node(name)
+    node = state.node(request.node)
     placed: dict[int, list[float]] = {}
-    for attempt, _ in state.loads[name].ranks.values():
-        if attempt.seated_at is not None:
-            placed.setdefault(attempt.job, []).append(attempt.seated_at)
+    for attempt, _ in state.loads[node.name].ranks.values():
+        if attempt.allocated_at is not None:
+            placed.setdefault(attempt.job, []).append(attempt.allocated_at)
     return NodeDescription(
         at=scheduler.ledger.now,
         status=views.node_status(state, node),
@@ -93,7 +94,7 @@ def _relative(state: State, caller: Caller, shown: int, child: Job, parent: int)
 
 
 def _hosts(job: Job) -> list[str]:
-    """No more than a request to `heatmap` can name."""
+    """Return the job's hosts, cut down to as many as fit in a `heatmap` request."""
     attempts = job.running.values() or (job.history if job.size > 1 else job.history[-1:])
     hosts = list({rank.host: None for attempt in attempts for rank in attempt.ranks})
     sizes = itertools.accumulate(len(host.encode()) + len('"",') for host in hosts)

@@ -1,22 +1,21 @@
-"""The census's totals over nodes, and the nodes that are in trouble."""
+"""Keeps the statistics about nodes: totals by state, resource use, and the nodes in trouble."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from volery.messages.overview import Use
 from volery.messages.status import NodeState
-from volery_services.scheduler.lifecycle.attempts import QUARANTINED
 from volery_services.scheduler.state import resources, views
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.nodes import Liveness, Node
+from volery_services.scheduler.state.nodes import HoldCause, Liveness, Node
 from volery_services.scheduler.state.resources import BANDWIDTH, CPUS, DISK, GPUS, MEMORY, Amounts
 
-_NODES_PER_TURN = 2_500
+_NODES_PER_REQUEST = 2_500
 _NAMED_RESOURCES = 16
 
 
-class _Part(NamedTuple):
-    """What one node has been counted as."""
+class _Contribution(NamedTuple):
+    """What one node currently contributes to the totals."""
 
     state: NodeState
     offered: Amounts
@@ -24,7 +23,7 @@ class _Part(NamedTuple):
 
 
 class NodeCounts:
-    """Only the nodes that are `stale` are looked at again."""
+    """Totals over all nodes, updated by recounting only the nodes that were added to `stale`."""
 
     def __init__(self, state: State) -> None:
         self.stale = set(state.nodes)
@@ -33,28 +32,28 @@ class NodeCounts:
         self.failed: set[str] = set()
         self.quarantined: set[str] = set()
         self._state = state
-        self._parts: dict[str, _Part] = {}
+        self._contributions: dict[str, _Contribution] = {}
         self._offered: dict[str, int] = {}
         self._free: dict[str, int] = {}
-        self._hosts_taken_whole: set[str] = set()
+        self._exclusive_hosts: set[str] = set()
 
     def catch_up(self) -> bool:
-        """Do a turn's worth, and say whether that was all."""
-        before, self._hosts_taken_whole = self._hosts_taken_whole, set(self._state.exclusive)
-        for host in before ^ self._hosts_taken_whole:
+        """Recount a bounded number of stale nodes, and return whether none is left."""
+        before, self._exclusive_hosts = self._exclusive_hosts, set(self._state.exclusive)
+        for host in before ^ self._exclusive_hosts:
             self.stale.update(self._state.hosts.get(host, ()))
-        for _ in range(min(len(self.stale), _NODES_PER_TURN)):
+        for _ in range(min(len(self.stale), _NODES_PER_REQUEST)):
             self.recount(self.stale.pop())
         return not self.stale
 
     def recount(self, name: str) -> None:
         for names in (self.stale, self.silent, self.failed, self.quarantined):
             names.discard(name)
-        before, part = self._parts.pop(name, None), None
+        before, part = self._contributions.pop(name, None), None
         if node := self._state.nodes.get(name):
             self._note_trouble(node)
-            part = self._parts[name] = self._part_of(node)
-        if part != before:  # Mostly one task has only given way to the next.
+            part = self._contributions[name] = self._contribution_of(node)
+        if part != before:  # Usually one task has just replaced another.
             self._add(before, -1)
             self._add(part, +1)
 
@@ -72,30 +71,29 @@ class NodeCounts:
         unit, offered = 1000 if kind == CPUS else 1, self._offered[kind]
         return Use(used=(offered - self._free[kind]) / unit, total=offered / unit)
 
-    def _add(self, part: _Part | None, times: int) -> None:
+    def _add(self, part: _Contribution | None, times: int) -> None:
         if part:
             self.states[part.state] += times
-            resources.add(self._offered, part.offered, times)
-            resources.add(self._free, part.free, times)
+            resources.add(self._offered, part.offered.items(), times)
+            resources.add(self._free, part.free.items(), times)
 
-    def _part_of(self, node: Node) -> _Part:
+    def _contribution_of(self, node: Node) -> _Contribution:
         state, load = views.node_state(self._state, node)[0], self._state.loads[node.name]
         if state not in (NodeState.AVAILABLE, NodeState.BUSY):
-            return _Part(state, {}, {})
-        # A node that has come back smaller may have less than nothing free.
+            return _Contribution(state, {}, {})
+        # A node that rejoined with less capacity may have a negative amount free.
         free = {kind: max(load.free[kind], 0) for kind in load.offered}
         if node.profile.host in self._state.exclusive:
             free[CPUS] = 0
-        return _Part(state, load.offered, free)
+        return _Contribution(state, load.offered, free)
 
     def _note_trouble(self, node: Node) -> None:
-        """What an admin has stopped, drained or revoked is no trouble."""
-        is_let_go = node.condition.leaving or self._state.head.directory.has_revoked(
-            "node", node.name
-        )
-        if is_let_go or node.liveness is not Liveness.HEARD:
+        """List the node as silent, failed or quarantined. An admin's own action is no failure."""
+        is_revoked = self._state.head.directory.has_revoked("node", node.name)
+        was_removed = node.condition.leaving or is_revoked
+        if was_removed or node.liveness is not Liveness.HEARD:
             self.silent.add(node.name)
-        if is_let_go or (node.hold and not node.hold.reason.startswith(QUARANTINED)):
+        if was_removed or node.hold_cause not in (None, HoldCause.QUARANTINE):
             return
         if node.liveness is Liveness.FAILED:
             self.failed.add(node.name)

@@ -5,12 +5,13 @@ from volery.errors import VoleryError
 from volery.messages.store_queries import Locate, OutputSource
 from volery_services.scheduler.state.jobs import Attempt, Job
 
-_TASKS_PER_LOOK = 2_000
-_SOURCES_PER_LOOK = 256
-_BYTES_PER_LOOK = limits.MIB
+_TASKS_PER_REQUEST = 2_000
+_SOURCES_PER_REQUEST = 256
+_BYTES_PER_REQUEST = limits.MIB
 
 
 def positions(job: Job, first_task: int, only_this_task: bool) -> range:
+    """Return the array positions from `first_task` on, or only that task's position."""
     count = max(job.size, len(job.table))  # Replicas that were scaled away have output too.
     first = job.indices.position(first_task)
     if only_this_task and (first_task not in job.indices or first >= count):
@@ -19,16 +20,16 @@ def positions(job: Job, first_task: int, only_this_task: bool) -> range:
 
 
 def locate(job: Job, request: Locate) -> list[OutputSource]:
-    """Empty when there is nothing further to read."""
+    """Return the attempts whose output comes next, or an empty list if nothing is left to read."""
     if (request.rank or 0) >= job.spec.rank_count:
         raise VoleryError("not_found", f"job {job.id} has no rank {request.rank}")
     wanted = positions(job, request.task, request.only_this_task)
-    if not request.follow or job.abandoned:  # What has never been placed has nothing to read.
+    if not request.follow or job.abandoned:  # Tasks that were never placed have no output.
         wanted = range(wanted.start, min(wanted.stop, len(job.table)))
     must_exist = request.only_this_task or max(job.size, len(job.table)) == 1
     found: list[OutputSource] = []
     size = 0
-    for looks, position in enumerate(wanted):
+    for checked, position in enumerate(wanted):
         task = job.indices[position]
         resume_at = request.resume_at if task == request.task else None
         if request.attempt and not request.follow and not resume_at:
@@ -37,13 +38,11 @@ def locate(job: Job, request: Locate) -> list[OutputSource]:
             found.append(source)
             is_final = source.last or (source.over and not request.follow)
             size += source.output_bytes
-            if not is_final or len(found) >= _SOURCES_PER_LOOK or size >= _BYTES_PER_LOOK:
+            if not is_final or len(found) >= _SOURCES_PER_REQUEST or size >= _BYTES_PER_REQUEST:
                 break
-        elif looks >= _TASKS_PER_LOOK:  # The store asks again, and others get a turn.
-            return [
-                *found,
-                OutputSource(task=task, attempt=0, token=None, ranks=1, over=True, last=True),
-            ]
+        elif checked >= _TASKS_PER_REQUEST:  # Bound the work; the store will ask again.
+            marker = OutputSource(task=task, attempt=0, token=None, ranks=1, over=True, last=True)
+            return [*found, marker]
     return found
 
 
@@ -56,7 +55,7 @@ def _check_attempt(job: Job, position: int, number: int, must_exist: bool) -> No
 
 
 def _source(job: Job, position: int, wanted: int | None, request: Locate) -> OutputSource | None:
-    """The task's latest attempt, or else the first that is still known from `wanted` on."""
+    """Return the task's first known attempt from number `wanted` on, or its latest if None."""
     task, row = job.indices[position], job.table[position]
     running = job.running.get(task)
     task_ended = not running and bool(row.ending or job.abandoned or position >= job.size)
@@ -90,6 +89,6 @@ def _source(job: Job, position: int, wanted: int | None, request: Locate) -> Out
 
 
 def _written_by(history: list[Attempt], token: str | None, rank: int) -> int | None:
-    """Of attempts that have left the history, only the sum over all ranks is kept."""
+    """Return one rank's output size, or None if its attempt is no longer in the job's history."""
     end = next((old.ranks[rank].end for old in history if old.token == token), None)
     return end.output_bytes if end else None

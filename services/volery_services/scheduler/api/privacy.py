@@ -1,7 +1,7 @@
-"""What is left of a job for those who may not see it: enough to understand a shared queue.
+"""Removes private details from a job's status for users who are neither its owner nor an admin.
 
-Names and reasons are made from commands, files, labels and lines. Each view names what it keeps,
-so a field that is added later stays private until it is listed here.
+Names and reasons can quote commands, files, labels and input lines. Each view lists the fields that
+it keeps, so a new field stays private until it is listed here.
 """
 
 import re
@@ -20,7 +20,7 @@ _OF_A_JOB = (
 _OF_AN_ATTEMPT = ("task", "attempt", "state", "exit_code", "nodes", "placed_at", "ended_at")
 _OF_A_JOB_AHEAD = ("id", "user", "waiting", "cause")
 _ABOUT_AMOUNTS = ("denied", "too_large", "rate_limited", "unavailable")
-"""Errors that quote nothing of the job but numbers."""
+"""The codes of errors whose messages quote only numbers from the job."""
 
 
 def name(caller: Caller, of: Job) -> str:
@@ -43,7 +43,7 @@ def attempt(status: AttemptStatus) -> AttemptStatus:
 
 
 def problem(error: VoleryError) -> Problem:
-    """A refused submit, as everyone may hear it."""
+    """Return a refused submit's error without private text, for an event that all can read."""
     if error.code in _ABOUT_AMOUNTS:
         return Problem(code=error.code, message=error.message)
     field = re.split("[.:]", error.message)[0]

@@ -1,8 +1,8 @@
-"""Answers the services that know nothing of jobs: who may read what, and what is still needed."""
+"""Answers other services' questions: who may read what, and which blobs are still needed."""
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from volery.errors import VoleryError
 from volery.messages import store_queries
@@ -18,7 +18,7 @@ from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 
 _RANKS_PER_PAGE = 500
-_TASKS_PER_LOOK = 5_000
+_TASKS_PER_REQUEST = 5_000
 
 
 def locate(state: State, request: store_queries.Locate) -> store_queries.Located:
@@ -27,6 +27,7 @@ def locate(state: State, request: store_queries.Locate) -> store_queries.Located
 
 
 def vouch(state: State, request: store_queries.CheckRank) -> store_queries.Grant:
+    """Confirm that a rank is placed on the asking node, and list the files that it may read."""
     if not (placed := state.rank_on(request.node, request.token, request.rank)):
         raise VoleryError("denied", "this node has no such attempt, or it has been superseded")
     job = state.jobs[placed[0].job]
@@ -65,9 +66,9 @@ def find_results(state: State, request: store_queries.FindResults) -> store_quer
     attempts: list[tuple[int, str]] = []
     checkpoints: list[tuple[int, list[str]]] = []
     next_task = None
-    for looks, position in enumerate(placed):
+    for checked, position in enumerate(placed):
         ranks = (len(attempts) + len(checkpoints)) * job.spec.rank_count
-        if looks >= _TASKS_PER_LOOK or ranks >= _RANKS_PER_PAGE:
+        if checked >= _TASKS_PER_REQUEST or ranks >= _RANKS_PER_PAGE:
             next_task = job.indices[position]
             break
         if request.checkpoint:
@@ -87,7 +88,7 @@ def find_results(state: State, request: store_queries.FindResults) -> store_quer
         job_token=job.token,
         ranks=job.spec.rank_count,
         has_many_tasks=job.spec.is_array or job.spec.service,
-        is_needed=_family_end(state, job.id) is None,
+        is_needed=_results_needed_until(state, job.id) is None,
         attempts=attempts,
         next_task=next_task,
         checkpoints=checkpoints,
@@ -96,23 +97,24 @@ def find_results(state: State, request: store_queries.FindResults) -> store_quer
 
 
 def review(state: State, request: store_queries.ReviewBlobs) -> store_queries.BlobReview:
-    senders = _senders(state, [claim for claim in request.claims if claim.kind is BlobKind.SENT])
-    family_end = functools.cache(functools.partial(_family_end, state))
+    """Return for each blob when it stopped being needed: None if it still is, 0 if obsolete."""
+    senders = _senders(state, [owner for owner in request.claims if owner.kind is BlobKind.SENT])
+    results_needed_until = functools.cache(functools.partial(_results_needed_until, state))
 
-    def needed_until(claim: BlobOwner) -> float | None:
-        if claim.kind is BlobKind.SENT:
-            return _last_end(senders[claim.user, claim.name])
-        if not (job := _job_of(state, claim.job, claim.job_token, claim.task)):
+    def needed_until(owner: BlobOwner) -> float | None:
+        if owner.kind is BlobKind.SENT:
+            return _last_end(senders[owner.user, owner.name])
+        if not (job := _job_of(state, owner.job, owner.job_token, owner.task)):
             return 0
-        if claim.kind is BlobKind.CHECKPOINT:
-            return job.ended_at if _may_be_restored(job, claim) else 0
-        token, running = claim.name.partition(".")[0], job.running.get(claim.task)
+        if owner.kind is BlobKind.CHECKPOINT:
+            return job.ended_at if _may_be_restored(job, owner) else 0
+        token, running = owner.name.partition(".")[0], job.running.get(owner.task)
         if running and running.token == token:
             return None
-        is_latest = job.table[job.indices.position(claim.task)].token == token
-        return family_end(job.id) if is_latest else 0
+        is_latest = job.table[job.indices.position(owner.task)].token == token
+        return results_needed_until(job.id) if is_latest else 0
 
-    return store_queries.BlobReview(needed_until=[needed_until(claim) for claim in request.claims])
+    return store_queries.BlobReview(needed_until=[needed_until(owner) for owner in request.claims])
 
 
 def completed(state: State, request: store_queries.Completed) -> TaskOutcome:
@@ -130,25 +132,20 @@ def _job_of(state: State, number: int, token: str, task: int) -> Job | None:
 
 def sent_with(spec: JobFields) -> list[str]:
     """Return the digests of all that was uploaded for the job."""
-    digests = (
-        spec.files,
-        spec.file_attributes,
-        spec.calls,
-        spec.stored_lines and spec.stored_lines.digest,
-    )
-    return [digest for digest in digests if digest]
+    lines = spec.stored_lines.digest if spec.stored_lines else None
+    return [digest for digest in (spec.files, spec.file_attributes, spec.calls, lines) if digest]
 
 
-def _senders(state: State, claims: list[BlobOwner]) -> dict[tuple[str, str], list[Job]]:
-    senders: dict[tuple[str, str], list[Job]] = {(claim.user, claim.name): [] for claim in claims}
-    for job in state.jobs.values() if claims else ():
+def _senders(state: State, owners: list[BlobOwner]) -> dict[tuple[str, str], list[Job]]:
+    senders: dict[tuple[str, str], list[Job]] = {(owner.user, owner.name): [] for owner in owners}
+    for job in state.jobs.values() if owners else ():
         for digest in sent_with(job.spec):
             senders.get((job.user, digest), []).append(job)
     return senders
 
 
-def _family_end(state: State, job: int) -> float | None:
-    """Another user's dependant gets none of its results, and so has no say."""
+def _results_needed_until(state: State, job: int) -> float | None:
+    """Return when the job and its owner's dependants had all ended, or None if some have not."""
     parent = state.jobs[job]
     return _last_end([parent, *(c for c in state.children_of(parent) if c.user == parent.user)])
 
@@ -158,34 +155,26 @@ def _last_end(jobs: Iterable[Job]) -> float | None:
     return None if None in ends else max(filter(None, ends), default=0)
 
 
-def _may_be_restored(job: Job, claim: BlobOwner) -> bool:
-    """A running attempt may yet commit what it has stored, or restore what it was started from."""
-    token, _, number, _ = claim.name.split(".")
-    kept = list(job.checkpoints.get(claim.task, ()))
-    if running := job.running.get(claim.task):
-        if running.token == token and int(number) > running.whole:
+def _may_be_restored(job: Job, owner: BlobOwner) -> bool:
+    """Return whether the checkpoint is kept, or a running attempt may yet commit or restore it."""
+    token, _, number, _ = owner.name.split(".")
+    kept = list(job.checkpoints.get(owner.task, ()))
+    if running := job.running.get(owner.task):
+        if running.token == token and int(number) > running.checkpoint_number:
             return True
         if running.restores and not all(rank.start for rank in running.ranks):
             kept.append(running.restores)
-    return any(claim.name in refs for refs in kept)
+    return any(owner.name in refs for refs in kept)
 
 
-class Question(NamedTuple):
-    request: type[store_queries.Query]
-    answer: Callable[[State, Any], Message]
-
-
-QUESTIONS = {
-    question.request.topic: question
-    for question in (
-        Question(store_queries.Locate, locate),
-        Question(store_queries.CheckRank, vouch),
-        Question(store_queries.FindQuotas, find_quotas),
-        Question(store_queries.FindJob, find_job),
-        Question(store_queries.FindResults, find_results),
-        Question(store_queries.ReviewBlobs, review),
-        Question(store_queries.Completed, completed),
-        Question(ReadDirectory, enrolment.read_roll),
-        Question(CheckHost, membership.vouch_for_host),
-    )
+QUESTIONS: dict[type[store_queries.Query], Callable[[State, Any], Message]] = {
+    store_queries.Locate: locate,
+    store_queries.CheckRank: vouch,
+    store_queries.FindQuotas: find_quotas,
+    store_queries.FindJob: find_job,
+    store_queries.FindResults: find_results,
+    store_queries.ReviewBlobs: review,
+    store_queries.Completed: completed,
+    ReadDirectory: enrolment.read_snapshot,
+    CheckHost: membership.check_host,
 }

@@ -1,4 +1,4 @@
-"""The verb `usage`: the accounts, summed over a period."""
+"""Answers the verb `usage`: each user's daily totals, summed over a period."""
 
 import dataclasses
 import heapq
@@ -7,9 +7,8 @@ from datetime import date
 from volery.errors import VoleryError
 from volery.messages.accounting import AskUsage, Usage, UserUsage
 from volery.messages.overview import DAY_S
-from volery_services.scheduler.api.later import Later
 from volery_services.scheduler.core import Scheduler
-from volery_services.scheduler.state.accounts import DAYS_KEPT, Account, Spent
+from volery_services.scheduler.state.accounts import DAYS_KEPT, Spent, UsageAccount
 from volery_services.scheduler.state.directory import Caller
 
 _DAY_ZERO = date(1970, 1, 1).toordinal()
@@ -18,7 +17,7 @@ _USERS_PER_PAGE = 50
 _COLUMNS = [column.name for column in dataclasses.fields(Spent)]
 
 
-def usage(scheduler: Scheduler, caller: Caller, request: AskUsage) -> Later:
+def usage(scheduler: Scheduler, caller: Caller, request: AskUsage) -> Usage:
     if not caller.is_admin and request.user not in (None, caller.name):
         raise VoleryError("denied", "only an admin may see the usage of another user")
     only = request.user if caller.is_admin else caller.name
@@ -29,7 +28,7 @@ def usage(scheduler: Scheduler, caller: Caller, request: AskUsage) -> Later:
     )
     users = heapq.nsmallest(_USERS_PER_PAGE, following)
     sums = {user: _sum(accounts[user], days, now) for user in users}
-    reply = Usage(
+    return Usage(
         since=_date_of(days[0]),
         until=_date_of(days[-1]),
         users=[
@@ -39,11 +38,10 @@ def usage(scheduler: Scheduler, caller: Caller, request: AskUsage) -> Later:
         ],
         cursor=users[-1] if len(users) == _USERS_PER_PAGE else None,
     )
-    return lambda: reply
 
 
 def _period(request: AskUsage, today: int) -> range:
-    """Cut down to the days that are kept, so that the reply claims no more than it covers."""
+    """Return the requested range of day numbers, cut down to the days that are still kept."""
     last = request.until.toordinal() - _DAY_ZERO if request.until else today
     first = request.since.toordinal() - _DAY_ZERO if request.since else last - _USUAL_DAYS + 1
     if first > last:
@@ -54,7 +52,7 @@ def _period(request: AskUsage, today: int) -> range:
     raise VoleryError("invalid", f"{field}: usage is known for the last {DAYS_KEPT} days only")
 
 
-def _sum(account: Account, days: range, now: float) -> Spent:
+def _sum(account: UsageAccount, days: range, now: float) -> Spent:
     chosen = [spent for day, spent in account.days.items() if day in days]
     total = Spent(*(sum(getattr(spent, column) for spent in chosen) for column in _COLUMNS))
     account.charge(total, days.start * DAY_S, min(now, days.stop * DAY_S))

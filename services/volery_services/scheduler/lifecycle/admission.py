@@ -1,43 +1,55 @@
-"""How jobs enter the state, alone or as a graph."""
+"""Checks and records new jobs, alone or as a graph. A resend returns the job that it created."""
 
-from volery import limits
+import os
+import re
+
+from volery import limits, submitter
 from volery.errors import VoleryError
 from volery.messages.graph import Graph
 from volery.messages.spec import JobSpec
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.units import Size
-from volery_services.scheduler.lifecycle import dependencies, quotas, resends
+from volery_services.scheduler.lifecycle import dependencies, quotas
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import size_of
 from volery_services.scheduler.state.ledger import Ledger
 
+_NOT_COMPARED = {*submitter.FIELDS, "file_attributes", "stdin", "whole_output"}
+"""Fields that differ when the same job is sent from another machine or copy of its folder."""
+_LOGIN_VARIABLES = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|HOME|PATH|USER|LOGNAME|SHELL|MAIL|HOSTNAME|DISPLAY|STY|LINES|COLUMNS"
+    r"|WINDOWID|COLORTERM|LS_COLORS|(SSH_|XDG_|DBUS_|TERM|TMUX|VSCODE_|GNOME_|WAYLAND_)\w*"
+)
+"""Variables that `--inherit-env` copies, and that differ between two login sessions."""
+_DIFFERENCES_SHOWN = 5
+
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
-    if known := resends.earlier_job(ledger.state, user, spec):
+    if known := _earlier_job(ledger.state, user, spec):
         return known
-    Intake(ledger.state, user).add(spec)
-    return _enter(ledger, user, spec)
+    AdmissionCheck(ledger.state, user).add(spec)
+    return _record_job(ledger, user, spec)
 
 
 def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
-    """Nothing is recorded until every job has passed. The ids are in the order of the request."""
-    intake, ids = Intake(ledger.state, user), [0] * len(graph.jobs)
+    """Submit all jobs of the graph, or none. Return their ids in the order of the request."""
+    intake, ids = AdmissionCheck(ledger.state, user), [0] * len(graph.jobs)
     named: dict[str, int] = {}
     for place in graph.order():
         spec = graph.spec_at(place, named)
         try:
-            job_id = resends.earlier_job(ledger.state, user, spec) or intake.add(spec)
+            job_id = _earlier_job(ledger.state, user, spec) or intake.add(spec)
         except VoleryError as error:
             raise VoleryError(error.code, f"{graph.label_at(place)}: {error}") from None
         ids[place] = named[spec.name or ""] = job_id
     for spec in intake.pending.values():
-        _enter(ledger, user, spec)
+        _record_job(ledger, user, spec)
     return ids
 
 
-class Intake:
-    """Checks the new jobs of one request, each alone and all together."""
+class AdmissionCheck:
+    """Checks the new jobs of one request against the limits, both singly and in total."""
 
     def __init__(self, state: State, user: str) -> None:
         self.pending: dict[int, JobSpec] = {}
@@ -47,7 +59,7 @@ class Intake:
         self._followed = 0
 
     def add(self, spec: JobSpec) -> int:
-        """Gives the id that the job will have."""
+        """Check one more job, and return the id that it will get. Nothing is recorded."""
         state = self._state
         self._check_sizes(spec)
         check_limits(state, self._user, spec, new_jobs=len(self.pending) + 1)
@@ -64,7 +76,7 @@ class Intake:
         unfinished = len(self._state.jobs) - len(self._state.ended) + len(self.pending)
         if unfinished >= limits.UNFINISHED_JOBS:
             raise VoleryError("too_large", f"the queue is full: {limits.UNFINISHED_JOBS:,} jobs")
-        # It may have grown since it was sent: by its graph's PATH, or by ranges spelled out.
+        # The spec may be larger than the request was: a graph adds its PATH, and ranges expand.
         limits.check_request_size(size := len(spec.model_dump_json(exclude_defaults=True).encode()))
         self._bytes += size
         self._followed += size_of(spec) * len(set(spec.after_each)) if spec.after_each else 0
@@ -77,6 +89,7 @@ class Intake:
 
 
 def check_limits(state: State, user: str, spec: JobFields, new_jobs: int) -> None:
+    """Raise `denied` if the job, as one of `new_jobs` new ones, exceeds the user's limits."""
     allowed = state.head.directory.limits_of(user)
     if allowed.priority is not None and spec.priority > allowed.priority:
         raise VoleryError("denied", f"priority: {user} may use {allowed.priority} at most")
@@ -87,9 +100,37 @@ def check_limits(state: State, user: str, spec: JobFields, new_jobs: int) -> Non
     quotas.check(user, allowed, spec)
 
 
-def _enter(ledger: Ledger, user: str, spec: JobSpec) -> int:
+def _record_job(ledger: Ledger, user: str, spec: JobSpec) -> int:
     job_id = ledger.state.head.last_job + 1
     stored = StoredJob.of(spec)
-    ledger.record(facts.Submitted(job=job_id, token=ledger.new_token(), user=user, spec=stored))
+    ledger.record(facts.JobSubmitted(job=job_id, token=ledger.new_token(), user=user, spec=stored))
     dependencies.catch_up(ledger, ledger.state.jobs[job_id])
     return job_id
+
+
+def _earlier_job(state: State, user: str, spec: JobFields) -> int | None:
+    """Return the user's job with the same key, if any. Raise `conflict` if its spec differs."""
+    if not spec.key or (job_id := state.keys.get((user, spec.key))) is None:
+        return None
+    if different := _differences(state.jobs[job_id].spec, spec):
+        cause = (
+            f"job {job_id} has this key, and differs in {', '.join(different[:_DIFFERENCES_SHOWN])}"
+        )
+        raise VoleryError("conflict", f"key: {cause}; give the new job another key")
+    return job_id
+
+
+def _differences(earlier: JobFields, later: JobFields) -> list[str]:
+    """Name the fields that differ. Machine-specific ones count only in a copy of a job."""
+    is_copy = later.copy_of is not None
+    paths = (earlier.script_path or "/", later.script_path or "/")
+    ignored = set() if is_copy else set(_NOT_COMPARED)
+    if any(map(os.path.isabs, paths)) and not is_copy:
+        ignored.add("script_path")
+    names = set(JobFields.model_fields) - ignored - {"env", "copy_of"}
+    before, after = earlier.model_dump(include=names), later.model_dump(include=names)
+    variables = sorted({name for name, _ in earlier.env.items() ^ later.env.items()})
+    if "PWD" in earlier.env and "PWD" in later.env and not is_copy:  # Both used --inherit-env.
+        variables = [name for name in variables if not _LOGIN_VARIABLES.fullmatch(name)]
+    fields = [name for name in before if before[name] != after[name]]
+    return fields + [f"the variable {name:.64}" for name in variables]

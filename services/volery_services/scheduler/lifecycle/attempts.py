@@ -1,16 +1,15 @@
-"""An attempt's life, from what its ranks report to what follows when it is over."""
+"""Records what ranks report, stops attempts, and acts on an attempt's end."""
 
-from volery.messages.protocol import Cause, RankEnd, RankReport, Storing
+from volery.messages.protocol import RankEnd, RankReport, Storing
 from volery.messages.status import JobState
 from volery_services.scheduler.lifecycle import dependencies, outcomes
 from volery_services.scheduler.state import facts
-from volery_services.scheduler.state.jobs import Attempt, Blame, Fault, Job
+from volery_services.scheduler.state.jobs import Attempt, FailureCause, Fault, Job
 from volery_services.scheduler.state.ledger import Ledger
-from volery_services.scheduler.state.nodes import Hold, Liveness
+from volery_services.scheduler.state.nodes import Hold, HoldCause, Liveness
 from volery_services.scheduler.state.tasks import Ending, Origin
 
 STRIKES_TO_QUARANTINE = 5
-QUARANTINED = "quarantined: "
 
 
 def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankReport) -> None:
@@ -27,71 +26,66 @@ def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankRe
         ledger.record(facts.HealthChanged(job=job, task=task, rank=number, healthy=report.healthy))
 
 
-def is_given_back(attempt: Attempt, report: RankReport) -> bool:
-    is_returned = report.end is not None and report.end.cause is Cause.RETURNED
-    has_run = attempt.ranks[0].storing is not None
-    return is_returned and attempt.was_sent_ahead and not (attempt.stopping or has_run)
-
-
-def stop(ledger: Ledger, attempt: Attempt, blame: Blame) -> None:
-    """Have every rank stopped. The first cause given is the one that counts."""
+def stop(ledger: Ledger, attempt: Attempt, cause: FailureCause) -> None:
+    """Ask all ranks of the attempt to stop. If it is stopping already, the first cause stays."""
     if attempt.stopping is None:
-        ledger.record(facts.Stopping(job=attempt.job, task=attempt.task, blame=blame))
+        ledger.record(facts.Stopping(job=attempt.job, task=attempt.task, cause=cause))
 
 
 def abandon(ledger: Ledger, job: Job, ending: Ending) -> None:
-    """Stop what runs of the job, and place no more of it."""
+    """Stop the job's running tasks, and give `ending` to all tasks that still wait."""
     ledger.record(facts.Abandoned(job=job.id, ending=ending))
     for attempt in job.running.values():
-        stop(ledger, attempt, Blame(Fault.NOBODY, ending.reason))
+        stop(ledger, attempt, FailureCause(Fault.NOBODY, ending.reason))
     dependencies.on_tasks_ended(ledger, job)
 
 
 def end_rank(ledger: Ledger, attempt: Attempt, number: int, end: RankEnd) -> None:
     job = ledger.state.jobs[attempt.job]
     ledger.record(facts.RankEnded(job=job.id, task=attempt.task, rank=number, end=end))
-    if len(attempt.ranks) > 1 and (blame := _blame_in_gang(ledger, job, attempt, number, end)):
-        stop(ledger, attempt, blame)
+    if cause := _cause_to_stop_gang(ledger, job, attempt, number, end):
+        stop(ledger, attempt, cause)
     if attempt.is_over:
         _close(ledger, job, attempt)
 
 
 def _on_storing(ledger: Ledger, attempt: Attempt, number: int, storing: Storing) -> None:
-    """A gang must not wait for a failed rank's files before its other ranks are stopped."""
+    """Record a rank's exit. If it failed, stop its gang without waiting for its files."""
     job = ledger.state.jobs[attempt.job]
     if storing != attempt.ranks[number].storing:
         ledger.record(facts.RankExited(job=job.id, task=attempt.task, rank=number, storing=storing))
-    if len(attempt.ranks) > 1 and (
-        blame := _blame_in_gang(ledger, job, attempt, number, storing.end)
-    ):
-        stop(ledger, attempt, blame)
+    if cause := _cause_to_stop_gang(ledger, job, attempt, number, storing.end):
+        stop(ledger, attempt, cause)
 
 
-def _blame_in_gang(
+def _cause_to_stop_gang(
     ledger: Ledger, job: Job, attempt: Attempt, number: int, end: RankEnd
-) -> Blame | None:
-    blame = outcomes.blame_for(job.spec, attempt.ranks[number].node, end)
-    if blame is None and number == 0 and job.spec.launch == "first":
-        return Blame(Fault.NOBODY, "its command has ended")
-    if attempt.stopping or blame is None or blame.fault is not Fault.TASK:
-        return blame
-    reason = f"rank {number}: {blame.reason}"
-    for fellow in attempt.ranks:
-        if not fellow.end and ledger.state.nodes[fellow.node].liveness is not Liveness.HEARD:
-            return Blame(Fault.NODE, f"{reason} while node {fellow.node} was silent", end.exit_code)
-    return blame._replace(reason=reason)
+) -> FailureCause | None:
+    """Return why the end of this rank must stop the gang's other ranks, or None if it need not."""
+    if len(attempt.ranks) == 1:
+        return None
+    cause = outcomes.cause_of(job.spec, attempt.ranks[number].node, end)
+    if cause is None and number == 0 and job.spec.launch == "first":
+        return FailureCause(Fault.NOBODY, "its command has ended")
+    if attempt.stopping or cause is None or cause.fault is not Fault.TASK:
+        return cause
+    reason = f"rank {number}: {cause.reason}"
+    for peer in attempt.ranks:
+        if not peer.end and ledger.state.nodes[peer.node].liveness is not Liveness.HEARD:
+            return FailureCause(
+                Fault.NODE, f"{reason} while node {peer.node} was silent", end.exit_code
+            )
+    return cause._replace(reason=reason)
 
 
 def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
-    earlier = job.setbacks.get(attempt.task)
-    outcome, setback = outcomes.conclude(job, attempt, ledger.now)
-    ledger.record(
-        facts.AttemptOver(job=job.id, task=attempt.task, outcome=outcome, setback=setback)
-    )
+    earlier = job.retries.get(attempt.task)
+    outcome, retry = outcomes.conclude(job, attempt, ledger.now)
+    ledger.record(facts.AttemptEnded(job=job.id, task=attempt.task, outcome=outcome, retry=retry))
     if earlier and outcome.state is JobState.COMPLETED:
         for name, failed_at in dict(earlier.failed_on).items():
-            _strike(ledger, name, failed_at)
-    if setback is None:
+            _suspect_node(ledger, name, failed_at)
+    if retry is None:
         dependencies.on_tasks_ended(ledger, job, attempt.task)
     most = job.spec.max_fails
     is_live = not job.abandoned and job.ended_at is None
@@ -100,12 +94,12 @@ def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
         abandon(ledger, job, Ending(JobState.CANCELLED, reason, origin=Origin.MAX_FAILS))
 
 
-def _strike(ledger: Ledger, name: str, failed_at: float) -> None:
-    """A task that failed on this node has completed, so the node may be what was wrong."""
+def _suspect_node(ledger: Ledger, name: str, failed_at: float) -> None:
+    """Count against the node a task that failed on it and has now completed. Quarantine if due."""
     node = ledger.state.nodes.get(name)
     if node is None or node.hold or node.succeeded_at >= failed_at:
         return
-    ledger.record(facts.NodeStruck(node=name))
+    ledger.record(facts.NodeSuspected(node=name))
     if node.strikes >= STRIKES_TO_QUARANTINE:
-        reason = f"{node.strikes} tasks in a row failed here and completed elsewhere"
-        ledger.record(facts.NodeHeld(node=name, hold=Hold(QUARANTINED + reason)))
+        reason = f"quarantined: {node.strikes} tasks in a row failed here and completed elsewhere"
+        ledger.record(facts.NodeHeld(node=name, hold=Hold(reason), cause=HoldCause.QUARANTINE))

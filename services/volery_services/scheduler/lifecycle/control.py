@@ -1,4 +1,4 @@
-"""What users ask of a job once it is submitted: cancel, retry and scale."""
+"""Cancels, retries and scales jobs at a user's request."""
 
 import heapq
 
@@ -8,7 +8,7 @@ from volery.messages.status import JobState
 from volery_services.scheduler.lifecycle import admission, attempts, dependencies, outcomes
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.jobs import Blame, Fault, Job
+from volery_services.scheduler.state.jobs import FailureCause, Fault, Job
 from volery_services.scheduler.state.ledger import Ledger
 from volery_services.scheduler.state.tasks import Ending, Origin
 
@@ -32,12 +32,12 @@ def cancel_tasks(ledger: Ledger, user: str, job: Job, tasks: str) -> None:
     ledger.record(facts.TasksCancelled(job=job.id, tasks=str(picked), ending=ending))
     for attempt in job.running.values():
         if attempt.cancelled:
-            attempts.stop(ledger, attempt, Blame(Fault.NOBODY, ending.reason))
+            attempts.stop(ledger, attempt, FailureCause(Fault.NOBODY, ending.reason))
     dependencies.on_tasks_ended(ledger, job)
 
 
 def retry(ledger: Ledger, job: Job, key: str | None) -> None:
-    """Reopen what did not complete, then its owner's dependants that were cancelled for that."""
+    """Rerun the job's unsuccessful tasks, and its owner's dependants that they had cancelled."""
     if key and key == job.retry_key:
         return
     if refusal := _refusal(ledger.state, job, _UNDONE_BY_A_RETRY):
@@ -46,7 +46,7 @@ def retry(ledger: Ledger, job: Job, key: str | None) -> None:
     ledger.record(facts.Reopened(job=job.id, origins=_UNDONE_BY_A_RETRY, key=key))
     reopened, seen = [job], set()
     children = sorted(ledger.state.dependants.get(job.id, ()))
-    while children:  # By id, so that a job's parents have all been dealt with before it.
+    while children:  # Going by id handles every parent before its children.
         child = ledger.state.jobs[heapq.heappop(children)]
         is_due = child.id not in seen and child.user == job.user
         if is_due and not _refusal(ledger.state, child, [Origin.PARENT]):
@@ -71,11 +71,11 @@ def scale(ledger: Ledger, job: Job, replicas: int) -> None:
     ledger.record(facts.Scaled(job=job.id, replicas=replicas))
     for task, attempt in job.running.items():
         if task >= replicas:
-            attempts.stop(ledger, attempt, Blame(Fault.NOBODY, outcomes.SCALED_DOWN))
+            attempts.stop(ledger, attempt, FailureCause(Fault.NOBODY, outcomes.SCALED_DOWN))
 
 
 def _check_limits(state: State, job: Job) -> None:
-    """Before anything is reopened, so the count is of the dependants that may come back."""
+    """Raise if the job and the dependants that a retry may reopen exceed the user's limits."""
     family, unvisited = {job.id: job}, [job]
     while unvisited:
         for child in state.children_of(unvisited.pop()):
@@ -92,6 +92,7 @@ def _check_limits(state: State, job: Job) -> None:
 
 
 def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
+    """Return why the job's endings of these origins cannot be retried, or None if they can."""
     if state.head.directory.has_revoked("user", job.user):
         return f"user {job.user} has been revoked"
     if job.abandoned and job.running:
@@ -103,8 +104,7 @@ def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
     for parent in sorted(job.spec.parents):
         if parent not in state.jobs:
             return f"its dependency, job {parent}, is no longer kept"
-        if job.started_at is None and (
-            cause := dependencies.obstacle(job.spec, state.jobs[parent])
-        ):
+        cause = dependencies.obstacle(job.spec, state.jobs[parent])
+        if cause and job.started_at is None:
             return cause
     return None

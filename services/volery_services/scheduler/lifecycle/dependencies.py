@@ -1,4 +1,4 @@
-"""Jobs that wait for other jobs to end, as a whole or task by task."""
+"""Releases or cancels jobs that wait for other jobs to end, as a whole or task by task."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from volery_services.scheduler.state.tasks import BLOCKED, Ending, Origin
 
 
 def check(state: State, spec: JobFields, pending: Mapping[int, JobFields]) -> None:
-    """`pending` are the jobs of the same request that come before this one."""
+    """Raise if a dependency is unknown or impossible. `pending` has the request's earlier jobs."""
     parents = {job: pending.get(job) or state.job(job).spec for job in sorted(spec.parents)}
     own = indices_of(spec)
     for job in sorted(set(spec.after_each)):
@@ -26,17 +26,17 @@ def check(state: State, spec: JobFields, pending: Mapping[int, JobFields]) -> No
 
 
 def catch_up(ledger: Ledger, child: Job) -> None:
-    """For a job that has just begun to wait: act on what its parents have done already."""
+    """Apply to a new or retried job whatever its parents have already finished."""
     if child.table.blocked:
         ledger.record(facts.GatesUpdated(job=child.id))
     for parent in sorted(child.awaited):
-        _settle(ledger, child, ledger.state.jobs[parent])
+        _resolve_parent(ledger, child, ledger.state.jobs[parent])
     if child.table.ended or child.abandoned:
         on_tasks_ended(ledger, child)
 
 
 def on_tasks_ended(ledger: Ledger, job: Job, task: int | None = None) -> None:
-    """Release or cancel what waited for this task, or for any that have ended, and so on down."""
+    """Release or cancel, transitively, what waited for this task, or for any task if it is None."""
     state, changed = ledger.state, [(job, task)]
     while changed:
         parent, task = changed.pop()
@@ -48,11 +48,13 @@ def on_tasks_ended(ledger: Ledger, job: Job, task: int | None = None) -> None:
                     changed.append((child, task))
         if parent.ended_at is not None:
             children = state.children_of(parent)
-            changed += [(child, None) for child in children if _settle(ledger, child, parent)]
+            changed += [
+                (child, None) for child in children if _resolve_parent(ledger, child, parent)
+            ]
 
 
 def obstacle(child: JobFields, parent: Job) -> str | None:
-    """Why the child can never run, given how this parent has ended."""
+    """Return why the child can never run after this parent's ending, or None if it still can."""
     state = parent.state
     if parent.id in child.after and state.ended and state is not JobState.COMPLETED:
         return f"its dependency, job {parent.id}, ended as {state}"
@@ -61,8 +63,8 @@ def obstacle(child: JobFields, parent: Job) -> str | None:
     return None
 
 
-def outlook(state: State, spec: JobFields) -> tuple[JobState, str | None]:
-    """For a job that is not submitted: its state, and what its parents would keep it from."""
+def predict(state: State, spec: JobFields) -> tuple[JobState, str | None]:
+    """Predict the state of a job that is only planned, and why its parents would hold it back."""
     parents = [state.job(parent) for parent in sorted(spec.parents)]
     if reason := next(filter(None, (obstacle(spec, parent) for parent in parents)), None):
         return JobState.CANCELLED, reason
@@ -70,8 +72,8 @@ def outlook(state: State, spec: JobFields) -> tuple[JobState, str | None]:
     return JobState.QUEUED, f"it would wait for job {awaited}" if awaited else None
 
 
-def _settle(ledger: Ledger, child: Job, parent: Job) -> bool:
-    """Stop waiting for a parent that has ended, and say whether that was the end of the child."""
+def _resolve_parent(ledger: Ledger, child: Job, parent: Job) -> bool:
+    """Stop waiting for the parent if it has ended. Return whether that cancelled the child."""
     if parent.ended_at is None or parent.id not in child.awaited:
         return False
     if reason := obstacle(child.spec, parent):

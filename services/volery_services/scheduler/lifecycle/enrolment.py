@@ -1,4 +1,4 @@
-"""Adding, changing and revoking users and nodes. A resend of any of these changes nothing."""
+"""Adds, changes and revokes users and nodes. Repeating any of these requests changes nothing."""
 
 import itertools
 import math
@@ -13,11 +13,10 @@ from volery.messages.status import JobState
 from volery_services.scheduler.lifecycle import attempts, membership
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.directory import Directory, Entry
+from volery_services.scheduler.state.directory import Directory, DirectoryEntry
 from volery_services.scheduler.state.ledger import Ledger
 from volery_services.scheduler.state.tasks import Ending, Origin
 
-_REVOKED = "its credential was revoked"
 _LOGINS_PER_PAGE = 500
 
 
@@ -25,7 +24,7 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     state, name = ledger.state, request.user
     if name.startswith(subjects.RESERVED_LOGINS):
         raise VoleryError("invalid", f"user: {subjects.RESERVED_LOGINS}... is kept for services")
-    _spare_the_first_admin(state, name)
+    _reject_first_admin(state, name)
     if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
         return known
     if not request.inherit and (kept := sum(job.user == name for job in state.jobs.values())):
@@ -39,7 +38,7 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
 
 def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
     if request.password_hash or request.admin is False:
-        _spare_the_first_admin(ledger.state, request.user)
+        _reject_first_admin(ledger.state, request.user)
     entry = _entry(ledger.state, "user", request.user)
     if entry.member.revoked_at is not None:
         raise VoleryError("conflict", f"user {request.user} has been revoked")
@@ -53,10 +52,10 @@ def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
 
 
 def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
-    """Their jobs are cancelled: whoever held the credential may have left some behind."""
-    _spare_the_first_admin(ledger.state, name := request.user)
+    """Revoke the user and cancel their jobs, which a thief of the credential may have submitted."""
+    _reject_first_admin(ledger.state, name := request.user)
     member = _revoke(ledger, "user", name, unlisted=request.unlisted)
-    _cancel_jobs_of_the_revoked(ledger)
+    _cancel_jobs_of_revoked_users(ledger)
     return member
 
 
@@ -69,23 +68,21 @@ def set_defaults(ledger: Ledger, request: directory.SetDefaults) -> Limits:
 
 def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
     state, name = ledger.state, request.node
-    if known := _added_before(
-        state, "node", name, request.password_hash, may_replace=request.replace
-    ):
+    if known := _added_before(state, "node", name, request.password_hash, request.replace):
         return known
     former = state.head.directory.nodes.get(name)
     kept_host = former.member.host if former and not former.member.revoked_at else None
     member = Member(kind="node", name=name, host=request.host or kept_host, added_at=ledger.now)
     _enter(ledger, member, request.password_hash)
-    _readmit(ledger, name)
+    membership.resume_readded(ledger, name)
     return member
 
 
 def revoke_node(ledger: Ledger, request: directory.RevokeNode) -> Member:
-    """It is believed no more, so its work moves only when its leases are sure to have lapsed."""
+    """Revoke the node and ignore its reports. Its work moves once its leases have lapsed."""
     if not request.unlisted:
         _entry(ledger.state, "node", request.node)
-    _bar(ledger, request.node)
+    membership.hold_revoked(ledger, request.node)
     return _revoke(ledger, "node", request.node, unlisted=request.unlisted)
 
 
@@ -96,9 +93,9 @@ def has_added_logins(listed: Directory) -> bool:
 
 
 def carry_over(ledger: Ledger, later: Directory) -> None:
-    """Into a backup, from the log that it replaces: a restore must give no rights back."""
+    """Copy newer directory changes into a backup being restored, so that revocations stay."""
     listed = ledger.state.head.directory
-    is_ahead = later.version > listed.version  # Not if it was emptied, or was itself restored.
+    is_ahead = later.version > listed.version  # An emptied or restored log may be behind.
     if is_ahead:
         ledger.record(facts.DefaultsSet(limits=later.defaults))
     for entry in (*later.users.values(), *later.nodes.values()):
@@ -107,11 +104,14 @@ def carry_over(ledger: Ledger, later: Directory) -> None:
             number = known.number if known else max(entry.number, listed.next_number)
             ledger.record(facts.Enrolled(entry=replace(entry, number=number)))
     for name, entry in listed.nodes.items():
-        (_bar if entry.member.revoked_at else _readmit)(ledger, name)
-    _cancel_jobs_of_the_revoked(ledger)
+        (membership.hold_revoked if entry.member.revoked_at else membership.resume_readded)(
+            ledger, name
+        )
+    _cancel_jobs_of_revoked_users(ledger)
 
 
-def read_roll(state: State, request: ReadDirectory) -> DirectorySnapshot:
+def read_snapshot(state: State, request: ReadDirectory) -> DirectorySnapshot:
+    """Return one page of the directory snapshot, or no logins if the caller is up to date."""
     listed = state.head.directory
     version = f"{state.head.lineage}.{listed.version}"
     if request.known == version:
@@ -129,7 +129,7 @@ def read_roll(state: State, request: ReadDirectory) -> DirectorySnapshot:
     )
 
 
-def _cancel_jobs_of_the_revoked(ledger: Ledger) -> None:
+def _cancel_jobs_of_revoked_users(ledger: Ledger) -> None:
     listed = ledger.state.head.directory
     for job in ledger.state.jobs.values():
         is_live = job.ended_at is None and not job.abandoned
@@ -138,17 +138,7 @@ def _cancel_jobs_of_the_revoked(ledger: Ledger) -> None:
             attempts.abandon(ledger, job, ending)
 
 
-def _bar(ledger: Ledger, name: str) -> None:
-    if (node := ledger.state.nodes.get(name)) and not node.hold:
-        membership.drain(ledger, node, _REVOKED, deadline_s=None)
-
-
-def _readmit(ledger: Ledger, name: str) -> None:
-    if (node := ledger.state.nodes.get(name)) and node.hold and node.hold.reason == _REVOKED:
-        membership.resume(ledger, node)
-
-
-def _login(entry: Entry) -> Login:
+def _login(entry: DirectoryEntry) -> Login:
     member = entry.member
     valid = entry.password_hash if member.revoked_at is None else None
     return Login(
@@ -157,9 +147,9 @@ def _login(entry: Entry) -> Login:
 
 
 def _added_before(
-    state: State, kind: MemberKind, name: str, password_hash: str, *, may_replace: bool
+    state: State, kind: MemberKind, name: str, password_hash: str, may_replace: bool
 ) -> Member | None:
-    """The member, if this is a resend. Raises if the name cannot be given."""
+    """Return the member if this request is a resend. Raise if the name cannot be added."""
     entries = state.head.directory.of_kind(kind)
     if not (entry := entries.get(name)):
         if len(entries) >= limits.MEMBERS:
@@ -183,29 +173,29 @@ def _revoke(ledger: Ledger, kind: MemberKind, name: str, *, unlisted: bool) -> M
     return _enter(ledger, revoked, entry.password_hash)
 
 
-def _entry(state: State, kind: MemberKind, name: str) -> Entry:
+def _entry(state: State, kind: MemberKind, name: str) -> DirectoryEntry:
     listed = state.head.directory
     if entry := listed.of_kind(kind).get(name):
         return entry
     if kind == "user" and name == listed.first_admin:
-        return Entry(Member(kind=kind, name=name), None)
+        return DirectoryEntry(Member(kind=kind, name=name), None)
     raise VoleryError("not_found", f"no {kind} named {name!r} has been added")
 
 
 def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
     listed = ledger.state.head.directory
     known = listed.of_kind(member.kind).get(member.name)
-    before = known or Entry(Member(kind=member.kind, name=member.name), None)
+    before = known or DirectoryEntry(Member(kind=member.kind, name=member.name), None)
     changed_at = before.changed_at
     if (password_hash, member.revoked_at) != (before.password_hash, before.member.revoked_at):
         changed_at = max(ledger.now, math.nextafter(changed_at, math.inf))
     number = known.number if known else listed.next_number
-    if (entry := Entry(member, password_hash, changed_at, number)) != known:
+    if (entry := DirectoryEntry(member, password_hash, changed_at, number)) != known:
         ledger.record(facts.Enrolled(entry=entry))
     return listed.user(member.name) if member.kind == "user" else member
 
 
-def _spare_the_first_admin(state: State, name: str) -> None:
+def _reject_first_admin(state: State, name: str) -> None:
     if name == state.head.directory.first_admin:
         cause = "whose credential is part of the cluster's configuration"
         raise VoleryError("conflict", f"{name} is the first admin, {cause}")

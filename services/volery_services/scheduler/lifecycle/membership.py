@@ -1,4 +1,4 @@
-"""Nodes joining, falling silent, being drained and being forgotten."""
+"""Handles nodes that join, fall silent, are drained, or are forgotten."""
 
 import itertools
 
@@ -13,21 +13,21 @@ from volery.wire import encode
 from volery_services.scheduler.lifecycle import attempts
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.jobs import Blame, Fault
+from volery_services.scheduler.state.jobs import FailureCause, Fault
 from volery_services.scheduler.state.ledger import Ledger
-from volery_services.scheduler.state.nodes import Hold, Liveness, Node
+from volery_services.scheduler.state.nodes import Hold, HoldCause, Liveness, Node
 
 _IDS_SKIPPED = 1_000_000
 _USER_NUMBERS_SKIPPED = 100
-"""A user's number picks their guest uid. A new user must not get one that owns another's files."""
+"""User numbers pick guest uids, so a restore skips those that the lost batches may have used."""
 _HIGHEST_UNSEEN_EPOCH = 1 << 40
 
 
 def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
-    """Give the node a new epoch, unless its name or its host belongs to another."""
+    """Give the node a new epoch, or return a refusal, as when its name or host is taken."""
     state = ledger.state
     known = state.nodes.get(name)
-    if reason := _objection(state, name, request):
+    if reason := _join_refusal(state, name, request):
         return Refusal(run=request.run, reason=reason, name_in_use=True)
     if known and known.identity != request.identity:
         if known.liveness is not Liveness.FAILED:
@@ -48,8 +48,8 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
     return None
 
 
-def vouch_for_host(state: State, question: CheckHost) -> Done:
-    """The shared credential can speak as any node, so only those with their own are held to it."""
+def check_host(state: State, question: CheckHost) -> Done:
+    """Raise unless the node joined as this host. Nodes on the shared credential are not checked."""
     name, host = question.node, question.host
     if name in state.head.directory.nodes:
         if state.head.directory.has_revoked("node", name):
@@ -59,7 +59,7 @@ def vouch_for_host(state: State, question: CheckHost) -> Done:
     return Done()
 
 
-def _objection(state: State, name: str, request: Join) -> str | None:
+def _join_refusal(state: State, name: str, request: Join) -> str | None:
     if state.head.directory.has_revoked("node", name):
         return f"node {name} has been revoked"
     if name not in state.nodes and len(state.nodes) >= limits.NODES:
@@ -69,11 +69,11 @@ def _objection(state: State, name: str, request: Join) -> str | None:
     # Later epochs count on from this one, so it must leave them room.
     if request.last_epoch > max(state.head.last_epoch, _HIGHEST_UNSEEN_EPOCH):
         return f"it has never had epoch {request.last_epoch}"
-    return _objection_to_host(state, name, request.profile.host)
+    return _host_refusal(state, name, request.profile.host)
 
 
-def _objection_to_host(state: State, name: str, host: str) -> str | None:
-    """Nodes of one host are at distance 0 and are reserved together, so an admin must allow it."""
+def _host_refusal(state: State, name: str, host: str) -> str | None:
+    """Return why the node may not use this host name. Only an admin can let nodes share one."""
     listed = state.head.directory.nodes
     if not (entry := listed.get(name)):
         return None
@@ -81,7 +81,7 @@ def _objection_to_host(state: State, name: str, host: str) -> str | None:
         return None if host == given else f"node {name} was added for host {given}, not {host}"
     if host == name or name in (present := state.hosts.get(host, {})):
         return None
-    # Those that were added for it, or are named after it, keep it while they are away too.
+    # A node that was added for this host, or is named after it, owns it even while offline.
     live = (e.member for e in listed.values() if e.member.revoked_at is None)
     entitled = (member.name for member in live if (member.host or member.name) == host)
     staying = (other for other in present if not state.head.directory.has_revoked("node", other))
@@ -100,18 +100,18 @@ def on_verdicts(ledger: Ledger, verdicts: Verdicts, were_late: set[str]) -> set[
     late = {silence.node for silence in current if nodes[silence.node].liveness is Liveness.LATE}
     for name in sorted(were_late - late):
         if name in nodes and nodes[name].liveness is Liveness.LATE:
-            ledger.record(facts.NodeJudged(node=name, liveness=Liveness.HEARD))
+            ledger.record(facts.LivenessChanged(node=name, liveness=Liveness.HEARD))
     return late
 
 
 def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
     if silence.silent_s < node.timing.failed_after_s:
         if node.liveness is Liveness.HEARD:
-            ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.LATE))
+            ledger.record(facts.LivenessChanged(node=node.name, liveness=Liveness.LATE))
         return
     if node.liveness is not Liveness.FAILED:
-        ledger.record(facts.NodeJudged(node=node.name, liveness=Liveness.FAILED))
-    # A verdict that was delayed makes an attempt look older, which only lengthens its grace.
+        ledger.record(facts.LivenessChanged(node=node.name, liveness=Liveness.FAILED))
+    # A delayed verdict makes an attempt look older. That is safe, as it lengthens the grace.
     last_heard_at = ledger.now - silence.silent_s
     for attempt, number in list(ledger.state.loads[node.name].ranks.values()):
         grace_s = attempt.grace.at(last_heard_at - attempt.placed_at)
@@ -124,8 +124,23 @@ def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
 
 def drain(ledger: Ledger, node: Node, reason: str, deadline_s: float | None) -> None:
     evict_at = None if deadline_s is None else ledger.now + deadline_s
-    ledger.record(facts.NodeHeld(node=node.name, hold=Hold(reason, evict_at)))
+    ledger.record(
+        facts.NodeHeld(node=node.name, hold=Hold(reason, evict_at), cause=HoldCause.DRAIN)
+    )
     _evict_due(ledger, node)
+
+
+def hold_revoked(ledger: Ledger, name: str) -> None:
+    if (node := ledger.state.nodes.get(name)) and not node.hold:
+        hold = Hold("its credential was revoked")
+        ledger.record(facts.NodeHeld(node=name, hold=hold, cause=HoldCause.REVOCATION))
+        _evict_due(ledger, node)
+
+
+def resume_readded(ledger: Ledger, name: str) -> None:
+    """Resume the node if it is held only because its credential had been revoked."""
+    if (node := ledger.state.nodes.get(name)) and node.hold_cause is HoldCause.REVOCATION:
+        resume(ledger, node)
 
 
 def resume(ledger: Ledger, node: Node) -> None:
@@ -143,8 +158,8 @@ def remove(ledger: Ledger, node: Node) -> None:
     ledger.record(facts.NodeForgotten(node=node.name))
 
 
-def tend(ledger: Ledger) -> None:
-    """Act on the deadlines of nodes. Call it about once a second."""
+def check_deadlines(ledger: Ledger) -> None:
+    """Evict from drained nodes and forget long-failed ones, as due. Call about once a second."""
     for node in list(ledger.state.nodes.values()):
         _evict_due(ledger, node)
         gone_s = 0 if node.failed_at is None else ledger.now - node.failed_at
@@ -153,14 +168,14 @@ def tend(ledger: Ledger) -> None:
 
 
 def is_watched(ledger: Ledger, node: Node) -> bool:
-    """Whether a verdict on the node could still change anything."""
+    """Return whether the detector must watch the node: it is alive, or may still have work."""
     state = ledger.state
     has_work = bool(state.loads[node.name].ranks) or node.name in state.head.unaccounted
     return has_work or node.liveness is not Liveness.FAILED
 
 
-def after_setting_back(ledger: Ledger, last_job_seen: int) -> None:
-    """The log is older than the world: skip the numbers, and await the work, that it missed."""
+def record_rewind(ledger: Ledger, last_job_seen: int) -> None:
+    """Record that the log has lost batches: skip ids they may have used, and wait for all nodes."""
     head = ledger.state.head
     fixed = [job.spec.grace for job in ledger.state.jobs.values() if job.ended_at is None]
     grace_s = max(
@@ -179,14 +194,14 @@ def after_setting_back(ledger: Ledger, last_job_seen: int) -> None:
 
 
 def _evict_due(ledger: Ledger, node: Node) -> None:
-    """A service would never leave by itself, so a drain does not wait for it."""
+    """Stop a held node's services at once, since they never end, and other work at the deadline."""
     if node.hold is None:
         return
     is_due = node.hold.evict_at is not None and ledger.now >= node.hold.evict_at
     for attempt in ledger.state.attempts_on(node.name):
         if is_due or ledger.state.jobs[attempt.job].spec.service:
             reason = f"evicted from node {node.name}: {node.hold.reason}"
-            attempts.stop(ledger, attempt, Blame(Fault.EVICTION, reason))
+            attempts.stop(ledger, attempt, FailureCause(Fault.EVICTION, reason))
 
 
 def checkup(ledger: Ledger, name: str) -> Checkup:

@@ -13,23 +13,23 @@ _FORGOTTEN_PER_BATCH = 5_000
 
 
 def forget_old_jobs(ledger: Ledger) -> None:
-    """Forget those past `keep_jobs`, and the oldest of each user who has more than a fair share."""
+    """Forget jobs older than `keep_jobs`, and the oldest of users who exceed their fair share."""
     state, rules = ledger.state, ledger.rules
     cutoff = ledger.now - rules.keep_jobs_s
     expired = itertools.takewhile(lambda job: state.ended[job] <= cutoff, state.ended)
     _forget(ledger, _not_needed(state, expired))
     if len(state.ended) > rules.keep_jobs_count:
-        _forget(ledger, _over_their_share(state, rules.keep_jobs_count))
+        _forget(ledger, _over_fair_share(state, rules.keep_jobs_count))
 
 
-def _over_their_share(state: State, most: int) -> Iterator[int]:
+def _over_fair_share(state: State, most: int) -> Iterator[int]:
     share = math.ceil(fair_share(map(len, state.ended_by_user.values()), most))
     for _, ended in sorted(state.ended_by_user.items()):
         yield from _not_needed(state, itertools.islice(ended, max(len(ended) - share, 0)))
 
 
 def _not_needed(state: State, jobs: Iterable[int]) -> Iterator[int]:
-    """A job stays while a dependant may yet need its results."""
+    """Yield those jobs that have no unfinished dependant, which might need their results."""
     return (job for job in jobs if all(it in state.ended for it in state.dependants.get(job, ())))
 
 

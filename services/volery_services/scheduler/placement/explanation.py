@@ -1,65 +1,115 @@
-"""`why` and `plan`: a dry run of the code that places, as far as one job's turn."""
+"""Explains why a task waits: in one line for a status, and by a dry run for `why` and `plan`."""
 
-from volery.messages.status import Explanation, JobAhead, JobState
+from collections import defaultdict
+
+from volery.messages.status import Explanation, JobAhead, JobState, NodeGroup
 from volery_services.scheduler.placement import forecast
 from volery_services.scheduler.placement.fit import Fit
 from volery_services.scheduler.placement.free_resources import Basis
-from volery_services.scheduler.placement.order import Standing
-from volery_services.scheduler.placement.placer import Placement
+from volery_services.scheduler.placement.order import SortKey
+from volery_services.scheduler.placement.passes import Pass
+from volery_services.scheduler.placement.placer import Placer
 from volery_services.scheduler.placement.preemption import Preemption
-from volery_services.scheduler.placement.reasons import Reasons
+from volery_services.scheduler.placement.searches import SearchFailure
+from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.requirements import Requirements
 
-_CAUSES_SHOWN = 50
+_CAUSES_IN_A_LINE, _CAUSES_SHOWN = 5, 50
+_NAMES_SHOWN = 8
 _JOBS_SHOWN = 10
 _MOST_AHEAD = 10_000
-
 _EXPECTATIONS = {
     Basis.LIMITS: "if the work before it runs to its time limits",
-    Basis.HABITS: "a guess from recent run times, as work before it has no time limit",
+    Basis.RECENT_RUNS: "a guess from recent run times, as work before it has no time limit",
     Basis.NOTHING: "work before it has no time limit",
 }
 
 
+class WaitReasons:
+    """Says why ready tasks got no nodes in one pass. Similar jobs share a cached answer."""
+
+    def __init__(self, state: State, during: Pass) -> None:
+        self._state = state
+        self._during = during
+        self._known: dict[tuple[Requirements, str | None], str] = {}
+
+    def of(self, job: Job) -> str:
+        reserved = self._during.reserved_against(job)
+        if (key := (job.requirements, next(iter(reserved), None))) not in self._known:
+            self._known[key] = self.against(Fit(self._state, job.requirements, reserved))
+        return self._known[key]
+
+    def against(self, fit: Fit) -> str:
+        if not self._state.nodes:
+            return "no node has joined the cluster"
+        if waiting := len(self._state.head.unaccounted):
+            return f"the log was restored, and {waiting} node(s) have yet to rejoin"
+        finder = self._during.finder
+        if shortfall := finder.shortfall(fit.needs):
+            return shortfall.reason
+        verdict = "waiting for room" if finder.could_fit(fit.needs) else self._misfit(fit.needs)
+        counts = (f"{group.count} {group.cause}" for group in self.groups(fit)[:_CAUSES_IN_A_LINE])
+        return f"{verdict} (nodes: {', '.join(counts)})"
+
+    def groups(self, fit: Fit) -> list[NodeGroup]:
+        """Group all nodes by what keeps the task off them, with the largest group first."""
+        by_cause = defaultdict(list)
+        for name, node in self._state.nodes.items():
+            by_cause[fit.obstacle(node)].append(name)
+        return [
+            NodeGroup(cause=cause, count=len(names), names=sorted(names)[:_NAMES_SHOWN])
+            for cause, names in sorted(by_cause.items(), key=lambda group: -len(group[1]))
+        ]
+
+    def _misfit(self, needs: Requirements) -> str:
+        fit, verdict = Fit(self._state, needs), "no room even if all other jobs ended"
+        if not (offers := fit.offers(self._state.nodes.values(), fit.once_drained)):
+            return verdict
+        if needs.one_per_host:
+            return f"{verdict}: it needs {needs.ranks} hosts, and {len(offers)} would do"
+        room = (max if needs.single_host else sum)([offer.slots for offer in offers])
+        return f"{verdict}: {room} of its {needs.ranks} ranks would fit"
+
+
 class DryRun:
-    """`job` need not be in the state."""
+    """Runs a pass up to one job's turn, on copies. The job need not have been submitted."""
 
-    def __init__(self, ledger: Ledger, placement: Placement, job: Job) -> None:
+    def __init__(self, ledger: Ledger, placer: Placer, job: Job) -> None:
         self._state, self._now = ledger.state, ledger.now
-        self._queue = placement.queue
         self._preempts = ledger.rules.policy.preempt
-        self._job = job
-        turns = self._queue.heads(ledger.now)
-        self._pass = placement.dry_pass([job, *(turn.job for turn in turns)])
-        standing = self._pass.order.standing
-        self._standing = standing(job)
-        self._task = next((turn.task for turn in turns if turn.job is job), job.indices[0])
-        earlier = (turn for turn in turns if standing(turn.job) < self._standing)
-        contenders = (turn for turn in earlier if self._pass.finder.could_fit(turn.job))
-        self._before = sorted(contenders, key=lambda turn: standing(turn.job))
-        for turn in self._before:
-            self._pass.block(turn.job, turn.task)
+        self._job, self._needs = job, job.requirements
+        self._queue = placer.queue.dry_copy()
+        heads = self._queue.heads(ledger.now)
+        self._pass = placer.dry_pass(job, heads)
+        self._finder, key = self._pass.finder, self._pass.order.key
+        self._key = key(job)
+        self._task = next((head.task for head in heads if head.job is job), job.indices[0])
+        earlier = (head for head in heads if key(head.job) < self._key)
+        rivals = (head for head in earlier if self._finder.could_fit(head.job.requirements))
+        self._before = sorted(rivals, key=lambda head: key(head.job))
+        for head in self._before:
+            self._pass.block(head.job, head.task)
 
-    def explain(self, state: JobState, hindrance: str | None) -> Explanation:
-        """A `hindrance` keeps the job from even looking for room."""
-        job, reasons = self._job, Reasons(self._state, self._pass)
+    def explain(self, state: JobState, blocked_by: str | None) -> Explanation:
+        """Explain the job's wait. `blocked_by` is any reason that keeps it out of the queue."""
+        job, reasons = self._job, WaitReasons(self._state, self._pass)
         fit = self._pass.fit_for(job, self._task)
         nodes = reasons.groups(fit)[:_CAUSES_SHOWN]
-        if hindrance:
-            return Explanation(
-                state=state, reason=hindrance, nodes=nodes, expectation="it is not waiting for room"
-            )
-        if not self._state.head.unaccounted and (plan := self._pass.propose(job, self._task)):
+        if blocked_by:
+            expectation = "it is not waiting for room"
+            return Explanation(state=state, reason=blocked_by, nodes=nodes, expectation=expectation)
+        if not self._state.head.unaccounted and (placement := self._pass.propose(job, self._task)):
             return Explanation(
                 state=state if job.id in self._state.jobs else JobState.SCHEDULED,
                 reason="there is room for it now",
-                starts_on=list(dict.fromkeys(plan.nodes)),
+                starts_on=list(dict.fromkeys(placement.nodes)),
                 nodes=nodes,
                 expected_start=self._now,
                 expectation="at once",
             )
-        ahead = self._ahead() if self._pass.finder.could_fit(job) else []
+        ahead = self._ahead() if self._finder.could_fit(self._needs) else []
         start, expectation = self._by_preempting(fit) or self._expected_start(ahead)
         return Explanation(
             state=state,
@@ -71,44 +121,44 @@ class DryRun:
             expectation=expectation,
         )
 
-    def _ahead(self) -> list[tuple[Standing, Job]]:
-        """The jobs that go first and could use a node that this one could."""
-        job, own, standing = self._job, self._standing, self._pass.order.standing
+    def _ahead(self) -> list[tuple[SortKey, Job]]:
+        """Return, in order, the jobs that go first and compete for a node with this one."""
+        state, job, own, key = self._state, self._job, self._key, self._pass.order.key
         own_lane = self._queue.lane_of(job)
         found = {
-            other.id: (min(standing(other), own._replace(job=other.id)), other)
+            other.id: (min(key(other), own._replace(job=other.id)), other)
             for other in self._queue.jobs_in(own_lane, _MOST_AHEAD)
             if other.id < job.id
         }
-        usable = list(filter(Fit(self._state, job).once_drained, self._state.nodes.values()))
-        for turn in self._before:
-            if turn.lane != own_lane and any(map(Fit(self._state, turn.job).once_drained, usable)):
-                for other in self._queue.jobs_in(turn.lane, _MOST_AHEAD - len(found)):
-                    if (theirs := standing(other)) < own:
+        usable = list(filter(Fit(state, self._needs).once_drained, state.nodes.values()))
+        for rival, _, lane in self._before:
+            if lane != own_lane and any(map(Fit(state, rival.requirements).once_drained, usable)):
+                for other in self._queue.jobs_in(lane, _MOST_AHEAD - len(found)):
+                    if (theirs := key(other)) < own:
                         found[other.id] = (theirs, other)
         return sorted(found.values(), key=lambda pair: pair[0])
 
-    def _shown(self, standing: Standing, other: Job) -> JobAhead:
-        cause = standing.lead_over(self._standing)
-        return JobAhead(
-            id=other.id, name=other.name, user=other.user, waiting=other.idle_tasks, cause=cause
-        )
+    def _shown(self, key: SortKey, other: Job) -> JobAhead:
+        cause, tasks = key.reason_before(self._key), other.idle_tasks
+        return JobAhead(id=other.id, name=other.name, user=other.user, waiting=tasks, cause=cause)
 
     def _by_preempting(self, fit: Fit) -> tuple[float, str] | None:
-        if self._preempts and self._state.has_victims_for(self._job.spec.priority):
-            chosen = Preemption(self._state, self._pass.finder, fit, tasks=1)
+        if self._preempts and self._state.has_victims_for(priority := self._job.spec.priority):
+            chosen = Preemption(self._state, self._finder, fit, priority, tasks=1)
             return (self._now, "once preempted tasks have stopped") if chosen.nodes else None
         return None
 
-    def _expected_start(self, ahead: list[tuple[Standing, Job]]) -> tuple[float | None, str]:
-        if not self._pass.finder.could_fit(self._job):
+    def _expected_start(self, ahead: list[tuple[SortKey, Job]]) -> tuple[float | None, str]:
+        if not self._finder.could_fit(self._needs):
             return None, "not until a node that suits it is in service"
+        if isinstance(self._finder.shortfall(self._needs), SearchFailure):
+            return None, "not until the search succeeds; the scheduler's log has the details"
         tasks = [(other, self._tasks_before(other)) for _, other in ahead]
         if sum(count for _, count in tasks) >= _MOST_AHEAD:
             return None, f"{_MOST_AHEAD:,} tasks or more go before it"
-        if not ahead and (hold := self._pass.hold_of(self._job)):
-            start: tuple[float, Basis] | None = (hold.until, hold.basis)
-        elif self._pass.finder.shortfall(self._job):
+        if not ahead and (window := self._pass.window_of(self._job)):
+            start: tuple[float, Basis] | None = (window.until, window.basis)
+        elif self._finder.shortfall(self._needs):
             return None, "not until hosts that are close enough are free"
         else:
             start = forecast.start_of(self._state, self._job, tasks, self._now)
@@ -118,9 +168,9 @@ class DryRun:
         return None if basis is Basis.NOTHING else at, _EXPECTATIONS[basis]
 
     def _tasks_before(self, other: Job) -> int:
-        """Under fair share, another user's array goes first only until it has its share."""
+        """Return how many of that job's tasks go first. Fair share limits another user's array."""
         shares, job = self._pass.order.shares, self._job
         if not shares or other.user == job.user or other.spec.priority > job.spec.priority:
             return other.startable
-        due = shares.part_due_to(other.user) * self._state.working_millicpus / 1000
+        due = shares.fraction_due_to(other.user) * self._state.working_millicpus / 1000
         return min(other.startable, max(1, int(due / other.width)))

@@ -1,154 +1,154 @@
-"""Finds the nodes for one task: now, or as soon as they come free."""
+"""Finds the nodes for one task, either now or as soon as they come free."""
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from datetime import timedelta
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Self
 
 from volery.topology.selection import Demand, Selection, Shortfall
 from volery.topology.snapshot import Topology
-from volery_services.scheduler.placement.fit import Census, Fit, Kept, Plan, Slots
-from volery_services.scheduler.placement.free_resources import Rooms
+from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode, SlotCounter, Slots
+from volery_services.scheduler.placement.free_resources import FreeResources
 from volery_services.scheduler.placement.preference import Preference
 from volery_services.scheduler.placement.searches import Searches
-from volery_services.scheduler.state import facts
-from volery_services.scheduler.state.jobs import Job
+from volery_services.scheduler.state import facts, resources
+from volery_services.scheduler.state.jobs import RetryState
 from volery_services.scheduler.state.ledger import Ledger
 from volery_services.scheduler.state.nodes import Node
+from volery_services.scheduler.state.requirements import Requirements
 
+Found = Placement | Selection | None
+"""A `Selection` means that a search chose these hosts, but other tasks have taken them since."""
+Freed = Iterator[str]
+"""Each step ends some ranks in a `FreeResources`, and yields a node that has gained room."""
+
+_MOVES_A_RANK = (facts.Placed, facts.RankExited, facts.RankEnded)
 _WAIT_FOR_ANOTHER_NODE_S = 30.0
 _VERDICTS_KEPT = 10_000
-_NOW = "now"
 
 
 class Finder:
-    def __init__(self, ledger: Ledger, searches: Searches) -> None:
-        self.searches = searches
+    def __init__(self, ledger: Ledger) -> None:
+        self.searches = Searches()
+        self.preference = Preference(ledger.state, ledger.rules.policy.pack)
         self._ledger = ledger
         self._state = ledger.state
-        self.preference = Preference(ledger.state, ledger.rules.policy.pack)
-        self._surveyed: Topology | None = None
-        self._could_fit: dict[Hashable, bool] = {}
+        self._known_topology: Topology | None = None
+        self._could_fit: dict[Requirements, bool] = {}
 
-    def dry(self) -> "Finder":
-        """One whose searches are its own, and are made at once."""
-        finder = copy.copy(self)
-        finder.searches = Searches(self.searches.topology, all_inline=True)
-        return finder
+    def dry_copy(self, needs: Requirements) -> Self:
+        """Return a finder that gives the same answers for `needs`, and leaves this one alone."""
+        dry = copy.copy(self)
+        dry.searches, dry.preference = self.searches.dry_copy(), self.preference.dry_copy(needs)
+        dry._could_fit = dict(self._could_fit)
+        return dry
 
     def observe(self, fact: facts.Fact) -> None:
-        if isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
-            self._surveyed = None
-        moves_a_rank = isinstance(fact, facts.Placed | facts.RankEnded)
-        if isinstance(fact, facts.NodeFact) or (moves_a_rank and self._is_of_a_service(fact)):
+        """Drop the cached answers that the fact may have changed."""
+        if isinstance(fact, facts.NodeFact):
+            self._could_fit.clear()
+            if isinstance(fact, facts.NodeJoined | facts.NodeForgotten):
+                self._known_topology = None
+        elif isinstance(fact, _MOVES_A_RANK) and self._state.jobs[fact.job].requirements.service:
             self._could_fit.clear()
 
-    def could_fit(self, job: Job) -> bool:
-        """Whether there would be room if all other jobs ended, distances aside."""
-        if (verdict := self._could_fit.get(job.needs)) is None:
+    def could_fit(self, needs: Requirements) -> bool:
+        """Return whether a task would fit if all jobs but services ended, ignoring distances."""
+        if (verdict := self._could_fit.get(needs)) is None:
             if len(self._could_fit) >= _VERDICTS_KEPT:
                 self._could_fit.clear()
-            fit = Fit(self._state, job)
+            fit = Fit(self._state, needs)
             enough = fit.enough(self._state.nodes.values(), fit.once_drained)
-            verdict = self._could_fit[job.needs] = enough is not None
+            verdict = self._could_fit[needs] = enough is not None
         return verdict
 
-    def fit_for(self, job: Job, task: int, kept: Mapping[str, Kept] | None = None) -> Fit:
-        """Against the nodes that the task would wait for."""
-        return Fit(self._state, job, kept, self._refused(job, task))
+    def fit_for(
+        self, needs: Requirements, retry: RetryState | None, reserved: Mapping[str, ReservedNode]
+    ) -> Fit:
+        """Return a `Fit` that bars the nodes where the task just failed, if others could run it.
 
-    def find(self, fit: Fit, task: int) -> Plan | Selection | None:
-        """A plan, or else hosts that were chosen for the task but have been taken since."""
-        if shunned := self._shunned(fit.job, task):
-            outcome = self._find(Fit(self._state, fit.job, fit.kept, shunned), "elsewhere")
-            if outcome or fit.barred:
-                return outcome
-        return self._find(fit, _NOW)
+        A node that fails everything is always free, so a mere preference would not avoid it.
+        """
+        if retry and self._ledger.now <= retry.not_before + _WAIT_FOR_ANOTHER_NODE_S:
+            elsewhere = Fit(self._state, needs, barred=retry.failed_nodes)
+            if elsewhere.enough(self._state.nodes.values(), elsewhere.once_drained):
+                return Fit(self._state, needs, reserved, elsewhere.barred)
+        return Fit(self._state, needs, reserved)
 
-    def shortfall(self, job: Job) -> Shortfall | None:
-        """Why the latest search among free hosts found none."""
-        return self.searches.last_shortfall((job.needs, _NOW))
+    def find(self, fit: Fit, retry: RetryState | None, files: str | None) -> Found:
+        """Find nodes that are free now. Among equals, those that have `files` cached win."""
+        avoided = set(retry.failed_nodes) if retry else set()
+        if fit.needs.avoids_overloaded:
+            avoided |= {name for name, n in self._state.open.items() if n.condition.overloaded}
+        if avoided:
+            elsewhere = Fit(self._state, fit.needs, fit.reserved, avoided)
+            if (found := self._find(elsewhere, "elsewhere", files)) or fit.barred:
+                return found
+        return self._find(fit, "now", files)
+
+    def shortfall(self, needs: Requirements) -> Shortfall | None:
+        """Return why the latest search among free hosts chose none, if that was its result."""
+        return self.searches.last_shortfall((needs, "now"))
 
     def first_freed(
-        self, fit: Fit, purpose: str, nodes: Iterable[Node], rooms: Rooms, freed: Iterator[str]
+        self, fit: Fit, purpose: str, nodes: Iterable[Node], free: FreeResources, freed: Freed
     ) -> Selection | None:
-        """Among the first hosts to have room, as `freed` ends ranks in `rooms` and names nodes."""
-        census, slots, state = Census(fit.job), fit.given(rooms), self._state
+        """Choose among the hosts that have room first: `nodes`, then those that `freed` yields."""
+        counter, slots, state = SlotCounter(fit.needs), fit.given(free), self._state
         neighbours = (state.hosts[state.nodes[name].profile.host].values() for name in freed)
         changed = itertools.chain(nodes, itertools.chain.from_iterable(neighbours))
-        if any(census.count(node, slots(node)) for node in changed):
-            return self.choose(fit, purpose, [state.nodes[name] for name in census.nodes], slots)
+        if any(counter.count(node, slots(node)) for node in changed):
+            return self.choose(fit, purpose, [state.nodes[name] for name in counter.nodes], slots)
         return None
 
     def choose(self, fit: Fit, purpose: str, nodes: list[Node], slots: Slots) -> Selection | None:
-        """The closest hosts, and among equally close ones those of the earlier nodes."""
-        if fit.job.goes_anywhere:
+        """Choose the closest hosts; earlier nodes win ties. Return None while a search runs."""
+        if fit.needs.is_simple:
             node = next(filter(slots, nodes), None)
             return Selection({node.profile.host: 1}, None, None) if node else None
-        key = (fit.job.needs, purpose)
+        key = (fit.needs, purpose)
         if not (result := self.searches.take(key)) and fit.enough(nodes, slots):
             offers = fit.offers(nodes, slots)
-            self.searches.begin(key, offers, self._demand(fit.job), self._ledger.now)
+            self.searches.begin(key, offers, self._demand(fit.needs), self._ledger.now)
             result = self.searches.take(key)
         return result if isinstance(result, Selection) else None
 
-    def _find(self, fit: Fit, purpose: str) -> Plan | Selection | None:
-        job, preference = fit.job, self.preference
-        if self._surveyed is not self.searches.topology:
-            preference.forget(self.searches.topology)
-            self._surveyed = self.searches.topology
-        if job.goes_anywhere:
-            return Plan([node.name]) if (node := preference.best(fit)) else None
-        nodes = list(filter(fit.now, self._state.open_for(job)))
+    def _find(self, fit: Fit, purpose: str, files: str | None) -> Found:
+        needs, preference = fit.needs, self.preference
+        if self._known_topology is not self.searches.topology:
+            preference.reset(self.searches.topology)
+            self._known_topology = self.searches.topology
+        if needs.is_simple:
+            return Placement([node.name]) if (node := preference.best(fit, files)) else None
+        nodes = list(filter(fit.now, self._state.open_for(needs)))
         if fit.enough(nodes, fit.now):
-            nodes.sort(key=lambda node: preference.key(job, node))
-        selection = (
-            self._by_its_data(fit, purpose, nodes)
-            if job.spec.prefer_data
-            else self.choose(fit, purpose, nodes, fit.now)
-        )
-        return selection and (fit.plan(selection, fit.now) or selection)
+            nodes.sort(key=lambda node: preference.key(needs, files, node))
+        choose = self._choose_near_data if needs.preferred_data else self.choose
+        selection = choose(fit, purpose, nodes, fit.now)
+        return selection and (fit.place_on(selection, fit.now) or selection)
 
-    def _by_its_data(self, fit: Fit, purpose: str, nodes: list[Node]) -> Selection | None:
-        """Among the nearest of the sorted nodes that will do, unless those are too far apart."""
-        remoteness, narrowed = self.preference.remoteness(fit.job), f"{purpose}, by its data"
-        if enough := fit.enough(nodes, fit.now):
-            nearest = [
-                node for node in nodes if remoteness[node.name] <= remoteness[enough[-1].name]
-            ]
-            selection = self.choose(fit, narrowed, nearest, fit.now)
-            if not self.searches.last_shortfall((fit.job.needs, narrowed)):
+    def _choose_near_data(
+        self, fit: Fit, purpose: str, nodes: list[Node], slots: Slots
+    ) -> Selection | None:
+        """Choose among the nodes nearest to the data, or among all if those are too far apart."""
+        distance, narrowed = self.preference.data_distances(fit.needs), f"{purpose}, near its data"
+        if enough := fit.enough(nodes, slots):
+            nearest = [node for node in nodes if distance[node.name] <= distance[enough[-1].name]]
+            selection = self.choose(fit, narrowed, nearest, slots)
+            if not self.searches.last_shortfall((fit.needs, narrowed)):
                 return selection
-        return self.choose(fit, purpose, nodes, fit.now)
+        return self.choose(fit, purpose, nodes, slots)
 
-    def _shunned(self, job: Job, task: int) -> set[str]:
-        shunned = set(dict(job.setbacks[task].failed_on)) if task in job.setbacks else set()
-        if job.spec.move_when_overloaded:
-            shunned |= {name for name, n in self._state.open.items() if n.condition.overloaded}
-        return shunned
-
-    def _refused(self, job: Job, task: int) -> set[str]:
-        """A node that fails everything is always free, so a mere preference would not avoid it."""
-        setback = job.setbacks.get(task)
-        if not setback or self._ledger.now > setback.not_before + _WAIT_FOR_ANOTHER_NODE_S:
-            return set()
-        fit = Fit(self._state, job, barred=(failed_on := set(dict(setback.failed_on))))
-        return failed_on if fit.enough(self._state.nodes.values(), fit.once_drained) else set()
-
-    def _is_of_a_service(self, fact: facts.Fact) -> bool:
-        return isinstance(fact, facts.JobFact) and self._state.jobs[fact.job].spec.service
-
-    def _demand(self, job: Job) -> Demand:
-        spec = job.spec
+    def _demand(self, needs: Requirements) -> Demand:
         return Demand(
-            ranks=spec.rank_count,
-            rank_cpus=spec.cpus,
-            one_per_host=spec.nodes is not None,
-            single_host=spec.single_host,
-            exclusive=spec.exclusive,
-            anywhere=spec.anywhere,
-            within_us=None if spec.within is None else spec.within / timedelta(microseconds=1),
-            near=self._hosts_of(spec.near),
+            ranks=needs.ranks,
+            rank_cpus=dict(needs.per_rank)[resources.CPUS] / 1000,
+            one_per_host=needs.one_per_host,
+            single_host=needs.single_host,
+            exclusive=needs.exclusive,
+            anywhere=needs.anywhere,
+            within_us=needs.within_us,
+            near=self._hosts_of(needs.near),
         )
 
     def _hosts_of(self, near: int | str | None) -> tuple[str, ...]:

@@ -1,115 +1,112 @@
-"""How many of a job's ranks a node can take, and if none, why not."""
+"""Works out how many of a task's ranks fit on a node (its slots), and if none do, why not."""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from volery.topology.selection import Offer, Selection
-from volery_services.scheduler.placement.free_resources import Rooms
+from volery_services.scheduler.placement.free_resources import FreeResources
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.nodes import Node
+from volery_services.scheduler.state.requirements import Requirements
 from volery_services.scheduler.state.resources import ranks_within
 
 Slots = Callable[[Node], int]
 
-FREE = "free"
-
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Placement:
+    """The node of each rank of a task, and the largest round-trip time between their hosts."""
+
     nodes: list[str]
-    """One for each rank."""
     diameter_us: float | None = None
     measured_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
-    """A node is kept for a job that goes first. Others may have no more of it than `spare`."""
+class ReservedNode:
+    """A node that is reserved for a job earlier in the queue. Later jobs may use only `spare`."""
 
     job: int
-    spare: dict[str, int] = field(default_factory=dict)
     user: str | None = None
-    """The job's user. On a node that takes one user at a time, nothing is spare for any other."""
+    """The job's user. If the node takes one user at a time, no other user may use `spare`."""
+    spare: dict[str, int] = field(default_factory=dict)
 
 
 class Fit:
-    """One task's needs, held against the nodes. `barred` nodes take none of it."""
+    """Checks one task's requirements against nodes. `barred` nodes never fit."""
 
     def __init__(
         self,
         state: State,
-        job: Job,
-        kept: Mapping[str, Kept] | None = None,
+        needs: Requirements,
+        reserved: Mapping[str, ReservedNode] | None = None,
         barred: Set[str] = frozenset(),
     ) -> None:
-        self.job = job
-        self._state = state
-        self._spec = job.spec
-        self._is_selective = bool(job.spec.require or job.spec.require_data or job.features)
-        self.kept = kept or {}
+        self.needs = needs
+        self.reserved = reserved or {}
         self.barred = barred
-        replicas = job.running.values() if job.spec.service else ()
-        self._replica_hosts = {attempt.ranks[0].host for attempt in replicas}
+        self._state = state
+        service = state.jobs.get(needs.service) if needs.service else None
+        self._replica_hosts = {a.ranks[0].host for a in service.running.values()} if service else ()
 
     def now(self, node: Node) -> int:
-        slots = ranks_within(self._state.loads[node.name].free, self.job.asked)
-        if slots and any(self._jobs_of_others(node)):
+        """Return how many ranks fit on the node now."""
+        slots = ranks_within(self._state.loads[node.name].free, self.needs.per_rank)
+        if not slots or self._has_other_user(node):
             return 0
-        if slots and (self._spec.exclusive or node.profile.host in self._state.exclusive):
-            return self.given(Rooms(self._state))(node)
-        return slots and self._allowed(node, slots)
+        if self.needs.exclusive or node.profile.host in self._state.exclusive:
+            return self.given(FreeResources(self._state))(node)
+        return self._allowed(node, slots)
 
-    def given(self, rooms: Rooms) -> Slots:
+    def given(self, free: FreeResources) -> Slots:
+        """Return a function like `now` that counts with these hypothetical free resources."""
+        needs = self.needs
+
         def slots(node: Node) -> int:
-            if rooms.is_taken_whole(node.profile.host):
+            if free.is_exclusive(node.profile.host):
                 return 0
-            if sharing.is_serial(node) and rooms.has_others(node.name, self.job.user):
+            if sharing.is_serial(node) and free.has_other_user(node.name, needs.user):
                 return 0
-            if self._spec.exclusive and not all(
-                map(resources.is_idle, map(rooms.free, self._on_host(node)))
-            ):
+            if needs.exclusive and not all(resources.is_idle(free.on(n)) for n in self._host(node)):
                 return 0
-            return self._allowed(node, ranks_within(rooms.free(node.name), self.job.asked))
+            return self._allowed(node, ranks_within(free.on(node.name), needs.per_rank))
 
         return slots
 
     def once_drained(self, node: Node) -> int:
-        """When the node's jobs have ended. Its services will not."""
+        """Return how many ranks would fit once all jobs on the node, except services, had ended."""
         loads = self._state.loads
-        needs_an_empty_host = self._spec.exclusive or node.profile.host in self._state.exclusive
-        if needs_an_empty_host and not all(
-            resources.is_idle(loads[n].drained) for n in self._on_host(node)
-        ):
+        is_exclusive = self.needs.exclusive or node.profile.host in self._state.exclusive
+        if is_exclusive and not all(resources.is_idle(loads[n].drained) for n in self._host(node)):
             return 0
-        if self._has_service_of_another(node):
+        if self._has_other_users_service(node):
             return 0
-        return self._allowed(node, ranks_within(loads[node.name].drained, self.job.asked))
+        return self._allowed(node, ranks_within(loads[node.name].drained, self.needs.per_rank))
 
     def obstacle(self, node: Node) -> str:
-        """Why `now` is 0, or else `FREE`, in words that follow a count of nodes."""
-        load, asked = self._state.loads[node.name], self.job.asked
-        if kind := resources.lacking(load.offered, asked):
-            return f"with under {resources.describe(kind, asked[kind])}"
+        """Return why no rank fits on the node, or "free", as a phrase that follows "3 nodes"."""
+        load, asked = self._state.loads[node.name], self.needs.per_rank
+        if lacking := resources.lacking(load.offered, asked):
+            return f"with under {resources.describe(*lacking)}"
         if cause := self._ruled_out(node):
             return cause
         if self.now(node):
-            return FREE
-        if any(self._jobs_of_others(node)):
-            work = "service" if self._has_service_of_another(node) else "jobs"
+            return "free"
+        if self._has_other_user(node):
+            work = "service" if self._has_other_users_service(node) else "jobs"
             return f"taking one user at a time and running another's {work}"
-        if kind := resources.lacking(load.free, asked):
-            shortage = f"with under {resources.describe(kind, asked[kind])} free"
-            return "busy" if kind in (resources.CPUS, resources.RANKS) else shortage
-        if kept := self._keeper(node):
-            return f"kept for job {kept.job}"
-        return "on a host that is in use" if self._spec.exclusive else "on a host reserved whole"
+        if lacking := resources.lacking(load.free, asked):
+            is_busy = lacking[0] in (resources.CPUS, resources.RANKS)
+            return "busy" if is_busy else f"with under {resources.describe(*lacking)} free"
+        if reserved := self._reservation_on(node):
+            return f"reserved for job {reserved.job}"
+        return "on a host that is in use" if self.needs.exclusive else "on a host reserved whole"
 
     def offers(self, nodes: Iterable[Node], slots: Slots) -> list[Offer]:
-        """What each host offers, in the order in which its first node comes."""
+        """Sum the nodes' slots by host, keeping the order in which the hosts first appear."""
         by_host: dict[str, int] = {}
         for node in nodes:
             if count := slots(node):
@@ -121,17 +118,17 @@ class Fit:
         ]
 
     def enough(self, nodes: Iterable[Node], slots: Slots) -> list[Node] | None:
-        """The first of the nodes that between them have room for every rank, distances aside."""
-        census, taken = Census(self.job), []
+        """Return the first nodes that together fit all ranks, ignoring distances, or else None."""
+        counter, taken = SlotCounter(self.needs), []
         for node in nodes:
             if count := slots(node):
                 taken.append(node)
-                if census.count(node, count):
+                if counter.count(node, count):
                     return taken
         return None
 
-    def plan(self, selection: Selection, slots: Slots) -> Plan | None:
-        """Put the ranks on the nodes of the chosen hosts, if they still fit there."""
+    def place_on(self, selection: Selection, slots: Slots) -> Placement | None:
+        """Assign the ranks to nodes of the selected hosts. Return None if they no longer fit."""
         chosen: list[str] = []
         for host, count in selection.ranks_on.items():
             nodes = self._state.hosts.get(host, {}).values()
@@ -139,87 +136,77 @@ class Fit:
             if len(places) < count:
                 return None
             chosen += places[:count]
-        return Plan(chosen, selection.diameter_us, selection.measured_at)
+        return Placement(chosen, selection.diameter_us, selection.measured_at)
 
     def _allowed(self, node: Node, slots: int) -> int:
+        """Reduce the slots that the node's resources give, for constraints and reservations."""
         if not slots or self._ruled_out(node):
             return 0
-        if self.kept and (kept := self._keeper(node)):
-            if self._spec.exclusive or (kept.user != self.job.user and sharing.is_serial(node)):
+        if self.reserved and (reserved := self._reservation_on(node)):
+            needs = self.needs
+            if needs.exclusive or (reserved.user != needs.user and sharing.is_serial(node)):
                 return 0
-            return min(slots, ranks_within(kept.spare, self.job.asked))
+            return min(slots, ranks_within(reserved.spare, needs.per_rank))
         return slots
 
-    def _jobs_of_others(self, node: Node) -> Iterator[Job]:
-        return sharing.jobs_of_others(self._state, node, self.job.user)
+    def _has_other_user(self, node: Node) -> bool:
+        state, user = self._state, self.needs.user
+        return sharing.is_serial(node) and any(sharing.jobs_of_others(state, node, user))
 
-    def _has_service_of_another(self, node: Node) -> bool:
-        has_services = not resources.is_idle(self._state.loads[node.name].drained)
-        return has_services and any(job.spec.service for job in self._jobs_of_others(node))
+    def _has_other_users_service(self, node: Node) -> bool:
+        if resources.is_idle(self._state.loads[node.name].drained) or not sharing.is_serial(node):
+            return False
+        others = sharing.jobs_of_others(self._state, node, self.needs.user)
+        return any(job.requirements.service for job in others)
 
-    def _keeper(self, node: Node) -> Kept | None:
-        if self._spec.exclusive:
-            return next(filter(None, map(self.kept.get, self._on_host(node))), None)
-        return self.kept.get(node.name)
+    def _reservation_on(self, node: Node) -> ReservedNode | None:
+        if self.needs.exclusive:
+            return next(filter(None, map(self.reserved.get, self._host(node))), None)
+        return self.reserved.get(node.name)
 
     def _ruled_out(self, node: Node) -> str | None:
-        if self._is_selective and (unmet := unmet_requirement(self.job, node)):
-            return unmet
-        if refusal := sharing.refusal(self._state, node, self.job.user):
-            return refusal
+        needs = self.needs
+        if cause := needs.unmet_by(node.profile) or sharing.refusal(self._state, node, needs.user):
+            return cause
         if not node.takes_work:
             return "out of service"
         if node.profile.host in self._replica_hosts:
             return "on a host that has a replica already"
         return "where the task has just failed" if node.name in self.barred else None
 
-    def _on_host(self, node: Node) -> Iterable[str]:
+    def _host(self, node: Node) -> Iterable[str]:
+        """Return the names of all nodes on this node's host."""
         return self._state.hosts[node.profile.host]
 
 
-def unmet_requirement(job: Job, node: Node) -> str | None:
-    spec = job.spec
-    for label, value in spec.require.items():
-        if node.profile.labels.get(label) != value:
-            return f"without the label {label}={value}"
-    for name in spec.require_data:
-        if name not in node.profile.data:
-            return f"without the data set {name}"
-    if missing := job.features.difference(node.profile.features):
-        return f"whose agent needs an upgrade for {' and '.join(sorted(missing))}"
-    return None
+class SlotCounter:
+    """Adds up slots node by node until they are enough for one task, ignoring distances."""
 
-
-class Census:
-    """Counts slots node by node, and tells when they add up to a task, distances aside."""
-
-    def __init__(self, job: Job) -> None:
+    def __init__(self, needs: Requirements) -> None:
         self.nodes: dict[str, int] = {}
-        self._spec = job.spec
+        self._needs = needs
         self._hosts: dict[str, int] = {}
         self._host_of: dict[str, str] = {}
         self._total = 0
 
     def count(self, node: Node, slots: int) -> bool:
-        """A node may be counted again, with more."""
+        """Set the node's slots, and return whether that change makes the task fit."""
         if not (more := slots - self.nodes.get(node.name, 0)):
             return False
-        host = node.profile.host
+        host, needs = node.profile.host, self._needs
         self.nodes[node.name], self._host_of[node.name] = slots, host
         self._hosts[host] = self._hosts.get(host, 0) + more
         self._total += more
-        if self._spec.nodes:
-            return len(self._hosts) >= self._spec.nodes
-        return (
-            self._hosts[host] if self._spec.single_host else self._total
-        ) >= self._spec.rank_count
+        if needs.one_per_host:
+            return len(self._hosts) >= needs.ranks
+        return (self._hosts[host] if needs.single_host else self._total) >= needs.ranks
 
     def places(self) -> list[str]:
-        """A node for each rank, once there are enough."""
+        """Return a node for each rank. Call it once `count` has returned True."""
         nodes = self.nodes
-        if self._spec.nodes:
+        if self._needs.one_per_host:
             nodes = dict.fromkeys({self._host_of[name]: name for name in nodes}.values(), 1)
-        elif self._spec.single_host:
-            roomiest = max(self._hosts, key=self._hosts.__getitem__)
-            nodes = {name: k for name, k in nodes.items() if self._host_of[name] == roomiest}
-        return list(itertools.islice(Counter(nodes).elements(), self._spec.rank_count))
+        elif self._needs.single_host:
+            largest = max(self._hosts, key=self._hosts.__getitem__)
+            nodes = {name: k for name, k in nodes.items() if self._host_of[name] == largest}
+        return list(itertools.islice(Counter(nodes).elements(), self._needs.ranks))

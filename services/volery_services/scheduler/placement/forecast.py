@@ -1,10 +1,10 @@
-"""When a task will start if the work ahead of it keeps its order and takes as long as expected."""
+"""Estimates when a task will start, if the work ahead keeps its order and runs as expected."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from volery_services.scheduler.placement.fit import Census, Fit
+from volery_services.scheduler.placement.fit import Fit, SlotCounter
 from volery_services.scheduler.placement.free_resources import Basis, Timeline
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
@@ -15,17 +15,21 @@ _MOST_STEPS = 200_000
 
 @dataclass
 class _Waiting:
-    fit: Fit
+    job: Job
     tasks: int
-    census: Census
+    fit: Fit
+    slots: SlotCounter
 
 
-class _Line:
-    """Jobs only ever leave it, so each node's search for a taker goes on from where it stopped."""
+class _Backlog:
+    """The waiting jobs in order. Jobs only leave, so each node's scan resumes where it stopped."""
 
-    def __init__(self, waiting: list[_Waiting]) -> None:
+    def __init__(self, state: State, jobs: Sequence[tuple[Job, int]]) -> None:
         self.steps = 0
-        self._waiting = waiting
+        self._waiting = [
+            _Waiting(job, tasks, Fit(state, job.requirements), SlotCounter(job.requirements))
+            for job, tasks in jobs
+        ]
         self._front = 0
         self._reached: dict[str, int] = {}
 
@@ -43,25 +47,26 @@ class _Line:
 def start_of(
     state: State, job: Job, ahead: Sequence[tuple[Job, int]], now: float
 ) -> tuple[float, Basis] | None:
-    """Each node that comes free goes to the first job that could use it. Distances are ignored.
+    """Return the job's expected start and its basis. `ahead` has jobs with their task counts.
 
-    None if services take its room for good, or if it would take too long to work out.
+    Each node that comes free goes to the first job that could use it, ignoring distances. Return
+    None if services would take the job's nodes, or if the estimate needs too many steps.
     """
-    line = _Line([_Waiting(Fit(state, j), tasks, Census(j)) for j, tasks in (*ahead, (job, 1))])
+    backlog = _Backlog(state, [*ahead, (job, 1)])
     timeline, basis = Timeline(state, state.hosts, now), Basis.LIMITS
     hosts = (state.hosts[state.nodes[name].profile.host] for name in timeline)
     for freed in itertools.chain([state.open], hosts):
         offered = list(freed)
         while offered:
-            if line.steps > _MOST_STEPS:
+            if backlog.steps > _MOST_STEPS:
                 return None
-            if not (first := line.first_for(node := state.nodes[offered.pop()])):
+            if not (first := backlog.first_for(node := state.nodes[offered.pop()])):
                 continue
             basis = max(basis, timeline.latest_basis)
-            if first.census.count(node, first.fit.given(timeline.rooms)(node)):
-                if first.fit.job is job:
+            if first.slots.count(node, first.fit.given(timeline.free)(node)):
+                if first.job is job:
                     return timeline.at, basis
-                offered += first.census.nodes
-                timeline.start(first.fit.job, first.census.places())
-                first.tasks, first.census = first.tasks - 1, Census(first.fit.job)
+                offered += first.slots.nodes
+                timeline.start(first.job, first.slots.places())
+                first.tasks, first.slots = first.tasks - 1, SlotCounter(first.fit.needs)
     return None

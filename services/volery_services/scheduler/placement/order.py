@@ -1,19 +1,18 @@
-"""Which waiting job goes first. Each part of the policy decides one column of a job's standing."""
+"""Decides which waiting job goes first. Each option of the policy sets one field of a sort key."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from volery_services.scheduler.placement.shares import Shares
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.rules import Rules
 
-PATIENCE = 8.0
-"""The turnovers of the cluster after which a job that has been passed over goes first."""
-PATIENCE_S = 2 * 86400.0
-_PATIENCE_WITH_A_GUESS = 1.0
-_INDULGENCE = 4
+OVERDUE_AFTER, OVERDUE_AFTER_S = 8.0, 2 * 86400.0
+"""A job goes first once it has waited this much virtual time, or this many seconds."""
+_GUESS_EXPIRES_AFTER = 1.0
+_MOST_OVERDUE_STARTS = 4
+_ROUNDING = 1e-9
 
 
 class Tier(IntEnum):
@@ -22,23 +21,23 @@ class Tier(IntEnum):
     OVER_SHARE = 2
 
 
-class Standing(NamedTuple):
-    """The lowest goes first. Under first come, first served, all but `job` are equal."""
+class SortKey(NamedTuple):
+    """The job with the lowest key goes first. Under first come, first served only `job` differs."""
 
     demotion: int
-    """The steps of priority by which it is behind the highest that waits."""
+    """The steps by which the job's aged priority is below the highest that waits."""
     tier: Tier
     use: float
     work: float
     job: int
 
     @property
-    def among_own(self) -> tuple[int, bool, float, int]:
-        """Without the columns that are alike for all of one user's jobs."""
+    def within_user(self) -> tuple[int, bool, float, int]:
+        """The key without the parts that all jobs of one user share."""
         return self.demotion, self.tier is not Tier.OVERDUE, self.work, self.job
 
-    def lead_over(self, other: "Standing") -> str:
-        """In words, for one that is lower."""
+    def reason_before(self, other: "SortKey") -> str:
+        """Say why this key's job goes before that of the higher key `other`."""
         if self.demotion != other.demotion:
             return "higher priority"
         if self.tier is Tier.OVERDUE and other.tier is not Tier.OVERDUE:
@@ -49,56 +48,54 @@ class Standing(NamedTuple):
 
 
 class Order:
-    """Of some waiting jobs, at one moment. Call `recount` once a task has been placed."""
+    """Gives sort keys to waiting jobs during one pass. Call `recount` after placing a task."""
 
     def __init__(
-        self, state: State, rules: Rules, now: float, waiting: Iterable[Job], indulged: int
+        self, state: State, rules: Rules, now: float, waiting: list[Job], overdue_starts: int
     ) -> None:
-        self.indulged = indulged
-        """How many starts heavy users have had for being overdue, since they last gave way."""
+        self.overdue_starts = overdue_starts
+        """How often users over their share went first as overdue, since others last had a turn."""
         self._state = state
-        self._head = state.head
         self._rules = rules
         self._policy = rules.policy
         self._now = now
-        waiting = list(waiting)
         self._top = max((job.spec.priority for job in waiting), default=0)
         users = (job.user for job in waiting)
-        self.shares = Shares(state, rules.shares, now, users) if self._policy.fair else None
+        self.shares = FairShares(state, rules.shares, now, users) if self._policy.fair else None
 
-    def standing(self, job: Job) -> Standing:
+    def key(self, job: Job) -> SortKey:
         policy, shares = self._policy, self.shares
         demotion = self._demotion(job) if policy.priority else 0
         use = shares.use_by(job.user) if shares else 0
         is_over_share = shares is not None and shares.is_over(job.user)
-        is_overdue = (policy.short or policy.fair) and self._has_waited(job, PATIENCE)
-        # A flood soon is all overdue, so that alone cannot win heavy users every start.
-        if is_overdue and not (is_over_share and self.indulged >= _INDULGENCE):
-            return Standing(demotion, Tier.OVERDUE, 0, 0, job.id)
-        work = self._work(job) if policy.short and not self.has_been_patient(job) else 0
+        is_overdue = (policy.short or policy.fair) and self._has_waited(job, OVERDUE_AFTER)
+        # All of a flood soon becomes overdue, which must not win its user every start.
+        if is_overdue and not (is_over_share and self.overdue_starts >= _MOST_OVERDUE_STARTS):
+            return SortKey(demotion, Tier.OVERDUE, 0, 0, job.id)
+        work = self._work(job) if policy.short and not self.has_waited_long(job) else 0
         if is_over_share:
-            return Standing(demotion, Tier.OVER_SHARE, use, work, job.id)
-        return Standing(demotion, Tier.WITHIN_SHARE, 0 if policy.short else use, work, job.id)
+            return SortKey(demotion, Tier.OVER_SHARE, use, work, job.id)
+        return SortKey(demotion, Tier.WITHIN_SHARE, 0 if policy.short else use, work, job.id)
 
-    def has_been_patient(self, job: Job) -> bool:
-        """Its size no longer counts against it. With no time limit, that was only a guess."""
-        return self._has_waited(job, _PATIENCE_WITH_A_GUESS if job.limit_s is None else PATIENCE)
+    def has_waited_long(self, job: Job) -> bool:
+        """Return whether the job's size no longer delays it. A guessed size expires sooner."""
+        return self._has_waited(job, _GUESS_EXPIRES_AFTER if job.limit_s is None else OVERDUE_AFTER)
 
-    def recount(self, job: Job, standing: Standing) -> None:
+    def recount(self, job: Job, key: SortKey) -> None:
         if not self.shares:
             return
         if self.shares.is_over(job.user):
-            self.indulged += standing.tier is Tier.OVERDUE
-        elif self.indulged >= _INDULGENCE:
-            self.indulged = 0
+            self.overdue_starts += key.tier is Tier.OVERDUE
+        elif self.overdue_starts >= _MOST_OVERDUE_STARTS:
+            self.overdue_starts = 0
         self.shares.recount(job.user)
 
-    def _has_waited(self, job: Job, turnovers: float) -> bool:
-        at, then = job.queued
-        return self._head.turnovers - then >= turnovers or self._now - at >= PATIENCE_S
+    def _has_waited(self, job: Job, virtual_time: float) -> bool:
+        waited = self._state.head.virtual_time - job.queued.virtual_time
+        return waited >= virtual_time or self._now - job.queued.at >= OVERDUE_AFTER_S
 
     def _demotion(self, job: Job) -> int:
-        """Waiting lifts a job to the highest priority, not past it: among equals it is nothing."""
+        """Return how far the job is below the top priority. Ageing closes the gap, but no more."""
         if job.spec.preemptible and self._policy.preempt:  # It would start only to be evicted.
             return self._top - job.spec.priority
         steps = int((self._now - job.queued.at) / self._rules.age_step_s)
@@ -107,3 +104,36 @@ class Order:
     def _work(self, job: Job) -> float:
         expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
         return job.width * job.idle_tasks * (expected_s or 1)
+
+
+class FairShares:
+    """Compares the use of each user who waits or runs with the share that their weight gives."""
+
+    def __init__(
+        self, state: State, weights: Mapping[str, float], now: float, waiting: Iterable[str]
+    ) -> None:
+        self._state = state
+        usage, half_life_s = state.head.usage, state.head.usage_half_life_s
+        users = sorted({*waiting, *(user for user, own in usage.items() if own.held)})
+        self._weights = {user: weights.get(user, 1) for user in users}
+        self._total_weight = sum(self._weights.values()) or 1
+        self._past = {u: usage[u].average_at(now, half_life_s) if u in usage else 0 for u in users}
+        self._fair_past = sum(self._past.values()) / self._total_weight
+        self._held = {user: state.usage_of(user).held for user in users}
+        self._fair_held = sum(self._held.values()) / self._total_weight
+
+    def recount(self, user: str) -> None:
+        self._held[user] = self._state.usage_of(user).held
+        self._fair_held = sum(self._held.values()) / self._total_weight
+
+    def use_by(self, user: str) -> float:
+        """Return past plus current CPUs per weight. By the past alone, turns would last hours."""
+        return (self._past[user] + self._held[user]) / self._weights[user]
+
+    def is_over(self, user: str) -> bool:
+        weight = self._weights[user] * (1 + _ROUNDING)
+        was_over = self._past[user] > weight * self._fair_past
+        return was_over or self._held[user] > weight * self._fair_held
+
+    def fraction_due_to(self, user: str) -> float:
+        return self._weights[user] / self._total_weight

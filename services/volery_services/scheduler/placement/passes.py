@@ -1,6 +1,6 @@
-"""One pass over the queue: each task in turn gets a plan, or keeps nodes from those behind it.
+"""One pass over the queue: each task in turn gets nodes, or reserves some against later tasks.
 
-A pass only proposes, so a dry run uses the same code.
+A pass only proposes placements and records nothing, so `why` and `plan` can use the same code.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,141 +8,151 @@ from functools import cached_property
 
 from volery.topology.selection import Selection
 from volery_services.scheduler.placement.finder import Finder
-from volery_services.scheduler.placement.fit import Fit, Kept, Plan
-from volery_services.scheduler.placement.free_resources import Basis
-from volery_services.scheduler.placement.holds import Hold
+from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode
 from volery_services.scheduler.placement.order import Order
-from volery_services.scheduler.placement.reservations import Claims
+from volery_services.scheduler.placement.reservations import BackfillWindow, Reservations
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
+from volery_services.scheduler.state.requirements import Requirements
 
-_MOST_HOLDS = 8
+_MOST_WINDOWS = 8
 
 
 class Pass:
-    def __init__(self, ledger: Ledger, finder: Finder, claims: Claims, order: Order) -> None:
+    def __init__(
+        self, ledger: Ledger, finder: Finder, reserver: Reservations, order: Order
+    ) -> None:
         self.finder = finder
         self.order = order
         self._ledger = ledger
         self._state = ledger.state
         self._backfills = ledger.rules.policy.backfill
-        self._claims = claims
-        self._holds: list[Hold] = []
+        self._reservations = reserver
+        self._windows: list[BackfillWindow] = []
+        self._windows_left = _MOST_WINDOWS
         self._blocked: list[tuple[Job, int, Selection | None]] = []
-        """Their holds are worked out only once a later task could take what they would keep."""
-        self._holds_left = _MOST_HOLDS
-        self._held: set[str] = set()
-        self._shut: set[str] = set()
+        """Tasks that did not fit. They reserve nodes only once a later task might take those."""
+        self._reserved: set[str] = set()
+        self._closed: set[str] = set()
+        """The reserved nodes that no later task may use, because backfill is off."""
         self._misses = 0
-        self._turns_begun: dict[str, str] = {}
-        """For each node that takes one user at a time and was empty, the user who has got it."""
+        self._new_users: dict[str, str] = {}
+        """For each serial node that was empty before this pass, the user who has now got it."""
 
     @property
     def has_room(self) -> bool:
-        """Whether any further task could be placed, whatever it is like."""
-        return not self._state.open.keys() <= self._shut
+        """Whether any node is still open to later tasks."""
+        return not self._state.open.keys() <= self._closed
 
-    def propose(self, job: Job, task: int) -> Plan | None:
-        outcome = None
-        if self._is_worth_a_look(job):
+    def propose(self, job: Job, task: int) -> Placement | None:
+        """Return the nodes for the task. If it does not fit, `block` it and return None."""
+        found = None
+        if self._might_fit(job.requirements):
             fit = self.fit_for(job, task)
-            outcome = self._claims.plan_for(fit) or self.finder.find(fit, task)
-        if isinstance(outcome, Plan):
-            return outcome
+            reserved = self._reservations.placement_for(job.id, fit)
+            found = reserved or self.finder.find(fit, job.retries.get(task), job.spec.files)
+        if isinstance(found, Placement):
+            return found
         self._misses += 1
-        self.block(job, task, outcome)
+        self.block(job, task, found)
         return None
 
-    def propose_alike(self, job: Job) -> Iterator[Plan]:
-        """For the fresh tasks that follow one of the job's, each to be placed before the next."""
-        if job.goes_anywhere and not (job.spec.service or job.spec.move_when_overloaded):
-            fit = Fit(self._state, job, self.kept_from(job))
-            while node := self.finder.preference.best(fit):
-                yield Plan([node.name])
+    def propose_more(self, job: Job) -> Iterator[Placement]:
+        """Yield placements for the job's next fresh tasks. Record each before taking the next."""
+        needs = job.requirements
+        if needs.is_simple and not (needs.service or needs.avoids_overloaded):
+            fit = Fit(self._state, needs, self.reserved_against(job))
+            while node := self.finder.preference.best(fit, job.spec.files):
+                yield Placement([node.name])
 
     def is_futile(self, job: Job) -> bool:
-        """Whether its turn is known to bring neither a plan nor a hold."""
-        return not self._holds_left and self.finder.preference.has_no_candidates(job)
+        """Return whether the job is known to get neither nodes nor a reservation in this pass."""
+        return not self._windows_left and self.finder.preference.has_no_candidates(job.requirements)
 
     def block(self, job: Job, task: int, taken: Selection | None = None) -> None:
-        if self._holds_left and self.finder.could_fit(job):
-            self._holds_left -= 1
+        """Note that the task waits, so that it may reserve nodes against later tasks."""
+        if self._windows_left and self.finder.could_fit(job.requirements):
+            self._windows_left -= 1
             self._blocked.append((job, task, taken))
 
-    def keep(self, job: Job, nodes: Iterable[str]) -> None:
-        """Whole nodes that are being cleared for the job, or the evicted would come back."""
-        self._catch_up()
-        kept = {name: Kept(job.id, user=job.user) for name in nodes}
-        self._add(Hold(job.id, kept, self._ledger.now, Basis.LIMITS, 0, False))
+    def reserve_whole(self, job: Job, nodes: Iterable[str]) -> None:
+        """Reserve nodes that preemption is clearing for the job, so that no victim returns."""
+        self._reserve_for_blocked()
+        reserved = {name: ReservedNode(job.id, job.user) for name in nodes}
+        self._add(BackfillWindow(job.id, reserved, self._ledger.now))
 
-    def note_placed(self, job: Job, plan: Plan) -> None:
-        self._claims.drop(job)
-        for name in plan.nodes:
-            is_unclaimed = sharing.is_serial(self._state.nodes[name]) and name not in self._held
-            if is_unclaimed and len(self._state.loads[name].ranks) == plan.nodes.count(name):
-                self._turns_begun[name] = job.user
-        if not self._held.isdisjoint(plan.nodes):
-            kept = self.kept_from(job)
-            for name in filter(kept.__contains__, plan.nodes):
-                resources.add(kept[name].spare, job.asked, -1)
+    def note_placed(self, job: Job, nodes: list[str]) -> None:
+        self._reservations.drop(job.id)
+        for name in nodes:
+            is_serial = sharing.is_serial(self._state.nodes[name]) and name not in self._reserved
+            if is_serial and len(self._state.loads[name].ranks) == nodes.count(name):
+                self._new_users[name] = job.user
+        if not self._reserved.isdisjoint(nodes):
+            reserved = self.reserved_against(job)
+            for name in filter(reserved.__contains__, nodes):
+                resources.add(reserved[name].spare, job.requirements.per_rank, -1)
 
     def fit_for(self, job: Job, task: int) -> Fit:
-        """With all that the tasks before it keep."""
-        self._catch_up()
-        return self.finder.fit_for(job, task, self.kept_from(job))
+        """Return a `Fit` for the task that respects the reservations of all earlier tasks."""
+        self._reserve_for_blocked()
+        reserved = self.reserved_against(job)
+        return self.finder.fit_for(job.requirements, job.retries.get(task), reserved)
 
-    def hold_of(self, job: Job) -> Hold | None:
-        self._catch_up()
-        return next((hold for hold in self._holds if hold.job == job.id), None)
+    def window_of(self, job: Job) -> BackfillWindow | None:
+        self._reserve_for_blocked()
+        return next((window for window in self._windows if window.job == job.id), None)
 
-    def kept_from(self, job: Job) -> Mapping[str, Kept]:
-        barriers: dict[str, Kept] = {}
+    def reserved_against(self, job: Job) -> Mapping[str, ReservedNode]:
+        """Return the nodes that earlier jobs have reserved, and that this job may not backfill."""
+        reserved: dict[str, ReservedNode] = {}
         expected_s = self._state.usage_of(job.user).expected_s(job.limit_s)
-        for hold in self._holds:
-            if hold.job == job.id:
+        for window in self._windows:
+            if window.job == job.id:
                 break
-            if not (self._backfills and hold.lets_pass(job, expected_s, self._ledger.now)):
-                barriers |= hold.kept  # Holds overlap only where a later one is stricter.
-        for name in barriers.keys() & self._turns_begun.keys():
-            # A user whose turn begins may fill the node. Otherwise two users who wait would
+            if not (self._backfills and window.admits(job, expected_s, self._ledger.now)):
+                reserved |= window.reserved  # Windows overlap only where a later one is stricter.
+        for name in reserved.keys() & self._new_users.keys():
+            # A user who has just got a serial node may fill it. Otherwise two waiting users would
             # alternate after each task, and leave all its other CPUs idle.
-            if barriers[name].user != job.user == self._turns_begun[name]:
-                del barriers[name]
-        return barriers
+            if reserved[name].user != job.user == self._new_users[name]:
+                del reserved[name]
+        return reserved
 
-    def _add(self, hold: Hold) -> None:
-        self._holds.append(hold)
-        self._held.update(hold.kept)
+    def _add(self, window: BackfillWindow) -> None:
+        self._windows.append(window)
+        self._reserved.update(window.reserved)
 
-    def _is_worth_a_look(self, job: Job) -> bool:
-        """Cheap tests that spare a walk over the nodes, or the working out of holds."""
-        if self._misses > _MOST_HOLDS and not resources.ranks_within(self._roomiest, job.asked):
+    def _might_fit(self, needs: Requirements) -> bool:
+        """Run the cheap checks that can avoid scanning the nodes or making reservations."""
+        has_missed_often = self._misses > _MOST_WINDOWS
+        if has_missed_often and not resources.ranks_within(self._most_free, needs.per_rank):
             return False
-        if not self.finder.could_fit(job):
+        if not self.finder.could_fit(needs):
             return False
-        fit = Fit(self._state, job)
-        return not self._blocked or fit.enough(self._state.open_for(job), fit.now) is not None
+        fit = Fit(self._state, needs)
+        return not self._blocked or fit.enough(self._state.open_for(needs), fit.now) is not None
 
     @cached_property
-    def _roomiest(self) -> resources.Amounts:
-        """The most of each kind that any node has free. During a pass it can only fall."""
+    def _most_free(self) -> resources.Amounts:
+        """The most of each resource that any node has free. It can only fall during a pass."""
         most: dict[str, int] = {}
         for name in self._state.open:
             for kind, amount in self._state.loads[name].free.items():
                 most[kind] = max(most.get(kind, 0), amount)
         return most
 
-    def _catch_up(self) -> None:
+    def _reserve_for_blocked(self) -> None:
         blocked, self._blocked = self._blocked, []
         for job, task, taken in blocked:
-            kept = {name: Kept(hold.job) for hold in self._holds for name in hold.kept}
-            if len(kept) == len(self._state.nodes):
-                self._holds_left = 0
+            reserved = {name: ReservedNode(w.job) for w in self._windows for name in w.reserved}
+            if len(reserved) == len(self._state.nodes):
+                self._windows_left = 0
                 return
-            fit = self.finder.fit_for(job, task, kept)
-            if claim := self._claims.renew(fit, taken, self.order.has_been_patient(job)):
-                self._add(hold := Hold.of(self._ledger, fit, claim))
-                self._shut.update(() if self._backfills else hold.kept.keys() - self._turns_begun)
-            elif not self._holds:  # It waits for nothing, so it must not use up another's chance.
-                self._holds_left += 1
+            fit = self.finder.fit_for(job.requirements, job.retries.get(task), reserved)
+            if own := self._reservations.renew(job.id, fit, taken, self.order.has_waited_long(job)):
+                self._add(window := BackfillWindow.of(self._ledger, job, fit, own))
+                if not self._backfills:
+                    self._closed.update(window.reserved.keys() - self._new_users)
+            elif not self._windows:  # It reserved nothing, so another job may have its window.
+                self._windows_left += 1

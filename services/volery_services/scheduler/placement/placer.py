@@ -1,142 +1,157 @@
-"""Takes the waiting tasks in the policy's order, and places them or makes room for them."""
+"""Takes the waiting tasks in the policy's order, and places them or preempts others for them."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Set
 
 from volery_services.scheduler.lifecycle import attempts
 from volery_services.scheduler.placement.finder import Finder
-from volery_services.scheduler.placement.fit import Fit, Plan
+from volery_services.scheduler.placement.fit import Fit, Placement
 from volery_services.scheduler.placement.order import Order
 from volery_services.scheduler.placement.passes import Pass
 from volery_services.scheduler.placement.preemption import Preemption
-from volery_services.scheduler.placement.queue import Queue, Turn
-from volery_services.scheduler.placement.queue_iterator import Procession
-from volery_services.scheduler.placement.reservations import Claims
-from volery_services.scheduler.placement.searches import Searches
+from volery_services.scheduler.placement.queue import Lane, LaneHead, Queue, QueueIterator
+from volery_services.scheduler.placement.reservations import Reservations
 from volery_services.scheduler.state import facts
-from volery_services.scheduler.state.jobs import Blame, Fault, Job
+from volery_services.scheduler.state.jobs import FailureCause, Fault, Job
 from volery_services.scheduler.state.ledger import Ledger
 
 _PLACEMENTS_PER_PASS = 2_000
 _OPEN_NODES_PER_EXTRA, _MOST_EXTRAS = 64, 31
-"""Tasks that follow one of their job without a new look at the order: too few to tilt a share."""
+"""A job places extra tasks without a new sort only if they are too few to distort fair share."""
 _RECONSIDER_S = 1.0
-"""How often to look for victims, and to make a pass when only the time has changed."""
+"""How often to look for tasks to preempt, and to make a pass when only the time has changed."""
 _PREEMPT_FOR_JOBS = 100
 
 
-class Placement:
+class Placer:
     def __init__(self, ledger: Ledger) -> None:
-        self.searches = Searches()
         self.queue = Queue(ledger.state, ledger.rules.policy)
+        self.finder = Finder(ledger)
+        self.searches = self.finder.searches
         self._ledger = ledger
         self._state = ledger.state
-        self._finder = Finder(ledger, self.searches)
-        self._claims = Claims(ledger, self._finder)
+        self._reservations = Reservations(ledger, self.finder)
         self._limits_version = ledger.state.head.directory.version
         self._preempt_at = 0.0
-        self._clearing: dict[Hashable, set[str]] = {}
-        """For the lane that preempts, the nodes where room is on its way."""
-        self._rests_until = 0.0
-        self._rests_on: object = None
-        order = Order(ledger.state, ledger.rules, ledger.now, waiting=(), indulged=0)
-        self.latest = Pass(ledger, self._finder, self._claims, order)
-        ledger.observers += [self.queue.observe, self._finder.observe, self._observe]
+        self._clearing: dict[Lane, set[str]] = {}
+        """For the lane that has preempted, the nodes on which its victims are stopping."""
+        self._idle_until = 0.0
+        self._searches_seen: object = None
+        order = Order(ledger.state, ledger.rules, ledger.now, waiting=[], overdue_starts=0)
+        self.latest = Pass(ledger, self.finder, self._reservations, order)
+        ledger.observers.append(self._observe)
 
     def run(self) -> bool:
-        """Make one pass, and say whether it stopped short of the end."""
+        """Make a pass if one is due. Return True if it hit its limit, so that another is needed."""
         state, now = self._state, self._ledger.now
         if self._limits_version != state.head.directory.version:
             self._limits_version = state.head.directory.version
-            self.queue.heed_new_limits()
+            if not self.queue.quotas.is_current:
+                self.queue = Queue(state, self._ledger.rules.policy)
         may_preempt = self._is_time_to_preempt()
-        if state.head.unaccounted or not (may_preempt or (state.open and self._has_news())):
+        if state.head.unaccounted or not (may_preempt or (state.open and self._is_pass_due())):
             return False
-        turns = self.queue.heads(now)
-        order = self._order(turn.job for turn in turns)
-        self.latest = Pass(self._ledger, self._finder, self._claims, order)
-        self._rests_until = now + _RECONSIDER_S
-        has_more = self._work_through(turns, may_preempt)
-        self._rests_on = (self.searches.topology, self.searches.finished)
+        heads = self.queue.heads(now)
+        order = self._order([head.job for head in heads])
+        self.latest = Pass(self._ledger, self.finder, self._reservations, order)
+        self._idle_until = now + _RECONSIDER_S
+        has_more = self._place_in_order(heads, may_preempt)
+        self._searches_seen = (self.searches.topology, self.searches.finished)
         return has_more
 
-    def turns(self) -> list[Turn]:
-        """The first task of each lane, in the order in which they would get room."""
-        if self._state.head.unaccounted:
-            return []
-        turns = self.queue.heads(self._ledger.now)
-        order = self._order(turn.job for turn in turns)
-        return [place.turn for place in Procession(self.queue, order, turns, lambda _: False)]
+    def sorted_heads(self) -> list[LaneHead]:
+        """Return the first task of each lane, in the order in which they would be placed."""
+        heads = [] if self._state.head.unaccounted else self.queue.heads(self._ledger.now)
+        order = self._order([head.job for head in heads])
+        return [ranked.head for ranked in QueueIterator(self.queue, order, heads, lambda _: False)]
 
-    def dry_pass(self, waiting: Iterable[Job]) -> Pass:
-        """One that leaves no trace, and makes its searches at once."""
-        finder = self._finder.dry()
-        claims = Claims(self._ledger, finder, known=self._claims)
-        return Pass(self._ledger, finder, claims, self._order(waiting))
+    def dry_pass(self, job: Job, heads: list[LaneHead]) -> Pass:
+        """Return a pass that can propose nodes for `job` without affecting real placement."""
+        finder = self.finder.dry_copy(job.requirements)
+        order = self._order([job, *(head.job for head in heads)])
+        return Pass(self._ledger, finder, self._reservations.dry_copy(finder), order)
 
-    def has_room(self, job: Job, barred: Set[str]) -> bool:
-        return any(map(Fit(self._state, job, barred=barred).now, self._state.open.values()))
+    def relieve_overloaded_nodes(self) -> None:
+        """Evict from overloaded nodes the replicas that ask for it and have room elsewhere."""
+        state = self._state
+        overloaded = {name for name, node in state.nodes.items() if node.condition.overloaded}
+        for name in sorted(overloaded):
+            for attempt in state.attempts_on(name):
+                if self._may_move_a_replica(job := state.jobs[attempt.job]) and any(
+                    map(Fit(state, job.requirements, barred=overloaded).now, state.open.values())
+                ):
+                    cause = FailureCause(Fault.EVICTION, f"node {name} is overloaded")
+                    attempts.stop(self._ledger, attempt, cause)
 
-    def _has_news(self) -> bool:
-        now, searched = self._ledger.now, (self.searches.topology, self.searches.finished)
-        return (
-            now >= self._rests_until or self.queue.has_come_due(now) or searched != self._rests_on
+    def _may_move_a_replica(self, job: Job) -> bool:
+        """Return whether all replicas have run well for a while, so that moves cannot cascade."""
+        latest_start = self._ledger.now - self._ledger.rules.move_after_s
+        running = job.running.values()
+        settled = (
+            a.ranks[0].healthy and not a.stopping and a.placed_at <= latest_start for a in running
         )
+        return job.spec.move_when_overloaded and not job.idle_tasks and all(settled)
 
-    def _work_through(self, turns: list[Turn], may_preempt: bool) -> bool:
+    def _is_pass_due(self) -> bool:
+        now, searches = self._ledger.now, (self.searches.topology, self.searches.finished)
+        is_time = now >= self._idle_until or self.queue.has_rerun_due(now)
+        return is_time or searches != self._searches_seen
+
+    def _place_in_order(self, heads: list[LaneHead], may_preempt: bool) -> bool:
         def is_futile(job: Job) -> bool:
             return not may_preempt and latest.is_futile(job)
 
         latest, placed = self.latest, 0
-        for place in (procession := Procession(self.queue, latest.order, turns, is_futile)):
+        for ranked in (iterator := QueueIterator(self.queue, latest.order, heads, is_futile)):
             if placed >= _PLACEMENTS_PER_PASS or not (may_preempt or latest.has_room):
                 break
-            if count := self._serve(turn := place.turn):
+            if count := self._place(head := ranked.head):
                 placed += count
-                procession.note_served(place)
+                iterator.note_placed(ranked)
             else:
-                may_preempt = may_preempt and not self._preempt_for(turn)
-                if nodes := self._clearing.get(turn.lane):
-                    latest.keep(turn.job, nodes)
+                may_preempt = may_preempt and not self._preempt_for(head)
+                if nodes := self._clearing.get(head.lane):
+                    latest.reserve_whole(head.job, nodes)
         return placed >= _PLACEMENTS_PER_PASS
 
-    def _serve(self, turn: Turn) -> int:
-        """Place its task, and where room abounds some more of its job's. Says how many."""
-        job, task, _ = turn
-        if not (plan := self.latest.propose(job, task)):
+    def _place(self, head: LaneHead) -> int:
+        """Place the task and up to 31 more of the same job. Return how many were placed."""
+        job, task, _ = head
+        if not (placement := self.latest.propose(job, task)):
             return 0
-        self._commit(job, task, plan)
+        self._record(job, task, placement)
         more = min(len(self._state.open) // _OPEN_NODES_PER_EXTRA, _MOST_EXTRAS, job.startable)
-        if more <= 0 or job.setbacks or self.queue.allowances.caps_of(job.user):
+        if more <= 0 or job.retries or self.queue.quotas.caps_of(job.user):
             return 1
         placed = 1
-        for plan in itertools.islice(self.latest.propose_alike(job), more):
-            self._commit(job, job.indices[job.cursor], plan)
+        for placement in itertools.islice(self.latest.propose_more(job), more):
+            self._record(job, job.indices[job.cursor], placement)
             placed += 1
         return placed
 
-    def _order(self, waiting: Iterable[Job]) -> Order:
-        ledger = self._ledger
-        return Order(ledger.state, ledger.rules, ledger.now, waiting, self.latest.order.indulged)
+    def _order(self, waiting: list[Job]) -> Order:
+        ledger, overdue_starts = self._ledger, self.latest.order.overdue_starts
+        return Order(ledger.state, ledger.rules, ledger.now, waiting, overdue_starts)
 
-    def _commit(self, job: Job, task: int, plan: Plan) -> None:
+    def _record(self, job: Job, task: int, placement: Placement) -> None:
         ledger = self._ledger
         ledger.record(
             facts.Placed(
                 job=job.id,
                 task=task,
                 token=ledger.new_token(),
-                nodes=plan.nodes,
+                nodes=placement.nodes,
                 grace=ledger.rules.timing.grace(job.fixed_grace_s),
-                diameter_us=plan.diameter_us,
-                measured_at=plan.measured_at,
+                diameter_us=placement.diameter_us,
+                measured_at=placement.measured_at,
             )
         )
-        self.latest.note_placed(job, plan)
+        self.latest.note_placed(job, placement.nodes)
 
     def _observe(self, fact: facts.Fact) -> None:
-        self._rests_until = 0
-        if isinstance(fact, facts.Submitted) and self._state.has_victims_for(fact.spec.priority):
+        self.queue.observe(fact)
+        self.finder.observe(fact)
+        self._idle_until = 0
+        if type(fact) is facts.JobSubmitted and self._state.has_victims_for(fact.spec.priority):
             self._preempt_at = 0
 
     def _is_time_to_preempt(self) -> bool:
@@ -145,14 +160,17 @@ class Placement:
         self._preempt_at, self._clearing = self._ledger.now + _RECONSIDER_S, {}
         return self._ledger.rules.policy.preempt and bool(self._state.preemptible)
 
-    def _preempt_for(self, turn: Turn) -> bool:
-        job = turn.job
-        if not (self._state.has_victims_for(job.spec.priority) and self._finder.could_fit(job)):
+    def _preempt_for(self, head: LaneHead) -> bool:
+        """Stop tasks of lower priority for this lane. Return whether that will make room."""
+        job, needs, priority = head.job, head.job.requirements, head.job.spec.priority
+        if not (self._state.has_victims_for(priority) and self.finder.could_fit(needs)):
             return False
-        tasks = sum(alike.startable for alike in self.queue.jobs_in(turn.lane, _PREEMPT_FOR_JOBS))
-        tasks = min(tasks, self.queue.allowances.tasks_left(job) or tasks)
-        chosen = Preemption(self._state, self._finder, self.latest.fit_for(job, turn.task), tasks)
+        tasks = sum(alike.startable for alike in self.queue.jobs_in(head.lane, _PREEMPT_FOR_JOBS))
+        tasks = min(tasks, self.queue.quotas.tasks_left(needs) or tasks)
+        fit = self.latest.fit_for(job, head.task)
+        chosen = Preemption(self._state, self.finder, fit, priority, tasks)
+        cause = FailureCause(Fault.EVICTION, f"preempted by job {job.id}")
         for victim in chosen.victims.values():
-            attempts.stop(self._ledger, victim, Blame(Fault.EVICTION, f"preempted by job {job.id}"))
-        self._clearing = {turn.lane: chosen.nodes}
+            attempts.stop(self._ledger, victim, cause)
+        self._clearing = {head.lane: chosen.nodes}
         return bool(chosen.nodes)

@@ -1,127 +1,137 @@
-"""Of the nodes that have room for a rank, which suits it best."""
+"""Chooses the best node among those that have room for a rank."""
 
+import copy
 import itertools
 from collections import deque
-from collections.abc import Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from volery.topology.nearness import to_nearest
 from volery.topology.snapshot import Topology
 from volery_services.scheduler.placement.fit import Fit
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.nodes import Node
+from volery_services.scheduler.state.requirements import Requirements
 
 _COMPARED, _SMALL = 16, 64
-"""Nodes that one rank is held against while few are open. Among many, the better of two will do."""
+"""A rank compares 16 nodes while at most 64 are open. In a larger cluster it compares only two."""
 _LISTS_KEPT = 256
 _MAPS_KEPT = 64
 
 
-class Remoteness(NamedTuple):
-    """From the data sets that a job prefers."""
+class DataDistance(NamedTuple):
+    """How many preferred data sets a node lacks, and the summed round trips to their holders."""
 
     missing: int = 0
     rtt_us: float = 0
 
 
-_AT_HOME = Remoteness()
+_LOCAL = DataDistance()
 
 
 class Preference:
     def __init__(self, state: State, pack: bool) -> None:
         self._state = state
         self._pack = pack
-        self._maps: dict[tuple[str, ...], dict[str, Remoteness]] = {}
+        self._distances: dict[tuple[str, ...], dict[str, DataDistance]] = {}
         self._topology = Topology.empty()
-        self._candidates: dict[Hashable, list[deque[Node]]] = {}
-        """By needs, the nodes that may have room, until any node gains some."""
+        self._candidates: dict[Requirements, list[deque[Node]]] = {}
+        """The nodes that may still have room. The lists hold until any node gains room."""
         self._as_of = state.openings
 
-    def forget(self, topology: Topology) -> None:
-        """Call when the nodes or the distances have changed."""
-        self._maps, self._candidates, self._topology = {}, {}, topology
+    def dry_copy(self, needs: Requirements) -> Self:
+        """Return a copy with its own candidate lists for `needs`, since `best` rotates them."""
+        dry = copy.copy(self)
+        lists = self._candidates.get(needs)
+        dry._candidates = {} if lists is None else {needs: [nodes.copy() for nodes in lists]}
+        dry._distances = dict(self._distances)
+        return dry
 
-    def best(self, fit: Fit) -> Node | None:
-        job, state = fit.job, self._state
-        is_small = len(state.open) <= _SMALL or job.spec.prefer_data
-        for candidates in self._candidates_for(job):
+    def reset(self, topology: Topology) -> None:
+        """Drop all caches. Call this when the nodes or the distances have changed."""
+        self._distances, self._candidates, self._topology = {}, {}, topology
+
+    def best(self, fit: Fit, files: str | None) -> Node | None:
+        """Return the best of a few nodes that have room for one rank, or None if none has."""
+        needs, state = fit.needs, self._state
+        is_small = len(state.open) <= _SMALL or needs.preferred_data
+        for candidates in self._candidates_for(needs):
             if found := self._first_few(candidates, fit, _COMPARED if is_small else 2):
-                if holders := state.holders.get(job.spec.files or ""):
-                    nodes = map(state.nodes.__getitem__, holders)
+                if cached_on := state.cached_on.get(files or ""):
+                    nodes = map(state.nodes.__getitem__, cached_on)
                     found += itertools.islice(filter(fit.now, nodes), _COMPARED)
-                return found[0] if len(found) == 1 else min(found, key=partial(self.key, job))
+                key = partial(self.key, needs, files)
+                return found[0] if len(found) == 1 else min(found, key=key)
         return None
 
-    def has_no_candidates(self, job: Job) -> bool:
-        """Whether earlier looks have ruled out every node."""
-        known = self._candidates.get(job.needs) if self._as_of == self._state.openings else None
+    def has_no_candidates(self, needs: Requirements) -> bool:
+        """Return whether earlier calls of `best` have ruled out every node."""
+        known = self._candidates.get(needs) if self._as_of == self._state.openings else None
         return known is not None and not any(known)
 
-    def key(self, job: Job, node: Node) -> tuple[Remoteness, int, bool, float, bool]:
-        """The lowest is best.
+    def key(self, needs: Requirements, files: str | None, node: Node) -> tuple[object, ...]:
+        """Return a sort key for the node, which is lowest for the best one.
 
-        It is near its data, wastes no GPUs, leaves empty nodes to other users, is spread or packed,
-        and has its files at hand.
+        In order of importance, the best node is near the data, wastes no GPUs, leaves empty nodes
+        to other users, is the emptiest (or with `pack` the fullest), and has `files` cached.
         """
         load = self._state.loads[node.name]
-        fullness = resources.fullness(load.offered, load.free, job.asked, with_rank=self._pack)
+        used = resources.fullness(load.offered, load.free, needs.per_rank, with_rank=self._pack)
         return (
-            self.remoteness(job).get(node.name, _AT_HOME),
+            self.data_distances(needs).get(node.name, _LOCAL) if needs.preferred_data else _LOCAL,
             len(load.special),
-            sharing.locks_others_out(self._state, node, job.user),
-            -fullness if self._pack else fullness,
-            job.spec.files not in node.condition.cached,
+            sharing.locks_others_out(self._state, node, needs.user),
+            -used if self._pack else used,
+            files not in node.condition.cached,
         )
 
-    def remoteness(self, job: Job) -> dict[str, Remoteness]:
-        """By node, the nearest first."""
-        if (wanted := job.spec.prefer_data) and wanted not in self._maps:
-            if len(self._maps) >= _MAPS_KEPT:
-                del self._maps[next(iter(self._maps))]
-            self._maps[wanted] = self._survey(wanted)
-        return self._maps.get(wanted, {})
+    def data_distances(self, needs: Requirements) -> dict[str, DataDistance]:
+        """Return each node's distance from the preferred data sets, nearest first."""
+        if (wanted := needs.preferred_data) not in self._distances:
+            if len(self._distances) >= _MAPS_KEPT:
+                del self._distances[next(iter(self._distances))]
+            self._distances[wanted] = self._measure(wanted)
+        return self._distances[wanted]
 
-    def _candidates_for(self, job: Job) -> list[deque[Node]]:
-        """A later list is looked at only if the earlier ones have no room."""
+    def _candidates_for(self, needs: Requirements) -> list[deque[Node]]:
+        """Return lists of open nodes to try in turn. Nodes with fewer special resources lead."""
         state = self._state
         if self._as_of != state.openings or len(self._candidates) > _LISTS_KEPT:
             self._candidates, self._as_of = {}, state.openings
-        if (lists := self._candidates.get(job.needs)) is not None:
+        if (lists := self._candidates.get(needs)) is not None:
             return lists
-        if job.spec.prefer_data:
-            lists = [deque(state.open[name] for name in self.remoteness(job) if name in state.open)]
+        if needs.preferred_data:
+            lists = [deque(filter(None, map(state.open.get, self.data_distances(needs))))]
         else:
-            kinds = sorted((kind for kind in state.open_with if kind >= job.special), key=len)
+            kinds = sorted(filter(needs.special.issubset, state.open_with), key=len)
             by_last_use = reversed if self._pack else iter
             lists = [deque(by_last_use(state.open_with[kind].values())) for kind in kinds]
-        return self._candidates.setdefault(job.needs, lists)
+        return self._candidates.setdefault(needs, lists)
 
     def _first_few(self, candidates: deque[Node], fit: Fit, most: int) -> list[Node]:
-        """Nodes that are too full are struck off, so that each is passed over only once."""
+        """Return up to `most` nodes that fit. Remove full ones, so each is checked only once."""
         found: list[Node] = []
         seen: list[Node] = []
         while candidates and len(found) < most:
             if fit.now(node := candidates.popleft()):
                 found.append(node)
-            elif node.name not in fit.kept and node.name not in fit.barred:
+            elif node.name not in fit.reserved and node.name not in fit.barred:
                 continue
             seen.append(node)
-        if self._pack or fit.job.spec.prefer_data:
+        if self._pack or fit.needs.preferred_data:
             candidates.extendleft(reversed(seen))
         else:
             candidates.extend(seen)
         return found
 
-    def _survey(self, wanted: tuple[str, ...]) -> dict[str, Remoteness]:
+    def _measure(self, wanted: tuple[str, ...]) -> dict[str, DataDistance]:
         profiles = [node.profile for node in self._state.nodes.values()]
         hosts = [profile.host for profile in profiles]
         holders = ([p.host for p in profiles if name in p.data] for name in wanted)
         distances = [to_nearest(self._topology, hosts, anchors) for anchors in holders if anchors]
         found = {
-            name: Remoteness(len(set(wanted) - set(profile.data)), sum(rtts))
+            name: DataDistance(len(set(wanted) - set(profile.data)), sum(rtts))
             for name, profile, *rtts in zip(self._state.nodes, profiles, *distances, strict=True)
         }
         return dict(sorted(found.items(), key=lambda item: item[1]))

@@ -1,22 +1,34 @@
-"""The tasks that wait, in lanes.
+"""The queue of waiting tasks, divided into lanes.
 
-Tasks that the policy cannot tell apart share a lane, oldest first. When a lane's head does not
-fit, nothing behind it would, so a pass costs as much as there are lanes, however deep they are.
+Tasks that placement cannot tell apart share a lane, oldest first. If the head of a lane does not
+fit, nothing behind it would. So the cost of a pass depends on the number of lanes, not of tasks.
 """
 
+import copy
 import heapq
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple, Self
 
-from volery_services.scheduler.lifecycle.quotas import Allowances
+from volery_services.scheduler.lifecycle.quotas import QuotaTracker
+from volery_services.scheduler.placement.order import Order, SortKey
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.policy import Policy
+from volery_services.scheduler.state.requirements import Requirements
+
+Lane = tuple[Requirements, Hashable]
+"""A task's requirements, and everything else about it that the policy or a retry looks at."""
+
+_MAKES_TASKS_READY = (
+    *(facts.JobSubmitted, facts.ParentEnded, facts.GatesUpdated),
+    *(facts.Reopened, facts.Scaled, facts.TaskReturned),
+)
 
 
-class Ticket(NamedTuple):
-    """Sorts by age of job, then reruns before fresh tasks. One ticket serves all fresh tasks."""
+class _Ticket(NamedTuple):
+    """An entry in a lane: one rerun, or all of a job's fresh tasks. Reruns sort first."""
 
     job: int
     is_fresh: bool
@@ -24,96 +36,92 @@ class Ticket(NamedTuple):
     after_attempt: int = 0
 
 
-class Turn(NamedTuple):
-    """A task that is next in its lane."""
+class LaneHead(NamedTuple):
+    """The task that is first in its lane."""
 
     job: Job
     task: int
-    lane: Hashable
+    lane: Lane
 
 
 class Queue:
     def __init__(self, state: State, policy: Policy) -> None:
+        self.quotas = QuotaTracker(state)
         self._state = state
         self._policy = policy
-        self._line_up()
-
-    def _line_up(self) -> None:
-        """Anew whenever a limit changes, since a user who has one has lanes of their own."""
-        state = self._state
-        self.allowances = Allowances(state)
-        self._lanes: dict[Hashable, list[Ticket]] = {}
-        self._delayed: list[tuple[float, Ticket]] = []
+        self._lanes: dict[Lane, list[_Ticket]] = {}
+        self._delayed: list[tuple[float, _Ticket]] = []
         self._has_fresh_ticket: set[int] = set()
-        self._throttled: dict[int, list[Ticket]] = {}
+        self._throttled: dict[int, list[_Ticket]] = {}
         for job in state.jobs.values():
-            self._add_fresh(job)
-            for task in job.setbacks.keys() - job.running.keys():
+            self._add_fresh(job.id)
+            for task in job.retries.keys() - job.running.keys():
                 self._add_rerun(job, task)
 
+    def dry_copy(self) -> Self:
+        """Return a copy for a dry run, since even reading the heads moves tickets."""
+        dry = copy.copy(self)
+        dry._lanes = {lane: list(tickets) for lane, tickets in self._lanes.items()}
+        dry._delayed, dry._has_fresh_ticket, dry._throttled = list(self._delayed), set(), {}
+        return dry
+
     def observe(self, fact: facts.Fact) -> None:
-        if self.allowances.is_in_force:
-            self.allowances.observe(fact)
-        if isinstance(fact, facts.AttemptOver):
-            job = self._state.jobs[fact.job]
-            for ticket in self._throttled.pop(job.id, ()):
+        if self.quotas.is_in_force:
+            self.quotas.observe(fact)
+        if isinstance(fact, facts.AttemptEnded):
+            for ticket in self._throttled.pop(fact.job, ()):
                 self._enter(ticket)
-            if fact.setback:
-                self._add_rerun(job, fact.task)
-        elif isinstance(fact, _FREES_TASKS):
-            self._add_fresh(self._state.jobs[fact.job])
+            if fact.retry:
+                self._add_rerun(self._state.jobs[fact.job], fact.task)
+        elif isinstance(fact, _MAKES_TASKS_READY):
+            self._add_fresh(fact.job)
 
-    def heed_new_limits(self) -> None:
-        if not self.allowances.is_current:
-            self._line_up()
-
-    def has_come_due(self, now: float) -> bool:
+    def has_rerun_due(self, now: float) -> bool:
         return bool(self._delayed) and self._delayed[0][0] <= now
 
-    def heads(self, now: float) -> list[Turn]:
-        while self.has_come_due(now):
+    def heads(self, now: float) -> list[LaneHead]:
+        while self.has_rerun_due(now):
             self._enter(heapq.heappop(self._delayed)[1])
-        return [turn for lane in list(self._lanes) if (turn := self.head(lane))]
+        return [head for lane in list(self._lanes) if (head := self.head(lane))]
 
-    def head(self, lane: Hashable) -> Turn | None:
-        """Tickets are not removed when they are served or void, but when they come up.
+    def head(self, lane: Lane) -> LaneHead | None:
+        """Return the lane's first task, after removing the obsolete tickets in front of it.
 
-        A lane that its user's limit holds back has no turn, and so keeps nothing from others.
+        Return None if the user's quota blocks the lane, so that it reserves no nodes.
         """
         tickets = self._lanes.get(lane)
         while tickets:
             job, task = self._state.jobs.get(tickets[0].job), self._task_of(tickets[0])
-            if job and task is not None and not job.is_throttled:
-                is_held = self.allowances.is_in_force and self.allowances.tasks_left(job) == 0
-                return None if is_held else Turn(job, task, lane)
+            if job and task is not None and not job.is_throttled and job.requirements == lane[0]:
+                is_held = self.quotas.is_in_force and self.quotas.tasks_left(lane[0]) == 0
+                return None if is_held else LaneHead(job, task, lane)
             ticket = heapq.heappop(tickets)
-            if task is not None:
-                self._throttled.setdefault(ticket.job, []).append(ticket)
-            elif ticket.is_fresh:
-                self._has_fresh_ticket.discard(ticket.job)
+            if job and task is not None and job.is_throttled:
+                self._throttled.setdefault(job.id, []).append(ticket)
+            else:  # This drops an obsolete ticket, or moves one whose requirements have changed.
+                self._enter(ticket)
         self._lanes.pop(lane, None)
         return None
 
-    def jobs_in(self, lane: Hashable, most: int) -> Iterator[Job]:
-        """Oldest first."""
+    def jobs_in(self, lane: Lane, most: int) -> Iterator[Job]:
+        """Yield the jobs among the lane's oldest `most` tickets that could start a task."""
         tickets = heapq.nsmallest(most, self._lanes.get(lane, ()))
         live = (ticket.job for ticket in tickets if self._task_of(ticket) is not None)
         jobs = map(self._state.jobs.__getitem__, dict.fromkeys(live))
         return (job for job in jobs if not job.is_throttled)
 
-    def lane_of(self, job: Job, task: int | None = None) -> Hashable:
-        policy, setback = self._policy, None if task is None else job.setbacks.get(task)
-        return (
-            job.needs,
-            frozenset(dict(setback.failed_on) if setback else ()),
+    def lane_of(self, job: Job, rerun: int | None = None) -> Lane:
+        policy = self._policy
+        return job.requirements, (
+            frozenset() if rerun is None else job.retries[rerun].failed_nodes,
             policy.priority and job.spec.priority,
             policy.preempt and job.spec.preemptible,
-            (policy.fair or policy.short or bool(self.allowances.caps_of(job.user))) and job.user,
             (policy.backfill or policy.short) and job.limit_s,
             policy.short and job.size > 1,
         )
 
-    def _task_of(self, ticket: Ticket) -> int | None:
+    def _task_of(self, ticket: _Ticket) -> int | None:
+        """Return the task that the ticket stands for, or None if the ticket is obsolete."""
         if (job := self._state.jobs.get(ticket.job)) is None or job.awaited:
             return None
         if ticket.is_fresh:
@@ -121,34 +129,91 @@ class Queue:
         is_current = job.waits_to_rerun(ticket.task) and ticket == _rerun_ticket(job, ticket.task)
         return ticket.task if is_current else None
 
-    def _add_fresh(self, job: Job) -> None:
-        if job.id not in self._has_fresh_ticket:
-            self._enter(Ticket(job.id, is_fresh=True))
+    def _add_fresh(self, job: int) -> None:
+        if job not in self._has_fresh_ticket:
+            self._has_fresh_ticket.add(job)
+            self._enter(_Ticket(job, is_fresh=True))
 
     def _add_rerun(self, job: Job, task: int) -> None:
-        heapq.heappush(self._delayed, (job.setbacks[task].not_before, _rerun_ticket(job, task)))
+        heapq.heappush(self._delayed, (job.retries[task].not_before, _rerun_ticket(job, task)))
 
-    def _enter(self, ticket: Ticket) -> None:
-        if self._task_of(ticket) is None:
-            if ticket.is_fresh:
-                self._has_fresh_ticket.discard(ticket.job)
-            return
-        job = self._state.jobs[ticket.job]
-        if ticket.is_fresh:
-            self._has_fresh_ticket.add(job.id)
-        lane = self.lane_of(job, None if ticket.is_fresh else ticket.task)
-        heapq.heappush(self._lanes.setdefault(lane, []), ticket)
+    def _enter(self, ticket: _Ticket) -> None:
+        if self._task_of(ticket) is not None:
+            rerun = None if ticket.is_fresh else ticket.task
+            lane = self.lane_of(self._state.jobs[ticket.job], rerun)
+            heapq.heappush(self._lanes.setdefault(lane, []), ticket)
+        elif ticket.is_fresh:
+            self._has_fresh_ticket.discard(ticket.job)
 
 
-_FREES_TASKS = (
-    facts.Submitted,
-    facts.ParentEnded,
-    facts.GatesUpdated,
-    facts.Reopened,
-    facts.Scaled,
-    facts.GivenBack,
-)
+def _rerun_ticket(job: Job, task: int) -> _Ticket:
+    return _Ticket(job.id, False, task, job.table[job.indices.position(task)].attempt)
 
 
-def _rerun_ticket(job: Job, task: int) -> Ticket:
-    return Ticket(job.id, False, task, job.table[job.indices.position(task)].attempt)
+class RankedHead(NamedTuple):
+    """A lane's head with its sort key. Within one job, reruns sort before fresh tasks."""
+
+    key: SortKey
+    is_fresh: bool
+    task: int
+    head: LaneHead
+    as_of: int
+    """The number of placements at the time of computing `key`. A later one makes it stale."""
+
+
+class QueueIterator:
+    """Yields the lanes' heads in the policy's order, which each placement may change.
+
+    A placement changes the keys of all of a user's jobs alike. So each user has a heap of their
+    own, and only its first entry is compared with other users'. `skip` drops a job's lane.
+    """
+
+    def __init__(
+        self, queue: Queue, order: Order, heads: Iterable[LaneHead], skip: Callable[[Job], bool]
+    ) -> None:
+        self._queue = queue
+        self._order = order
+        self._skip = skip
+        self._placed = 0
+        self._of_user = defaultdict[str, list[tuple[object, RankedHead]]](list)
+        self._firsts: list[tuple[RankedHead, str]] = []
+        for head in heads:
+            self._enter(head)
+        for user in self._of_user:
+            self._promote_first(user)
+
+    def __iter__(self) -> Iterator[RankedHead]:
+        while self._firsts:
+            ranked, user = heapq.heappop(self._firsts)
+            if ranked.as_of == self._placed:
+                heapq.heappop(self._of_user[user])
+                yield ranked
+            self._promote_first(user)
+
+    def note_placed(self, ranked: RankedHead) -> None:
+        """Queue the lane's next task. Without this call, the lane is not yielded again."""
+        self._order.recount(ranked.head.job, ranked.key)
+        self._placed += 1
+        self._enter(self._queue.head(ranked.head.lane))
+
+    def _enter(self, head: LaneHead | None) -> None:
+        if head:
+            job, task, _ = head
+            key, is_fresh = self._order.key(job), task not in job.retries
+            ranked = RankedHead(key, is_fresh, task, head, self._placed)
+            own = self._of_user[job.user if self._order.shares else ""]
+            heapq.heappush(own, ((key.within_user, is_fresh, task), ranked))
+
+    def _promote_first(self, user: str) -> None:
+        """Enter the user's first head into the comparison between users, with a current key."""
+        own = self._of_user[user]
+        while own:
+            _, ranked = own[0]
+            if self._skip(ranked.head.job):
+                heapq.heappop(own)
+            elif ranked.as_of == self._placed:
+                heapq.heappush(self._firsts, (ranked, user))
+                return
+            else:
+                heapq.heappop(own)
+                self._enter(self._queue.head(ranked.head.lane))

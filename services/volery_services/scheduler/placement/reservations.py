@@ -1,69 +1,83 @@
-"""The nodes that a job waits for when it does not fit.
+"""Reserves nodes for a job that does not fit yet, and decides which jobs may backfill them.
 
-A claim lasts from pass to pass, or the job would chase whichever nodes looked emptiest and get
-none. It is reviewed at doubling intervals: so it moves on from a task that never ends, and yet in
-time stands for longer than the tasks that do.
+A reservation lasts from pass to pass, or the job would chase whichever nodes looked emptiest and
+get none. It is reviewed at doubling intervals, so that it moves away from a task that never ends
+but in time outlasts the tasks that do. Reservations are not logged: a new leader chooses again.
 """
 
 import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Self
 
 from volery.topology.selection import Selection
 from volery_services.scheduler.placement.finder import Finder
-from volery_services.scheduler.placement.fit import Fit, Plan
-from volery_services.scheduler.placement.free_resources import Timeline
+from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode
+from volery_services.scheduler.placement.free_resources import Basis, FreeResources, Timeline
+from volery_services.scheduler.placement.order import OVERDUE_AFTER, OVERDUE_AFTER_S
+from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
 
-_CLAIMS_KEPT = 256
+_RESERVATIONS_KEPT = 256
 _FIRST_REVIEW_S = 10.0
 _NODES_COMPARED = 16
 
 
 @dataclass(frozen=True)
-class Claim:
+class Reservation:
     selection: Selection
     nodes: Counter[str]
     made_at: float
     reviews: int = 0
     best_in: int | None = None
     """The topology's version, if a search chose these hosts while they were free."""
-    patient_since: float | None = None
-    """The turnover at which the job was first seen to have been patient enough."""
+    overdue_since: float | None = None
+    """The virtual time at which the job passed its waiting threshold."""
 
 
-class Claims:
-    def __init__(self, ledger: Ledger, finder: Finder, known: "Claims | None" = None) -> None:
+class Reservations:
+    def __init__(self, ledger: Ledger, finder: Finder) -> None:
         self._ledger = ledger
         self._state = ledger.state
         self._finder = finder
-        self._claims: dict[int, Claim] = dict(known._claims) if known else {}
+        self._by_job: dict[int, Reservation] = {}
 
-    def drop(self, job: Job) -> None:
-        self._claims.pop(job.id, None)
+    def dry_copy(self, finder: Finder) -> Self:
+        dry = type(self)(self._ledger, finder)
+        dry._by_job = dict(self._by_job)
+        return dry
 
-    def plan_for(self, fit: Fit) -> Plan | None:
-        """Spares a second search for the hosts that one has chosen already."""
-        claim = self._claims.get(fit.job.id)
-        return fit.plan(claim.selection, fit.now) if claim and self._is_still_best(claim) else None
+    def drop(self, job: int) -> None:
+        self._by_job.pop(job, None)
 
-    def renew(self, fit: Fit, taken: Selection | None, has_been_patient: bool) -> Claim | None:
-        """`taken` are hosts that a search chose for the job, but that others got meanwhile."""
-        old = self._claims.pop(fit.job.id, None)
-        if not (claim := self._revised(old, fit, taken)):
+    def placement_for(self, job: int, fit: Fit) -> Placement | None:
+        """Use the job's reserved hosts if they are free and a search has already chosen them."""
+        own = self._by_job.get(job)
+        return fit.place_on(own.selection, fit.now) if own and self._is_still_best(own) else None
+
+    def renew(
+        self, job: int, fit: Fit, taken: Selection | None, is_overdue: bool
+    ) -> Reservation | None:
+        """Keep, move or make the job's reservation, and return it if there are hosts for one.
+
+        `taken` has the hosts that a search chose for the job, but that others got meanwhile.
+        """
+        old = self._by_job.pop(job, None)
+        if not (new := self._revised(old, fit, taken)):
             return None
-        since = old.patient_since if old else None
-        if since is None and has_been_patient:
-            since = self._state.head.turnovers
-        if claim.patient_since != since:
-            claim = replace(claim, patient_since=since)
-        if len(self._claims) >= _CLAIMS_KEPT:
-            del self._claims[next(iter(self._claims))]
-        self._claims[fit.job.id] = claim
-        return claim
+        since = old.overdue_since if old else None
+        if since is None and is_overdue:
+            since = self._state.head.virtual_time
+        if new.overdue_since != since:
+            new = replace(new, overdue_since=since)
+        if len(self._by_job) >= _RESERVATIONS_KEPT:
+            del self._by_job[next(iter(self._by_job))]
+        return self._by_job.setdefault(job, new)
 
-    def _revised(self, old: Claim | None, fit: Fit, taken: Selection | None) -> Claim | None:
+    def _revised(
+        self, old: Reservation | None, fit: Fit, taken: Selection | None
+    ) -> Reservation | None:
         kept = old if old and self._is_worth_keeping(old, fit) else None
         if taken and not (kept and self._is_still_best(kept)):
             return self._on(taken, fit, 0, self._finder.searches.topology.version) or kept
@@ -71,41 +85,101 @@ class Claims:
             return self._choose(fit, old.reviews + 1) or kept
         return kept or self._choose(fit, 0)
 
-    def _choose(self, fit: Fit, reviews: int) -> Claim | None:
-        """The hosts that will be free soonest. If those are too far apart, the closest of all."""
-        loads, now = self._state.loads, self._ledger.now
+    def _choose(self, fit: Fit, reviews: int) -> Reservation | None:
+        """Reserve the hosts that are free soonest, or the closest if those are too far apart."""
+        loads, now, finder = self._state.loads, self._ledger.now, self._finder
         nodes = sorted(self._state.nodes.values(), key=lambda node: loads[node.name].fullness)
         if not (enough := fit.enough(nodes, fit.once_drained)):
             return None
         usable = filter(fit.once_drained, nodes)
         compared = list(itertools.islice(usable, 2 * len(enough) + _NODES_COMPARED * 2**reviews))
         timeline = Timeline(self._state, {node.profile.host for node in compared}, now)
-        soonest = self._finder.first_freed(fit, "soonest", compared, timeline.rooms, timeline)
-        if soonest and (plan := fit.plan(soonest, fit.given(timeline.rooms))):
-            return Claim(soonest, Counter(plan.nodes), now, reviews)
-        selection = soonest or self._finder.choose(
-            fit, "any", [*compared, *usable], fit.once_drained
-        )
-        return self._on(selection, fit, reviews) if selection else None
+        soonest = finder.first_freed(fit, "soonest", compared, timeline.free, timeline)
+        if soonest and (placement := fit.place_on(soonest, fit.given(timeline.free))):
+            return Reservation(soonest, Counter(placement.nodes), now, reviews)
+        selection = soonest or finder.choose(fit, "any", [*compared, *usable], fit.once_drained)
+        return self._on(selection, fit, reviews, None) if selection else None
 
     def _on(
-        self, hosts: Selection, fit: Fit, reviews: int, best_in: int | None = None
-    ) -> Claim | None:
-        plan = fit.plan(hosts, fit.once_drained)
-        return (
-            Claim(hosts, Counter(plan.nodes), self._ledger.now, reviews, best_in) if plan else None
-        )
+        self, hosts: Selection, fit: Fit, reviews: int, best_in: int | None
+    ) -> Reservation | None:
+        if not (placement := fit.place_on(hosts, fit.once_drained)):
+            return None
+        return Reservation(hosts, Counter(placement.nodes), self._ledger.now, reviews, best_in)
 
-    def _is_still_best(self, claim: Claim) -> bool:
-        return claim.best_in == self._finder.searches.topology.version
+    def _is_still_best(self, reservation: Reservation) -> bool:
+        return reservation.best_in == self._finder.searches.topology.version
 
-    def _is_worth_keeping(self, claim: Claim, fit: Fit) -> bool:
-        """Not if its nodes have left, nor if they are free and have turned out too far apart."""
-        if self._finder.shortfall(fit.job) and fit.plan(claim.selection, fit.now):
+    def _is_worth_keeping(self, old: Reservation, fit: Fit) -> bool:
+        """Return False if the nodes no longer suit the job, or are free but too far apart."""
+        if self._finder.shortfall(fit.needs) and fit.place_on(old.selection, fit.now):
             return False
-        nodes = [self._state.nodes[name] for name in claim.nodes if name in self._state.nodes]
+        nodes = [self._state.nodes[name] for name in old.nodes if name in self._state.nodes]
         return (
-            len(nodes) == len(claim.nodes)
-            and {node.profile.host for node in nodes} == claim.selection.ranks_on.keys()
-            and all(fit.once_drained(node) >= claim.nodes[node.name] for node in nodes)
+            len(nodes) == len(old.nodes)
+            and {node.profile.host for node in nodes} == old.selection.ranks_on.keys()
+            and all(fit.once_drained(node) >= old.nodes[node.name] for node in nodes)
         )
+
+
+@dataclass(frozen=True)
+class BackfillWindow:
+    """The effect of a reservation in one pass: other jobs may use its nodes only `until` then."""
+
+    job: int
+    reserved: dict[str, ReservedNode]
+    until: float
+    basis: Basis = Basis.LIMITS
+    leeway_s: float = 0
+    """How far past `until` a task's time limit may reach, if it is expected to end in time."""
+    trusts_guesses: bool = False
+    """Whether a task with no time limit may backfill if it is expected to end in time."""
+
+    @classmethod
+    def of(cls, ledger: Ledger, job: Job, fit: Fit, reservation: Reservation) -> Self:
+        state, policy, since = ledger.state, ledger.rules.policy, reservation.overdue_since
+        timeline = _until_it_fits(state, fit, reservation, ledger.now)
+        # Guesses can be wrong many times over, so a job that has waited very long trusts none.
+        waited_s = ledger.now - job.queued.at
+        overdue_by = 0 if since is None else state.head.virtual_time - since
+        takes_risks = policy.short and waited_s < OVERDUE_AFTER_S
+        is_sure = timeline.basis is Basis.LIMITS
+        trusts_guesses = takes_risks and not is_sure and overdue_by < OVERDUE_AFTER
+        leeway_s = waited_s if takes_risks and overdue_by < 1 else 0
+        if policy.backfill:
+            free = timeline.free if is_sure or trusts_guesses else FreeResources(state)
+            reserved = _reserved_nodes(state, job, reservation, free)
+        else:
+            usable = filter(fit.once_drained, state.open.values())
+            reserved = {node.name: ReservedNode(job.id, job.user) for node in usable}
+        return cls(job.id, reserved, timeline.at, timeline.basis, leeway_s, trusts_guesses)
+
+    def admits(self, job: Job, expected_s: float | None, now: float) -> bool:
+        """Return whether a task of this job would end early enough to use the reserved nodes."""
+        left_s = self.until - now
+        should_end_in_time = expected_s is not None and expected_s <= left_s
+        if job.limit_s is None:
+            return should_end_in_time and self.trusts_guesses and not job.spec.service
+        return job.limit_s <= left_s + (self.leeway_s if should_end_in_time else 0)
+
+
+def _until_it_fits(state: State, fit: Fit, reservation: Reservation, now: float) -> Timeline:
+    timeline = Timeline(state, reservation.selection.ranks_on, now)
+    slots = fit.given(timeline.free)
+    for name, ranks in reservation.nodes.items():
+        while slots(state.nodes[name]) < ranks and next(timeline, None):
+            pass
+    timeline.end_simultaneous()
+    return timeline
+
+
+def _reserved_nodes(
+    state: State, job: Job, reservation: Reservation, free: FreeResources
+) -> dict[str, ReservedNode]:
+    """Return what each node can spare, if `free` is what will be free when the job starts."""
+    if job.requirements.exclusive:
+        names = (name for host in reservation.selection.ranks_on for name in state.hosts[host])
+        return {name: ReservedNode(job.id, job.user) for name in names}
+    for name, ranks in reservation.nodes.items():
+        free.charge(job.requirements, name, ranks)
+    return {name: ReservedNode(job.id, job.user, dict(free.on(name))) for name in reservation.nodes}

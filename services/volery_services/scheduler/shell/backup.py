@@ -1,4 +1,4 @@
-"""Reads, replaces and begins the scheduler's log from outside a scheduler."""
+"""Reads, replaces or creates the log, for `volery backup`, `restore` and `bootstrap`."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ async def read(bus: Bus) -> Log:
 
 
 async def catch_up(journal: Log) -> None:
-    """Read the log to its end, through a restart of the bus or an election among its servers."""
+    """Read the log to its end, retrying while the bus restarts or elects a new server."""
     for tries_left in reversed(range(round(_JETSTREAM_S / _RETRY_S))):
         try:
             return await journal.catch_up()
@@ -57,10 +57,10 @@ async def restore(
     replace: bool,
     prepare: Callable[[State], Awaitable[None]] | None = None,
 ) -> None:
-    """Make `state` the whole log. The next scheduler sees from its lineage that it is a backup.
+    """Replace the log by `state`. The next scheduler recognises a backup by its empty lineage.
 
-    `prepare` gets the state that is about to be replaced. It runs once nothing stands in the way
-    of the restore, and no scheduler can lead meanwhile.
+    `prepare` is called with the state that is about to be replaced, after all checks have passed
+    and while no scheduler can lead.
     """
     journal, is_damaged = await _opened(bus), False
     async with _as_the_only_writer(bus):
@@ -86,7 +86,7 @@ async def restore(
 
 
 async def bootstrap(bus: Bus) -> bool:
-    """Begin a log with no jobs, unless there is one. Return whether this call began it."""
+    """Create a log with no jobs, unless a log exists. Return whether this call created it."""
     journal = await _opened(bus)
     await catch_up(journal)
     if journal.state.head.position:
@@ -95,7 +95,7 @@ async def bootstrap(bus: Bus) -> bool:
 
 
 def _is_unused_copy(present: Head, saved: Head) -> bool:
-    """A restore that was interrupted after its last write has left the same backup in the log."""
+    """Return whether the log holds just this backup, as after an interrupted restore."""
     return not present.lineage and (present.position, present.at) == (saved.position, saved.at)
 
 

@@ -1,10 +1,10 @@
-"""A note of how far the log has come, kept outside JetStream.
+"""Remembers in a local file how far the log has come, in order to notice when it loses data.
 
-nats-server answers damage to its files by dropping messages or whole streams. Without a witness,
-what remained would pass for the whole log, and a lost log for an empty queue.
+nats-server reacts to damaged files by dropping messages or whole streams. Without this mark, the
+remainder would look like the whole log, and a lost log like an empty queue.
 
-A scheduler whose home does not outlast it, as in a pod, has no note to go by. It is given
-`VOLERY_REQUIRE_LOG`, and then never begins a log by itself.
+A scheduler whose home is temporary, as in a pod, has no mark. It is given `VOLERY_REQUIRE_LOG`, and
+then never creates a log by itself.
 """
 
 import contextlib
@@ -14,19 +14,19 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from volery.errors import VoleryError
-from volery_services.scheduler.core import Sighting
+from volery_services.scheduler.core import HighWaterMark
 from volery_services.scheduler.state.cluster import Head
 
-_SIGHTING = TypeAdapter(Sighting)
+_MARK = TypeAdapter(HighWaterMark)
 _WIDTH = 128
-
-NO_LOG = (
-    "the log is empty, so this cluster is new or has lost its store; run `volery restore`, "
-    "or `volery bootstrap` to start with no jobs"
-)
+_REMEDY = "run `volery restore`, or `volery bootstrap` to start with no jobs"
 
 
-class Witness:
+class LogRequired(VoleryError):
+    """The log is empty and `VOLERY_REQUIRE_LOG` is set, so the scheduler must wait for one."""
+
+
+class HighWaterMarkFile:
     def __init__(self, home: Path) -> None:
         path = home / "log-witness.json"
         self._requires_log = os.environ.get("VOLERY_REQUIRE_LOG", "") not in ("", "0")
@@ -35,25 +35,23 @@ class Witness:
     def close(self) -> None:
         os.close(self._file)
 
-    def read(self) -> Sighting:
-        """Read this before the log, since another scheduler here may be writing to both."""
+    def read(self) -> HighWaterMark:
+        """Return the mark. Read it before the log, as another scheduler may be writing both."""
         try:
-            return _SIGHTING.validate_json(os.pread(self._file, _WIDTH, 0))
+            return _MARK.validate_json(os.pread(self._file, _WIDTH, 0))
         except ValidationError:
-            return Sighting()
+            return HighWaterMark()
 
-    def check(self, seen: Sighting, head: Head) -> None:
-        """Raise if the log is empty and should not be. `unavailable` means: wait for one."""
+    def check(self, seen: HighWaterMark, head: Head) -> None:
+        """Raise if the log is empty although it is required, or is known to have had batches."""
         if self._requires_log and not head.position:
-            raise VoleryError("unavailable", NO_LOG)
+            cause = "the log is empty, so this cluster is new or has lost its store"
+            raise LogRequired("unavailable", f"{cause}; {_REMEDY}")
         if seen.position and not head.position:
-            raise VoleryError(
-                "damaged",
-                f"the scheduler's log is gone: it had reached job {seen.last_job}, and is now "
-                "empty; run `volery restore`, or `volery bootstrap` to start with no jobs",
-            )
+            cause = f"it had reached job {seen.last_job}, and is now empty"
+            raise VoleryError("damaged", f"the scheduler's log is gone: {cause}; {_REMEDY}")
 
     def note(self, head: Head) -> None:
-        text = _SIGHTING.dump_json(Sighting(head.lineage, head.position, head.last_job))
-        with contextlib.suppress(OSError):  # A full disk shows where it matters, in the log.
+        text = _MARK.dump_json(HighWaterMark(head.lineage, head.position, head.last_job))
+        with contextlib.suppress(OSError):  # The log's own writes report a full disk.
             os.pwrite(self._file, text.ljust(_WIDTH), 0)

@@ -1,4 +1,4 @@
-"""The scheduler's shell: follow the log as a standby, and lead when elected."""
+"""The scheduler service: it follows the log as a standby, and leads when it is elected."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from volery.runtime.permits import Permits
 from volery.topology.fetch import follow
 from volery.topology.snapshot import Topology
 from volery.transport.bus import Bus
-from volery_services.scheduler.core import Sighting
-from volery_services.scheduler.shell.high_water_mark import NO_LOG, Witness
+from volery_services.scheduler.core import HighWaterMark
+from volery_services.scheduler.shell.high_water_mark import HighWaterMarkFile, LogRequired
 from volery_services.scheduler.shell.log import Deposed, Log
 from volery_services.scheduler.shell.term import Term
 from volery_services.scheduler.state.rules import Rules
@@ -23,7 +23,7 @@ from volery_services.scheduler.state.rules import Rules
 log = structlog.get_logger()
 
 _FOLLOW_S = 0.1
-_SECOND_OPINIONS = 8
+_REPLICAS_TO_TRY = 8
 _HANDOVER_S = 0.5
 
 
@@ -32,31 +32,32 @@ async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
     rules = dataclasses.replace(rules, first_admin=own.admin, permits=Permits(own.password))
     journal = Log(bus, snapshot_bytes)
     await journal.open()
-    with contextlib.closing(Witness(home)) as witness:
-        instance = _Instance(bus, journal, witness, rules)
-        with vitals.ready_unless(lambda: instance.hindrance() or "it is reading the log"):
-            await instance.catch_up()  # Before standing, so that a slow load delays no takeover.
+    with contextlib.closing(HighWaterMarkFile(home)) as mark_file:
+        instance = _Instance(bus, journal, mark_file, rules)
+        with vitals.ready_unless(lambda: instance.unready_reason() or "it is reading the log"):
+            await instance.catch_up()  # Load first, so that a slow load delays no takeover.
         async with (
             Leadership.campaign(bus, "scheduler") as leadership,
             asyncio.TaskGroup() as group,
         ):
             group.create_task(follow(bus, instance.use_topology))
-            with vitals.ready_unless(instance.hindrance):
+            with vitals.ready_unless(instance.unready_reason):
                 await instance.serve(leadership)
 
 
 class _Instance:
-    def __init__(self, bus: Bus, journal: Log, witness: Witness, rules: Rules) -> None:
+    def __init__(self, bus: Bus, journal: Log, mark_file: HighWaterMarkFile, rules: Rules) -> None:
         self._bus = bus
         self._journal = journal
-        self._witness = witness
+        self._mark_file = mark_file
         self._rules = rules
         self._topology = Topology.empty()
         self._term: Term | None = None
-        self._doubts = 0
+        self._replicas_tried = 0
         self._trouble: str | None = None
 
-    def hindrance(self) -> str | None:
+    def unready_reason(self) -> str | None:
+        """Return why this scheduler is not ready to serve, or None if it is."""
         if self._term:
             return self._journal.trouble and f"it cannot write the log: {self._journal.trouble}"
         return self._trouble and f"it has not caught up with the log: {self._trouble}"
@@ -69,14 +70,14 @@ class _Instance:
     async def serve(self, leadership: Leadership) -> None:
         while True:
             seen = await self.catch_up()
-            # Asked after reading, or we might fence off a successor whose writes we had read.
+            # Check after reading, or we might fence off a successor whose writes we have read.
             if leadership.leads():
                 await self._lead(leadership, seen)
             else:
                 await asyncio.sleep(_FOLLOW_S)
 
-    async def catch_up(self) -> Sighting:
-        """Read the log to its end, and return how far it was known to have come before."""
+    async def catch_up(self) -> HighWaterMark:
+        """Read the log to its end, and return the high-water mark from before that read."""
         while True:
             vitals.beat("scheduling")
             try:
@@ -85,44 +86,46 @@ class _Instance:
             except VoleryError as error:
                 if error.code != "unavailable":
                     raise
-                if error.message == NO_LOG and self._trouble != NO_LOG:
-                    log.error("waiting for a log", cause=NO_LOG)
+                if isinstance(error, LogRequired) and self._trouble != error.message:
+                    log.error("waiting for a log", cause=error.message)
                 self._trouble = error.message
                 await asyncio.sleep(_FOLLOW_S)
 
-    async def _read_log(self) -> Sighting:
-        seen = self._witness.read()
+    async def _read_log(self) -> HighWaterMark:
+        seen = self._mark_file.read()
         try:
             await self._journal.catch_up()
-            self._witness.check(seen, head := self._journal.state.head)
+            self._mark_file.check(seen, head := self._journal.state.head)
         except VoleryError as error:
             if error.code == "damaged":
-                await self._doubt_the_replica(error.message)
+                await self._switch_replica(error.message)
             raise
         if head.lineage == seen.lineage and head.position < seen.position:
-            await self._doubt_the_replica(f"it ends at batch {head.position} of {seen.position}")
+            await self._switch_replica(f"it ends at batch {head.position} of {seen.position}")
             return seen
-        self._doubts = 0
+        self._replicas_tried = 0
         if head.lineage and (head.lineage != seen.lineage or head.position > seen.position):
-            self._witness.note(head)
+            self._mark_file.note(head)
         return seen
 
-    async def _doubt_the_replica(self, cause: str) -> None:
-        """The servers may elect one whose copy was damaged, while the others' are whole.
+    async def _switch_replica(self, cause: str) -> None:
+        """Switch to another server's copy of the log and raise `unavailable`, if tries remain.
 
-        Raises `unavailable` while the others have yet to be asked.
+        The servers may have elected one whose copy is damaged, while the others' copies are intact.
         """
-        if self._doubts < _SECOND_OPINIONS and await self._journal.try_another_replica():
-            self._doubts += 1
-            log.warning("a server's copy of the log is unsound; trying another", cause=cause)
+        if self._replicas_tried < _REPLICAS_TO_TRY and await self._journal.try_another_replica():
+            self._replicas_tried += 1
+            log.warning(
+                "a server's copy of the log is damaged or stale; trying another", cause=cause
+            )
             await asyncio.sleep(_HANDOVER_S)
             raise VoleryError("unavailable", cause)
 
-    async def _lead(self, leadership: Leadership, seen: Sighting) -> None:
+    async def _lead(self, leadership: Leadership, seen: HighWaterMark) -> None:
         self._term = Term(self._bus, leadership, self._journal, self._rules, seen)
         self._term.use_topology(self._topology)
         try:
-            await self._term.run(self._witness.note)
+            await self._term.run(self._mark_file.note)
         except Deposed:
             log.warning("the log has another writer; reading it again")
         self._term, self._trouble = None, "it is reading it again"

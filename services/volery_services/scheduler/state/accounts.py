@@ -1,6 +1,6 @@
-"""What each user has had of the cluster, by day. It is folded from the log and outlasts the jobs.
+"""What each user has used of the cluster: daily totals for reports, and averages for fair share.
 
-These classes are also the snapshot's format.
+Both outlast the jobs. The fields of these classes are stored in snapshots.
 """
 
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from volery_services.scheduler.state.jobs import Job, Rank
 DAYS_KEPT = 400
 
 _GIB = 1 << 30
+_SHORTEST_RUN_S = 1.0
 
 
 @dataclass(slots=True)
@@ -27,8 +28,8 @@ class Spent:
 
 
 @dataclass(slots=True)
-class Account:
-    """`days` is made up to `at`. Since then the user has held the same, in whole numbers."""
+class UsageAccount:
+    """One user's totals by day, complete up to `at`, and the resources held since then."""
 
     at: float
     millicpus: int = 0
@@ -37,7 +38,7 @@ class Account:
     days: dict[int, Spent] = field(default_factory=dict)
 
     def charge(self, spent: Spent, start: float, stop: float) -> None:
-        """Add what is held now, for the part of this span that `days` does not yet cover."""
+        """Add to `spent` the resources held from `start`, or `at` if later, until `stop`."""
         if (seconds := stop - max(start, self.at)) > 0:
             spent.cpu_s += seconds * self.millicpus / 1000
             spent.gpu_s += seconds * self.gpus
@@ -49,40 +50,41 @@ class Account:
 
 @dataclass(slots=True)
 class Accounts:
-    users: dict[str, Account] = field(default_factory=dict)
+    users: dict[str, UsageAccount] = field(default_factory=dict)
     today: int = 0
 
     def on_submitted(self, job: Job, at: float) -> None:
-        self._made_up(job.user, at).day(self.today).jobs += 1
+        self._updated(job.user, at).day(self.today).jobs += 1
 
     def on_placed(self, job: Job, ranks: Iterable[Rank], at: float) -> None:
-        account = self._made_up(job.user, at)
+        account = self._updated(job.user, at)
         for rank in ranks:
-            _hold(account, job, rank, +1)
+            _add_rank(account, job, rank, +1)
 
     def on_vacated(self, job: Job, rank: Rank, at: float) -> None:
-        _hold(self._made_up(job.user, at), job, rank, -1)
+        _add_rank(self._updated(job.user, at), job, rank, -1)
 
     def on_cpu_used(self, job: Job, cpu_s: float, at: float) -> None:
-        self._made_up(job.user, at).day(self.today).cpu_used_s += cpu_s
+        self._updated(job.user, at).day(self.today).cpu_used_s += cpu_s
 
     def on_task_ended(self, job: Job, state: JobState, at: float) -> None:
-        spent = self._made_up(job.user, at).day(self.today)
+        spent = self._updated(job.user, at).day(self.today)
         spent.tasks_completed += state is JobState.COMPLETED
         spent.tasks_failed += state is JobState.FAILED
 
     def on_restored(self, known_until: float, at: float) -> None:
-        """Nobody pays for the time that the log has lost."""
+        """Charge nobody for the time between the backup and its restore."""
         for user in list(self.users):
-            self._made_up(user, known_until).at = at
+            self._updated(user, known_until).at = at
 
-    def _made_up(self, user: str, at: float) -> Account:
-        if (account := self.users.get(user)) and account.at == at:  # As a batch's facts all are.
+    def _updated(self, user: str, at: float) -> UsageAccount:
+        """Return the user's account, after bringing its daily totals up to time `at`."""
+        if (account := self.users.get(user)) and account.at == at:  # A batch has one time.
             return account
         if (today := int(at // DAY_S)) > self.today:
             self.today = today
             self._forget_before(today - DAYS_KEPT + 1)
-        account = self.users.get(user) or self.users.setdefault(user, Account(at))
+        account = self.users.get(user) or self.users.setdefault(user, UsageAccount(at))
         if account.millicpus:
             for day in range(max(int(account.at // DAY_S), today - DAYS_KEPT + 1), today + 1):
                 account.charge(account.day(day), day * DAY_S, min(at, (day + 1) * DAY_S))
@@ -97,10 +99,44 @@ class Accounts:
                 del self.users[user]
 
 
-def _hold(account: Account, job: Job, rank: Rank, times: int) -> None:
-    """A rank may end that was placed before there were accounts, so nothing falls below 0."""
+def _add_rank(account: UsageAccount, job: Job, rank: Rank, times: int) -> None:
+    """Add or subtract a rank's resources. Stop at 0, as an old rank may never have been added."""
     spec = job.spec
     millicpus = round(rank.cost * 1000) if spec.exclusive else spec.millicpus
     account.millicpus = max(account.millicpus + times * millicpus, 0)
     account.gpus = max(account.gpus + times * spec.gpus, 0)
     account.memory_bytes = max(account.memory_bytes + times * spec.memory, 0)
+
+
+@dataclass(slots=True)
+class RecentUsage:
+    """One user's recent use in CPUs. Other resources count as the CPUs that they leave idle."""
+
+    held: float = 0
+    average: float = 0
+    """The moving average of `held` until `at`. The past loses half its weight each half-life."""
+    at: float = 0
+    usual_s: float | None = None
+    """The moving average run time of the user's tasks that have no time limit."""
+    usual_part: float | None = None
+    """The moving average fraction of their time limit that the user's other tasks use."""
+
+    def average_at(self, now: float, half_life_s: float) -> float:
+        kept: float = 0.5 ** ((now - self.at) / half_life_s)
+        return kept * self.average + (1 - kept) * self.held
+
+    def change(self, by: float, now: float, half_life_s: float) -> None:
+        self.average, self.at = self.average_at(now, half_life_s), now
+        self.held = round(self.held + by, 6)
+
+    def note_run(self, ran_s: float, limit_s: float | None) -> None:
+        ran_s = max(ran_s, _SHORTEST_RUN_S)
+        if limit_s is None:
+            self.usual_s = (ran_s + (self.usual_s or ran_s)) / 2
+        else:
+            part = min(ran_s / limit_s, 1)
+            self.usual_part = (part + (self.usual_part or part)) / 2
+
+    def expected_s(self, limit_s: float | None) -> float | None:
+        """Estimate the run time of a task with this time limit, or return None if unknown."""
+        return self.usual_s if limit_s is None else limit_s * (self.usual_part or 1)

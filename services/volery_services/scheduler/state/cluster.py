@@ -1,18 +1,21 @@
-"""Everything that the log says, and the indexes that follow from it."""
+"""The cluster's state as the log describes it, with indexes for placement and queries."""
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
 
 from volery.errors import VoleryError
 from volery.messages.protocol import Condition, rank_key
 from volery_services.scheduler.state import resources
-from volery_services.scheduler.state.accounts import Accounts
+from volery_services.scheduler.state.accounts import Accounts, RecentUsage
 from volery_services.scheduler.state.directory import Caller, Directory
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.nodes import Node
-from volery_services.scheduler.state.usage import Usage
+from volery_services.scheduler.state.requirements import Requirements
 
 
 @dataclass(slots=True)
@@ -20,43 +23,42 @@ class Head:
     """The part of the state that belongs to no job or node."""
 
     lineage: str = ""
-    """Names this history. A backup has none: restoring it begins a new one."""
+    """A random id of this log's history. A backup has none, so restoring it starts a new one."""
     position: int = 0
-    """How many batches have been logged."""
+    """The number of batches that have been logged."""
     at: float = 0
     last_job: int = 0
     last_epoch: int = 0
     unaccounted: dict[str, float] = field(default_factory=dict)
-    """After a restore: nodes that may run work the log has never seen, with that work's grace."""
-    usage: dict[str, Usage] = field(default_factory=dict)
+    """After a restore: the nodes that may run work unknown to the log, with that work's grace."""
+    usage: dict[str, RecentUsage] = field(default_factory=dict)
     usage_half_life_s: float = 1
     accounts: Accounts = field(default_factory=Accounts)
-    turnovers: float = 0
-    """How many times over the CPUs of the working nodes have been handed out."""
+    virtual_time: Annotated[float, Field(alias="turnovers")] = 0
+    """A clock that advances by 1 whenever as many CPUs are allocated as the nodes in use have."""
     directory: Directory = field(default_factory=Directory)
 
 
 @dataclass(slots=True)
 class Load:
-    """What is placed on a node, and the room that it leaves."""
+    """The ranks that are placed on one node, and the resources that they leave free."""
 
     offered: resources.Amounts
     free: dict[str, int]
     drained: dict[str, int]
-    """What will be free when all has ended but the services, which never do."""
+    """What will be free once all jobs have ended, except services, which never end."""
     ranks: dict[str, tuple[Attempt, int]]
     special: frozenset[str]
-    lines: dict[int, dict[int, Attempt]]
-    """By job and task, the ranks that were sent ahead and have no seat yet. They take no room."""
 
     @property
     def fullness(self) -> float:
         return 1 - self.free[resources.CPUS] / self.offered[resources.CPUS]
 
     def charge(self, job: Job, ranks: int) -> None:
-        resources.add(self.free, job.asked, -ranks)
+        """Take the resources of this many ranks of the job. A negative count gives them back."""
+        resources.add(self.free, job.requirements.per_rank, -ranks)
         if job.spec.service:
-            resources.add(self.drained, job.asked, -ranks)
+            resources.add(self.drained, job.requirements.per_rank, -ranks)
 
 
 class State:
@@ -67,33 +69,36 @@ class State:
 
         self.keys: dict[tuple[str, str], int] = {}
         self.dependants: dict[int, set[int]] = {}
-        self.followers: dict[int, set[int]] = {}
-        """The dependants that follow a job task by task."""
+        """For each job, the jobs that depend on it in any way."""
+        self.task_dependants: dict[int, set[int]] = {}
+        """For each job, the jobs that depend on it task by task (`after_each`)."""
         self.ended: OrderedDict[int, float] = OrderedDict()
         self.unfinished = Counter[str]()
-        """How many jobs, by user."""
+        """The number of queued or running jobs of each user."""
         self.loads: dict[str, Load] = {}
         self.hosts: dict[str, dict[str, Node]] = {}
         self.exclusive: defaultdict[str, set[str]] = defaultdict(set)
-        """For a host that is reserved whole, the keys of the ranks that reserve it."""
+        """For each host that an exclusive job occupies, the keys of that job's ranks on it."""
         self.open: dict[str, Node] = {}
-        """The nodes that take work and have some CPU free."""
+        """The open nodes: those that take work and have some CPU free."""
         self.open_with: defaultdict[frozenset[str], OrderedDict[str, Node]] = defaultdict(
             OrderedDict
         )
-        """The same nodes, by the special resources that they have, least recently used first."""
+        """The open nodes, grouped by their special resources, least recently used first."""
         self.openings = 0
-        """Rises whenever a node may have come to take a task that it could not take before."""
+        """Increases whenever any node may have gained room, which invalidates candidate lists."""
         self.working_millicpus = 0
-        """Of the nodes that have ranks."""
-        self.holders: dict[str, dict[str, None]] = {}
-        """By the digest of sent files, the nodes that have them cached."""
+        """The total CPU capacity of the nodes that have at least one rank."""
+        self.cached_on: dict[str, dict[str, None]] = {}
+        """For each digest of sent files, the nodes that have those files cached."""
+        self.prefetch_queues: dict[tuple[str, int], dict[int, Attempt]] = {}
+        """For each node and job, the prefetched attempts by task. They hold no resources."""
         self.preemptible: dict[int, dict[str, Attempt]] = {}
         """The attempts that may be evicted, by priority and token."""
 
     @cached_property
     def ended_by_user(self) -> dict[str, OrderedDict[int, None]]:
-        """Each user's ended jobs, in the order in which they ended."""
+        """The ids of each user's ended jobs, in the order in which they ended."""
         by_user: dict[str, OrderedDict[int, None]] = {}
         for job_id in self.ended:
             by_user.setdefault(self.jobs[job_id].user, OrderedDict())[job_id] = None
@@ -116,7 +121,7 @@ class State:
         raise VoleryError("not_found", f"job {job_id} {cause}")
 
     def job_for(self, caller: Caller, job_id: int) -> Job:
-        """For its owner or an admin only."""
+        """Return the job if the caller owns it or is an admin. Otherwise raise `denied`."""
         job = self.job(job_id)
         if not caller.may_see(job.user):
             cause = f"job {job.id} belongs to {job.user}, and {caller.name} is not an admin"
@@ -129,30 +134,31 @@ class State:
         raise VoleryError("not_found", f"there is no node named {name!r}")
 
     def host_named(self, name: str) -> str | None:
-        """The host that has this name, or a node of this name or address."""
+        """Return the host that `name` refers to: a host name, a node name or an address."""
         if name in self.hosts:
             return name
         nodes = (node for node in self.nodes.values() if name in (node.name, node.profile.address))
         return next((node.profile.host for node in nodes), None)
 
-    def usage_of(self, user: str) -> Usage:
-        return self.head.usage.get(user) or Usage()
+    def usage_of(self, user: str) -> RecentUsage:
+        return self.head.usage.get(user) or RecentUsage()
 
     def has_victims_for(self, priority: int) -> bool:
         return any(lower < priority for lower in self.preemptible)
 
-    def open_for(self, job: Job) -> Iterator[Node]:
-        """The open nodes that have the special resources that the job asks for."""
+    def open_for(self, needs: Requirements) -> Iterator[Node]:
+        """Yield the open nodes that have all the special resources that are required."""
+        required = needs.special
         for special, nodes in self.open_with.items():
-            if special >= job.special:
+            if special >= required:
                 yield from nodes.values()
 
     def children_of(self, parent: Job, *, by_index: bool = False) -> list[Job]:
-        children = (self.followers if by_index else self.dependants).get(parent.id, ())
+        children = (self.task_dependants if by_index else self.dependants).get(parent.id, ())
         return [self.jobs[child] for child in sorted(children)]
 
     def rank_on(self, node: str, token: str, rank: int) -> tuple[Attempt, int] | None:
-        """If the rank is placed on that node, and the node may still speak for it."""
+        """Return the attempt and rank number if the rank is on that node, unless it is revoked."""
         if node not in self.loads or self.head.directory.has_revoked("node", node):
             return None
         return self.loads[node].ranks.get(rank_key(token, rank))
@@ -166,21 +172,20 @@ class State:
         self.nodes[node.name] = self.hosts.setdefault(node.profile.host, {})[node.name] = node
         offered = resources.offered_by(node.profile)
         old = self.loads.get(node.name)
-        ranks, lines = (old.ranks, old.lines) if old else ({}, {})
+        ranks = old.ranks if old else {}
         special = frozenset(filter(resources.is_special, offered))
-        load = Load(offered, dict(offered), dict(offered), ranks, special, lines)
-        self.loads[node.name] = load
+        load = self.loads[node.name] = Load(offered, dict(offered), dict(offered), ranks, special)
         self.working_millicpus += node.profile.millicpus if ranks else 0
         self.set_condition(node, node.condition)
-        for attempt, number in ranks.values():  # It may have come back under another host name.
+        for attempt, number in ranks.values():  # The node's host name may have changed.
             if attempt.ranks[number].storing:
                 attempt.ranks[number].host = node.profile.host
                 continue
-            load.charge(self.jobs[attempt.job], attempt.seated_at is not None)
+            load.charge(self.jobs[attempt.job], attempt.allocated_at is not None)
             self._reserve_host(attempt, number, False)
             attempt.ranks[number].host = node.profile.host
             self._reserve_host(attempt, number, True)
-        self.reconsider(node)
+        self.update_open(node)
 
     def drop_node(self, name: str) -> None:
         self._unlist(self.nodes.pop(name))
@@ -191,10 +196,10 @@ class State:
         self._drop_cache(node)
         node.condition = condition
         for digest in condition.cached:
-            self.holders.setdefault(digest, {})[node.name] = None
+            self.cached_on.setdefault(digest, {})[node.name] = None
 
-    def reconsider(self, node: Node) -> None:
-        """Call after any change to a node or its load."""
+    def update_open(self, node: Node) -> None:
+        """Update whether the node is open. Call this after any change to the node or its load."""
         load = self.loads[node.name]
         if load.free[resources.CPUS] > 0 and load.free[resources.RANKS] > 0 and node.takes_work:
             self.openings += node.name not in self.open
@@ -210,24 +215,25 @@ class State:
         for parent in filter(self.jobs.__contains__, job.spec.parents):
             self.dependants.setdefault(parent, set()).add(job.id)
             if parent in job.spec.after_each:
-                self.followers.setdefault(parent, set()).add(job.id)
-        for attempt in job.seated():
+                self.task_dependants.setdefault(parent, set()).add(job.id)
+        for attempt in job.allocated():
             self.occupy(attempt)
-        for attempt in job.running.values() if job.lined_up else ():
-            if attempt.seated_at is None:
-                self.line_up(attempt)
+        for attempt in job.running.values() if job.prefetched else ():
+            if attempt.allocated_at is None:
+                self.add_prefetched(attempt)
 
     def drop_job(self, job_id: int) -> None:
         self.unlist_as_ended(self.jobs[job_id])
         job = self.jobs.pop(job_id)
         if job.spec.key:
             del self.keys[job.user, job.spec.key]
-        for children in (self.dependants, self.followers):
+        for children in (self.dependants, self.task_dependants):
             children.pop(job_id, None)
             for parent in job.spec.parents:
                 children.get(parent, set()).discard(job_id)
 
     def occupy(self, attempt: Attempt) -> None:
+        """List the attempt's ranks on their nodes, and allocate resources to those that run."""
         job = self.jobs[attempt.job]
         if job.spec.preemptible and attempt.task not in job.storing:
             self.preemptible.setdefault(job.spec.priority, {})[attempt.token] = attempt
@@ -240,47 +246,47 @@ class State:
                 if rank.node in self.open:
                     self.open_with[self.loads[rank.node].special].move_to_end(rank.node)
 
-    def line_up(self, attempt: Attempt) -> None:
-        load = self.loads[attempt.ranks[0].node]
+    def add_prefetched(self, attempt: Attempt) -> None:
         self._add_rank(attempt, 0)
-        load.lines.setdefault(attempt.job, {})[attempt.task] = attempt
+        queue = self.prefetch_queues.setdefault((attempt.ranks[0].node, attempt.job), {})
+        queue[attempt.task] = attempt
 
-    def next_in_line(self, attempt: Attempt) -> Attempt | None:
-        """The one that leaves the line when this one goes: itself, or else the heir to its seat."""
-        load = self.loads.get(attempt.ranks[0].node)
-        if not (load and (line := load.lines.get(attempt.job))):
+    def next_prefetched(self, leaving: Attempt) -> Attempt | None:
+        """Return who leaves the prefetch queue when `leaving` ends: itself, or its successor."""
+        if not (queue := self.prefetch_queues.get((leaving.ranks[0].node, leaving.job))):
             return None
-        return attempt if attempt.seated_at is None else next(iter(line.values()))
+        return leaving if leaving.allocated_at is None else next(iter(queue.values()))
 
-    def shorten_line(self, gone: Attempt, next_in_line: Attempt) -> None:
-        load = self.loads[gone.ranks[0].node]
-        del load.lines[gone.job][next_in_line.task]
-        if not load.lines[gone.job]:
-            del load.lines[gone.job]
+    def remove_prefetched(self, attempt: Attempt) -> None:
+        queue = self.prefetch_queues[key := (attempt.ranks[0].node, attempt.job)]
+        del queue[attempt.task]
+        if not queue:
+            del self.prefetch_queues[key]
 
     def vacate(self, attempt: Attempt, number: int) -> None:
+        """Free the resources of one rank. The rank stays listed on its node until `drop_rank`."""
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
         self.openings += 1
         self._reserve_host(attempt, number, False)
         self._charge(rank.node, job, -1)
 
     def drop_rank(self, attempt: Attempt, number: int) -> None:
-        """Call when the node has nothing more to do for the rank, and after its room is freed."""
+        """Remove a rank from its node, once its resources are freed and its files are stored."""
         node = attempt.ranks[number].node
         del self.loads[node].ranks[attempt.key(number)]
         if not self.loads[node].ranks:
             self.openings += 1
             self.working_millicpus -= self.nodes[node].profile.millicpus
 
-    def let_go(self, attempt: Attempt) -> None:
-        """Call when an attempt holds no room any more."""
+    def unlist_preemptible(self, attempt: Attempt) -> None:
+        """Stop listing the attempt as preemptible, because it no longer holds resources."""
         priority = self.jobs[attempt.job].spec.priority
         alike = self.preemptible.get(priority, {})
         if alike.pop(attempt.token, None) and not alike:
             del self.preemptible[priority]
 
     def count_use(self, user: str, cpus: float, at: float) -> None:
-        usage = self.head.usage.get(user) or self.head.usage.setdefault(user, Usage(at=at))
+        usage = self.head.usage.get(user) or self.head.usage.setdefault(user, RecentUsage(at=at))
         usage.change(cpus, at, self.head.usage_half_life_s)
 
     def _add_rank(self, attempt: Attempt, number: int) -> None:
@@ -298,13 +304,13 @@ class State:
 
     def _charge(self, node: str, job: Job, ranks: int) -> None:
         self.loads[node].charge(job, ranks)
-        self.reconsider(self.nodes[node])
+        self.update_open(self.nodes[node])
 
     def _drop_cache(self, node: Node) -> None:
-        for digest in filter(self.holders.__contains__, node.condition.cached):
-            self.holders[digest].pop(node.name, None)
-            if not self.holders[digest]:
-                del self.holders[digest]
+        for digest in filter(self.cached_on.__contains__, node.condition.cached):
+            self.cached_on[digest].pop(node.name, None)
+            if not self.cached_on[digest]:
+                del self.cached_on[digest]
 
     def _close(self, name: str) -> None:
         if self.open.pop(name, None):

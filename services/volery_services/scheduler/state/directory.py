@@ -1,4 +1,4 @@
-"""The users and nodes as the scheduler holds them. These classes are also the snapshot's format."""
+"""The directory of users and nodes. The fields of these classes are stored in snapshots."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,18 +7,18 @@ from volery.errors import VoleryError
 from volery.messages.directory import Limits, Member, MemberKind
 
 UNLISTED = 1
-"""The number of users who are not listed. The first admin has 0, and the others follow."""
+"""The user number shared by all unlisted users. The first admin has 0, and added users count on."""
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class DirectoryEntry:
     member: Member
     password_hash: str | None = field(repr=False)
-    """None for the first admin. It is kept after a revocation, to know a late resend by."""
+    """None for the first admin. It stays after a revocation, to recognise a late resend."""
     changed_at: float = 0
-    """When it was given its hash, or revoked."""
+    """When the password was last set, or the member was revoked."""
     number: int = 0
-    """Tells the user's jobs from all others' on a node. It stays with the name."""
+    """The user number, which picks the guest account on nodes. A name keeps its number forever."""
 
 
 class Caller(NamedTuple):
@@ -31,13 +31,13 @@ class Caller(NamedTuple):
 
 @dataclass(slots=True)
 class Directory:
-    """A name that the bus lets in and that is not listed is an ordinary user, or any node."""
+    """The added users and nodes. An unlisted name that the bus admits gets the ordinary rights."""
 
     first_admin: str | None = None
-    """Named by the leader's configuration, so that no change here can lock everybody out."""
+    """The admin named in the leader's configuration, whom no request can revoke or demote."""
     defaults: Limits = field(default_factory=Limits)
-    users: dict[str, Entry] = field(default_factory=dict)
-    nodes: dict[str, Entry] = field(default_factory=dict)
+    users: dict[str, DirectoryEntry] = field(default_factory=dict)
+    nodes: dict[str, DirectoryEntry] = field(default_factory=dict)
     version: int = 0
     last_number: int = 0
     """The highest user number that was given out or skipped. Release 0.1.0 did not store it."""
@@ -46,7 +46,7 @@ class Directory:
     def next_number(self) -> int:
         return max(self.last_number, UNLISTED + len(self.users)) + 1
 
-    def of_kind(self, kind: MemberKind) -> dict[str, Entry]:
+    def of_kind(self, kind: MemberKind) -> dict[str, DirectoryEntry]:
         return self.users if kind == "user" else self.nodes
 
     def user(self, name: str) -> Member:
@@ -56,7 +56,7 @@ class Directory:
         return member
 
     def caller(self, name: str) -> Caller:
-        """The bus shuts a revoked user out too, but a moment later."""
+        """Return the user's rights, or raise if revoked: the bus takes a moment to drop them."""
         if self.has_revoked("user", name):
             raise VoleryError("denied", f"user {name} has been revoked")
         entry = self.users.get(name)
@@ -71,7 +71,7 @@ class Directory:
         return entry.number if (entry := self.users.get(user)) else UNLISTED
 
     def is_personal_to(self, user: str) -> bool:
-        """Whether the cluster is this user's alone: nobody and no node was ever added."""
+        """Return whether the user is the first admin and no other user or node was ever added."""
         return user == self.first_admin and not self.nodes and self.users.keys() <= {user}
 
     def limits_of(self, user: str) -> Limits:

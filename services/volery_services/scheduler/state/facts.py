@@ -1,11 +1,12 @@
-"""What the log is made of. A fact records a decision, so that replaying it needs no policy.
+"""The facts that the log stores. Each records a decision, so replaying it needs no policy.
 
-Stored logs outlive releases: never rename a fact or a field, and give a new field a default.
+Stored logs outlive releases: never change a `type` or the stored name of a field, and give a new
+field a default. Add a new fact to a union at the end, and mypy lists the matches that lack it.
 """
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from volery.messages.directory import Limits
 from volery.messages.profile import StoredProfile
@@ -13,14 +14,14 @@ from volery.messages.protocol import Condition, RankEnd, RankReady, RankStart, R
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Message
-from volery_services.scheduler.state.directory import Entry
-from volery_services.scheduler.state.jobs import Blame, Setback
-from volery_services.scheduler.state.nodes import Hold, Liveness
+from volery_services.scheduler.state.directory import DirectoryEntry
+from volery_services.scheduler.state.jobs import FailureCause, RetryState
+from volery_services.scheduler.state.nodes import Hold, HoldCause, Liveness
 from volery_services.scheduler.state.tasks import Ending, Origin
 
 
 class Elected(Message):
-    """A leader's first fact. Storing it fences off every earlier leader."""
+    """A new leader has taken over. Once this is stored, writes by earlier leaders are refused."""
 
     type: Literal["elected"] = "elected"
     lineage: str
@@ -29,7 +30,7 @@ class Elected(Message):
 
 
 class Restored(Message):
-    """The log has been set back, by a restore or by damage, and the world has not."""
+    """The log has lost its latest batches, by a restore or damage, while the nodes ran on."""
 
     type: Literal["restored"] = "restored"
     lineage: str
@@ -43,7 +44,7 @@ class Enrolled(Message):
     """A user or a node was added, changed or revoked."""
 
     type: Literal["enrolled"] = "enrolled"
-    entry: Entry
+    entry: DirectoryEntry
 
 
 class DefaultsSet(Message):
@@ -51,14 +52,11 @@ class DefaultsSet(Message):
     limits: Limits
 
 
-DirectoryFact = Enrolled | DefaultsSet
-
-
 class JobFact(Message):
     job: int
 
 
-class Submitted(JobFact):
+class JobSubmitted(JobFact):
     type: Literal["submitted"] = "submitted"
     token: str
     user: str
@@ -80,14 +78,14 @@ class Abandoned(JobFact):
 
 
 class GatesUpdated(JobFact):
-    """This blocked task, or each of them, takes note of its namesakes in the job's parents."""
+    """Recheck this blocked task, or all if None, against the same tasks of the job's parents."""
 
     type: Literal["gates_updated"] = "gates_updated"
     task: int | None = None
 
 
 class TasksCancelled(JobFact):
-    """Those that run get the ending once they are over."""
+    """These tasks are cancelled. Those that are running get the ending once they have stopped."""
 
     type: Literal["tasks_cancelled"] = "tasks_cancelled"
     tasks: str
@@ -95,7 +93,7 @@ class TasksCancelled(JobFact):
 
 
 class Reopened(JobFact):
-    """The job's unsuccessful endings of these origins are taken back."""
+    """The job is retried: tasks that failed or were cancelled for these origins run again."""
 
     type: Literal["reopened"] = "reopened"
     origins: list[Origin]
@@ -107,13 +105,13 @@ class Scaled(JobFact):
     replicas: int
 
 
-class SentAhead(JobFact):
-    """Tasks join the node's line. Each end of a seated one there seats the first in that line."""
+class Prefetched(JobFact):
+    """Tasks join the node's prefetch queue. Each takes over the slot of a task that ends there."""
 
     type: Literal["sent_ahead"] = "sent_ahead"
     node: str
     tokens: dict[int, str]
-    """By task."""
+    """The token of each task's new attempt."""
     grace: Grace
 
 
@@ -122,7 +120,9 @@ class JobForgotten(JobFact):
 
 
 class TaskFact(JobFact):
-    """About the task's present attempt."""
+    """The base of the facts about a task's current attempt."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     task: int
 
@@ -131,14 +131,14 @@ class Placed(TaskFact):
     type: Literal["placed"] = "placed"
     token: str
     nodes: list[str]
-    """One for each rank."""
+    """The node of each rank, in rank order."""
     grace: Grace
     diameter_us: float | None = None
     measured_at: float | None = None
 
 
-class GivenBack(TaskFact):
-    """It was sent ahead and never began, so it counts as no attempt."""
+class TaskReturned(TaskFact):
+    """The node returned a prefetched task without starting it, so it counts as no attempt."""
 
     type: Literal["given_back"] = "given_back"
     node: str
@@ -150,9 +150,9 @@ class RankPrepared(TaskFact):
     ready: RankReady
 
 
-class Mustered(TaskFact):
+class RendezvousSet(TaskFact):
     type: Literal["mustered"] = "mustered"
-    muster: Rendezvous
+    rendezvous: Rendezvous = Field(alias="muster")
 
 
 class CheckpointCommitted(TaskFact):
@@ -177,11 +177,11 @@ class HealthChanged(TaskFact):
 
 class Stopping(TaskFact):
     type: Literal["stopping"] = "stopping"
-    blame: Blame
+    cause: FailureCause = Field(alias="blame")
 
 
 class RankExited(TaskFact):
-    """The rank's resources are free, and its files are still to be stored. It may be repeated."""
+    """The rank has exited and freed its resources, but is still storing its files. May repeat."""
 
     type: Literal["rank_exited"] = "rank_exited"
     rank: int
@@ -194,12 +194,12 @@ class RankEnded(TaskFact):
     end: RankEnd
 
 
-class AttemptOver(TaskFact):
-    """With a setback the task waits again. Otherwise the outcome is the task's ending."""
+class AttemptEnded(TaskFact):
+    """All ranks have ended. With a retry state the task is requeued; without one it has ended."""
 
     type: Literal["attempt_over"] = "attempt_over"
     outcome: Ending
-    setback: Setback | None = None
+    retry: RetryState | None = Field(default=None, alias="setback")
 
 
 class NodeFact(Message):
@@ -214,7 +214,7 @@ class NodeJoined(NodeFact):
     timing: Timing
 
 
-class NodeJudged(NodeFact):
+class LivenessChanged(NodeFact):
     type: Literal["node_judged"] = "node_judged"
     liveness: Liveness
 
@@ -225,13 +225,16 @@ class NodeReported(NodeFact):
 
 
 class NodeHeld(NodeFact):
-    """A hold of None resumes the node."""
+    """The node is taken out of service, or resumed if `hold` is None."""
 
     type: Literal["node_held"] = "node_held"
     hold: Hold | None
+    cause: HoldCause | None = None
 
 
-class NodeStruck(NodeFact):
+class NodeSuspected(NodeFact):
+    """A task that failed on this node has completed since. Enough of these quarantine the node."""
+
     type: Literal["node_struck"] = "node_struck"
 
 
@@ -245,40 +248,17 @@ class NodeForgotten(NodeFact):
     type: Literal["node_forgotten"] = "node_forgotten"
 
 
-Fact = Annotated[
-    Elected
-    | Restored
-    | Enrolled
-    | DefaultsSet
-    | Submitted
-    | ParentEnded
-    | Abandoned
-    | GatesUpdated
-    | TasksCancelled
-    | Reopened
-    | Scaled
-    | JobForgotten
-    | SentAhead
-    | Placed
-    | GivenBack
-    | RankPrepared
-    | Mustered
-    | CheckpointCommitted
-    | RankStarted
-    | HealthChanged
-    | Stopping
-    | RankExited
-    | RankEnded
-    | AttemptOver
-    | NodeJoined
-    | NodeJudged
-    | NodeReported
-    | NodeHeld
-    | NodeStruck
-    | NodeAccounted
-    | NodeForgotten,
-    Field(discriminator="type"),
-]
+AnyJobFact = (
+    ParentEnded | Abandoned | GatesUpdated | TasksCancelled | Reopened | Scaled | JobForgotten
+)
+AnyRankFact = RankPrepared | RankStarted | HealthChanged | RankExited | RankEnded
+AnyAttemptFact = (
+    AnyRankFact | TaskReturned | RendezvousSet | CheckpointCommitted | Stopping | AttemptEnded
+)
+AnyNodeFact = LivenessChanged | NodeReported | NodeHeld | NodeSuspected | NodeAccounted
+AnyClusterFact = Elected | Restored | Enrolled | DefaultsSet | NodeJoined | NodeForgotten
+AnyFactOfAJob = JobSubmitted | Prefetched | Placed | AnyJobFact | AnyAttemptFact
+Fact = Annotated[AnyFactOfAJob | AnyNodeFact | AnyClusterFact, Field(discriminator="type")]
 
 
 class Batch(Message):

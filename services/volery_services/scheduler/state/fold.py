@@ -1,4 +1,6 @@
-"""How each fact changes the state. The leader, its standbys and a restart all use this alone."""
+"""Applies facts to the state. Leaders, standbys and restarts all change the state only this way."""
+
+from typing import assert_never
 
 import numpy as np
 
@@ -8,9 +10,8 @@ from volery.messages.status import JobState
 from volery.messages.timing import Grace
 from volery_services.scheduler.state import facts, gates, resources
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.directory import Entry
-from volery_services.scheduler.state.effort import Effort
-from volery_services.scheduler.state.jobs import Attempt, Job, Moment, Rank, size_of
+from volery_services.scheduler.state.directory import DirectoryEntry
+from volery_services.scheduler.state.jobs import Attempt, Job, Moment, Rank, SpeedupMeter, size_of
 from volery_services.scheduler.state.nodes import Liveness, Node
 from volery_services.scheduler.state.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
@@ -30,12 +31,14 @@ def replay(state: State, batch: facts.Batch) -> None:
 def apply(state: State, fact: facts.Fact, at: float) -> None:
     head = state.head
     match fact:
+        case facts.Placed():
+            _place(state, state.jobs[fact.job], fact, at)
         case facts.TaskFact():
-            _apply_to_task(state, state.jobs[fact.job], fact, at)
-        case facts.Submitted():
+            _apply_to_attempt(state, state.jobs[fact.job], fact, at)
+        case facts.JobSubmitted():
             _submit(state, fact, at)
-        case facts.SentAhead():
-            _send_ahead(state, state.jobs[fact.job], fact, at)
+        case facts.Prefetched():
+            _prefetch(state, state.jobs[fact.job], fact, at)
         case facts.JobFact():
             _apply_to_job(state, state.jobs[fact.job], fact, at)
         case facts.NodeJoined():
@@ -58,10 +61,12 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
             head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
             head.accounts.on_restored(head.at, at)
             for node in state.nodes.values():
-                node.epoch = fact.last_epoch  # No agent has this one, so each must rejoin.
+                node.epoch = fact.last_epoch  # No agent has this epoch, so all must rejoin.
+        case _:
+            assert_never(fact)
 
 
-def _enrol(state: State, entry: Entry) -> None:
+def _enrol(state: State, entry: DirectoryEntry) -> None:
     head, member = state.head, entry.member
     head.directory.of_kind(member.kind)[member.name] = entry
     if member.kind == "user":
@@ -69,25 +74,25 @@ def _enrol(state: State, entry: Entry) -> None:
     head.directory.version += 1
     is_revoked_node = member.kind == "node" and member.revoked_at is not None
     if is_revoked_node and (node := state.nodes.get(member.name)):
-        head.last_epoch = node.epoch = head.last_epoch + 1  # Its agent has lost its voice.
+        head.last_epoch = node.epoch = head.last_epoch + 1  # Its reports are now ignored.
 
 
-def _submit(state: State, fact: facts.Submitted, at: float) -> None:
-    spec, now = fact.spec, Moment(at, state.head.turnovers)
+def _submit(state: State, fact: facts.JobSubmitted, at: float) -> None:
+    spec, now = fact.spec, Moment(at, state.head.virtual_time)
     job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, spec.awaited)
     if spec.after_each:
         job.table.set_all(job.table.having(job.size, READY), BLOCKED)
         job.advance()
     if not spec.service and (job.size > 1 or spec.rank_count > 1):
-        job.effort = Effort()
+        job.effort = SpeedupMeter()
     state.add_job(job)
     state.head.accounts.on_submitted(job, at)
     state.head.last_job = fact.job
 
 
-def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> None:
+def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> None:
     if not job.startable:
-        job.queued = Moment(at, state.head.turnovers)
+        job.queued = Moment(at, state.head.virtual_time)
     match fact:
         case facts.JobForgotten():
             return state.drop_job(job.id)
@@ -99,21 +104,23 @@ def _apply_to_job(state: State, job: Job, fact: facts.JobFact, at: float) -> Non
         case facts.Abandoned():
             job.abandoned = fact.ending
             job.awaited.clear()
-            _drop_setbacks(job, list(job.setbacks), READY)
+            _drop_retries(job, list(job.retries), READY)
         case facts.TasksCancelled():
             _cancel_tasks(job, Indices.from_stored(fact.tasks), fact.ending)
         case facts.Reopened():
             _reopen(state, job, fact)
         case facts.Scaled():
             job.size = fact.replicas
-            _drop_setbacks(job, [task for task in job.setbacks if task >= job.size], READY)
+            _drop_retries(job, [task for task in job.retries if task >= job.size], READY)
+        case _:
+            assert_never(fact)
     job.advance()
     return _end_if_finished(state, job, at)
 
 
-def _drop_setbacks(job: Job, tasks: list[int], to: int | Ending) -> None:
+def _drop_retries(job: Job, tasks: list[int], to: int | Ending) -> None:
     for task in tasks:
-        del job.setbacks[task]
+        del job.retries[task]
         if task not in job.running:
             job.table.set(position := job.indices.position(task), to)
             job.advance(back_to=position)
@@ -124,7 +131,7 @@ def _cancel_tasks(job: Job, picked: Indices, ending: Ending) -> None:
     for part in job.indices.intersection(picked).ranges:
         chosen[job.indices.places(part)] = True
     job.table.set_all(chosen & job.table.having(len(chosen), READY, BLOCKED), ending)
-    _drop_setbacks(job, [task for task in job.setbacks if task in picked], ending)
+    _drop_retries(job, [task for task in job.retries if task in picked], ending)
     for task, attempt in job.running.items():
         if task in picked:
             attempt.cancelled = ending
@@ -145,9 +152,7 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
     job.retry_key = fact.key or job.retry_key
 
 
-def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> None:
-    if isinstance(fact, facts.Placed):
-        return _place(state, job, fact, at)
+def _apply_to_attempt(state: State, job: Job, fact: facts.AnyAttemptFact, at: float) -> None:
     attempt = job.running[fact.task]
     match fact:
         case facts.RankEnded():
@@ -163,11 +168,11 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
             attempt.ranks[fact.rank].storing = fact.storing
             job.has_results |= fact.storing.end.has_results
             _note_if_storing(state, job, attempt, at)
-        case facts.AttemptOver():
+        case facts.AttemptEnded():
             _close(state, job, attempt, fact, at)
         case facts.RankStarted():
             attempt.ranks[fact.rank].start = fact.start
-        case facts.GivenBack():
+        case facts.TaskReturned():
             _free(state, job, job.running.pop(fact.task), 0, at)
             state.drop_rank(attempt, 0)
             job.table.set(position := job.indices.position(fact.task), READY)
@@ -175,14 +180,15 @@ def _apply_to_task(state: State, job: Job, fact: facts.TaskFact, at: float) -> N
         case facts.HealthChanged():
             attempt.ranks[fact.rank].healthy = fact.healthy
         case facts.Stopping():
-            attempt.stopping = fact.blame
+            attempt.stopping = fact.cause
         case facts.RankPrepared():
             attempt.ranks[fact.rank].ready = fact.ready
-        case facts.Mustered():
-            attempt.muster = fact.muster
+        case facts.RendezvousSet():
+            attempt.rendezvous = fact.rendezvous
         case facts.CheckpointCommitted():
             _commit(job, attempt, fact, at)
-    return None
+        case _:
+            assert_never(fact)
 
 
 def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
@@ -190,23 +196,23 @@ def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
     attempt = _begin(job, fact.task, fact.token, fact.grace, ranks, at)
     attempt.diameter_us, attempt.measured_at = fact.diameter_us, fact.measured_at
     state.occupy(attempt)
-    _seat(state, job, attempt, at)
+    _allocate(state, job, attempt, at)
     state.count_use(job.user, sum(rank.cost for rank in ranks), at)
     state.head.accounts.on_placed(job, attempt.ranks, at)
     if job.effort:
-        job.effort.on_placed(job, at)
+        job.effort.set_workers(_workers(job), at)
     job.advance()
     if job.started_at is None:
         job.started_at = at
 
 
-def _send_ahead(state: State, job: Job, fact: facts.SentAhead, at: float) -> None:
+def _prefetch(state: State, job: Job, fact: facts.Prefetched, at: float) -> None:
     host = state.nodes[fact.node].profile.host
     for task, token in fact.tokens.items():
         attempt = _begin(job, task, token, fact.grace, [Rank(fact.node, host, cost=0)], at)
-        attempt.was_sent_ahead = True
-        state.line_up(attempt)
-    job.lined_up += len(fact.tokens)
+        attempt.was_prefetched = True
+        state.add_prefetched(attempt)
+    job.prefetched += len(fact.tokens)
     job.advance()
 
 
@@ -221,11 +227,11 @@ def _begin(job: Job, task: int, token: str, grace: Grace, ranks: list[Rank], at:
     return attempt
 
 
-def _seat(state: State, job: Job, attempt: Attempt, at: float) -> None:
-    attempt.seated_at = at
+def _allocate(state: State, job: Job, attempt: Attempt, at: float) -> None:
+    attempt.allocated_at = at
     cost = sum(rank.cost for rank in attempt.ranks)
-    state.head.turnovers += 1000 * cost / state.working_millicpus
-    job.queued = Moment(at, state.head.turnovers)
+    state.head.virtual_time += 1000 * cost / state.working_millicpus
+    job.queued = Moment(at, state.head.virtual_time)
 
 
 def _exit(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
@@ -235,33 +241,36 @@ def _exit(state: State, job: Job, attempt: Attempt, number: int, at: float) -> N
 
 
 def _note_if_storing(state: State, job: Job, attempt: Attempt, at: float) -> None:
-    """Record that the task holds no room any more, if only its files are left."""
+    """Mark the task as storing if all its ranks have exited but some still have files to store."""
     if all(rank.has_exited for rank in attempt.ranks) and not attempt.is_over:
-        attempt.seated_at = at if attempt.seated_at is None else attempt.seated_at
+        attempt.allocated_at = at if attempt.allocated_at is None else attempt.allocated_at
         job.storing.add(attempt.task)
-        state.let_go(attempt)
+        state.unlist_preemptible(attempt)
 
 
 def _free(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:
-    """A seat that has a line behind it never comes free, since the node may have filled it."""
+    """Free a rank's resources, or pass its slot to the next prefetched task on its node."""
     rank = attempt.ranks[number]
-    if not (next_in_line := job.lined_up and state.next_in_line(attempt)):
+    if not (next_prefetched := job.prefetched and state.next_prefetched(attempt)):
         state.vacate(attempt, number)
         state.count_use(job.user, -rank.cost, at)
         state.head.accounts.on_vacated(job, rank, at)
         return
-    state.shorten_line(attempt, next_in_line)
-    job.lined_up -= 1
-    if next_in_line is not attempt:
-        next_in_line.ranks[0].cost = rank.cost
-        _seat(state, job, next_in_line, at)
+    # The slot never comes free, since the node may have started that task already.
+    state.remove_prefetched(next_prefetched)
+    job.prefetched -= 1
+    if next_prefetched is not attempt:
+        next_prefetched.ranks[0].cost = rank.cost
+        _allocate(state, job, next_prefetched, at)
 
 
-def _rank(state: State, job: Job, node: str, fellows: list[str]) -> Rank:
+def _rank(state: State, job: Job, node: str, nodes: list[str]) -> Rank:
     profile = state.nodes[node].profile
     if job.spec.exclusive:
-        return Rank(node, profile.host, round(profile.millicpus / 1000 / fellows.count(node), 3))
-    return Rank(node, profile.host, resources.in_cpus(job.asked, state.loads[node].offered))
+        return Rank(node, profile.host, round(profile.millicpus / 1000 / nodes.count(node), 3))
+    return Rank(
+        node, profile.host, resources.in_cpus(job.requirements.per_rank, state.loads[node].offered)
+    )
 
 
 def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: float) -> None:
@@ -273,53 +282,66 @@ def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: flo
     if all(fact.number in rank.commits for rank in ranks):
         earlier = job.checkpoints.get(attempt.task, [])[1 - CHECKPOINTS :]
         job.checkpoints[attempt.task] = [*earlier, [rank.commits[fact.number] for rank in ranks]]
-        attempt.whole = fact.number
+        attempt.checkpoint_number = fact.number
         for rank in ranks:
             rank.commits = {n: ref for n, ref in rank.commits.items() if n > fact.number}
 
 
-def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptOver, at: float) -> None:
+def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptEnded, at: float) -> None:
     task, ends = attempt.task, attempt.ends
     del job.running[task]
     job.storing.discard(task)
-    state.let_go(attempt)
+    state.unlist_preemptible(attempt)
     if not job.spec.service and all(end.cause in _OWN_ENDS for end in ends):
-        state.head.usage[job.user].note_run(attempt.seated_s(at), job.limit_s)
-    attempt.ended_at, attempt.outcome, attempt.muster = at, fact.outcome, None
+        state.head.usage[job.user].note_run(attempt.allocated_s(at), job.limit_s)
+    attempt.ended_at, attempt.outcome, attempt.rendezvous = at, fact.outcome, None
     job.history = [*job.history[1 - HISTORY :], attempt]
     # A replica never ends on its own: it is restarted, scaled away, or cancelled with its job.
-    ending = None if fact.setback or job.spec.service else fact.outcome
+    ending = None if fact.retry or job.spec.service else fact.outcome
     if ending:
         state.head.accounts.on_task_ended(job, ending.state, at)
     if job.effort:
-        job.effort.on_over(job, attempt, at)
+        job.effort.set_workers(_workers(job), at)
+        job.effort.work_s += _completed_work_s(job, attempt, at)
     has_results = any(end.has_results for end in ends)
     job.has_results |= has_results
     row = Row(ending, attempt.number, attempt.token, attempt.output_bytes, has_results)
     entry = next((end.entry for end in ends if end.entry is not None), None)
     job.table.write(position := job.indices.position(task), row, entry)
-    job.setbacks.pop(task, None)
-    if fact.setback:
-        job.setbacks[task] = fact.setback
+    job.retries.pop(task, None)
+    if fact.retry:
+        job.retries[task] = fact.retry
     elif job.spec.service:
         job.table.set(position, READY)
         job.advance(back_to=position)
     if attempt.restores or attempt.first_commit_at or attempt.note:
         _review_checkpoints(job, attempt, fact.outcome)
-    if fact.outcome.state is JobState.COMPLETED:
-        for rank in attempt.ranks:
-            if node := state.nodes.get(rank.node):
-                node.strikes, node.succeeded_at = 0, at
+    for rank in attempt.ranks if fact.outcome.state is JobState.COMPLETED else ():
+        if node := state.nodes.get(rank.node):
+            node.strikes, node.succeeded_at = 0, at
     _end_if_finished(state, job, at)
 
 
+def _workers(job: Job) -> int:
+    return job.allocated_tasks * (1 if job.size > 1 else job.spec.rank_count)
+
+
+def _completed_work_s(job: Job, attempt: Attempt, at: float) -> float:
+    """Return an array task's run time, or a gang's CPU time, since its ranks may only wait."""
+    if not (attempt.outcome and attempt.outcome.state is JobState.COMPLETED):
+        return 0
+    if job.size > 1:
+        return attempt.allocated_s(at)
+    return sum(end.cpu_s for end in attempt.ends) / job.spec.cpus
+
+
 def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
-    """Decide which checkpoints stay after an attempt, and note what a rerun would be without."""
+    """Decide which checkpoints to keep after an attempt, and note what a rerun would have lost."""
     task, kept = attempt.task, job.checkpoints.pop(attempt.task, [])
     job.restart_notes.pop(task, None)
     was_damaged = any(end.cause is Cause.BAD_CHECKPOINT for end in attempt.ends)
     idle_ranks = attempt.ranks[job.spec.committing_ranks :]
-    note = "" if attempt.whole and not attempt.restores else attempt.note
+    note = "" if attempt.checkpoint_number and not attempt.restores else attempt.note
     if was_damaged:
         kept = [refs for refs in kept if refs != attempt.restores]
     if outcome.state is JobState.COMPLETED:
@@ -348,23 +370,27 @@ def _end_if_finished(state: State, job: Job, at: float) -> None:
 def _join(state: State, fact: facts.NodeJoined) -> None:
     node = Node(fact.node, fact.identity, fact.epoch, fact.profile, fact.timing)
     if known := state.nodes.get(fact.node):
-        node.hold, node.strikes, node.succeeded_at = known.hold, known.strikes, known.succeeded_at
+        node.set_hold(known.hold, known.hold_cause)
+        node.strikes, node.succeeded_at = known.strikes, known.succeeded_at
         node.condition = Condition(problem=known.condition.problem)
     state.add_node(node)
     state.head.last_epoch = fact.epoch
 
 
-def _apply_to_node(state: State, node: Node, fact: facts.NodeFact, at: float) -> None:
+def _apply_to_node(state: State, node: Node, fact: facts.AnyNodeFact, at: float) -> None:
     match fact:
-        case facts.NodeJudged():
+        case facts.LivenessChanged():
             node.liveness = fact.liveness
             node.failed_at = at if fact.liveness is Liveness.FAILED else None
         case facts.NodeReported():
             state.set_condition(node, fact.condition)
         case facts.NodeHeld():
-            node.hold, node.strikes = fact.hold, 0
-        case facts.NodeStruck():
+            node.set_hold(fact.hold, fact.cause)
+            node.strikes = 0
+        case facts.NodeSuspected():
             node.strikes += 1
         case facts.NodeAccounted():
             del state.head.unaccounted[node.name]
-    state.reconsider(node)
+        case _:
+            assert_never(fact)
+    state.update_open(node)

@@ -1,4 +1,4 @@
-"""Index-to-index dependencies: a task is blocked until its namesake in each parent completes."""
+"""Implements `after_each`: a task is blocked until the same task of every parent has completed."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from volery_services.scheduler.state.tasks import BLOCKED, READY, Ending, Mask, 
 
 
 def update(child: Job, parents: Sequence[Job], task: int | None) -> None:
+    """Unblock or cancel one blocked task of `child`, or all if `task` is None, as is due."""
     return _update_all(child, parents) if task is None else _update_one(child, parents, task)
 
 
@@ -18,7 +19,7 @@ def _update_one(child: Job, parents: Sequence[Job], task: int) -> None:
     endings = [parent.ending_of(task) for parent in parents]
     for parent, ending in zip(parents, endings, strict=True):
         if ending and ending.state is not JobState.COMPLETED:
-            return child.table.set(position, _doomed_by(parent))
+            return child.table.set(position, _cancelled_by(parent))
     if all(endings):
         child.table.set(position, READY)
         child.advance(back_to=position)
@@ -29,15 +30,17 @@ def _update_all(child: Job, parents: Sequence[Job]) -> None:
     table = child.table
     cleared = table.having(child.size, BLOCKED)
     for parent in parents:
-        completed, settled = _namesakes(child, parent)
-        table.set_all(settled & ~completed & table.having(child.size, BLOCKED), _doomed_by(parent))
+        completed, settled = _parent_progress(child, parent)
+        table.set_all(
+            settled & ~completed & table.having(child.size, BLOCKED), _cancelled_by(parent)
+        )
         cleared &= completed
     table.set_all(cleared, READY)
     child.advance(back_to=0)
 
 
-def _namesakes(child: Job, parent: Job) -> tuple[Mask, Mask]:
-    """By the child's positions: which of the parent's tasks have completed, and which ended."""
+def _parent_progress(child: Job, parent: Job) -> tuple[Mask, Mask]:
+    """Return two masks over the child's tasks: those completed in the parent, and those ended."""
     marks = np.zeros(child.size, np.uint8)
     for shared in child.indices.intersection(parent.indices).ranges:
         known = np.frombuffer(parent.table.marks[parent.indices.places(shared)], np.uint8)
@@ -50,6 +53,6 @@ def _namesakes(child: Job, parent: Job) -> tuple[Mask, Mask]:
     return completed, settled
 
 
-def _doomed_by(parent: Job) -> Ending:
+def _cancelled_by(parent: Job) -> Ending:
     reason = f"its dependency, the same task of job {parent.id}, did not complete"
     return Ending(JobState.CANCELLED, reason, origin=Origin.PARENT)

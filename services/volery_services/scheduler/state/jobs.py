@@ -1,21 +1,21 @@
-"""A job as the scheduler holds it. These classes are also the snapshot's format."""
+"""Jobs, attempts and ranks. The fields of these classes are stored in snapshots."""
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from volery.indices import Indices
-from volery.messages.features import Feature, needed_by
 from volery.messages.protocol import RankEnd, RankReady, RankStart, Rendezvous, Storing, rank_key
 from volery.messages.status import JobState
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.messages.timing import Grace
-from volery_services.scheduler.state import resources
-from volery_services.scheduler.state.effort import Effort
+from volery_services.scheduler.state.requirements import Requirements
 from volery_services.scheduler.state.tasks import Ending, Origin, TaskTable
 
 _ONE_TASK = Indices([range(1)])
@@ -23,16 +23,16 @@ _REPLICAS = Indices([range(1 << 31)])  # A stored service is not held to the pre
 
 
 class Fault(StrEnum):
-    """Whose doing the end of an attempt was, which decides the budget that pays for it."""
+    """Who is responsible for an unsuccessful attempt. Tasks use up retries, and nodes requeues."""
 
     TASK = "task"
     NODE = "node"
     EVICTION = "eviction"
     NOBODY = "nobody"
-    """It was cancelled, or never started."""
+    """The attempt was cancelled, or never started."""
 
 
-class Blame(NamedTuple):
+class FailureCause(NamedTuple):
     fault: Fault
     reason: str
     exit_code: int | None = None
@@ -43,10 +43,10 @@ class Rank:
     node: str
     host: str
     cost: float
-    """What it counts for in its user's share, in CPUs."""
+    """The CPUs that this rank counts as in its user's fair share."""
     ready: RankReady | None = None
     commits: dict[int, str] = field(default_factory=dict)
-    """The refs of its checkpoints that other ranks have yet to commit, by number."""
+    """The refs of this rank's checkpoints that other ranks have yet to commit, by number."""
     start: RankStart | None = None
     healthy: bool = False
     storing: Storing | None = None
@@ -66,22 +66,22 @@ class Attempt:
     placed_at: float
     grace: Grace
     ranks: list[Rank]
-    seated_at: float | None
-    """When it got its room. None while it waits in a node's line."""
-    was_sent_ahead: bool = False
+    allocated_at: Annotated[float | None, Field(alias="seated_at")]
+    """When the attempt got its resources. None while it waits in a node's prefetch queue."""
+    was_prefetched: Annotated[bool, Field(alias="was_sent_ahead")] = False
     diameter_us: float | None = None
     measured_at: float | None = None
     restores: list[str] | None = None
-    """The checkpoint that it starts from."""
-    whole: int = 0
-    """The number of its own latest checkpoint that counts."""
+    """The refs of the checkpoint that the attempt starts from."""
+    checkpoint_number: Annotated[int, Field(alias="whole")] = 0
+    """The number of this attempt's latest checkpoint that all committing ranks have committed."""
     first_commit_at: float | None = None
     note: str = ""
-    """What earlier attempts had made and this one had to start without."""
-    muster: Rendezvous | None = None
+    """Tells the user what work of earlier attempts this one could not restore."""
+    rendezvous: Annotated[Rendezvous | None, Field(alias="muster")] = None
     departed: int | None = None
-    """The first rank to end."""
-    stopping: Blame | None = None
+    """The number of the first rank that exited."""
+    stopping: FailureCause | None = None
     cancelled: Ending | None = None
     ended_at: float | None = None
     outcome: Ending | None = None
@@ -89,8 +89,11 @@ class Attempt:
     def key(self, rank: int) -> str:
         return rank_key(self.token, rank)
 
-    def seated_s(self, now: float) -> float:
-        return 0 if self.seated_at is None else now - self.seated_at
+    def allocated_s(self, now: float) -> float:
+        return 0 if self.allocated_at is None else now - self.allocated_at
+
+    def holds_resources(self, rank: int) -> bool:
+        return self.allocated_at is not None and not self.ranks[rank].has_exited
 
     @property
     def has_started(self) -> bool:
@@ -98,7 +101,7 @@ class Attempt:
 
     @property
     def is_failed_gang(self) -> bool:
-        """Whether its ranks are being stopped for a fault, so that none can complete the task."""
+        """Whether this is a gang that is being stopped for a failure, and so cannot complete."""
         is_faulty = self.stopping is not None and self.stopping.fault is not Fault.NOBODY
         return is_faulty and len(self.ranks) > 1
 
@@ -116,27 +119,58 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
-    """The record of a task that has needed another attempt."""
+class RetryState:
+    """Why a task was last requeued, its counts of failures and lost nodes, and its backoff."""
 
     reason: str = ""
     failures: int = 0
     losses: int = 0
     not_before: float = 0
     failed_on: tuple[tuple[str, float], ...] = ()
-    """The nodes where it failed lately, and when."""
+    """The nodes on which the task recently failed, each with the time."""
+
+    @property
+    def failed_nodes(self) -> frozenset[str]:
+        return frozenset(node for node, _ in self.failed_on)
+
+
+@dataclass(slots=True)
+class SpeedupMeter:
+    """Measures a job's parallel speed-up. Its workers are an array's tasks or a gang's ranks."""
+
+    work_s: float = 0
+    """The time that a single worker would have needed for the completed work."""
+    active_s: float = 0
+    """The total time, until `at`, during which at least one task of the job was placed."""
+    at: float = 0
+    workers: int = 0
+    most_workers: int = 0
+
+    @property
+    def speedup(self) -> float | None:
+        if not (self.work_s and self.active_s):
+            return None
+        return round(min(self.work_s / self.active_s, self.most_workers), 3)
+
+    @property
+    def efficiency(self) -> float | None:
+        return self.speedup and round(self.speedup / self.most_workers, 3)
+
+    def set_workers(self, workers: int, at: float) -> None:
+        self.active_s += at - self.at if self.workers else 0
+        self.workers, self.most_workers, self.at = workers, max(self.most_workers, workers), at
 
 
 class Moment(NamedTuple):
-    """On both of the clocks by which waiting is measured."""
+    """A point in time on both clocks that measure waiting: wall time and `Head.virtual_time`."""
 
     at: float
-    turnovers: float
+    virtual_time: float
 
 
 @dataclass
 class Job:
-    """A task that waits for its first attempt has no object: `cursor` walks over those."""
+    """A job and its tasks. Only a placed task has an object; `table` describes all the others."""
 
     id: int
     token: str
@@ -145,29 +179,30 @@ class Job:
     submitted_at: float
     size: int
     queued: Moment
-    """When it became ready for a node, or last was given one."""
+    """When the job became ready to run, or when it last had a task placed."""
     awaited: set[int] = field(default_factory=set)
     """The parents that have yet to end."""
     cursor: int = 0
-    """The position of the first task that is ready."""
+    """The position in `table` of the first task that is ready."""
     running: dict[int, Attempt] = field(default_factory=dict)
-    lined_up: int = 0
-    """How many of those were sent ahead, and have no seat yet."""
+    prefetched: Annotated[int, Field(alias="lined_up")] = 0
+    """The number of attempts in `running` that wait in a prefetch queue."""
     storing: set[int] = field(default_factory=set)
-    """The tasks whose ranks have all exited, and that hold no room while files are stored."""
-    setbacks: dict[int, Setback] = field(default_factory=dict)
+    """The tasks whose ranks have all exited, and are only storing their files."""
+    retries: Annotated[dict[int, RetryState], Field(alias="setbacks")] = field(default_factory=dict)
+    """The retry state of each task that has been requeued and has not ended."""
     table: TaskTable = field(default_factory=TaskTable)
     history: list[Attempt] = field(default_factory=list)
     checkpoints: dict[int, list[list[str]]] = field(default_factory=dict)
-    """By task, its latest checkpoints, oldest first, each with a ref for each committing rank."""
+    """Each task's latest checkpoints, oldest first. A checkpoint has a ref per committing rank."""
     restart_notes: dict[int, str] = field(default_factory=dict)
-    """By task, the note for its later attempts."""
+    """For each task, the `Attempt.note` that its next attempt gets."""
     checkpoints_have_results: bool = False
-    effort: Effort | None = None
+    effort: SpeedupMeter | None = None
     has_results: bool = False
     retry_key: str | None = None
     abandoned: Ending | None = None
-    """The ending of every task that has none of its own and is not running."""
+    """Set once no more tasks will be placed. It is the ending of all tasks that still waited."""
     started_at: float | None = None
     ended_at: float | None = None
 
@@ -176,38 +211,12 @@ class Job:
         return indices_of(self.spec)
 
     @cached_property
-    def asked(self) -> resources.Amounts:
-        return resources.asked_by(self.spec)
-
-    @cached_property
     def parents(self) -> frozenset[int]:
         return frozenset(self.spec.parents)
 
     @cached_property
-    def special(self) -> frozenset[str]:
-        return frozenset(filter(resources.is_special, self.asked))
-
-    @cached_property
-    def features(self) -> frozenset[Feature]:
-        """What an agent must support to run it."""
-        # A job that 0.1.0 stored has been running on agents of that release, and may go on.
-        needed = needed_by(self.spec) if self.spec.named_placeholders else set()
-        if self.checkpoints_have_results:
-            needed.add(Feature.CHECKPOINTS)
-        return frozenset(needed)
-
-    @cached_property
-    def needs(self) -> Hashable:
-        """Equal for jobs that fit in exactly the same places."""
-        spec = self.spec
-        return (
-            frozenset(self.asked.items()),
-            (frozenset(spec.require.items()), spec.require_data, spec.prefer_data, self.features),
-            (spec.ranks, spec.nodes, spec.single_host, spec.exclusive),
-            (spec.within, spec.near, spec.anywhere),
-            spec.service and self.id,
-            self.user,
-        )
+    def requirements(self) -> Requirements:
+        return Requirements.of(self.id, self.user, self.spec, self.checkpoints_have_results)
 
     @cached_property
     def limit_s(self) -> float | None:
@@ -218,11 +227,12 @@ class Job:
         return None if self.spec.grace is None else self.spec.grace.total_seconds()
 
     @property
-    def seats(self) -> int:
-        return len(self.running) - self.lined_up - len(self.storing)
+    def allocated_tasks(self) -> int:
+        """The number of tasks that hold resources on nodes."""
+        return len(self.running) - self.prefetched - len(self.storing)
 
-    def seated(self) -> Iterator[Attempt]:
-        return (attempt for attempt in self.running.values() if attempt.seated_at is not None)
+    def allocated(self) -> Iterator[Attempt]:
+        return (attempt for attempt in self.running.values() if attempt.allocated_at is not None)
 
     @property
     def name(self) -> str:
@@ -231,27 +241,22 @@ class Job:
 
     @cached_property
     def width(self) -> float:
-        """The CPUs of one task."""
+        """The CPUs that one task uses, over all its ranks."""
         return self.spec.cpus * self.spec.rank_count
-
-    @cached_property
-    def goes_anywhere(self) -> bool:
-        """Whether distances mean nothing to it."""
-        return self.spec.rank_count == 1 and not self.spec.exclusive and self.spec.near is None
 
     @property
     def startable(self) -> int:
-        """How many tasks would start if there were room."""
+        """The number of tasks that would start now if there were room."""
         ready = 0 if self.awaited or self.abandoned else self.idle_tasks - self.table.blocked
         return min(ready, (self.spec.max_running or self.size) - len(self.running))
 
     @property
     def next_fresh(self) -> int | None:
-        """The next task that is ready and has had no setback."""
+        """The index of the next ready task that is not a rerun, or None if there is none."""
         return self.indices[self.cursor] if self.cursor < self.size and not self.abandoned else None
 
     def fresh(self) -> Iterator[int]:
-        """That task, and those like it that follow."""
+        """Yield the indices of all ready tasks that are not reruns, in order."""
         position = self.cursor
         while position < self.size:
             yield self.indices[position]
@@ -262,6 +267,7 @@ class Job:
         return self.spec.max_running is not None and len(self.running) >= self.spec.max_running
 
     def advance(self, back_to: int | None = None) -> None:
+        """Move `cursor` to the first ready task. Pass the position of one that became ready."""
         start = self.cursor if back_to is None else min(self.cursor, back_to)
         self.cursor = self.table.first_ready(start)
 
@@ -273,13 +279,13 @@ class Job:
         return task in self.indices and self.indices.position(task) < self.size
 
     def waits_for_room(self, now: float) -> bool:
-        """Whether that is all that one of its tasks waits for."""
-        reruns = (setback for task, setback in self.setbacks.items() if task not in self.running)
+        """Return whether some task lacks nothing but free resources in order to start."""
+        reruns = (retry for task, retry in self.retries.items() if task not in self.running)
         is_ready = self.next_fresh is not None or any(s.not_before <= now for s in reruns)
         return is_ready and self.startable > 0
 
     def waits_to_rerun(self, task: int) -> bool:
-        return task in self.setbacks and task not in self.running
+        return task in self.retries and task not in self.running
 
     @property
     def is_finished(self) -> bool:
@@ -288,19 +294,17 @@ class Job:
 
     @property
     def idle_tasks(self) -> int:
-        """Tasks that have no ending of their own and no attempt."""
+        """The number of tasks that have neither an ending of their own nor a current attempt."""
         placed = sum(map(self.has_task, self.running)) if self.spec.service else len(self.running)
         return self.size - self.table.ended - placed
 
     @property
     def queued_tasks(self) -> int:
-        """As users count them: also those that wait on a node."""
-        return self.lined_up + (0 if self.abandoned else self.idle_tasks)
+        """The number of tasks that users see as queued, which includes prefetched ones."""
+        return self.prefetched + (0 if self.abandoned else self.idle_tasks)
 
     def endings(self) -> Counter[Ending]:
-        endings = Counter(
-            {tally.ending: tally.count for tally in self.table.tallies if tally.count}
-        )
+        endings = Counter({it.ending: it.count for it in self.table.tallies if it.count})
         if self.abandoned and (self.idle_tasks or not self.size):
             endings[self.abandoned] += self.idle_tasks
         return endings
@@ -315,9 +319,9 @@ class Job:
         return JobState.RUNNING if under_way else JobState.SCHEDULED
 
     def note_checkpointed_results(self) -> None:
+        """Record that a checkpoint holds results, so that only agents with that feature qualify."""
         self.checkpoints_have_results = True
-        for derived in ("features", "needs"):
-            vars(self).pop(derived, None)
+        vars(self).pop("requirements", None)
 
     def reopen(self) -> None:
         self.abandoned = self.ended_at = None
@@ -325,7 +329,7 @@ class Job:
 
     @cached_property
     def _outcome(self) -> JobState:
-        """Kept, since a list of the jobs in one state asks every job."""
+        """The final state of an ended job. It is cached because filtered lists ask every job."""
         states = {ending.state for ending in self.endings()}
         was_stopped = self.abandoned and self.abandoned.origin is not Origin.MAX_FAILS
         if was_stopped and JobState.CANCELLED in states:

@@ -1,12 +1,13 @@
-"""The one way in which a leader changes the state: by recording a fact."""
+"""The leader changes the state only by recording facts here, which collects them into batches."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import assert_never
 
 from volery.messages.protocol import rank_key
-from volery.messages.status import JobState, NodeState
-from volery_services.scheduler.state import facts, fold, views
+from volery.messages.status import JobState
+from volery_services.scheduler.state import facts, fold
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.rules import Rules
@@ -14,14 +15,14 @@ from volery_services.scheduler.state.rules import Rules
 
 @dataclass
 class Changes:
-    """What has been recorded since the last batch, and what it touched."""
+    """The facts recorded since the last batch, and the ranks, jobs and nodes that they touched."""
 
     facts: list["facts.Fact"] = field(default_factory=list)
     ranks: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
-    """By node, the keys of the ranks whose assignment has changed, in order."""
+    """For each node, the keys of the ranks whose assignment has changed, in order."""
     jobs: dict[int, JobState | None] = field(default_factory=dict)
-    """The state that each touched job had before; None for a new one."""
-    nodes: dict[str, NodeState | None] = field(default_factory=dict)
+    """The state that each touched job had before this batch, or None for a new job."""
+    nodes: dict[str, None] = field(default_factory=dict)
 
 
 class Ledger:
@@ -34,6 +35,7 @@ class Ledger:
         self.observers: list[Callable[[facts.Fact], None]] = []
 
     def record(self, fact: facts.Fact) -> None:
+        """Apply the fact to the state, add it to the open batch, and tell the observers."""
         state, changes = self.state, self.changes
         if isinstance(fact, facts.JobFact):
             job = state.jobs.get(fact.job)
@@ -42,14 +44,14 @@ class Ledger:
             if job:
                 self._touch_ranks(job, fact)
         elif isinstance(fact, facts.NodeFact):
-            self._touch_node(fact.node)
+            changes.nodes[fact.node] = None
         fold.apply(state, fact, self.now)
         changes.facts.append(fact)
         for observe in self.observers:
             observe(fact)
 
     def seal(self) -> tuple[facts.Batch | None, Changes]:
-        """Close the batch. Nothing that depends on it may be sent until it is stored."""
+        """Close and return the open batch. Send nothing that depends on it until it is stored."""
         changes, self.changes = self.changes, Changes()
         if not changes.facts:
             return None, changes
@@ -58,7 +60,8 @@ class Ledger:
         batch = facts.Batch.model_construct(position=head.position, at=head.at, facts=changes.facts)
         return batch, changes
 
-    def _touch_ranks(self, job: Job, fact: facts.JobFact) -> None:
+    def _touch_ranks(self, job: Job, fact: facts.AnyFactOfAJob) -> None:
+        """Mark the ranks whose assignments the fact is about to change."""
         changed = self.changes.ranks
         match fact:
             case facts.RankEnded() | facts.RankExited():
@@ -66,30 +69,35 @@ class Ledger:
             case facts.Placed():
                 for number, node in enumerate(fact.nodes):
                     changed[node][rank_key(fact.token, number)] = None
-            case facts.SentAhead():
+            case facts.AttemptEnded() | facts.RankStarted() | facts.JobSubmitted():
+                pass  # These are frequent, so they come early.
+            case facts.Prefetched():
                 changed[fact.node] |= {rank_key(token, 0): None for token in fact.tokens.values()}
-            case facts.GivenBack():
+            case facts.TaskReturned():
                 self._touch_leaving(job.running[fact.task], 0)
             case facts.Abandoned() | facts.TasksCancelled():
                 for task in job.storing:  # Their results may be waiting for room.
                     self._touch_attempt(job.running[task])
-            case facts.Mustered() | facts.Stopping():
+            case facts.RendezvousSet() | facts.Stopping():
                 self._touch_attempt(job.running[fact.task])
+            case facts.RankPrepared() | facts.HealthChanged() | facts.CheckpointCommitted():
+                pass
+            case facts.ParentEnded() | facts.GatesUpdated() | facts.Reopened() | facts.Scaled():
+                pass
+            case facts.JobForgotten():
+                pass
+            case _:
+                assert_never(fact)
 
     def _touch_leaving(self, attempt: Attempt, number: int) -> None:
-        self._touch_node(node := attempt.ranks[number].node)
-        if attempt.departed is None:  # Only the first end is news to the other ranks.
+        self.changes.nodes[node := attempt.ranks[number].node] = None
+        if attempt.departed is None:  # The other ranks are told only of the first exit.
             self._touch_attempt(attempt)
         else:
             self.changes.ranks[node][attempt.key(number)] = None
-        if heir := self.state.next_in_line(attempt):
-            self.changes.ranks[node][heir.key(0)] = None
+        if successor := self.state.next_prefetched(attempt):
+            self.changes.ranks[node][successor.key(0)] = None
 
     def _touch_attempt(self, attempt: Attempt) -> None:
         for number, rank in enumerate(attempt.ranks):
             self.changes.ranks[rank.node][attempt.key(number)] = None
-
-    def _touch_node(self, name: str) -> None:
-        if name not in self.changes.nodes:
-            node = self.state.nodes.get(name)
-            self.changes.nodes[name] = views.service_state(self.state, node)[0] if node else None

@@ -1,4 +1,4 @@
-"""A node as the scheduler holds it. These classes are also the snapshot's format."""
+"""A node as the scheduler knows it. The fields of these classes are stored in snapshots."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -15,11 +15,23 @@ class Liveness(StrEnum):
     FAILED = "failed"
 
 
+class HoldCause(StrEnum):
+    DRAIN = "drain"
+    QUARANTINE = "quarantine"
+    REVOCATION = "revocation"
+
+
 class Hold(NamedTuple):
-    """An admin's drain, or a quarantine. It lasts until the node is resumed."""
+    """Keeps new work off a node until it is resumed. Running work is evicted at `evict_at`."""
 
     reason: str
     evict_at: float | None = None
+
+    def legacy_cause(self) -> HoldCause:
+        """Infer the cause of a hold that was stored without one. These texts must never change."""
+        if self.reason == "its credential was revoked":
+            return HoldCause.REVOCATION
+        return HoldCause.QUARANTINE if self.reason.startswith("quarantined: ") else HoldCause.DRAIN
 
 
 @dataclass(slots=True)
@@ -35,7 +47,14 @@ class Node:
     hold: Hold | None = None
     succeeded_at: float = 0
     strikes: int = 0
-    """Tasks that failed here since the last success here, and then completed elsewhere."""
+    """How many tasks failed here and then completed, since a task last completed here."""
+    hold_cause: HoldCause | None = None
+
+    def __post_init__(self) -> None:
+        self.set_hold(self.hold, self.hold_cause)
+
+    def set_hold(self, hold: Hold | None, cause: HoldCause | None) -> None:
+        self.hold, self.hold_cause = hold, (cause or hold.legacy_cause()) if hold else None
 
     @property
     def takes_work(self) -> bool:

@@ -1,4 +1,4 @@
-"""A scheduling policy is first come, first served, changed by any of a few small parts."""
+"""A scheduling policy: first come, first served, plus any of a few independent options."""
 
 from dataclasses import dataclass, fields
 from typing import Self
@@ -22,15 +22,15 @@ class Policy:
     fair: bool = False
     """Users who have had less than their share lately go first."""
     short: bool = False
-    """Less work goes first, and a job with no time limit is judged by its user's recent ones."""
+    """Shorter jobs go first. One with no time limit is estimated from its user's recent tasks."""
     backfill: bool = False
-    """A job may pass one that does not fit, if that does not delay it."""
+    """A job may overtake one that does not fit yet, if that does not delay the other."""
     pack: bool = False
     """Tasks go to the fullest nodes that have room, not the emptiest."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `default`, `easy+pack` or `priority+fair+backfill`."""
+        """Parse presets and options joined by `+`, as in `default` or `priority+fair+backfill`."""
         parts = [field.name for field in fields(cls)]
         words = [word.strip() for word in text.lower().split("+")]
         for word in words:
@@ -41,5 +41,5 @@ class Policy:
             raise VoleryError("invalid", "policy: pack cannot be combined with spread")
         chosen = {part for word in words for part in _PRESETS.get(word, (word,))}
         if "preempt" in chosen:
-            chosen.add("priority")  # Or else the evicted would take their places back.
+            chosen.add("priority")  # Otherwise evicted tasks would take their nodes back.
         return cls(**dict.fromkeys(chosen, True))

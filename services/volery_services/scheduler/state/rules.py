@@ -1,4 +1,4 @@
-"""The choices that a cluster's admin can make for the scheduler."""
+"""The scheduler's settings."""
 
 import math
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ class Rules:
     timing: Timing = field(default_factory=Timing)
     policy: Policy = field(default_factory=lambda: Policy.parse("default"))
     age_step_s: float = 3600
-    """Waiting this long is worth one step of priority."""
+    """A waiting job gains one step of priority for each period of this length."""
     usage_half_life_s: float = _DAY
     shares: Mapping[str, float] = field(default_factory=dict)
-    """Each user's weight in the fair share. Those who are not named have 1."""
+    """Each user's weight in fair share. The default weight is 1."""
     keep_jobs_s: float = math.inf
     keep_jobs_count: int = 100_000
     forget_nodes_s: float = _DAY

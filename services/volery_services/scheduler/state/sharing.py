@@ -1,4 +1,4 @@
-"""Whose jobs a node may take, given how well it keeps users apart."""
+"""Decides whose jobs a node may run, given how well it isolates users from each other."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from volery_services.scheduler.state.nodes import Node
 
 _REPORTED = {mode.value: mode for mode in Sharing}
 _BY_ISOLATION = {"accounts": Sharing.SERIAL, "landlock": Sharing.SERIAL}
-"""An agent of release 0.1.0 hides its credential with these, but shares /tmp and /proc."""
+"""The modes of 0.1.0 agents, which report none. They hide their credential, but share /tmp."""
 _DESCRIPTIONS = {
     Sharing.ISOLATED: "any users, side by side",
     Sharing.TRUSTED: "trusted users, side by side",
@@ -18,7 +18,7 @@ _DESCRIPTIONS = {
 
 
 def mode_of(profile: StoredProfile) -> Sharing:
-    """A mode that this release does not know counts as the strictest."""
+    """Return the node's sharing mode. A mode unknown to this release counts as the strictest."""
     if profile.sharing:
         return _REPORTED.get(profile.sharing, Sharing.ADMIN)
     return _BY_ISOLATION.get(profile.isolation, Sharing.ADMIN)
@@ -29,17 +29,17 @@ def is_serial(node: Node) -> bool:
 
 
 def refusal(state: State, node: Node, user: str) -> str | None:
-    """Why the node never takes the user's jobs, in words that follow a count of nodes."""
+    """Return why the node never runs the user's jobs, as a phrase that follows "3 nodes"."""
     if mode_of(node.profile) is not Sharing.ADMIN or user == state.head.directory.first_admin:
         return None
     return f"for the first admin only ({_remedy(node.profile)})"
 
 
 def occupants(state: State, node: Node) -> Iterator[Attempt]:
-    """Yield an attempt for each rank that makes the node its user's.
+    """Yield the attempt of each rank that keeps other users off a serial node.
 
-    A rank that only waits for its results to be stored counts where users share one account, since
-    another user's job could make those files unreadable.
+    A rank that is only storing its results counts if users share one account, since another user's
+    job could make those files unreadable.
     """
     for attempt, number in state.loads[node.name].ranks.values():
         if not (attempt.ranks[number].has_exited and node.profile.isolation == "accounts"):
@@ -47,21 +47,19 @@ def occupants(state: State, node: Node) -> Iterator[Attempt]:
 
 
 def jobs_of_others(state: State, node: Node, user: str) -> Iterator[Job]:
-    """The other users' jobs that keep this user off the node, once for each of their ranks."""
-    if is_serial(node):
-        for attempt in occupants(state, node):
-            if (job := state.jobs[attempt.job]).user != user:
-                yield job
+    """Yield the jobs of all other users that occupy the node, once for each rank."""
+    jobs = (state.jobs[attempt.job] for attempt in occupants(state, node))
+    return (job for job in jobs if job.user != user)
 
 
 def locks_others_out(state: State, node: Node, user: str) -> bool:
-    """Whether a job of the user would take a node that is still open to the other users."""
+    """Return whether the user's job would close this empty serial node to other users."""
     is_open_to_all = is_serial(node) and not any(occupants(state, node))
     return is_open_to_all and not state.head.directory.users.keys() <= {user}
 
 
 def describe(state: State, node: Node) -> str:
-    """The text that `volery nodes` shows."""
+    """Return the description of the node's sharing mode that `volery nodes` shows."""
     mode = mode_of(node.profile)
     if mode is Sharing.ADMIN:
         is_team = state.head.directory.users.keys() - {state.head.directory.first_admin}

@@ -1,4 +1,4 @@
-"""The whole state as bytes: gzipped JSON lines, whose checksum shows any damage."""
+"""Saves and loads the whole state as gzipped JSON lines. The gzip checksum reveals any damage."""
 
 import gzip
 import io
@@ -53,9 +53,9 @@ def check_format(found: int) -> None:
 
 def _lines(state: State) -> Iterator[bytes]:
     preamble = _Preamble(format=FORMAT, head=state.head, nodes=len(state.nodes))
-    yield preamble.model_dump_json().encode()
+    yield preamble.model_dump_json(by_alias=True).encode()
     yield from map(_NODE.dump_json, state.nodes.values())
-    yield from map(_JOB.dump_json, state.jobs.values())
+    yield from (_JOB.dump_json(job, by_alias=True) for job in state.jobs.values())
 
 
 def _read(lines: Iterator[bytes]) -> State:

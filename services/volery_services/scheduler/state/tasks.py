@@ -1,4 +1,4 @@
-"""What is kept of each task of a job: one byte for how it stands, and a row once it has run."""
+"""A compact table of a job's tasks: a status byte for each, and a row for each that has run."""
 
 import base64
 import bisect
@@ -15,7 +15,7 @@ from pydantic import PlainSerializer, PlainValidator
 from volery.messages.status import JobState
 
 READY, TAKEN, BLOCKED = range(3)
-"""The marks of tasks with no ending. A taken one runs, or waits to run again after a setback."""
+"""The marks of tasks that have not ended. TAKEN means running, or waiting for a rerun."""
 
 Mask = NDArray[np.bool_]
 
@@ -33,7 +33,7 @@ _Packed = Annotated[
 
 
 class Origin(StrEnum):
-    """What brought an ending about, which decides whether a retry undoes it."""
+    """What caused a task's ending. This decides whether `volery retry` runs the task again."""
 
     TASK = "task"
     PICKED = "picked"
@@ -59,7 +59,7 @@ _OTHER_NOTES = COMPLETED._replace(reason=f"{COMPLETED.reason}; other notes")
 
 
 class Row(NamedTuple):
-    """A task's last finished attempt, and its ending if it has one."""
+    """A task's last finished attempt, and the task's ending if it has ended."""
 
     ending: Ending | None
     attempt: int = 0
@@ -73,23 +73,23 @@ class Tally:
     ending: Ending
     count: int = 0
     examples: list[tuple[int, str | None]] = field(default_factory=list)
-    """Of a failure, the first few positions that have it, each with its line if that came too."""
+    """For a failure: the first few positions that have it, each with its input line if known."""
 
 
 @dataclass(slots=True)
 class TaskTable:
-    """By position in the array. It grows as needed: past the last mark, a task is ready."""
+    """The tasks by position in their array. Tasks beyond the end of `marks` are ready."""
 
     marks: _Packed = field(default_factory=bytearray)
     pages: dict[int, _Packed] = field(default_factory=dict)
-    """Of rows. A stretch of tasks that never ran has none."""
+    """Packed rows by page number. A page is missing if none of its tasks has run."""
     reach: int = 0
     tallies: list[Tally] = field(default_factory=list)
     ended: int = 0
     blocked: int = 0
 
     def __len__(self) -> int:
-        """No task from this position on has ever been placed."""
+        """Return one more than the highest position of a task that was ever placed."""
         return self.reach
 
     def __getitem__(self, position: int) -> Row:
@@ -112,7 +112,7 @@ class TaskTable:
         return sum(tally.count for tally in self.tallies if tally.ending.state is state)
 
     def set(self, position: int, to: int | Ending) -> None:
-        """Mark a task that has no ending so far."""
+        """Give a mark or an ending to one task that has not ended."""
         _grow(self.marks, position + 1)
         self.blocked -= self.marks[position] == BLOCKED
         self.marks[position] = self._account(to, 1)
@@ -120,7 +120,7 @@ class TaskTable:
             self.reach = max(self.reach, position + 1)
 
     def set_all(self, chosen: Mask, to: int | Ending) -> None:
-        """Mark many tasks that have no ending so far, without a step for each."""
+        """Give a mark or an ending to all chosen tasks at once. None of them may have ended."""
         if count := int(np.count_nonzero(chosen)):
             marks = self._column(len(chosen))
             self.blocked -= int(np.count_nonzero(chosen & (marks == BLOCKED)))
@@ -130,12 +130,12 @@ class TaskTable:
         return np.isin(np.arange(256), marks)[self._column(size)]
 
     def marks_of(self, test: Callable[[Ending], bool]) -> Mask:
-        """By mark, whether it stands for an ending that passes the test."""
+        """Return a mask over all 256 marks: true for the endings that pass the test."""
         tallies = enumerate(self.tallies, _FIRST_ENDING)
         return np.isin(np.arange(256), [mark for mark, tally in tallies if test(tally.ending)])
 
     def write(self, position: int, row: Row, entry: str | None) -> None:
-        """Note the end of a taken task's attempt."""
+        """Store the row of a task's finished attempt. `entry` is its input line, if any."""
         fields = (row.attempt, bytes.fromhex(row.token), row.output_bytes, row.has_results)
         page, at = divmod(position, _PAGE_ROWS)
         _grow(rows := self.pages.setdefault(page, bytearray()), (at + 1) * _ROW.size)
@@ -148,7 +148,7 @@ class TaskTable:
             del examples[_EXAMPLES:]
 
     def reopen(self, test: Callable[[Ending], bool], to: int) -> None:
-        """Take these endings back."""
+        """Give the mark `to` to all tasks whose ending passes the test, so that they run again."""
         chosen = self.marks_of(test)[self._column(len(self.marks))]
         for tally in self.tallies:
             if test(tally.ending):
@@ -157,7 +157,7 @@ class TaskTable:
         self.set_all(chosen, to)
 
     def _column(self, size: int) -> NDArray[np.uint8]:
-        """A view, which must be dropped before the marks can grow again."""
+        """Return the marks as an array. `marks` cannot grow while that array is referenced."""
         _grow(self.marks, size)
         return np.frombuffer(self.marks, np.uint8, size)
 
@@ -167,10 +167,8 @@ class TaskTable:
             return to
         known = [tally.ending for tally in self.tallies]
         if to not in known and len(known) >= _DISTINCT_ENDINGS and to != COMPLETED:
-            has_completed = to.state is JobState.COMPLETED
-            to = (
-                _OTHER_NOTES if has_completed else Ending(to.state, "other causes", None, to.origin)
-            )
+            other = Ending(to.state, "other causes", None, to.origin)
+            to = _OTHER_NOTES if to.state is JobState.COMPLETED else other
         if to not in known:
             known.append(to)
             self.tallies.append(Tally(to))

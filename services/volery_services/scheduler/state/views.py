@@ -1,4 +1,4 @@
-"""The state as users see it."""
+"""Builds the statuses of jobs and nodes that users see. It only reads the state."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,7 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
 
 def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
     summary = job_summary(state, job, explain, now)
-    if not (attempts := [*job.history, *job.seated()][-_ATTEMPTS_SHOWN:]):
+    if not (attempts := [*job.history, *job.allocated()][-_ATTEMPTS_SHOWN:]):
         return summary
     latest = attempts[-1]
     shown = job.running.values() if job.spec.service and job.running else [latest]
@@ -67,7 +67,7 @@ def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatu
 
 
 def exit_code(job: Job) -> int | None:
-    """Of an ended job: the code of its commonest ending in the job's own state."""
+    """Return the most common exit code among tasks that ended as the job did, once it has ended."""
     if not (state := job.state).ended:
         return None
     return next((e.exit_code for e, _ in job.endings().most_common() if e.state is state), None)
@@ -78,12 +78,8 @@ def endpoints(state: State, job: Job) -> list[Endpoint]:
     for task, attempt in sorted(job.running.items()):
         rank = attempt.ranks[0]
         node = state.nodes[rank.node]
-        serving = (
-            rank.healthy
-            and not (attempt.stopping or rank.storing)
-            and node.liveness is Liveness.HEARD
-        )
-        if serving and rank.start and rank.start.port:
+        is_serving = rank.healthy and not (attempt.stopping or rank.storing)
+        if is_serving and node.liveness is Liveness.HEARD and rank.start and rank.start.port:
             address = node.profile.address
             found.append(Endpoint(task=task, node=node.name, address=address, port=rank.start.port))
     return found
@@ -91,14 +87,14 @@ def endpoints(state: State, job: Job) -> list[Endpoint]:
 
 def node_status(state: State, node: Node) -> NodeStatus:
     load, profile = state.loads[node.name], node.profile
-    standing, reason = node_state(state, node)
+    current, reason = node_state(state, node)
     used = dict(load.offered)
-    resources.add(used, load.free, -1)
+    resources.add(used, load.free.items(), -1)
     return NodeStatus(
         name=node.name,
         host=profile.host,
         address=profile.address,
-        state=standing,
+        state=current,
         reason=reason,
         cpus=profile.millicpus / 1000,
         cpus_used=used[resources.CPUS] / 1000,
@@ -123,16 +119,16 @@ def node_status(state: State, node: Node) -> NodeStatus:
 
 
 def node_state(state: State, node: Node) -> tuple[NodeState, str]:
-    standing, reason = service_state(state, node)
-    if standing is NodeState.AVAILABLE and node.profile.host in state.exclusive:
+    current, reason = service_state(state, node)
+    if current is NodeState.AVAILABLE and node.profile.host in state.exclusive:
         return NodeState.BUSY, "its host is reserved whole"
-    if standing is NodeState.AVAILABLE and node.name not in state.open:
+    if current is NodeState.AVAILABLE and node.name not in state.open:
         return NodeState.BUSY, "all its CPUs are in use"
-    return standing, reason
+    return current, reason
 
 
 def service_state(state: State, node: Node) -> tuple[NodeState, str]:
-    """The node's state and reason, with `busy` counted as `available`."""
+    """Return the node's state and reason as events report them, with `busy` as `available`."""
     if state.head.directory.has_revoked("node", node.name):
         is_failed = node.liveness is Liveness.FAILED
         return NodeState.FAILED if is_failed else NodeState.UNREACHABLE, "it has been revoked"
@@ -154,7 +150,7 @@ def _task_counts(job: Job) -> dict[JobState, int]:
     counts = dict.fromkeys(JobState, 0)
     for ending, count in job.endings().items():
         counts[ending.state] += count
-    for attempt in job.seated():
+    for attempt in job.allocated():
         counts[_attempt_state(attempt)] += 1
     counts[JobState.QUEUED] = job.queued_tasks
     return counts
@@ -209,12 +205,12 @@ def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
         return "waiting for job " + ", ".join(map(str, sorted(job.awaited)[:_PARENTS_SHOWN]))
     waiting = _wait_reason(job, explain, now) if job.idle_tasks else ""
     if job.spec.service:
-        standing = f"{len(endpoints(state, job))} of {job.size} replicas healthy"
+        progress = f"{len(endpoints(state, job))} of {job.size} replicas healthy"
     elif job.size > 1:
-        standing = f"{job.table.ended:,} of {job.size:,} tasks ended"
+        progress = f"{job.table.ended:,} of {job.size:,} tasks ended"
     else:
         return waiting or _running_reason(state, job, next(iter(job.running.values())))
-    return f"{standing}; {waiting}" if waiting else standing
+    return f"{progress}; {waiting}" if waiting else progress
 
 
 def _wait_reason(job: Job, explain: Explain, now: float) -> str:
@@ -223,12 +219,12 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
     if job.table.blocked == job.idle_tasks:
         parents = ", ".join(map(str, job.spec.after_each[:_PARENTS_SHOWN]))
         return f"waiting for the same tasks of job {parents}"
-    setback = next((s for task, s in job.setbacks.items() if task not in job.running), None)
-    if setback is None:
+    retry = next((s for task, s in job.retries.items() if task not in job.running), None)
+    if retry is None:
         return explain(job)
-    if setback.not_before > now:
-        return f"{setback.reason}; trying again in {format_seconds(setback.not_before - now)}"
-    return f"{setback.reason}; {explain(job)}"
+    if retry.not_before > now:
+        return f"{retry.reason}; trying again in {format_seconds(retry.not_before - now)}"
+    return f"{retry.reason}; {explain(job)}"
 
 
 def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
@@ -239,22 +235,16 @@ def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
         return _attempt_reason(attempt)
     if not (attempt.has_started or attempt.stopping):
         return _attempt_reason(attempt) + _preparing(job, attempt)
-    return _attempt_reason(attempt) + (
-        "; in its scratch folder, not the submitter's"
-        if any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
-        else ""
-    )
+    in_scratch = any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
+    return _attempt_reason(attempt) + "; in its scratch folder, not the submitter's" * in_scratch
 
 
 def _preparing(job: Job, attempt: Attempt) -> str:
-    """What may take a while before a placed task starts."""
+    """Describe what a placed task is still fetching or waiting for, as a suffix for its reason."""
     spec = job.spec
     needed = {"files": spec.files, "packages": spec.packages, "checkpoint": attempt.restores}
-    words = (
-        f"; getting its {' and '.join(chosen)}"
-        if (chosen := [w for w in needed if needed[w]])
-        else ""
-    )
+    chosen = " and ".join(word for word in needed if needed[word])
+    words = chosen and f"; getting its {chosen}"
     late = [number for number, rank in enumerate(attempt.ranks) if not rank.ready]
     if 0 < len(late) < len(attempt.ranks):
         return f"{words}; rank {late[0]}, on node {attempt.ranks[late[0]].node}, is not ready"
@@ -276,9 +266,8 @@ def _attempt_reason(attempt: Attempt) -> str:
         return f"stopping: {attempt.stopping.reason}"
     nodes = {rank.node for rank in attempt.ranks}
     place = f"node {attempt.ranks[0].node}" if len(nodes) == 1 else f"{len(nodes)} nodes"
-    return f"{'running' if attempt.has_started else 'starting'} on {place}" + (
-        attempt.note and f"; {attempt.note}"
-    )
+    note = attempt.note and f"; {attempt.note}"
+    return f"{'running' if attempt.has_started else 'starting'} on {place}{note}"
 
 
 def _is_held_up(attempt: Attempt) -> bool:

@@ -13,7 +13,7 @@ from volery_services.scheduler.state.ledger import Ledger
 
 
 def roll(bench):
-    return enrolment.read_roll(bench.state, ReadDirectory())
+    return enrolment.read_snapshot(bench.state, ReadDirectory())
 
 
 def hashes(bench):
@@ -161,9 +161,9 @@ def test_long_lists_come_in_pages(cluster_of):
     second = bench.ask("members", kind="user", cursor=first.cursor)
     assert [member.name for member in first.members + second.members] == ["alice", *names]
     assert second.cursor is None
-    rest = enrolment.read_roll(bench.state, ReadDirectory(start=roll(bench).next_start))
+    rest = enrolment.read_snapshot(bench.state, ReadDirectory(start=roll(bench).next_start))
     assert [login.name for login in roll(bench).logins + rest.logins] == names
-    assert not enrolment.read_roll(bench.state, ReadDirectory(known=rest.version)).logins
+    assert not enrolment.read_snapshot(bench.state, ReadDirectory(known=rest.version)).logins
 
 
 def test_a_node_is_told_whose_account_a_job_runs_as(team):

@@ -147,10 +147,10 @@ def test_a_node_with_its_own_credential_cannot_claim_anothers_host(team, added_f
     if words:
         assert refusal(team).startswith(words)
         with refused("denied"):
-            membership.vouch_for_host(team.state, question)
+            membership.check_host(team.state, question)
     else:
         assert team.node("n").host == claimed
-        membership.vouch_for_host(team.state, question)
+        membership.check_host(team.state, question)
 
 
 @pytest.mark.parametrize("spelling", ["n_31", "n" * 201])

@@ -1,0 +1,80 @@
+"""What a task requires of its nodes. Add a new placement constraint here."""
+
+from datetime import timedelta
+from typing import NamedTuple, Self
+
+from volery.messages.features import Feature, needed_by
+from volery.messages.profile import StoredProfile
+from volery.messages.stored_job import StoredJob
+from volery_services.scheduler.state import resources
+
+
+class Requirements(NamedTuple):
+    """Everything that decides where a job's tasks fit.
+
+    The fitting code gets this value instead of the job, and the same value keys the queue's lanes
+    and every cache. So no constraint can affect fitting and yet be missing from a key.
+    """
+
+    user: str
+    per_rank: resources.Asked
+    ranks: int
+    one_per_host: bool
+    single_host: bool
+    exclusive: bool
+    labels: tuple[tuple[str, str], ...]
+    required_data: tuple[str, ...]
+    preferred_data: tuple[str, ...]
+    features: frozenset[Feature]
+    within_us: float | None
+    near: int | str | None
+    anywhere: bool
+    service: int | None
+    """The job's id if it is a service, whose replicas must all be on different hosts."""
+    avoids_overloaded: bool
+
+    @classmethod
+    def of(cls, job_id: int, user: str, spec: StoredJob, checkpoints_have_results: bool) -> Self:
+        # A job that 0.1.0 stored has been running on agents of that release, and may go on.
+        features = needed_by(spec) if spec.named_placeholders else set()
+        if checkpoints_have_results:
+            features.add(Feature.CHECKPOINTS)
+        return cls(
+            user=user,
+            per_rank=resources.asked_by(spec),
+            ranks=spec.rank_count,
+            one_per_host=spec.nodes is not None,
+            single_host=spec.single_host,
+            exclusive=spec.exclusive,
+            labels=tuple(sorted(spec.require.items())),
+            required_data=spec.require_data,
+            preferred_data=spec.prefer_data,
+            features=frozenset(features),
+            within_us=None if spec.within is None else spec.within / timedelta(microseconds=1),
+            near=spec.near,
+            anywhere=spec.anywhere,
+            service=job_id if spec.service else None,
+            avoids_overloaded=spec.move_when_overloaded,
+        )
+
+    def unmet_by(self, node: StoredProfile) -> str | None:
+        """Return a constraint that rules the node out, as a phrase that follows "3 nodes"."""
+        for label, value in self.labels:
+            if node.labels.get(label) != value:
+                return f"without the label {label}={value}"
+        for name in self.required_data:
+            if name not in node.data:
+                return f"without the data set {name}"
+        if self.features and (missing := self.features.difference(node.features)):
+            return f"whose agent needs an upgrade for {' and '.join(sorted(missing))}"
+        return None
+
+    @property
+    def special(self) -> frozenset[str]:
+        """The kinds of required resources that few nodes have, such as GPUs."""
+        return frozenset(kind for kind, _ in self.per_rank if resources.is_special(kind))
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether any one node with room will do, so that no search among hosts is needed."""
+        return self.ranks == 1 and not self.exclusive and self.near is None
