@@ -64,6 +64,7 @@ def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster)
     assert sorted(runs.read_text().split()) == sorted(acknowledged.values())
 
 
+@pytest.mark.slow
 def test_a_control_plane_that_is_frozen_for_30_s_restarts_nothing(cluster):
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
@@ -77,6 +78,7 @@ def test_a_control_plane_that_is_frozen_for_30_s_restarts_nothing(cluster):
     assert_none_restarts(cluster, running)
 
 
+@pytest.mark.slow
 def test_a_restart_of_the_bus_restarts_nothing(cluster):
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
@@ -88,6 +90,7 @@ def test_a_restart_of_the_bus_restarts_nothing(cluster):
 
 
 @pytest.mark.parametrize("role", ["scheduler", "detector"])
+@pytest.mark.slow
 def test_a_standby_takes_over_and_a_deposed_leader_that_wakes_does_no_harm(cluster, role):
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
@@ -110,6 +113,7 @@ def test_a_standby_takes_over_and_a_deposed_leader_that_wakes_does_no_harm(clust
     assert len(cluster.client.jobs()) == 3
 
 
+@pytest.mark.slow
 def test_a_new_detector_fails_a_node_that_died_while_there_was_none(cluster):
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
@@ -122,6 +126,7 @@ def test_a_new_detector_fails_a_node_that_died_while_there_was_none(cluster):
     assert [cluster.client.wait(job).hosts for job in running] == [["b"], ["b"]]
 
 
+@pytest.mark.slow
 def test_an_end_waits_for_a_store_and_any_store_will_do(cluster):
     cluster.start_control_plane("scheduler", "detector")
     cluster.start_nodes("a")

@@ -3,6 +3,8 @@
 import sys
 import urllib.request
 
+import pytest
+
 from tests.support.waiting import eventually
 
 SERVER = f'exec {sys.executable} -m http.server -b "$VOLERY_ADDRESS" "$VOLERY_PORT"'
@@ -13,6 +15,7 @@ def healthy_on(cluster, job):
     return sorted(endpoint.node for endpoint in cluster.client.endpoints(job))
 
 
+@pytest.mark.slow
 def test_a_service_is_looked_up_scaled_and_replaced(cluster):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c", cpus=4)
@@ -52,6 +55,7 @@ def test_a_replica_that_turns_unhealthy_is_restarted(shared, tmp_path):
     assert first.reason == "its health command exited with code 3: feels bad"
 
 
+@pytest.mark.slow
 def test_a_replica_that_asks_for_it_leaves_an_overloaded_node(cluster):
     cluster.configure(move_after=0, overload_at=1e6)
     cluster.start_control_plane_as_one()

@@ -72,6 +72,7 @@ async def test_a_reader_gets_large_records_whole_and_survives_a_purge_past_it(cl
         assert snapshot.dump(reader.state) == snapshot.dump(writer.state)
 
 
+@pytest.mark.slow
 def test_a_restart_past_retention_reruns_nothing_and_dependants_know_their_parents(cluster):
     cluster.configure(keep_jobs="1s", snapshot_after="4K")
     cluster.start_control_plane()
@@ -94,6 +95,7 @@ def test_a_restart_past_retention_reruns_nothing_and_dependants_know_their_paren
     assert sorted(map(int, (cluster.folder / "ran").read_text().split())) == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_rounds_of_tasks_leave_the_log_no_longer(cluster):
     cluster.configure(keep_jobs_count=1, snapshot_after="64K")
     cluster.start_control_plane_as_one()
@@ -109,6 +111,7 @@ def test_rounds_of_tasks_leave_the_log_no_longer(cluster):
     eventually(lambda: len(cluster.client.jobs()) == 1)
 
 
+@pytest.mark.slow
 def test_a_restore_keeps_known_work_kills_unknown_work_and_reuses_no_id(cluster):
     cluster.start_control_plane()
     cluster.start_nodes("a", cpus=2)
@@ -135,6 +138,7 @@ def test_a_restore_keeps_known_work_kills_unknown_work_and_reuses_no_id(cluster)
     assert (client.wait(kept).state, len(known.starts())) == ("completed", 1)
 
 
+@pytest.mark.slow
 def test_an_idle_node_that_the_backup_lacks_rejoins_after_a_restore(cluster):
     cluster.start_control_plane()
     cluster.client.nodes()
@@ -203,7 +207,14 @@ def delete_the_store(block):
 
 
 @pytest.mark.parametrize(
-    "damage", [cut_the_end, garble_the_end, garble_the_middle, empty, delete_the_store]
+    "damage",
+    [
+        delete_the_store,
+        *(
+            pytest.param(damage, marks=pytest.mark.slow)
+            for damage in (cut_the_end, garble_the_end, garble_the_middle, empty)
+        ),
+    ],
 )
 def test_damage_gives_recovery_or_a_clear_error_and_never_a_silently_shorter_queue(cluster, damage):
     cluster.start_control_plane("scheduler")
@@ -227,6 +238,7 @@ def test_damage_gives_recovery_or_a_clear_error_and_never_a_silently_shorter_que
         assert "volery restore" in scheduler.lines()[-1]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_bus_recovers_with_every_job_once_there_is_room(cluster):
     with small_disk(cluster.home / "bus/server-1", "32m") as disk, ThreadPoolExecutor() as pool:
         cluster.start_control_plane()

@@ -63,7 +63,7 @@ class Log:
     _new_stream = Stream
     _sleep = staticmethod(asyncio.sleep)
     _gather = staticmethod(asyncio.gather)
-    _to_thread = staticmethod[..., Any](asyncio.to_thread)
+    _to_thread: Any = staticmethod(asyncio.to_thread)
 
     def __init__(self, bus: Bus, snapshot_bytes: int = 4 * limits.MIB) -> None:
         self.trouble: str | None = None

@@ -2,10 +2,10 @@ import heapq
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import Bench
+from tests.unit.scheduler.sampling import for_examples
 from volery import VoleryError
 from volery_services.scheduler.state.policy import Policy
 from volery_services.scheduler.state.rules import Rules
@@ -119,7 +119,7 @@ def test_a_wide_job_does_not_wait_for_a_task_that_has_run_for_weeks(cluster_of):
     assert {*bench.nodes_of(wide), *bench.nodes_of(notebook)} == {"a", "b"}
 
 
-def test_a_claim_moves_on_from_a_task_that_turns_out_never_to_end(cluster_of):
+def test_a_reservation_moves_on_from_a_task_that_turns_out_never_to_end(cluster_of):
     bench = cluster_of("a", "b", policy="easy", cpus=2)
     older = bench.submit(array="0-1", near="b")
     bench.wait(5)
@@ -150,7 +150,7 @@ def test_a_flood_does_not_hold_up_a_colleague(cluster_of, as_array, age_h, cpus)
     assert len(play(bench, lambda: bench.nodes_of(colleague))) - cpus <= 5
 
 
-def test_nor_does_an_overdue_flood_take_back_the_node_that_is_kept_for_a_colleague(cluster_of):
+def test_nor_does_an_overdue_flood_take_back_the_node_that_is_reserved_for_a_colleague(cluster_of):
     bench = cluster_of("a", "b", cpus=4)
     for _ in range(300):
         bench.submit()
@@ -342,9 +342,12 @@ jobs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120)
-@given(
-    st.sets(st.sampled_from(PARTS)), st.lists(jobs, max_size=10), st.randoms(use_true_random=False)
+@for_examples(
+    st.sets(st.sampled_from(PARTS)),
+    st.lists(jobs, max_size=10),
+    st.randoms(use_true_random=False),
+    quick=30,
+    full=120,
 )
 def test_under_any_policy_no_node_is_overfull_and_all_that_fits_ends(parts, specs, random):
     bench = Bench("a1", "a2", host="a", policy="+".join(["fcfs", *parts]), cpus=2)

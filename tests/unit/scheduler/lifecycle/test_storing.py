@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.bench import Bench
 from tests.support.rights import add_user
+from tests.unit.scheduler.sampling import for_seeds
 from volery.messages.protocol import Cause, RankEnd, Storing, Wanted
 from volery_services.scheduler.state import resources
 
@@ -99,7 +100,7 @@ def test_it_keeps_other_users_off_a_serial_node_only_if_they_share_its_account(i
 SHAPES = [{}, {"array": "1-60"}, {"ranks": 3}, {"exclusive": True}, {"preemptible": True}]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@for_seeds(quick=6, full=20)
 def test_the_room_on_each_node_stays_right_through_any_order_of_events(seed):
     dice, bench = random.Random(seed), Bench("a", "b", cpus=2)
     for _ in range(8):

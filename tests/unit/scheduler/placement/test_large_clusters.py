@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.support.bench import Bench
+from tests.unit.scheduler.sampling import for_seeds
 
 NODES = [f"n{number:03}" for number in range(200)]
 
@@ -38,7 +39,7 @@ def test_users_who_wait_together_get_equal_parts_and_priority_goes_first():
     assert all(abs(len(bench.state.jobs[job].running) - 300) <= 4 for job in users.values())
 
 
-@pytest.mark.parametrize("seed", range(5))
+@for_seeds(quick=1, full=5)
 def test_no_task_waits_while_a_node_has_room_for_it(seed):
     chance = random.Random(seed)
     bench = Bench(*NODES, cpus=4)

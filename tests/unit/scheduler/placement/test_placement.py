@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import GIB, Bench
 from tests.support.paths import DATA
+from tests.unit.scheduler.sampling import for_examples
 from volery import Topology
 
 CASES = DATA / "topology-cases.json"
@@ -97,7 +97,7 @@ def test_an_exclusive_job_keeps_every_node_of_its_host(cluster_of):
 
 
 @pytest.mark.parametrize("size", [3, 80])
-def test_a_gang_lands_in_one_rack_whether_searched_inline_or_aside(cluster_of, size):
+def test_a_gang_lands_in_one_rack_whether_searched_inline_or_in_the_background(cluster_of, size):
     bench = cluster_of()
     racks(bench, size, size)
     job = bench.submit(nodes=3)
@@ -106,7 +106,7 @@ def test_a_gang_lands_in_one_rack_whether_searched_inline_or_aside(cluster_of, s
     assert bench.status(job).diameter_us == 50
 
 
-def test_a_search_that_has_gone_stale_is_rechecked_and_its_hosts_are_kept(cluster_of):
+def test_a_search_that_has_gone_stale_is_rechecked_and_its_hosts_are_reserved(cluster_of):
     bench = cluster_of(policy="easy")
     racks(bench, 60, 60)
     bench.holds_searches = True
@@ -145,7 +145,7 @@ def test_within_waits_for_its_rack_rather_than_starve(cluster_of):
     assert racks_of(bench, job) == {"0"}
 
 
-def test_hosts_that_were_kept_for_a_gang_are_let_go_when_they_move_apart(cluster_of):
+def test_hosts_that_were_reserved_for_a_gang_are_released_when_they_move_apart(cluster_of):
     bench = cluster_of()
     racks(bench, 2, 2)
     before = bench.submit(array="1-4")
@@ -213,8 +213,7 @@ specs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60)
-@given(st.lists(specs, max_size=10), st.randoms(use_true_random=False))
+@for_examples(st.lists(specs, max_size=10), st.randoms(use_true_random=False), quick=15, full=60)
 def test_no_node_is_ever_overfull_and_all_work_ends(jobs, random):
     bench = Bench("a", "b", "c", cpus=2)
     ids = [bench.submit(**spec) for spec in jobs]

@@ -1,8 +1,8 @@
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import Bench
+from tests.unit.scheduler.sampling import for_examples
 from volery import VoleryError
 from volery.messages.graph import Graph
 from volery.wire import build
@@ -79,7 +79,7 @@ def test_a_long_chain_is_ordered_and_cancelled_without_recursion(cluster_of):
     assert bench.status(ids[0]).reason == f"its dependency, job {ids[1]}, ended as cancelled"
 
 
-def test_each_task_follows_its_namesake_and_falls_with_it(cluster_of):
+def test_each_task_follows_its_parents_same_task_and_falls_with_it(cluster_of):
     bench = cluster_of("a", cpus=16)
     first = bench.submit(array="0-5")
     second = bench.submit(array="1-5:2", after_each=[first])
@@ -186,8 +186,9 @@ KINDS = ("after", "after_any", "after_failure", "after_each")
 parents = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 20)), max_size=3)
 
 
-@settings(max_examples=150)
-@given(st.lists(parents, min_size=2, max_size=6), st.randoms(use_true_random=False))
+@for_examples(
+    st.lists(parents, min_size=2, max_size=6), st.randoms(use_true_random=False), quick=40, full=150
+)
 def test_no_task_starts_before_its_dependencies_allow_and_every_job_ends(edges, random):
     bench, jobs, completed = Bench("a", cpus=3), [], set()
     for place, links in enumerate(edges):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.bench import GIB
-from tests.unit.scheduler.test_placement import racks
+from tests.unit.scheduler.placement.test_placement import racks
 
 FILES = "f" * 64
 

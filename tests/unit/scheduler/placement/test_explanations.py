@@ -1,10 +1,10 @@
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.bench import Bench
-from tests.unit.scheduler.test_placement import racks
-from tests.unit.scheduler.test_policies import PARTS, jobs
+from tests.unit.scheduler.placement.test_placement import racks
+from tests.unit.scheduler.placement.test_policies import PARTS, jobs
+from tests.unit.scheduler.sampling import for_examples
 from volery import VoleryError
 from volery_services.scheduler.state import snapshot
 
@@ -53,7 +53,7 @@ def test_why_lists_who_is_ahead_and_for_what_and_adds_up_their_time(cluster_of):
     assert minutes_until(bench, told) == 9 + 2 * 2 + 60 + 5 + 20
 
 
-def test_the_first_in_line_is_told_the_time_of_its_reservation(cluster_of):
+def test_the_first_in_the_queue_is_told_the_time_of_its_reservation(cluster_of):
     bench = cluster_of("a", "b", "c")
     for time in ("3h", "1h", "2h"):
         bench.submit(time=time)
@@ -128,8 +128,7 @@ def test_a_plan_knows_of_distances_and_dependencies(cluster_of):
         plan(bench, after=[9])
 
 
-@settings(max_examples=150)
-@given(st.sets(st.sampled_from(PARTS)), st.lists(jobs, max_size=8))
+@for_examples(st.sets(st.sampled_from(PARTS)), st.lists(jobs, max_size=8), quick=40, full=150)
 def test_a_plan_changes_nothing_and_is_what_a_submit_then_does(parts, specs):
     bench = Bench("a", "b", policy="+".join(["fcfs", *parts]), cpus=2)
     bench.join("g", cpus=4, gpus=2)

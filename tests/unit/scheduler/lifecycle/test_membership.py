@@ -168,7 +168,7 @@ def test_resends_slow_down_and_a_late_answer_to_the_first_copy_ends_them(cluster
 
 
 @pytest.mark.parametrize("is_backup", [True, False])
-def test_a_log_that_was_set_back_skips_ids_and_waits_for_every_node(cluster_of, is_backup):
+def test_a_log_that_was_rewound_skips_ids_and_waits_for_every_node(cluster_of, is_backup):
     bench = cluster_of("a", "b")
     saved = snapshot.dump(bench.state)
     forgotten = bench.submit()

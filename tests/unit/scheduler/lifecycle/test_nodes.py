@@ -40,7 +40,7 @@ def commit(bench, node, attempt, rank):
     return checkpoints.commit(bench.scheduler.ledger, node, request)
 
 
-def test_a_node_cannot_speak_for_a_fellow_rank_whose_token_it_knows(team):
+def test_a_node_cannot_speak_for_a_peer_rank_whose_token_it_knows(team):
     attempt = team.attempt(job := team.submit("bob", nodes=2))
     own, other = team.nodes_of(job)
 
@@ -80,7 +80,7 @@ def test_a_heartbeat_counts_for_its_sender_alone():
     assert [silence.node for silence in verdicts[-1].late] == ["b"]
 
 
-def test_a_revoked_node_is_not_believed_and_its_work_moves_only_after_the_grace(team):
+def test_a_revoked_node_is_ignored_and_its_work_moves_only_after_the_grace(team):
     attempt = team.attempt(job := team.submit("bob"))
     node = attempt.ranks[0].node
     team.tell(job)
@@ -179,3 +179,10 @@ def test_a_join_cannot_use_up_the_clusters_epochs_or_room(team, monkeypatch):
     team.join("c")
     assert refusal(team) == "the cluster is full: 2 nodes"
     assert list(team.state.nodes) == ["a", "b"]
+
+
+def test_adding_a_node_again_ends_no_drain_whatever_reason_the_admin_gave(team):
+    team.ask("drain", node="a", reason="its credential was revoked")
+    add_node(team, "a")
+
+    assert team.node("a").state == "maintenance"

@@ -102,11 +102,11 @@ def test_a_stream_of_one_users_jobs_does_not_starve_another(serial, policy):
         finish_oldest(bench)
         ended += 1
 
-    # The default policy lets a job pass that it expects to end in time, until patience runs out.
+    # The default policy lets a job backfill if it should end in time, until the other is overdue.
     assert ended <= (4 * (OVERDUE_AFTER + 2) if "default" in policy else 3)
 
 
-def test_short_tasks_are_not_sent_ahead_of_a_user_who_waits(serial):
+def test_short_tasks_are_not_prefetched_of_a_user_who_waits(serial):
     bench = serial("a", cpus=1)
     flood, done = bench.submit("bob", array="1-100000"), RankEnd(cause=Cause.EXIT, exit_code=0)
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.bench import GIB
 from tests.support.monitor import HASH, Counting
+from tests.unit.scheduler.placement.test_requirements import commit_results
 from volery import limits
 from volery.errors import VoleryError
 from volery.messages.overview import Use
@@ -15,7 +16,7 @@ from volery.messages.protocol import Cause
 from volery.wire import encode
 from volery_services.scheduler.api import job_counts, node_counts
 from volery_services.scheduler.api.statistics import CensusTaker
-from volery_services.scheduler.state import views
+from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.rules import Rules
 
 NODES = "abcd"
@@ -34,7 +35,7 @@ JOBS = (
 
 
 def stir(bench: Counting, chance: random.Random) -> None:
-    """One of the things that can change a count."""
+    """Cause one random event that can change a count."""
     node, job = chance.choice(NODES), chance.randint(1, bench.state.head.last_job + 1)
     offer = chance.choice([{"cpus": 2}, {"cpus": 4, "gpus": 1}, {"resources": {"licence": 2}}])
 
@@ -116,7 +117,7 @@ def test_a_host_that_is_reserved_whole_has_no_cpu_free():
     assert bench.census().figures.resources["cpus"].used == 0
 
 
-def test_only_nodes_that_nobody_let_go_are_in_trouble():
+def test_only_nodes_that_no_admin_removed_are_in_trouble():
     bench = Counting("dead", "drained", "stopped", "revoked", "late", "hot", "well")
     bench.ask("drain", node="drained")
     bench.report("stopped", leaving=True)
@@ -219,7 +220,7 @@ def test_the_longest_wait_outlasts_the_many_that_pass_it(monkeypatch):
     assert len(bench.taker._jobs._unstarted) < 10
 
 
-def test_the_census_fits_the_bus_whatever_nodes_are_named_and_offer():
+def test_the_statistics_fit_the_bus_whatever_nodes_are_named_and_offer():
     bench = Counting("well", resources={f"counter{number}": 1 for number in range(100)})
     for number in range(400):
         bench.join(name := f"{number:03}" + "\N{BIRD}" * 197, host="h")
@@ -229,3 +230,35 @@ def test_the_census_fits_the_bus_whatever_nodes_are_named_and_offer():
     assert (census.failed.count, census.failed.is_whole) == (400, False)
     assert len(census.figures.resources) == 2 + 16
     assert len(encode(census)) < limits.MESSAGE_BYTES / 3
+
+
+def test_a_drain_is_no_quarantine_whatever_reason_the_admin_gives():
+    bench = Counting("a")
+    bench.ask("drain", node="a", reason="quarantined: by hand")
+    assert bench.census().quarantined.count == 0
+
+    bench.restart()
+    assert bench.census().quarantined.count == 0
+
+
+@pytest.mark.parametrize("is_in_snapshot", [False, True])
+def test_a_quarantine_that_was_stored_without_its_cause_still_counts(is_in_snapshot):
+    bench = Counting("a")
+    bench.scheduler.ledger.record(facts.NodeHeld(node="a", hold=("quarantined: 5 tasks", None)))
+    if is_in_snapshot:
+        bench.state.nodes["a"].hold_cause = None
+        bench.restart()
+
+    assert bench.census().quarantined.first == ["a"]
+
+
+def test_a_waiting_job_whose_requirements_change_is_counted_only_under_the_new_ones():
+    bench = Counting("a")
+    job = bench.submit(array="0-1")
+    bench.census()
+    commit_results(bench, job, 0)
+    bench.ask("drain", node="a")
+    assert bench.census().misfits.count == 1
+
+    bench.ask("cancel", id=job)
+    assert bench.census().misfits.count == 0

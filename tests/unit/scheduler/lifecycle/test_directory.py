@@ -1,4 +1,4 @@
-"""Adding, changing and revoking users, and what of that outlasts the scheduler."""
+"""Adding, changing and revoking users, and how those changes survive a restart or restore."""
 
 import pytest
 
@@ -123,7 +123,7 @@ def test_an_admin_who_is_demoted_loses_the_rights_at_once(team):
     assert not roll(team).admins
 
 
-def test_revoking_a_user_ends_their_jobs_for_good(team):
+def test_revoking_a_user_ends_their_jobs_permanently(team):
     running, queued = team.submit("bob"), team.submit("bob", cpus=64)
     other = team.submit("eve")
 

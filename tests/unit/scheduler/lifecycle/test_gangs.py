@@ -11,7 +11,7 @@ def ready(bench, job, rank):
     )
 
 
-def musters(bench):
+def rendezvous_sent(bench):
     return [(node, message) for node, message in bench.sent if isinstance(message, Rendezvous)]
 
 
@@ -26,7 +26,7 @@ def commit(bench, job, rank, number, attempt=None):
 
 
 def restored(bench, job):
-    """What the nodes were told to start each rank of the present attempt from."""
+    """Return the checkpoint that each rank of the current attempt was told to restore."""
     told = (a for _, m in bench.sent if isinstance(m, Wanted) for a in m.assignments)
     refs = {a.rank: a.checkpoint for a in told if a.token == bench.attempt(job).token}
     return [refs[rank] for rank in sorted(refs)]
@@ -37,26 +37,26 @@ def lose(bench, job):
         bench.end(job, rank=rank, cause=Cause.LOST)
 
 
-def test_a_gang_is_mustered_once_every_rank_is_ready_and_again_by_a_new_leader(cluster_of):
+def test_a_gang_gets_its_rendezvous_once_every_rank_is_ready_and_again_by_a_new_leader(cluster_of):
     bench = cluster_of("a", "b")
     job = bench.submit(nodes=2, packages="numpy")
     ready(bench, job, 1)
-    assert not musters(bench)
+    assert not rendezvous_sent(bench)
     assert bench.status(job).reason == (
         "starting on 2 nodes; getting its packages; rank 0, on node a, is not ready"
     )
     ready(bench, job, 0)
-    (_, rendezvous), _ = musters(bench)
+    (_, rendezvous), _ = rendezvous_sent(bench)
     assert [(peer.node, peer.port) for peer in rendezvous.peers] == [("a", 7000), ("b", 7001)]
     assert rendezvous.master_port == 8000
 
     bench.tell(job, rank=0)
     bench.sent.clear()
     bench.restart()
-    assert musters(bench) == [("b", rendezvous)]
+    assert rendezvous_sent(bench) == [("b", rendezvous)]
 
 
-def test_the_links_of_a_muster_cross_between_racks_once(cluster_of):
+def test_the_links_of_a_rendezvous_cross_between_racks_once(cluster_of):
     hosts = ["a1", "b1", "a2", "b2", "unmeasured"]
     rows = [[0 if x == y else 50 if x[0] == y[0] else 900 for y in hosts[:4]] for x in hosts[:4]]
     bench = cluster_of(*hosts)
@@ -70,7 +70,7 @@ def test_the_links_of_a_muster_cross_between_racks_once(cluster_of):
     assert {host for link in links for host in link[:2]} == set(hosts)
 
 
-def test_a_gang_whose_muster_the_log_has_lost_starts_afresh(cluster_of):
+def test_a_gang_whose_rendezvous_the_log_has_lost_starts_afresh(cluster_of):
     bench = cluster_of("a", "b")
     job = bench.submit(nodes=2)
     bench.tell(job, rank=0)

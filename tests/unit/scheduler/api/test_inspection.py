@@ -1,4 +1,4 @@
-"""What the scheduler tells the page, on its core."""
+"""The descriptions of jobs and nodes that the dashboard shows."""
 
 from importlib import resources
 

@@ -29,7 +29,7 @@ def finish_one(bench, job, took_s=0.01):
     bench.tell(job, allocated(bench, job)[0], end=DONE, took_s=took_s)
 
 
-def test_a_line_holds_a_tenth_of_a_second_of_work_and_takes_no_room(bench):
+def test_a_prefetch_queue_holds_a_tenth_of_a_second_of_work_and_takes_no_room(bench):
     job = bench.submit(array="1-1000")
     assert prefetched(bench, job) == []
     finish_one(bench, job, took_s=0.01)
@@ -49,7 +49,7 @@ def test_a_line_holds_a_tenth_of_a_second_of_work_and_takes_no_room(bench):
         ({"exclusive": True}, 0.001),
     ],
 )
-def test_slow_tasks_and_those_that_the_scheduler_must_watch_are_not_sent_ahead(
+def test_slow_tasks_and_those_that_the_scheduler_must_watch_are_not_prefetched(
     bench, fields, took_s
 ):
     job = bench.submit(array="1-1000", **fields)
@@ -58,7 +58,7 @@ def test_slow_tasks_and_those_that_the_scheduler_must_watch_are_not_sent_ahead(
 
 
 @pytest.mark.parametrize("rival", [{"priority": 1}, {"user": "bob"}])
-def test_a_job_that_stands_first_waits_only_for_the_line_that_there_is(bench, rival):
+def test_a_job_that_goes_first_waits_only_for_the_tasks_already_prefetched(bench, rival):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     bench.wait(1)
@@ -69,7 +69,7 @@ def test_a_job_that_stands_first_waits_only_for_the_line_that_there_is(bench, ri
     assert bench.nodes_of(urgent) == ["a"]
 
 
-def test_a_rival_that_could_not_use_the_node_does_not_stop_its_line(bench):
+def test_a_rival_that_could_not_use_the_node_does_not_stop_prefetching(bench):
     bench.join("big", cpus=2)
     bench.submit(cpus=2)
     job = bench.submit(array="1-1000")
@@ -78,7 +78,7 @@ def test_a_rival_that_could_not_use_the_node_does_not_stop_its_line(bench):
     assert len(prefetched(bench, job)) == 10
 
 
-def test_lines_shrink_as_the_job_runs_out_so_that_no_node_idles_beside_a_backlog(bench):
+def test_prefetch_queues_shrink_as_the_job_runs_out_so_that_no_node_idles_beside_a_backlog(bench):
     bench.join("b")
     job = bench.submit(array="1-200")
     while tasks := allocated(bench, job):
@@ -88,7 +88,7 @@ def test_lines_shrink_as_the_job_runs_out_so_that_no_node_idles_beside_a_backlog
     assert counts(bench, job) == {"completed": 200}
 
 
-def test_a_task_that_is_given_back_has_used_no_attempt(bench):
+def test_a_task_that_is_returned_has_used_no_attempt(bench):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     returned = [bench.attempt(job, task).key(0) for task in prefetched(bench, job)]
@@ -98,7 +98,7 @@ def test_a_task_that_is_given_back_has_used_no_attempt(bench):
     assert (bench.nodes_of(job, 3), bench.attempt(job, 3).number) == (["b"], 1)
 
 
-def test_a_cancel_stops_the_line_too(bench):
+def test_a_cancel_stops_prefetched_tasks_too(bench):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     bench.ask("cancel", id=job)
@@ -108,7 +108,7 @@ def test_a_cancel_stops_the_line_too(bench):
     assert bench.node("a").cpus_used == 0
 
 
-def test_a_line_outlives_a_restart_and_is_requeued_with_its_node(bench):
+def test_a_prefetch_queue_outlives_a_restart_and_is_requeued_with_its_node(bench):
     job = bench.submit(array="1-1000")
     finish_one(bench, job)
     bench.restart()

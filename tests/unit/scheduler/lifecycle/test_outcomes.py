@@ -1,4 +1,4 @@
-"""Whose budget pays for the end of an attempt."""
+"""Whether a task runs again after an attempt, and whether that uses a retry or a requeue."""
 
 import pytest
 
@@ -144,7 +144,7 @@ def test_a_failing_rank_stops_its_gang_and_is_named(cluster_of):
     assert status.reason == "rank 1: exited with code 7"
 
 
-def test_a_rank_that_fails_because_its_fellow_has_gone_is_not_charged(cluster_of):
+def test_a_rank_that_fails_because_its_peer_has_gone_is_not_charged(cluster_of):
     bench = cluster_of("a", "b", "c")
     job = bench.submit(nodes=2)
     gone = bench.nodes_of(job)[1]
@@ -156,7 +156,7 @@ def test_a_rank_that_fails_because_its_fellow_has_gone_is_not_charged(cluster_of
     assert gone not in bench.nodes_of(job)
 
 
-def test_a_rank_that_fails_while_its_fellow_is_late_is_not_charged(cluster_of):
+def test_a_rank_that_fails_while_its_peer_is_late_is_not_charged(cluster_of):
     bench = cluster_of("a", "b", "c")
     job = bench.submit(nodes=2)
     bench.silence(bench.nodes_of(job)[1], 2.5)
