@@ -81,7 +81,7 @@ def no_telling_a_stop_from_an_exit(patch):
 def no_retry_state_in_a_snapshot(patch):
     def load(real, data):
         for job in (state := real(data)).jobs.values():
-            job.retries.clear()
+            job.reruns.clear()
         return state
 
     wrap(patch, snapshot, "load", load)

@@ -9,13 +9,7 @@ from volery.messages.spec import JobSpec
 from volery.messages.status import Explanation, JobState, JobStatus
 from volery.messages.stored_job import StoredJob
 from volery_services.scheduler.dispatch import Dispatch
-from volery_services.scheduler.lifecycle import (
-    attempts,
-    dependencies,
-    membership,
-    rendezvous,
-    retention,
-)
+from volery_services.scheduler.lifecycle import attempts, dependencies, membership, retention
 from volery_services.scheduler.placement.explanation import DryRun, WaitReasons
 from volery_services.scheduler.placement.placer import Placer
 from volery_services.scheduler.placement.prefetch import Prefetcher
@@ -91,13 +85,9 @@ class Scheduler:
     def reassert(self) -> None:
         """Record an `Elected` fact, whose write fails if another leader has written meanwhile."""
         lineage = self.state.head.lineage or self.ledger.new_token()
-        rules = self.ledger.rules
+        half_life_s, admin = self.ledger.rules.usage_half_life_s, self.ledger.rules.first_admin
         self.ledger.record(
-            facts.Elected(
-                lineage=lineage,
-                usage_half_life_s=rules.usage_half_life_s,
-                first_admin=rules.first_admin,
-            )
+            facts.Elected(lineage=lineage, usage_half_life_s=half_life_s, first_admin=admin)
         )
 
     def on_join(self, node: str, join: Join) -> None:
@@ -159,10 +149,8 @@ class Scheduler:
         for name in changes.nodes.keys() - self.state.nodes.keys():
             self._dispatch.forget(name)
             self._node_states.pop(name, None)
-        old_version, self._directory_version = (
-            self._directory_version,
-            self.state.head.directory.version,
-        )
+        old_version = self._directory_version
+        self._directory_version = self.state.head.directory.version
         return Outbox(
             batch=batch,
             to_agents=self._dispatch.drain(changes.ranks, now),
@@ -177,7 +165,7 @@ class Scheduler:
         if not self._prefetcher.intercept(node, attempt, report):
             attempts.on_rank_report(self.ledger, attempt, rank, report)
             if len(attempt.ranks) > 1:
-                rendezvous.record_if_ready(self.ledger, attempt, self.placer.searches.topology)
+                attempts.rendezvous_if_ready(self.ledger, attempt, self.placer.searches.topology)
 
     def _quota_reason(self, job: Job) -> str | None:
         return self.placer.queue.quotas.blocking_reason(job.requirements)

@@ -4,6 +4,7 @@ A node gets only the changes while it keeps up, and the whole set when it has mi
 acknowledged in time. None of this is logged: a new leader starts by sending every whole set.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -47,7 +48,7 @@ class _Unacknowledged:
     version: int
     """The version of the latest change. Resends keep it, so acknowledging any copy is enough."""
     sent_at: float
-    pause_heartbeats: float = _RESEND_HEARTBEATS
+    heartbeats: float = _RESEND_HEARTBEATS
 
 
 class Dispatch:
@@ -59,7 +60,8 @@ class Dispatch:
         self._needs_full_set = dict.fromkeys(state.nodes)
         self._needs_ack: dict[str, None] = {}
         self._unacknowledged: dict[str, _Unacknowledged] = {}
-        self._descriptors: dict[int, JobDescriptor] = {}
+        self._descriptor = functools.cache(self._describe)
+        """Cached during one `drain`, since many nodes may need the same descriptor."""
         self._queued: list[tuple[str, ToAgent]] = []
 
     def tell(self, node: str, message: ToAgent) -> None:
@@ -104,11 +106,8 @@ class Dispatch:
             node = self._state.nodes.get(name)
             if node is None or node.liveness is Liveness.FAILED:
                 del self._unacknowledged[name]
-            elif now - pending.sent_at >= pending.pause_heartbeats * node.timing.heartbeat_s:
-                pending.sent_at, pending.pause_heartbeats = (
-                    now,
-                    backed_off(pending.pause_heartbeats),
-                )
+            elif now - pending.sent_at >= pending.heartbeats * node.timing.heartbeat_s:
+                pending.sent_at, pending.heartbeats = now, backed_off(pending.heartbeats)
                 self._needs_full_set[name] = None
 
     def forget(self, name: str) -> None:
@@ -123,7 +122,8 @@ class Dispatch:
             node = self._unrevoked(name)
             if node and node.liveness is not Liveness.FAILED:
                 messages += [(name, m) for m in self._update(node, changed.get(name, ()), now)]
-        self._joins, self._needs_full_set, self._needs_ack, self._descriptors = {}, {}, {}, {}
+        self._joins, self._needs_full_set, self._needs_ack = {}, {}, {}
+        self._descriptor.cache_clear()
         return messages
 
     def _unrevoked(self, name: str) -> Node | None:
@@ -151,9 +151,7 @@ class Dispatch:
         directory_version = self._state.head.directory.version
         are_stale = whole or channel.described_under != directory_version
         for job_id in sorted(jobs if are_stale else jobs - channel.described):
-            yield self._descriptors.get(job_id) or self._descriptors.setdefault(
-                job_id, self._descriptor(job_id)
-            )
+            yield self._descriptor(job_id)
         channel.described, channel.described_under = jobs, directory_version
         if join := self._joins.get(node.name):
             channel.welcome = Welcome(
@@ -164,7 +162,7 @@ class Dispatch:
             yield wanted
         yield from _pending_rendezvous(placed[key] for key in keys if key in placed)
 
-    def _descriptor(self, job_id: int) -> JobDescriptor:
+    def _describe(self, job_id: int) -> JobDescriptor:
         job, directory = self._state.jobs[job_id], self._state.head.directory
         return JobDescriptor(
             id=job.id,

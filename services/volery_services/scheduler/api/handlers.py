@@ -10,7 +10,7 @@ from volery.messages.spec import JobSpec
 from volery.messages.stored_job import JobFields
 from volery.messages.verbs import Q, Verb, Who
 from volery.wire import Message
-from volery_services.scheduler.api import inspection, listing, privacy, usage
+from volery_services.scheduler.api import inspection, listing, privacy
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.lifecycle import admission, control, enrolment, membership
 from volery_services.scheduler.state import views
@@ -35,11 +35,6 @@ def graph(scheduler: Scheduler, caller: Caller, request: Graph) -> DeferredReply
 def status(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
     return lambda: privacy.job(caller, scheduler.status(job))
-
-
-def describe(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
-    job = scheduler.state.job(request.id)
-    return lambda: inspection.job_description(scheduler, caller, job)
 
 
 def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> DeferredReply:
@@ -144,11 +139,11 @@ HANDLERS = dict(
         _bind(verbs.PLAN, plan),
         _bind(verbs.STATUS, status),
         _bind(verbs.WAIT, status),
-        _bind(verbs.DESCRIBE, describe),
+        _bind(verbs.DESCRIBE, _query(inspection.job_description)),
         _bind(verbs.JOBS, _query(listing.jobs)),
         _bind(verbs.NODES, _query(listing.nodes)),
         _bind(verbs.NODE, _query(inspection.node_description)),
-        _bind(verbs.USAGE, _query(usage.usage)),
+        _bind(verbs.USAGE, _query(listing.usage)),
         _bind(verbs.WHOAMI, whoami),
         _bind(verbs.SPEC, spec),
         _bind(verbs.WHY, why),

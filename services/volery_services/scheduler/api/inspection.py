@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 
 from volery import limits
-from volery.messages.api import AboutNode
+from volery.messages.api import AboutJob, AboutNode
 from volery.messages.inspection import Asked, JobDescription, NodeDescription, Relative, Work
 from volery.messages.spec import DEPENDENCY_FIELDS
 from volery.messages.stored_job import JobFields
@@ -25,8 +25,9 @@ _NODES_OF_ATTEMPTS = 500
 _HOST_BYTES = limits.JOB_BYTES // 2
 
 
-def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescription:
-    state, spec = scheduler.state, job.spec
+def job_description(scheduler: Scheduler, caller: Caller, request: AboutJob) -> JobDescription:
+    state = scheduler.state
+    spec = (job := state.job(request.id)).spec
     children = state.dependants.get(job.id, set())
     attempts = [*job.history, *itertools.islice(job.allocated(), _RUNNING_SHOWN)]
     nodes_each = _NODES_OF_ATTEMPTS // max(len(attempts), 1)
@@ -48,9 +49,7 @@ def job_description(scheduler: Scheduler, caller: Caller, job: Job) -> JobDescri
         command=_command(spec) if is_own else None,
         parents=[_relative(state, caller, parent, job, parent) for parent in _first(spec.parents)],
         parent_count=len(spec.parents),
-        children=[
-            _relative(state, caller, child, state.jobs[child], job.id) for child in _first(children)
-        ],
+        children=[_relative(state, caller, it, state.jobs[it], job.id) for it in _first(children)],
         child_count=len(children),
         attempts=[
             shown.model_copy(update={"nodes": shown.nodes[:nodes_each]})

@@ -160,7 +160,7 @@ def _may_be_restored(job: Job, owner: BlobOwner) -> bool:
     token, _, number, _ = owner.name.split(".")
     kept = list(job.checkpoints.get(owner.task, ()))
     if running := job.running.get(owner.task):
-        if running.token == token and int(number) > running.checkpoint_number:
+        if running.token == token and int(number) > running.committed:
             return True
         if running.restores and not all(rank.start for rank in running.ranks):
             kept.append(running.restores)

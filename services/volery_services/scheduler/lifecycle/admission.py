@@ -22,7 +22,7 @@ _LOGIN_VARIABLES = re.compile(
     r"|WINDOWID|COLORTERM|LS_COLORS|(SSH_|XDG_|DBUS_|TERM|TMUX|VSCODE_|GNOME_|WAYLAND_)\w*"
 )
 """Variables that `--inherit-env` copies, and that differ between two login sessions."""
-_DIFFERENCES_SHOWN = 5
+_FIELDS_SHOWN = 5
 
 
 def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
@@ -113,9 +113,7 @@ def _earlier_job(state: State, user: str, spec: JobFields) -> int | None:
     if not spec.key or (job_id := state.keys.get((user, spec.key))) is None:
         return None
     if different := _differences(state.jobs[job_id].spec, spec):
-        cause = (
-            f"job {job_id} has this key, and differs in {', '.join(different[:_DIFFERENCES_SHOWN])}"
-        )
+        cause = f"job {job_id} has this key, and differs in {', '.join(different[:_FIELDS_SHOWN])}"
         raise VoleryError("conflict", f"key: {cause}; give the new job another key")
     return job_id
 

@@ -1,7 +1,9 @@
-"""Records what ranks report, stops attempts, and acts on an attempt's end."""
+"""Records what ranks report, starts gangs, stops attempts, and acts on an attempt's end."""
 
-from volery.messages.protocol import RankEnd, RankReport, Storing
+from volery.messages.protocol import HostPair, Peer, RankEnd, RankReport, Rendezvous, Storing
 from volery.messages.status import JobState
+from volery.topology.nearness import spanning_tree
+from volery.topology.snapshot import Topology
 from volery_services.scheduler.lifecycle import dependencies, outcomes
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.jobs import Attempt, FailureCause, Fault, Job
@@ -24,6 +26,27 @@ def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankRe
         _on_storing(ledger, attempt, number, report.storing)
     elif report.healthy != rank.healthy:
         ledger.record(facts.HealthChanged(job=job, task=task, rank=number, healthy=report.healthy))
+
+
+def rendezvous_if_ready(ledger: Ledger, attempt: Attempt, topology: Topology) -> None:
+    """Release a gang's start barrier once all ranks are ready, and tell them where each is."""
+    if attempt.rendezvous or attempt.stopping or not all(r.ready or r.start for r in attempt.ranks):
+        return
+    if attempt.has_started or attempt.ends:  # The log has lost the rendezvous that they used.
+        if not all(rank.start for rank in attempt.ranks):
+            stop(ledger, attempt, FailureCause(Fault.NOBODY, "the log was restored as it began"))
+        return
+    nodes = ledger.state.nodes
+    ready = [(rank, rank.ready) for rank in attempt.ranks if rank.ready]
+    hosts = list(dict.fromkeys(rank.host for rank in attempt.ranks))
+    rendezvous = Rendezvous(
+        token=attempt.token,
+        peers=[Peer(r.node, r.host, nodes[r.node].profile.address, own.port) for r, own in ready],
+        master_port=ready[0][1].master_port,
+        secret=ledger.new_token() + ledger.new_token(),
+        links=[HostPair(*link) for link in spanning_tree(topology, hosts)],
+    )
+    ledger.record(facts.RendezvousSet(job=attempt.job, task=attempt.task, rendezvous=rendezvous))
 
 
 def stop(ledger: Ledger, attempt: Attempt, cause: FailureCause) -> None:
@@ -72,14 +95,13 @@ def _cause_to_stop_gang(
     reason = f"rank {number}: {cause.reason}"
     for peer in attempt.ranks:
         if not peer.end and ledger.state.nodes[peer.node].liveness is not Liveness.HEARD:
-            return FailureCause(
-                Fault.NODE, f"{reason} while node {peer.node} was silent", end.exit_code
-            )
+            reason += f" while node {peer.node} was silent"
+            return FailureCause(Fault.NODE, reason, end.exit_code)
     return cause._replace(reason=reason)
 
 
 def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
-    earlier = job.retries.get(attempt.task)
+    earlier = job.reruns.get(attempt.task)
     outcome, retry = outcomes.conclude(job, attempt, ledger.now)
     ledger.record(facts.AttemptEnded(job=job.id, task=attempt.task, outcome=outcome, retry=retry))
     if earlier and outcome.state is JobState.COMPLETED:

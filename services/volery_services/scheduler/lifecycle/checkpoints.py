@@ -21,11 +21,9 @@ def commit(ledger: Ledger, node: str, request: Commit) -> Committed:
     attempt, rank = placed
     job = ledger.state.jobs[attempt.job]
     commits = attempt.ranks[rank].commits
-    is_new = request.number > attempt.checkpoint_number and request.number not in commits
+    is_new = request.number > attempt.committed and request.number not in commits
     if is_new and rank < job.spec.committing_ranks:
-        if commits and not (
-            job.spec.checkpoint_by or attempt.checkpoint_number or attempt.restores
-        ):
+        if commits and not (job.spec.checkpoint_by or attempt.committed or attempt.restores):
             _require_all_ranks_to_commit(ledger, attempt)
         if len(commits) >= limits.CHECKPOINTS_AHEAD:
             message = f"this rank is {len(commits)} checkpoints ahead of another; {ONLY_RANK_0}"
@@ -41,9 +39,7 @@ def commit(ledger: Ledger, node: str, request: Commit) -> Committed:
             )
         )
     whole = [ref_for(refs, rank) for refs in job.checkpoints.get(attempt.task, ())]
-    return Committed(
-        whole=attempt.checkpoint_number, kept=[*whole, *attempt.ranks[rank].commits.values()]
-    )
+    return Committed(whole=attempt.committed, kept=[*whole, *attempt.ranks[rank].commits.values()])
 
 
 def _require_all_ranks_to_commit(ledger: Ledger, attempt: Attempt) -> None:

@@ -30,7 +30,7 @@ def catch_up(ledger: Ledger, child: Job) -> None:
     if child.table.blocked:
         ledger.record(facts.GatesUpdated(job=child.id))
     for parent in sorted(child.awaited):
-        _resolve_parent(ledger, child, ledger.state.jobs[parent])
+        _resolve(ledger, child, ledger.state.jobs[parent])
     if child.table.ended or child.abandoned:
         on_tasks_ended(ledger, child)
 
@@ -48,9 +48,7 @@ def on_tasks_ended(ledger: Ledger, job: Job, task: int | None = None) -> None:
                     changed.append((child, task))
         if parent.ended_at is not None:
             children = state.children_of(parent)
-            changed += [
-                (child, None) for child in children if _resolve_parent(ledger, child, parent)
-            ]
+            changed += [(child, None) for child in children if _resolve(ledger, child, parent)]
 
 
 def obstacle(child: JobFields, parent: Job) -> str | None:
@@ -72,7 +70,7 @@ def predict(state: State, spec: JobFields) -> tuple[JobState, str | None]:
     return JobState.QUEUED, f"it would wait for job {awaited}" if awaited else None
 
 
-def _resolve_parent(ledger: Ledger, child: Job, parent: Job) -> bool:
+def _resolve(ledger: Ledger, child: Job, parent: Job) -> bool:
     """Stop waiting for the parent if it has ended. Return whether that cancelled the child."""
     if parent.ended_at is None or parent.id not in child.awaited:
         return False

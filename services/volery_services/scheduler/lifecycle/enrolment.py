@@ -104,9 +104,8 @@ def carry_over(ledger: Ledger, later: Directory) -> None:
             number = known.number if known else max(entry.number, listed.next_number)
             ledger.record(facts.Enrolled(entry=replace(entry, number=number)))
     for name, entry in listed.nodes.items():
-        (membership.hold_revoked if entry.member.revoked_at else membership.resume_readded)(
-            ledger, name
-        )
+        update = membership.hold_revoked if entry.member.revoked_at else membership.resume_readded
+        update(ledger, name)
     _cancel_jobs_of_revoked_users(ledger)
 
 

@@ -123,10 +123,8 @@ def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
 
 
 def drain(ledger: Ledger, node: Node, reason: str, deadline_s: float | None) -> None:
-    evict_at = None if deadline_s is None else ledger.now + deadline_s
-    ledger.record(
-        facts.NodeHeld(node=node.name, hold=Hold(reason, evict_at), cause=HoldCause.DRAIN)
-    )
+    hold = Hold(reason, evict_at=None if deadline_s is None else ledger.now + deadline_s)
+    ledger.record(facts.NodeHeld(node=node.name, hold=hold, cause=HoldCause.DRAIN))
     _evict_due(ledger, node)
 
 
@@ -177,11 +175,8 @@ def is_watched(ledger: Ledger, node: Node) -> bool:
 def record_rewind(ledger: Ledger, last_job_seen: int) -> None:
     """Record that the log has lost batches: skip ids they may have used, and wait for all nodes."""
     head = ledger.state.head
-    fixed = [job.spec.grace for job in ledger.state.jobs.values() if job.ended_at is None]
-    grace_s = max(
-        [ledger.rules.timing.grace().at(ledger.now - head.at)]
-        + [grace.total_seconds() for grace in fixed if grace]
-    )
+    fixed = (job.fixed_grace_s or 0 for job in ledger.state.jobs.values() if job.ended_at is None)
+    grace_s = max([ledger.rules.timing.grace().at(ledger.now - head.at), *fixed])
     ledger.record(
         facts.Restored(
             lineage=ledger.new_token(),

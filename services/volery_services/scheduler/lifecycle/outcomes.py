@@ -1,7 +1,7 @@
 """Decides whether a task is requeued after an attempt, and whether that uses a retry or requeue."""
 
-import dataclasses
 import signal
+from dataclasses import replace
 
 from volery.messages.protocol import NOTES, Cause, RankEnd
 from volery.messages.status import JobState
@@ -33,9 +33,8 @@ def cause_of(spec: JobFields, node: str, end: RankEnd) -> FailureCause | None:
             reason = f"evicted from node {node}: its agent was stopped"
             return FailureCause(Fault.EVICTION, reason, end.exit_code)
         case Cause.RETURNED | Cause.STOPPED:
-            return FailureCause(
-                Fault.EVICTION, f"evicted from node {node}: {end.detail}", end.exit_code
-            )
+            reason = f"evicted from node {node}: {end.detail}"
+            return FailureCause(Fault.EVICTION, reason, end.exit_code)
         case Cause.INPUT_LOST:
             reason = "it reads standard input, which the `volery run` that began it no longer has"
             return FailureCause(Fault.TASK, reason, end.exit_code)
@@ -66,7 +65,7 @@ def _decide(job: Job, attempt: Attempt, now: float) -> tuple[Ending, RetryState 
         return cancellation._replace(exit_code=cause.exit_code), None
     if not job.has_task(attempt.task):
         return Ending(JobState.CANCELLED, SCALED_DOWN, cause.exit_code), None
-    retry = _charge(job.spec, attempt, job.retries.get(attempt.task, RetryState()), cause, now)
+    retry = _charge(job.spec, attempt, job.reruns.get(attempt.task, RetryState()), cause, now)
     if (spent := _spent_budget(job.spec, retry, cause.fault)) is not None:
         return Ending(JobState.FAILED, cause.reason + spent, cause.exit_code), None
     state = JobState.FAILED if cause.fault in (Fault.TASK, Fault.NODE) else JobState.CANCELLED
@@ -100,9 +99,9 @@ def _charge(
     spec: JobFields, attempt: Attempt, before: RetryState, cause: FailureCause, now: float
 ) -> RetryState:
     """Return the retry state after this failure, with its counts and backoff updated."""
-    retry = dataclasses.replace(before, reason=cause.reason, not_before=now)
+    retry = replace(before, reason=cause.reason, not_before=now)
     if cause.fault is Fault.NODE:
-        return dataclasses.replace(retry, losses=before.losses + 1)
+        return replace(retry, losses=before.losses + 1)
     if cause.fault is not Fault.TASK:
         return retry
     was_stable = spec.service and now - attempt.placed_at >= _STABLE_SERVICE_S
@@ -114,9 +113,7 @@ def _charge(
         if rank.end and rank.end.cause is not Cause.STOPPED and cause_of(spec, rank.node, rank.end)
     ]
     failed_on = (*before.failed_on, *failed_nodes)[-_NODES_REMEMBERED:]
-    return dataclasses.replace(
-        retry, failures=failures, not_before=now + backoff_s, failed_on=failed_on
-    )
+    return replace(retry, failures=failures, not_before=now + backoff_s, failed_on=failed_on)
 
 
 def _spent_budget(spec: JobFields, retry: RetryState, fault: Fault) -> str | None:

@@ -21,14 +21,14 @@ _MOST_WINDOWS = 8
 
 class Pass:
     def __init__(
-        self, ledger: Ledger, finder: Finder, reserver: Reservations, order: Order
+        self, ledger: Ledger, finder: Finder, reservations: Reservations, order: Order
     ) -> None:
         self.finder = finder
         self.order = order
         self._ledger = ledger
         self._state = ledger.state
         self._backfills = ledger.rules.policy.backfill
-        self._reservations = reserver
+        self._reservations = reservations
         self._windows: list[BackfillWindow] = []
         self._windows_left = _MOST_WINDOWS
         self._blocked: list[tuple[Job, int, Selection | None]] = []
@@ -51,7 +51,7 @@ class Pass:
         if self._might_fit(job.requirements):
             fit = self.fit_for(job, task)
             reserved = self._reservations.placement_for(job.id, fit)
-            found = reserved or self.finder.find(fit, job.retries.get(task), job.spec.files)
+            found = reserved or self.finder.find(fit, job.reruns.get(task), job.spec.files)
         if isinstance(found, Placement):
             return found
         self._misses += 1
@@ -97,7 +97,7 @@ class Pass:
         """Return a `Fit` for the task that respects the reservations of all earlier tasks."""
         self._reserve_for_blocked()
         reserved = self.reserved_against(job)
-        return self.finder.fit_for(job.requirements, job.retries.get(task), reserved)
+        return self.finder.fit_for(job.requirements, job.reruns.get(task), reserved)
 
     def window_of(self, job: Job) -> BackfillWindow | None:
         self._reserve_for_blocked()
@@ -149,7 +149,7 @@ class Pass:
             if len(reserved) == len(self._state.nodes):
                 self._windows_left = 0
                 return
-            fit = self.finder.fit_for(job.requirements, job.retries.get(task), reserved)
+            fit = self.finder.fit_for(job.requirements, job.reruns.get(task), reserved)
             if own := self._reservations.renew(job.id, fit, taken, self.order.has_waited_long(job)):
                 self._add(window := BackfillWindow.of(self._ledger, job, fit, own))
                 if not self._backfills:

@@ -85,11 +85,11 @@ class Placer:
     def _may_move_a_replica(self, job: Job) -> bool:
         """Return whether all replicas have run well for a while, so that moves cannot cascade."""
         latest_start = self._ledger.now - self._ledger.rules.move_after_s
-        running = job.running.values()
-        settled = (
-            a.ranks[0].healthy and not a.stopping and a.placed_at <= latest_start for a in running
+        is_settled = all(
+            it.ranks[0].healthy and not it.stopping and it.placed_at <= latest_start
+            for it in job.running.values()
         )
-        return job.spec.move_when_overloaded and not job.idle_tasks and all(settled)
+        return job.spec.move_when_overloaded and not job.idle_tasks and is_settled
 
     def _is_pass_due(self) -> bool:
         now, searches = self._ledger.now, (self.searches.topology, self.searches.finished)
@@ -120,7 +120,7 @@ class Placer:
             return 0
         self._record(job, task, placement)
         more = min(len(self._state.open) // _OPEN_NODES_PER_EXTRA, _MOST_EXTRAS, job.startable)
-        if more <= 0 or job.retries or self.queue.quotas.caps_of(job.user):
+        if more <= 0 or job.reruns or self.queue.quotas.caps_of(job.user):
             return 1
         placed = 1
         for placement in itertools.islice(self.latest.propose_more(job), more):

@@ -53,15 +53,13 @@ class Preemption:
 
         nodes = [*self._state.open.values(), *self._nodes_of(*self._stopping)]
         selection = finder.first_freed(self._fit, "by preempting", nodes, trial, freed())
-        if not selection or not (
-            placement := self._fit.place_on(selection, self._fit.given(trial))
-        ):
+        if not (selection and (found := self._fit.place_on(selection, self._fit.given(trial)))):
             return set()
-        for name, ranks in Counter(placement.nodes).items():
+        for name, ranks in Counter(found.nodes).items():
             self._clear(self._state.nodes[name], ranks)
         if self._fit.needs.exclusive:
             return {name for host in selection.ranks_on for name in self._state.hosts[host]}
-        return set(placement.nodes)
+        return set(found.nodes)
 
     def _clear(self, node: Node, ranks: int) -> list[Attempt]:
         """Add victims until this many ranks fit on the node, or none if that is impossible."""

@@ -77,9 +77,9 @@ class Prefetcher:
         finder = self._placer.finder
         feasible = (head for head in heads if finder.could_fit(head.job.requirements))
         for rival, task, _ in itertools.islice(feasible, 1 + _RIVALS_COMPARED):
-            if rival is job and task not in job.retries:
+            if rival is job and task not in job.reruns:
                 return True
-            if finder.fit_for(rival.requirements, rival.retries.get(task), {}).once_drained(node):
+            if finder.fit_for(rival.requirements, rival.reruns.get(task), {}).once_drained(node):
                 break
         return False
 

@@ -55,7 +55,7 @@ class Queue:
         self._throttled: dict[int, list[_Ticket]] = {}
         for job in state.jobs.values():
             self._add_fresh(job.id)
-            for task in job.retries.keys() - job.running.keys():
+            for task in job.reruns.keys() - job.running.keys():
                 self._add_rerun(job, task)
 
     def dry_copy(self) -> Self:
@@ -113,7 +113,7 @@ class Queue:
     def lane_of(self, job: Job, rerun: int | None = None) -> Lane:
         policy = self._policy
         return job.requirements, (
-            frozenset() if rerun is None else job.retries[rerun].failed_nodes,
+            frozenset() if rerun is None else job.reruns[rerun].failed_nodes,
             policy.priority and job.spec.priority,
             policy.preempt and job.spec.preemptible,
             (policy.backfill or policy.short) and job.limit_s,
@@ -135,7 +135,7 @@ class Queue:
             self._enter(_Ticket(job, is_fresh=True))
 
     def _add_rerun(self, job: Job, task: int) -> None:
-        heapq.heappush(self._delayed, (job.retries[task].not_before, _rerun_ticket(job, task)))
+        heapq.heappush(self._delayed, (job.reruns[task].not_before, _rerun_ticket(job, task)))
 
     def _enter(self, ticket: _Ticket) -> None:
         if self._task_of(ticket) is not None:
@@ -199,7 +199,7 @@ class QueueIterator:
     def _enter(self, head: LaneHead | None) -> None:
         if head:
             job, task, _ = head
-            key, is_fresh = self._order.key(job), task not in job.retries
+            key, is_fresh = self._order.key(job), task not in job.reruns
             ranked = RankedHead(key, is_fresh, task, head, self._placed)
             own = self._of_user[job.user if self._order.shares else ""]
             heapq.heappush(own, ((key.within_user, is_fresh, task), ranked))

@@ -115,9 +115,7 @@ class _Instance:
         """
         if self._replicas_tried < _REPLICAS_TO_TRY and await self._journal.try_another_replica():
             self._replicas_tried += 1
-            log.warning(
-                "a server's copy of the log is damaged or stale; trying another", cause=cause
-            )
+            log.warning("a server's copy of the log is incomplete; trying another", cause=cause)
             await asyncio.sleep(_HANDOVER_S)
             raise VoleryError("unavailable", cause)
 

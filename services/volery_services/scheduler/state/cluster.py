@@ -3,7 +3,6 @@
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Annotated
 
 from pydantic import Field
@@ -73,6 +72,8 @@ class State:
         self.task_dependants: dict[int, set[int]] = {}
         """For each job, the jobs that depend on it task by task (`after_each`)."""
         self.ended: OrderedDict[int, float] = OrderedDict()
+        self.ended_by_user: dict[str, OrderedDict[int, None]] = {}
+        """The ids of each user's ended jobs, in the order in which they ended."""
         self.unfinished = Counter[str]()
         """The number of queued or running jobs of each user."""
         self.loads: dict[str, Load] = {}
@@ -81,9 +82,7 @@ class State:
         """For each host that an exclusive job occupies, the keys of that job's ranks on it."""
         self.open: dict[str, Node] = {}
         """The open nodes: those that take work and have some CPU free."""
-        self.open_with: defaultdict[frozenset[str], OrderedDict[str, Node]] = defaultdict(
-            OrderedDict
-        )
+        self.open_with = defaultdict[frozenset[str], OrderedDict[str, Node]](OrderedDict)
         """The open nodes, grouped by their special resources, least recently used first."""
         self.openings = 0
         """Increases whenever any node may have gained room, which invalidates candidate lists."""
@@ -95,14 +94,6 @@ class State:
         """For each node and job, the prefetched attempts by task. They hold no resources."""
         self.preemptible: dict[int, dict[str, Attempt]] = {}
         """The attempts that may be evicted, by priority and token."""
-
-    @cached_property
-    def ended_by_user(self) -> dict[str, OrderedDict[int, None]]:
-        """The ids of each user's ended jobs, in the order in which they ended."""
-        by_user: dict[str, OrderedDict[int, None]] = {}
-        for job_id in self.ended:
-            by_user.setdefault(self.jobs[job_id].user, OrderedDict())[job_id] = None
-        return by_user
 
     def list_as_ended(self, job: Job, at: float) -> None:
         self.ended_by_user.setdefault(job.user, OrderedDict())[job.id] = None

@@ -104,23 +104,23 @@ def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> 
         case facts.Abandoned():
             job.abandoned = fact.ending
             job.awaited.clear()
-            _drop_retries(job, list(job.retries), READY)
+            _drop_reruns(job, list(job.reruns), READY)
         case facts.TasksCancelled():
             _cancel_tasks(job, Indices.from_stored(fact.tasks), fact.ending)
         case facts.Reopened():
             _reopen(state, job, fact)
         case facts.Scaled():
             job.size = fact.replicas
-            _drop_retries(job, [task for task in job.retries if task >= job.size], READY)
+            _drop_reruns(job, [task for task in job.reruns if task >= job.size], READY)
         case _:
             assert_never(fact)
     job.advance()
     return _end_if_finished(state, job, at)
 
 
-def _drop_retries(job: Job, tasks: list[int], to: int | Ending) -> None:
+def _drop_reruns(job: Job, tasks: list[int], to: int | Ending) -> None:
     for task in tasks:
-        del job.retries[task]
+        del job.reruns[task]
         if task not in job.running:
             job.table.set(position := job.indices.position(task), to)
             job.advance(back_to=position)
@@ -131,7 +131,7 @@ def _cancel_tasks(job: Job, picked: Indices, ending: Ending) -> None:
     for part in job.indices.intersection(picked).ranges:
         chosen[job.indices.places(part)] = True
     job.table.set_all(chosen & job.table.having(len(chosen), READY, BLOCKED), ending)
-    _drop_retries(job, [task for task in job.retries if task in picked], ending)
+    _drop_reruns(job, [task for task in job.reruns if task in picked], ending)
     for task, attempt in job.running.items():
         if task in picked:
             attempt.cancelled = ending
@@ -268,9 +268,8 @@ def _rank(state: State, job: Job, node: str, nodes: list[str]) -> Rank:
     profile = state.nodes[node].profile
     if job.spec.exclusive:
         return Rank(node, profile.host, round(profile.millicpus / 1000 / nodes.count(node), 3))
-    return Rank(
-        node, profile.host, resources.in_cpus(job.requirements.per_rank, state.loads[node].offered)
-    )
+    cost = resources.in_cpus(job.requirements.per_rank, state.loads[node].offered)
+    return Rank(node, profile.host, cost)
 
 
 def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: float) -> None:
@@ -282,7 +281,7 @@ def _commit(job: Job, attempt: Attempt, fact: facts.CheckpointCommitted, at: flo
     if all(fact.number in rank.commits for rank in ranks):
         earlier = job.checkpoints.get(attempt.task, [])[1 - CHECKPOINTS :]
         job.checkpoints[attempt.task] = [*earlier, [rank.commits[fact.number] for rank in ranks]]
-        attempt.checkpoint_number = fact.number
+        attempt.committed = fact.number
         for rank in ranks:
             rank.commits = {n: ref for n, ref in rank.commits.items() if n > fact.number}
 
@@ -308,9 +307,9 @@ def _close(state: State, job: Job, attempt: Attempt, fact: facts.AttemptEnded, a
     row = Row(ending, attempt.number, attempt.token, attempt.output_bytes, has_results)
     entry = next((end.entry for end in ends if end.entry is not None), None)
     job.table.write(position := job.indices.position(task), row, entry)
-    job.retries.pop(task, None)
+    job.reruns.pop(task, None)
     if fact.retry:
-        job.retries[task] = fact.retry
+        job.reruns[task] = fact.retry
     elif job.spec.service:
         job.table.set(position, READY)
         job.advance(back_to=position)
@@ -341,7 +340,7 @@ def _review_checkpoints(job: Job, attempt: Attempt, outcome: Ending) -> None:
     job.restart_notes.pop(task, None)
     was_damaged = any(end.cause is Cause.BAD_CHECKPOINT for end in attempt.ends)
     idle_ranks = attempt.ranks[job.spec.committing_ranks :]
-    note = "" if attempt.checkpoint_number and not attempt.restores else attempt.note
+    note = "" if attempt.committed and not attempt.restores else attempt.note
     if was_damaged:
         kept = [refs for refs in kept if refs != attempt.restores]
     if outcome.state is JobState.COMPLETED:

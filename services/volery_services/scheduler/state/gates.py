@@ -30,10 +30,8 @@ def _update_all(child: Job, parents: Sequence[Job]) -> None:
     table = child.table
     cleared = table.having(child.size, BLOCKED)
     for parent in parents:
-        completed, settled = _parent_progress(child, parent)
-        table.set_all(
-            settled & ~completed & table.having(child.size, BLOCKED), _cancelled_by(parent)
-        )
+        completed, ended = _parent_progress(child, parent)
+        table.set_all(ended & ~completed & table.having(child.size, BLOCKED), _cancelled_by(parent))
         cleared &= completed
     table.set_all(cleared, READY)
     child.advance(back_to=0)
@@ -46,11 +44,11 @@ def _parent_progress(child: Job, parent: Job) -> tuple[Mask, Mask]:
         known = np.frombuffer(parent.table.marks[parent.indices.places(shared)], np.uint8)
         marks[child.indices.places(shared)][: len(known)] = known
     completed = parent.table.marks_of(lambda ending: ending.state is JobState.COMPLETED)[marks]
-    settled = parent.table.marks_of(lambda _: True)[marks]
+    ended = parent.table.marks_of(lambda _: True)[marks]
     if parent.abandoned:
-        settled[:] = True
-        settled[[child.indices.position(t) for t in parent.running if t in child.indices]] = False
-    return completed, settled
+        ended[:] = True
+        ended[[child.indices.position(t) for t in parent.running if t in child.indices]] = False
+    return completed, ended
 
 
 def _cancelled_by(parent: Job) -> Ending:

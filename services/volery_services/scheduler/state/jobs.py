@@ -1,4 +1,4 @@
-"""Jobs, attempts and ranks. The fields of these classes are stored in snapshots."""
+"""Jobs, attempts and ranks. Snapshots store their fields, under the alias if there is one."""
 
 import os
 from collections import Counter
@@ -73,7 +73,7 @@ class Attempt:
     measured_at: float | None = None
     restores: list[str] | None = None
     """The refs of the checkpoint that the attempt starts from."""
-    checkpoint_number: Annotated[int, Field(alias="whole")] = 0
+    committed: Annotated[int, Field(alias="whole")] = 0
     """The number of this attempt's latest checkpoint that all committing ranks have committed."""
     first_commit_at: float | None = None
     note: str = ""
@@ -189,7 +189,7 @@ class Job:
     """The number of attempts in `running` that wait in a prefetch queue."""
     storing: set[int] = field(default_factory=set)
     """The tasks whose ranks have all exited, and are only storing their files."""
-    retries: Annotated[dict[int, RetryState], Field(alias="setbacks")] = field(default_factory=dict)
+    reruns: Annotated[dict[int, RetryState], Field(alias="setbacks")] = field(default_factory=dict)
     """The retry state of each task that has been requeued and has not ended."""
     table: TaskTable = field(default_factory=TaskTable)
     history: list[Attempt] = field(default_factory=list)
@@ -280,12 +280,12 @@ class Job:
 
     def waits_for_room(self, now: float) -> bool:
         """Return whether some task lacks nothing but free resources in order to start."""
-        reruns = (retry for task, retry in self.retries.items() if task not in self.running)
+        reruns = (retry for task, retry in self.reruns.items() if task not in self.running)
         is_ready = self.next_fresh is not None or any(s.not_before <= now for s in reruns)
         return is_ready and self.startable > 0
 
     def waits_to_rerun(self, task: int) -> bool:
-        return task in self.retries and task not in self.running
+        return task in self.reruns and task not in self.running
 
     @property
     def is_finished(self) -> bool:

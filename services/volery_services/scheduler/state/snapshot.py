@@ -46,9 +46,8 @@ def load(data: bytes) -> State:
 
 def check_format(found: int) -> None:
     if found > FORMAT:
-        raise VoleryError(
-            "damaged", f"written in format {found} by a newer Volery; this one reads {FORMAT}"
-        )
+        cause = f"written in format {found} by a newer Volery; this one reads {FORMAT}"
+        raise VoleryError("damaged", cause)
 
 
 def _lines(state: State) -> Iterator[bytes]:
@@ -68,5 +67,6 @@ def _read(lines: Iterator[bytes]) -> State:
     for line in lines:
         state.add_job(_JOB.validate_json(line, extra="ignore"))
     ends = [(job.ended_at, job.id) for job in state.jobs.values() if job.ended_at is not None]
-    state.ended.update((job_id, ended_at) for ended_at, job_id in sorted(ends))
+    for ended_at, job_id in sorted(ends):
+        state.list_as_ended(state.jobs[job_id], ended_at)
     return state

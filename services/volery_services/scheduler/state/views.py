@@ -219,7 +219,7 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
     if job.table.blocked == job.idle_tasks:
         parents = ", ".join(map(str, job.spec.after_each[:_PARENTS_SHOWN]))
         return f"waiting for the same tasks of job {parents}"
-    retry = next((s for task, s in job.retries.items() if task not in job.running), None)
+    retry = next((s for task, s in job.reruns.items() if task not in job.running), None)
     if retry is None:
         return explain(job)
     if retry.not_before > now:
@@ -275,9 +275,7 @@ def _is_held_up(attempt: Attempt) -> bool:
 
 
 def _storing_reason(attempt: Attempt) -> str:
-    waits = (
-        f"its files are on node {it.node}: {it.storing.why}" for it in attempt.ranks if it.storing
-    )
+    waits = (f"its files are on node {r.node}: {r.storing.why}" for r in attempt.ranks if r.storing)
     return next(waits, "")
 
 

@@ -14,7 +14,7 @@ from volery.errors import VoleryError
 from volery.messages.overview import Use
 from volery.messages.protocol import Cause
 from volery.wire import encode
-from volery_services.scheduler.api import job_counts, node_counts
+from volery_services.scheduler.api import statistics
 from volery_services.scheduler.api.statistics import CensusTaker
 from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.rules import Rules
@@ -192,8 +192,8 @@ def test_requeues_are_counted_by_cause():
 
 
 def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
-    monkeypatch.setattr(job_counts, "_JOBS_PER_REQUEST", 4)
-    monkeypatch.setattr(node_counts, "_NODES_PER_REQUEST", 2)
+    monkeypatch.setattr(statistics, "_JOBS_PER_REQUEST", 4)
+    monkeypatch.setattr(statistics, "_NODES_PER_REQUEST", 2)
     bench = Counting(*"abc")
     for _ in range(10):
         bench.submit()
@@ -205,7 +205,7 @@ def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
 
 
 def test_the_longest_wait_outlasts_the_many_that_pass_it(monkeypatch):
-    monkeypatch.setattr(job_counts, "_JOBS_PER_REQUEST", 4)
+    monkeypatch.setattr(statistics, "_JOBS_PER_REQUEST", 4)
     bench = Counting("a")
     bench.submit(cpus=8)
     running = bench.submit()
