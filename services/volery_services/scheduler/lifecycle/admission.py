@@ -84,7 +84,9 @@ class AdmissionCheck:
             limit = Size(limits.GRAPH_BYTES)
             raise VoleryError("too_large", f"with their folder and PATH, the jobs are over {limit}")
         if self._followed > limits.FOLLOWED_TASKS:
-            limit_words = f"one request may have {limits.FOLLOWED_TASKS:,} tasks times parents"
+            limit_words = (
+                f"one request may have {limits.FOLLOWED_TASKS:,} tasks, counted once per parent"
+            )
             raise VoleryError("too_large", f"after_each: {limit_words}")
 
 

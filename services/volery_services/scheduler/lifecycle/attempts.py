@@ -34,7 +34,7 @@ def rendezvous_if_ready(ledger: Ledger, attempt: Attempt, topology: Topology) ->
         return
     if attempt.has_started or attempt.ends:  # The log has lost the rendezvous that they used.
         if not all(rank.start for rank in attempt.ranks):
-            stop(ledger, attempt, FailureCause(Fault.NOBODY, "the log was restored as it began"))
+            stop(ledger, attempt, FailureCause(Fault.NOBODY, "the log was restored as it started"))
         return
     nodes = ledger.state.nodes
     ready = [(rank, rank.ready) for rank in attempt.ranks if rank.ready]

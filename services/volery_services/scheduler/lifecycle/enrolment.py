@@ -23,7 +23,7 @@ _LOGINS_PER_PAGE = 500
 def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     state, name = ledger.state, request.user
     if name.startswith(subjects.RESERVED_LOGINS):
-        raise VoleryError("invalid", f"user: {subjects.RESERVED_LOGINS}... is kept for services")
+        raise VoleryError("invalid", f"user: {subjects.RESERVED_LOGINS}... names are for services")
     _reject_first_admin(state, name)
     if known := _added_before(state, "user", name, request.password_hash, may_replace=False):
         return known
@@ -33,7 +33,7 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     given = {field: getattr(request, field) for field in ("admin", "account")}
     given["limits"] = Limits().changed_by(request.limits)
     member = Member(kind="user", name=name, added_at=ledger.now, **given)
-    return _enter(ledger, member, request.password_hash)
+    return _record_member(ledger, member, request.password_hash)
 
 
 def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
@@ -48,7 +48,7 @@ def set_user(ledger: Ledger, request: directory.SetUser) -> Member:
     if "account" in request.model_fields_set:
         changes["account"] = request.account
     member = entry.member.model_copy(update=changes)
-    return _enter(ledger, member, request.password_hash or entry.password_hash)
+    return _record_member(ledger, member, request.password_hash or entry.password_hash)
 
 
 def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
@@ -73,7 +73,7 @@ def add_node(ledger: Ledger, request: directory.AddNode) -> Member:
     former = state.head.directory.nodes.get(name)
     kept_host = former.member.host if former and not former.member.revoked_at else None
     member = Member(kind="node", name=name, host=request.host or kept_host, added_at=ledger.now)
-    _enter(ledger, member, request.password_hash)
+    _record_member(ledger, member, request.password_hash)
     membership.resume_readded(ledger, name)
     return member
 
@@ -166,10 +166,10 @@ def _added_before(
 
 def _revoke(ledger: Ledger, kind: MemberKind, name: str, *, unlisted: bool) -> Member:
     if unlisted and name not in ledger.state.head.directory.of_kind(kind):
-        return _enter(ledger, Member(kind=kind, name=name, revoked_at=ledger.now), None)
+        return _record_member(ledger, Member(kind=kind, name=name, revoked_at=ledger.now), None)
     entry = _entry(ledger.state, kind, name)
     revoked = entry.member.model_copy(update={"revoked_at": entry.member.revoked_at or ledger.now})
-    return _enter(ledger, revoked, entry.password_hash)
+    return _record_member(ledger, revoked, entry.password_hash)
 
 
 def _entry(state: State, kind: MemberKind, name: str) -> DirectoryEntry:
@@ -181,7 +181,7 @@ def _entry(state: State, kind: MemberKind, name: str) -> DirectoryEntry:
     raise VoleryError("not_found", f"no {kind} named {name!r} has been added")
 
 
-def _enter(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
+def _record_member(ledger: Ledger, member: Member, password_hash: str | None) -> Member:
     listed = ledger.state.head.directory
     known = listed.of_kind(member.kind).get(member.name)
     before = known or DirectoryEntry(Member(kind=member.kind, name=member.name), None)

@@ -28,7 +28,7 @@ def cause_of(spec: JobFields, node: str, end: RankEnd) -> FailureCause | None:
         case Cause.RETURNED if spec.rank_count == 1:
             return FailureCause(Fault.NOBODY, f"node {node} could not start it: {end.detail}")
         case Cause.BAD_CHECKPOINT:
-            return FailureCause(Fault.NOBODY, f"its latest checkpoint was given up: {end.detail}")
+            return FailureCause(Fault.NOBODY, f"its latest checkpoint is unusable: {end.detail}")
         case Cause.EVICTED:
             reason = f"evicted from node {node}: its agent was stopped"
             return FailureCause(Fault.EVICTION, reason, end.exit_code)
@@ -36,7 +36,7 @@ def cause_of(spec: JobFields, node: str, end: RankEnd) -> FailureCause | None:
             reason = f"evicted from node {node}: {end.detail}"
             return FailureCause(Fault.EVICTION, reason, end.exit_code)
         case Cause.INPUT_LOST:
-            reason = "it reads standard input, which the `volery run` that began it no longer has"
+            reason = "it reads standard input, which its `volery run` can no longer supply"
             return FailureCause(Fault.TASK, reason, end.exit_code)
         case Cause.TIME_LIMIT if spec.time:
             limit = format_seconds(spec.time.total_seconds())

@@ -75,7 +75,7 @@ class QuotaTracker:
         user = needs.user
         caps, width, held = self.caps_of(user), self._width(needs), self._held.get(user, {})
         if never := _excess(user, caps, width):
-            hint = " (it counts for the largest hosts that it could get)" * needs.exclusive
+            hint = " (an exclusive job counts as its largest possible hosts)" * needs.exclusive
             return f"held by its user's limit: {never}{hint}"
         kind = next(k for k in caps if width.get(k) and held.get(k, 0) + width[k] > caps[k])
         cap, used = resources.describe(kind, caps[kind]), resources.describe(kind, held[kind])

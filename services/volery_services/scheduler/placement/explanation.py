@@ -167,7 +167,7 @@ class DryRun:
         else:
             start = _forecast(self._state, self._job, tasks, self._now)
         if start is None:
-            return None, "too much goes before it to tell"
+            return None, "too much work is ahead of it to estimate"
         at, basis = start
         return None if basis is Basis.NOTHING else at, _EXPECTATIONS[basis]
 

@@ -97,13 +97,13 @@ class Fit:
             return "free"
         if self._has_other_user(node):
             work = "service" if self._has_other_users_service(node) else "jobs"
-            return f"taking one user at a time and running another's {work}"
+            return f"taking one user at a time and running another user's {work}"
         if lacking := resources.lacking(load.free, asked):
             is_busy = lacking[0] in (resources.CPUS, resources.RANKS)
             return "busy" if is_busy else f"with under {resources.describe(*lacking)} free"
         if reserved := self._reservation_on(node):
             return f"reserved for job {reserved.job}"
-        return "on a host that is in use" if self.needs.exclusive else "on a host reserved whole"
+        return "on a host that is in use" if self.needs.exclusive else "on an exclusive job's host"
 
     def offers(self, nodes: Iterable[Node], slots: Slots) -> list[Offer]:
         """Sum the nodes' slots by host, keeping the order in which the hosts first appear."""

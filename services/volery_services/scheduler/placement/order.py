@@ -43,7 +43,7 @@ class SortKey(NamedTuple):
         if self.tier is Tier.OVERDUE and other.tier is not Tier.OVERDUE:
             return "passed over for too long"
         if (self.tier, self.use) != (other.tier, other.use):
-            return "its user has had less lately"
+            return "its user has used less recently"
         return "less work" if self.work != other.work else "submitted earlier"
 
 

@@ -3,7 +3,6 @@
 Both outlast the jobs. The fields of these classes are stored in snapshots.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from volery.messages.overview import DAY_S
@@ -56,13 +55,13 @@ class Accounts:
     def on_submitted(self, job: Job, at: float) -> None:
         self._updated(job.user, at).day(self.today).jobs += 1
 
-    def on_placed(self, job: Job, ranks: Iterable[Rank], at: float) -> None:
-        account = self._updated(job.user, at)
-        for rank in ranks:
-            _add_rank(account, job, rank, +1)
-
-    def on_vacated(self, job: Job, rank: Rank, at: float) -> None:
-        _add_rank(self._updated(job.user, at), job, rank, -1)
+    def on_rank(self, job: Job, rank: Rank, sign: int, at: float) -> None:
+        """Add (+1) or subtract (-1) a rank. Stop at 0, as an old rank may never have been added."""
+        account, spec = self._updated(job.user, at), job.spec
+        millicpus = round(rank.cost * 1000) if spec.exclusive else spec.millicpus
+        account.millicpus = max(account.millicpus + sign * millicpus, 0)
+        account.gpus = max(account.gpus + sign * spec.gpus, 0)
+        account.memory_bytes = max(account.memory_bytes + sign * spec.memory, 0)
 
     def on_cpu_used(self, job: Job, cpu_s: float, at: float) -> None:
         self._updated(job.user, at).day(self.today).cpu_used_s += cpu_s
@@ -97,15 +96,6 @@ class Accounts:
                 del account.days[oldest]
             if not (account.days or account.millicpus):
                 del self.users[user]
-
-
-def _add_rank(account: UsageAccount, job: Job, rank: Rank, times: int) -> None:
-    """Add or subtract a rank's resources. Stop at 0, as an old rank may never have been added."""
-    spec = job.spec
-    millicpus = round(rank.cost * 1000) if spec.exclusive else spec.millicpus
-    account.millicpus = max(account.millicpus + times * millicpus, 0)
-    account.gpus = max(account.gpus + times * spec.gpus, 0)
-    account.memory_bytes = max(account.memory_bytes + times * spec.memory, 0)
 
 
 @dataclass(slots=True)

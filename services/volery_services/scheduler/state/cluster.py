@@ -173,9 +173,9 @@ class State:
                 attempt.ranks[number].host = node.profile.host
                 continue
             load.charge(self.jobs[attempt.job], attempt.allocated_at is not None)
-            self._reserve_host(attempt, number, False)
+            self._set_exclusive(attempt, number, False)
             attempt.ranks[number].host = node.profile.host
-            self._reserve_host(attempt, number, True)
+            self._set_exclusive(attempt, number, True)
         self.update_open(node)
 
     def drop_node(self, name: str) -> None:
@@ -232,7 +232,7 @@ class State:
             if rank.end is None:
                 self._add_rank(attempt, number)
             if not rank.has_exited:
-                self._reserve_host(attempt, number, True)
+                self._set_exclusive(attempt, number, True)
                 self._charge(rank.node, job, +1)
                 if rank.node in self.open:
                     self.open_with[self.loads[rank.node].special].move_to_end(rank.node)
@@ -258,7 +258,7 @@ class State:
         """Free the resources of one rank. The rank stays listed on its node until `drop_rank`."""
         rank, job = attempt.ranks[number], self.jobs[attempt.job]
         self.openings += 1
-        self._reserve_host(attempt, number, False)
+        self._set_exclusive(attempt, number, False)
         self._charge(rank.node, job, -1)
 
     def drop_rank(self, attempt: Attempt, number: int) -> None:
@@ -286,10 +286,10 @@ class State:
             self.working_millicpus += self.nodes[node].profile.millicpus
         self.loads[node].ranks[attempt.key(number)] = (attempt, number)
 
-    def _reserve_host(self, attempt: Attempt, number: int, is_reserved: bool) -> None:
+    def _set_exclusive(self, attempt: Attempt, number: int, is_exclusive: bool) -> None:
         if self.jobs[attempt.job].spec.exclusive:
             keys = self.exclusive[host := attempt.ranks[number].host]
-            (keys.add if is_reserved else keys.remove)(attempt.key(number))
+            (keys.add if is_exclusive else keys.remove)(attempt.key(number))
             if not keys:
                 del self.exclusive[host]
 

@@ -198,7 +198,8 @@ def _place(state: State, job: Job, fact: facts.Placed, at: float) -> None:
     state.occupy(attempt)
     _allocate(state, job, attempt, at)
     state.count_use(job.user, sum(rank.cost for rank in ranks), at)
-    state.head.accounts.on_placed(job, attempt.ranks, at)
+    for rank in ranks:
+        state.head.accounts.on_rank(job, rank, +1, at)
     if job.effort:
         job.effort.set_workers(_workers(job), at)
     job.advance()
@@ -254,7 +255,7 @@ def _free(state: State, job: Job, attempt: Attempt, number: int, at: float) -> N
     if not (next_prefetched := job.prefetched and state.next_prefetched(attempt)):
         state.vacate(attempt, number)
         state.count_use(job.user, -rank.cost, at)
-        state.head.accounts.on_vacated(job, rank, at)
+        state.head.accounts.on_rank(job, rank, -1, at)
         return
     # The slot never comes free, since the node may have started that task already.
     state.remove_prefetched(next_prefetched)

@@ -11,10 +11,8 @@ from volery_services.scheduler.state.tasks import BLOCKED, READY, Ending, Mask, 
 
 def update(child: Job, parents: Sequence[Job], task: int | None) -> None:
     """Unblock or cancel one blocked task of `child`, or all if `task` is None, as is due."""
-    return _update_all(child, parents) if task is None else _update_one(child, parents, task)
-
-
-def _update_one(child: Job, parents: Sequence[Job], task: int) -> None:
+    if task is None:
+        return _update_all(child, parents)
     position = child.indices.position(task)
     endings = [parent.ending_of(task) for parent in parents]
     for parent, ending in zip(parents, endings, strict=True):

@@ -121,7 +121,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
 def node_state(state: State, node: Node) -> tuple[NodeState, str]:
     current, reason = service_state(state, node)
     if current is NodeState.AVAILABLE and node.profile.host in state.exclusive:
-        return NodeState.BUSY, "its host is reserved whole"
+        return NodeState.BUSY, "an exclusive job has its host"
     if current is NodeState.AVAILABLE and node.name not in state.open:
         return NodeState.BUSY, "all its CPUs are in use"
     return current, reason
@@ -183,7 +183,7 @@ def _end_reason(job: Job) -> str:
         summary = f"all {job.size:,} tasks completed"
         if noted := [(ending, count) for ending, count in alike if ending != COMPLETED]:
             note = noted[0][0].reason.removeprefix(f"{COMPLETED.reason}; ")
-            others = ", or the like" if len(noted) > 1 else ""
+            others = ", or similar" if len(noted) > 1 else ""
             summary += f"; in {sum(count for _, count in noted):,} of them, {note}{others}"
         return summary
     summary = f"{count:,} of {job.size:,} tasks {state}: {reason}"
@@ -230,7 +230,7 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
 def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
     for rank in attempt.ranks:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
-            return f"node {rank.node} is silent, and is waited for through the attempt's grace"
+            return f"node {rank.node} is silent, and has until the attempt's grace ends to return"
     if attempt.task in job.storing:
         return _attempt_reason(attempt)
     if not (attempt.has_started or attempt.stopping):

@@ -60,7 +60,7 @@ def test_a_resend_of_any_change_writes_nothing(team):
 def test_a_name_that_is_taken_or_reserved_is_refused(team):
     with refused("conflict", "a user named bob already"):
         add_user(team, "bob", "another")
-    with refused("invalid", "kept for services"):
+    with refused("invalid", "names are for services"):
         add_user(team, "volery-services")
     with refused("not_found", "no user named 'bbo'"):
         team.ask("revoke-user", user="bbo")

@@ -76,7 +76,7 @@ def test_a_gang_whose_rendezvous_the_log_has_lost_starts_afresh(cluster_of):
     bench.tell(job, rank=0)
     ready(bench, job, 1)
 
-    assert bench.attempt(job).stopping.reason == "the log was restored as it began"
+    assert bench.attempt(job).stopping.reason == "the log was restored as it started"
 
 
 def test_two_gangs_never_hold_half_of_their_nodes_each(cluster_of):

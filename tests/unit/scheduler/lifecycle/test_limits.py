@@ -193,7 +193,7 @@ def test_whole_hosts_of_mixed_sizes_never_take_a_user_over(cluster_of, limits, a
         bench.join(name, cpus=1, labels={"size": "small"})
 
     assert len(bench.running()) == running
-    assert ("the largest hosts that it could get" in bench.status(whole).reason) == (not running)
+    assert ("its largest possible hosts" in bench.status(whole).reason) == (not running)
 
 
 def test_no_more_is_preempted_than_the_limit_lets_start(team):

@@ -46,7 +46,7 @@ def test_why_lists_who_is_ahead_and_for_what_and_adds_up_their_time(cluster_of):
     told = bench.ask("why", id=job)
     assert [(ahead.id, ahead.cause) for ahead in told.ahead] == [
         (urgent, "higher priority"),
-        (bobs, "its user has had less lately"),
+        (bobs, "its user has used less recently"),
         (shorter, "less work"),
         (earlier, "submitted earlier"),
     ]

@@ -90,7 +90,7 @@ def test_an_exclusive_job_keeps_every_node_of_its_host(cluster_of):
     bench = cluster_of("a1", "a2", host="a", cpus=4)
     job, other = bench.submit(exclusive=True), bench.submit()
     assert bench.nodes_of(other) == []
-    assert bench.node("a2").reason == "its host is reserved whole"
+    assert bench.node("a2").reason == "an exclusive job has its host"
 
     bench.end(job)
     assert bench.nodes_of(other)

@@ -83,7 +83,7 @@ def test_why_says_whose_turn_it_is_and_when_it_ends(serial):
 
     why = bench.ask("why", "eve", id=(job := bench.submit("eve")))
 
-    assert "1 taking one user at a time and running another's jobs" in why.reason
+    assert "1 taking one user at a time and running another user's jobs" in why.reason
     assert why.expected_start == bench.now + 600
     bench.finish(first)
     assert bench.nodes_of(job) == ["a"]
@@ -162,7 +162,7 @@ def test_nobody_waits_for_a_node_that_runs_another_users_service(serial):
 
     why = bench.ask("why", "eve", id=(job := bench.submit("eve")))
 
-    assert "running another's service" in why.reason
+    assert "running another user's service" in why.reason
     assert bench.nodes_of(bench.submit("bob")) == ["a"]
     bench.finish(job + 1)
     bench.ask("cancel", "bob", id=service)
