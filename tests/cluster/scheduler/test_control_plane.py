@@ -29,7 +29,16 @@ def assert_none_restarts(cluster, running):
         assert len(ledger.starts()) == 1
 
 
-def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster):
+@pytest.mark.parametrize(
+    "kills",
+    [
+        pytest.param([["scheduler"]], id="scheduler"),
+        pytest.param(
+            [["scheduler"], ["bus"], ["bus", "scheduler"]], id="all", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster, kills):
     cluster.start_control_plane()
     cluster.start_nodes("a", "b", cpus=2)
     (runs := cluster.folder / "runs").touch()
@@ -47,7 +56,7 @@ def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster)
     with ThreadPoolExecutor() as pool:
         submitters = [pool.submit(keep_submitting, thread) for thread in range(3)]
         try:
-            for victims in (["scheduler"], ["bus"], ["bus", "scheduler"]):
+            for victims in kills:
                 goal = len(acknowledged) + 30
                 eventually(lambda goal=goal: len(acknowledged) >= goal)
                 for name in victims:
@@ -65,12 +74,12 @@ def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster)
 
 
 @pytest.mark.slow
-def test_a_control_plane_that_is_frozen_for_30_s_restarts_nothing(cluster):
+def test_a_control_plane_that_is_frozen_past_every_timeout_restarts_nothing(cluster):
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
     for name in ("bus", *CONTROL_PLANE):
         cluster[name].signal_tree(signal.SIGSTOP)
-    time.sleep(30)
+    time.sleep(8)  # Longer than an election (3 s), a grace (5 s) and the bus's pings (6 s).
     eventually(lambda: all(processes.is_stopped(x.starts()[0].pid) for x in running.values()))
     for name in (*CONTROL_PLANE, "bus"):
         cluster[name].signal_tree(signal.SIGCONT)
