@@ -1,4 +1,4 @@
-"""The whole state as bytes: gzipped JSON lines, whose checksum shows any damage."""
+"""Saves and loads the whole state as gzipped JSON lines. The gzip checksum reveals any damage."""
 
 import gzip
 import io
@@ -46,16 +46,15 @@ def load(data: bytes) -> State:
 
 def check_format(found: int) -> None:
     if found > FORMAT:
-        raise VoleryError(
-            "damaged", f"written in format {found} by a newer Volery; this one reads {FORMAT}"
-        )
+        cause = f"written in format {found} by a newer Volery; this one reads {FORMAT}"
+        raise VoleryError("damaged", cause)
 
 
 def _lines(state: State) -> Iterator[bytes]:
     preamble = _Preamble(format=FORMAT, head=state.head, nodes=len(state.nodes))
-    yield preamble.model_dump_json().encode()
+    yield preamble.model_dump_json(by_alias=True).encode()
     yield from map(_NODE.dump_json, state.nodes.values())
-    yield from map(_JOB.dump_json, state.jobs.values())
+    yield from (_JOB.dump_json(job, by_alias=True) for job in state.jobs.values())
 
 
 def _read(lines: Iterator[bytes]) -> State:
@@ -68,5 +67,6 @@ def _read(lines: Iterator[bytes]) -> State:
     for line in lines:
         state.add_job(_JOB.validate_json(line, extra="ignore"))
     ends = [(job.ended_at, job.id) for job in state.jobs.values() if job.ended_at is not None]
-    state.ended.update((job_id, ended_at) for ended_at, job_id in sorted(ends))
+    for ended_at, job_id in sorted(ends):
+        state.list_as_ended(state.jobs[job_id], ended_at)
     return state
