@@ -1,7 +1,7 @@
 """Thousands of nodes in one process, for benchmarks of the real services on a real bus.
 
 Each node is the real agent's core, so it joins, beats and reports as an agent does. Only its ranks
-and probes are pretended: `sleep S` takes S seconds, `false` fails, any other command succeeds at
+and probes are simulated: `sleep S` takes S seconds, `false` fails, any other command succeeds at
 once, and round trips are read off generated racks. All nodes share one connection and one core.
 So heartbeats and their answers pass the other work, which on real nodes they would not wait for.
 
@@ -43,18 +43,18 @@ from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import Discard, Effect, Launch, Prepare, Renew, Stop
 from volery_services.topology.core import period_s
 
-_MESSAGES_PER_BREATH = 20
+_MESSAGES_PER_YIELD = 20
 _KINDS = {model.kind: model for model in typing.get_args(protocol.ToAgent)}
 _NO_PLAN = to_json({"digest": "", "targets": []})
 _JOINING_AT_ONCE = 100
-_JOIN_PATIENCE_S = 600
+_JOIN_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
 class Handle:
     process: psutil.Process
     is_silenced: MutableSequence[int]
-    """By the number of the node, in memory that the fleet's process shares."""
+    """Whether each node's messages are dropped, by node number, in shared memory."""
 
     def silence(self, names: Iterable[str]) -> None:
         for name in names:
@@ -63,13 +63,13 @@ class Handle:
 
 @contextlib.contextmanager
 def fleet(cluster: Cluster, nodes: int, cpus: int = 8, probes: bool = True) -> Iterator[Handle]:
-    """Enter once all have joined. They are `n0000` and so on, each a host of its own."""
+    """Start the nodes and yield once all have joined. Each is a host, named `n0000` and so on."""
     spawn = multiprocessing.get_context("spawn")
     joined, is_silenced = spawn.Event(), spawn.RawArray("b", nodes)
     process = spawn.Process(target=_main, args=(cluster.home, is_silenced, cpus, probes, joined))
     process.start()
     try:
-        eventually(lambda: joined.is_set() or not process.is_alive(), _JOIN_PATIENCE_S)
+        eventually(lambda: joined.is_set() or not process.is_alive(), _JOIN_TIMEOUT_S)
         assert joined.is_set(), "the fleet's process has died"
         yield Handle(psutil.Process(process.pid), is_silenced)
     finally:
@@ -96,7 +96,7 @@ class _Node:
             for effect in effects:
                 self._perform(effect, now)
             if all(isinstance(effect, protocol.OneWay | Renew) for effect in effects):
-                break  # These give the core no news.
+                break  # These tell the core nothing new.
         if (due_at := self.core.next_deadline) != self._due_at:
             if self._alarm:
                 self._alarm.cancel()
@@ -111,19 +111,19 @@ class _Node:
         match effect:
             case protocol.OneWay():
                 self.send(effect.kind, effect)
-            case Prepare(assignment, brief):
-                ready = RankReady(port=1, master_port=2) if brief.spec.is_gang else None
+            case Prepare(assignment, job):
+                ready = RankReady(port=1, master_port=2) if job.spec.is_gang else None
                 self.core.on_prepared(assignment.key, ready, now)
-            case Launch(assignment, brief):
-                program, *arguments = brief.spec.command or ("true",)
+            case Launch(assignment, job):
+                program, *arguments = job.spec.command or ("true",)
                 seconds = float(arguments[0]) if program == "sleep" else 0
                 end = RankEnd(cause=Cause.EXIT, exit_code=int(program == "false"))
-                if followers := effect.followers:
-                    passed = 0 if seconds or end.exit_code else len(followers)
-                    self.core.on_settled(assignment.key, passed, now)
-                    for gone in (assignment, *followers)[:passed]:
+                if batched := effect.batched:
+                    finished = 0 if seconds or end.exit_code else len(batched)
+                    self.core.on_batch_settled(assignment.key, finished, now)
+                    for gone in (assignment, *batched)[:finished]:
                         self.core.on_ended(gone.key, end, now)
-                    assignment = (assignment, *followers)[passed]
+                    assignment = (assignment, *batched)[finished]
                 self.core.on_started(key := assignment.key, RankStart(), now)
                 self._exits[key] = self._loop.call_later(seconds, self._exit, key, end)
             case Stop(key, cause):
@@ -180,7 +180,7 @@ class _Fleet:
             node, kind, data = await self._inbox.get()
             node.core.receive(_decoded(kind, data), clock.now())
             node.step()
-            if count % _MESSAGES_PER_BREATH == 0:
+            if count % _MESSAGES_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
     async def send(self) -> None:
@@ -198,7 +198,7 @@ class _Fleet:
         await _until_fewer(joining, 1)
 
     async def probe(self) -> None:
-        """Reports are spread evenly over the period that the service asks for."""
+        """Send topology reports, spread evenly over the period that the service asks for."""
         nodes = list(self._nodes.values())
         every_s = period_s(len(nodes))
         while True:
@@ -208,7 +208,7 @@ class _Fleet:
                 await asyncio.sleep(began_at + every_s * number / len(nodes) - clock.now())
 
     def _report(self, node: _Node) -> bytes:
-        """As plain JSON, since models would cost more here than all else together."""
+        """Build a report as plain JSON, since models would cost more than all else here."""
         plan, rtts = from_json(node.plan), self._matrix[self._rows[node.name]]
         hosts = [target["host"] for target in plan["targets"] if target["host"] in self._rows]
         return to_json(
@@ -227,7 +227,7 @@ class _Fleet:
 
 @functools.lru_cache(maxsize=16)
 def _decoded(kind: str, data: bytes) -> protocol.ToAgent:
-    """All the nodes of a job get the same brief."""
+    """Decode a message through a cache, since all of a job's nodes get the same descriptor."""
     return decode(_KINDS[kind], data)
 
 

@@ -1,4 +1,4 @@
-"""Run the real cores through seeded faults, and hold every step to Volery's promises."""
+"""Run the real cores through seeded faults, and check Volery's promises at every step."""
 
 import argparse
 import sys

@@ -1,220 +1,175 @@
-"""Stands in for the agent's shell and its ranks' stays, around the real `Agent`."""
-
-from dataclasses import dataclass
+"""A simulated agent process: the real `Agent` and `Lifecycles`, with simulated I/O around them."""
 
 from tests.simulation.keeper import Keeper
 from tests.simulation.world import Bell, Process
-from volery.messages.protocol import (
-    Cause,
-    Heartbeat,
-    HeartbeatAck,
-    Join,
-    RankEnd,
-    RankReady,
-    StatusReport,
-)
+from volery.messages.protocol import Heartbeat, HeartbeatAck, Join, RankEnd, RankReady, StatusReport
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.effects import Discard, GiveUp, Launch, Prepare, Renew, Resume, Stop
-from volery_services.agent.core.held_rank import STOPPED_EARLY
+from volery_services.agent.core.effects import GiveUp, TryAnotherServer
+from volery_services.agent.core.lifecycle import KEEPER_DIED, Lifecycles, RankLifecycle, Stage
+from volery_services.agent.keeper import protocol
 
-_DETACH_S, _EVICT_S = 1.0, 25.0
 _FRESH_S = 0.05
-_LOST = RankEnd(cause=Cause.LOST, detail="the task's keeper died")
-
-
-@dataclass
-class _Tended:
-    keeper: Keeper
-    has_started: bool = False
-    is_ending: bool = False
-    has_ended: bool = False
-    is_discarded: bool = False
 
 
 class AgentProcess(Process):
-    DELICATE_POINTS = (
-        "before a launch",
-        "before a renew",
-        "before a resume",
-        "before a report",
-        "before a prepare",
+    DELICATE_POINTS = tuple(
+        f"before a {effect}" for effect in ("Launch", "Renew", "Resume", "StatusReport", "Prepare")
     )
 
     def __init__(self, node):
         super().__init__(node.world, node.name, node.clock)
-        self._node = node
-        self._core = Agent(node.identity, self.world.token(), node.profile, node.devices)
-        self._unlaunched = set()
-        self._tended = {}
-        self._unsettled = set()
-        self._keepers = {}
-        """By key, for each task that has passed or is tended."""
-        self._news = Bell(self)
+        self.node = node
+        self.core = Agent(node.identity, self.world.token(), node.profile, node.devices)
+        self._wakeup = Bell(self)
+        self.ranks = Lifecycles(self.core, self._open_rank, self._wakeup.ring)
         node.network.subscribe(self, node.name, self._receive)
         for keeper in node.keepers.values():
-            self.world.count(self.name, "ranks adopted", keeper.assignment.key)
-            pauses = keeper.brief.spec.pauses_when_cut_off
-            self._core.adopt(
-                *(keeper.tasks[0], keeper.rank_start, keeper.launched_at, pauses, keeper.devices),
-                keeper.tasks[1:],
-            )
-            self._tend(keeper)
+            _RankShell(self, keeper.launch.assignment).adopt(keeper)
         self.start(self._loop())
 
     def crash(self):
-        super().crash()
-        for keeper in self._node.keepers.values():
-            keeper.disconnect()
+        if self.is_alive:
+            super().crash()
+            for keeper in self.node.keepers.values():
+                keeper.disconnect()
 
     def leave(self, evict):
         """Exit as on SIGTERM. The caller runs this routine, to learn when it is over."""
-        core, began_at = self._core, self.clock.now()
-        core.leave(evict, began_at)
-        self._news.ring()
-        while not core.has_left and (waited_s := self.clock.now() - began_at) < _EVICT_S:
-            are_running = any(not tended.has_ended for tended in self._tended.values())
-            is_worth_waiting = evict and (are_running or core.session.is_live(self.clock.now()))
-            if waited_s > _DETACH_S and not is_worth_waiting:
-                break
+        self.core.leave(evict, began_at := self.clock.now())
+        self._wakeup.ring()
+        while not self.ranks.may_exit((now := self.clock.now()) - began_at, now):
             yield 0.1
-        for tended in self._tended.values() if evict else ():
-            tended.keeper.send(tended.keeper.kill)
+        self.ranks.on_exit()
         self.crash()
 
+    def _open_rank(self, _lifecycles, assignment, _job):
+        return _RankShell(self, assignment).lifecycle
+
     def _receive(self, _sender, message):
-        self._core.receive(message, now := self.clock.now())
+        self.core.receive(message, now := self.clock.now())
         is_fresh = isinstance(message, HeartbeatAck) and now - message.sent_at < _FRESH_S
-        if is_fresh and self._core.session.is_live(now):
-            self._node.harm.recover()
-        self._news.ring()
+        if is_fresh and self.core.session.is_live(now):
+            self.node.harm.recover()
+        self._wakeup.ring()
 
     def _loop(self):
         while True:
-            for effect in self._core.flush(self.clock.now()):
-                yield from self.passing(f"before a {type(effect).__name__.lower()}")
+            self.ranks.tick(self.clock.now())
+            for effect in self.core.flush(self.clock.now()):
+                yield from self.passing(f"before a {type(effect).__name__}")
                 self._perform(effect)
-            yield self._news.within(max(self._core.next_deadline - self.clock.now(), 0.001))
+            yield self._wakeup.within(max(self.ranks.next_deadline - self.clock.now(), 0.001))
 
     def _perform(self, effect):
+        if isinstance(effect, StatusReport) and any(rank.storing for rank in effect.ranks):
+            self.world.count(self.name, "reports of ranks still storing")
         match effect:
             case Heartbeat():
-                self._node.network.publish(self, "heartbeat", effect)
+                self.node.network.publish(self, "heartbeat", effect)
             case Join() | StatusReport():
-                self._node.network.publish(self, "scheduler", effect)
-            case Prepare():
-                self._unlaunched.add(effect.assignment.key)
-                self.start(self._prepare(effect.assignment, effect.brief.spec))
-            case Stop() | Discard() if effect.key in self._unlaunched:
-                self.world.count(self.name, "ranks stopped before their launch", effect.key)
-                self._unlaunched.remove(effect.key)
-                self.after(self.world.between(0.001, 0.5), self._end_early, effect.key)
-            case Launch():
-                self._unlaunched.discard(effect.assignment.key)
-                keeper = self._node.keepers[effect.assignment.key] = Keeper(self._node, effect)
-                keeper.send(keeper.run, effect.lease_until)
-                self._tend(keeper)
-            case Renew() | Resume() | Stop() | Discard() if effect.key in self._tended:
-                self._instruct(self._tended[effect.key], effect)
-            case Discard():
-                self._let_go(effect.key)
+                self.node.network.publish(self, "scheduler", effect)
             case GiveUp():
-                self.after(0, self._node.restart_agent)
+                self.after(0, self.node.restart_agent)
+            case TryAnotherServer():
+                pass
+            case _:
+                self.ranks.perform(effect, self.clock.now())
 
-    def _prepare(self, assignment, spec):
-        yield self.world.between(0.001, 6)
-        if assignment.key in self._unlaunched:
-            self._node.audit.on_prepared(assignment)
-            port = self.world.random.randrange(1024, 60_000)
+
+class _RankShell:
+    """Simulates the I/O of `RankRunner`: each step takes a random time, and then succeeds."""
+
+    def __init__(self, agent, assignment):
+        self.lifecycle = RankLifecycle(agent.ranks, assignment, self)
+        self._agent, self._world, self._now = agent, agent.world, agent.clock.now
+        self._keeper = None
+        self._has_final_status = False
+        self._uploads = {}
+
+    def prepare(self, job):
+        self._agent.after(self._world.between(0.001, 6), self._on_prepared, job.spec)
+
+    def _on_prepared(self, spec):
+        if self.lifecycle.stage is Stage.PREPARING:
+            self._agent.node.audit.on_prepared(task := self.lifecycle.assignment)
+            port = self._world.random.randrange(1024, 60_000)
             ready = RankReady(port=port, master_port=port + 1) if spec.rank_count > 1 else None
-            self._core.on_prepared(assignment.key, ready, self.clock.now())
-            self._news.ring()
+            self._agent.core.on_prepared(task.key, ready, self._now())
+            self._agent.ranks.wake()
 
-    def _end_early(self, key):
-        self._core.on_gone(key, self.clock.now())
-        self._tell_end(key, STOPPED_EARLY)
+    def cancel_preparation(self, end):
+        key = self.lifecycle.assignment.key
+        self._world.count(self._agent.name, "ranks stopped before their launch", key)
+        self._agent.after(
+            self._world.between(0.001, 0.5),
+            lambda: self.lifecycle.on_exited(end, self._now(), has_files=False),
+        )
 
-    def _instruct(self, tended, effect):
-        self.world.note(self.name, "tells a keeper", effect)
-        keeper = tended.keeper
-        match effect:
-            case Renew():
-                keeper.send(keeper.renew, effect.until)
-            case Resume():
-                keeper.send(keeper.resume, effect.until)
-            case Stop():
-                keeper.send(keeper.stop, effect.cause)
-            case Discard():
-                keeper.send(keeper.kill)
-                tended.is_discarded = True
-                self._release_if_gone(tended)
+    def launch(self, launch):
+        keeper = self._agent.node.keepers[launch.assignment.key] = Keeper(self._agent.node, launch)
+        self._connect(keeper)
+        self.send(protocol.RUN, launch.lease_until)
 
-    def _tend(self, keeper):
-        self._tended[keeper.key], self._keepers[keeper.key] = _Tended(keeper), keeper
-        if keeper.tasks[1:]:
-            self._unsettled.add(keeper.key)
-        keeper.connect(self)
-        if keeper.brief.spec.service:
-            self._core.on_health(keeper.assignment.key, True, self.clock.now())
+    def adopt(self, keeper):
+        launch = keeper.launch
+        self._world.count(self._agent.name, "ranks adopted", launch.assignment.key)
+        pauses = launch.job.spec.pauses_when_cut_off
+        self._agent.core.adopt(
+            *(launch.assignment, keeper.rank_start, keeper.launched_at),
+            *(pauses, launch.devices, launch.batched),
+        )
+        self._connect(keeper)
 
-    def on_status(self, keeper, status):
-        """A status of None means that the keeper has died and left no word."""
-        if keeper.key in self._unsettled:
-            self._unsettled.remove(keeper.key)
-            self.advance(self._settle(keeper, status))
-        key = keeper.assignment.key
-        if (tended := self._tended.get(key)) is None or tended.is_ending:
+    def _connect(self, keeper):
+        self._keeper = keeper
+        keeper.connect(lambda status: self._agent.deliver(self._on_status, status))
+        self.lifecycle.on_launched(keeper.rank_start, keeper.launch.batched)
+
+    def serve(self, _batch_index):
+        if self._keeper.launch.job.spec.service:
+            self._agent.core.on_health(self.lifecycle.assignment.key, True, self._now())
+
+    def send(self, verb, argument):
+        key = self.lifecycle.assignment.key
+        self._world.note(self._agent.name, "tells a keeper", key, verb, argument)
+        self._keeper.send(verb, argument)
+
+    def _on_status(self, status):
+        """A status of None means that the keeper has died without saving one."""
+        if self._has_final_status:
             return
-        if status and status.has_started and not tended.has_started:
-            tended.has_started = True
-            self._core.on_started(key, keeper.rank_start, self.clock.now())
-        if status is None or status.end:
-            tended.is_ending = True
-            self.advance(self._see_out(tended, status))
-        elif status.is_paused:
-            self._core.on_paused(key)
-        self._news.ring()
-
-    def _settle(self, keeper, status):
-        tended = self._tended.pop(keeper.key)
-        ends = keeper.passed if status else [_LOST] * len(keeper.tasks)
         if status:
-            self._tended[keeper.assignment.key] = tended
-        else:
-            yield from _kill_stray(keeper)
-        self._keepers |= {task.key: keeper for task in keeper.tasks[: len(ends) + 1]}
-        self._core.on_settled(keeper.key, len(ends), self.clock.now())
-        for task, end in zip(keeper.tasks, ends, strict=False):
-            if status:
-                self._core.on_started(task.key, keeper.rank_start, self.clock.now())
-            storing_s = self.world.between(0.001, 2) if self.world.chance(0.05) else 0
-            self.after(storing_s, self._tell_end, task.key, end)
-        self._news.ring()
+            self.lifecycle.on_status(status, self._now())
+        if not status or status["end"]:
+            self._has_final_status = True
+            end = RankEnd.model_validate(status["end"]) if status else KEEPER_DIED
+            self._agent.advance(self._kill_strays_and_exit(end))
 
-    def _tell_end(self, key, end):
-        self._core.on_ended(key, end, self.clock.now())
-        self._news.ring()
+    def _kill_strays_and_exit(self, end):
+        while (stray := self._keeper.program) and stray.is_alive:
+            stray.kill()
+            yield 0.02
+        self.lifecycle.on_exited(end, self._now())
 
-    def _see_out(self, tended, status):
-        yield from _kill_stray(tended.keeper)
-        tended.has_ended = True
-        self._release_if_gone(tended)
-        if self.world.chance(0.3):
-            yield self.world.between(0.001, 2)  # Its output and results are being stored.
-        self._tell_end(tended.keeper.assignment.key, status.end if status else _LOST)
+    def store_files(self, task, end, _batch_index):
+        self._uploads[task.key] = end
+        self._agent.start(self._store(task.key))
 
-    def _release_if_gone(self, tended):
-        if tended.has_ended and tended.is_discarded:
-            del self._tended[key := tended.keeper.assignment.key]
-            self._let_go(key)
+    def _store(self, key):
+        if self._world.chance(0.3):
+            yield self._world.between(0.001, 6)
+            if key in self._uploads and self._world.chance(0.1):
+                self.lifecycle.on_waiting(key, "the store is away", self._now())
+                yield self._world.between(0.1, 10)
+        self._on_stored(key)
 
-    def _let_go(self, key):
-        if (keeper := self._keepers.pop(key, None)) and keeper not in self._keepers.values():
-            del self._node.keepers[keeper.key]
-        self._core.on_gone(key, self.clock.now())
-        self._news.ring()
+    def stop_storing(self):
+        self._agent.after(0, self._on_stored, self.lifecycle.assignment.key)
 
+    def _on_stored(self, key):
+        if end := self._uploads.pop(key, None):
+            self.lifecycle.on_stored(key, end, self._now())
 
-def _kill_stray(keeper):
-    while (stray := keeper.program) and stray.is_alive:
-        stray.kill()
-        yield 0.02
+    def release(self):
+        if self._keeper:
+            del self._agent.node.keepers[self._keeper.launch.assignment.key]

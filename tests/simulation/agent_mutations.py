@@ -1,16 +1,17 @@
-"""The agent's and the keeper's safeguards, each with the promise that breaks without it."""
+"""Mutations that each remove a safeguard of the agent or keeper, and the promise that then breaks."""
 
+import copy
 import math
 
 from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.prefetch import Lines
+from volery_services.agent.core.prefetch import Prefetcher
 from volery_services.agent.keeper.watch import Watch
 
 
 def no_lease_check(patch):
-    wrap(patch, Watch, "__init__", lambda real, self, now, _, *a: real(self, now, math.inf, *a))
+    wrap(patch, Watch, "__init__", lambda real, it, now, _, **k: real(it, now, math.inf, **k))
 
 
 def no_resume(patch):
@@ -21,11 +22,16 @@ def no_memory_of_devices(patch):
     wrap(patch, Agent, "adopt", lambda real, *args: real(*args[:-2], (), args[-1]))
 
 
-def no_count_of_seats(patch):
-    wrap(patch, Lines, "take_for_free_seats", lambda real, self, _: real(self, ()))
+def no_count_of_slots(patch):
+    def as_if_none_were_taken(real, self):
+        empty = copy.copy(self)
+        empty._held = {}
+        return real(empty)
+
+    wrap(patch, Prefetcher, "take_for_free_slots", as_if_none_were_taken)
 
 
-def no_wait_for_the_muster(patch):
+def no_wait_for_the_rendezvous(patch):
     wrap(patch, Agent, "on_prepared", lambda real, self, key, _, now: real(self, key, None, now))
 
 
@@ -33,7 +39,7 @@ MUTATIONS = [
     (no_lease_check, Promise.NO_OVERLAP),
     (no_lease_check, Promise.END_IS_FINAL),
     (no_resume, Promise.FINISHES),
-    (no_count_of_seats, Promise.WITHIN_CAPACITY),
+    (no_count_of_slots, Promise.WITHIN_CAPACITY),
     (no_memory_of_devices, Promise.OWN_DEVICES),
-    (no_wait_for_the_muster, Promise.TOGETHER),
+    (no_wait_for_the_rendezvous, Promise.TOGETHER),
 ]

@@ -1,4 +1,4 @@
-"""One run: a cluster works through a storm of faults, heals, and must then come to rest."""
+"""One simulated run: a cluster works through a period of faults, and must then finish its jobs."""
 
 from tests.simulation.audit import Audit
 from tests.simulation.detector import DetectorProcess
@@ -34,11 +34,11 @@ def simulate(seed, trace=None):
 class Cluster:
     def __init__(self, world):
         self.world = world
-        # Only after a long calm are attempts old enough for their graces to have grown.
+        # Some runs begin calm, so that attempts get old enough to have longer graces.
         self.storm_begins_at = world.random.uniform(70, 130) if world.chance(0.12) else 0
         self.storm_ends_at = self.storm_begins_at + _STORM_S
         self.turmoil = Spells(world)
-        """When the control plane was not well."""
+        """The periods in which the control plane had a fault."""
         self.scripts = {}
         self.network = Network(world)
         self.audit = Audit(self)

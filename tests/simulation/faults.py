@@ -1,4 +1,4 @@
-"""What goes wrong. Each fault is a routine that does its harm, waits, and undoes it."""
+"""The simulated faults. Each is a routine that breaks something, waits, and repairs it."""
 
 import contextlib
 
@@ -7,11 +7,11 @@ from tests.simulation.network import Trouble
 from tests.simulation.world import Bell, Clock, Process
 from volery.messages import api
 
-_AMBUSH_S = 4.0
+_FAULT_POINT_WAIT_S = 4.0
 
 
 class Nemesis(Process):
-    """Each run has its own few kinds of fault: all at once, they would mask each other."""
+    """Injects faults. Each run uses only some kinds, since all at once would mask each other."""
 
     def __init__(self, cluster):
         super().__init__(cluster.world, "nemesis", Clock(cluster.world))
@@ -22,7 +22,7 @@ class Nemesis(Process):
         self._victims = set()
         of_control_plane = [
             *(self.service_crash, self.service_stall, self.service_exit, self.service_cut_off),
-            *(self.leader_relay, self.control_plane_outage),
+            *(self.leader_handover, self.control_plane_outage),
             *(self.jetstream_outage, self.jetstream_flaky),
         ]
         of_nodes = [
@@ -40,9 +40,9 @@ class Nemesis(Process):
             yield self._random.expovariate(1 / mean_gap_s)
             if self._cluster.is_storm_over:
                 return
-            self.start(self._inflict(self._random.choice(kinds)))
+            self.start(self._inject(self._random.choice(kinds)))
 
-    def _inflict(self, kind):
+    def _inject(self, kind):
         self.under_way += 1
         yield from kind()
         self.under_way -= 1
@@ -50,32 +50,32 @@ class Nemesis(Process):
     # The control plane.
 
     def service_crash(self):
-        for service in self._claim(self._some_service()):
-            yield from self._ambush(service)
-            with self._turmoil("service crash", service.name):
+        for service in self._exclusively(self._some_service()):
+            yield from self._wait_for_fault_point(service)
+            with self._control_plane_fault("service crash", service.name):
                 service.crash()
-                yield self._a_while()
+                yield self._duration()
                 self._cluster.start_service(service.name)
 
     def service_stall(self):
-        for service in self._claim(self._some_service()):
-            yield from self._ambush(service)
-            with self._turmoil("service stall", service.name):
+        for service in self._exclusively(self._some_service()):
+            yield from self._wait_for_fault_point(service)
+            with self._control_plane_fault("service stall", service.name):
                 yield from self._stall([service])
 
     def service_exit(self, role=""):
-        for service in self._claim(self._some_service(role)):
-            with self._turmoil("service exit", service.name):
+        for service in self._exclusively(self._some_service(role)):
+            with self._control_plane_fault("service exit", service.name):
                 service.quit()
-                yield self._a_while()
+                yield self._duration()
                 self._cluster.start_service(service.name)
 
-    def leader_relay(self):
-        """A leader stalls, and wakes as another resigns: often the one that took its place."""
+    def leader_handover(self):
+        """Stall a leader, and wake it as another resigns, often the one that replaced it."""
         role = self._random.choice(["scheduler", "scheduler", "detector"])
-        for leader in self._claim(self._some_service(role)):
-            yield from self._ambush(leader)
-            with self._turmoil("leader relay", leader.name):
+        for leader in self._exclusively(self._some_service(role)):
+            yield from self._wait_for_fault_point(leader)
+            with self._control_plane_fault("leader relay", leader.name):
                 leader.stall()
                 yield self._random.uniform(3, 6)
                 self.after(self.world.between(0.001, 0.5), leader.wake)
@@ -84,95 +84,95 @@ class Nemesis(Process):
 
     def service_cut_off(self):
         name = self._some_service().name
-        cuts = self._some_ways(name)
-        with self._turmoil("service cut off", *cuts):
+        cuts = self._some_directions(name)
+        with self._control_plane_fault("service cut off", *cuts):
             with self._network.troubled(*cuts):
-                yield self._a_while()
+                yield self._duration()
             self._network.reconnects[name] += 1
 
     def control_plane_outage(self):
         services = [s for s in self._cluster.services.values() if s.name not in self._victims]
         self._victims |= (names := {service.name for service in services})
-        with self._turmoil("control plane outage"):
+        with self._control_plane_fault("control plane outage"):
             if self.world.chance(0.5):
                 yield from self._stall(services)
             else:
                 for service in services:
                     service.crash()
-                yield self._a_while()
+                yield self._duration()
                 for service in services:
                     self._cluster.start_service(service.name)
         self._victims -= names
 
     def jetstream_outage(self):
-        cuts = self._some_ways(JETSTREAM)
-        with self._turmoil("JetStream outage", *cuts), self._network.troubled(*cuts):
-            yield self._a_while()
+        cuts = self._some_directions(JETSTREAM)
+        with self._control_plane_fault("JetStream outage", *cuts), self._network.troubled(*cuts):
+            yield self._duration()
 
     def jetstream_flaky(self):
         slow = Trouble(receiver=JETSTREAM, delay=0.5, longest_delay_s=8)
-        with self._turmoil("JetStream flaky"):
+        with self._control_plane_fault("JetStream flaky"):
             yield from self._trouble(slow, Trouble(sender=JETSTREAM, drop=0.2))
 
     # Nodes.
 
     def agent_crash(self):
-        for node in self._claim(self._some_node()):
-            yield from self._ambush(node.agent)
-            with self._harm("agent crash", node), node.silence.during():
+        for node in self._exclusively(self._some_node()):
+            yield from self._wait_for_fault_point(node.agent)
+            with self._node_fault("agent crash", node), node.silence.during():
                 node.agent.crash()
-                yield self._a_while()
+                yield self._duration()
                 node.start_agent()
 
     def agent_stall(self):
-        for node in self._claim(self._some_node()):
-            yield from self._ambush(node.agent)
-            with self._harm("agent stall", node), node.silence.during():
+        for node in self._exclusively(self._some_node()):
+            yield from self._wait_for_fault_point(node.agent)
+            with self._node_fault("agent stall", node), node.silence.during():
                 yield from self._stall([node.agent])
 
     def agent_exit(self):
-        for node in self._claim(self._some_node()):
-            with self._harm("agent exit", node):
+        for node in self._exclusively(self._some_node()):
+            with self._node_fault("agent exit", node):
                 yield from node.agent.leave(evict=self.world.chance(0.5))
                 node.agent.crash()
-                yield self._a_while()
+                yield self._duration()
                 node.start_agent()
 
     def keeper_crash(self):
         node = self._some_node()
         if keepers := [keeper for keeper in node.keepers.values() if keeper.is_alive]:
-            with self._harm("keeper crash", node):
+            with self._node_fault("keeper crash", node):
                 self._random.choice(keepers).crash()
                 yield 0
 
     def node_crash(self):
-        for node in self._claim(self._some_node()):
-            with self._harm("node crash", node), node.silence.during():
+        for node in self._exclusively(self._some_node()):
+            with self._node_fault("node crash", node), node.silence.during():
                 node.power_off()
-                yield self._a_while()
+                yield self._duration()
                 if self.world.chance(0.25):
                     node.replace_disk()
                 node.boot()
 
     def node_freeze(self):
-        for node in self._claim(self._some_node()):
-            with self._harm("node freeze", node), node.silence.during():
+        for node in self._exclusively(self._some_node()):
+            with self._node_fault("node freeze", node), node.silence.during():
                 yield from self._stall(node.processes)
 
     def node_cut_off(self):
         node = self._some_node()
-        cuts = self._some_ways(node.name)
+        cuts = self._some_directions(node.name)
         is_mute = any(cut.sender == node.name for cut in cuts)
         silence = node.silence.during() if is_mute else contextlib.nullcontext()
-        with self._harm("node cut off", node, *cuts), silence, self._network.troubled(*cuts):
-            yield self._a_while()
+        with self._node_fault("node cut off", node, *cuts), silence, self._network.troubled(*cuts):
+            yield self._duration()
 
     def node_drain(self):
         name, users = self._some_node().name, self._cluster.users
         self.world.count(self.name, "fault: drain", name)
         deadline = self._random.choice([None, 0, 3])
         yield from users.ask("drain", api.Drain(node=name, deadline=deadline))
-        yield self._a_while()
+        yield self._duration()
         yield from users.ask("resume", api.AboutNode(node=name))
 
     # The network.
@@ -180,18 +180,18 @@ class Nemesis(Process):
     def bad_network(self):
         drop, repeat, delay = (self._random.choice([0, 0.05, 0.4]) for _ in range(3))
         trouble = Trouble(None, None, drop, repeat, delay, self.world.between(0.01, 12))
-        with self._chaos("bad network", trouble):
+        with self._cluster_fault("bad network", trouble):
             yield from self._trouble(trouble)
 
     def partition(self):
-        """Any two sides, as when the bus's servers lose each other."""
+        """Split all processes into two random sides, as when the bus's servers lose each other."""
         names = [*self._cluster.services, *self._cluster.nodes, JETSTREAM, "users"]
         side = self._random.sample(names, self._random.randint(1, len(names) // 2))
         cuts = [Trouble(a, b, drop=1) for a in side for b in names if b not in side]
         if self.world.chance(0.6):
             cuts += [Trouble(cut.receiver, cut.sender, drop=1) for cut in cuts]
-        with self._chaos("partition", side), self._network.troubled(*cuts):
-            yield self._a_while()
+        with self._cluster_fault("partition", side), self._network.troubled(*cuts):
+            yield self._duration()
 
     # Their common parts.
 
@@ -203,27 +203,28 @@ class Nemesis(Process):
         weights = [4 if service.is_alive and service.leads() else 1 for service in services]
         return self._random.choices(services, weights)[0]
 
-    def _some_ways(self, name):
+    def _some_directions(self, name):
         out, back = Trouble(sender=name, drop=1), Trouble(receiver=name, drop=1)
         return self._random.choice([[out, back], [out, back], [out], [back]])
 
-    def _a_while(self):
-        """Often close to a lease, a grace or an election, where the races are."""
+    def _duration(self):
+        """Return a fault's length. It is often near a lease, grace or election, to hit races."""
         if self.world.chance(0.5):
             return self._random.uniform(2, 7)
         return self.world.between(0.05, 25)
 
-    def _claim(self, victim):
-        """Yield the victim once, or not at all if another fault has hold of it."""
+    def _exclusively(self, victim):
+        """Yield the victim once, or not at all if another fault is already affecting it."""
         if victim.name not in self._victims:
             self._victims.add(victim.name)
             yield victim
             self._victims.remove(victim.name)
 
-    def _ambush(self, process):
+    def _wait_for_fault_point(self, process):
+        """Maybe wait until the process reaches one of its fault points, so as to strike there."""
         if point := self._random.choice([None, *process.DELICATE_POINTS]):
-            process.trap = (point, sprung := Bell(self))
-            yield sprung.within(_AMBUSH_S)
+            process.trap = (point, reached := Bell(self))
+            yield reached.within(_FAULT_POINT_WAIT_S)
             if not process.trap:
                 self.world.count(process.name, f"struck {point}")
             process.trap = None
@@ -231,27 +232,27 @@ class Nemesis(Process):
     def _stall(self, processes):
         for process in processes:
             process.stall()
-        yield self._a_while()
+        yield self._duration()
         for process in processes:
             process.wake()
 
     def _trouble(self, *troubles):
         with self._network.troubled(*troubles):
-            yield self._a_while()
+            yield self._duration()
         yield 2 * max(trouble.longest_delay_s for trouble in troubles)  # For the last stragglers.
 
-    def _turmoil(self, kind, *details):
+    def _control_plane_fault(self, kind, *details):
         self.world.count(self.name, f"fault: {kind}", *details)
         return self._cluster.turmoil.during()
 
-    def _harm(self, kind, node, *details):
+    def _node_fault(self, kind, node, *details):
         self.world.count(self.name, f"fault: {kind}", node.name, *details)
         return node.harm.during()
 
     @contextlib.contextmanager
-    def _chaos(self, kind, *details):
-        """A fault that may touch the control plane and any node."""
-        with self._turmoil(kind, *details), contextlib.ExitStack() as stack:
+    def _cluster_fault(self, kind, *details):
+        """Record a fault that may affect the control plane and any node."""
+        with self._control_plane_fault(kind, *details), contextlib.ExitStack() as stack:
             for node in self._cluster.nodes.values():
                 stack.enter_context(node.harm.during())
             yield

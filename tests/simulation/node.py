@@ -1,4 +1,4 @@
-"""A machine: its clock, its disk, and the agent, keepers and programs on it."""
+"""A simulated machine: its clock, its disk, and the agent, keepers and programs on it."""
 
 from tests.simulation.agent import AgentProcess
 from tests.simulation.spells import Spells
@@ -27,7 +27,7 @@ class Node:
             gpus=len(self.devices),
         )
         self.harm = Spells(world, lingers=True)
-        """Any fault of the node or its link, until its agent holds a lease again."""
+        """The periods from a fault of the node or its link until its agent holds a lease again."""
         self.silence = Spells(world)
         self.programs = []
         self.replace_disk()
@@ -35,7 +35,7 @@ class Node:
 
     @property
     def processes(self):
-        """Keepers come before programs: a thawed program's moment of running is a stated limit."""
+        """All its processes. Keepers wake first: that a thawed program runs briefly is known."""
         return [*self.keepers.values(), *self.programs, self.agent]
 
     def replace_disk(self):

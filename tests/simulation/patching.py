@@ -1,6 +1,6 @@
-"""Helps a mutation to change one method of the real code."""
+"""Lets a mutation wrap one method of the real code."""
 
 
 def wrap(patch, owner, name, wrapper):
     real = getattr(owner, name)
-    patch.setattr(owner, name, lambda *args: wrapper(real, *args))
+    patch.setattr(owner, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))

@@ -1,4 +1,4 @@
-"""A rank's processes. What they really did is the truth that the promises are held against."""
+"""A rank's simulated processes. The audit checks the promises against what they really did."""
 
 import itertools
 import math
@@ -16,36 +16,37 @@ class Script:
 
     work_s: float = math.inf
     failing_attempts: int = 0
-    """So many of each task's first attempts end in a failure of its own."""
+    """How many of each task's first attempts fail by the program's own fault."""
     obeys_term: bool = True
     is_fragile: bool = False
-    """It fails when it has been paused, or when a fellow rank dies, as if by a broken socket."""
+    """Whether it fails after a pause, or when another rank dies, as if by a broken socket."""
     checkpoint_every_s: float = math.inf
     slow_every: int = 0
-    """Of so many tasks, one works for a hundred times as long."""
+    """Each task whose index is a multiple of this works a hundred times as long."""
 
 
 class Program(Process):
     def __init__(self, node, launch, on_exit):
-        assignment, brief = launch.assignment, launch.brief
-        name = f"{brief.id}[{assignment.task}]#{assignment.attempt}.{assignment.rank}"
+        assignment, job = launch.assignment, launch.job
+        name = f"{job.id}[{assignment.task}]#{assignment.attempt}.{assignment.rank}"
         super().__init__(node.world, name, node.clock)
         self.node = node
-        self.spec = brief.spec
-        self.task = (brief.id, assignment.task)
+        self.spec = job.spec
+        self.task = (job.id, assignment.task)
         self.attempt = assignment.attempt
         self.rank = assignment.rank
         self.token = assignment.token
         self.devices = launch.devices
         self.restored = assignment.checkpoint
         self.commits = set()
-        self.stands_by = brief.spec.launch == "first" and assignment.rank > 0
-        self.muster = launch.muster
+        self.stands_by = job.spec.launch == "first" and assignment.rank > 0
+        self.muster = launch.rendezvous
         self.on_exit = on_exit
-        """None once its keeper has died, which makes it a stray."""
+        """The keeper's callback, or None once the keeper has died and left this process orphaned.
+        """
         self.has_completed = self.has_failed_by_itself = False
         self._audit = node.audit
-        self._script = node.scripts[brief.spec.key]
+        self._script = node.scripts[job.spec.key]
         if self.stands_by:
             self._script = Script()
         elif (every := self._script.slow_every) and assignment.task % every == 0:
@@ -53,11 +54,11 @@ class Program(Process):
         self._is_paused = self._is_killed = False
         self._worked_s, self._working_since = 0.0, self.clock.now()
         self._exit_code = None
-        self._disturbed = Bell(self)
+        self._wakeup = Bell(self)
         node.programs.append(self)
         self.world.count(name, "ranks started", node.name)
         self._audit.on_start(self)
-        self.start(self._live())
+        self.start(self._work())
         if self._script.checkpoint_every_s < math.inf:
             self.start(self._checkpoint())
 
@@ -72,13 +73,13 @@ class Program(Process):
     def pause(self):
         self.world.count(self.name, "ranks paused")
         self._worked_s, self._is_paused = self.worked_s, True
-        self._disturbed.ring()
+        self._wakeup.ring()
 
     def resume(self):
         self.world.count(self.name, "ranks resumed")
         self._working_since, self._is_paused = self.clock.now(), False
         self._audit.on_running(self)
-        self._disturbed.ring()
+        self._wakeup.ring()
         self.disturb()
 
     def wake(self):
@@ -90,14 +91,14 @@ class Program(Process):
             self._exit_soon(1)
 
     def terminate(self):
-        self._note_overrun()
+        self._note_time_limit()
         if self._script.obeys_term:
             self._exit_soon(self.world.random.choice([0, _SIGTERM_CODE]))
 
     def kill(self):
-        """It runs no more, but may be slow to let go of its resources."""
+        """Stop running at once, but take a while to exit and free the resources."""
         if not self._is_killed:
-            self._note_overrun()
+            self._note_time_limit()
             self._is_killed = True
             self.after(self.world.between(0.001, 1), self._exit, _SIGKILL_CODE)
 
@@ -105,18 +106,18 @@ class Program(Process):
         super().crash()
         self.node.programs.remove(self)
         if not self.has_completed:
-            for fellow in self._audit.ranks_of(self.task, self.attempt):
-                fellow.deliver(fellow.disturb)
+            for peer in self._audit.ranks_of(self.task, self.attempt):
+                peer.deliver(peer.disturb)
 
-    def _live(self):
+    def _work(self):
         while not self._is_killed:
             left_s = self._script.work_s - self.worked_s
             if self._is_paused:
-                yield self._disturbed.within(math.inf)
+                yield self._wakeup.within(math.inf)
             elif self._exit_code is not None:
                 return self._exit(self._exit_code)
             elif left_s > 0:
-                yield self._disturbed.within(left_s + 1e-6)
+                yield self._wakeup.within(left_s + 1e-6)
             else:
                 fails = self.rank == 0 and self.attempt <= self._script.failing_attempts
                 self.has_completed = not fails
@@ -125,7 +126,7 @@ class Program(Process):
         return None
 
     def _checkpoint(self):
-        """A commit that is dropped has failed, and one that is late may have been superseded."""
+        """Commit checkpoints periodically. The network may drop or delay each commit."""
         for number in itertools.count(1):
             yield self._script.checkpoint_every_s
             if self.is_running and self.node.agent.is_alive:
@@ -137,11 +138,11 @@ class Program(Process):
     def _exit_soon(self, code):
         def decide():
             self._exit_code = code
-            self._disturbed.ring()
+            self._wakeup.ring()
 
         self.after(self.world.between(0.001, 2), decide)
 
-    def _note_overrun(self):
+    def _note_time_limit(self):
         if (
             self.spec.time
             and not self.stands_by

@@ -24,22 +24,31 @@ FIRST_SEED = {
 def test_the_promises_hold_under_faults():
     totals = sum(map(simulate, range(QUICK_SEEDS)), Counter())
 
-    # A storm that reached none of these would prove little.
+    # The runs would prove little if they never reached these situations.
     assert totals.keys() >= {
         *("jobs completed", "jobs failed", "jobs cancelled"),
         *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost"),
         *("ranks stopped before their launch", "checkpoints restored", "placements under a limit"),
-        *("tasks passed in a sprint", "tasks given back"),
+        *(
+            "tasks finished within a launch batch",
+            "reports of ranks still storing",
+            "tasks given back",
+        ),
         *("messages dropped", "messages delayed", "messages repeated"),
         *("writers fenced off", "writes that timed out yet landed", "snapshots loaded"),
-        *("struck before writing", "struck before publishing", "requeue deadlines checked"),
+        *(
+            "struck before a StatusReport",
+            "struck before writing",
+            "struck before publishing",
+            "requeue deadlines checked",
+        ),
     }
 
 
 @pytest.mark.parametrize(
     ("mutate", "promise"), MUTATIONS, ids=[f"{m.__name__}-{p.name}" for m, p in MUTATIONS]
 )
-def test_a_safeguard_that_is_removed_is_missed(monkeypatch, mutate, promise):
+def test_a_safeguard_that_is_removed_breaks_its_promise(monkeypatch, mutate, promise):
     mutate(monkeypatch)
 
     seed, broken = _first_to_break(promise)

@@ -24,16 +24,16 @@ class World:
         """The true time, which no process can read."""
         self.totals = Counter()
         self._trace = trace
-        self._agenda = []
+        self._queue = []
         self._order = itertools.count()
 
     def after(self, delay_s, action, *args):
-        heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action, args))
+        heapq.heappush(self._queue, (self.now + delay_s, next(self._order), action, args))
 
     def run_for(self, span_s):
-        agenda, until = self._agenda, self.now + span_s
-        while agenda and agenda[0][0] <= until:
-            self.now, _, action, args = heapq.heappop(agenda)
+        queue, until = self._queue, self.now + span_s
+        while queue and queue[0][0] <= until:
+            self.now, _, action, args = heapq.heappop(queue)
             action(*args)
         self.now = until
 
@@ -41,7 +41,7 @@ class World:
         return self.random.random() < probability
 
     def between(self, least, most):
-        """As likely in each order of magnitude."""
+        """Return a random number that is equally likely to be in each order of magnitude."""
         return math.exp(self.random.uniform(math.log(least), math.log(most)))
 
     def token(self):
@@ -73,10 +73,10 @@ class Clock:
 
 
 class Process:
-    """While it is stalled, its timers and its input pile up. Once it has crashed, they vanish."""
+    """A simulated process. Its timers and input queue up in a stall, and vanish in a crash."""
 
     DELICATE_POINTS = ()
-    """The places where its routines call `passing`."""
+    """The names of the places in its routines at which a fault can be timed to strike."""
 
     def __init__(self, world, name, clock):
         self.world = world
@@ -85,8 +85,8 @@ class Process:
         self.is_alive = True
         self.is_stalled = False
         self.trap = None
-        """A delicate point, and the bell to ring on reaching it."""
-        self._overdue, self._unread = [], []
+        """The fault point that a fault is waiting for, and the wakeup to notify on reaching it."""
+        self._late_timers, self._unread_input = [], []
 
     def crash(self):
         self.is_alive = False
@@ -96,17 +96,21 @@ class Process:
 
     def wake(self):
         self.is_stalled = False
-        piles, self._overdue, self._unread = [self._overdue, self._unread], [], []
-        self.world.random.shuffle(piles)
-        for action, args in itertools.chain(*piles):
-            self._run(self._unread, action, args)
+        backlogs, self._late_timers, self._unread_input = (
+            [self._late_timers, self._unread_input],
+            [],
+            [],
+        )
+        self.world.random.shuffle(backlogs)
+        for action, args in itertools.chain(*backlogs):
+            self._run(self._unread_input, action, args)
 
     def deliver(self, action, *args):
-        self._run(self._unread, action, args)
+        self._run(self._unread_input, action, args)
 
     def after(self, delay_s, action, *args):
         """Set a timer on the process's own clock."""
-        self.world.after(delay_s / self.clock.rate, self._ring, action, args)
+        self.world.after(delay_s / self.clock.rate, self._on_timer, action, args)
 
     def start(self, routine):
         self.after(0, self.advance, routine)
@@ -119,36 +123,36 @@ class Process:
             self.after(wait, self.advance, routine)
 
     def passing(self, point):
-        """Let a fault that lies in wait strike just here."""
+        """Let a fault that is waiting for this point strike now."""
         if self.trap and self.trap[0] == point:
             self.trap[1].ring()
             self.trap = None
             yield 0
 
-    def _ring(self, action, args):
-        self._run(self._overdue, action, args)
+    def _on_timer(self, action, args):
+        self._run(self._late_timers, action, args)
 
-    def _run(self, pile, action, args):
+    def _run(self, backlog, action, args):
         if not self.is_alive:
             return
         if self.is_stalled:
-            pile.append((action, args))
+            backlog.append((action, args))
         else:
             action(*args)
 
 
 class Bell:
-    """An `asyncio.Event` for one routine, which clears itself: `yield bell.within(seconds)`."""
+    """An `asyncio.Event` for one routine, which clears itself: `yield wakeup.within(seconds)`."""
 
     def __init__(self, process):
         self.sleeper = None
         self._process = process
-        self._has_rung = False
+        self._is_set = False
         self._waits = 0
 
     def within(self, timeout_s):
-        if self._has_rung:
-            self._has_rung = False
+        if self._is_set:
+            self._is_set = False
             return 0
         self._waits += 1
         if timeout_s < math.inf:
@@ -161,7 +165,7 @@ class Bell:
             self._process.after(0, self._resume, self.sleeper)
             self.sleeper = None
         else:
-            self._has_rung = True
+            self._is_set = True
 
     def _time_out(self, wait):
         if wait == self._waits:
@@ -169,5 +173,5 @@ class Bell:
             self._process.advance(sleeper)
 
     def _resume(self, sleeper):
-        self._has_rung = False
+        self._is_set = False
         self._process.advance(sleeper)

@@ -1,4 +1,4 @@
-"""The agent's shell: one loop that feeds the core and carries out its effects."""
+"""The agent's main loop: it passes bus messages to the core and carries out the core's effects."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import resource
 import secrets
 import typing
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -21,34 +22,34 @@ from volery.transport.bus import Bus
 from volery.wire import decode
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, TryAnotherServer
+from volery_services.agent.core.lifecycle import Lifecycles
+from volery_services.agent.files import unstored
 from volery_services.agent.files.cache import Cache
-from volery_services.agent.files.stager import Porter
-from volery_services.agent.isolation.tenancy import Premises
+from volery_services.agent.files.stager import Stager
+from volery_services.agent.isolation.tenancy import WorkFolders
 from volery_services.agent.node import probe
-from volery_services.agent.pool.keeper_pool import Pool
-from volery_services.agent.runner.context import Site
-from volery_services.agent.runner.health import Checks
-from volery_services.agent.runner.lookups import Admissions
-from volery_services.agent.runner.ranks import Ranks
+from volery_services.agent.pool.keeper_pool import KeeperPool
+from volery_services.agent.runner.context import NodeContext
+from volery_services.agent.runner.health import HealthChecks
+from volery_services.agent.runner.lookups import AccountLookups
+from volery_services.agent.runner.rank_runner import adopt_ranks, open_rank
 from volery_services.agent.settings import AgentSettings
 
 log = structlog.get_logger()
 
 _KINDS: dict[str, type[ToAgent]] = {model.kind: model for model in typing.get_args(ToAgent)}
-_DETACH_S = 1.0
-_EVICT_S = 25.0
 _DRAIN_POLL_S = 0.1
 
 
 async def run(bus: Bus, settings: AgentSettings) -> None:
-    """Run until cancelled. Then hand the ranks back, or leave them for the next agent."""
+    """Run the agent until cancelled. Then evict its ranks, or leave them for the next agent."""
     become_subreaper()
-    if settings.terms.has_walls:
+    if settings.terms.has_sandbox:
         become_opaque()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _identity(settings.name, settings.folder) as identity:
-        run, is_tenant = secrets.token_hex(8), settings.terms.apply_to
+        run, is_tenant = secrets.token_hex(8), settings.terms.is_tenant
         core = Agent(identity, run, settings.profile, settings.devices, is_tenant)
         shell = _Shell(bus, settings, core)
         serving = asyncio.create_task(shell.serve())
@@ -65,7 +66,7 @@ async def run(bus: Bus, settings: AgentSettings) -> None:
 
 @contextlib.contextmanager
 def _identity(name: str, folder: Path) -> Iterator[str]:
-    """Lock the node's folder, and give the token that says which agent this is."""
+    """Lock the node's folder, and yield the token that identifies this agent across restarts."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (folder / "identity").open("a+") as file:
         try:
@@ -86,16 +87,18 @@ class _Shell:
         self._settings = settings
         self._core = core
         self._wake = asyncio.Event()
-        premises = Premises(settings.folder, settings.terms)
-        pool = Pool(settings.folder / "keepers", premises, settings.cgroups)
-        cache = Cache(settings.folder / "cache", settings.cache_bytes, premises.caches)
-        porter = Porter(bus, settings.name, cache, pool)
-        admissions = Admissions(settings.terms)
-        self._site = Site(bus, core, settings, pool, porter, premises, admissions, self._wake.set)
-        self._ranks = Ranks(self._site)
+        work_folders = WorkFolders(settings.folder, settings.terms)
+        pool = KeeperPool(settings.folder / "keepers", work_folders, settings.cgroups)
+        cache = Cache(settings.folder / "cache", settings.cache_bytes, work_folders.caches)
+        stager = Stager(bus, settings.name, cache, pool)
+        lookups = AccountLookups(settings.terms)
+        self._node = NodeContext(
+            bus, core, settings, pool, stager, work_folders, lookups, self._wake.set
+        )
+        self._ranks = Lifecycles(core, partial(open_rank, self._node), self._wake.set)
 
     async def serve(self) -> None:
-        site, settings, profile = self._site, self._settings, self._settings.profile
+        node, settings, profile = self._node, self._settings, self._settings.profile
         probing = probe.run(
             self._bus,
             node=settings.name,
@@ -105,18 +108,25 @@ class _Shell:
             labels=profile.labels,
         )
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(site.premises.close)
-            stack.push_async_callback(site.pool.close)
-            stack.push_async_callback(site.porter.close)
-            await stack.enter_async_context(site.group)
-            stack.enter_context(vitals.ready_unless(self._hindrance))
-            await stack.enter_async_context(self._bus.subscribed(self._inbound, self._receive))
-            self._ranks.adopt_all()
-            for work in (site.backstop.run(), probing, self._check_up()):
-                site.group.create_task(work)
+            stack.callback(node.work_folders.close)
+            stack.push_async_callback(node.pool.close)
+            stack.push_async_callback(node.stager.close)
+            await stack.enter_async_context(node.group)
+            stack.enter_context(vitals.ready_unless(self._unready_reason))
+            inbound = subjects.to_agent(settings.name, "*")
+            await stack.enter_async_context(self._bus.subscribed(inbound, self._receive))
+            adopt_ranks(node, self._ranks)
+            freeing = unstored.keep_disk_free(
+                lambda: filter(None, (settings.folder, node.work_folders.folder)),
+                settings.min_free_disk,
+                lambda: node.pool.is_busy,
+            )
+            for work in (node.watchdog.run(), probing, freeing, self._check_health()):
+                node.group.create_task(work)
             await self._loop()
 
     async def drain(self, serving: asyncio.Task[None]) -> None:
+        """Take no new work, and wait up to `drain_on_exit_s` for the running ranks to end."""
         if not (seconds := self._settings.drain_on_exit_s):
             return
         log.info("draining", seconds=seconds)
@@ -126,25 +136,14 @@ class _Shell:
             await asyncio.sleep(_DRAIN_POLL_S)
 
     async def leave(self) -> None:
-        evict = self._settings.evict_on_exit
-        self._core.leave(evict, clock.now())
+        """Tell the scheduler that the node is leaving, and evict its ranks if so configured."""
+        self._core.leave(self._settings.evict_on_exit, began_at := clock.now())
         self._wake.set()
-        began_at = clock.now()
-        while not self._core.has_left and clock.now() - began_at < _EVICT_S:
-            is_worth_waiting = evict and (
-                self._ranks.are_running or self._core.session.is_live(clock.now())
-            )
-            if clock.now() - began_at > _DETACH_S and not is_worth_waiting:
-                break
+        while not self._ranks.may_exit((now := clock.now()) - began_at, now):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        if evict:
-            self._ranks.kill_all()
+        self._ranks.on_exit()
 
-    @property
-    def _inbound(self) -> str:
-        return subjects.to_agent(self._settings.name, "*")
-
-    def _hindrance(self) -> str | None:
+    def _unready_reason(self) -> str | None:
         if self._core.session.is_live(clock.now()):
             return None
         return "its lease has lapsed" if self._core.session.epoch else "it has not joined yet"
@@ -164,6 +163,7 @@ class _Shell:
         loop = asyncio.get_running_loop()
         while True:
             vitals.beat("agent")
+            self._ranks.tick(clock.now())
             self._wake.clear()
             for effect in self._core.flush(clock.now()):
                 match effect:
@@ -175,26 +175,26 @@ class _Shell:
                     case GiveUp():
                         raise VoleryError("conflict", f"{effect.reason}; choose another --name")
                     case _:
-                        self._ranks.perform(effect)
-            alarm = loop.call_later(
-                max(self._core.next_deadline - clock.now(), 0.001), self._wake.set
-            )
+                        self._ranks.perform(effect, clock.now())
+            delay_s = max(self._ranks.next_deadline - clock.now(), 0.001)
+            alarm = loop.call_later(delay_s, self._wake.set)
             await self._wake.wait()
             alarm.cancel()
 
-    async def _check_up(self) -> None:
-        site, interval_s = self._site, self._settings.health_interval_s
-        checks, was_refused = Checks(site.pool, self._settings), False
+    async def _check_health(self) -> None:
+        """Periodically check the node's health, and maintain the keeper pool."""
+        node, interval_s = self._node, self._settings.health_interval_s
+        checks, was_refused = HealthChecks(node.pool, self._settings), False
         while True:
             if (refusal := self._bus.refusal) and not was_refused:
                 log.error("the bus refuses this node", cause=refusal.message)
             was_refused = refusal is not None
-            site.pool.tend()
-            problem = await checks.node_problem(site.premises.folder)
-            problem = await site.pool.cleaner.problem() or problem
-            if (trouble := site.trouble) and clock.now() - trouble[1] < interval_s:
-                problem = problem or trouble[0]
-            self._core.on_checkup(problem, checks.is_overloaded(), clock.now())
-            self._core.on_cached(site.porter.cached, clock.now())
+            node.pool.maintain()
+            problem = await checks.node_problem(node.work_folders.folder)
+            problem = await node.pool.cleaner.problem() or problem
+            if (fault := node.last_fault) and clock.now() - fault[1] < interval_s:
+                problem = problem or fault[0]
+            self._core.on_node_health(problem, checks.is_overloaded(), clock.now())
+            self._core.on_cached(node.stager.cached, clock.now())
             self._wake.set()
             await asyncio.sleep(interval_s)

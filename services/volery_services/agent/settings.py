@@ -1,4 +1,4 @@
-"""How an agent is set up."""
+"""The agent's configuration, which the command line fills in from flags and settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,23 +18,23 @@ class AgentSettings:
     profile: Profile
     cache_bytes: int
     devices: Sequence[str] = ()
-    """The GPUs that the profile counts."""
+    """The names of the GPUs that the node offers."""
     interface: Interface | None = None
-    """The one that has the profile's address."""
+    """The network interface that has the profile's address."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """For every task: where the node's data sets are."""
+    """Environment variables that tell every task where the node's data sets are."""
     terms: Terms = field(default_factory=Terms)
     cgroups: Cgroups = field(default_factory=Cgroups)
     processes_per_cpu: int = 0
     probe_port: int = 0
     evict_on_exit: bool = False
     drain_on_exit_s: float = 0
-    """How long running work may take to finish before that eviction."""
+    """How long running ranks may take to finish before a stopping agent evicts them."""
     output_cap: int = limits.OUTPUT_BYTES
     abandon_after_s: float = 60
-    """How long a keeper with no agent holds a paused rank before it kills it."""
+    """How long a keeper with no agent keeps a paused rank before it kills it."""
     health_command: str | None = None
     health_interval_s: float = 5
     min_free_disk: int = 256 * limits.MIB
     overload_at: float = 2.0
-    """The one-minute load average, for each CPU, from which the node counts as overloaded."""
+    """The one-minute load average per CPU at which the node counts as overloaded."""

@@ -5,47 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import eventually
-from volery import VoleryError
-from volery_services.agent.node.gpus import offered
-from volery_services.agent.node.nvml import Card
 
-CARDS = [
-    Card("GPU-aa00", ["GPU-aa00"]),
-    Card("GPU-ab11", ["GPU-ab11"]),
-    Card("GPU-dd33", ["MIG-ee00", "MIG-ee22"]),
-]
 SHOW_AND_STAY = 'echo "$CUDA_VISIBLE_DEVICES $PET_NPROC_PER_NODE"; exec sleep 1000'
-
-
-@pytest.mark.parametrize(
-    ("cards", "visible", "declared", "devices"),
-    [
-        (None, None, None, ""),
-        (None, None, 2, "0 1"),
-        (None, "3, 1,3", None, "3 1"),
-        (None, "GPU-aa,MIG-GPU-dd33/1/0", None, "GPU-aa MIG-GPU-dd33/1/0"),
-        (None, "NoDevFiles", None, ""),
-        (CARDS, None, None, "GPU-aa00 GPU-ab11 MIG-ee00 MIG-ee22"),
-        (CARDS, None, 1, "GPU-aa00"),
-        (CARDS, None, 0, ""),
-        (CARDS, "", None, ""),
-        (CARDS, "1,0", None, "GPU-ab11 GPU-aa00"),
-        (CARDS, "0,GPU-aa", None, "GPU-aa00"),
-        (CARDS, "2", None, "MIG-ee00 MIG-ee22"),
-        (CARDS, "MIG-ee22", None, "MIG-ee22"),
-        (CARDS, "0,-1,1", None, "GPU-aa00"),
-        (CARDS, "0,7,1", None, "GPU-aa00"),
-        (CARDS, "GPU-a", None, ""),
-    ],
-)
-def test_a_node_offers_each_device_that_it_may_use_once(cards, visible, declared, devices):
-    assert offered(cards, visible, declared) == devices.split()
-
-
-@pytest.mark.parametrize(("visible", "cause"), [(None, "4 NVML finds"), ("", "0 CUDA_VISIBLE")])
-def test_more_cannot_be_declared_than_there_are(visible, cause):
-    with pytest.raises(VoleryError, match=f"--gpus: 5 is more than the {cause}"):
-        offered(CARDS, visible, 5)
 
 
 @pytest.fixture

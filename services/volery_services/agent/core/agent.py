@@ -1,6 +1,6 @@
-"""The agent's core: makes what runs on the node match what the scheduler wants. Pure.
+"""The agent's core: it decides how to make the node run what the scheduler wants.
 
-Inputs change the core's picture. `flush` then returns what must be done about it.
+The `receive` and `on_*` methods update its state, and `flush` returns the effects to carry out.
 """
 
 import math
@@ -25,22 +25,24 @@ from volery.messages.protocol import (
     Wanted,
     Welcome,
 )
+from volery_services.agent.core import fast_path
 from volery_services.agent.core.effects import Discard, Effect, Launch, Prepare, Renew, Resume, Stop
 from volery_services.agent.core.held_rank import (
     NOT_REACHED,
     STOPPED_EARLY,
-    Held,
+    HeldRank,
     Phase,
     gpus_for,
-    has_luggage,
 )
-from volery_services.agent.core.prefetch import PATIENCE_S, Lines
-from volery_services.agent.core.rendezvous import Musters
-from volery_services.agent.core.reporter import Reporter
+from volery_services.agent.core.prefetch import Prefetcher
+from volery_services.agent.core.rendezvous import RendezvousTracker
+from volery_services.agent.core.reporter import StatusReporter
 from volery_services.agent.core.session import Session
 
-_QUIET_START_S = 0.05  # A rank that ends sooner needs one report, not two.
-_GATHER_S = 0.005  # While there is work in line, ends are worth sending together.
+_START_REPORT_DELAY_S = 0.05  # A rank that ends within this time needs one report instead of two.
+_END_REPORT_DELAY_S = (
+    0.005  # While prefetched tasks wait, ends are collected this long for one report.
+)
 
 
 class Agent:
@@ -53,18 +55,15 @@ class Agent:
         is_tenant: Callable[[JobDescriptor], bool] = lambda _: False,
     ) -> None:
         self.session = Session(identity, run, profile)
-        self._reporter = Reporter()
+        self._reporter = StatusReporter()
         self._devices = devices
         self._is_tenant = is_tenant
         self._version = 0
         self._wanted: dict[str, Assignment] = {}
-        self._briefs: dict[str, JobDescriptor] = {}
-        self._musters = Musters()
-        self._held: dict[str, Held] = {}
-        self._lines = Lines()
-        self._line_due_at = math.inf
-        self._sprints: dict[str, list[Held]] = {}
-        """Those that have not settled, by the key of their first task."""
+        self._jobs: dict[str, JobDescriptor] = {}
+        self._rendezvous = RendezvousTracker()
+        self._held: dict[str, HeldRank] = {}
+        self._prefetcher = Prefetcher(self._held)
         self._dying: set[str] = set()
         self._condition = Condition()
         self._effects: list[Effect] = []
@@ -72,8 +71,8 @@ class Agent:
 
     @property
     def next_deadline(self) -> float:
-        """When to flush again if no input comes first."""
-        own = min(self._report_due_at, self._musters.ask_at, self._line_due_at)
+        """The time at which `flush` must be called again if no input comes first."""
+        own = min(self._report_due_at, self._rendezvous.ask_at, self._prefetcher.next_deadline)
         return min(own, self.session.next_deadline)
 
     @property
@@ -82,8 +81,8 @@ class Agent:
 
     @property
     def has_left(self) -> bool:
-        """After `leave`: whether the scheduler has heard all that it should."""
-        return not self._reporter.has_news and not (self._evicts and self._held)
+        """Whether, after `leave`, all reports are confirmed and any eviction is complete."""
+        return not self._reporter.has_unconfirmed and not (self._evicts and self._held)
 
     @property
     def is_evicting(self) -> bool:
@@ -100,29 +99,28 @@ class Agent:
         started_at: float,
         pauses: bool,
         devices: tuple[str, ...],
-        followers: Sequence[Assignment] = (),
+        batched: Sequence[Assignment] = (),
     ) -> None:
-        """Take over a rank from an earlier agent. Its lease runs on until we are welcomed."""
-        held = self._held[assignment.key] = Held(
+        """Take over a rank from an earlier agent. Its lease is renewed only once we have joined."""
+        held = self._held[assignment.key] = HeldRank(
             assignment, started_at, pauses=pauses, devices=devices, start=start
         )
-        if followers:
-            self._begin_sprint(held, followers)
+        self._prefetcher.begin_batch(held, batched)
 
     def receive(self, message: ToAgent, now: float) -> None:
         epoch = self.session.epoch
         match message:
             case HeartbeatAck() if message.epoch == epoch:
-                self.session.on_pulse(message.sent_at, now)
+                self.session.on_heartbeat_ack(message.sent_at, now)
                 self._effects += [Renew(*lease) for lease in self._leases(message.sent_at)]
             case Wanted() if message.epoch == epoch:
                 self._on_wanted(message, now)
             case Wanted() if epoch:
-                self._reporter.report_by(now)  # The scheduler will say if our epoch is wrong.
+                self._reporter.report_by(now)  # The reply will tell us if our epoch is stale.
             case JobDescriptor():
-                self._briefs[message.token] = message
+                self._jobs[message.token] = message
             case Rendezvous():
-                self._musters.add(message)
+                self._rendezvous.add(message)
             case Welcome() if self.session.on_welcome(message):
                 self._on_welcome(message, now)
             case Rejoin() if message.epoch == epoch:
@@ -131,91 +129,92 @@ class Agent:
                 self._effects += self.session.on_refusal(message, now)
 
     def departed(self, key: str) -> int | None:
-        """The first of a rank's fellows that the scheduler has said has ended."""
+        """Return the number of the first rank in this rank's gang to have ended, if any has."""
         return assignment.departed if (assignment := self._wanted.get(key)) else None
 
     def on_prepared(self, key: str, ready: RankReady | None, now: float) -> None:
-        """With `ready`, the rank is one of several, and starts only when they have mustered."""
+        """Allow the rank to launch. A gang's rank passes `ready`, and awaits the rendezvous."""
         if held := self._held.get(key):
             held.phase, held.ready = Phase.PREPARED, ready
             if ready:
-                self._reporter.tell_rank(held.news, now)
+                self._reporter.add_rank(held.report, now)
 
     def on_started(self, key: str, start: RankStart, now: float) -> None:
         if held := self._held.get(key):
             held.start = start
-            self._reporter.tell_rank(held.news, now + _QUIET_START_S)
+            self._reporter.add_rank(held.report, now + _START_REPORT_DELAY_S)
 
     def on_health(self, key: str, healthy: bool, now: float) -> None:
         if (held := self._held.get(key)) and held.healthy != healthy:
             held.healthy = healthy
-            self._reporter.tell_rank(held.news, now)
+            self._reporter.add_rank(held.report, now)
 
     def on_paused(self, key: str) -> None:
-        """Only a new epoch can show that nobody has given up on the rank meanwhile."""
+        """Rejoin, since only a new epoch proves that the paused rank has not been replaced."""
         if key in self._held:
             self.session.rejoin()
 
     def on_storing(self, key: str, storing: Storing, now: float) -> None:
-        """The rank has exited. Past the limit it keeps its resources, so that no more pile up."""
+        """Report that the rank has exited and is storing files, which frees its resources.
+
+        If its user has too many such ranks here, it keeps its resources, so that no more pile up.
+        """
         held = self._held.get(key)
         if held and held.storing != storing and (held.storing or self._has_room_to_wait(held)):
             held.storing = storing
-            self._reporter.tell_rank(held.news, now)
+            self._reporter.add_rank(held.report, now)
 
     def may_wait(self, key: str) -> bool:
-        """Whether the rank's results may go on waiting for room in the store."""
+        """Return whether the rank's results may keep waiting for space in the store."""
         held, wanted = self._held.get(key), self._wanted.get(key)
         if not held or self._evicts or (wanted and wanted.abandoned):
             return False
         return bool(held.storing) or self._has_room_to_wait(held)
 
-    def _has_room_to_wait(self, held: Held) -> bool:
+    def _has_room_to_wait(self, held: HeldRank) -> bool:
         waiting = (it.assignment.user for it in self._held.values() if it.storing and not it.end)
         return sum(user == held.assignment.user for user in waiting) < limits.WAITING_RANKS
 
     def on_ended(self, key: str, end: RankEnd, now: float) -> None:
-        if key in self._sprints:  # It could not be launched.
-            self.on_settled(key, 0, now)
+        if self._prefetcher.is_unsettled(key):  # The batch could not be launched.
+            self.on_batch_settled(key, 0, now)
         if held := self._held.get(key):
             held.end, held.took_s = end, held.took_s or held.age(now)
-            can_wait = self._lines.has_waiting(held.assignment.job_token)
-            self._reporter.tell_rank(held.news, now + _GATHER_S * can_wait)
+            can_wait = self._prefetcher.has_waiting(held.assignment.job_token)
+            self._reporter.add_rank(held.report, now + _END_REPORT_DELAY_S * can_wait)
 
-    def on_settled(self, key: str, passed: int, now: float) -> None:
-        """So many of the sprint are gone, and the next is an ordinary rank. No other will begin."""
-        sprint = self._sprints.pop(key)
-        self._lines.note_sprint(sprint[0].assignment.job_token, len(sprint), passed + 1)
-        pace_s = min(sprint[0].age(now), PATIENCE_S) / (passed + 1)
-        for place, held in enumerate(sprint):
-            held.phase = Phase.LAUNCHED if place == passed else Phase.PASSED
-            held.took_s = pace_s if place < passed else 0
+    def on_batch_settled(self, key: str, finished: int, now: float) -> None:
+        """Record that the first `finished` tasks of a launch batch ended. `key` is the first's.
+
+        The next task becomes a normal rank, and those after it are returned to the scheduler.
+        """
+        for index, held in enumerate(self._prefetcher.settle(key, finished, now)):
             if self._held.get(key := held.assignment.key) is not held:
                 self._effects.append(Discard(key))
-            elif place == passed:
-                held.since += pace_s * passed
+            elif index == finished:
                 self._effects.append(Renew(key, held.lease_from(self.session.renewed_from)))
-            elif place > passed:
+            elif index > finished:
                 self.on_ended(key, NOT_REACHED, now)
 
     def on_gone(self, key: str, now: float) -> None:
+        """Record that a discarded rank has no processes left, so its resources can be reused."""
         if key in self._dying:
             self._dying.remove(key)
             self._set_condition(now, clearing=bool(self._dying))
 
-    def on_checkup(self, problem: str | None, overloaded: bool, now: float) -> None:
+    def on_node_health(self, problem: str | None, overloaded: bool, now: float) -> None:
         self._set_condition(now, problem=problem, overloaded=overloaded)
 
     def on_cached(self, digests: tuple[str, ...], now: float) -> None:
         self._set_condition(now, cached=digests)
 
     def drain(self, now: float) -> None:
-        """Take no more work, and hand back replicas, which would never finish."""
+        """Take no more work, and evict replicas of services, which would never finish."""
         self._drains = True
         self._set_condition(now, leaving=True)
 
     def leave(self, evict: bool, now: float) -> None:
-        """Take no more work. With `evict`, also stop what runs and hand it back."""
+        """Take no more work. With `evict`, also stop the running ranks so that they are requeued."""
         self._evicts = evict
         self._set_condition(now, leaving=True)
 
@@ -237,19 +236,20 @@ class Agent:
         self._on_wanted(welcome.wanted, now)
         if now < welcome.sent_at + welcome.timing.node_lease_s:
             self._effects += [Resume(*lease) for lease in self._leases(welcome.sent_at)]
-        # The log may have lost what it had confirmed, so everything is news again.
-        self._reporter.tell_condition(self._condition, now)
+        # The scheduler's log may have lost confirmed reports, so report everything again.
+        self._reporter.add_condition(self._condition, now)
         for held in self._held.values():
-            self._reporter.tell_rank(held.news, now)
+            self._reporter.add_rank(held.report, now)
 
     def _on_wanted(self, wanted: Wanted, now: float) -> None:
-        self._reporter.on_heard(wanted.heard)
+        self._reporter.on_confirmed(wanted.heard)
         if wanted.base is not None and wanted.version <= self._version:
             return
         if wanted.base not in (None, self._version):
-            self._reporter.ask_for_all(now)
+            self._reporter.request_resend(now)
             return
-        self._reporter.report_by(now + self.session.timing.heartbeat_s / 4)  # Or with any news.
+        # Acknowledge this version.
+        self._reporter.report_by(now + self.session.timing.heartbeat_s / 4)
         if wanted.version < self._version:
             return
         self._version = wanted.version
@@ -259,115 +259,90 @@ class Agent:
             self._wanted.pop(key, None)
         self._wanted.update((assignment.key, assignment) for assignment in wanted.assignments)
         jobs = {assignment.job_token for assignment in self._wanted.values()}
-        self._briefs = {token: brief for token, brief in self._briefs.items() if token in jobs}
-        if len(self._briefs) < len(jobs):
-            self._reporter.ask_for_all(now + _QUIET_START_S)
-        self._musters.keep_only(assignment.token for assignment in self._wanted.values())
+        self._jobs = {token: job for token, job in self._jobs.items() if token in jobs}
+        if len(self._jobs) < len(jobs):
+            self._reporter.request_resend(now + _START_REPORT_DELAY_S)
+        self._rendezvous.keep_only(assignment.token for assignment in self._wanted.values())
         for key in [key for key in self._held if key not in self._wanted]:
             self._discard(key, now)
-        self._lines.follow(self._wanted, self._held, now)
+        self._prefetcher.update(self._wanted, now)
 
     def _discard(self, key: str, now: float) -> None:
         self._reporter.drop(key)
-        if not (held := self._held.pop(key)).is_in_sprint:
+        if not (held := self._held.pop(key)).is_in_batch:
             self._effects.append(Discard(key))
         if not held.has_exited:
             self._dying.add(key)
             self._set_condition(now, clearing=True)
 
     def _reconcile(self, now: float) -> None:
-        # The scheduler has given away the resources of what is dying, but they are not free yet.
+        # The scheduler has reassigned the resources of dying ranks, but they are not free yet.
         may_start = self.session.is_live(now) and not self._dying
         for key, assignment in self._wanted.items():
-            if key not in self._held and assignment.job_token not in self._lines:
+            if key not in self._held and assignment.job_token not in self._prefetcher:
                 self._begin(assignment, may_start, now)
-        self._serve_lines(may_start, now)
-        lacks_muster = False
-        for key, held in [it for it in self._held.items() if it[1].has_seat]:
-            if held.is_stopping or held.is_in_sprint:
+        for assignment in self._prefetcher.take_for_free_slots() if may_start else ():
+            self._begin(assignment, may_start, now)
+        for assignment in self._prefetcher.take_to_return(may_start, self._condition.leaving, now):
+            self._decline(assignment, self._reason_not_to_start(assignment, None), now)
+        lacks_rendezvous = False
+        for key, held in [it for it in self._held.items() if it[1].has_slot]:
+            if held.is_stopping or held.is_in_batch:
                 continue
             is_evicted = self._evicts or (self._drains and self._is_replica(held))
             if is_evicted or (key in self._wanted and self._wanted[key].stop):
                 held.is_stopping = True
                 self._effects.append(Stop(key, Cause.EVICTED if is_evicted else Cause.STOPPED))
             elif held.phase is Phase.PREPARED and may_start:
-                muster = self._musters.get(held.assignment.token)
-                if held.ready and not muster:
-                    lacks_muster = True
+                rendezvous = self._rendezvous.get(held.assignment.token)
+                if held.ready and not rendezvous:
+                    lacks_rendezvous = True
                 else:
-                    self._launch(held, muster)
-        if self._musters.should_ask(lacks_muster, now, self.session.timing.heartbeat_s):
-            self._reporter.ask_for_all(now)
+                    self._launch(held, rendezvous)
+        if self._rendezvous.should_ask(lacks_rendezvous, now, self.session.timing.heartbeat_s):
+            self._reporter.request_resend(now)
 
-    def _serve_lines(self, may_start: bool, now: float) -> None:
-        def must_go(assignment: Assignment, patience_ends_at: float) -> bool:
-            is_unwelcome = self._condition.leaving or assignment.stop or assignment.started
-            return is_unwelcome or (may_start and now >= patience_ends_at)
-
-        for assignment in self._lines.take_for_free_seats(self._held.values()) if may_start else ():
-            self._begin(assignment, may_start, now)
-        for assignment in self._lines.take_if(must_go):
-            self._turn_down(assignment, self._reason_not_to_start(assignment, None), now)
-        self._line_due_at = self._lines.next_deadline if may_start else math.inf
-
-    def _turn_down(self, assignment: Assignment, end: RankEnd | None, now: float) -> None:
-        self._held[assignment.key] = Held(assignment, now)
+    def _decline(self, assignment: Assignment, end: RankEnd | None, now: float) -> None:
+        self._held[assignment.key] = HeldRank(assignment, now)
         self.on_ended(assignment.key, end or NOT_REACHED, now)
 
-    def _is_replica(self, held: Held) -> bool:
-        brief = self._briefs.get(held.assignment.job_token)
-        return bool(brief and brief.spec.service)
+    def _is_replica(self, held: HeldRank) -> bool:
+        job = self._jobs.get(held.assignment.job_token)
+        return bool(job and job.spec.service)
 
     def _begin(self, assignment: Assignment, may_start: bool, now: float) -> None:
-        brief = self._briefs.get(assignment.job_token)
-        if end := self._reason_not_to_start(assignment, brief):
-            self._turn_down(assignment, end, now)
+        job = self._jobs.get(assignment.job_token)
+        if end := self._reason_not_to_start(assignment, job):
+            self._decline(assignment, end, now)
         elif not may_start:
             return
-        elif brief is None:
-            self._reporter.ask_for_all(now + self.session.timing.heartbeat_s)
-        elif brief.spec.is_gang or has_luggage(brief.spec, assignment) or self._is_tenant(brief):
-            self._held[assignment.key] = Held(assignment, now, Phase.PREPARING, brief)
-            self._effects.append(Prepare(assignment, brief))
+        elif job is None:
+            self._reporter.request_resend(now + self.session.timing.heartbeat_s)
+        elif fast_path.needs_preparation(job.spec, assignment, self._is_tenant(job)):
+            self._held[assignment.key] = HeldRank(assignment, now, Phase.PREPARING, job)
+            self._effects.append(Prepare(assignment, job))
         else:
-            self._launch(Held(assignment, now, Phase.PREPARED, brief), None)
+            self._launch(HeldRank(assignment, now, Phase.PREPARED, job), None)
 
-    def _launch(self, held: Held, muster: Rendezvous | None) -> None:
-        """Unless its GPUs are still taken, by a rank that holds them for its fellows."""
-        assignment, brief = held.assignment, held.brief
-        assert brief
-        if count := gpus_for(brief.spec, assignment.rank, muster):
+    def _launch(self, held: HeldRank, rendezvous: Rendezvous | None) -> None:
+        """Launch a prepared rank, or do nothing if too few GPUs are free."""
+        assignment, job = held.assignment, held.job
+        assert job
+        if count := gpus_for(job.spec, assignment.rank, rendezvous):
             if len(free := self._free_devices()) < count:
                 return
             held.devices = free[:count]
         self._held[assignment.key], held.phase = held, Phase.LAUNCHED
         lease_until = held.lease_from(self.session.renewed_from)
-        followers = self._followers_of(assignment, brief)
+        batched = self._prefetcher.take_batch(assignment, job.spec)
         self._effects.append(
-            Launch(assignment, brief, lease_until, held.devices, muster, followers)
+            Launch(assignment, job, lease_until, held.devices, rendezvous, batched)
         )
         # Even a rank that never pauses starts on a lease, in case its launch is held up.
-        held.pauses = brief.spec.pauses_when_cut_off
-        if followers:
-            self._begin_sprint(held, followers)
-        elif not held.pauses:
+        held.pauses = job.spec.pauses_when_cut_off
+        self._prefetcher.begin_batch(held, batched)
+        if not (batched or held.pauses):
             self._effects.append(Renew(assignment.key, math.inf))
-
-    def _followers_of(self, lead: Assignment, brief: JobDescriptor) -> tuple[Assignment, ...]:
-        def may_sprint(it: Assignment) -> bool:
-            return not (it.stop or it.started or it.checkpoint or it.inherits)
-
-        if not self._lines.has_waiting(lead.job_token) or has_luggage(brief.spec, lead):
-            return ()
-        if brief.spec.stdin or brief.spec.results:  # The agent has work to do for each such task.
-            return ()
-        return tuple(self._lines.take_followers(lead.job_token, may_sprint))
-
-    def _begin_sprint(self, lead: Held, followers: Sequence[Assignment]) -> None:
-        lead.phase, lead.start = Phase.SPRINTING, None
-        others = [Held(it, lead.since, Phase.FOLLOWING, pauses=lead.pauses) for it in followers]
-        self._held |= {held.assignment.key: held for held in others}
-        self._sprints[lead.assignment.key] = [lead, *others]
 
     def _free_devices(self) -> tuple[str, ...]:
         taken = {
@@ -376,7 +351,7 @@ class Agent:
         return tuple(device for device in self._devices if device not in taken)
 
     def _reason_not_to_start(
-        self, assignment: Assignment, brief: JobDescriptor | None
+        self, assignment: Assignment, job: JobDescriptor | None
     ) -> RankEnd | None:
         if assignment.started:
             return RankEnd(cause=Cause.LOST, detail="its agent came back without the task")
@@ -384,15 +359,15 @@ class Agent:
             return STOPPED_EARLY
         if self._condition.leaving:
             return RankEnd(cause=Cause.RETURNED, detail="its agent is stopping")
-        if brief and brief.spec.gpus and self._gpus_owed(assignment, brief) > len(self._devices):
+        if job and job.spec.gpus and self._gpus_needed(assignment, job) > len(self._devices):
             return RankEnd(cause=Cause.RETURNED, detail="its agent came back with fewer GPUs")
         return None
 
-    def _gpus_owed(self, assignment: Assignment, brief: JobDescriptor) -> int:
-        """To all the ranks that the attempt has here."""
-        return sum(brief.spec.gpus for it in self._wanted.values() if it.token == assignment.token)
+    def _gpus_needed(self, assignment: Assignment, job: JobDescriptor) -> int:
+        """Return the number of GPUs that all of the attempt's ranks on this node need."""
+        return sum(job.spec.gpus for it in self._wanted.values() if it.token == assignment.token)
 
     def _set_condition(self, now: float, **changes: object) -> None:
         if (condition := self._condition.model_copy(update=changes)) != self._condition:
             self._condition = condition
-            self._reporter.tell_condition(condition, now)
+            self._reporter.add_condition(condition, now)

@@ -1,4 +1,4 @@
-"""What the agent's core asks its shell to do. Ranks are named by their key."""
+"""The actions that the agent's core asks its shell to take. A rank is identified by its key."""
 
 from dataclasses import dataclass
 
@@ -15,26 +15,26 @@ from volery.messages.protocol import (
 
 @dataclass(frozen=True, slots=True)
 class Prepare:
-    """Fetch what the rank needs, and start no process of its own. A stop or a discard ends this."""
+    """Fetch the rank's inputs and look up its account. `Stop` or `Discard` cancels this."""
 
     assignment: Assignment
-    brief: JobDescriptor
+    job: JobDescriptor
 
 
 @dataclass(frozen=True, slots=True)
 class Launch:
     assignment: Assignment
-    brief: JobDescriptor
+    job: JobDescriptor
     lease_until: float
     devices: tuple[str, ...]
-    muster: Rendezvous | None
-    followers: tuple[Assignment, ...] = ()
-    """Run these straight after it. Nothing more is asked for any of them until `on_settled`."""
+    rendezvous: Rendezvous | None
+    batched: tuple[Assignment, ...] = ()
+    """The tasks to run after it in a launch batch. None gets an effect until the batch settles."""
 
 
 @dataclass(frozen=True, slots=True)
 class Renew:
-    """Extend the rank's lease, unless it has lapsed."""
+    """Extend the rank's lease, unless it has already expired."""
 
     key: str
     until: float
@@ -50,7 +50,7 @@ class Resume:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """TERM, a wait, KILL."""
+    """Send the rank SIGTERM, and SIGKILL after its `kill_wait`."""
 
     key: str
     cause: Cause = Cause.STOPPED
@@ -58,18 +58,20 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Discard:
-    """KILL whatever is left without continuing it, forget the rank, and say when it is gone."""
+    """Kill the rank without resuming it, forget it, and call `Agent.on_gone` once it is dead."""
 
     key: str
 
 
 @dataclass(frozen=True, slots=True)
 class TryAnotherServer:
-    pass
+    """Reconnect to a different bus server, because heartbeats go unanswered."""
 
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
+    """Exit, because another live agent has this node's name."""
+
     reason: str
 
 

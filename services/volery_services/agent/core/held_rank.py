@@ -1,4 +1,4 @@
-"""What the agent's core knows of one rank on its node."""
+"""The state that the agent's core keeps for each rank on its node."""
 
 import math
 from dataclasses import dataclass
@@ -18,29 +18,32 @@ from volery.messages.protocol import (
 from volery.messages.stored_job import StoredJob
 
 STOPPED_EARLY = RankEnd(cause=Cause.RETURNED, detail="it was stopped before it began")
-NOT_REACHED = RankEnd(cause=Cause.RETURNED, detail="its turn did not come soon enough")
+NOT_REACHED = RankEnd(
+    cause=Cause.RETURNED, detail="it was prefetched, but no slot came free in time"
+)
 
 
 class Phase(Enum):
     PREPARING = auto()
     PREPARED = auto()
-    SPRINTING = auto()
-    """Handed to a keeper with followers. Which of them runs is not known until that has settled."""
-    FOLLOWING = auto()
+    BATCH_FIRST = auto()
+    """The first task of an unsettled launch batch. It holds the slot for the whole batch."""
+    BATCH_REST = auto()
+    """A later task of an unsettled launch batch."""
     LAUNCHED = auto()
-    """From here on it has a lease. Before, it has no process, so a lapse only makes it wait."""
-    PASSED = auto()
-    """It ran in a sprint, and its output is being stored."""
+    """The rank runs under a lease. Before this, an expired lease only delays its start."""
+    BATCH_DONE = auto()
+    """The task has finished within a launch batch, and its output is being stored."""
 
 
 @dataclass(slots=True)
-class Held:
-    """A rank that is on this node, or that has ended here and is still wanted."""
+class HeldRank:
+    """A rank that is on this node, or that has ended here and that the scheduler still lists."""
 
     assignment: Assignment
     since: float
     phase: Phase = Phase.LAUNCHED
-    brief: JobDescriptor | None = None
+    job: JobDescriptor | None = None
     pauses: bool = True
     devices: tuple[str, ...] = ()
     ready: RankReady | None = None
@@ -53,23 +56,23 @@ class Held:
 
     @property
     def has_exited(self) -> bool:
-        """Whether the scheduler is told, or will be, that its resources are free."""
+        """Whether its processes are gone and its resources are being reported as free."""
         return bool(self.end or self.storing)
 
     @property
-    def has_seat(self) -> bool:
-        return not self.has_exited and self.phase not in (Phase.FOLLOWING, Phase.PASSED)
+    def has_slot(self) -> bool:
+        return not self.has_exited and self.phase not in (Phase.BATCH_REST, Phase.BATCH_DONE)
 
     @property
-    def is_in_sprint(self) -> bool:
-        return self.phase in (Phase.SPRINTING, Phase.FOLLOWING)
+    def is_in_batch(self) -> bool:
+        return self.phase in (Phase.BATCH_FIRST, Phase.BATCH_REST)
 
     @property
     def has_lease(self) -> bool:
         return self.phase is Phase.LAUNCHED and not self.has_exited
 
     def age(self, now: float) -> float:
-        """A rank from before a reboot began later than now, by the machine's clock."""
+        """Return the seconds since it began, or 0 if a reboot has reset the clock since."""
         return max(now - self.since, 0)
 
     def lease_from(self, sent_at: float) -> float:
@@ -78,7 +81,7 @@ class Held:
         return sent_at + self.assignment.grace.lease_at(sent_at - self.since)
 
     @property
-    def news(self) -> RankReport:
+    def report(self) -> RankReport:
         return RankReport(
             key=self.assignment.key,
             ready=self.ready,
@@ -90,17 +93,11 @@ class Held:
         )
 
 
-def has_luggage(spec: StoredJob, assignment: Assignment) -> bool:
-    """Whether the porter has anything to do before the launch."""
-    brings = spec.files or spec.calls or spec.stored_lines or spec.packages is not None
-    takes_over = assignment.checkpoint or assignment.inherits
-    has_own_checkpoints = spec.checkpoint_dir or spec.checkpoint_by == "first"
-    return bool(brings or takes_over or has_own_checkpoints or spec.script_path)
-
-
-def gpus_for(spec: StoredJob, rank: int, muster: Rendezvous | None) -> int:
-    """`mpirun` starts all of a node's processes from one place, which so needs all its GPUs."""
-    if not (spec.gpus and muster and spec.launch == "first"):
+def gpus_for(spec: StoredJob, rank: int, rendezvous: Rendezvous | None) -> int:
+    """Return the rank's GPU count. With `--launch first`, a node's lowest rank gets them all."""
+    if not (spec.gpus and rendezvous and spec.launch == "first"):
         return spec.gpus
-    here = [n for n, peer in enumerate(muster.peers) if peer.node == muster.peers[rank].node]
+    here = [
+        n for n, peer in enumerate(rendezvous.peers) if peer.node == rendezvous.peers[rank].node
+    ]
     return spec.gpus * len(here) if rank == here[0] else 0

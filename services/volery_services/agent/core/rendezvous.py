@@ -1,22 +1,23 @@
-"""The musters that have come, and when to ask after one that may have been dropped."""
+"""Remembers the gangs' rendezvous messages, and decides when to ask again for a missing one."""
 
 import math
 from collections.abc import Iterable
 
 from volery.messages.protocol import Rendezvous
 
-_PATIENCE_PER_WAIT = 0.25  # A peer may be installing for minutes, and a whole set is not free.
-_MOST_PATIENT_HEARTBEATS = 10
+# A peer may install for minutes, and each request resends all assignments.
+_INTERVAL_PER_WAIT = 0.25
+_LONGEST_INTERVAL_HEARTBEATS = 10
 
 
-class Musters:
+class RendezvousTracker:
     def __init__(self) -> None:
         self.ask_at = math.inf
         self._waiting_since = math.inf
         self._by_token: dict[str, Rendezvous] = {}
 
-    def add(self, muster: Rendezvous) -> None:
-        self._by_token[muster.token] = muster
+    def add(self, rendezvous: Rendezvous) -> None:
+        self._by_token[rendezvous.token] = rendezvous
 
     def get(self, token: str) -> Rendezvous | None:
         return self._by_token.get(token)
@@ -26,12 +27,13 @@ class Musters:
             self._by_token = {token: known[token] for token in tokens if token in known}
 
     def should_ask(self, is_waiting: bool, now: float, heartbeat_s: float) -> bool:
+        """Return whether to ask for a resend now. The interval grows with the time waited."""
         if not is_waiting:
             self.ask_at = self._waiting_since = math.inf
             return False
         is_due = now >= self.ask_at
         if is_due or self.ask_at == math.inf:
             self._waiting_since = min(self._waiting_since, now)
-            patience_s = max(_PATIENCE_PER_WAIT * (now - self._waiting_since), heartbeat_s)
-            self.ask_at = now + min(patience_s, _MOST_PATIENT_HEARTBEATS * heartbeat_s)
+            interval_s = max(_INTERVAL_PER_WAIT * (now - self._waiting_since), heartbeat_s)
+            self.ask_at = now + min(interval_s, _LONGEST_INTERVAL_HEARTBEATS * heartbeat_s)
         return is_due

@@ -1,4 +1,4 @@
-"""The node's standing in the cluster: its epoch, its lease, and the heartbeats that renew it."""
+"""The node's session with the cluster: its epoch, its lease, and the heartbeats that renew it."""
 
 import math
 
@@ -9,7 +9,7 @@ from volery_services.agent.core.effects import Effect, GiveUp, TryAnotherServer
 
 _JOIN_HEARTBEATS = 0.5
 _UNANSWERED_BEFORE_SWITCH = 2
-_NAME_PATIENCE = 2  # In units of `failed_after_s`: the name's holder may have only just died.
+_NAME_TIMEOUT = 2  # In units of `failed_after_s`. The name's previous owner may have just died.
 
 
 class Session:
@@ -17,7 +17,7 @@ class Session:
         self.epoch = 0
         self.timing = Timing()
         self.renewed_from = -math.inf
-        """When the latest heartbeat or join that renewed the node's lease was sent."""
+        """The time at which the latest answered heartbeat or join was sent."""
         self._identity = identity
         self._run = run
         self._profile = profile
@@ -37,7 +37,7 @@ class Session:
         self._must_rejoin = True
 
     def on_welcome(self, welcome: Welcome) -> bool:
-        """Enter the new epoch, unless the welcome is stale or another agent's."""
+        """Enter the new epoch. Return False if the welcome is stale or meant for another agent."""
         if welcome.run != self._run or welcome.wanted.epoch <= self.epoch:
             return False
         self.epoch, self.timing = welcome.wanted.epoch, welcome.timing
@@ -45,7 +45,7 @@ class Session:
         self._unanswered, self._refused_since = 0, None
         return True
 
-    def on_pulse(self, sent_at: float, now: float) -> None:
+    def on_heartbeat_ack(self, sent_at: float, now: float) -> None:
         self._unanswered = 0
         if now < self._lease_until:
             self.renewed_from = max(self.renewed_from, sent_at)
@@ -56,7 +56,7 @@ class Session:
         self._unanswered = 0
         if not refusal.name_in_use or self._refused_since is None:
             self._refused_since = now
-        waited_out = now - self._refused_since > _NAME_PATIENCE * self.timing.failed_after_s
+        waited_out = now - self._refused_since > _NAME_TIMEOUT * self.timing.failed_after_s
         return [GiveUp(refusal.reason)] if waited_out else []
 
     def tick(self, now: float) -> list[Effect]:
@@ -66,7 +66,7 @@ class Session:
                 self._unanswered = 0
                 effects.append(TryAnotherServer())
             self._beat_at, self._unanswered = now, self._unanswered + 1
-            # Even with the node's lease lapsed: they show it alive, and renew longer leases.
+            # Send them after the node's lease expires too: they show life and renew longer leases.
             if self.epoch:
                 effects.append(Heartbeat(epoch=self.epoch, sent_at=now))
         if now >= self._join_due_at:
@@ -80,7 +80,8 @@ class Session:
 
     @property
     def _join_due_at(self) -> float:
-        """A welcome grants leases too. Asking in time spares a pause while detectors change."""
+        """The time of the next join. Joining just before the lease ends avoids a pause when the
+        detector fails over, since a welcome grants leases too."""
         pause_s = _JOIN_HEARTBEATS * self.timing.heartbeat_s
         wanted_at = -math.inf if self._must_rejoin else self._lease_until - pause_s
         return max(wanted_at, self._joined_at + pause_s)

@@ -1,1 +1,1 @@
-"""What a node brings to a rank before it starts, and carries away from it."""
+"""Fetches a rank's inputs, and stores its results and checkpoints. Start at `stager`."""

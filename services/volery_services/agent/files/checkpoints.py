@@ -1,7 +1,7 @@
-"""Saves and restores a rank's checkpoints, in the store or in a folder that the nodes share.
+"""Saves and restores a rank's checkpoints, in the store or on a shared file system.
 
-A checkpoint counts once the scheduler has logged its ref, which is asked for only when all of it
-is saved. The ref holds its hash, so one that has changed since is never restored.
+A checkpoint is first saved whole, and is valid once the scheduler has logged its ref. The ref
+includes its hash, so a checkpoint that has changed since is never restored.
 """
 
 import asyncio
@@ -24,31 +24,31 @@ from volery.files.unpacking import remove, unpack
 from volery.messages import verbs
 from volery.messages.files import BlobKind, checkpoint_name
 from volery.messages.protocol import Assignment, Commit, Committed
-from volery_services.agent.files.trees import overlay, warily
-from volery_services.agent.pool import layout
+from volery_services.agent import layout
+from volery_services.agent.files.trees import open_no_follow, overlay
 
 RESULTS = ".volery-results"
-"""Inside a saved checkpoint, this holds what the rank had in `$VOLERY_RESULTS_DIR`."""
+"""In a saved checkpoint, this folder holds the contents of `$VOLERY_RESULTS_DIR`."""
 START_FOLDER = ".volery-start-folder"
-"""And this holds the results that it had in its scratch folder."""
+"""In a saved checkpoint, this folder holds the results from the scratch folder."""
 REMOVED = ".volery-removed"
-"""This has an empty file for each sent file that the rank had removed or renamed."""
+"""In a saved checkpoint, this folder has an empty file for each sent file that was removed."""
 LEFT_OUT = ".volery-left-out"
-"""This is there if some of those could not be saved."""
+"""A saved checkpoint has this file if some results could not be included."""
 
 _STEP_BYTES = 4 * limits.MIB
-_SHARE_THREADS = ThreadPoolExecutor(16, "share")
+_SHARED_FS_THREADS = ThreadPoolExecutor(16, "share")
 
 
 class Extras(NamedTuple):
-    """What a checkpoint holds besides the checkpoint folder."""
+    """Describes the results that are saved along with the checkpoint folder."""
 
     has_results: bool
     unasked_bytes: int
 
 
-class InStore:
-    """The store clears old ones by itself."""
+class StoreCheckpoints:
+    """Keeps checkpoints in the store, which deletes old ones itself."""
 
     def __init__(self, link: StoreLink, assignment: Assignment) -> None:
         self._link = link
@@ -71,55 +71,57 @@ class InStore:
         await unpack(download.chunks(), folder)
 
 
-class InFolder:
-    """Each checkpoint is one file, in a folder that only its task has."""
+class FolderCheckpoints:
+    """Keeps each checkpoint as one file, in the task's own folder under `checkpoint_dir`."""
 
-    def __init__(self, link: StoreLink, assignment: Assignment, shelf: Path) -> None:
+    def __init__(self, link: StoreLink, assignment: Assignment, task_folder: Path) -> None:
         self._link = link
         self._assignment = assignment
-        self._shelf = shelf
+        self._folder = task_folder
 
     async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         stream = await off_loop(Stream, files, None)
         given_up = threading.Event()
         try:
-            ref = await on_share(self._write, stream, number, given_up)
+            ref = await on_shared_fs(self._write, stream, number, given_up)
         finally:
             given_up.set()
         # Listed before the commit is accepted, so none of these is from a later attempt.
-        earlier = await on_share(os.listdir, self._shelf)
+        earlier = await on_shared_fs(os.listdir, self._folder)
         committed = await _log(self._link, self._assignment, number, ref, extras.has_results)
         for name in set(earlier).difference(committed.kept):
             if name.split(".")[1:2] == [str(self._assignment.rank)]:
-                await on_share(remove, self._shelf / name)
+                await on_shared_fs(remove, self._folder / name)
 
     async def restore(self, ref: str, folder: Path) -> None:
-        path, digest = self._shelf / os.path.basename(ref), hashlib.sha256()
+        path, digest = self._folder / os.path.basename(ref), hashlib.sha256()
 
         def read(offset: int) -> bytes:
-            with open(path, "rb", opener=warily) as file:
+            with open(path, "rb", opener=open_no_follow) as file:
                 digest.update(data := os.pread(file.fileno(), _STEP_BYTES, offset))
             return data
 
         async def chunks() -> AsyncGenerator[bytes, None]:
             offset = 0
-            while chunk := await on_share(read, offset):
+            while chunk := await on_shared_fs(read, offset):
                 offset += len(chunk)
                 yield chunk
 
-        if not await on_share(self._shelf.is_dir):  # The fault is this node's, so the refs stay.
-            raise VoleryError("unavailable", f"there is no {self._shelf}; is it mounted?")
-        if not await on_share(path.is_file):
+        if not await on_shared_fs(
+            self._folder.is_dir
+        ):  # It is this node's fault, so keep the refs.
+            raise VoleryError("unavailable", f"there is no {self._folder}; is it mounted?")
+        if not await on_shared_fs(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
         await unpack(chunks(), folder)
         if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 
     def _write(self, stream: Stream, number: int, given_up: threading.Event) -> str:
-        """The file takes its ref as its name once it is all on the disk."""
+        """Write and sync the checkpoint, then rename it to its ref, which is returned."""
         key, digest = self._assignment.key, hashlib.sha256()
-        partial = self._shelf / checkpoint_name(key, number, "partial")
-        self._shelf.mkdir(0o700, parents=True, exist_ok=True)
+        partial = self._folder / checkpoint_name(key, number, "partial")
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
@@ -130,7 +132,7 @@ class InFolder:
                     file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            path = partial.replace(self._shelf / checkpoint_name(key, number, digest.hexdigest()))
+            path = partial.replace(self._folder / checkpoint_name(key, number, digest.hexdigest()))
         finally:
             partial.unlink(missing_ok=True)
         for folder in path.parents[:3]:
@@ -138,16 +140,17 @@ class InFolder:
         return path.name
 
 
-async def on_share(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """A share can hang. So it has threads of its own, and a cancelled caller waits for none."""
-    threads = chosen_threads() or _SHARE_THREADS
+async def on_shared_fs(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run `work` in a thread reserved for shared file systems, which can hang. A cancelled caller
+    does not wait for it."""
+    threads = chosen_threads() or _SHARED_FS_THREADS
     return await asyncio.wrap_future(threads.submit(work, *args, **kwargs))
 
 
-def put_results_back(folder: Path, are_own: bool) -> set[str]:
-    """Move the results out of a restored checkpoint, and return which of its parts were there.
+def restore_results(folder: Path, are_own: bool) -> set[str]:
+    """Move the results out of a restored checkpoint, and return which special entries it had.
 
-    A rank that starts from rank 0's checkpoint does not get rank 0's results.
+    Unless `are_own`, the checkpoint is rank 0's, and its results are dropped instead.
     """
     restored = folder / layout.CHECKPOINT
     parts = {RESULTS, START_FOLDER, REMOVED, LEFT_OUT}.intersection(os.listdir(restored))
@@ -162,9 +165,9 @@ def put_results_back(folder: Path, are_own: bool) -> set[str]:
     return parts if are_own else set()
 
 
-def remove_all_but(kept: list[str], shelf: Path) -> None:
-    for name in set(os.listdir(shelf)).difference(kept):
-        remove(shelf / name)
+def remove_all_but(kept: list[str], task_folder: Path) -> None:
+    for name in set(os.listdir(task_folder)).difference(kept):
+        remove(task_folder / name)
 
 
 def _digest_in(ref: str) -> str:

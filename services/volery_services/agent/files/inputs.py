@@ -1,10 +1,15 @@
-"""Lays out what a rank needs in its folder: files, packages, calls and its parents' results."""
+"""Fetches a rank's inputs: sent files, packages, calls, its line and its parents' results."""
 
+import asyncio
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files import lines
 from volery.files.attributes import apply_attributes
 from volery.files.blobs import off_loop
 from volery.files.fetching import fetch
@@ -20,31 +25,32 @@ from volery.runtime import clock
 from volery_services.agent.files import packages, trees
 from volery_services.agent.files.cache import Build, Cache
 from volery_services.agent.isolation.tenant import Tenant
-from volery_services.agent.pool.helper_commands import Share
-from volery_services.agent.pool.keeper_pool import Pool
+from volery_services.agent.keeper.launch import ResourceLimits
+from volery_services.agent.pool.keeper_pool import KeeperPool
 
 _REMEMBER_S = 30.0
 _LISTING = "listing"
+_LISTS_KEPT = 8
 
 FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
-"""By job and recipe, with the time. It spares an array a failed install for each of its tasks."""
+"""Recent install errors and their times, by job and recipe, so that an array tries only once."""
 
 
-class Supplies:
-    """Keys in the cache name the user, so that knowing a hash gives nobody another's files."""
+class InputFetcher:
+    """Fetches inputs through the cache. Keys name the user, so a hash reveals nobody's files."""
 
     def __init__(
         self,
         cache: Cache,
         link: StoreLink,
         assignment: Assignment,
-        brief: JobDescriptor,
+        job: JobDescriptor,
         tenant: Tenant,
     ) -> None:
         self._cache = cache
         self._link = link
         self._assignment = assignment
-        self._brief = brief
+        self._job = job
         self._tenant = tenant
 
     async def sent(self, digest: str) -> Path:
@@ -61,12 +67,12 @@ class Supplies:
             await off_loop(_apply_listing, await self._listing(attributes), scratch)
 
     async def install(
-        self, venv: Path, failed: FailedInstalls, pool: Pool, share: Share
+        self, venv: Path, failed: FailedInstalls, pool: KeeperPool, rank_limits: ResourceLimits
     ) -> list[str]:
-        """Return the folders of its programs."""
-        spec = self._brief.spec
-        recipe = packages.Recipe(spec, await self.sent(spec.files) if spec.files else None)
-        attempt = self._brief.token, recipe.digest
+        """Give the rank a virtual environment in `venv`, and return the folders to add to PATH."""
+        spec = self._job.spec
+        recipe = packages.VenvRecipe(spec, await self.sent(spec.files) if spec.files else None)
+        attempt = self._job.token, recipe.digest
 
         async def build(folder: Path) -> None:
             for old in [key for key, (_, at) in failed.items() if clock.now() - at > _REMEMBER_S]:
@@ -74,7 +80,7 @@ class Supplies:
             if attempt in failed and self._assignment.attempt == 1:
                 raise VoleryError(*failed[attempt][0].args)
             try:
-                await recipe.build(folder, pool, self._tenant, share)
+                await recipe.build(folder, pool, self._tenant, rank_limits)
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
                 raise
@@ -83,9 +89,9 @@ class Supplies:
         await off_loop(packages.overlay, shared, venv)
         return packages.programs_of(shared, venv)
 
-    async def inherit(self, folder: Path) -> None:
-        """The tasks of an array share one read-only copy, or N of them would copy N results."""
-        link, spec = self._link, self._brief.spec
+    async def fetch_parent_results(self, folder: Path) -> None:
+        """Fetch the parent jobs' results. An array or gang shares one read-only copy per node."""
+        link, spec = self._link, self._job.spec
         for parent in (await link.ask(verbs.PARENTS, link.request(ForRank))).parents:
             place = folder / str(parent.id)
             bring = partial(fetch, link, parent.id, for_dependant=True)
@@ -108,14 +114,46 @@ class Supplies:
         return await self._cached(_LISTING, digest, download) / _LISTING
 
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
-        """A user's account can change, and what the old one owns is then of no use."""
+        """Get a cache entry. Its key includes the owner, since a user's account can change."""
         owner = ids[0] if (ids := self._tenant.ids) else "walled" if self._tenant.cache else "agent"
-        key = f"{kind}/{self._brief.user}/{owner}/{name}"
+        key = f"{kind}/{self._job.user}/{owner}/{name}"
         return await self._cache.get(key, self._assignment.key, build, self._tenant)
 
 
 def _apply_listing(listing: Path, scratch: Path) -> None:
-    """It came apart from the files, so only entries that match one of them are believed."""
+    """Apply the listed modes and times, but only to entries that match a file in `scratch`."""
     kinds = {found.entry.path: found.entry.kind for found in everything_in(scratch)}
     entries = decode_listing(listing.read_bytes())
     apply_attributes((entry for entry in entries if kinds.get(entry.path) == entry.kind), scratch)
+
+
+@dataclass
+class _OpenList:
+    download: Download
+    guide: lines.Guide
+    number: int = 0
+    entries: tuple[str, ...] = ()
+
+
+class LineReader:
+    """Reads a task's line from a stored `--each-line` list, and caches the latest chunks."""
+
+    def __init__(self) -> None:
+        self._readers: OrderedDict[tuple[str, str], _OpenList] = OrderedDict()
+        self._turns = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+
+    async def line(self, link: StoreLink, user: str, digest: str, task: int) -> str:
+        async with self._turns.setdefault(key := (user, digest), asyncio.Lock()):
+            if not (reader := self._readers.pop(key, None)):
+                download = await Download.open(link, BlobKind.SENT, digest, digest)
+                reader = _OpenList(download, lines.Guide(await download.chunk(0)))
+            self._readers[key] = reader
+            if len(self._readers) > _LISTS_KEPT:
+                self._readers.popitem(last=False)
+            number, place = reader.guide.find(task)
+            if number != reader.number:
+                chunk = await reader.download.through(link).chunk(number)
+                reader.number, reader.entries = number, tuple(lines.split(chunk))
+            if place >= len(reader.entries):
+                raise damaged(f"it has no line {task}")
+            return reader.entries[place]

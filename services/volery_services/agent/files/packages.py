@@ -1,4 +1,4 @@
-"""Builds a job's virtual environment with uv, and gives each rank a layer of its own over it."""
+"""Builds a job's virtual environment with uv, and gives each rank a writable layer over it."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import re
 import shlex
 import sys
 import sysconfig
-from dataclasses import replace
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -15,14 +14,14 @@ import volery
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.blobs import digest_of, off_loop
-from volery.messages.protocol import Cause
+from volery.messages.protocol import Cause, RankEnd
 from volery.messages.stored_job import StoredJob
 from volery.notices import INDEX_REMEDY
 from volery_services.agent.files import trees
 from volery_services.agent.isolation.tenant import AGENT, Tenant
+from volery_services.agent.keeper.launch import ResourceLimits
 from volery_services.agent.pool import helper_commands
-from volery_services.agent.pool.helper_commands import Errand, Share
-from volery_services.agent.pool.keeper_pool import Pool
+from volery_services.agent.pool.keeper_pool import KeeperPool
 
 _VENV = "venv"
 _INSTALL_S = 3600
@@ -32,8 +31,8 @@ _FOR_INSTALLER = re.compile(r"UV_\w+|SSL_CERT_\w+|(?i:\w+_proxy)")
 _FOR_ANY_PROGRAM = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH")
 
 
-class Recipe:
-    """All that decides what an environment holds."""
+class VenvRecipe:
+    """The inputs that determine a virtual environment's contents. `digest` is their cache key."""
 
     def __init__(self, spec: StoredJob, files: Path | None) -> None:
         assert spec.packages is not None
@@ -43,35 +42,34 @@ class Recipe:
         facts = [self._text, self._env, self._files and spec.files, sys.version, sys.base_prefix]
         self.digest = digest_of(json.dumps(facts, sort_keys=True).encode())
 
-    async def build(self, folder: Path, pool: Pool, tenant: Tenant, share: Share) -> None:
-        """Among a copy of the sent files if the requirements name one, as `./tool.whl` does."""
+    async def build(
+        self, folder: Path, pool: KeeperPool, tenant: Tenant, rank_limits: ResourceLimits
+    ) -> None:
+        """Install into `folder`, beside a copy of the sent files if a requirement names one."""
         project, downloads, venv = folder / "project", folder / "tmp", str(folder / _VENV)
         await off_loop(project.mkdir)
-        await off_loop(downloads.mkdir)  # Here they go with the rest if uv is killed.
+        await off_loop(downloads.mkdir)  # If uv is killed, its downloads go with the folder.
         if self._files:
             await trees.copy(self._files, project)
         await off_loop(trees.write_new, project / ".requirements.txt", self._text)
         env = _installers_environment() | (
-            {} if tenant == AGENT else tenant.surroundings(downloads)
+            {} if tenant == AGENT else tenant.identity_variables(downloads)
         )
-        cpus, memory, processes = share
-        installer = Errand(
-            [find_uv_bin(), "--quiet", "--no-cache", "--color=never"],
-            cwd=str(project),
-            env=env | self._env | {"TMPDIR": str(downloads)},
-            timeout_s=_INSTALL_S,
-            output_cap=limits.MIB,
-            ids=tenant.ids,
-            walls=tenant.may_write(folder).walls,
-            limits=(cpus and max(cpus, 1), memory and max(memory, _LEAST_MEMORY_BYTES), processes),
-        )
-        await _uv(pool, installer, "venv", "--no-project", "--python", sys.executable, venv)
+        cpus, memory, processes = rank_limits
+        env |= self._env | {"TMPDIR": str(downloads)}
+        raised = cpus and max(cpus, 1), memory and max(memory, _LEAST_MEMORY_BYTES), processes
         options = ("--python", venv, "--compile-bytecode", "--requirement", ".requirements.txt")
-        await _uv(pool, installer, "pip", "install", *options)
+        create = ("venv", "--no-project", "--python", sys.executable, venv)
+        for arguments in (create, ("pip", "install", *options)):
+            argv = [find_uv_bin(), "--quiet", "--no-cache", "--color=never", *arguments]
+            uv = helper_commands.launch_spec(argv, str(project), env, _INSTALL_S)
+            uv.ids, uv.sandbox = tenant.ids, tenant.may_write(folder).sandbox
+            uv.limits, uv.output_cap = raised, limits.MIB
+            _check(*await helper_commands.run(pool, uv))
 
 
 def overlay(shared: Path, own: Path) -> None:
-    """What a task installs goes here. It finds the job's packages next, and Volery's last.
+    """Make a rank's own environment, which falls back on the job's packages and then Volery's.
 
     Nothing is read from `shared`, which the job's user may have changed.
     """
@@ -84,7 +82,7 @@ def overlay(shared: Path, own: Path) -> None:
     trees.write_new(own / "pyvenv.cfg", config)
     for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         (own / "bin" / name).symlink_to(python)
-    for name in ("pip", "pip3"):  # Or the node's own would be found, and install there.
+    for name in ("pip", "pip3"):  # Otherwise the node's pip would install on the node.
         trees.write_new(
             own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n'
         )
@@ -105,15 +103,13 @@ def _names_any(requirements: str, files: list[str]) -> bool:
 
 
 def _installers_environment() -> dict[str, str]:
-    """A build runs the user's code, so the agent's other variables are kept from it."""
+    """Return the few agent variables that uv gets, since a build runs the user's code."""
     names = (n for n in os.environ if n in _FOR_ANY_PROGRAM or _FOR_INSTALLER.fullmatch(n))
     return {name: os.environ[name] for name in names}
 
 
-async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
-    end, output = await helper_commands.run(
-        pool, replace(installer, argv=[*installer.argv, *arguments])
-    )
+def _check(end: RankEnd, output: str) -> None:
+    """Raise `VoleryError` if a run of uv has failed."""
     if end.cause in (Cause.RETURNED, Cause.LOST):
         raise VoleryError("unavailable", end.detail)
     if end.cause is Cause.TIME_LIMIT:
@@ -121,11 +117,11 @@ async def _uv(pool: Pool, installer: Errand, *arguments: str) -> None:
     if end.cause is Cause.OUT_OF_MEMORY:
         raise VoleryError("invalid", end.detail)
     if end.exit_code:
-        raise VoleryError("invalid", _gist(output) or end.detail or "the installer was killed")
+        raise VoleryError("invalid", _summarise(output) or end.detail or "the installer was killed")
 
 
-def _gist(output: str) -> str:
-    """On one line. uv says first what it could not do, and a failed build says last why."""
+def _summarise(output: str) -> str:
+    """Shorten uv's output to one line. Keep the start (what failed) and the end (why)."""
     text = " ".join(re.sub("[×│├╰─▶]", " ", output).split())  # noqa: RUF001
     if "--index-strategy" in text:  # Its hint names a flag that a job cannot give.
         rule = "Only the first index that has a package is searched; if you trust them all, use"

@@ -1,8 +1,8 @@
 """Works out which of a rank's files are its results, for the store and for its checkpoints.
 
-Results are *asked for* if they lie in `$VOLERY_RESULTS_DIR` or the job names them. A task that
-leaves none of those in a start folder that will be deleted gets back what it wrote there instead.
-Those *unasked* results never fail a task: as many are kept as there is room for.
+Results are *asked for* if they are in `$VOLERY_RESULTS_DIR` or the job names them. If a task has
+none and ran in a scratch folder, the files that it wrote there are kept instead. These *unasked*
+results never fail a task: as many are kept as there is space for.
 """
 
 import itertools
@@ -22,20 +22,20 @@ from volery.files.listing import Entry
 from volery.files.packing import Found, describe, everything_in
 from volery.units import Size
 from volery.wire import Message
-from volery_services.agent.pool import layout
+from volery_services.agent import layout
 
 Baseline = dict[str, list[object]]
-"""By path, what each file in the scratch folder was like before the rank started."""
+"""The state of each file in the scratch folder before the rank started, by path."""
 
 _BUDGETS = (limits.BLOB_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
-"""How many bytes of unasked results to try, if not all of them could be stored."""
+"""The successive size limits to try for unasked results, when storing all of them fails."""
 _WILDCARD = re.compile(r"[*?\[\\]")
 _ABOVE = "above-start-folder"
 _FEWER_FILES = limits.BLOB_FILES // 4
 
 
-class Rules(Message):
-    """Where one rank's results are to be found, besides `$VOLERY_RESULTS_DIR`."""
+class ResultRules(Message):
+    """Says where to find a rank's results, in addition to `$VOLERY_RESULTS_DIR`."""
 
     start_folder: str
     is_temporary: bool
@@ -44,43 +44,43 @@ class Rules(Message):
     output: str | None = None
     """The job's output file, if it lies in a temporary start folder."""
     keeps_changes: bool = False
-    """What the rank writes to the scratch folder may come back unasked."""
+    """Files that the rank writes to the scratch folder may be stored as unasked results."""
     is_home: bool = False
     """`HOME` is the scratch folder, so programs keep their caches there."""
     is_for_calls: bool = False
-    """The results folder always holds the calls' outcomes, so that says nothing of the rest."""
+    """The job runs Python calls, so files in its results folder do not rule out unasked results."""
     is_alone: bool = True
-    """No other rank could have made the results that the job names."""
+    """The task has only one rank, so no other could have made a named result."""
     is_first_rank: bool = True
 
 
 class Gathered(NamedTuple):
     own: list[Found]
-    """From `$VOLERY_RESULTS_DIR`."""
+    """The contents of `$VOLERY_RESULTS_DIR`."""
     named: list[Found]
     unasked: list[Found]
     missing: list[str]
-    """Named results that are not there."""
+    """The named results that do not exist."""
     unreadable: list[Entry]
     """Unasked results that the rank's account may not read."""
     passed_over: Sequence[Entry] = ()
-    """What it wrote to its start folder, although it left results of its own."""
+    """Files written to the start folder that are not kept, because there are other results."""
     removed: Sequence[str] = ()
     """The sent files and folders that are no longer there."""
 
 
 def escaped(text: str) -> str:
-    """The text as a pattern that matches nothing else."""
+    """Return a glob pattern that matches exactly this text."""
     return _WILDCARD.sub(r"\\\g<0>", text)
 
 
-def may_exist(folder: Path, rules: Rules | None) -> bool:
-    """A quick look, which spares most tasks a thread."""
+def may_exist(folder: Path, rules: ResultRules | None) -> bool:
+    """Return whether the rank may have results. This cheap check saves most tasks a thread."""
     if rules and (rules.named or rules.output):
         return True
     places = [layout.RESULTS, *([layout.SCRATCH] if rules and rules.keeps_changes else [])]
-    has_strays = rules and rules.keeps_changes and _written_above(folder)
-    return bool(has_strays) or any(has_anything(folder / place) for place in places)
+    has_files_above = rules and rules.keeps_changes and _written_above(folder)
+    return bool(has_files_above) or any(has_files(folder / place) for place in places)
 
 
 def baseline_of(scratch: Path) -> bytes:
@@ -94,8 +94,8 @@ def read_baseline(folder: Path) -> Baseline:
         return {}
 
 
-def gather(folder: Path, rules: Rules | None, baseline: Baseline) -> Gathered:
-    """Call it with the rank's rights."""
+def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathered:
+    """Find and classify the rank's result files. Call it with the rank's rights."""
     results = folder / layout.RESULTS
     own = list(everything_in(results)) if os.path.lexists(results) else []
     if not rules:
@@ -116,7 +116,7 @@ def gather(folder: Path, rules: Rules | None, baseline: Baseline) -> Gathered:
         return Gathered(own, list(named.values()), [], missing, [])
     changed, unreadable = _changed(folder / layout.SCRATCH, baseline, rules.is_home)
     above = [found for name in _written_above(folder) for found in _whole(folder, name)]
-    unasked = [it for it in changed if it.entry.path not in named] + below(_ABOVE, above)
+    unasked = [it for it in changed if it.entry.path not in named] + under_folder(_ABOVE, above)
     if any(it.entry.kind != "folder" for it in own) and not (rules.is_for_calls or missing):
         passed_over = [it.entry for it in unasked if it.entry.kind != "folder"]
         return Gathered(own, list(named.values()), [], missing, [], passed_over)
@@ -127,19 +127,19 @@ def gather(folder: Path, rules: Rules | None, baseline: Baseline) -> Gathered:
 async def store_what_fits(
     gathered: Gathered, store: Callable[[list[Found]], Awaitable[None]], may_retry: bool = False
 ) -> str | None:
-    """Call `store` with ever fewer unasked results, and return a note if any were left out.
+    """Call `store` with fewer and fewer unasked results, and return a note if any were dropped.
 
-    If it fails with none of them, or because the store is away, its error is raised. So is
-    an error from a file that changed, if the caller may retry.
+    Raise its error if it fails with none of them, if the store is down, or if a file changed and
+    the caller `may_retry`.
     """
     choice, cause, budgets = gathered.unasked, "permission denied", iter(_BUDGETS)
-    curable = ("too_large",) if may_retry else ("too_large", "conflict", "invalid")
+    retryable = ("too_large",) if may_retry else ("too_large", "conflict", "invalid")
     while True:
         try:
             await store(choice)
             break
         except VoleryError as error:
-            if not choice or error.code not in curable:
+            if not choice or error.code not in retryable:
                 raise
             cause, before = error.message, len(choice)
             while len(choice) == before:
@@ -156,8 +156,8 @@ def describe_loss(entries: Sequence[Entry], cause: str) -> str:
     return f"{largest.path:.100}{others} ({Size(size)}) was not stored: {cause}"
 
 
-def side_by_side(own: list[Found], others: Iterable[Found]) -> list[Found]:
-    """Both in one tree. If they clash, what is from the start folder gets a longer name."""
+def merge_trees(own: list[Found], others: Iterable[Found]) -> list[Found]:
+    """Merge two file lists into one tree. On a name clash, the file in `others` gets a suffix."""
     kinds, files = {it.entry.path: it.entry.kind for it in own}, list(own)
     renamed = {"": ""}
     for found in sorted(others):
@@ -172,14 +172,14 @@ def side_by_side(own: list[Found], others: Iterable[Found]) -> list[Found]:
     return files
 
 
-def below(name: str, files: list[Found]) -> list[Found]:
-    """The files as the contents of a new folder, which is left out if there are none."""
+def under_folder(name: str, files: list[Found]) -> list[Found]:
+    """Return the files as the contents of a new folder `name`, or nothing if there are none."""
     moved = [it._replace(entry=it.entry._replace(path=f"{name}/{it.entry.path}")) for it in files]
     return [Found(Entry(name, "folder"), ""), *moved] if moved else []
 
 
 def as_empty_files(paths: Sequence[str]) -> list[Found]:
-    """The topmost of the paths as empty files, with the folders above them."""
+    """Return empty-file entries for the topmost paths, with entries for their parent folders."""
     listed = set(paths)
     tops = [Path(path) for path in paths if os.path.dirname(path) not in listed]
     folders = {parent for top in tops for parent in top.parents[:-1]}
@@ -190,7 +190,7 @@ def as_empty_files(paths: Sequence[str]) -> list[Found]:
     return [Found(entry, "") for entry in entries]
 
 
-def has_anything(folder: Path) -> bool:
+def has_files(folder: Path) -> bool:
     try:
         return bool(os.listdir(folder))
     except OSError as error:
@@ -198,9 +198,9 @@ def has_anything(folder: Path) -> bool:
 
 
 def _written_above(folder: Path) -> list[str]:
-    """What the rank has written to `..`, which is its keeper's folder, if it may."""
+    """Return the names that the rank has written to `..`, which is its keeper's folder."""
     try:
-        return [name for name in os.listdir(folder) if not layout.is_volerys(name)]
+        return [name for name in os.listdir(folder) if not layout.is_own_file(name)]
     except OSError:
         return []
 
@@ -219,7 +219,7 @@ def _version(found: Found) -> list[object]:
 
 
 def _matching(start: Path, pattern: str) -> Iterator[Found]:
-    """What a path or a pattern stands for. Wildcards lead through no link to a folder."""
+    """Yield the files that match a path or pattern. Wildcards do not follow links to folders."""
     parts = Path(pattern).parts
     fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), parts))
     if (start / pattern).exists() or len(fixed.parts) == len(parts):
@@ -249,7 +249,7 @@ def _matching(start: Path, pattern: str) -> Iterator[Found]:
 
 
 def _at(start: Path, place: Path) -> Iterator[Found]:
-    """What is named, with the folders above it and all that is in it. Named links are followed."""
+    """Yield the path, its parent folders and its contents. Links in the path are followed."""
     if (start / place).exists():
         yield from _folders_above(start, place)
         yield from _followed(start, place)
@@ -268,7 +268,7 @@ def _followed(start: Path, place: Path) -> Iterator[Found]:
 
 
 def _changed(scratch: Path, baseline: Baseline, is_home: bool) -> tuple[list[Found], list[Entry]]:
-    """What is new or different, with the folders above it, and what of that cannot be read."""
+    """Return the new or changed files with their parent folders, and those that are unreadable."""
     unreadable: list[Entry] = []
 
     def skip(found: Found) -> bool:
@@ -285,7 +285,7 @@ def _changed(scratch: Path, baseline: Baseline, is_home: bool) -> tuple[list[Fou
 
     try:
         present = list(everything_in(scratch, skip=skip))
-    except (OSError, VoleryError):  # The rank has removed or closed the folder, or is still at it.
+    except (OSError, VoleryError):  # The folder is gone, unreadable or still being changed.
         return [], [Entry("the start folder", "folder")] if os.path.lexists(scratch) else []
     return _with_folders((it for it in present if _is_new(it, baseline)), present), unreadable
 
@@ -295,7 +295,7 @@ def _is_new(found: Found, baseline: Baseline) -> bool:
 
 
 def _smallest(files: list[Found], budget: int) -> list[Found]:
-    """The smallest files that fit in the budget, with the folders above them."""
+    """Return the smallest files that fit in the budget, with their parent folders."""
     by_size = sorted(files, key=lambda found: found.entry.size)[:_FEWER_FILES]
     totals = itertools.accumulate(found.entry.size for found in by_size)
     fitting = (found for found, total in zip(by_size, totals, strict=True) if total < budget)

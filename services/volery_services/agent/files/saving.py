@@ -1,6 +1,6 @@
-"""Reads what a rank has made, and saves it as a checkpoint when the rank commits.
+"""Collects a rank's files, and saves them as a checkpoint when the rank commits.
 
-Call these within the rank's `at_work`, so that its files are read with its own rights.
+Call these functions within `Tenant.file_access`, so that files are read with the rank's rights.
 """
 
 import contextlib
@@ -13,19 +13,19 @@ from volery.files.blobs import off_loop, working_in
 from volery.files.listing import Entry
 from volery.files.packing import Found, everything_in
 from volery.messages.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
+from volery_services.agent import layout
 from volery_services.agent.files import checkpoints, results
-from volery_services.agent.files.checkpoints import InFolder, InStore
-from volery_services.agent.pool import layout
+from volery_services.agent.files.checkpoints import FolderCheckpoints, StoreCheckpoints
 from volery_services.agent.pool.keeper_handle import open_privately
 
-OUR_FAULTS = ("unavailable", "internal", "denied")
-"""Errors that are the cluster's doing and not the job's."""
+CLUSTER_FAULTS = ("unavailable", "internal", "denied")
+"""The error codes for which the cluster, and not the job, is to blame."""
 
 _TRIES = 3
 
 
 async def record_baseline(folder: Path) -> None:
-    """Note what the scratch folder holds before the rank starts, in a file for a later agent."""
+    """Record the scratch folder's contents before the start, in a file that survives a restart."""
 
     def write(baseline: bytes) -> None:
         with open(folder / layout.BASELINE, "wb", opener=open_privately) as file:
@@ -37,24 +37,26 @@ async def record_baseline(folder: Path) -> None:
 
 
 async def save_checkpoint(
-    place: InStore | InFolder,
+    place: StoreCheckpoints | FolderCheckpoints,
     number: int,
     folder: Path,
-    rules: results.Rules | None,
+    rules: results.ResultRules | None,
     lacks_results: bool,
 ) -> None:
     """Commit the checkpoint folder, together with the results that the rank has so far."""
 
     async def commit(unasked: list[Found]) -> None:
         in_scratch = [*(gathered.named if rules and rules.is_temporary else ()), *unasked]
-        extras = results.below(checkpoints.RESULTS, gathered.own)
-        extras += results.below(checkpoints.START_FOLDER, in_scratch)
+        extras = results.under_folder(checkpoints.RESULTS, gathered.own)
+        extras += results.under_folder(checkpoints.START_FOLDER, in_scratch)
         if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
             extras.append(Found(Entry(checkpoints.LEFT_OUT, "file"), ""))
         else:  # A sent file that was renamed must not come back under its old name too.
-            extras += results.below(checkpoints.REMOVED, results.as_empty_files(gathered.removed))
+            extras += results.under_folder(
+                checkpoints.REMOVED, results.as_empty_files(gathered.removed)
+            )
         size = sum(found.entry.size for found in unasked)
-        with as_refusal():
+        with as_volery_error():
             own = await off_loop(list[Found], everything_in(folder / layout.CHECKPOINT))
             await place.commit([*own, *extras], number, checkpoints.Extras(bool(extras), size))
 
@@ -63,7 +65,7 @@ async def save_checkpoint(
         try:
             await results.store_what_fits(gathered, commit, may_retry=bool(tries_left))
         except VoleryError as error:
-            # The rank leaves only its checkpoint folder alone, so a result may have changed.
+            # The rank may keep writing results during a commit, so retry if one changed.
             if not tries_left or error.code not in ("conflict", "invalid"):
                 raise
         else:
@@ -71,27 +73,28 @@ async def save_checkpoint(
 
 
 def with_note(end: RankEnd, note: str) -> RankEnd:
-    return end.model_copy(update={"notes": (*end.notes, fitted(note))[:NOTES]})
+    return end.model_copy(update={"notes": (*end.notes, as_detail(note))[:NOTES]})
 
 
 @contextlib.contextmanager
-def as_refusal() -> Iterator[None]:
+def as_volery_error() -> Iterator[None]:
+    """Turn an `OSError` into a `VoleryError`, and make either message fit in a rank's end."""
     try:
         yield
     except OSError as error:
         name = f"{os.path.basename(error.filename)}: " if error.filename else ""
-        raise VoleryError("invalid", fitted(f"{name}{error.strerror}")) from None
+        raise VoleryError("invalid", as_detail(f"{name}{error.strerror}")) from None
     except VoleryError as error:
-        raise VoleryError(error.code, fitted(error.message)) from None
+        raise VoleryError(error.code, as_detail(error.message)) from None
 
 
-def fitted(detail: str) -> str:
-    """A file's name need not be valid UTF-8, but a message must be."""
+def as_detail(detail: str) -> str:
+    """Make the text valid UTF-8, which a file name need not be, and cut it to fit a report."""
     return detail.encode(errors="backslashreplace").decode()[:DETAIL_CHARACTERS]
 
 
-async def gather(folder: Path, rules: results.Rules | None) -> results.Gathered:
-    with as_refusal():
+async def gather(folder: Path, rules: results.ResultRules | None) -> results.Gathered:
+    with as_volery_error():
         baseline: results.Baseline = {}
         if rules and rules.keeps_changes:
             with working_in(None):

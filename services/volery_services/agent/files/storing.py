@@ -1,8 +1,8 @@
-"""Takes a rank's results to the store. What the store cannot take yet waits on the node.
+"""Uploads a rank's results to the store, and keeps on the node what the store cannot take yet.
 
-While the store is away they wait, however long that takes. If it has no room, the files that fit
-are stored at once, and the rest wait while `Waiting` allows it. If it can never take them, or the
-wait is over, they are set aside on the node and the task fails.
+During a store outage they wait indefinitely. If the store is full, the files that fit are stored at
+once, and the rest wait while `Waiting` allows it. If it can never take them, or the wait is over,
+they are set aside on the node and the task fails.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from volery.messages.files import BlobKind
 from volery.messages.protocol import Cause, RankEnd
 from volery.units import Size
 from volery_services.agent.files import results
-from volery_services.agent.files.saving import as_refusal, fitted, gather, with_note
+from volery_services.agent.files.saving import as_detail, as_volery_error, gather, with_note
 
 log = structlog.get_logger()
 
@@ -34,22 +34,22 @@ _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 15.0
 class Waiting(Protocol):
     @property
     def is_evicted(self) -> bool:
-        """Whether the agent is stopping, and hands its work back."""
+        """Whether the agent is stopping and evicting its ranks."""
 
-    def tell(self, why: str, *, has_results: bool = False) -> None:
+    def report(self, why: str, *, has_results: bool = False) -> None:
         """Show in the job's status why its files are waiting, and whether some are stored."""
 
     def may_wait_for_room(self) -> bool: ...
 
 
 class ResultsUpload:
-    """Use it within the rank's `at_work`."""
+    """Uploads one rank's results. Run it within the rank's `Tenant.file_access`."""
 
     def __init__(
         self,
         link: StoreLink,
         folder: Path,
-        rules: results.Rules | None,
+        rules: results.ResultRules | None,
         waiting: Waiting,
     ) -> None:
         self.has_unstored_files = False
@@ -82,11 +82,11 @@ class ResultsUpload:
         return end.model_copy(update={"has_results": self._has_results})
 
     async def _store(self, gathered: results.Gathered, may_wait: bool) -> str | None:
-        """Return a note on the unasked results that were left out. Raises for any others."""
-        asked = results.side_by_side(gathered.own, gathered.named)
+        """Store the results, and return a note on dropped unasked ones. Raise if others fail."""
+        asked = results.merge_trees(gathered.own, gathered.named)
 
         async def with_some(unasked: list[Found]) -> None:
-            if files := results.side_by_side(gathered.own, [*gathered.named, *unasked]):
+            if files := results.merge_trees(gathered.own, [*gathered.named, *unasked]):
                 is_for_calls = bool(self._rules and self._rules.is_for_calls)
                 await self._upload(
                     await _pack(files), bool(unasked) and (is_for_calls or not asked)
@@ -97,11 +97,11 @@ class ResultsUpload:
         except VoleryError as error:
             if error.code == "denied":
                 raise
-            refusal = error
+            rejection = error
         await self._store_the_smallest(asked)
-        await self._wait_for_room(await _pack(asked), refusal, may_wait)
+        await self._wait_for_room(await _pack(asked), rejection, may_wait)
         left = [found.entry for found in gathered.unasked]
-        return results.describe_loss(left, refusal.message) if left else None
+        return results.describe_loss(left, rejection.message) if left else None
 
     async def _store_the_smallest(self, asked: list[Found]) -> None:
         async def store(some: list[Found]) -> None:
@@ -111,28 +111,28 @@ class ResultsUpload:
         readable = await off_loop(lambda: list(filter(_is_readable, asked)))
         await results.store_what_fits(results.Gathered([], [], readable, [], []), store)
 
-    async def _wait_for_room(self, blob: Blob, refusal: VoleryError, may_wait: bool) -> None:
-        rest_s = _FIRST_RETRY_S
-        while refusal.code == "too_large" and may_wait and self._waiting.may_wait_for_room():
-            why = f"{Size(blob.size)} of results wait for room: {refusal.message:.300}"
-            self._waiting.tell(why, has_results=self._has_results)
-            await asyncio.sleep(rest_s)
-            rest_s = min(1.5 * rest_s, _LONGEST_RETRY_S)
+    async def _wait_for_room(self, blob: Blob, rejection: VoleryError, may_wait: bool) -> None:
+        delay_s = _FIRST_RETRY_S
+        while rejection.code == "too_large" and may_wait and self._waiting.may_wait_for_room():
+            why = f"{Size(blob.size)} of results wait for room: {rejection.message:.300}"
+            self._waiting.report(why, has_results=self._has_results)
+            await asyncio.sleep(delay_s)
+            delay_s = min(1.5 * delay_s, _LONGEST_RETRY_S)
             try:
                 return await self._upload(blob)
             except VoleryError as error:
-                refusal = error
-        raise refusal
+                rejection = error
+        raise rejection
 
-    async def _upload(self, blob: Blob, gives_way: bool = False) -> None:
+    async def _upload(self, blob: Blob, is_evictable: bool = False) -> None:
         while True:
             try:
-                with as_refusal():
-                    await upload(self._link, blob, BlobKind.RESULTS, unasked=gives_way)
+                with as_volery_error():
+                    await upload(self._link, blob, BlobKind.RESULTS, unasked=is_evictable)
             except VoleryError as error:
                 if error.code not in _OUTAGES:
                     raise
-                self._waiting.tell(STORE_IS_AWAY, has_results=self._has_results)
+                self._waiting.report(STORE_IS_AWAY, has_results=self._has_results)
                 await asyncio.sleep(_FIRST_RETRY_S)
             else:
                 self._has_results = True
@@ -149,7 +149,7 @@ class ResultsUpload:
 
 
 async def _pack(files: list[Found]) -> Blob:
-    with as_refusal():
+    with as_volery_error():
         return await pack(files)
 
 
@@ -158,9 +158,9 @@ def _is_readable(found: Found) -> bool:
 
 
 def _failed(end: RankEnd, cause: Cause, detail: str) -> RankEnd:
-    """A rank that had completed now fails. Any other keeps its cause, and says this too."""
+    """Return the end with `detail` added. Only a successful rank takes on the new `cause`."""
     if end.cause is not Cause.EXIT or end.exit_code:
         cause = end.cause
         if before := end.detail or (end.exit_code and f"exited with code {end.exit_code}"):
             detail = f"{before}; {detail}"
-    return end.model_copy(update={"cause": cause, "detail": fitted(detail)})
+    return end.model_copy(update={"cause": cause, "detail": as_detail(detail)})

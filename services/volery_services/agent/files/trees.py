@@ -1,4 +1,4 @@
-"""Copies and seals folders on the node. Links are copied as links, and never followed."""
+"""Copies, moves and write-protects folder trees. Symlinks are copied and never followed."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 4 * limits.KIB
 
 
 async def copy(source: Path, target: Path) -> None:
-    """Into an empty folder, as files that can be written. It can be cancelled between slices."""
+    """Copy a tree into an empty folder as writable files, in slices that allow cancellation."""
 
     def work_a_while() -> bool:
         until = time.monotonic() + _SLICE_S
@@ -29,7 +29,7 @@ async def copy(source: Path, target: Path) -> None:
 
 
 def seal(folder: Path) -> int:
-    """Make a folder and all in it read-only, and return the room that it takes."""
+    """Make a folder tree read-only, and return the disk space that it takes."""
     size = _BLOCK_BYTES
     for entry, source, _ in everything_in(folder):
         size += max(entry.size, _BLOCK_BYTES)
@@ -40,7 +40,7 @@ def seal(folder: Path) -> int:
 
 
 def overlay(source: Path, target: Path) -> None:
-    """Move all that is in `source` into `target`, over what has the same name, and remove it."""
+    """Move the contents of `source` into `target`, replacing same-named files, and remove it."""
     folders = [(source, target)]
     for here, there in folders:
         for name in os.listdir(here):
@@ -52,8 +52,8 @@ def overlay(source: Path, target: Path) -> None:
     remove(source)
 
 
-def warily(path: str, flags: int) -> int:
-    """An opener for a name that a job may have swapped for a link or a FIFO."""
+def open_no_follow(path: str, flags: int) -> int:
+    """Open a path without following a link or blocking on a FIFO that a job has put there."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
 
@@ -69,14 +69,14 @@ def _is_folder(path: Path) -> bool:
 def _copying(source: Path, target: Path) -> Iterator[None]:
     for entry, path, _ in without_attributes(everything_in(source)):
         if new := create(entry, target):
-            with new, open(path, "rb", 0, opener=warily) as old:
+            with new, open(path, "rb", 0, opener=open_no_follow) as old:
                 while _copy_some(old.fileno(), new.fileno()):
                     yield
         yield
 
 
 def _copy_some(old: int, new: int) -> int:
-    """XFS and Btrfs share the blocks until one side writes, so there a copy is free."""
+    """Copy the next block and return its size. XFS and Btrfs make this a free reflink."""
     try:
         return os.copy_file_range(old, new, _STEP_BYTES)
     except OSError:  # Two file systems, or one that lacks the call.

@@ -1,4 +1,4 @@
-"""Keeps results that the store will never take on the node, for as long as its disk has room."""
+"""Keeps results that the store has refused on the node, for as long as its disk has space."""
 
 import asyncio
 import contextlib
@@ -14,20 +14,23 @@ from volery.files.blobs import off_loop
 from volery.files.unpacking import remove
 from volery.messages import subjects
 from volery.messages.protocol import Assignment
-from volery_services.agent.pool import layout
+from volery_services.agent import layout
 
 log = structlog.get_logger()
 
 FOLDER = "unstored"
-"""It lies beside the folder of the keepers, so that moving files there costs nothing."""
+"""This folder is beside the keepers' folders, so that moving files into it is only a rename."""
 
-_LOOK_S = 2.0
+_CHECK_S = 2.0
+
+_Measured = dict[Path, tuple[list[str], int]]
+"""For each folder of unstored results, the entries and total bytes at its last measurement."""
 
 
 def set_aside(folder: Path, assignment: Assignment, *, with_scratch: bool) -> Path:
-    """Move a rank's folders out of its keeper's, and return where they are now.
+    """Move a rank's result folders out of its keeper's folder, and return their new place.
 
-    They stay their account's, and closed to all others. Raises `OSError`.
+    They keep their owner, and nobody else can read them. Raise `OSError` on failure.
     """
     name = f"{subjects.token(assignment.user or '-')}.task-{assignment.task}-{assignment.key}"
     place = folder.parent.parent / FOLDER / name
@@ -57,21 +60,22 @@ def remove_except_unstored(root: Path) -> None:
 async def keep_disk_free(
     roots: Callable[[], Iterable[Path]], least_free: int, is_busy: Callable[[], bool]
 ) -> None:
-    """Remove some of them before the node would leave service for a full disk.
+    """Keep deleting unstored results whenever a full disk would take the node out of service.
 
-    Nothing goes while a rank is on the node, since it may be filling the disk only for a while.
+    Nothing is deleted while a rank is on the node, since its use of the disk may be temporary.
     """
+    measured: _Measured = {}
     while True:
-        await asyncio.sleep(_LOOK_S)
+        await asyncio.sleep(_CHECK_S)
         for root in () if is_busy() else roots():
             with contextlib.suppress(OSError):
-                await off_loop(_make_room, root / FOLDER, 2 * least_free)
+                await off_loop(_make_room, root / FOLDER, 2 * least_free, measured)
 
 
 def choose_for_removal(sizes: dict[str, int], needed: int) -> list[str]:
-    """Choose among folders, given oldest first: each time the oldest of the user who has most.
+    """Pick folders to free `needed` bytes: each time the oldest of the user who has the most.
 
-    Choose none if removing all of them would not free `needed` bytes.
+    `sizes` is ordered oldest first. Pick none if removing all of them would not be enough.
     """
     by_user: defaultdict[str, list[str]] = defaultdict(list)
     totals: defaultdict[str, int] = defaultdict(int)
@@ -87,14 +91,17 @@ def choose_for_removal(sizes: dict[str, int], needed: int) -> list[str]:
     return chosen
 
 
-def _make_room(folder: Path, wanted: int) -> None:
-    if (needed := wanted - shutil.disk_usage(folder).free) > 0:
-        places = sorted(folder.iterdir(), key=lambda place: place.lstat().st_mtime)
-        for name in choose_for_removal(
-            {place.name: _bytes_on_disk(place) for place in places}, needed
-        ):
-            log.warning("removed unstored results, as the disk is filling", path=str(folder / name))
-            remove(folder / name)
+def _make_room(folder: Path, wanted: int, measured: _Measured) -> None:
+    if (needed := wanted - shutil.disk_usage(folder).free) <= 0:
+        return
+    names = sorted(os.listdir(folder), key=lambda name: (folder / name).lstat().st_mtime)
+    if folder in measured and measured[folder][0] == names and measured[folder][1] < needed:
+        return  # Something else has filled the disk, and walking the same files again is no use.
+    sizes = {name: _bytes_on_disk(folder / name) for name in names}
+    measured[folder] = names, sum(sizes.values())
+    for name in choose_for_removal(sizes, needed):
+        log.warning("removed unstored results, as the disk is filling", path=str(folder / name))
+        remove(folder / name)
 
 
 def _bytes_on_disk(place: Path) -> int:

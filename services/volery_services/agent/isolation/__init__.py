@@ -1,0 +1,1 @@
+"""Isolates jobs with Unix accounts, Landlock, private mounts and cgroups. Start at `tenancy`."""

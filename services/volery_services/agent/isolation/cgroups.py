@@ -1,6 +1,6 @@
-"""Finds where this agent may make cgroups, and makes two for each keeper: its own and its ranks'.
+"""Finds where the agent may make cgroups, and makes two per keeper: for it and for its ranks.
 
-They are named after the keeper's process, so whoever finds them after it has died may remove them.
+Their names include the keeper's pid, so any agent can remove them once that process has died.
 """
 
 import contextlib
@@ -12,32 +12,32 @@ from typing import Any
 
 import psutil
 
-from volery_services.agent.keeper import bounds
+from volery_services.agent.keeper import cgroup_limits
 from volery_services.agent.node import capacity
 
 Cgroup = dict[str, Any]
-"""One keeper's, as plain data for `keeper.bounds`."""
+"""The paths of one keeper's cgroups, as plain data for `keeper.cgroup_limits`."""
 
 _CONTROLLERS = ("memory", "cpu", "pids")
 _LEAF = "volery-agent"
-"""In v2 a cgroup with limits below it may hold no process, so an agent moves into this one."""
+"""The agent moves into this cgroup, since in v2 one with limited children may hold no process."""
 _SYSTEMD = Path("/run/systemd/system")
 _DELEGATION_MARKS = {"trusted.delegate", "user.delegate"}
 
 
 class Unavailable(Exception):
-    """Says why."""
+    """The agent cannot use cgroups. The message gives the reason."""
 
 
 @dataclass(frozen=True)
 class Cgroups:
-    """With version 0 there are none, and keepers watch memory themselves."""
+    """Where keepers' cgroups are made. With version 0 there are none, and keepers poll memory."""
 
     version: int = 0
     parents: dict[str, Path] = field(default_factory=dict)
-    """By controller."""
+    """The parent cgroup's folder for each controller."""
     shared_kill_count: str | None = None
-    """With no cgroups to make, our own still tells of the kernel's kills in the container."""
+    """The file that counts the container's OOM kills, used when keepers get no cgroups."""
 
     @property
     def mode(self) -> str:
@@ -58,7 +58,7 @@ class Cgroups:
         }
 
     def sweep(self) -> None:
-        """Remove those of dead keepers. The kernel keeps any that still has a process."""
+        """Remove dead keepers' cgroups. The kernel refuses for any that still has a process."""
         ours = re.compile(rf"{_prefix()}([0-9]+)-\w+-(rank|keeper)")
         for parent in set(self.parents.values()):
             for folder in parent.glob("volery-*"):
@@ -68,7 +68,7 @@ class Cgroups:
 
 
 def find(chosen: str) -> Cgroups:
-    """Changes nothing. `chosen` is `auto`, `off`, or a path as in /proc/self/cgroup."""
+    """Return the usable cgroups without changing them. `chosen` is `auto`, `off` or a path."""
     if chosen == "off":
         raise Unavailable("the setting `cgroup` is off")
     own = capacity.own_cgroups()
@@ -80,7 +80,7 @@ def find(chosen: str) -> Cgroups:
 
 
 def claim(cgroups: Cgroups) -> None:
-    """Make ready what `find` found. No process is moved but this one and its descendants."""
+    """Prepare what `find` returned for use. This moves only the agent and its descendants."""
     if cgroups.version == 2:
         parent = cgroups.parents["memory"]
         try:
@@ -94,23 +94,23 @@ def claim(cgroups: Cgroups) -> None:
     cgroups.sweep()
 
 
-def none() -> Cgroups:
+def without_limits() -> Cgroups:
     own = capacity.own_cgroups()
     version, folder = (1, own["memory"]) if "memory" in own else (2, own.get(""))
     return Cgroups(shared_kill_count=_kill_count(str(folder), version) if folder else None)
 
 
 def members(cgroup: Cgroup) -> set[int]:
-    """The processes of its rank, and the keeper until it has stepped out."""
+    """Return the pids in a rank's cgroup, which include the keeper's until it has left."""
     try:
         return _processes_in(Path(cgroup["folders"]["pids"]))
     except (KeyError, OSError):
         return set()
 
 
-def has_killed(cgroup: Cgroup) -> bool:
-    """Whether the kernel has killed any of its processes for memory."""
-    return bool(cgroup["folders"] and bounds.count_kills(cgroup["kill_count"]))
+def had_oom_kill(cgroup: Cgroup) -> bool:
+    """Return whether the kernel has made an OOM kill in the rank's cgroup."""
+    return bool(cgroup["folders"] and cgroup_limits.count_kills(cgroup["kill_count"]))
 
 
 def _find_v1(own: dict[str, Path], chosen: str) -> Cgroups:
@@ -154,7 +154,7 @@ def _must_be_writable(folder: Path) -> None:
 
 
 def _prefix() -> str:
-    """A process's number means nothing in another PID namespace."""
+    """Return the prefix of our cgroups' names. It names the PID namespace, as they contain pids."""
     return f"volery-{os.stat('/proc/self/ns/pid').st_ino}-"
 
 

@@ -14,7 +14,7 @@ _OF_A_NEW_VOLUME = {"lost+found"}
 
 
 def open_to_all_users(folder: str, shared: int, first_admin: int) -> None:
-    """`shared` is the uid and gid that all jobs had. Once done, this only lists `folder`."""
+    """Convert a volume that the uid and gid `shared` owned. A second run changes nothing."""
     top = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         is_new = os.fstat(top).st_uid == 0 and set(os.listdir(top)) <= _OF_A_NEW_VOLUME
@@ -28,7 +28,7 @@ def open_to_all_users(folder: str, shared: int, first_admin: int) -> None:
 
 
 def _shared_entries(folder: int, shared: int) -> Iterator[int]:
-    """Yield descriptors, since a running job could swap a link in for a name."""
+    """Yield open descriptors of the shared account's entries, as a job could swap a path."""
     for name in os.listdir(folder):
         try:
             if not _is_shared(os.lstat(name, dir_fd=folder), shared):
@@ -46,7 +46,7 @@ def _shared_entries(folder: int, shared: int) -> Iterator[int]:
 
 
 def _is_shared(status: os.stat_result, shared: int) -> bool:
-    """Kubernetes leaves a volume's folders to root, with the pod's group and the setgid bit."""
+    """Return whether the shared account owns the entry, or has it as a Kubernetes fsGroup."""
     if stat.S_ISDIR(status.st_mode):
         by_group = (status.st_uid, status.st_gid) == (0, shared) and status.st_mode & stat.S_ISGID
         return status.st_uid == shared or bool(by_group)

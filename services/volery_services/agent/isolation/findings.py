@@ -1,4 +1,4 @@
-"""Says how well this machine can isolate jobs, and what would make it better."""
+"""Checks how well this machine can isolate jobs, for the agent's log and `volery doctor`."""
 
 import os
 import sys
@@ -24,20 +24,22 @@ class Finding(NamedTuple):
     topic: Literal["limits", "isolation", "users"]
     text: str
     advice: str | None = None
-    """What would make it better, if anything would."""
+    """How to improve on this, if that is possible."""
     is_fault: bool = False
-    """The settings ask for more than the machine gives."""
+    """Whether the settings ask for more than the machine can provide."""
 
 
 def on_limits(chosen: str, *, claim: bool = False) -> tuple[cgroups.Cgroups, Finding]:
-    """`chosen` is the setting `cgroup`. Without `claim`, nothing is changed."""
+    """Find the cgroups for the setting `cgroup`. Prepare them for use only if `claim` is set."""
     try:
         found = cgroups.find(chosen)
         if claim:
             cgroups.claim(found)
     except cgroups.Unavailable as cause:
         text = f"the agent watches jobs' memory, as {cause}"
-        return cgroups.none(), Finding("limits", text, _FOR_CGROUPS, chosen.startswith("/"))
+        return cgroups.without_limits(), Finding(
+            "limits", text, _FOR_CGROUPS, chosen.startswith("/")
+        )
     return found, Finding("limits", f"{found.mode} limits jobs' memory, CPU and processes")
 
 
@@ -46,9 +48,9 @@ def on_accounts(terms: Terms, credentials: Iterable[Path]) -> Finding:
         text = "jobs run as their users' accounts"
         if terms.run_as == "auto":
             text += ", once the cluster has a second user or a joined node"
-        advice = _obstacle(terms) or _flaw(terms, credentials)
+        advice = _blocking_reason(terms) or _permissions_warning(terms, credentials)
         return Finding("isolation", text, advice, bool(advice) and terms.run_as == "submitter")
-    if terms.has_walls:
+    if terms.has_sandbox:
         text = f"jobs run as the agent's account, and Landlock hides {', '.join(terms.hidden)}"
         return Finding("isolation", text)
     text = "jobs run as the agent's account, and can read its credential and each other's files"
@@ -62,15 +64,15 @@ def on_accounts(terms: Terms, credentials: Iterable[Path]) -> Finding:
 
 
 def hides_credential(terms: Terms, credentials: Iterable[Path]) -> bool:
-    if terms.has_walls:
+    if terms.has_sandbox:
         return True
-    if not terms.has_accounts or _obstacle(terms):
+    if not terms.has_accounts or _blocking_reason(terms):
         return False
     return not any(_as_a_guest(terms, _can_read, path) for path in credentials)
 
 
 def on_users(terms: Terms, is_hidden: bool) -> Finding:
-    """`is_hidden` says whether jobs are kept from the agent's credential."""
+    """Describe how users share the node. `is_hidden` means jobs cannot read the credential."""
     match terms.sharing(is_hidden):
         case Sharing.ISOLATED:
             return Finding(
@@ -86,8 +88,8 @@ def on_users(terms: Terms, is_hidden: bool) -> Finding:
     return Finding("users", text)
 
 
-def _obstacle(terms: Terms) -> str | None:
-    """What keeps a root agent from running any job as another account."""
+def _blocking_reason(terms: Terms) -> str | None:
+    """Return the remedy if something keeps a root agent from running jobs as other accounts."""
     held = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16)
     if lacking := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
         return f"give the agent the capabilities {', '.join(lacking)}"
@@ -102,12 +104,13 @@ def _obstacle(terms: Terms) -> str | None:
 
 
 def require_accounts(terms: Terms) -> None:
-    if terms.has_accounts and terms.run_as == "submitter" and (advice := _obstacle(terms)):
+    if terms.has_accounts and terms.run_as == "submitter" and (advice := _blocking_reason(terms)):
         raise VoleryError("invalid", f"jobs could not run as other accounts: {advice}")
 
 
-def _flaw(terms: Terms, credentials: Iterable[Path]) -> str | None:
-    for path in () if terms.has_walls else credentials:
+def _permissions_warning(terms: Terms, credentials: Iterable[Path]) -> str | None:
+    """Return a warning if other accounts can read the credentials, or cannot read Volery."""
+    for path in () if terms.has_sandbox else credentials:
         if _as_a_guest(terms, _can_read, path):
             return f"any account can read {path}; give it the mode 600"
     for path in map(Path, (sys.executable, __file__)):
@@ -120,7 +123,7 @@ def _flaw(terms: Terms, credentials: Iterable[Path]) -> str | None:
 def _as_a_guest(terms: Terms, look: Callable[[str], bool], path: str | Path) -> bool:
     with ThreadPoolExecutor(1) as thread:
         ids = (terms.guest_uid, terms.guest_uid, terms.groups)
-        thread.submit(rights.take_in_thread, ids, None).result()
+        thread.submit(rights.drop_in_thread, ids, None).result()
         return thread.submit(look, str(path)).result()
 
 

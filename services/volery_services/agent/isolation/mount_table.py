@@ -13,7 +13,7 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})")
 class Mount(NamedTuple):
     device: str
     root: str
-    """The folder of the file system that is mounted."""
+    """The folder, within its file system, that is mounted at `point`."""
     point: str
 
 

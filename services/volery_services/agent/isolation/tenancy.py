@@ -1,4 +1,7 @@
-"""Decides whose jobs are kept apart from the agent and from each other, and by what."""
+"""Decides which jobs are isolated and how, and manages the folders in which they run.
+
+A *tenant* is a rank that gets another account, a Landlock sandbox, or cleaned shared folders.
+"""
 
 import contextlib
 import fcntl
@@ -16,32 +19,32 @@ from volery.files.unpacking import remove
 from volery.messages import subjects
 from volery.messages.profile import Sharing
 from volery.messages.protocol import JobDescriptor
+from volery_services.agent import layout
 from volery_services.agent.files import unstored
-from volery_services.agent.isolation.accounts import Account
+from volery_services.agent.isolation.accounts import UnixAccount
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.keeper import landlock, mounts
-from volery_services.agent.pool import layout
 
 ATTEMPTS, ATTEMPTS_SHM = "attempts", "shm"
-"""Where the folders are that an attempt's ranks on one node share, and the tmpfs in each."""
+"""The folder for what an attempt's ranks on one node share, and the tmpfs in each subfolder."""
 _KEEPERS, _CACHES = "keepers", "cache"
 
 
 @dataclass(frozen=True)
 class Terms:
-    """As the settings of the same names. By default, jobs have all the agent's rights."""
+    """The node's isolation settings. With the defaults, jobs have all the agent's rights."""
 
     run_as: Literal["auto", "submitter", "agent"] = "agent"
     min_uid: int = 1000
     guest_uid: int = 2_000_000_000
     work_dir: Path = Path("/var/tmp")
     hidden: tuple[str, ...] = ()
-    """Real paths. If there are any, the home is among them."""
+    """The real paths that Landlock hides. If there are any, they include Volery's home."""
     trusts_users: bool = False
     cleaned: tuple[str, ...] = ()
-    """Real paths, from the setting `clean`."""
+    """The real paths of the folders in the setting `clean`."""
     spared: tuple[str, ...] = ()
-    """What the node itself needs. It is never cleaned away, wherever it lies."""
+    """The paths that the node itself needs, which are never cleaned."""
     data_account: int | None = None
 
     @functools.cached_property
@@ -49,12 +52,12 @@ class Terms:
         return self.run_as != "agent" and os.geteuid() == 0
 
     @functools.cached_property
-    def has_walls(self) -> bool:
+    def has_sandbox(self) -> bool:
         return bool(self.hidden) and landlock.is_available()
 
     @functools.cached_property
     def has_mounts(self) -> bool:
-        """Whether a job can be given its own /tmp, /dev/shm and /proc. A thread tries it."""
+        """Whether jobs can get their own /tmp, /dev/shm and /proc, as tried once in a thread."""
         if not self.has_accounts:
             return False
         with ThreadPoolExecutor(1) as thread:
@@ -62,16 +65,17 @@ class Terms:
 
     @functools.cached_property
     def takes_turns(self) -> bool:
+        """Whether the node runs only one user's jobs at a time."""
         return self.sharing(hides_credential=True) is Sharing.SERIAL
 
     @property
     def takes_turns_under_one_account(self) -> bool:
-        """Landlock does not keep a job from changing the modes of another user's files."""
+        """Whether users take turns under one uid, so can change the modes of each other's files."""
         return self.takes_turns and not self.has_accounts
 
     @property
     def groups(self) -> tuple[int, ...]:
-        """The groups that every job's account has."""
+        """The supplementary groups that every job's account gets."""
         return (self.data_account,) if self.data_account else ()
 
     def sharing(self, hides_credential: bool) -> Sharing:
@@ -81,8 +85,8 @@ class Terms:
             return Sharing.TRUSTED
         return Sharing.SERIAL if hides_credential and self.cleaned else Sharing.ADMIN
 
-    def cleaned_above(self, path: str) -> str | None:
-        """The cleaned folder with which the path would be removed, if any."""
+    def cleaned_folder_of(self, path: str) -> str | None:
+        """Return the cleaned folder whose cleaning would delete the path, if there is one."""
         for top in self.cleaned:
             if (inner := f"{os.path.normpath(path)}/").startswith(f"{top}/"):
                 entry = f"{top}/{inner[len(top) + 1 :].partition('/')[0]}"
@@ -90,28 +94,29 @@ class Terms:
                 return None if is_spared else top
         return None
 
-    def is_of_jobs(self, uid: int) -> bool:
-        """Whether this node's jobs could have the uid."""
+    def is_job_uid(self, uid: int) -> bool:
+        """Return whether a job on this node could run under the uid."""
         if self.has_accounts:
             return uid >= min(self.min_uid or 1, self.guest_uid)
         return uid == os.geteuid()
 
     @property
     def mode(self) -> str:
-        return "accounts" if self.has_accounts else "landlock" if self.has_walls else "none"
+        return "accounts" if self.has_accounts else "landlock" if self.has_sandbox else "none"
 
-    def apply_to(self, brief: JobDescriptor) -> bool:
-        return self.has_walls or bool(self.cleaned) or self.switch_account_for(brief)
+    def is_tenant(self, job: JobDescriptor) -> bool:
+        """Return whether the job's ranks run as tenants."""
+        return self.has_sandbox or bool(self.cleaned) or self.switches_account(job)
 
-    def switch_account_for(self, brief: JobDescriptor) -> bool:
-        is_own = self.run_as == "auto" and brief.personal and not brief.account
+    def switches_account(self, job: JobDescriptor) -> bool:
+        is_own = self.run_as == "auto" and job.personal and not job.account
         return self.has_accounts and not is_own
 
 
-class Premises:
-    """Where tenants' folders are. Other accounts cannot enter the home, so theirs lie outside it.
+class WorkFolders:
+    """Manages tenants' keeper and cache folders, which others can traverse but not list.
 
-    Anyone may pass through the folders here, but nobody may list them.
+    With accounts they are in `work_dir`, because other accounts cannot enter Volery's home.
     """
 
     def __init__(self, node_folder: Path, terms: Terms) -> None:
@@ -120,12 +125,12 @@ class Premises:
         self._parent = (terms.work_dir if terms.has_accounts else node_folder).resolve()
         self._lock: int | None = None
         self.folder: Path | None = None
-        """None until the first tenant comes."""
+        """The root of these folders, or None before the first tenant."""
         with contextlib.suppress(OSError):
-            self._occupy(earlier := self._link.readlink())
+            self._lock_folder(earlier := self._link.readlink())
             is_anothers = not self.folder and earlier.parent == node_folder.resolve()
             if is_anothers and not os.path.lexists(earlier / unstored.FOLDER):
-                remove(earlier)  # An agent with another account made it, and its cache is no use.
+                remove(earlier)  # An agent of another account made it, so its cache is useless.
         if (
             (old := self.folder)
             and old.parent != self._parent
@@ -133,7 +138,7 @@ class Premises:
         ):
             # The settings have changed, and no rank is left there.
             unstored.remove_except_unstored(old)
-            self._vacate()
+            self._unlock_folder()
 
     @property
     def keepers(self) -> Path | None:
@@ -144,38 +149,38 @@ class Premises:
         return self.folder and self.folder / _CACHES
 
     def open(self) -> Path:
-        """Return the folder for tenants' keepers."""
+        """Return the folder for tenants' keepers, and create it if it is missing."""
         if self._lock is None or not os.fstat(self._lock).st_nlink:
-            self._occupy(folder := Path(tempfile.mkdtemp(prefix="volery-", dir=self._parent)))
+            self._lock_folder(folder := Path(tempfile.mkdtemp(prefix="volery-", dir=self._parent)))
             self._link.unlink(missing_ok=True)
             self._link.symlink_to(folder)
         assert self.keepers
-        return _passage(self.keepers)
+        return _make_traversable(self.keepers)
 
     def close(self) -> None:
-        """They stay while they hold a running rank or something cached."""
+        """Unlock the folders, and remove those that hold no running rank or cached files."""
         if folder := self.folder:
             for empty in (*folder.glob(f"{_CACHES}/*"), *folder.glob("*"), folder):
                 with contextlib.suppress(OSError):
                     empty.rmdir()
-        self._vacate()
+        self._unlock_folder()
 
-    def admit(self, user: str, account: Account | None, folder: Path) -> Tenant:
-        """Hand a keeper's folder to a rank."""
-        cache, walls = folder.parent.parent / _CACHES / subjects.token(user), None
+    def admit(self, user: str, account: UnixAccount | None, folder: Path) -> Tenant:
+        """Give a rank's account the writable parts of a keeper's folder, and return its rights."""
+        cache, sandbox = folder.parent.parent / _CACHES / subjects.token(user), None
         if not cache.is_dir():
-            _passage(cache.parent)
-            _passage(cache)
-        if self.terms.has_walls:
+            _make_traversable(cache.parent)
+            _make_traversable(cache)
+        if self.terms.has_sandbox:
             own = [f"{folder}/{name}" for name in layout.WRITABLE]
-            walls = (list(self.terms.hidden), [str(folder), str(cache)], own)
-        tenant = Tenant(account, walls, cache)
+            sandbox = (list(self.terms.hidden), [str(folder), str(cache)], own)
+        tenant = Tenant(account, sandbox, cache)
         for name in (*layout.REUSED, layout.TASK_SOCKET):
             tenant.hand_over(f"{folder}/{name}")
         return tenant
 
     def unmount_attempts(self, in_use: Collection[Path]) -> list[Path]:
-        """Free the memory of all other attempts' shared folders, and return those for removal."""
+        """Unmount the shared memory of attempts not `in_use`, and return their folders."""
         present = self.folder.glob(f"{ATTEMPTS}/*") if self.folder else ()
         for folder in (unused := [folder for folder in present if folder not in in_use]):
             mounts.unmount(f"{folder}/{ATTEMPTS_SHM}")
@@ -189,16 +194,16 @@ class Premises:
                 if _has_changed(entry, since):
                     remove(entry)
 
-    def _occupy(self, folder: Path) -> None:
-        """In a folder open to all, another may have taken the name since it was cleared away."""
+    def _lock_folder(self, folder: Path) -> None:
+        """Use and lock the folder if it is ours. Another account may have taken its name."""
         status = folder.lstat()
         if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
-            self._vacate()
+            self._unlock_folder()
             folder.chmod(0o711)
             self.folder, self._lock = folder, os.open(folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_SH)  # systemd-tmpfiles then leaves it alone.
 
-    def _vacate(self) -> None:
+    def _unlock_folder(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
         self.folder = self._lock = None
@@ -217,7 +222,7 @@ def _has_changed(top: Path, since: float) -> bool:
     return False
 
 
-def _passage(folder: Path) -> Path:
+def _make_traversable(folder: Path) -> Path:
     with contextlib.suppress(FileExistsError):
         folder.mkdir(0o700)
         folder.chmod(0o711)

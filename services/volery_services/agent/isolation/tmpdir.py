@@ -9,7 +9,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from volery_services.agent.pool import layout
+from volery_services.agent import layout
 
 LINK_PREFIX = "volery-"
 

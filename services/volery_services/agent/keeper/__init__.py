@@ -1,4 +1,5 @@
-"""The keeper: a small process that is the parent of one rank and outlives the agent.
+"""The keeper is a small process that is the parent of one rank and survives an agent restart.
 
-It imports little more than C modules, because each running rank pays for its start and memory.
+Start at `core` (its decisions) and `main` (its I/O). It imports little more than C modules, because
+every running rank pays for its start-up time and memory.
 """

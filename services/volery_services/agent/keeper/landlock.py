@@ -1,6 +1,6 @@
-"""Keeps a thread, and all that it starts, out of some folders. It takes no privilege.
+"""Uses Landlock to hide folders from a thread and its children. This needs no privileges.
 
-Landlock can only allow. So a folder is hidden by allowing all that lies beside the way to it.
+Landlock rules can only allow. So a folder is hidden by allowing its siblings and its ancestors'.
 """
 
 import ctypes
@@ -16,18 +16,18 @@ _WRITE, _READ, _TRUNCATE, _CONNECT = 1 << 1, 1 << 2, 1 << 14, 1 << 16
 _MAKE_REMOVE_AND_MOVE = (1 << 14) - (1 << 4)
 _OF_A_FILE = _WRITE | _READ | _TRUNCATE | _CONNECT
 _SIGNALS_STAY_INSIDE = 1 << 1
-_FRESH_S = 2.0  # A new mount shows in no folder's time of change.
+_FRESH_S = 2.0  # Rebuild this often, since a new mount changes no folder's mtime.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def is_available() -> bool:
-    """The first version would forbid every move of a file to another folder."""
+    """Return whether Landlock is usable. Its version 1 would forbid moves between folders."""
     return _version() >= 2
 
 
-class Rules:
-    """Gathering them costs several launches, so a keeper keeps them while they stay true."""
+class RulesetCache:
+    """Caches a ruleset while it is valid, since building one costs as much as several launches."""
 
     def __init__(self) -> None:
         self._ruleset: int | None = None
@@ -35,7 +35,7 @@ class Rules:
         self._good_until = 0.0
 
     def ruleset_for(self, hidden: list[str], readable: list[str], writable: list[str]) -> int:
-        """The last two are exceptions inside the hidden folders, and need not exist."""
+        """Return a ruleset that hides `hidden`, except `readable` and `writable` if they exist."""
         above = sorted({path[:n] for path in hidden for n, c in enumerate(path) if c == "/"})
         basis = (
             [os.stat(f"{path}/").st_mtime_ns for path in above if os.path.isdir(f"{path}/")],
@@ -56,7 +56,7 @@ class Rules:
 
 
 def confine(ruleset: int) -> None:
-    """For good."""
+    """Apply the ruleset to this thread. This cannot be undone."""
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _call(_RESTRICT_SELF, ruleset, 0)
 
@@ -79,7 +79,7 @@ def _new_ruleset(readable: list[str], writable: list[str]) -> int:
 
 
 def _entries(folder: str, hidden: list[str]) -> list[str]:
-    """None if it lies in a hidden folder itself."""
+    """Return the paths in the folder, or none if the folder is itself hidden."""
     if any(f"{folder}/".startswith(f"{path}/") for path in hidden):
         return []
     try:
@@ -96,7 +96,7 @@ def _inode(path: str) -> int | None:
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
-    """A link is not followed: what it leads to is judged where it lies."""
+    """Add a rule for the path. A symlink is not followed, so its target keeps its own rules."""
     try:
         handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except (FileNotFoundError, PermissionError):

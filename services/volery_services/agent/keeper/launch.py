@@ -1,36 +1,122 @@
-"""Starts a rank's program, with the job's rights from the first path that the job names."""
+"""Defines the launch spec, and starts the program that it describes with the job's rights."""
 
 import _signal  # type: ignore[import-not-found]
 import errno
 import marshal
 import os
 
-from volery_services.agent.keeper import files, landlock, mounts, rights, tree
+from volery_services.agent.keeper import landlock, mounts, protocol, rights, tree
+from volery_services.agent.keeper.core import End
+from volery_services.agent.keeper.mounts import Mounts
 from volery_services.agent.keeper.output_file import OutputFile
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, NoReturn
+    from collections.abc import Callable, Sequence
+    from dataclasses import dataclass
+    from typing import Any, NoReturn, TypedDict
 
-    Order = dict[str, Any]
+    class TaskFields(TypedDict):
+        """The fields of a `LaunchSpec` that differ between the tasks of a launch batch."""
 
-Failure = dict[str, object]
-"""The end of a rank whose program would not start."""
+        id: str
+        program: str
+        argv: list[str]
+        env: dict[str, str]
+        output: str | None
+        truncate: bool
 
+else:
+
+    def dataclass(cls):  # Importing the real one would triple the keeper's start-up time.
+        cls.__init__ = lambda self, **fields: vars(self).update(fields)
+        return cls
+
+
+ResourceLimits = tuple[float, int, int]
+"""The most CPUs, bytes of memory and processes that a rank may use. 0 means no limit."""
+
+_STORED_AS = {
+    "sandbox": "walls",
+    "batched": "followers",
+    "reused_folders": "folders",
+    "keeper_pid": "keeper",
+}
+_FIELD_OF = {stored: name for name, stored in _STORED_AS.items()}
 _NODE_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _ALL_SIGNALS = set(range(1, 32)) - {tree.SIGKILL, tree.SIGSTOP}
 _IGNORED_SIGNALS = [n for n in _ALL_SIGNALS if _signal.getsignal(n) == _signal.SIG_IGN]
-"""By Python, and perhaps by `nohup` or `&`. They would stay so across an exec."""
+"""The signals that Python, `nohup` or `&` has made us ignore. An exec would not reset them."""
 
-_OWN_UMASK = os.umask(0)
-os.umask(_OWN_UMASK)
+_rulesets = landlock.RulesetCache()
 
-_rules = landlock.Rules()
+
+@dataclass
+class LaunchSpec:
+    """Tells a keeper what to run and how. `launch.launch_specs` builds it for a rank.
+
+    A new field needs a default, since a new agent reads the specs of an older one's keepers.
+    """
+
+    id: str
+    program: str
+    """What to call the program in the error message if it will not start."""
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    deadlines: dict[str, float]
+    """The keyword arguments of `Deadlines`."""
+    exec_cwd: str | None = None
+    """The folder in which to execute the program, if that is not `cwd`."""
+    umask: int | None = None
+    stdin: bool = False
+    output: str | None = None
+    truncate: bool = False
+    output_cap: int = 4096
+    whole_output: bool = False
+    ids: rights.Ids | None = None
+    sandbox: rights.Sandbox | None = None
+    mounts: Mounts | None = None
+    limits: ResourceLimits = (0, 0, 0)
+    warn_signal: int = 0
+    leftover_s: float = 0
+    """How long other processes may run on after the main one has exited."""
+    stands_by: bool = False
+    """Whether the program is the remote start server, and not the job's command."""
+    abandon_after_s: float = 0
+    dies_with_agent: bool = False
+    batched: "Sequence[TaskFields]" = ()
+    reused_folders: "Sequence[str]" = ()
+    """The folders that must be empty before the next task of the batch may start."""
+    record: str = ""
+    """A rank's `LaunchRecord` as JSON, which only agents read. A helper command has none."""
+    cgroup: "Any" = None
+    keeper_pid: int = 0
+
+    @staticmethod
+    def read(folder: str) -> "LaunchSpec":
+        with open(f"{folder}/{protocol.SPEC}", "rb") as file:
+            stored = marshal.loads(file.read())
+        return LaunchSpec(**{_FIELD_OF.get(name, name): value for name, value in stored.items()})
+
+    def encode(self) -> bytes:
+        names = (name for name in LaunchSpec.__annotations__ if name != "record" or self.record)
+        stored = {_STORED_AS.get(name, name): getattr(self, name) for name in names}
+        return marshal.dumps(stored, protocol.MARSHAL_VERSION)
+
+    @property
+    def task_ids(self) -> list[str]:
+        return [self.id, *(task["id"] for task in self.batched)]
+
+    def for_task(self, index: int) -> "LaunchSpec":
+        """Return the spec of one task of the launch batch, where 0 is this spec's own task."""
+        own: Any = self.batched[index - 1] if index else {}
+        fields = {**vars(self), **own, "env": self.env | own.get("env", {}), "batched": ()}
+        return LaunchSpec(**fields)
 
 
 class Streams:
-    """What a rank's standard streams are to be connected to."""
+    """What to connect a rank's stdin, stdout and stderr to."""
 
     def __init__(self, stdin: int | None, spools: list[int], file: OutputFile | None) -> None:
         self.stdin = stdin
@@ -38,67 +124,72 @@ class Streams:
         self.file = file
 
 
-def directly(order: "Order", streams: Streams) -> int | Failure:
-    """With our own rights, which spares a fork."""
+def spawn(spec: LaunchSpec, streams: Streams) -> int | End:
+    """Start the program with the keeper's own rights. Return its pid, or why it failed."""
+    os.umask(own_umask := os.umask(0o077))
     try:
-        return _start(order, streams, _spawn)
+        return _start(spec, streams, _posix_spawn)
     finally:
         os.chdir("/")
-        os.umask(_OWN_UMASK)
+        os.umask(own_umask)
 
 
-def confined(order: "Order", streams: Streams, complaints: int) -> int:
-    """A failure is left in `complaints`. We never wait for it: the job can stop our child."""
-    for pipe in (streams.stdin, *streams.spools) if order["ids"] else ():
-        if pipe is not None:
-            os.fchown(pipe, *order["ids"][:2])  # Or it could not open /dev/stdout.
-    walls, has_mounts = order["walls"], order["mounts"] is not None
-    ruleset = _rules.ruleset_for(*walls) if walls and not has_mounts else None
+def fork_confined(spec: LaunchSpec, streams: Streams, failure_pipe: int) -> int:
+    """Fork, take on the job's rights and start the program. Return the child's pid at once.
+
+    The child writes any failure to `failure_pipe`. We never wait for it, as the job can stop it.
+    """
+    for pipe in (streams.stdin, *streams.spools):
+        if spec.ids and pipe is not None:
+            os.fchown(pipe, *spec.ids[:2])  # Otherwise the job could not open /dev/stdout.
+    sandbox = spec.sandbox
+    ruleset = _rulesets.ruleset_for(*sandbox) if sandbox and spec.mounts is None else None
     if pid := os.fork():
         return pid
     try:
         try:
             os.setsid()
-            if has_mounts:  # Landlock's rules must name the folders that the job will see.
-                mounts.enter(order["mounts"])
-                ruleset = landlock.Rules().ruleset_for(*walls) if walls else None
-            rights.take_in_process(order["ids"], ruleset)
-            outcome = _start(order, streams, _become)
+            if spec.mounts is not None:  # Landlock's rules must name the folders that the job sees.
+                mounts.enter(spec.mounts)
+                ruleset = landlock.RulesetCache().ruleset_for(*sandbox) if sandbox else None
+            rights.drop_in_process(spec.ids, ruleset)
+            outcome = _start(spec, streams, _exec)
         except OSError as error:
-            outcome = node_fault("cannot take on the job's rights", error)
-        os.write(complaints, marshal.dumps(outcome, files.MARSHAL_VERSION))
+            outcome = failure("cannot take on the job's rights", error, is_node_fault=True)
+        os.write(failure_pipe, marshal.dumps(outcome, protocol.MARSHAL_VERSION))
     finally:
         os._exit(126)
 
 
-def node_fault(step: str, error: OSError) -> Failure:
-    return {"cause": "returned", "detail": f"{step}: {error.strerror}", "exit_code": 126}
+def failure(step: str, error: OSError, *, is_node_fault: bool) -> End:
+    """Return the end of a rank that could not start. The node's faults are not charged to it."""
+    end: End = {"detail": f"{step[:400]}: {error.strerror}", "exit_code": 126}
+    return end | (
+        {"cause": "returned", "errno": error.errno} if is_node_fault else {"cause": "unstartable"}
+    )
 
 
 def _start(
-    order: "Order", streams: Streams, run: "Callable[[Order, dict[int, int]], int]"
-) -> int | Failure:
-    step, output = f"cannot start in {order['cwd']}", None
+    spec: LaunchSpec, streams: Streams, run: "Callable[[LaunchSpec, dict[int, int]], int]"
+) -> int | End:
+    step, output, is_executing = f"cannot start in {spec.cwd}", None, False
     try:
-        os.chdir(order["cwd"])
-        if order["umask"] is not None:
-            os.umask(order["umask"])
-        step = f"cannot write to {order['output']}"
+        os.chdir(spec.cwd)
+        if spec.umask is not None:
+            os.umask(spec.umask)
+        step = f"cannot write to {spec.output}"
         if streams.file:
-            output = streams.file.open({files.MARKER: order["env"][files.MARKER]}, _ALL_SIGNALS)
-        step = f"cannot run {order['program']}"
-        if order["exec_cwd"]:
-            os.chdir(order["exec_cwd"])
+            output = streams.file.open({protocol.MARKER: spec.env[protocol.MARKER]}, _ALL_SIGNALS)
+        step, is_executing = f"cannot run {spec.program}", True
+        if spec.exec_cwd:
+            os.chdir(spec.exec_cwd)
         descriptors = enumerate((streams.stdin, *(streams.spools or (output, output))))
-        return run(order, {number: it for number, it in descriptors if it is not None})
+        return run(spec, {number: it for number, it in descriptors if it is not None})
     except OSError as error:
-        is_missing = error.errno == errno.ENOENT and step.startswith("cannot run")
-        cause = "program not found" if is_missing else error.strerror
-        return {
-            "cause": "returned" if error.errno in _NODE_FAULTS else "unstartable",
-            "detail": f"{step[:400]}: {cause}",
-            "exit_code": 127 if is_missing else 126,
-        }
+        end = failure(step, error, is_node_fault=error.errno in _NODE_FAULTS)
+        if is_executing and error.errno == errno.ENOENT:
+            end |= {"detail": f"{step[:400]}: program not found", "exit_code": 127}
+        return end
     except ValueError as error:  # A task's line was empty where a program should be named.
         return {"cause": "unstartable", "detail": f"{step[:400]}: {error}", "exit_code": 126}
     finally:
@@ -106,28 +197,24 @@ def _start(
             os.close(output)
 
 
-def _spawn(order: "Order", descriptors: dict[int, int]) -> int:
-    os.putenv("PATH", order["env"].get("PATH", os.defpath))  # posix_spawnp searches ours.
+def _posix_spawn(spec: LaunchSpec, descriptors: dict[int, int]) -> int:
+    os.putenv("PATH", spec.env.get("PATH", os.defpath))  # posix_spawnp searches our own PATH.
+    actions = [(os.POSIX_SPAWN_DUP2, it, number) for number, it in descriptors.items()]
     return os.posix_spawnp(
-        order["argv"][0],
-        order["argv"],
-        order["env"],
-        file_actions=[(os.POSIX_SPAWN_DUP2, it, number) for number, it in descriptors.items()],
-        setsid=True,
-        setsigdef=_ALL_SIGNALS,
+        spec.argv[0], spec.argv, spec.env, file_actions=actions, setsid=True, setsigdef=_ALL_SIGNALS
     )
 
 
-def _become(order: "Order", descriptors: dict[int, int]) -> "NoReturn":
+def _exec(spec: LaunchSpec, descriptors: dict[int, int]) -> "NoReturn":
     for number, descriptor in descriptors.items():
         os.dup2(descriptor, number)
     for number in _IGNORED_SIGNALS:
         _signal.signal(number, _signal.SIG_DFL)
-    os.execve(_find(order["argv"][0], order["env"]), order["argv"], order["env"])
+    os.execve(_find(spec.argv[0], spec.env), spec.argv, spec.env)
 
 
 def _find(program: str, env: dict[str, str]) -> str:
-    """A folder on the PATH that the job may not enter counts as one without the program."""
+    """Search PATH for the program, skipping the folders that the job may not enter."""
     if "/" in program:
         return program
     places = [os.path.join(folder, program) for folder in env.get("PATH", os.defpath).split(":")]

@@ -1,13 +1,10 @@
-"""Gives a job a mount namespace with its own /tmp, /dev/shm and /proc. This needs CAP_SYS_ADMIN.
-
-Each of `mounts` has a folder to replace, the folder that replaces it or None for a new tmpfs, and
-the names of the machine's entries that stay visible in it.
-"""
+"""Gives a job a mount namespace with its own /tmp, /dev/shm and /proc. This needs CAP_SYS_ADMIN."""
 
 import ctypes
 import os
 
 Mounts = list[tuple[str, str | None, list[str]]]
+"""Each entry is a mount point, its source (None for a new tmpfs), and entries to keep visible."""
 
 _CLONE_NEWNS = 0x20000
 _NOSUID, _NODEV, _NOEXEC, _BIND, _RECURSIVE, _SLAVE = 2, 4, 8, 1 << 12, 1 << 14, 1 << 19
@@ -18,7 +15,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def enter(mounts: Mounts) -> None:
-    """Move the calling thread there. The machine's later mounts still appear, and ours stay in."""
+    """Move this thread to a new namespace. The host's later mounts appear in it, but not ours
+    there."""
     _check(_libc.unshare(_CLONE_NEWNS))
     _mount("none", "/", "", _RECURSIVE | _SLAVE)
     # All are opened first, since a replaced folder would hide the sources that lie in it.
@@ -41,7 +39,7 @@ def enter(mounts: Mounts) -> None:
 
 
 def can_enter() -> bool:
-    """Call it in a thread that then ends. Before 5.8, Linux refuses or ignores our /proc option."""
+    """Return whether `enter` works, which needs Linux 5.8. Call it in a throwaway thread."""
     try:
         enter([("/tmp", None, [])])
         with open("/proc/thread-self/mounts") as table:
@@ -55,12 +53,12 @@ def mount_tmpfs(folder: str) -> None:
 
 
 def unmount(folder: str) -> None:
-    """Do nothing if nothing is mounted there."""
+    """Unmount the folder, or do nothing if it is not a mount point."""
     _libc.umount2(os.fsencode(folder), _DETACH | _NOFOLLOW)
 
 
 def _open(folder: str) -> str:
-    """Return a path to this very folder, so that a job cannot swap a link in before the mount."""
+    """Return a path pinned to this folder, so that a job cannot swap in a link before the mount."""
     return f"/proc/self/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)}"
 
 

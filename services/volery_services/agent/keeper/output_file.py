@@ -1,7 +1,7 @@
-"""Takes a rank's output to the file that `--output` names, through a pipe and a `cat`.
+"""Writes a rank's output to the file that `--output` names, through a pipe and a `cat` process.
 
-Given the file itself, a program would empty it by opening `/dev/stdout`. The copying is left to a
-process with the job's rights, so that the job's quota applies and a hung disk cannot hold us up.
+Given the file itself, a program would truncate it by opening `/dev/stdout`. This copier has the
+job's rights, so that the job's quota applies and a hung disk cannot block the keeper.
 """
 
 import os
@@ -17,12 +17,12 @@ class OutputFile:
         self._truncate = truncate
         self._keeper = os.getpid()
         # A line with the copier's process id arrives here, and any error that it prints.
-        self._reports, self._reports_inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._reports, self._reports_write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._reported = b""
 
     @property
     def copier(self) -> int:
-        """Its process id, or 0 if there is none."""
+        """The process id of the `cat`, or 0 if none was started."""
         return next((int(line) for line in self._lines() if line.isdigit()), 0)
 
     @property
@@ -35,30 +35,30 @@ class OutputFile:
         file = self._open_file()
         if not stat.S_ISREG(os.fstat(file).st_mode):
             return file
-        outlet, inlet = os.pipe()
+        read_end, write_end = os.pipe()
         try:
             if os.getpid() == self._keeper:
-                self._start_copier(outlet, file, env, blocked_signals)
+                self._start_copier(read_end, file, env, blocked_signals)
             elif middle := os.fork():
                 os.waitpid(middle, 0)
-            else:  # The program that this process becomes must not find a child that it never made.
+            else:  # Fork twice, so that the job's program does not inherit the copier as a child.
                 try:
-                    self._start_copier(outlet, file, env, blocked_signals)
+                    self._start_copier(read_end, file, env, blocked_signals)
                 except OSError as error:
-                    os.write(self._reports_inlet, f"{error.strerror}\n".encode())
+                    os.write(self._reports_write_end, f"{error.strerror}\n".encode())
                 finally:
                     os._exit(0)
         except OSError:
-            os.close(inlet)
+            os.close(write_end)
             raise
         finally:
-            os.close(outlet)
+            os.close(read_end)
             os.close(file)
-        return inlet
+        return write_end
 
     def close(self) -> None:
         os.close(self._reports)
-        os.close(self._reports_inlet)
+        os.close(self._reports_write_end)
 
     def _open_file(self) -> int:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK  # A FIFO must not block.
@@ -72,13 +72,13 @@ class OutputFile:
         return file
 
     def _start_copier(self, source: int, file: int, env: dict[str, str], blocked: set[int]) -> None:
-        """It blocks every signal, so that it is still there for what the rank says after a TERM."""
-        streams = enumerate((source, file, self._reports_inlet))
+        """Start `cat` with signals blocked, so it still copies what is printed after SIGTERM."""
+        streams = enumerate((source, file, self._reports_write_end))
         actions = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in streams]
         pid = os.posix_spawn(
             _COPIER, [_COPIER], env, file_actions=actions, setsid=True, setsigmask=blocked
         )
-        os.write(self._reports_inlet, b"\n%d\n" % pid)
+        os.write(self._reports_write_end, b"\n%d\n" % pid)
 
     def _lines(self) -> list[bytes]:
         if len(self._reported) < _REPORT_BYTES:

@@ -1,7 +1,4 @@
-"""Gives up the agent's rights for a job's: in a process about to run it, or in a thread.
-
-`ids` are a uid, a gid and the further groups. `walls` are as `landlock.Rules` takes them.
-"""
+"""Drops the agent's privileges to those of a job, in a forked process or in a single thread."""
 
 import ctypes
 import errno
@@ -10,9 +7,11 @@ import os
 from volery_services.agent.keeper import landlock
 
 Ids = tuple[int, int, tuple[int, ...]]
-Walls = tuple[list[str], list[str], list[str]]
+"""A uid, a gid and the supplementary groups."""
+Sandbox = tuple[list[str], list[str], list[str]]
+"""The hidden, readable and writable paths, as `landlock.RulesetCache` takes them."""
 
-# setgroups, setresgid and setresuid. The C library's would change every thread of the process.
+# The numbers of setgroups, setresgid and setresuid. The libc wrappers change every thread.
 _SYSTEM_CALLS = {
     "x86_64": (116, 119, 117),
     "aarch64": (159, 149, 147),
@@ -23,7 +22,7 @@ _SYSTEM_CALLS = {
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def take_in_process(ids: Ids | None, ruleset: int | None) -> None:
+def drop_in_process(ids: Ids | None, ruleset: int | None) -> None:
     if ruleset is not None:
         landlock.confine(ruleset)
     if ids:
@@ -33,12 +32,13 @@ def take_in_process(ids: Ids | None, ruleset: int | None) -> None:
         os.setresuid(uid, uid, uid)
 
 
-def take_in_thread(ids: Ids | None, walls: Walls | None) -> None:
-    """The real uid stays, so that the job cannot signal it. So it must start no program."""
-    if walls:
-        rules = landlock.Rules()
+def drop_in_thread(ids: Ids | None, sandbox: Sandbox | None) -> None:
+    """Give this thread the job's rights. It must not start programs, since it keeps the real uid so
+    that the job cannot signal it."""
+    if sandbox:
+        rules = landlock.RulesetCache()
         try:
-            landlock.confine(rules.ruleset_for(*walls))
+            landlock.confine(rules.ruleset_for(*sandbox))
         finally:
             rules.close()
     if ids:
@@ -52,8 +52,8 @@ def take_in_thread(ids: Ids | None, walls: Walls | None) -> None:
                 raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
-def look_as(ids: Ids | None) -> None:
-    """Have this thread open files as that account, or with None as itself again.
+def open_files_as(ids: Ids | None) -> None:
+    """Make this thread open files as that account, or as itself again if `ids` is None.
 
     Root then needs no CAP_SYS_PTRACE to read /proc about the account's processes.
     """

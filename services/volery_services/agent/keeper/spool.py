@@ -1,13 +1,13 @@
-"""Copies one of a rank's streams from a pipe into files, which take up a bounded room.
+"""Copies a rank's stdout or stderr from a pipe into files of bounded total size.
 
 Each file is named by the offset of its first byte, so a reader sees where bytes are missing. Past
-the cap, only the beginning and the end are kept. A stream that must be kept whole is instead not
-read while the agent is behind, which slows the rank down.
+the cap, only the head and the tail are kept. If the stream must be kept whole, the keeper instead
+stops reading while the agent is behind, which slows the rank down.
 """
 
 import os
 
-from volery_services.agent.keeper import files
+from volery_services.agent.keeper import protocol
 
 _READ_BYTES = 1 << 16
 _FILES_PER_TAIL = 4
@@ -17,14 +17,14 @@ _WHOLE_FILES = 8
 
 class Spool:
     def __init__(self, path: str, cap: int, *, is_whole: bool = False) -> None:
-        self.pipe, self.inlet = os.pipe()
+        self.pipe, self.write_end = os.pipe()
         os.set_blocking(self.pipe, False)
         self.size = 0
         """The bytes that the rank has written, whether or not they were kept."""
         self.is_in_parts = False
         self._path = path
         self._is_whole = is_whole
-        self._head, self._tail = (0, 0) if is_whole else files.head_and_tail(cap)
+        self._head, self._tail = (0, 0) if is_whole else protocol.head_and_tail(cap)
         part_bytes = max(self._tail // _FILES_PER_TAIL, _READ_BYTES)
         self._part_bytes = _WHOLE_FILE_BYTES if is_whole else part_bytes
         self._file: int | None = None
@@ -34,15 +34,15 @@ class Spool:
 
     @property
     def is_backed_up(self) -> bool:
-        """The agent removes each file of a whole stream once the store has it."""
+        """Whether too many files await the agent, which deletes each once the store has it."""
         while self._is_whole and len(self._parts) > _WHOLE_FILES:
-            if os.access(files.part(self._path, self._parts[0]), os.F_OK):
+            if os.access(protocol.spool_part(self._path, self._parts[0]), os.F_OK):
                 return True
             del self._parts[0]
         return False
 
     def pump(self) -> bool:
-        """Copy what is waiting. False means that there was nothing."""
+        """Copy the bytes that are waiting in the pipe, and return whether there were any."""
         try:
             data = os.read(self.pipe, _READ_BYTES)
         except BlockingIOError:
@@ -53,22 +53,22 @@ class Spool:
         return bool(data)
 
     def close(self) -> None:
-        for _ in range(64):  # More than a pipe holds; an outsider may have been handed the inlet.
+        for _ in range(64):  # Bounded, as a process outside the rank may still write to the pipe.
             if not self.pump():
                 break
         self._close_file()
         os.close(self.pipe)
-        os.close(self.inlet)
+        os.close(self.write_end)
 
     def _write(self, data: memoryview) -> int:
-        """Return how many of the bytes are dealt with. On a full disk they are dropped."""
+        """Write some of the data and return the bytes consumed. On a full disk they are dropped."""
         try:
             if self._file is None or self.size == self._file_end:
                 self._open_next()
             assert self._file is not None
             count = os.write(self._file, data[: self._file_end - self.size])
         except OSError:
-            self._give_up_file()
+            self._abandon_file()
             count = len(data)
         self.size += count
         return count
@@ -76,7 +76,9 @@ class Spool:
     def _open_next(self) -> None:
         self._close_file()
         self._file_start = self.size
-        self._file = os.open(files.part(self._path, self.size), os.O_WRONLY | os.O_CREAT, 0o600)
+        self._file = os.open(
+            protocol.spool_part(self._path, self.size), os.O_WRONLY | os.O_CREAT, 0o600
+        )
         self.is_in_parts = self.is_in_parts or self.size > 0
         if self.size < self._head:
             self._file_end = self._head
@@ -84,12 +86,12 @@ class Spool:
         self._file_end = self.size + self._part_bytes
         self._parts.append(self.size)
         while not self._is_whole and self._parts[1:] and self._parts[1] <= self.size - self._tail:
-            _remove(files.part(self._path, self._parts.pop(0)))
+            _remove(protocol.spool_part(self._path, self._parts.pop(0)))
 
-    def _give_up_file(self) -> None:
-        """The next bytes begin a new file. One that got none is removed, or they would pile up."""
+    def _abandon_file(self) -> None:
+        """Close the file after a failed write. Delete it if empty, or such files would pile up."""
         if self._file is not None and self._file_start == self.size:
-            _remove(files.part(self._path, self.size))
+            _remove(protocol.spool_part(self._path, self.size))
             self._parts = [start for start in self._parts if start != self.size]
         self._close_file()
 

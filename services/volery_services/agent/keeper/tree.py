@@ -1,4 +1,4 @@
-"""Signals every descendant of this process, `setsid` or not, without cgroups.
+"""Finds and signals every descendant of this process, even after `setsid`, without cgroups.
 
 A process may fork between being listed and being signalled. So each is signalled before its
 children are read, and passes are repeated until one finds nothing new.
@@ -18,7 +18,7 @@ _FREEZE_S = 0.5
 
 
 def send(number: int, spared: int = 0) -> list[int]:
-    """Make one pass, parents first, and return the processes that it found."""
+    """Signal all descendants but `spared` in one pass, parents first, and return their pids."""
     found = _children(os.getpid())
     for pid in found:
         kill(pid, 0 if pid == spared else number)
@@ -31,20 +31,20 @@ def descendants() -> list[int]:
 
 
 def running() -> dict[int, str]:
-    """The names of the descendants that have not exited, by process id."""
+    """Return the names of the descendants that have not exited, by process id."""
     stats = {pid: stat_of(pid) for pid in descendants()}
     return {pid: name for pid, (name, fields) in stats.items() if fields[:1] not in ([], [b"Z"])}
 
 
 def cpu_seconds() -> float:
-    """The CPU time of all descendants, with that of the children that they have waited for."""
+    """Return the CPU time of all descendants and of the children that they have reaped."""
     ticks = sum(int(field) for pid in descendants() for field in stat_of(pid)[1][11:15])
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def freeze() -> list[int]:
     """Stop the whole tree, and return its processes."""
-    give_up_at = time.monotonic() + _FREEZE_S  # A setuid descendant may be beyond our rights.
+    give_up_at = time.monotonic() + _FREEZE_S  # We may be unable to stop a setuid descendant.
     known = send(SIGSTOP)
     while True:
         were_at_rest = all(map(_is_at_rest, known))
@@ -60,7 +60,7 @@ def thaw(frozen: list[int]) -> None:
 
 
 def send_once(number: int, to_spare: "Callable[[list[int]], set[int]]") -> None:
-    """Signal each process exactly once. What they start in response is left alone."""
+    """Signal each process exactly once, except those that `to_spare` picks from the frozen tree."""
     frozen = freeze()
     spared = to_spare(frozen)
     for pid in frozen:
@@ -77,15 +77,15 @@ def kill(pid: int, number: int) -> None:
 
 
 def stat_of(pid: int) -> tuple[str, list[bytes]]:
-    """A process's name, and the fields that follow it in /proc/PID/stat."""
+    """Return a process's name, and the fields that follow it in /proc/PID/stat."""
     name, _, fields = read_proc(pid, "stat").partition(b"(")[2].rpartition(b") ")
     return name.decode(errors="replace"), fields.split()
 
 
 def read_proc(pid: int, name: str) -> bytes:
-    """Nothing, for a process that is gone or not ours to read."""
+    """Read /proc/PID/`name`. Return no bytes if the process is gone or access is denied."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
@@ -104,11 +104,5 @@ def _read_threads(pid: int, name: str) -> list[bytes]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    texts = []
-    for thread in threads:
-        try:
-            with open(f"/proc/{pid}/task/{thread}/{name}", "rb") as file:
-                texts.append(file.read())
-        except OSError:
-            continue  # The thread has just exited.
-    return texts
+    texts = (read_proc(pid, f"task/{thread}/{name}") for thread in threads)
+    return [text for text in texts if text]  # A thread may have just exited.

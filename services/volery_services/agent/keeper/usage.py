@@ -1,7 +1,7 @@
-"""The CPU time and the peak memory of a rank's processes, taken together.
+"""Measures the total CPU time and the peak memory of a rank's processes.
 
-The kernel keeps a peak for each process alone, and starts it at the keeper's own size. So a rank
-that lasts is also sampled. With no cgroup, that is also how it is held to its memory.
+The kernel keeps a peak only per process, and starts it at the keeper's size. So a long-running rank
+is also sampled. Without a cgroup, the samples also enforce the memory limit.
 """
 
 import _thread
@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 
 FIRST_SAMPLE_S = 0.02
 
-_LONGEST_REST_S = 1.0
-_LONGEST_REST_WITH_LIMIT_S = 0.1
+_LONGEST_INTERVAL_S = 1.0
+_LONGEST_INTERVAL_WITH_LIMIT_S = 0.1
 _LONGEST_UNWATCHED_S = 2.0
-_REST_PER_AGE = 0.25
-_REST_PER_EFFORT = 100
+_INTERVAL_PER_AGE = 0.25
+_INTERVAL_PER_COST = 100
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _COUNTER_ERROR_BYTES = 1 << 20
 
 
-class Usage:
+class UsageMeter:
     _keepers_peak_bytes = 0
 
     def __init__(self, ids: rights.Ids | None, limit_bytes: int) -> None:
@@ -33,18 +33,18 @@ class Usage:
         self._ids = ids
         self._limit_bytes = limit_bytes
         self.cpu_s = 0.0
-        """Of the processes that the keeper has waited for."""
+        """The CPU time of the processes that the keeper has reaped."""
         self._largest_bytes = self._touched_bytes = self._sampled_bytes = 0
         self._is_over = False
 
     def add(self, reaped: "struct_rusage") -> None:
-        """Count a dead child, with the descendants that it had waited for."""
+        """Add the usage of a reaped child, which includes the descendants that it had reaped."""
         self.cpu_s += reaped.ru_utime + reaped.ru_stime
         self._largest_bytes = max(self._largest_bytes, reaped.ru_maxrss * 1024)
         self._touched_bytes += (reaped.ru_minflt + reaped.ru_majflt) * _PAGE_BYTES
 
     def start_sampling(self) -> None:
-        """In a thread, since reading a large process's memory map could outlast a lease."""
+        """Sample in a thread, since reading a large memory map could take longer than a lease."""
         try:
             _thread.start_new_thread(self._sample_until_over, ())
         except RuntimeError:  # The machine is out of threads, which is no reason to end a rank.
@@ -59,22 +59,22 @@ class Usage:
         return {"cpu_s": self.cpu_s, "peak_memory_bytes": peak}
 
     def _outgrew_the_keeper(self) -> bool:
-        """The keeper's peak never falls, so a small rank needs no fresh look at it."""
-        if self._largest_bytes > Usage._keepers_peak_bytes:
+        """Return whether a process was larger than the keeper, so that its peak is its own."""
+        if self._largest_bytes > UsageMeter._keepers_peak_bytes:
             peak = _field(os.getpid(), "status", b"VmHWM")
-            Usage._keepers_peak_bytes = peak + _COUNTER_ERROR_BYTES
-        return self._largest_bytes > Usage._keepers_peak_bytes
+            UsageMeter._keepers_peak_bytes = peak + _COUNTER_ERROR_BYTES
+        return self._largest_bytes > UsageMeter._keepers_peak_bytes
 
     def _sample_until_over(self) -> None:
-        rights.look_as(self._ids)
+        rights.open_files_as(self._ids)
         began_at = time.monotonic()
-        longest_s = _LONGEST_REST_WITH_LIMIT_S if self._limit_bytes else _LONGEST_REST_S
+        longest_s = _LONGEST_INTERVAL_WITH_LIMIT_S if self._limit_bytes else _LONGEST_INTERVAL_S
         while not self._is_over:
             spent_s = time.thread_time()
             self._sample()
-            affordable_s = _REST_PER_EFFORT * (time.thread_time() - spent_s)
+            affordable_s = _INTERVAL_PER_COST * (time.thread_time() - spent_s)
             age_s = FIRST_SAMPLE_S + time.monotonic() - began_at
-            wanted_s = min(max(_REST_PER_AGE * age_s, FIRST_SAMPLE_S), longest_s)
+            wanted_s = min(max(_INTERVAL_PER_AGE * age_s, FIRST_SAMPLE_S), longest_s)
             if self._limit_bytes:
                 affordable_s = min(affordable_s, _LONGEST_UNWATCHED_S)
             time.sleep(max(wanted_s, affordable_s))
@@ -85,28 +85,29 @@ class Usage:
             size = _field(pids[0], "status", b"VmHWM")
         # Resident sizes are cheap, but count a shared page once for each process that has it.
         elif (size := sum(_field(pid, "status", b"VmRSS") for pid in pids)) > self._sampled_bytes:
-            size = sum(_share(pid, (b"Pss",), (b"VmRSS",)) for pid in pids)
+            size = sum(_proportional_bytes(pid, (b"Pss",), (b"VmRSS",)) for pid in pids)
         self._sampled_bytes = max(self._sampled_bytes, size)
         if 0 < self._limit_bytes < size and (held := _held_bytes(pids)) > self._limit_bytes:
             self._sampled_bytes, self.is_over_limit = max(self._sampled_bytes, held), True
 
 
 def _held_bytes(pids: list[int]) -> int:
-    """Mapped files are left out, since the kernel can drop those, as it would in a cgroup."""
-    return sum(_share(pid, (b"Pss_Anon", b"Pss_Shmem"), (b"RssAnon", b"RssShmem")) for pid in pids)
+    """Return the processes' anonymous and shared memory. The kernel can evict mapped files."""
+    return sum(
+        _proportional_bytes(pid, (b"Pss_Anon", b"Pss_Shmem"), (b"RssAnon", b"RssShmem"))
+        for pid in pids
+    )
 
 
-def _share(pid: int, shared_out: tuple[bytes, ...], resident: tuple[bytes, ...]) -> int:
-    """A process can keep its memory map from us, and then has all its pages counted."""
-    return _field(pid, "smaps_rollup", *shared_out) or _field(pid, "status", *resident)
+def _proportional_bytes(
+    pid: int, proportional: tuple[bytes, ...], resident: tuple[bytes, ...]
+) -> int:
+    """Return the proportional size, or the resident size if the memory map is unreadable."""
+    return _field(pid, "smaps_rollup", *proportional) or _field(pid, "status", *resident)
 
 
 def _field(pid: int, file: str, *names: bytes) -> int:
-    """A sum in bytes from /proc, or 0 for a process that is dead or not ours to read."""
-    try:
-        with open(f"/proc/{pid}/{file}", "rb", buffering=0) as source:
-            text = source.read()
-    except OSError:
-        return 0
+    """Return the sum of these fields of a /proc file in bytes, or 0 if it cannot be read."""
+    text = tree.read_proc(pid, file)
     lines = (text.partition(b"\n%s:" % name)[2].split(maxsplit=1) for name in names)
     return sum(int(words[0]) * 1024 for words in lines if words)

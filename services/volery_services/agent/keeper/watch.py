@@ -1,4 +1,4 @@
-"""The deadlines of one running rank: its lease, its time limit and its stop. Pure."""
+"""The timers of one running rank: its lease, time limit, stop and leftover processes. No I/O."""
 
 NEVER = float("inf")
 
@@ -8,9 +8,12 @@ WARN = "warn"
 TERMINATE = "terminate"
 KILL = "kill"
 
+LEFTOVERS_S = 600.0
+_BUSY_SHARE = 0.1
+
 
 class Watch:
-    """Each method returns what must be done to the rank's processes, in order."""
+    """Tracks the lease, time limit and stop. Methods return what to do to the processes."""
 
     def __init__(
         self,
@@ -23,7 +26,7 @@ class Watch:
         self.paused_at: float | None = None
         self.was_paused = False
         self.cause: str | None = None
-        """Why the rank is being stopped, if it is."""
+        """Why the rank is being stopped, or None if it is not."""
         self._lease_until = lease_until
         self._kill_wait_s = kill_wait_s
         self._limit_at = now + time_limit_s
@@ -37,7 +40,7 @@ class Watch:
         return min(self._lease_until, self._limit_at, self._warn_at, self._kill_at)
 
     def renew(self, until: float, now: float) -> None:
-        """Extend a live lease. A lapsed one may have been given up on, so it stays lapsed."""
+        """Extend the lease unless it has expired, since the rank may have been replaced by then."""
         if now < self._lease_until:
             self._lease_until = max(self._lease_until, until)
 
@@ -45,7 +48,7 @@ class Watch:
         self._lease_until = min(self._lease_until, now)
 
     def resume(self, until: float, now: float) -> list[str]:
-        """Take a lease from a new epoch, in which the attempt is known to be current."""
+        """Accept a lease from a new epoch, which proves the attempt current, and end any pause."""
         if until <= now:
             return []
         self._lease_until = max(self._lease_until, until)
@@ -61,7 +64,7 @@ class Watch:
         if self.cause:
             return []
         if self.paused_at is not None or now >= self._lease_until:
-            return self.kill(cause)  # To handle TERM it would have to run, and it may not.
+            return self.kill(cause)  # Without a lease it may not run, so it cannot handle TERM.
         self.cause = cause
         self._kill_at, self._limit_at, self._warn_at = now + self._kill_wait_s, NEVER, NEVER
         return [TERMINATE]
@@ -85,3 +88,29 @@ class Watch:
             self._warn_at = NEVER
             return [WARN]
         return []
+
+
+class LeftoverTimer:
+    """Decides when to kill the processes that remain after a rank's main process has exited.
+
+    One may still be writing a result, like `xz` in `producer > >(xz > out.xz)`, or be a daemon. So
+    they get `wait_s`, and more such periods while they use the CPU, up to `LEFTOVERS_S` in all.
+    """
+
+    def __init__(self, now: float, wait_s: float, cpus: float, cpu_s: float) -> None:
+        self.check_at = now + wait_s
+        self._wait_s = wait_s
+        self._busy_s = _BUSY_SHARE * min(cpus or 1, 1) * wait_s
+        self._cpu_s = cpu_s
+        self._waited_s = 0.0
+
+    def postpone(self, now: float) -> None:
+        """Restart the current period, because the processes were paused."""
+        self.check_at = now + self._wait_s
+
+    def are_out_of_time(self, now: float, cpu_s: float) -> bool:
+        """Return whether to kill them. Call it at `check_at`, with the rank's total CPU time."""
+        were_busy = cpu_s - self._cpu_s >= self._busy_s
+        self._cpu_s, self._waited_s = cpu_s, self._waited_s + self._wait_s
+        self.postpone(now)
+        return not were_busy or self._waited_s >= LEFTOVERS_S

@@ -1,4 +1,4 @@
-"""Tells the ranks of a gang about each other, in the words that torchrun and mpirun listen for."""
+"""Tells a gang's ranks about each other, in the variables and files of torchrun and mpirun."""
 
 import secrets
 from collections import Counter
@@ -10,45 +10,48 @@ from volery.messages.protocol import Assignment, Gang, Peer, RankReady
 from volery.messages.stored_job import StoredJob
 from volery.transport.home import is_loopback
 from volery.wire import encode
+from volery_services.agent import layout
 from volery_services.agent.core.effects import Launch
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.launch import mpi
 from volery_services.agent.node.interfaces import Interface
-from volery_services.agent.pool import layout
 from volery_services.agent.settings import AgentSettings
 
 Variables = dict[str, str]
 
 
-class Meeting(NamedTuple):
+class GangSetup(NamedTuple):
     gang: Gang
     master_port: int
 
     @property
     def ports(self) -> tuple[int, ...]:
-        """Those on this rank's node."""
+        """The gang's ports that this rank must keep reserved on its node."""
         own = self.gang.peers[self.gang.rank].port
         return (own,) if self.gang.rank else (own, self.master_port)
 
 
-def meeting(launch: Launch, ready: RankReady | None, settings: AgentSettings) -> Meeting | None:
-    """A muster's ports count, and not ours: an earlier agent may have offered others."""
+def gang_setup(
+    launch: Launch, ready: RankReady | None, settings: AgentSettings
+) -> GangSetup | None:
+    """Return the rank's gang, if any. The rendezvous overrules the ports that we offered."""
     assignment = launch.assignment
-    if not (muster := launch.muster):
+    if not (rendezvous := launch.rendezvous):
         if not ready:
             return None
-        return Meeting(alone(assignment, ready.port, settings), ready.master_port)
+        return GangSetup(gang_of_one(assignment, ready.port, settings), ready.master_port)
     gang = Gang(
         rank=assignment.rank,
-        peers=muster.peers,
-        secret=muster.secret,
-        links=muster.links,
+        peers=rendezvous.peers,
+        secret=rendezvous.secret,
+        links=rendezvous.links,
         grace_s=assignment.grace.most_s,
     )
-    return Meeting(gang, muster.master_port)
+    return GangSetup(gang, rendezvous.master_port)
 
 
-def alone(assignment: Assignment, port: int, settings: AgentSettings) -> Gang:
+def gang_of_one(assignment: Assignment, port: int, settings: AgentSettings) -> Gang:
+    """Return a gang whose only member is this rank."""
     peer = Peer(settings.name, settings.profile.host, settings.profile.address, port)
     secret, grace_s = secrets.token_hex(), assignment.grace.most_s
     return Gang(rank=0, peers=[peer], secret=secret, links=[], grace_s=grace_s)
@@ -61,39 +64,39 @@ def write_files(gang: Gang, spec: StoredJob, folder: Path, tenant: Tenant) -> No
         mpi.install_remote_start(folder, tenant)
 
 
-def introduce(
-    meeting: Meeting,
+def environment(
+    gang_setup: GangSetup,
     spec: StoredJob,
     env: Mapping[str, str],
     folder: Path,
     interface: Interface | None,
     starts_in_scratch: bool,
 ) -> Variables:
-    """Return `env` with what leads launchers to the gang, and to its files in `folder`."""
-    gang, master_port = meeting
-    facts = {
+    """Return `env` plus the variables that point launchers to the gang and its host file."""
+    gang, master_port = gang_setup
+    required = {
         "VOLERY_HOSTFILE": str(folder / layout.HOSTS),
         "MASTER_ADDR": gang.peers[0].address,
         "MASTER_PORT": str(master_port),
     }
     # Gloo would go by the host name, which often resolves to loopback.
-    advice = {"GLOO_SOCKET_IFNAME": interface.name} if interface else {}
+    defaults = {"GLOO_SOCKET_IFNAME": interface.name} if interface else {}
     if spec.launch == "each":
-        return {**advice, **env, **facts, **_for_torch(gang, master_port)}
+        return {**defaults, **env, **required, **_for_torch(gang, master_port)}
     if gang.rank and starts_in_scratch:  # mpirun turns to HOME if a node lacks its own folder.
-        facts["HOME"] = env["VOLERY_SCRATCH"]
-    return mpi.environment({**advice, **env, **facts}, gang, folder, interface)
+        required["HOME"] = env["VOLERY_SCRATCH"]
+    return mpi.environment({**defaults, **env, **required}, gang, folder, interface)
 
 
 def host_file(gang: Gang, spec: StoredJob) -> str:
-    """A line for each address, rank 0's first, with a slot for each whole CPU or else rank."""
+    """Return an MPI host file, rank 0's address first. Each rank has a slot per CPU, at least 1."""
     ranks_at = Counter(peer.address for peer in gang.peers)
     slots = max(int(spec.cpus), 1)
     return "".join(f"{address} slots={ranks * slots}\n" for address, ranks in ranks_at.items())
 
 
 def unreachable_peer(gang: Gang) -> str | None:
-    """Why the gang could never meet, if that shows in its addresses. All ranks find the same."""
+    """Return an error message if a peer has a loopback address that other hosts cannot reach."""
     if outward := {peer.host for peer in gang.peers if not is_loopback(peer.address)}:
         for peer in gang.peers:
             if is_loopback(peer.address) and outward != {peer.host}:
@@ -103,7 +106,7 @@ def unreachable_peer(gang: Gang) -> str | None:
 
 
 def _for_torch(gang: Gang, master_port: int) -> Variables:
-    """`PET_` variables are torchrun's flags. A script that runs without it reads the others."""
+    """Return torchrun's flags as `PET_` variables, and those that torch reads without torchrun."""
     return {
         "PET_NNODES": str(len(gang.peers)),
         "PET_NODE_RANK": str(gang.rank),

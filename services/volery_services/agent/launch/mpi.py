@@ -1,4 +1,4 @@
-"""Leads Open MPI to the job's nodes. The `PRTE_` settings are for its release 5."""
+"""Configures Open MPI to run on the job's nodes. The `PRTE_` variables are for its release 5."""
 
 import os
 import shlex
@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from volery.messages.protocol import Gang
+from volery_services.agent import layout
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.node.interfaces import Interface
-from volery_services.agent.pool import layout
-from volery_services.agent.pool.programs import bare_python
+from volery_services.agent.pool.environment import bare_python
 
 _HOST_FILE = ("OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile")
 _REMOTE_START = ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
@@ -20,12 +20,12 @@ _NETWORK = ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include")
 
 
 def stand_by(folder: Path) -> list[str]:
-    """What the other ranks run when only the first runs the job's command."""
-    return [*bare_python("launch.remote.server"), str(folder / layout.GANG)]
+    """Return the command of the other ranks under `--launch first`: the remote start server."""
+    return [*bare_python("remote.server"), str(folder / layout.GANG)]
 
 
 def install_remote_start(folder: Path, tenant: Tenant) -> None:
-    command = shlex.join([*bare_python("launch.remote.client"), str(folder / layout.GANG)])
+    command = shlex.join([*bare_python("remote.client"), str(folder / layout.GANG)])
     (folder / layout.PROGRAMS).mkdir(0o700)
     program = folder / layout.PROGRAMS / layout.REMOTE_START
     tenant.write(program, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
@@ -37,7 +37,7 @@ def environment(
     env: Mapping[str, str], gang: Gang, folder: Path, interface: Interface | None
 ) -> dict[str, str]:
     return {
-        **_advice(gang, folder, interface),
+        **_defaults(gang, folder, interface),
         # Under a variable of Slurm's, mpirun would turn to `srun`.
         **{name: value for name, value in env.items() if not name.startswith("SLURM_")},
         **dict.fromkeys(_HOST_FILE, str(folder / layout.HOSTS)),
@@ -48,15 +48,15 @@ def environment(
     }
 
 
-def _advice(gang: Gang, folder: Path, interface: Interface | None) -> dict[str, str]:
+def _defaults(gang: Gang, folder: Path, interface: Interface | None) -> dict[str, str]:
     # Every job on a machine would bind to the same first cores.
-    advice = dict.fromkeys(_BINDING, "none")
+    defaults = dict.fromkeys(_BINDING, "none")
     # Shared memory in files is named by host name, which nodes may share, and outlives a KILL.
-    advice["OMPI_MCA_shmem"] = "sysv"
+    defaults["OMPI_MCA_shmem"] = "sysv"
     if gang.rank:  # Rank 0's would be passed on to nodes that have no such folder.
-        advice |= dict.fromkeys(_SESSION_FOLDER, str(folder / layout.MPI_SESSION))
+        defaults |= dict.fromkeys(_SESSION_FOLDER, str(folder / layout.MPI_SESSION))
     # It would also try networks that lead to no peer, such as Docker's bridge.
     addresses = {peer.address for peer in gang.peers}
-    if interface and len(addresses) > 1 and all(map(interface.is_beside, addresses)):
-        advice |= dict.fromkeys(_NETWORK, str(interface.address.network))
-    return advice
+    if interface and len(addresses) > 1 and all(map(interface.is_on_subnet, addresses)):
+        defaults |= dict.fromkeys(_NETWORK, str(interface.address.network))
+    return defaults

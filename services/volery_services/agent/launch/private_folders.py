@@ -13,11 +13,11 @@ from typing import NamedTuple
 from volery.errors import VoleryError
 from volery.messages.protocol import Assignment
 from volery.messages.stored_job import StoredJob
+from volery_services.agent import layout
 from volery_services.agent.isolation import tmpdir
 from volery_services.agent.isolation.tenancy import ATTEMPTS, ATTEMPTS_SHM
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.keeper import mounts
-from volery_services.agent.pool import layout
 from volery_services.agent.settings import AgentSettings
 
 _TMP, _SHM = "/tmp", "/dev/shm"
@@ -39,7 +39,7 @@ def for_rank(
     tenant: Tenant,
     settings: AgentSettings,
 ) -> PrivateFolders:
-    """`start` is the start folder. Raises `VoleryError` if the node would delete the job's work."""
+    """Plan the rank's mounts. Raise `VoleryError` if the node would clean away the job's files."""
     written = [os.path.join(start, path) for path in (spec.output, spec.checkpoint_dir) if path]
     _refuse_if_cleaned(written, folder, settings)
     reused = [f"{folder}/{name}" for name in layout.REUSED]
@@ -71,16 +71,16 @@ def for_rank(
 
 def _refuse_if_cleaned(written: Iterable[str], folder: Path, settings: AgentSettings) -> None:
     for path in written:
-        cleaned = settings.terms.cleaned_above(path)
+        cleaned = settings.terms.cleaned_folder_of(path)
         if cleaned and not Path(path).is_relative_to(folder):
             cause = f"{path:.200} would be deleted, since the node cleans {cleaned} between jobs"
             raise VoleryError("invalid", f"{cause}; give a path elsewhere")
 
 
 def _entries_to_keep(top: str, needed: Iterable[str], read: Iterable[str]) -> list[str] | None:
-    """Return the machine's folders in `top` that hold any of the paths.
+    """Return the names of the host's folders in `top` that contain any of the paths.
 
-    Return None if the job must see the machine's `top` itself, because it starts or writes there.
+    Return None if the job must see the host's `top` itself, because it starts or writes there.
     """
     kept = set()
     for paths, is_needed in ((needed, True), (read, False)):
@@ -95,7 +95,7 @@ def _entries_to_keep(top: str, needed: Iterable[str], read: Iterable[str]) -> li
 
 
 def _attempt_folder(folder: Path, assignment: Assignment) -> str:
-    """Only root can enter it. `Premises` removes it once no keeper's order names it."""
+    """Make the root-only folder that an attempt's ranks share. It goes when the last one exits."""
     (attempts := folder.parent.parent / ATTEMPTS).mkdir(0o700, exist_ok=True)
     # Anyone can read the list of mounts, so the attempt's token is not put into it.
     memory = attempts / hashlib.sha256(assignment.token.encode()).hexdigest()[:16] / ATTEMPTS_SHM
@@ -119,6 +119,6 @@ def _is_folder(path: str) -> bool:
 
 @functools.cache
 def _programs() -> list[str]:
-    """Where Volery and its Python are, which jobs run too."""
+    """Return the paths of Volery and its Python, which jobs must be able to run."""
     paths = (sys.executable, sys.prefix, sys.base_prefix, __file__)
     return [*paths, *map(os.path.realpath, paths)]

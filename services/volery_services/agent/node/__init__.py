@@ -1,0 +1,1 @@
+"""Inspects and manages this machine: capacity, GPUs, ports, disk and network probes (`probe`)."""

@@ -1,4 +1,4 @@
-"""What this machine, or the container that the agent runs in, has to offer."""
+"""Measures the CPUs, memory and disk of this machine, or of the agent's container."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cpus(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> float:
-    """The smaller of the CPU affinity and any cgroup quota, in thousandths and never zero."""
+    """Return the CPUs allowed by the affinity and any cgroup quota, rounded and at least 0.001."""
     bounds = [float(len(os.sched_getaffinity(0)))]
     for group in _groups("cpu", root, membership):
         quota = _numbers(group / "cpu.max") or (
@@ -32,7 +32,7 @@ def memory_bytes(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> int:
 
 
 def disk_bytes(home: Path, spared: int) -> int:
-    """What is free now, less the room that the node needs to stay in service."""
+    """Return the free disk space, less the `spared` bytes that keep the node in service."""
     return max(shutil.disk_usage(home).free - spared, 0)
 
 
@@ -45,21 +45,21 @@ def labels() -> dict[str, str]:
 
 
 def own_cgroups(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> dict[str, Path]:
-    """The folders of ours: by controller in v1, and under the empty name in v2."""
+    """Return this process's cgroup folders: by controller in v1, and under "" in v2."""
     lines = membership.read_text().splitlines() if membership.exists() else ()
     fields = (line.split(":", 2) for line in lines)
     return {n: root / n / path.lstrip("/") for _, names, path in fields for n in names.split(",")}
 
 
 def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
-    """Our cgroup and those above it, under v1 and v2: a limit on any of them binds us."""
+    """Yield this process's cgroup and its ancestors, since a limit on any of them applies."""
     for name, folder in own_cgroups(root, membership).items():
         if name in ("", controller):
             yield from (level for level in (folder, *folder.parents) if level.is_relative_to(root))
 
 
 def _numbers(path: Path) -> list[int]:
-    """The file's numbers. `max` and `-1`, which mean no limit, are left out."""
+    """Return the numbers in a cgroup file, without `max` and `-1`, which mean no limit."""
     try:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:

@@ -1,4 +1,4 @@
-"""Which GPUs a node offers, each under the name that `CUDA_VISIBLE_DEVICES` takes."""
+"""Finds the GPUs that a node offers, by the names that `CUDA_VISIBLE_DEVICES` takes."""
 
 import ctypes
 import itertools
@@ -22,7 +22,7 @@ def find(declared: int | None) -> list[str]:
 
 
 def offered(cards: "list[Card] | None", visible: str | None, declared: int | None) -> list[str]:
-    """Choose from NVML's cards, if it answered, by the agent's own variable and `--gpus`."""
+    """Return the devices to offer, given NVML's cards, the agent's own variable and `--gpus`."""
     if visible is not None:
         devices = list(dict.fromkeys(_listed(visible, cards)))
     elif cards is not None:
@@ -36,7 +36,7 @@ def offered(cards: "list[Card] | None", visible: str | None, declared: int | Non
 
 
 def _cards() -> "list[Card] | None":
-    """NVML's bindings take 3 MB, which a node without the driver is spared."""
+    """Return NVML's cards, or None without a driver, in which case its 3 MB are not imported."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -47,7 +47,7 @@ def _cards() -> "list[Card] | None":
 
 
 def _listed(visible: str, cards: "list[Card] | None") -> Iterator[str]:
-    """As in CUDA, the list ends at the first name that is no device's, such as `-1`."""
+    """Yield the devices in `visible`. As in CUDA, the list ends at the first invalid name."""
     for name in itertools.takewhile(_NAME.fullmatch, map(str.strip, visible.split(","))):
         if cards is None or name.startswith("MIG-"):
             yield name

@@ -1,4 +1,4 @@
-"""This machine's network interfaces."""
+"""Lists this machine's network interfaces."""
 
 import ipaddress
 import socket
@@ -14,9 +14,9 @@ class Interface(NamedTuple):
     name: str
     address: ipaddress.IPv4Interface | ipaddress.IPv6Interface
     bandwidth: int
-    """In bits a second, or 0 if its driver does not say."""
+    """The link speed in bits per second, or 0 if the driver does not report it."""
 
-    def is_beside(self, address: str) -> bool:
+    def is_on_subnet(self, address: str) -> bool:
         try:
             return ipaddress.ip_address(address) in self.address.network
         except ValueError:
@@ -24,7 +24,7 @@ class Interface(NamedTuple):
 
 
 def holding(address: str) -> Interface | None:
-    """None for a name, and for an address that is forwarded to us from elsewhere."""
+    """Return the interface that has this IP address. A host name or a NAT address has none."""
     return next((it for it in _working() if str(it.address.ip) == address), None)
 
 

@@ -13,11 +13,11 @@ log = structlog.get_logger()
 class Card(NamedTuple):
     uuid: str
     devices: list[str]
-    """What programs can run on: the card itself, or under MIG its instances."""
+    """The devices that programs can use: the card itself, or its MIG instances."""
 
 
 def discover() -> list[Card] | None:
-    """None on a machine whose driver does not answer."""
+    """Return the machine's cards, or None if the driver does not answer."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:

@@ -1,8 +1,7 @@
 """Finds TCP ports that will still be free when a task comes to listen on them.
 
-They lie outside the range from which the kernel gives ports to outgoing connections. Each is
-claimed by an abstract Unix socket, which all agents on the same network stack see, and which
-goes when its agent does.
+They are outside the kernel's ephemeral range. Each is reserved by binding an abstract Unix socket,
+which all agents in the same network namespace see, and which disappears with its agent.
 """
 
 import contextlib
@@ -20,10 +19,10 @@ _CANDIDATES = 4_096
 
 
 class Claims(contextlib.ExitStack):
-    """Ports that are handed to nobody else until this is closed."""
+    """Reserves ports, so that no other rank gets them until this is closed."""
 
     def pick(self, address: str) -> int:
-        """A free port for a server that is to be reached at `address`."""
+        """Reserve and return a free port for a server that will be reached at `address`."""
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         for port in itertools.islice(_in_rotation(), _CANDIDATES):
             if _is_free(port, family) and self.hold(port):
@@ -31,7 +30,7 @@ class Claims(contextlib.ExitStack):
         raise OSError(errno.EADDRINUSE, "no port is free")
 
     def hold(self, port: int) -> bool:
-        """Claim a port that may be in use already. False if it has been claimed before."""
+        """Reserve this port, even if it is in use. Return False if it is already reserved."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as trial:
             trial.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0volery-port-{port}")
             self.push(trial.pop_all())
@@ -40,13 +39,13 @@ class Claims(contextlib.ExitStack):
 
 
 def candidates(ephemeral: range) -> list[int]:
-    """The highest ports, with those that the kernel may give away as a last resort."""
+    """Return the highest ports, using ephemeral ones only if there are too few others."""
     return sorted(_HIGHEST_FIRST, key=ephemeral.__contains__)[:_CANDIDATES]
 
 
 @functools.cache
 def _in_rotation() -> Iterator[int]:
-    """So that a port rests between two tasks, and agents on one machine seldom try the same."""
+    """Cycle through the ports in random order, so that reuse and clashes are rare."""
     first, last = map(int, _EPHEMERAL.read_text().split())
     ports = candidates(range(first, last + 1))
     return itertools.cycle(random.sample(ports, len(ports)))

@@ -1,4 +1,4 @@
-"""The agent's part in measuring the network: it probes, answers probes, and reports."""
+"""Measures round trips to other hosts over UDP, answers their probes, and reports the results."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from volery_services.agent.node.probe_paths import Paths
 from volery_services.agent.node.probe_socket import Datagram, ProbeSocket
 
 _TICK_S = 1.0
-_HURRIED_TICK_S = 0.1
+_WARM_UP_TICK_S = 0.1
 _UNPLANNED_TICK_S = 0.5
 _EAGER_S = 5.0
 _LEAST_RTT_US = 1.0
@@ -31,7 +31,7 @@ _LEAST_RTT_US = 1.0
 async def run(
     bus: Bus, *, node: str, host: str, address: str, port: int, labels: Mapping[str, str]
 ) -> None:
-    """Measure until cancelled. Port 0 is any free one."""
+    """Probe and report until cancelled. If `port` is 0, any free port is used."""
     loop = asyncio.get_running_loop()
     with contextlib.closing(ProbeSocket(address, port)) as udp:
         zone, rack = (
@@ -74,11 +74,13 @@ class _Prober:
         while True:
             self._wake.clear()
             self._send_probes()
-            outline, hurried = self._paths.outline(now := clock.now()), self._paths.warming_up
-            if now >= report_at or (outline != reported and not hurried):
+            outline, is_warming_up = self._paths.outline(now := clock.now()), self._paths.warming_up
+            if now >= report_at or (outline != reported and not is_warming_up):
                 await self._report()
-                report_at, reported = now + self._report_every_s - _HURRIED_TICK_S, outline
-            tick_s = _HURRIED_TICK_S if hurried else _TICK_S if self._plan else _UNPLANNED_TICK_S
+                report_at, reported = now + self._report_every_s - _WARM_UP_TICK_S, outline
+            tick_s = (
+                _WARM_UP_TICK_S if is_warming_up else _TICK_S if self._plan else _UNPLANNED_TICK_S
+            )
             timer = loop.call_later(tick_s, self._wake.set)
             try:
                 await self._wake.wait()
@@ -95,7 +97,7 @@ class _Prober:
     def _report_every_s(self) -> float:
         if self._plan:
             return self._plan.report_every_s
-        # The service may be starting along with us. If it takes longer, it may be swamped.
+        # The topology service may be just starting. Later, assume overload and slow down.
         return _UNPLANNED_TICK_S if clock.now() < self._eager_until else REPORT_EVERY_S
 
     def _send_probes(self) -> None:

@@ -1,4 +1,4 @@
-"""The UDP probe and its answer: the same size, and signed for the host that is probed."""
+"""Encodes the UDP probe and its answer, which have equal sizes and are signed."""
 
 import hashlib
 import hmac
@@ -16,7 +16,7 @@ class Packet(NamedTuple):
     is_answer: bool
     nonce: int
     held_ns: int = 0
-    """How long the probe waited on the answering host, which is no part of the distance."""
+    """How long the probe waited on the answering host, to be subtracted from the round trip."""
 
     def signed(self, key: bytes, probed_host: str) -> bytes:
         body = _BODY.pack(_MAGIC, *self)
@@ -24,14 +24,14 @@ class Packet(NamedTuple):
 
 
 def peek(data: bytes) -> Packet | None:
-    """What a datagram claims to be. Believe it only once `is_genuine` agrees."""
+    """Parse a datagram without checking its signature, which is left to `is_genuine`."""
     if len(data) != SIZE or not data.startswith(_MAGIC):
         return None
     return Packet(*_BODY.unpack_from(data)[1:])
 
 
 def is_genuine(data: bytes, key: bytes, probed_host: str) -> bool:
-    """The host's name is signed too, so another agent at a reused address cannot pass for it."""
+    """Check the signature. It covers the host name, so a reused address cannot impersonate it."""
     body, signature = data[: _BODY.size], data[_BODY.size :]
     return hmac.compare_digest(signature, _signature(key, body, probed_host))
 

@@ -1,4 +1,4 @@
-"""When to probe whom, and what the answers add up to. Pure: time is an argument."""
+"""Schedules the probes to each target host, and summarises the answers. No I/O."""
 
 import zlib
 from collections import deque
@@ -11,7 +11,7 @@ PROBES_PER_S = 20
 _BURST = 64
 _WARM_UP_PROBES = 4
 _FILTER = 5
-"""Noise only ever adds to a round trip, so the distance is the least of this many answers."""
+"""The distance is the minimum of this many round trips, since noise only ever adds time."""
 _REMEMBERED = 32
 _LOST_AFTER_S = 1.0
 _SILENT_AFTER_LOSSES = 4
@@ -24,7 +24,7 @@ class Probe:
     path: "Path"
     sent_at: float
     sent_ns: int = 0
-    """The same moment on the clock of the kernel's timestamps, set by whoever sends it."""
+    """The send time on the clock of the kernel's timestamps. The sender fills it in."""
     answered: bool = False
 
 
@@ -33,7 +33,7 @@ class Path:
     target: ProbeTarget
     due_at: float
     heard_at: float = 0
-    """The time of the last answer, or before any, of the first probe."""
+    """The time of the last answer, or of the first probe if none was answered yet."""
     probes: deque[Probe] = field(default_factory=deque)
     rtts_us: deque[float] = field(default_factory=lambda: deque(maxlen=_FILTER))
 
@@ -50,14 +50,14 @@ class Path:
         return losses
 
     def silent(self, now: float) -> bool:
-        """Counting probes as well as time means that our own stall never condemns a path."""
+        """Return whether the path is down. Lost probes count too, so our own stall is no proof."""
         long_enough = now - self.heard_at >= _SILENT_AFTER_S
         return long_enough and self.losses_in_a_row(now) >= _SILENT_AFTER_LOSSES
 
     def is_due(self, now: float) -> bool:
         if self.warming_up or now >= self.due_at:
             return True
-        # A path that is seldom probed must not take as many long periods to be found broken.
+        # After a loss, probe a rarely probed path sooner, to detect a break quickly.
         overdue = bool(self.probes) and now - self.probes[-1].sent_at >= PROBE_EVERY_S
         return overdue and 0 < self.losses_in_a_row(now) < _SILENT_AFTER_LOSSES
 
@@ -75,7 +75,7 @@ class Path:
 
 
 class Paths:
-    """One agent's paths to its targets, probed within a fixed budget."""
+    """Tracks one agent's network paths to its targets, and probes them at a limited rate."""
 
     def __init__(self, host: str, first_nonce: int) -> None:
         self._host = host
@@ -89,7 +89,7 @@ class Paths:
         return any(path.warming_up for path in self._paths.values())
 
     def aim_at(self, targets: Iterable[ProbeTarget], now: float) -> None:
-        """Follow a new plan, keeping what is known of the hosts that stay in it."""
+        """Replace the targets, keeping the measurements of the hosts that remain."""
         former, self._paths = self._paths, {}
         for target in targets:
             path = former.pop(target.host, None) or Path(target, now + self._phase(target))
@@ -101,13 +101,13 @@ class Paths:
                 self._awaited.pop(probe.nonce, None)
 
     def due(self, now: float) -> list[Probe]:
-        """The probes to send now, which from here on count as sent."""
+        """Return the probes to send now, and record them as sent."""
         self._allowance = min(_BURST, self._allowance + (now - self._allowed_at) * PROBES_PER_S)
         self._allowed_at = now
         waiting = [path for path in self._paths.values() if path.is_due(now)]
         waiting = sorted(waiting, key=lambda path: path.due_at)[: int(self._allowance)]
         self._allowance -= len(waiting)
-        # The first of a batch finds cold caches, so that turn goes round.
+        # The first probe of a burst is slowed by cold caches, so vary which goes first.
         turn = zlib.crc32(str(self._nonce).encode()) % max(len(waiting), 1)
         return [self._launch(path, now) for path in waiting[turn:] + waiting[:turn]]
 
@@ -123,7 +123,7 @@ class Paths:
         path.rtts_us.append(rtt_us)
 
     def outline(self, now: float) -> set[tuple[str, bool]]:
-        """Each host with a verdict, and whether it is silent. A change is worth an early report."""
+        """Return each measured host and whether it is silent. A change prompts an early report."""
         return {
             (host, silent)
             for host, path in self._paths.items()
@@ -134,7 +134,7 @@ class Paths:
         return tuple(path.sample(now) for path in self._paths.values())
 
     def _phase(self, target: ProbeTarget) -> float:
-        """Everyone probes a landmark, so each starts at a moment of its own."""
+        """Return the delay before probing a landmark, so that not all hosts probe it at once."""
         if target.every_s <= PROBE_EVERY_S:
             return 0
         return zlib.crc32(f"{self._host} {target.host}".encode()) / 2**32 * target.every_s

@@ -1,4 +1,4 @@
-"""A UDP socket that tells when the kernel got each datagram, however late we come to read it."""
+"""A UDP socket that returns the kernel's arrival time with each datagram."""
 
 import contextlib
 import socket
@@ -12,14 +12,14 @@ from volery_services.agent.node import probe_packets
 _SO_TIMESTAMPNS = 35  # Python's socket module lacks the name.
 _TIMESPEC = struct.Struct("@ll")
 _READS_PER_TURN = 64
-"""A flood must not keep the event loop from the agent's heartbeats."""
+"""This limit keeps a flood of datagrams from delaying the agent's heartbeats."""
 
 
 class Datagram(NamedTuple):
     data: bytes
     sender: Any
     arrived_ns: int
-    """On the clock of `time.time_ns`."""
+    """The arrival time, on the clock of `time.time_ns`."""
 
 
 class ProbeSocket:

@@ -1,7 +1,7 @@
-"""Removes what jobs leave in the folders that they all share, and makes users take turns.
+"""Removes what jobs leave in shared folders such as /tmp, and runs one user's jobs at a time.
 
-It cleans only the folders that the setting `clean` names, and only while no job runs, since
-nothing tells which of two jobs a file belongs to.
+It cleans only the folders in the setting `clean`, and only while no job runs, since it cannot tell
+which job a file belongs to.
 """
 
 import asyncio
@@ -15,24 +15,24 @@ from typing import NamedTuple
 
 from volery.errors import VoleryError
 from volery.units import Size
-from volery_services.agent.isolation.tenancy import Premises
+from volery_services.agent.isolation.tenancy import WorkFolders
 from volery_services.agent.pool import leftovers
-from volery_services.agent.pool.keeper_handle import Slot
+from volery_services.agent.pool.keeper_handle import KeeperHandle
 
 _TOLERATED_BYTES = 16 << 20
 
 
 class _Running(NamedTuple):
     user: str | None
-    """None for a rank that an agent of release 0.1.0 started."""
+    """The rank's user, or None if an agent of release 0.1.0 started it."""
     since: float
 
 
 class Cleaner:
-    def __init__(self, premises: Premises) -> None:
-        self._terms = terms = premises.terms
-        self._premises = premises
-        self._running: dict[Slot, _Running] = {}
+    def __init__(self, work_folders: WorkFolders) -> None:
+        self._terms = terms = work_folders.terms
+        self._work_folders = work_folders
+        self._running: dict[KeeperHandle, _Running] = {}
         self._one_has_left = asyncio.Event()
         self._removal: asyncio.Task[None] | None = None
         self._user: str | None = None
@@ -45,50 +45,53 @@ class Cleaner:
     def close(self) -> None:
         self._locks.close()
 
-    async def enter(self, slot: Slot) -> None:
-        """Wait until the slot's rank may start. Raises `OSError` if leftovers cannot be removed."""
+    async def enter(self, keeper: KeeperHandle) -> None:
+        """Wait until the keeper's rank may start. Raise `OSError` if the cleaning fails."""
         if not self._terms.cleaned:
             return
         has_cleaned = False
         while True:
             if self._removal:
                 await asyncio.shield(self._removal)
-            elif self._must_wait(slot.user):
+            elif self._must_wait(keeper.user):
                 self._one_has_left.clear()
                 await self._one_has_left.wait()
-            elif self._running or (has_cleaned and slot.user == self._user):
-                self._running[slot] = _Running(slot.user, time.time())
+            elif self._running or (has_cleaned and keeper.user == self._user):
+                self._running[keeper] = _Running(keeper.user, time.time())
                 return
             else:
                 has_cleaned = True
-                self._clean(slot.user)
+                self._clean(keeper.user)
 
-    def adopt(self, slot: Slot) -> None:
+    def adopt(self, keeper: KeeperHandle) -> None:
         if self._terms.cleaned:
-            self._running[slot] = _Running(slot.user, 0)
+            self._running[keeper] = _Running(keeper.user, 0)
 
-    def on_exit(self, slot: Slot) -> None:
-        """The rank's processes are gone. Its results may yet be read from its start folder."""
-        if slot in self._running and slot.order:
-            start = slot.order["cwd"]
-            if Path(start).is_relative_to(slot.folder) or not self._terms.cleaned_above(start):
-                self.leave(slot)
+    def on_exit(self, keeper: KeeperHandle, has_named_results: bool) -> None:
+        """Stop counting an exited rank, unless cleaning would delete results not yet stored."""
+        if keeper in self._running and keeper.spec:
+            start = keeper.spec.cwd
+            is_cleaned = self._terms.cleaned_folder_of(start) and not Path(start).is_relative_to(
+                keeper.folder
+            )
+            if not (has_named_results and is_cleaned):
+                self.leave(keeper)
 
-    def keeps_others_out(self, slot: Slot) -> bool:
-        """Whether other users cannot have the node until this exited rank's files are stored."""
+    def blocks_other_users(self, keeper: KeeperHandle) -> bool:
+        """Return whether other users must wait until this exited rank's files are stored."""
         if self._terms.takes_turns_under_one_account:
-            return slot.user is not None
-        return self._terms.takes_turns and slot in self._running
+            return keeper.user is not None
+        return self._terms.takes_turns and keeper in self._running
 
-    def leave(self, slot: Slot) -> None:
-        if self._running.pop(slot, None):
+    def leave(self, keeper: KeeperHandle) -> None:
+        if self._running.pop(keeper, None):
             self._one_has_left.set()
 
     async def problem(self) -> str | None:
-        """Clean up if no job runs. Otherwise say whether the node should let its jobs end first.
+        """Clean up if no job runs. Return a reason if the node should take no new jobs.
 
-        Jobs that overlap could keep the node from ever being cleaned. So it takes no more of them
-        while much memory is held by files that are older than all that run.
+        Overlapping jobs could keep the node from ever being cleaned. So it drains while much memory
+        is held by files that are older than every running job.
         """
         if not self._terms.cleaned:
             return None
@@ -110,17 +113,17 @@ class Cleaner:
         return None
 
     def _must_wait(self, user: str | None) -> bool:
-        """The scheduler sends one user at a time, but the last one's ranks may still be ending."""
+        """Return whether another user's ranks are still ending on a one-user-at-a-time node."""
         others = (it.user not in (user, None) for it in self._running.values())
         return self._terms.takes_turns and any(others)
 
     def _clean(self, user: str | None) -> None:
-        """Begin a removal if there is anything to remove. The usual case needs no thread."""
+        """Start removing leftovers in a thread. Usually there are none, and no thread is needed."""
         found, exposed_since = leftovers.find(self._terms), self._begin_turn(user)
 
         def remove() -> None:
             if user and exposed_since:
-                self._premises.discard_cache_if_changed(user, exposed_since)
+                self._work_folders.discard_cache_if_changed(user, exposed_since)
             if remaining := leftovers.remove_all(found):
                 raise OSError(errno.EBUSY, f"{remaining[0]!r:.100} cannot be removed")
 
@@ -134,7 +137,7 @@ class Cleaner:
             self._removal = asyncio.create_task(remove_in_thread())
 
     def _begin_turn(self, user: str | None) -> float | None:
-        """Return since when other users' jobs could have changed the modes of the user's files."""
+        """Switch to this user. Return since when others could have changed the user's cache."""
         if user == self._user or user is None:
             return None
         previous, self._user, now = self._user, user, time.time()
@@ -146,7 +149,7 @@ class Cleaner:
         return since if self._terms.takes_turns_under_one_account else None
 
     def _lock(self, folder: str) -> None:
-        """Two agents that cleaned one folder would delete the files of each other's jobs."""
+        """Lock the folder, since two agents that cleaned it would delete each other's files."""
         status, lock = Path(folder).stat(), self._locks.enter_context(socket.socket(socket.AF_UNIX))
         try:
             lock.bind(f"\0volery-clean-{status.st_dev}-{status.st_ino}")

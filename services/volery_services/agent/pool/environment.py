@@ -1,16 +1,18 @@
-"""The variables that a task starts with, apart from those that say which task it is."""
+"""The environment of the agent's child processes: variables, locale, threads and Python setup."""
 
 import ctypes
 import functools
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import volery_services
 from volery.messages.stored_job import StoredJob
 from volery.submitter import LOCALE_VARIABLE
-from volery_services.agent.pool import layout
+from volery_services.agent import layout
 
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"),
@@ -26,11 +28,12 @@ _ONE_PROCESS_PER_CPU = re.compile(r"\b(mpirun|mpiexec|nproc[-_]per[-_]node)\b")
 _LOCALE_NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _FALLBACK_LOCALE = "C.UTF-8"
 _LC_CTYPE_MASK = 1
+_PACKAGES = str(Path(volery_services.__file__).parent.parent)
 
 
 @functools.cache
 def of_node() -> Mapping[str, str]:
-    """A few of the agent's variables. The rest may hold its secrets."""
+    """Return the agent's variables that tasks inherit. The others may hold its secrets."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
@@ -46,13 +49,16 @@ def with_locale(env: Mapping[str, str], locale: Mapping[str, str]) -> dict[str, 
 
 
 def whole_cpus(spec: StoredJob, node_millicpus: int) -> int:
-    """The CPUs that one rank may keep busy, rounded up."""
+    """Return the number of CPUs that one rank may use, rounded up."""
     has_whole_node = spec.exclusive and (spec.nodes or spec.rank_count == 1)
     return math.ceil(node_millicpus / 1000 if has_whole_node else spec.cpus)
 
 
 def thread_counts(spec: StoredJob, cpus: int) -> dict[str, str]:
-    """Libraries would start a thread for each core of the machine. Launchers share out the CPUs."""
+    """Return variables that size thread pools to the rank's CPUs instead of the machine's.
+
+    Under mpirun or torchrun, the CPUs are divided among the worker processes.
+    """
     text = " ".join((*spec.command, spec.script or ""))
     threads = cpus // spec.gpus if spec.gpus and "torchrun" in text else cpus
     if spec.launch == "first" or (threads > 1 and _ONE_PROCESS_PER_CPU.search(text)):
@@ -61,7 +67,7 @@ def thread_counts(spec: StoredJob, cpus: int) -> dict[str, str]:
 
 
 def install_python_startup(folder: Path) -> None:
-    """Copy it to a keeper's folder, which a job can read wherever Volery is installed."""
+    """Copy `python_startup` into a keeper's folder, where a job of any account can read it."""
     (place := folder / layout.PYTHON_STARTUP).mkdir()
     (module := place / "sitecustomize.py").write_bytes(_python_startup())
     module.chmod(0o644)
@@ -74,6 +80,15 @@ def python_path(env: Mapping[str, str], folder: Path) -> str:
     )
 
 
+def bare_python(module: str) -> list[str]:
+    """Return a command that calls an agent module's `main` with only the standard library."""
+    start = (
+        "import sys; sys.path.append(sys.argv[1]); "
+        f"from volery_services.agent.{module} import main; main(*sys.argv[2:])"
+    )
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", start, _PACKAGES]
+
+
 @functools.cache
 def _python_startup() -> bytes:
     return Path(__file__).with_name("python_startup.py").read_bytes()
@@ -81,7 +96,7 @@ def _python_startup() -> bytes:
 
 @functools.lru_cache(64)
 def _is_installed(locale: str) -> bool:
-    """Unlike `setlocale`, `newlocale` changes nothing for the agent."""
+    """Return whether the node has the locale, without changing the agent's own."""
     libc = ctypes.CDLL(None)
     libc.newlocale.restype = ctypes.c_void_p
     if not _LOCALE_NAME.fullmatch(locale):  # The C library would take a path, and read it as root.

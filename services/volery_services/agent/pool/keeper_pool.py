@@ -14,23 +14,24 @@ from volery.files.unpacking import remove
 from volery.messages.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery.units import Size
+from volery_services.agent import layout
+from volery_services.agent.core.lifecycle import KEEPER_DIED
 from volery_services.agent.isolation import cgroups, tmpdir
-from volery_services.agent.isolation.tenancy import ATTEMPTS, Premises
-from volery_services.agent.keeper import files
-from volery_services.agent.keeper.batch import is_pristine
-from volery_services.agent.keeper.bounds import has_residue
-from volery_services.agent.pool import environment, layout
+from volery_services.agent.isolation.tenancy import ATTEMPTS, WorkFolders
+from volery_services.agent.keeper import protocol
+from volery_services.agent.keeper.cgroup_limits import has_leftover_memory
+from volery_services.agent.keeper.launch import LaunchSpec
+from volery_services.agent.pool import environment
 from volery_services.agent.pool.cleaner import Cleaner
-from volery_services.agent.pool.keeper_handle import Order, Slot
-from volery_services.agent.pool.programs import bare_python
+from volery_services.agent.pool.keeper_handle import KeeperHandle
 from volery_services.agent.pool.strays import kill_strays
 
 _IDLE_S = 30
 _EXIT_S = 0.5
 _IDLE_FOR_OTHERS = 8
-_NEARLY = 0.9  # The kernel refuses the charge that would pass the limit.
+_NEAR_LIMIT = 0.9  # A rank killed at its limit peaks just below it.
 _KEPT_BETWEEN_RANKS = {
-    files.SOCKET,
+    protocol.SOCKET,
     layout.TASK_SOCKET,
     layout.PYTHON_STARTUP,
     layout.USER,
@@ -38,122 +39,124 @@ _KEPT_BETWEEN_RANKS = {
 }
 
 
-class Pool:
-    def __init__(self, folder: Path, premises: Premises, groups: cgroups.Cgroups) -> None:
+class KeeperPool:
+    def __init__(
+        self, folder: Path, work_folders: WorkFolders, node_cgroups: cgroups.Cgroups
+    ) -> None:
         self._folder = folder
-        self._premises = premises
-        self._cgroups = groups
-        self.terms = premises.terms
-        self.cleaner = Cleaner(premises)
-        self._taken: set[Slot] = set()
-        self._exited: set[Slot] = set()
+        self._work_folders = work_folders
+        self._cgroups = node_cgroups
+        self.terms = work_folders.terms
+        self.cleaner = Cleaner(work_folders)
+        self._taken: set[KeeperHandle] = set()
+        self._exited: set[KeeperHandle] = set()
         self._last_user: str | None = None
-        self._idle: dict[Slot, float] = {}
+        self._idle: dict[KeeperHandle, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._removals: set[asyncio.Task[None]] = set()
         folder.mkdir(exist_ok=True)
 
     @property
     def is_busy(self) -> bool:
-        """Whether any rank's folders are in use, or have yet to be cleared."""
+        """Whether any keeper's folder is in use or is still being removed."""
         return bool(self._taken or self._removals)
 
-    def inherit(self) -> list[Slot]:
-        """The slots that an earlier agent left behind, whether or not their keepers live."""
-        places = filter(None, (self._folder, self._premises.keepers))
-        slots = [Slot(folder) for place in places for folder in sorted(place.glob("*"))]
-        for slot in slots:
-            slot.read_order()
-            self._taken.add(slot)
+    def find_inherited(self) -> list[KeeperHandle]:
+        """Return handles for the keeper folders of an earlier agent, with dead keepers included."""
+        places = filter(None, (self._folder, self._work_folders.keepers))
+        keepers = [KeeperHandle(folder) for place in places for folder in sorted(place.glob("*"))]
+        for keeper in keepers:
+            keeper.read_spec()
+            self._taken.add(keeper)
             with contextlib.suppress(OSError):
-                slot.user = (slot.folder / layout.USER).read_text()
-            if slot.order:
-                self.cleaner.adopt(slot)
+                keeper.user = (keeper.folder / layout.USER).read_text()
+            if keeper.spec:
+                self.cleaner.adopt(keeper)
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
-                slot.connect()
-                slot.keeper = _keeper_of(slot)
-            with contextlib.suppress(OSError):  # On a full disk, its task must do without.
-                slot.listen_for_tasks()
-        return slots
+                keeper.connect()
+                keeper.pid = _verified_pid(keeper)
+            with contextlib.suppress(OSError):  # On a full disk, the task gets no socket.
+                keeper.listen_for_tasks()
+        return keepers
 
-    def take(self, user: str | None = None) -> Slot:
-        """With a `user`, one for a tenant. No folder ever passes from one user to another."""
+    def take(self, user: str | None = None) -> KeeperHandle:
+        """Return an idle or new keeper. Give `user` for a tenant: users never share a keeper."""
         if user and user != self._last_user and self.terms.takes_turns_under_one_account:
             self._last_user = user
-            for slot in [slot for slot in self._idle if slot.user]:
-                del self._idle[slot]
-                self._retire(slot)
-        self._taken.add(slot := self._idle_or_new(user))
-        return slot
+            for keeper in [keeper for keeper in self._idle if keeper.user]:
+                self._retire(keeper)
+        self._taken.add(keeper := self._idle_or_new(user))
+        return keeper
 
-    def _idle_or_new(self, user: str | None) -> Slot:
-        while slot := next((slot for slot in reversed(self._idle) if slot.user == user), None):
-            del self._idle[slot]
-            if slot.is_alive():
-                return slot
-            self._retire(slot)
+    def _idle_or_new(self, user: str | None) -> KeeperHandle:
+        while keeper := next(
+            (keeper for keeper in reversed(self._idle) if keeper.user == user), None
+        ):
+            del self._idle[keeper]
+            if keeper.is_alive():
+                return keeper
+            self._retire(keeper)
         if len(self._idle) >= _IDLE_FOR_OTHERS:
-            del self._idle[oldest := next(iter(self._idle))]
-            self._retire(oldest)
+            self._retire(next(iter(self._idle)))
         return self._start_keeper(user)
 
-    async def release(self, slot: Slot) -> None:
-        """Clear up after a rank whose processes are all gone."""
-        self.cleaner.leave(slot)
-        is_clean = await _clear(slot.folder)
-        had_shared_folder, slot.order = _attempt_folders([slot]), None
-        self._taken.discard(slot)
-        self._exited.discard(slot)
+    async def release(self, keeper: KeeperHandle) -> None:
+        """Clear the folder of a rank whose processes are gone, and reuse or retire its keeper."""
+        self.cleaner.leave(keeper)
+        is_clean = await _clear(keeper.folder)
+        had_shared_folder, keeper.spec = _attempt_folders([keeper]), None
+        self._taken.discard(keeper)
+        self._exited.discard(keeper)
         if had_shared_folder:
             self._remove_attempt_folders()
-        if is_clean and slot.is_reusable and not has_residue(slot.cgroup):
-            self._idle[slot] = clock.now()
+        if is_clean and keeper.is_reusable and not has_leftover_memory(keeper.cgroup):
+            self._idle[keeper] = clock.now()
         else:
-            self._retire(slot)
+            self._retire(keeper)
 
-    async def see_to_end(self, slot: Slot) -> RankEnd:
-        while (status := await slot.next_status()) and not status["end"]:
+    async def wait_for_end(self, keeper: KeeperHandle) -> RankEnd:
+        while (status := await keeper.next_status()) and not status["end"]:
             pass
-        return await self.end_of(slot, status)
+        return await self.end_of(keeper, status)
 
-    async def end_of(self, slot: Slot, status: dict[str, object] | None) -> RankEnd:
-        """The end in a keeper's last status. Without one, first kill what it left running."""
-        if status is None and slot.order:
-            await kill_strays(slot, self._children)
-        self.cleaner.on_exit(slot)
-        self._exited.add(slot)  # Its shared memory need not wait until its files are stored.
+    async def end_of(self, keeper: KeeperHandle, status: dict[str, object] | None) -> RankEnd:
+        """Return the end in a keeper's last status. With no status, kill the orphaned processes."""
+        if status is None and keeper.spec:
+            await kill_strays(keeper, self._children)
+        self._exited.add(keeper)  # Its shared memory can be freed before its files are stored.
         if status is None:
-            if slot.order and cgroups.has_killed(slot.order["cgroup"]):  # It had yet to step out.
-                return _out_of_memory(slot.order, RankEnd(cause=Cause.OUT_OF_MEMORY))
-            return RankEnd(cause=Cause.LOST, detail="the task's keeper died")
+            if keeper.spec and cgroups.had_oom_kill(keeper.spec.cgroup):
+                # The keeper died in the rank's cgroup.
+                return _out_of_memory(keeper.spec, RankEnd(cause=Cause.OUT_OF_MEMORY))
+            return KEEPER_DIED
         end = RankEnd.model_validate(status["end"])
         if end.cause not in (Cause.EXIT, Cause.UNSTARTABLE):
-            slot.is_reusable = False  # Its cgroup may have counted a kill, which is this rank's.
-        if end.cause is Cause.OUT_OF_MEMORY and slot.order:
-            return _out_of_memory(slot.order, end)
+            # An OOM kill counted in its cgroup would be charged to the next rank.
+            keeper.is_reusable = False
+        if end.cause is Cause.OUT_OF_MEMORY and keeper.spec:
+            return _out_of_memory(keeper.spec, end)
         if end.cause is Cause.LOST:
             return end.model_copy(update={"detail": "its agent was away for too long"})
         return end
 
-    def tend(self) -> None:
-        """Keep one keeper warm and no more, and collect the dead."""
-        for slot, since in list(self._idle.items())[:-1]:
+    def maintain(self) -> None:
+        """Retire long-idle keepers but keep one ready, and clean up after dead ones."""
+        for keeper, since in list(self._idle.items())[:-1]:
             if clock.now() - since > _IDLE_S:
-                del self._idle[slot]
-                self._retire(slot)
+                self._retire(keeper)
         for pid in [pid for pid, child in self._children.items() if child.poll() is not None]:
             del self._children[pid]
         self._cgroups.sweep()
         self._remove_attempt_folders()
-        for slot in self._taken:
-            tmpdir.refresh_link(slot.folder)
+        for keeper in self._taken:
+            tmpdir.refresh_link(keeper.folder)
         if not self._idle:
             with contextlib.suppress(OSError):
                 self._idle[self._start_keeper(None)] = clock.now()
 
     async def close(self) -> None:
-        """Idle keepers are waited for, so that their cgroups can go."""
-        leaving = [self._children[s.keeper] for s in self._idle if s.keeper in self._children]
+        """Retire the idle keepers, and wait briefly so that their cgroups can be removed."""
+        leaving = [self._children[s.pid] for s in self._idle if s.pid in self._children]
         while self._idle:
             self._retire(self._idle.popitem()[0])
         await asyncio.gather(*self._removals)
@@ -163,19 +166,25 @@ class Pool:
             await asyncio.sleep(0.005)
         self._cgroups.sweep()
 
-    def _start_keeper(self, user: str | None) -> Slot:
-        slot = Slot((self._premises.open() if user else self._folder) / secrets.token_hex(4), user)
+    def _start_keeper(self, user: str | None) -> KeeperHandle:
+        keeper = KeeperHandle(
+            (self._work_folders.open() if user else self._folder) / secrets.token_hex(4), user
+        )
         try:
-            slot.folder.mkdir(mode=0o700, parents=True)
+            keeper.folder.mkdir(mode=0o700, parents=True)
             for name in layout.REUSED:
-                (slot.folder / name).mkdir(mode=0o700)
+                (keeper.folder / name).mkdir(mode=0o700)
             if user:
-                (slot.folder / layout.USER).write_text(user)
-            environment.install_python_startup(slot.folder)
-            slot.listen_for_tasks()
-            with slot.listen() as listener:
+                (keeper.folder / layout.USER).write_text(user)
+            environment.install_python_startup(keeper.folder)
+            keeper.listen_for_tasks()
+            with keeper.listen() as listener:
                 child = subprocess.Popen(
-                    [*bare_python("keeper.main"), str(slot.folder), str(listener.fileno())],
+                    [
+                        *environment.bare_python("keeper.main"),
+                        str(keeper.folder),
+                        str(listener.fileno()),
+                    ],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -185,26 +194,29 @@ class Pool:
                     start_new_session=True,
                 )
             self._children[child.pid] = child
-            slot.cgroup = self._cgroups.make(child.pid, slot.folder.name)
+            keeper.cgroup = self._cgroups.make(child.pid, keeper.folder.name)
             if user:
-                slot.folder.chmod(0o711)
+                keeper.folder.chmod(0o711)
         except OSError:
-            self._retire(slot)
+            self._retire(keeper)
             raise
-        slot.keeper, slot.is_reusable = child.pid, True
-        return slot
+        keeper.pid, keeper.is_reusable = child.pid, True
+        return keeper
 
-    def _retire(self, slot: Slot) -> None:
-        """A tenant's folders take a thread: its other jobs may have filled them since."""
-        tmpdir.remove_link(slot.folder)
-        if slot.user and slot.keeper:
-            self._in_background(_take_down(slot))
+    def _retire(self, keeper: KeeperHandle) -> None:
+        """Remove the keeper's folder and let it exit. A tenant's may be large, so use a thread."""
+        self._idle.pop(keeper, None)
+        tmpdir.remove_link(keeper.folder)
+        if keeper.user and keeper.pid:
+            self._in_background(_remove_then_close(keeper))
         else:
-            remove(slot.folder)
-            slot.close()
+            remove(keeper.folder)
+            keeper.close()
 
     def _remove_attempt_folders(self) -> None:
-        for folder in self._premises.unmount_attempts(_attempt_folders(self._taken - self._exited)):
+        for folder in self._work_folders.unmount_attempts(
+            _attempt_folders(self._taken - self._exited)
+        ):
             self._in_background(asyncio.to_thread(remove, folder))
 
     def _in_background(self, removal: Coroutine[None, None, None]) -> None:
@@ -212,41 +224,43 @@ class Pool:
         task.add_done_callback(self._removals.discard)
 
 
-def _attempt_folders(slots: Iterable[Slot]) -> set[Path]:
-    """The folders that the slots' ranks share with others of their attempts."""
-    mounts = (mount for slot in slots if slot.order for mount in slot.order.get("mounts") or ())
+def _attempt_folders(keepers: Iterable[KeeperHandle]) -> set[Path]:
+    """Return the folders that these keepers' ranks share with other ranks of their attempts."""
+    mounts = (mount for keeper in keepers if keeper.spec for mount in keeper.spec.mounts or ())
     parents = (Path(source).parent for _, source, _ in mounts if source)
     return {parent for parent in parents if parent.parent.name == ATTEMPTS}
 
 
-def _keeper_of(slot: Slot) -> int:
-    """Its children may be signalled, so an old number is not taken on trust."""
+def _verified_pid(keeper: KeeperHandle) -> int:
+    """Return the pid in the launch spec if it is still this keeper's, or else 0."""
     with contextlib.suppress(psutil.Error):
-        if slot.order and str(slot.folder) in psutil.Process(slot.order["keeper"]).cmdline():
-            return int(slot.order["keeper"])
+        if keeper.spec and str(keeper.folder) in psutil.Process(keeper.spec.keeper_pid).cmdline():
+            return keeper.spec.keeper_pid
     return 0
 
 
-async def _take_down(slot: Slot) -> None:
-    with contextlib.closing(slot):  # Last, or the keeper would leave word there meanwhile.
-        await asyncio.to_thread(remove, slot.folder)
+async def _remove_then_close(keeper: KeeperHandle) -> None:
+    with contextlib.closing(keeper):  # Close last, or the exiting keeper would write its end file.
+        await asyncio.to_thread(remove, keeper.folder)
 
 
-def _out_of_memory(order: Order, end: RankEnd) -> RankEnd:
-    limit = order["limits"][1]
+def _out_of_memory(spec: LaunchSpec, end: RankEnd) -> RankEnd:
+    limit = spec.limits[1]
     peak = end.peak_memory_bytes or limit
-    news: dict[str, object] = {"peak_memory_bytes": peak, "exit_code": 137}
-    if limit and peak >= _NEARLY * limit:
-        news["detail"] = f"out of memory: its peak was {Size(peak)}, and its limit is {Size(limit)}"
+    changes: dict[str, object] = {"peak_memory_bytes": peak, "exit_code": 137}
+    if limit and peak >= _NEAR_LIMIT * limit:
+        changes["detail"] = (
+            f"out of memory: its peak was {Size(peak)}, and its limit is {Size(limit)}"
+        )
     else:
-        news["detail"] = f"out of memory: its peak was {Size(peak)} when the node ran short"
-        if limit:  # It kept to what it had reserved, so the fault is the node's.
-            news["cause"] = Cause.LOST
-    return end.model_copy(update=news)
+        changes["detail"] = f"out of memory: its peak was {Size(peak)} when the node ran short"
+        if limit:  # It stayed within its limit, so the node is at fault.
+            changes["cause"] = Cause.LOST
+    return end.model_copy(update=changes)
 
 
 async def _clear(folder: Path) -> bool:
-    """Remove the rank's files and renew its folders. The usual case needs no thread."""
+    """Delete a rank's files and empty its reused folders. Return whether the keeper is reusable."""
     try:
         present = set(os.listdir(folder))
         for name in present - _KEPT_BETWEEN_RANKS:
@@ -256,7 +270,7 @@ async def _clear(folder: Path) -> bool:
                 await asyncio.to_thread(remove, folder / name)
         for name in layout.REUSED:
             path = f"{folder}/{name}"
-            if name not in present or not is_pristine(path):
+            if name not in present or not protocol.is_clean_folder(path):
                 await asyncio.to_thread(remove, Path(path))
                 os.mkdir(path, mode=0o700)
     except OSError:

@@ -21,35 +21,35 @@ _IPC_RMID = 0
 _BLOCK_BYTES = 512
 
 
-class Leftovers(NamedTuple):
+class LeftoverFiles(NamedTuple):
     paths: list[str]
     segments: dict[int, int]
-    """The owner of each System V segment, by its id. They go together with /dev/shm."""
+    """The owner of each System V segment, by id. Segments are cleaned if /dev/shm is."""
 
 
-def find(terms: Terms) -> Leftovers:
-    """Call it while no job runs. What other accounts own is left alone, and so are volumes."""
+def find(terms: Terms) -> LeftoverFiles:
+    """Return what jobs have left in the cleaned folders, except mounts and others' files."""
     paths = [entry.path for folder in terms.cleaned for entry in _of_jobs(terms, folder)]
     if paths:
         needed = [*terms.spared, *(mount.point for mount in mount_table.read())]
         paths = [it for it in paths if not any(f"{path}/".startswith(f"{it}/") for path in needed)]
-    return Leftovers(paths, dict(_segments(terms)) if _SHARED_MEMORY in terms.cleaned else {})
+    return LeftoverFiles(paths, dict(_segments(terms)) if _SHARED_MEMORY in terms.cleaned else {})
 
 
-def remove_all(leftovers: Leftovers) -> list[str]:
-    """Return the paths that could not be removed."""
+def remove_all(leftovers: LeftoverFiles) -> list[str]:
+    """Remove the leftovers, and return the paths that could not be removed."""
     for path in leftovers.paths:
         remove(Path(path))
     for segment, owner in leftovers.segments.items():
         with ThreadPoolExecutor(1) as thread:  # Without CAP_SYS_ADMIN, only its owner may.
             if owner != os.geteuid():
-                thread.submit(rights.take_in_thread, (owner, owner, ()), None).result()
+                thread.submit(rights.drop_in_thread, (owner, owner, ()), None).result()
             thread.submit(ctypes.CDLL(None).shmctl, segment, _IPC_RMID, None).result()
     return list(filter(os.path.lexists, leftovers.paths))
 
 
 def bytes_in_memory(terms: Terms, before: float) -> int:
-    """The memory that jobs' files take, counting those that were last changed before that time."""
+    """Return the tmpfs bytes used by jobs' files that were last changed before `before`."""
     in_memory = {it.mountpoint for it in psutil.disk_partitions(all=True) if it.fstype == "tmpfs"}
     paths = [path for path in find(terms).paths if os.path.dirname(path) in in_memory]
     size = 0
@@ -67,7 +67,7 @@ def _of_jobs(terms: Terms, folder: str) -> Iterator[os.DirEntry[str]]:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 owner = entry.stat(follow_symlinks=False).st_uid
-                if terms.is_of_jobs(owner) and not _is_link_to_a_keeper(terms, entry):
+                if terms.is_job_uid(owner) and not _is_link_to_a_keeper(terms, entry):
                     yield entry
 
 
@@ -82,5 +82,5 @@ def _segments(terms: Terms) -> Iterator[tuple[int, int]]:
         names = next(table).split()
         for line in table:
             row = dict(zip(names, line.split(), strict=True))
-            if row["nattch"] == "0" and terms.is_of_jobs(creator := int(row["cuid"])):
+            if row["nattch"] == "0" and terms.is_job_uid(creator := int(row["cuid"])):
                 yield int(row["shmid"]), creator

@@ -1,8 +1,8 @@
 """Every Python in a task imports a copy of this as `sitecustomize`, so that it prints line by line.
 
-Python holds back what it writes to a pipe, and loses that when it is killed. `PYTHONUNBUFFERED`
-would be simpler, but with it a large write is cut short without an error if the task is paused
-meanwhile, and lines from several processes get mixed. Any release of Python must be able to run it.
+Python buffers what it writes to a pipe, and loses that when it is killed. `PYTHONUNBUFFERED` would
+be simpler, but with it a large write is cut short without an error if the task is paused meanwhile,
+and lines from several processes get mixed. Any release of Python must be able to run it.
 """
 
 import os
@@ -16,7 +16,7 @@ try:  # The task's own output is the pipe that its first process, the session's 
 except (OSError, AttributeError):
     pass
 
-if __name__ == "sitecustomize":  # Make way for the module of this name that would have been found.
+if __name__ == "sitecustomize":  # Also import the `sitecustomize` that this one shadows.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     _this = sys.modules.pop(__name__)
     try:

@@ -1,6 +1,6 @@
-"""One rank's stay on the node: it is prepared, runs under its keeper, and is finished.
+"""Does the I/O for one rank: prepares it, launches it, serves it, and stores its files.
 
-The core decides when each phase may begin. An end is told only once the phase's work has ceased.
+`core.lifecycle` decides when each step happens, and its `RankShell` describes the public methods.
 """
 
 import asyncio
@@ -16,288 +16,307 @@ from volery.messages import api
 from volery.messages.protocol import Assignment, Cause, JobDescriptor, RankEnd, RankReady
 from volery.runtime import clock
 from volery.wire import Message
+from volery_services.agent.core import fast_path
 from volery_services.agent.core.effects import Launch
-from volery_services.agent.core.held_rank import STOPPED_EARLY, has_luggage
-from volery_services.agent.files import results
-from volery_services.agent.files.stager import Prepared, Unprepared
-from volery_services.agent.isolation.accounts import Account
+from volery_services.agent.core.lifecycle import Lifecycles, RankLifecycle
+from volery_services.agent.files.results import ResultRules
+from volery_services.agent.files.stager import Staged, StagingError
+from volery_services.agent.files.storing import STORE_IS_AWAY
+from volery_services.agent.isolation.accounts import UnixAccount
 from volery_services.agent.isolation.tenant import AGENT, Tenant
-from volery_services.agent.keeper import files
+from volery_services.agent.keeper import protocol
+from volery_services.agent.keeper.launch import LaunchSpec
 from volery_services.agent.launch import launch_specs, launchers
 from volery_services.agent.node.ports import Claims
-from volery_services.agent.pool.keeper_handle import Slot
+from volery_services.agent.pool.keeper_handle import KeeperHandle, Status
 from volery_services.agent.runner import task_socket
-from volery_services.agent.runner.context import Site
-from volery_services.agent.runner.health import Checks
-from volery_services.agent.runner.shipping import LAST_OUTPUT_S, Shipper
+from volery_services.agent.runner.context import NodeContext
+from volery_services.agent.runner.health import HealthChecks
+from volery_services.agent.runner.shipping import LAST_OUTPUT_S, OutputShipper
 from volery_services.agent.runner.stdin import InputFeeder
 from volery_services.agent.runner.waiting import WaitingFiles
 
 log = structlog.get_logger()
 
-_UNATTENDED_S = 0.01  # A rank that ends sooner is not worth a single helper.
+_HELPER_DELAY_S = 0.01  # A rank that ends sooner is not worth starting the helper tasks for.
 
 
-class Stay:
-    def __init__(self, site: Site, assignment: Assignment, slot: Slot) -> None:
-        self.has_ended = False
-        """Whether its processes are all gone, or will never start."""
-        self.tenant = AGENT
-        self._site = site
-        self._assignment = assignment
-        self._key = assignment.key
-        self._slot = slot
+def open_rank(
+    node: NodeContext, lifecycles: Lifecycles, assignment: Assignment, job: JobDescriptor
+) -> RankLifecycle | RankEnd:
+    """Give a new rank a keeper and return its lifecycle, or its end if no keeper will start."""
+    try:
+        keeper = node.pool.take(job.user if node.settings.terms.is_tenant(job) else None)
+    except OSError as error:
+        return node.on_fault(error.strerror)
+    return RankRunner(node, lifecycles, assignment, keeper).lifecycle
+
+
+def adopt_ranks(node: NodeContext, lifecycles: Lifecycles) -> None:
+    """Take over the ranks that an earlier agent launched, and get rid of its other keepers."""
+    for keeper in node.pool.find_inherited():
+        if keeper.spec and keeper.spec.record:
+            record = launch_specs.LaunchRecord.model_validate_json(keeper.spec.record)
+            log.info("adopted a rank", job=keeper.spec.env["VOLERY_JOB_ID"])
+            RankRunner(node, lifecycles, record.assignment, keeper).adopt(keeper.spec, record)
+        else:  # It is idle, runs a helper command, or was being prepared.
+            keeper.send(protocol.KILL, Cause.STOPPED.value)
+            node.group.create_task(node.pool.release(keeper))
+
+
+class RankRunner:
+    _spec: LaunchSpec
+    _record: launch_specs.LaunchRecord
+    _shipper: OutputShipper
+
+    def __init__(
+        self, node: NodeContext, lifecycles: Lifecycles, task: Assignment, keeper: KeeperHandle
+    ) -> None:
+        self.lifecycle = RankLifecycle(lifecycles, task, self)
+        self._node = node
+        self._keeper = keeper
+        self._tenant = AGENT
         self._ports = Claims()
         self._ready: RankReady | None = None
-        self._prepared: Prepared | None = None
+        self._staged: Staged | None = None
         self._has_submit_dir = False
-        self._outset: asyncio.Future[launch_specs.Record | RankEnd] = asyncio.Future()
-        """The record of its launch, or the end that it came to without one."""
         self._helpers: list[asyncio.Task[None]] = []
-        self._finishing: asyncio.Timeout | None = None
-        self._discarded = asyncio.Event()
-        self._complaint = ""
+        self._helper_timer: asyncio.TimerHandle | None = None
+        self._storing: asyncio.Timeout | None = None
+        self._health_failure = ""
         self._feeder: InputFeeder | None = None
 
-    def prepare(self, brief: JobDescriptor) -> None:
-        self._help(self._prepare(brief))
+    @property
+    def _task(self) -> Assignment:
+        return self.lifecycle.assignment
+
+    # Before the launch.
+
+    def prepare(self, job: JobDescriptor) -> None:
+        self._start_helper(self._prepare(job))
+
+    def cancel_preparation(self, end: RankEnd) -> None:
+        self._keeper.is_reusable = False  # A thread of the preparation may still write there.
+        self._node.group.create_task(self._exit(end, has_files=False))
 
     def launch(self, launch: Launch) -> None:
-        settings, folder = self._site.settings, self._slot.folder
+        settings, folder, job = self._node.settings, self._keeper.folder, launch.job
         try:
-            meeting = launchers.meeting(launch, self._ready, settings)
-            port = self._ports.pick(settings.profile.address) if launch.brief.spec.service else None
-            if self.tenant == AGENT and not self._prepared:
-                self._has_submit_dir = launch_specs.can_start_in_submit_dir(launch.brief.spec)
-            setting = launch_specs.Setting(
-                folder, self._prepared, meeting, port, self.tenant, self._has_submit_dir
+            gang = launchers.gang_setup(launch, self._ready, settings)
+            port = self._ports.pick(settings.profile.address) if job.spec.service else None
+            if self._tenant == AGENT and not self._staged:
+                self._has_submit_dir = launch_specs.can_start_in_submit_dir(job.spec)
+            setup = launch_specs.RankSetup(
+                folder, self._staged, gang, port, self._tenant, self._has_submit_dir
             )
-            order, record = launch_specs.for_rank(launch, setting, settings, clock.now())
-            self._slot.run(order, launch.lease_until)
-        except VoleryError as error:
-            self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=error.message))
-        except OSError as error:
-            self._end_early(self._site.give_back(error.strerror))
+            spec, record = launch_specs.for_rank(launch, setup, settings, clock.now())
+            self._keeper.run(spec, launch.lease_until)
+        except (VoleryError, OSError) as error:
+            self._abort(error)
         else:
-            self._site.backstop.grant(self._key, self._slot, launch.lease_until)
-            self._outset.set_result(record)
+            self._node.watchdog.grant(self._keeper, launch.lease_until)
+            self._on_launched(spec, record)
 
-    def adopt(self, record: launch_specs.Record) -> None:
-        """Take over a launched rank: from an earlier agent, or at the end of a sprint."""
-        assert self._slot.order
-        ids, walls = self._slot.order["ids"], self._slot.order["walls"]
-        self.tenant = Tenant(ids and Account("", ids), walls)
-        self._site.porter.adopt(self._assignment, self._slot.folder)
-        self._outset.set_result(record)
+    def adopt(self, spec: LaunchSpec, record: launch_specs.LaunchRecord) -> None:
+        node, task, now = self._node, self._task, clock.now()
+        node.core.adopt(
+            task, record.start, record.launched_at, record.pauses, record.devices, record.followers
+        )
+        self._tenant = Tenant(spec.ids and UnixAccount("", spec.ids), spec.sandbox)
+        if record.pauses:
+            node.watchdog.inherit(self._keeper, now + task.grace.lease_at(now - record.launched_at))
+        self._on_launched(spec, record)
 
-    def renew(self, until: float) -> None:
-        self._slot.send(files.RENEW, until)
-        self._site.backstop.renew(self._key, until)
-
-    def resume(self, until: float) -> None:
-        if self._slot.order and not self.has_ended:
-            self._slot.send(files.RESUME, until)
-            self._site.backstop.grant(self._key, self._slot, until)
-
-    def stop(self, cause: Cause) -> None:
-        self._end_early(STOPPED_EARLY)
-        self._slot.send(files.STOP, cause.value)
-
-    def kill(self) -> None:
-        self._end_early(STOPPED_EARLY)
-        if not self.has_ended:
-            self._slot.send(files.KILL, Cause.STOPPED.value)
-
-    def discard(self) -> None:
-        self.kill()
-        self._discarded.set()
-        if self._finishing:
-            self._finishing.reschedule(0)
-        self._tell_if_gone()
-
-    async def sprint(self) -> launch_specs.Record | None:
-        """Its record, if it is launched with followers. Then this stay has no further part."""
-        outset = await self._outset
-        return outset if isinstance(outset, launch_specs.Record) and outset.followers else None
-
-    async def see_through(self) -> None:
-        """Return when the scheduler has let go of the rank. Its slot is then to be released."""
-        outset = await self._outset
-        if isinstance(outset, RankEnd):
-            self._slot.is_reusable = False  # A thread of the preparation may still write there.
-            await self._cease()
-            end = outset
-        else:
-            shipper = self._site.shipper_for(self._assignment, self._slot)
-            end = await self._finish(outset, shipper, await self._run(outset, shipper))
-        self._site.core.on_ended(self._key, end, clock.now())
-        self._site.wake()
-        await self._discarded.wait()
-
-    def _end_early(self, end: RankEnd) -> None:
-        if not self._outset.done():
-            self._outset.set_result(end)
-
-    async def _prepare(self, brief: JobDescriptor) -> None:
-        site, address = self._site, self._site.settings.profile.address
+    async def _prepare(self, job: JobDescriptor) -> None:
+        node, keeper, spec = self._node, self._keeper, job.spec
         try:
-            if self._slot.user:
-                await self._admit(brief)
-            if has_luggage(brief.spec, self._assignment):
-                if not self._slot.user:
-                    self._has_submit_dir = launch_specs.can_start_in_submit_dir(brief.spec)
-                folder, share = (
-                    self._slot.folder,
-                    launch_specs.share(brief.spec, None, site.settings),
+            if keeper.user:
+                await node.pool.cleaner.enter(keeper)
+                account, self._has_submit_dir = await node.lookups.of(job)
+                self._tenant = node.work_folders.admit(job.user, account, keeper.folder)
+            if fast_path.needs_staging(spec, self._task):
+                if not keeper.user:
+                    self._has_submit_dir = launch_specs.can_start_in_submit_dir(spec)
+                start = launch_specs.start_folder(spec, keeper.folder, self._has_submit_dir)
+                limits = launch_specs.limits_for(spec, None, node.settings)
+                self._staged = await node.stager.prepare(
+                    self._task, job, keeper.folder, start, self._tenant, limits
                 )
-                start = launch_specs.start_folder(brief.spec, folder, self._has_submit_dir)
-                self._prepared = await site.porter.prepare(
-                    self._assignment, brief, folder, start, self.tenant, share
-                )
-            if brief.spec.is_gang:
-                pick = self._ports.pick
-                self._ready = RankReady(port=pick(address), master_port=pick(address))
-        except Unprepared as failure:
-            self._end_early(failure.end)
-        except VoleryError as error:
-            self._end_early(RankEnd(cause=Cause.UNSTARTABLE, detail=error.message))
-        except OSError as error:
-            self._end_early(site.give_back(error.strerror))
+            if spec.is_gang:
+                pick = partial(self._ports.pick, node.settings.profile.address)
+                self._ready = RankReady(port=pick(), master_port=pick())
+        except StagingError as failure:
+            self.lifecycle.abort(failure.end)
+        except (VoleryError, OSError) as error:
+            self._abort(error)
         else:
-            awaits_others = brief.spec.rank_count > 1
-            site.core.on_prepared(self._key, self._ready if awaits_others else None, clock.now())
-            if self._prepared:
-                site.core.on_cached(site.porter.cached, clock.now())
-            site.wake()
+            ready = self._ready if spec.rank_count > 1 else None
+            node.core.on_prepared(self._task.key, ready, clock.now())
+            if self._staged:
+                node.core.on_cached(node.stager.cached, clock.now())
+            node.wake()
 
-    async def _admit(self, brief: JobDescriptor) -> None:
-        await self._site.pool.cleaner.enter(self._slot)
-        account, self._has_submit_dir = await self._site.admissions.of(brief)
-        self.tenant = self._site.premises.admit(brief.user, account, self._slot.folder)
+    def _abort(self, error: VoleryError | OSError) -> None:
+        if isinstance(error, OSError):
+            self.lifecycle.abort(self._node.on_fault(error.strerror))
+        else:
+            self.lifecycle.abort(RankEnd(cause=Cause.UNSTARTABLE, detail=error.message))
 
-    async def _run(self, record: launch_specs.Record, shipper: Shipper) -> RankEnd:
-        for port in record.ports:  # After a restart, they are those that an earlier agent picked.
+    # While it runs.
+
+    def serve(self, batch_index: int) -> None:
+        if self._spec.batched:
+            self._keeper.spec = self._spec = self._spec.for_task(batch_index)
+        if self._keeper.is_inherited:
+            self._node.stager.adopt(self._task, self._keeper.folder)
+        for port in self._record.ports:  # After a restart, an earlier agent has picked them.
             self._ports.hold(port)
-        if self._slot.order and self._slot.order.get("stdin"):
-            self._feeder = InputFeeder(self._slot, self._assignment.token, self._assignment.rank)
-            self._help(self._feed(self._feeder))
-        later = asyncio.get_running_loop().call_later(_UNATTENDED_S, self._attend, record, shipper)
+        self._shipper = self._shipper_for(self._task, None)
+        if self._spec.stdin:
+            self._feeder = InputFeeder(self._keeper, self._task)
+            self._start_helper(self._feeder.run(self._node.stager))
+        loop = asyncio.get_running_loop()
+        self._helper_timer = loop.call_later(_HELPER_DELAY_S, self._start_helpers)
+
+    def send(self, verb: str, argument: float | str) -> None:
+        self._keeper.send(verb, argument)
+        if verb == protocol.RENEW:
+            self._node.watchdog.renew(self._keeper, float(argument))
+        elif verb == protocol.RESUME:
+            self._node.watchdog.grant(self._keeper, float(argument))
+
+    def _on_launched(self, spec: LaunchSpec, record: launch_specs.LaunchRecord) -> None:
+        self._spec, self._record = spec, record
+        self.lifecycle.on_launched(record.start, record.followers)
+        self._node.group.create_task(self._run())
+
+    async def _run(self) -> None:
+        node, rules = self._node, self._record.result_rules
         try:
-            end = await self._follow_keeper(record)
+            status = await self._final_status()
         finally:
-            later.cancel()
-        await self._cease()
-        return end
+            if self._helper_timer:
+                self._helper_timer.cancel()
+        end = await node.pool.end_of(self._keeper, status)
+        node.pool.cleaner.on_exit(self._keeper, has_named_results=bool(rules and rules.named))
+        if status and end.cause is Cause.RETURNED and end.exit_code is not None:
+            code = status["end"].get("errno")  # A keeper of release 0.1.0 sends none.
+            end = node.on_fault(os.strerror(code) if code else end.detail)
+            return await self._exit(end, has_files=False)
+        if end.cause is Cause.UNHEALTHY:
+            end = end.model_copy(update={"detail": self._health_failure})
+        return await self._exit(end)
 
-    def _attend(self, record: launch_specs.Record, shipper: Shipper) -> None:
-        self._help(shipper.follow())
-        if listener := self._slot.task_listener:
-            self._help(
-                task_socket.serve(listener, self._key, partial(self._answer, record, shipper))
-            )
-        if record.is_replica:
-            self._help(self._check_health(record))
+    async def _final_status(self) -> Status | None:
+        while status := await self._keeper.next_status():
+            self.lifecycle.on_status(status, clock.now())
+            if status["end"]:
+                break
+            if self._feeder:
+                self._feeder.on_status(status["wants_input"])
+            self._node.watchdog.on_status(self._keeper, status["paused"])
+            if status["paused"]:
+                log.warning("paused a rank, as its lease has lapsed", rank=self._task.key)
+        return status
 
-    async def _feed(self, feeder: InputFeeder) -> None:
-        await feeder.run(await self._site.porter.link(self._assignment))
+    def _start_helpers(self) -> None:
+        self._start_helper(self._shipper.follow())
+        if listener := self._keeper.task_listener:
+            self._start_helper(task_socket.serve(listener, self._task.key, self._answer))
+        if self._record.is_replica:
+            self._start_helper(self._check_health())
 
-    def _result_rules(self, record: launch_specs.Record) -> results.Rules | None:
-        """The output file is taken from the order, since the tasks of a batch share one record."""
-        rules, output = record.result_rules, self._slot.order and self._slot.order["output"]
-        if rules and rules.is_temporary and output and not output.startswith("/"):
-            return rules.model_copy(update={"output": os.path.normpath(output)})
-        return rules
+    def _start_helper(self, work: Coroutine[None, None, None]) -> None:
+        self._helpers.append(self._node.group.create_task(work))
 
-    async def _finish(self, record: launch_specs.Record, shipper: Shipper, end: RankEnd) -> RankEnd:
-        if end.cause is Cause.RETURNED and end.exit_code is not None:
-            return self._site.give_back(end.detail.rpartition(": ")[2])
-        if not self._discarded.is_set():
-            try:
-                async with asyncio.timeout(None) as self._finishing:
-                    return await self._store_files(record, shipper, end)
-            except TimeoutError:
-                self._slot.is_reusable = False
-            finally:
-                self._finishing = None
-        elif end.output_bytes:  # It was superseded, but its output may say why.
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LAST_OUTPUT_S):
-                    await shipper.finish()
-        return end
+    async def _answer(self, request: task_socket.TaskRequest) -> Message:
+        node, task = self._node, self._task
+        if request.verb == "checkpoint":
+            await self._shipper.flush()
+            folder, rules = self._keeper.folder, self._result_rules()
+            await node.stager.commit(task, folder, self._tenant, rules, request.id)
+            return api.Done()
+        if self._record.has_idle_peers:
+            cause = "with --launch first only one rank runs the command"
+            raise VoleryError("invalid", f"{cause}, so there is no group to join")
+        if gang := self._record.gang:
+            return gang.model_copy(update={"departed": node.core.departed(task.key)})
+        return launchers.gang_of_one(task, 0, node.settings)
 
-    async def _store_files(
-        self, record: launch_specs.Record, shipper: Shipper, end: RankEnd
-    ) -> RankEnd:
-        folder, rules = self._slot.folder, self._result_rules(record)
-        if not (rules and rules.named):  # Nothing is read from a folder that the node cleans.
-            self._site.pool.cleaner.leave(self._slot)
-        with (waiting := WaitingFiles(self._site, self._key, self._slot, end)).watched():
-            if end.output_bytes or end.cause is Cause.LOST:
-                await shipper.finish(waiting.store_is_away)
-            return await self._site.porter.finish(
-                self._assignment, folder, self.tenant, rules, end, waiting
-            )
+    async def _check_health(self) -> None:
+        def report(healthy: bool) -> None:
+            self._node.core.on_health(self._task.key, healthy, clock.now())
+            self._node.wake()
 
-    def _help(self, work: Coroutine[None, None, None]) -> None:
-        self._helpers.append(self._site.group.create_task(work))
+        if not (check := self._record.health_check):
+            return report(True)
+        checks = HealthChecks(self._node.pool, self._node.settings)
+        self._health_failure = await checks.watch_replica(check, self._spec, report)
+        return self._keeper.send(protocol.STOP, Cause.UNHEALTHY.value)
 
-    async def _cease(self) -> None:
-        self._site.backstop.drop(self._key)
+    async def _exit(self, end: RankEnd, *, has_files: bool = True) -> None:
+        """Stop the helper tasks and free the ports, then tell the lifecycle of the exit."""
         for helper in self._helpers:
             helper.cancel()
         if self._helpers:
             await asyncio.wait(self._helpers)
+        self._node.watchdog.drop(self._keeper)
         self._ports.close()
-        self.has_ended = True
-        self._tell_if_gone()
+        self.lifecycle.on_exited(end, clock.now(), has_files=has_files)
 
-    def _tell_if_gone(self) -> None:
-        if self.has_ended and self._discarded.is_set():
-            self._site.core.on_gone(self._key, clock.now())
-            self._site.wake()
+    # After the exit.
 
-    async def _follow_keeper(self, record: launch_specs.Record) -> RankEnd:
-        site, has_started = self._site, False
-        while (status := await self._slot.next_status()) and not status["end"]:
-            if not has_started:
-                has_started = True
-                site.core.on_started(self._key, record.start, clock.now())
-            if self._feeder:
-                self._feeder.on_status(status["wants_input"])
-            site.backstop.hear(self._key, status["paused"])
-            if status["paused"]:
-                log.warning("paused a rank, as its lease has lapsed", rank=self._key)
-                site.core.on_paused(self._key)
-            site.wake()
-        if status and status["pid"] and not has_started:
-            site.core.on_started(self._key, record.start, clock.now())
-        end = await site.pool.end_of(self._slot, status)
-        is_unhealthy = end.cause is Cause.UNHEALTHY
-        return end.model_copy(update={"detail": self._complaint}) if is_unhealthy else end
+    def store_files(self, task: Assignment, end: RankEnd, batch_index: int | None) -> None:
+        async def store() -> None:
+            waiting = WaitingFiles(self._node, self.lifecycle, self._keeper, task.key)
+            if batch_index is None:
+                final = await self._store_own_files(end, waiting)
+            else:
+                final, shipper = end, self._shipper_for(task, batch_index)
+                await shipper.finish(partial(waiting.report, STORE_IS_AWAY))
+            self.lifecycle.on_stored(task.key, final, clock.now())
 
-    async def _answer(
-        self, record: launch_specs.Record, shipper: Shipper, call: task_socket.Call
-    ) -> Message:
-        if call.verb == "checkpoint":
-            await shipper.flush()
-            folder, rules = self._slot.folder, self._result_rules(record)
-            await self._site.porter.commit(self._assignment, folder, self.tenant, rules, call.id)
-            return api.Done()
-        if record.has_idle_peers:
-            cause = "with --launch first only one rank runs the command"
-            raise VoleryError("invalid", f"{cause}, so there is no group to join")
-        if gang := record.gang:
-            return gang.model_copy(update={"departed": self._site.core.departed(self._key)})
-        return launchers.alone(self._assignment, 0, self._site.settings)
+        self._node.group.create_task(store())
 
-    async def _check_health(self, record: launch_specs.Record) -> None:
-        def tell(healthy: bool) -> None:
-            self._site.core.on_health(self._key, healthy, clock.now())
-            self._site.wake()
+    def stop_storing(self) -> None:
+        if self._storing:
+            self._storing.reschedule(0)
 
-        if not (check := record.health_check):
-            return tell(True)
-        assert self._slot.order
-        checks = Checks(self._site.pool, self._site.settings)
-        self._complaint = await checks.watch_replica(check, self._slot.order, tell)
-        return self._slot.send(files.STOP, Cause.UNHEALTHY.value)
+    def release(self) -> None:
+        async def release() -> None:
+            await self._node.pool.release(self._keeper)
+            await self._node.stager.release(self._task, self._tenant)
+
+        self._node.group.create_task(release())
+
+    async def _store_own_files(self, end: RankEnd, waiting: WaitingFiles) -> RankEnd:
+        if self.lifecycle.is_discarded:  # It was superseded, but its output may say why.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LAST_OUTPUT_S):
+                    if end.output_bytes:
+                        await self._shipper.finish()
+            return end
+        try:
+            async with asyncio.timeout(None) as self._storing:
+                if end.output_bytes or end.cause is Cause.LOST:
+                    await self._shipper.finish(partial(waiting.report, STORE_IS_AWAY))
+                folder, rules = self._keeper.folder, self._result_rules()
+                return await self._node.stager.finish(
+                    self._task, folder, self._tenant, rules, end, waiting
+                )
+        except TimeoutError:
+            self._keeper.is_reusable = False
+            return end
+        finally:
+            self._storing = None
+
+    def _shipper_for(self, task: Assignment, batch_index: int | None) -> OutputShipper:
+        node, name = self._node, self._node.settings.name
+        return OutputShipper(node.bus, name, task, self._keeper, node.uploads, batch_index)
+
+    def _result_rules(self) -> ResultRules | None:
+        """Return the record's rules plus this task's output file, which differs within a batch."""
+        rules, output = self._record.result_rules, self._spec.output
+        if rules and rules.is_temporary and output and not output.startswith("/"):
+            return rules.model_copy(update={"output": os.path.normpath(output)})
+        return rules

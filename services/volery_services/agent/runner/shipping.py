@@ -1,4 +1,4 @@
-"""Sends a rank's spooled output to the store, for as long as that takes."""
+"""Sends a rank's spooled output to the store, and retries until the store has accepted it."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,11 @@ from volery.messages import api, subjects
 from volery.messages.protocol import Assignment, OutputChunk
 from volery.messages.status import StreamName
 from volery.transport.bus import Bus
-from volery_services.agent.keeper import files
-from volery_services.agent.pool.keeper_handle import Order
+from volery_services.agent.keeper import protocol
+from volery_services.agent.pool.keeper_handle import KeeperHandle
 
 LAST_OUTPUT_S = 600.0
-"""How long the output of an attempt that the scheduler has given up is still sent for."""
+"""How long to keep trying to send the output of a rank that the scheduler has discarded."""
 
 _SMALLEST_CHUNK_BYTES = 8 * limits.KIB
 _FOLLOW_S = 0.2
@@ -24,29 +24,29 @@ _FIRST_ANSWER_S, _LONGEST_ANSWER_S = 2.0, 15.0
 _RETRY_S, _HELD_BACK_S = 0.25, 0.05
 
 
-class Shipper:
+class OutputShipper:
     def __init__(
         self,
         bus: Bus,
         node: str,
         assignment: Assignment,
-        folder: Path,
-        order: Order,
-        turn: asyncio.Semaphore,
-        place: int | None = None,
+        keeper: KeeperHandle,
+        uploads: asyncio.Semaphore,
+        batch_index: int | None = None,
     ) -> None:
-        """`turn` bounds the node's chunks in flight, so that heartbeats never queue for long.
+        """`uploads` limits the node's chunks in flight, so that heartbeats never queue for long.
 
-        `place` is that of a task that has passed in a sprint.
+        Give `batch_index` for a task that finished within a launch batch, as it has its own files.
         """
-        self._place = place
+        self._batch_index = batch_index
         self._bus = bus
         self._subject = subjects.from_node(node, "output")
         self._assignment = assignment
-        self._folder = folder
-        self._is_whole = bool(order.get("whole_output"))
-        self._head, self._tail = files.head_and_tail(order["output_cap"])
-        self._turn = turn
+        self._folder = keeper.folder
+        assert keeper.spec
+        self._is_whole = keeper.spec.whole_output
+        self._head, self._tail = protocol.head_and_tail(keeper.spec.output_cap)
+        self._uploads = uploads
         self._shipping = asyncio.Lock()
         self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
         self._chunk_bytes, self._answer_s = limits.OUTPUT_CHUNK_BYTES, _FIRST_ANSWER_S
@@ -57,10 +57,9 @@ class Shipper:
             await self._catch_up(has_ended=False)
 
     async def flush(self) -> None:
-        """Ship what an attached rank has written so far, before it commits a checkpoint.
+        """Send an attached rank's output so far, as a resumed attempt will not print it again.
 
-        An attempt that resumes from there does not print that again. The second round takes what
-        was still in the pipe while the keeper was held back.
+        The second round sends what was still in the pipe while the spool was full.
         """
         if not self._is_whole:
             return
@@ -69,7 +68,7 @@ class Shipper:
             await self._catch_up(has_ended=False, until=ends)
 
     async def finish(self, on_trouble: Callable[[], None] = lambda: None) -> None:
-        """Ship the rest. `on_trouble` is called whenever the store does not take a chunk."""
+        """Send the remaining output. Call `on_trouble` whenever the store fails to take some."""
         await self._catch_up(has_ended=True, on_trouble=on_trouble)
 
     async def _catch_up(
@@ -101,15 +100,15 @@ class Shipper:
         if not (found := self._next_bytes(stream, has_ended)):
             return False
         path, start, offset = found
-        async with self._turn:
+        async with self._uploads:
             with path.open("rb") as file:
                 data = os.pread(file.fileno(), self._chunk_bytes, offset - start)
-            whose = self._assignment
+            assignment = self._assignment
             chunk = OutputChunk(
-                token=whose.token,
-                rank=whose.rank,
-                user=whose.user,
-                permit=whose.permit,
+                token=assignment.token,
+                rank=assignment.rank,
+                user=assignment.user,
+                permit=assignment.permit,
                 stream=stream,
                 offset=offset,
                 data=data,
@@ -122,13 +121,13 @@ class Shipper:
         return True
 
     def _next_bytes(self, stream: StreamName, has_ended: bool) -> tuple[Path, int, int] | None:
-        """The file that has the next bytes to ship, its first offset, and theirs.
+        """Return the next file to send from, its starting offset, and the offset to send.
 
-        What follows the head waits for the rank's end, since only then is it known to be the tail.
+        Capped output beyond the head waits for the rank's end, since only then is the tail known.
         """
         parts = self._parts(stream)
         is_capped = not self._is_whole
-        for place, (start, path) in enumerate(parts):
+        for start, path in parts:
             offset = max(self._shipped[stream], start)
             if is_capped and start >= self._head:
                 if not has_ended:
@@ -137,7 +136,7 @@ class Shipper:
                 offset = max(offset, last_start + last.stat().st_size - self._tail)
             if offset < start + path.stat().st_size:
                 return path, start, offset
-            if self._is_whole and place < len(parts) - 1:
+            if self._is_whole and start < parts[-1][0]:
                 path.unlink()
         return None
 
@@ -148,10 +147,10 @@ class Shipper:
         return 0
 
     def _parts(self, stream: StreamName) -> list[tuple[int, Path]]:
-        if self._place is not None:
-            path = self._folder / files.of_passed(stream, self._place)
+        if self._batch_index is not None:
+            path = self._folder / protocol.batch_output(stream, self._batch_index)
             return [(0, path)] if path.exists() else []
         names = os.listdir(self._folder) if self._folder.exists() else ()
-        starts = (files.offset_of(stream, name) for name in names)
+        starts = (protocol.offset_of(stream, name) for name in names)
         known = sorted(start for start in starts if start is not None)
-        return [(start, self._folder / files.part(stream, start)) for start in known]
+        return [(start, self._folder / protocol.spool_part(stream, start)) for start in known]

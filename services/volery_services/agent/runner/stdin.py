@@ -1,4 +1,4 @@
-"""Fetches a rank's standard input from the store, a chunk whenever its keeper wants one."""
+"""Fetches a rank's standard input from the store, one chunk each time its keeper asks."""
 
 import asyncio
 import contextlib
@@ -6,18 +6,19 @@ import contextlib
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.messages import verbs
+from volery.messages.protocol import Assignment
 from volery.messages.stdin import AskInput
-from volery_services.agent.keeper import files
-from volery_services.agent.pool.keeper_handle import Slot, open_privately
+from volery_services.agent.files.stager import Stager
+from volery_services.agent.keeper import protocol
+from volery_services.agent.pool.keeper_handle import KeeperHandle, open_privately
 
 _RETRY_S = 1.0
 
 
 class InputFeeder:
-    def __init__(self, slot: Slot, token: str, rank: int) -> None:
-        self._slot = slot
-        self._token = token
-        self._rank = rank
+    def __init__(self, keeper: KeeperHandle, task: Assignment) -> None:
+        self._keeper = keeper
+        self._task = task
         self._wanted: int | None = None
         self._changed = asyncio.Event()
 
@@ -26,8 +27,9 @@ class InputFeeder:
             self._wanted = wanted
             self._changed.set()
 
-    async def run(self, link: StoreLink) -> None:
-        """Run until cancelled. Through an outage or a full disk, the rank waits for its input."""
+    async def run(self, stager: Stager) -> None:
+        """Feed the keeper until cancelled. During an outage or on a full disk, the rank waits."""
+        link = await stager.link(self._task)
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -35,14 +37,14 @@ class InputFeeder:
                 pass
 
     async def _feed(self, link: StoreLink, offset: int) -> bool:
-        request = AskInput(token=self._token, rank=self._rank, offset=offset)
+        request = AskInput(token=self._task.token, rank=self._task.rank, offset=offset)
         with contextlib.suppress(VoleryError, OSError):
             chunk = (await link.ask(verbs.READ_INPUT, request)).chunk
             if not chunk or (chunk.state == "open" and not chunk.data):
                 return False
-            with open(self._slot.folder / files.INPUT, "wb", opener=open_privately) as file:  # noqa: ASYNC230
+            with open(self._keeper.folder / protocol.INPUT, "wb", opener=open_privately) as file:  # noqa: ASYNC230
                 file.write(chunk.data)
-            self._slot.send(files.FEED, (offset, chunk.state))
+            self._keeper.send(protocol.FEED, (offset, chunk.state))
             return True
         await asyncio.sleep(_RETRY_S)
         return False

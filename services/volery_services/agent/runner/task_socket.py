@@ -1,4 +1,4 @@
-"""The agent's end of `VOLERY_SOCKET`: a line of JSON from `volery.task`, and a line in reply."""
+"""Serves `VOLERY_SOCKET`, on which `volery.task` sends one line of JSON and reads one back."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,18 @@ _SILENCE_S = 5.0
 _RETRY_S = 0.5
 
 
-class Call(Message):
+class TaskRequest(Message):
     verb: Literal["checkpoint", "gang"]
     rank: str
-    """The caller's key. The socket outlives a rank, and may still hold a call of the last one."""
+    """The caller's key. The socket is reused, and may still hold a request of the previous rank."""
     id: Token
 
 
-Answer = Callable[[Call], Awaitable[Message]]
+Answer = Callable[[TaskRequest], Awaitable[Message]]
 
 
 async def serve(listener: socket.socket, key: str, answer: Answer) -> None:
-    """One call at a time, so a rank's checkpoints are in order, and it cannot flood the agent."""
+    """Answer one request at a time, which keeps checkpoints in order and prevents a flood."""
     loop = asyncio.get_running_loop()
     while True:
         try:
@@ -52,7 +52,7 @@ async def _read_line(connection: socket.socket) -> bytes:
 
 async def _reply(line: bytes, key: str, answer: Answer) -> bytes:
     try:
-        if (call := decode(Call, line)).rank != key:
+        if (call := decode(TaskRequest, line)).rank != key:
             raise VoleryError("denied", "this socket is another attempt's")
         return encode(await answer(call))
     except VoleryError as error:

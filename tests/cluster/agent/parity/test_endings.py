@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.files import complete, shell
 from tests.support.waiting import eventually
-from volery_services.agent.keeper.leftovers import LONGEST_S, Leftovers
 
 
 def test_what_python_printed_is_in_the_log_while_it_runs_and_after_it_is_killed(shared):
@@ -123,18 +122,6 @@ def test_a_task_that_is_evicted_while_its_helper_finishes_runs_again(shared, her
     shared.client.resume(node)
 
     assert (status.reason, len(status.attempts)) == ("exited with code 0", 2)
-
-
-def test_leftovers_get_longer_only_while_they_work_and_not_for_ever():
-    def killed_at(cpu_share, cpus=1):
-        leftovers = Leftovers(now=0, wait_s=10, cpus=cpus, cpu_s=0)
-        while not leftovers.are_out_of_time(now := leftovers.look_at, cpu_share(now)):
-            pass
-        return now
-
-    assert killed_at(lambda now: 0.01 * now) == 10
-    assert killed_at(lambda now: min(now, 45)) == 60
-    assert killed_at(lambda now: 0.05 * now, cpus=0.05) == LONGEST_S
 
 
 @pytest.mark.parametrize(

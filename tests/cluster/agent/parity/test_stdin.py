@@ -1,16 +1,11 @@
 """Standard input on its way from `volery run` to the job."""
 
-import os
 import socket
 import subprocess
 
 import pytest
 
 from tests.support.cluster import VOLERY
-from tests.support.waiting import eventually
-from volery import limits
-from volery_services.agent.keeper.stdin import Stdin
-from volery_services.cli.jobs.stdin import StreamInput
 
 
 def running(cluster, *arguments):
@@ -101,32 +96,3 @@ def test_input_that_the_client_no_longer_has_fails_only_a_job_that_reads_it(clus
     assert (status.state, "standard input" in status.reason) == ("failed", True)
     assert cluster.output(status.id) == b"half\n"
     assert client.wait(idle).state == "completed"
-
-
-def test_past_what_is_kept_for_a_rerun_the_input_is_lost_and_not_cut_short(monkeypatch):
-    monkeypatch.setattr(limits, "INPUT_REPLAY_BYTES", 2)
-    outlet, inlet = os.pipe()
-    source = StreamInput(outlet)
-    for offset, data in ((0, b"ab"), (2, b"cd")):
-        os.write(inlet, data)
-        assert source.chunk_at(offset).data == data
-    os.close(inlet)
-
-    assert source.chunk_at(4).state == "ended"
-    assert (source.chunk_at(0).data, source.chunk_at(2).state) == (b"ab", "lost")
-    source.close(), os.close(outlet)
-
-
-def test_a_chunk_that_an_agent_repeats_is_fed_once(tmp_path):
-    (file := tmp_path / "input").write_bytes(b"once")
-    stdin = Stdin(str(file), now=0)
-    stdin.accept(0, "open", now=0)
-    assert os.read(stdin.outlet, 100) == b"once"
-    eventually(lambda: stdin.tick(now=1) or stdin.wanted == 4)
-
-    stdin.accept(0, "open", now=1)
-    file.write_bytes(b"")
-    stdin.accept(4, "ended", now=1)
-
-    assert os.read(stdin.outlet, 100) == b""
-    stdin.close()

@@ -13,7 +13,7 @@ from volery.messages.protocol import JobDescriptor
 from volery.messages.stored_job import StoredJob
 from volery_services.agent.isolation import accounts
 from volery_services.agent.isolation.tenancy import Terms
-from volery_services.agent.runner.lookups import Admissions
+from volery_services.agent.runner.lookups import AccountLookups
 from volery_services.cli.hosting.settings import Settings
 from volery_services.scheduler.state.directory import UNLISTED
 
@@ -42,13 +42,13 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 async def test_a_job_follows_its_latest_brief_and_an_unlisted_user_is_no_guest():
-    admissions = Admissions(Terms("auto"))
-    brief = JobDescriptor(
+    admissions = AccountLookups(Terms("auto"))
+    job = JobDescriptor(
         id=1, token="t", user="alice", spec=StoredJob(command=["true"]), personal=True
     )
 
     async def account_with(**changes):
-        return (await admissions.of(brief.model_copy(update=changes))).account
+        return (await admissions.of(job.model_copy(update=changes))).account
 
     assert await account_with() is None
     assert (await account_with(account="61001:61002")).ids == (61001, 61002, ())

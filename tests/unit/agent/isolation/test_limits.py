@@ -14,11 +14,10 @@ from tests.support.processes import is_alive
 from volery.limits import MIB
 from volery.messages.protocol import Cause
 from volery_services.agent.isolation import findings
-from volery_services.agent.isolation.tenancy import Premises, Terms
-from volery_services.agent.keeper import files
+from volery_services.agent.isolation.tenancy import Terms, WorkFolders
+from volery_services.agent.keeper import protocol
 from volery_services.agent.pool import helper_commands
-from volery_services.agent.pool.helper_commands import Errand
-from volery_services.agent.pool.keeper_pool import Pool
+from volery_services.agent.pool.keeper_pool import KeeperPool
 
 MODES = pytest.mark.parametrize("pool", ["auto", "off"], indirect=True)
 
@@ -29,13 +28,15 @@ async def pool(request, tmp_path):
     groups, finding = findings.on_limits(chosen, claim=True)
     if chosen == "auto" and not groups.version:
         pytest.skip(finding.text)
-    yield (pool := Pool(tmp_path / "keepers", Premises(tmp_path, Terms()), groups))
+    yield (pool := KeeperPool(tmp_path / "keepers", WorkFolders(tmp_path, Terms()), groups))
     await pool.close()
 
 
-def errand(script, cpus=0, memory=0, processes=0):
+def command(script, cpus=0, memory=0, processes=0):
     env = {"PATH": os.defpath, "PY": sys.executable}
-    return Errand(["sh", "-c", script], "/", env, 200, limits=(cpus, memory * MIB, processes))
+    spec = helper_commands.launch_spec(["sh", "-c", script], "/", env, 200)
+    spec.limits = (cpus, memory * MIB, processes)
+    return spec
 
 
 def holding(mebibytes, seconds=200):
@@ -43,15 +44,15 @@ def holding(mebibytes, seconds=200):
 
 
 @contextlib.asynccontextmanager
-async def running(pool, work):
-    (slot := pool.take()).run(work.order(os.urandom(8).hex()), math.inf)
+async def running(pool, spec):
+    (keeper := pool.take()).run(spec, math.inf)
     try:
-        yield slot
+        yield keeper
     finally:
-        if slot.keeper:
-            slot.send(files.KILL, Cause.STOPPED.value)
-            await pool.see_to_end(slot)
-        await pool.release(slot)
+        if keeper.pid:
+            keeper.send(protocol.KILL, Cause.STOPPED.value)
+            await pool.wait_for_end(keeper)
+        await pool.release(keeper)
 
 
 async def until(probe):
@@ -61,8 +62,8 @@ async def until(probe):
     return found
 
 
-def said_by(slot):
-    path = slot.folder / files.STDOUT
+def output_of(keeper):
+    path = keeper.folder / protocol.STDOUT
     return path.read_text() if path.exists() else ""
 
 
@@ -77,29 +78,29 @@ def said_by(slot):
     ids=["alone", "together", "under a shell that would succeed"],
 )
 async def test_an_overrun_ends_as_out_of_memory_with_its_peak(pool, script):
-    end, _ = await helper_commands.run(pool, errand(script, memory=64))
+    end, _ = await helper_commands.run(pool, command(script, memory=64))
 
     assert (end.cause, end.exit_code) == (Cause.OUT_OF_MEMORY, 137)
     assert 60 * MIB < end.peak_memory_bytes < 128 * MIB
     assert end.detail.startswith("out of memory: its peak was ")
     assert end.detail.endswith("its limit is 64 MiB")
-    assert (await helper_commands.run(pool, errand("true", memory=64)))[0].cause is Cause.EXIT
+    assert (await helper_commands.run(pool, command("true", memory=64)))[0].cause is Cause.EXIT
 
 
 @MODES
 async def test_a_rank_has_its_own_limit_and_not_the_last_ones(pool):
-    await helper_commands.run(pool, errand("true", memory=32, processes=3))
+    await helper_commands.run(pool, command("true", memory=32, processes=3))
 
     for memory in (128, 0):
         end, _ = await helper_commands.run(
-            pool, errand(f"true | true | {holding(80, 0.3)}", memory=memory)
+            pool, command(f"true | true | {holding(80, 0.3)}", memory=memory)
         )
         assert (end.cause, end.exit_code) == (Cause.EXIT, 0)
 
 
 @MODES
 async def test_a_kill_from_elsewhere_is_not_taken_for_an_overrun(pool):
-    end, _ = await helper_commands.run(pool, errand("kill -9 $$", memory=64))
+    end, _ = await helper_commands.run(pool, command("kill -9 $$", memory=64))
 
     assert (end.cause, end.signal) == (Cause.EXIT, signal.SIGKILL)
 
@@ -109,9 +110,9 @@ async def test_a_kill_from_elsewhere_is_not_taken_for_an_overrun(pool):
 async def test_a_node_that_runs_short_is_to_blame_if_the_rank_kept_to_its_limit(
     pool, memory, cause
 ):
-    async with running(pool, errand("true", memory=memory)) as slot:
+    async with running(pool, command("true", memory=memory)) as keeper:
         killed = {"cause": Cause.OUT_OF_MEMORY, "peak_memory_bytes": 100 * MIB}
-        end = await pool.end_of(slot, {"end": killed})
+        end = await pool.end_of(keeper, {"end": killed})
 
     assert end.cause is cause
     assert end.detail == "out of memory: its peak was 100 MiB when the node ran short"
@@ -119,7 +120,7 @@ async def test_a_node_that_runs_short_is_to_blame_if_the_rank_kept_to_its_limit(
 
 async def test_files_in_memory_count(pool):
     fill = "import os; f = os.memfd_create(''); [os.write(f, bytes(1 << 20)) for _ in range(200)]"
-    end, _ = await helper_commands.run(pool, errand(f'$PY -S -c "{fill}"', memory=64))
+    end, _ = await helper_commands.run(pool, command(f'$PY -S -c "{fill}"', memory=64))
 
     assert end.cause is Cause.OUT_OF_MEMORY
     assert end.peak_memory_bytes > 60 * MIB
@@ -127,28 +128,28 @@ async def test_files_in_memory_count(pool):
 
 async def test_a_rank_cannot_start_more_processes_than_its_limit(pool):
     script = "for n in $(seq 30); do sleep 200 & echo started; done"
-    end, output = await helper_commands.run(pool, errand(script, processes=10))
+    end, output = await helper_commands.run(pool, command(script, processes=10))
 
     assert end.exit_code
     assert 7 <= output.count("started") < 10
 
 
 async def test_a_rank_is_held_to_its_cpus_and_its_keeper_is_not(pool):
-    async with running(pool, errand("while :; do :; done", cpus=0.01)) as slot:
-        folder = Path(slot.cgroup["folders"]["cpu"])
+    async with running(pool, command("while :; do :; done", cpus=0.01)) as keeper:
+        folder = Path(keeper.cgroup["folders"]["cpu"])
 
         await until(lambda: "nr_throttled 0\n" not in (folder / "cpu.stat").read_text())
-        quota = folder / ("cpu.max" if slot.cgroup["version"] == 2 else "cpu.cfs_quota_us")
+        quota = folder / ("cpu.max" if keeper.cgroup["version"] == 2 else "cpu.cfs_quota_us")
         assert quota.read_text().split()[0] == "1000"
-        assert str(slot.keeper) not in (folder / "cgroup.procs").read_text().split()
+        assert str(keeper.pid) not in (folder / "cgroup.procs").read_text().split()
 
 
 async def test_what_a_dead_keeper_leaves_is_killed_and_its_cgroups_go(pool):
-    async with running(pool, errand("exec env -i sh -c 'echo $$; exec sleep 200'")) as slot:
-        stray = int(await until(lambda: said_by(slot)))
-        folders = [*slot.cgroup["folders"].values(), *slot.cgroup["outside"]]
-        os.kill(slot.keeper, signal.SIGKILL)
+    async with running(pool, command("exec env -i sh -c 'echo $$; exec sleep 200'")) as keeper:
+        stray = int(await until(lambda: output_of(keeper)))
+        folders = [*keeper.cgroup["folders"].values(), *keeper.cgroup["outside"]]
+        os.kill(keeper.pid, signal.SIGKILL)
 
-        assert (await pool.see_to_end(slot)).cause is Cause.LOST
+        assert (await pool.wait_for_end(keeper)).cause is Cause.LOST
         assert not is_alive(stray)
-    await until(lambda: pool.tend() or not any(map(os.path.exists, folders)))
+    await until(lambda: pool.maintain() or not any(map(os.path.exists, folders)))

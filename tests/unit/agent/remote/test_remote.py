@@ -8,7 +8,7 @@ import pytest
 from volery.messages.protocol import Gang, Peer
 from volery.wire import encode
 from volery_services.agent.node.ports import Claims
-from volery_services.agent.pool.programs import bare_python
+from volery_services.agent.pool.environment import bare_python
 
 SERVER, CLIENT = "127.0.0.2", "127.0.0.1"
 
@@ -23,7 +23,7 @@ def command(tmp_path):
             peers = [Peer("n", "h", address, port) for address in (CLIENT, SERVER)]
             gang = Gang(rank=int(end == "server"), peers=peers, secret=secret, links=[], grace_s=60)
             (path := tmp_path / end).write_bytes(encode(gang))
-            return [*bare_python(f"launch.remote.{end}"), path, *arguments]
+            return [*bare_python(f"remote.{end}"), path, *arguments]
 
         command.port = port
         yield command

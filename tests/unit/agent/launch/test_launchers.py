@@ -21,9 +21,9 @@ def gang(*places, rank=0):
 
 
 def told(folder, *places, env, **spec):
-    meeting = launchers.Meeting(gang(*places, rank=1), 3000)
+    gang_setup = launchers.GangSetup(gang(*places, rank=1), 3000)
     job = JobSpec(command=["true"], nodes=len(places), **spec)
-    return launchers.introduce(meeting, job, env, folder, ETH0, starts_in_scratch=False)
+    return launchers.environment(gang_setup, job, env, folder, ETH0, starts_in_scratch=False)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=9), st.sampled_from([0.5, 1, 2.5]))

@@ -1,4 +1,13 @@
-from volery_services.agent.keeper.watch import CONTINUE, KILL, PAUSE, TERMINATE, WARN, Watch
+from volery_services.agent.keeper.watch import (
+    CONTINUE,
+    KILL,
+    LEFTOVERS_S,
+    PAUSE,
+    TERMINATE,
+    WARN,
+    LeftoverTimer,
+    Watch,
+)
 
 
 def test_a_renewal_extends_a_live_lease_and_never_revives_a_lapsed_one():
@@ -48,3 +57,15 @@ def test_a_rank_that_is_stopping_still_pauses_when_its_lease_lapses():
     watch.stop("stopped", now=1)
 
     assert (watch.tick(4), watch.tick(11)) == ([PAUSE], [KILL])
+
+
+def test_leftovers_get_longer_only_while_they_work_and_not_for_ever():
+    def killed_at(cpu_share, cpus=1):
+        leftovers = LeftoverTimer(now=0, wait_s=10, cpus=cpus, cpu_s=0)
+        while not leftovers.are_out_of_time(now := leftovers.check_at, cpu_share(now)):
+            pass
+        return now
+
+    assert killed_at(lambda now: 0.01 * now) == 10
+    assert killed_at(lambda now: min(now, 45)) == 60
+    assert killed_at(lambda now: 0.05 * now, cpus=0.05) == LEFTOVERS_S

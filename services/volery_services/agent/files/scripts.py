@@ -1,4 +1,4 @@
-"""Runs the text that was submitted as if it lay where the user's script does.
+"""Runs a submitted script's text as if it were at the path of the user's original file.
 
 A script finds its modules and its data beside itself, but the user may edit or delete the original
 as soon as it is submitted. So:
@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from volery.files.blobs import off_loop
 from volery.messages.stored_job import StoredJob
-from volery_services.agent.files.checkpoints import on_share
-from volery_services.agent.files.trees import warily
+from volery_services.agent import layout
+from volery_services.agent.files.checkpoints import on_shared_fs
+from volery_services.agent.files.trees import open_no_follow
 from volery_services.agent.isolation.tenant import Tenant
-from volery_services.agent.pool import layout
 
 _SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 _PYTHON = re.compile(r"(python|pypy)(3[\d.]*)?")
@@ -48,25 +48,25 @@ run(__import__("os"), __import__("sys"))
 
 class Script(NamedTuple):
     argv: list[str]
-    """What comes before the job's arguments."""
+    """The interpreter and script, which go before the job's arguments."""
     exec_cwd: str | None = None
     """Where the interpreter must start, if not in the job's start folder."""
     hidden_copy: str | None = None
 
 
 def interpreter_of(text: str, path: str = "") -> list[str]:
-    """The program and its one argument, as Linux reads them from the `#!` line."""
+    """Return the interpreter and its one optional argument, as Linux parses the `#!` line."""
     line = text.partition("\n")[0].removeprefix("#!") if text.startswith("#!") else ""
     return line.strip().split(maxsplit=1) or (["python3"] if path.endswith(".py") else ["/bin/sh"])
 
 
 def install_privately(text: str, folder: Path, tenant: Tenant) -> Script:
-    """For a script that has no path of its own."""
+    """Write a script that was submitted without a path into the keeper's folder."""
     return Script([*interpreter_of(text), _private_copy(text, folder, tenant)])
 
 
 async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key: str) -> Script:
-    """For a script with a path, in a rank that starts in `start`. Call it within `at_work`."""
+    """Install a script that has a path, for a rank starting in `start`. Use the rank's rights."""
     assert spec.script is not None and spec.script_path is not None  # noqa: PT018
     text, scratch = spec.script, folder / layout.SCRATCH
     interpreter = interpreter_of(text, spec.script_path)
@@ -78,7 +78,7 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
     typed = (f"./{name}" if name.startswith("-") else name) if base == start else path
     if is_in_scratch and await off_loop(_write_inside, scratch, path, text):
         return Script([*interpreter, typed])
-    program, is_unchanged = _program_of(interpreter), await on_share(_has_text, path, text)
+    program, is_unchanged = _program_of(interpreter), await on_shared_fs(_has_text, path, text)
     if _SHELL.fullmatch(program):
         return _for_a_shell(interpreter, text, typed, start, folder, tenant)
     if _PYTHON.fullmatch(program) and (is_unchanged or not _IMPORTS_ITSELF.search(text)):
@@ -88,7 +88,7 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
         return Script([*interpreter, typed])
     hidden = os.path.join(os.path.dirname(path), f".volery-{key}-{os.path.basename(path)[-200:]}")
     try:
-        await on_share(_write, hidden, text)
+        await on_shared_fs(_write, hidden, text)
     except OSError:  # A user who cannot write there is not about to edit the original either.
         return Script(
             [*interpreter, typed if is_unchanged else _private_copy(text, folder, tenant)]
@@ -98,7 +98,7 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
 
 async def remove_hidden_copy(path: str) -> None:
     with contextlib.suppress(OSError):
-        await on_share(os.unlink, path)
+        await on_shared_fs(os.unlink, path)
 
 
 def _private_copy(text: str, folder: Path, tenant: Tenant) -> str:
@@ -118,10 +118,10 @@ def _stays_inside(path: str) -> bool:
 def _for_a_shell(
     interpreter: list[str], text: str, typed: str, start: str, folder: Path, tenant: Tenant
 ) -> Script:
-    """A shell can be told any `$0`, but takes `BASH_SOURCE` from the path that it opened.
+    """Install a shell script so that `$0` and `BASH_SOURCE` name the original.
 
-    So a copy is put at the same relative path from an empty folder, and the shell starts there.
-    The copy changes to the real start folder in its first line, so that lines keep their numbers.
+    `BASH_SOURCE` is the path that the shell opened, so the shell starts in an empty folder with a
+    copy at that relative path. The copy's first line also does a `cd`, so line numbers stay right.
     """
     if os.path.isabs(typed) and not _KNOWS_IF_SOURCED.search(text):
         copy = shlex.quote(_private_copy(text, folder, tenant))
@@ -140,7 +140,7 @@ def _for_a_shell(
 
 
 def _write_inside(scratch: Path, path: str, text: str) -> bool:
-    """Write the script unless it was sent. False means that a link leads out of the scratch."""
+    """Write the script unless it is already there. Return False if a link leads out of scratch."""
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(scratch)):
         return False
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -153,9 +153,9 @@ def _write_inside(scratch: Path, path: str, text: str) -> bool:
 
 
 def _has_text(path: str, text: str) -> bool:
-    """Whether the file still holds the script, apart from line ends and a byte-order mark."""
+    """Return whether the file still holds the script, ignoring line ends and a byte-order mark."""
     try:
-        with open(os.path.realpath(path), encoding="utf-8-sig", opener=warily) as file:
+        with open(os.path.realpath(path), encoding="utf-8-sig", opener=open_no_follow) as file:
             found = file.read(len(text) + 1)
     except (OSError, UnicodeError):
         return False

@@ -1,4 +1,4 @@
-"""`rsh [-OPTION]... ADDRESS WORD...`: as with ssh, a shell there runs the joined words."""
+"""The client, `rsh [-OPTION]... ADDRESS WORD...`. As with ssh, a remote shell runs the words."""
 
 import getopt
 import os
@@ -8,17 +8,16 @@ import threading
 import time
 from typing import NoReturn
 
-from volery_services.agent.launch.remote.link import Channel, Link
-from volery_services.agent.launch.remote.plan import Plan
+from volery_services.agent.remote.connection import FrameType, GangFile, PeerConnection
 
 _SSH_OPTIONS = "46ACNTXYaknqtvxE:F:c:i:l:o:p:"
-"""Launchers pass some of these. Only `-n`, for no input, means anything here."""
+"""Launchers may pass these ssh options. All are ignored except `-n`, which means no input."""
 _RETRY_S = 0.05
 _OWN_FAILURE = 255
 
 
 def main(gang_file: str, *arguments: str) -> NoReturn:
-    plan = Plan.read(gang_file)
+    gang = GangFile.read(gang_file)
     try:
         options, words = getopt.getopt(list(arguments), _SSH_OPTIONS)
     except getopt.GetoptError as error:
@@ -28,24 +27,24 @@ def main(gang_file: str, *arguments: str) -> NoReturn:
     if len(words) < 2:
         _fail("a remote start needs a host and a command")
     host, command = words[0], " ".join(words[1:])
-    if host == plan.address:
+    if host == gang.address:
         os.execl("/bin/sh", "sh", "-c", command)
-    if host not in plan.ports:
+    if host not in gang.ports:
         _fail(f"cannot start on {host}: it is not in the job's host file")
     try:
-        link = _connect((host, plan.ports[host]), plan.secret, plan.patience_s)
+        link = _connect((host, gang.ports[host]), gang.secret, gang.timeout_s)
         sys.exit(_run(os.fsencode(command), link))
     except OSError as error:
         _fail(f"the remote start on {host} failed: {error.strerror or error}")
 
 
-def _connect(server: tuple[str, int], secret: str, patience_s: float) -> Link:
-    """The other rank may start a little after this one, or be paused."""
-    give_up_at = time.monotonic() + patience_s
+def _connect(server: tuple[str, int], secret: str, timeout_s: float) -> PeerConnection:
+    """Connect and authenticate, with retries, since the other rank may start late or be paused."""
+    give_up_at = time.monotonic() + timeout_s
     while True:
         try:
-            link = Link(socket.create_connection(server, patience_s))
-            link.greet(secret, as_server=False)
+            link = PeerConnection(socket.create_connection(server, timeout_s))
+            link.authenticate(secret, as_server=False)
         except OSError as error:
             if isinstance(error, PermissionError) or time.monotonic() > give_up_at:
                 raise
@@ -54,12 +53,12 @@ def _connect(server: tuple[str, int], secret: str, patience_s: float) -> Link:
             return link
 
 
-def _run(command: bytes, link: Link) -> int:
-    link.send(Channel.COMMAND, command)
-    threading.Thread(target=link.forward, args=(0, Channel.STDIN), daemon=True).start()
+def _run(command: bytes, link: PeerConnection) -> int:
+    link.send(FrameType.COMMAND, command)
+    threading.Thread(target=link.forward, args=(0, FrameType.STDIN), daemon=True).start()
     frames = link.frames()
-    while (frame := next(frames))[0] != Channel.EXIT:
-        stream = sys.stdout if frame[0] == Channel.STDOUT else sys.stderr
+    while (frame := next(frames))[0] != FrameType.EXIT:
+        stream = sys.stdout if frame[0] == FrameType.STDOUT else sys.stderr
         stream.buffer.write(frame[1])
         stream.buffer.flush()
     return frame[1][0]

@@ -6,18 +6,18 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volery_services.agent.keeper import files
+from volery_services.agent.keeper import protocol
 from volery_services.agent.keeper.spool import Spool
 
 
 def write(spool, data):
     for start in range(0, len(data), 50_000):
-        os.write(spool.inlet, data[start : start + 50_000])
+        os.write(spool.write_end, data[start : start + 50_000])
         spool.pump()
 
 
 def kept(folder):
-    return {files.offset_of("out", path.name): path.read_bytes() for path in folder.iterdir()}
+    return {protocol.offset_of("out", path.name): path.read_bytes() for path in folder.iterdir()}
 
 
 @given(st.integers(0, 1_500_000), st.integers(0, 600_000), st.randoms(use_true_random=True))
@@ -26,7 +26,7 @@ def test_it_has_the_beginning_and_the_end_in_a_bounded_room(tmp_path_factory, si
     write(spool := Spool(f"{folder}/out", cap), data)
     spool.close()
 
-    (head, tail), parts = files.head_and_tail(cap), kept(folder)
+    (head, tail), parts = protocol.head_and_tail(cap), kept(folder)
     assert all(data[start : start + len(part)] == part for start, part in parts.items())
     assert parts.get(0, b"")[:head] == data[:head]
     assert b"".join(parts[start] for start in sorted(parts)).endswith(data[max(size - tail, 0) :])
@@ -38,7 +38,7 @@ def test_it_goes_on_after_a_full_disk_and_leaves_no_empty_files(tmp_path, monkey
     spool, real_write = Spool(f"{tmp_path}/out", 1000), os.write
 
     def on_a_full_disk(descriptor, data):
-        if descriptor != spool.inlet:
+        if descriptor != spool.write_end:
             raise OSError(errno.ENOSPC, "full")
         return real_write(descriptor, data)
 

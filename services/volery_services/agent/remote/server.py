@@ -11,15 +11,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-from volery_services.agent.launch.remote.link import Channel, Link
-from volery_services.agent.launch.remote.plan import Plan
+from volery_services.agent.remote.connection import FrameType, GangFile, PeerConnection
 
-_GREETINGS_AT_ONCE = 16
+_HANDSHAKES_AT_ONCE = 16
 
 
 def main(gang_file: str) -> None:
-    plan = Plan.read(gang_file)
-    address, port = plan.address, plan.port
+    gang = GangFile.read(gang_file)
+    address, port = gang.address, gang.port
     try:
         listener = _listen(address, port)
     except OSError as error:
@@ -28,20 +27,20 @@ def main(gang_file: str) -> None:
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)  # Any thread may be the one that takes the signal.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=_accept, args=(listener, plan.secret), daemon=True).start()
+    threading.Thread(target=_accept, args=(listener, gang.secret), daemon=True).start()
     os.read(signalled, 1)
 
 
 def _accept(listener: socket.socket, secret: str) -> None:
-    """A running command holds up our exit, as its launcher needs the link until it ends."""
-    greetings = threading.Semaphore(_GREETINGS_AT_ONCE)
-    while greetings.acquire():
-        arguments = (listener.accept()[0], secret, greetings)
+    """Serve each connection in a thread that delays our exit until its command has ended."""
+    handshakes = threading.Semaphore(_HANDSHAKES_AT_ONCE)
+    while handshakes.acquire():
+        arguments = (listener.accept()[0], secret, handshakes)
         threading.Thread(target=_serve, args=arguments, daemon=False).start()
 
 
 def _listen(address: str, port: int) -> socket.socket:
-    """On every interface only if the node's address is forwarded to it from elsewhere."""
+    """Listen on the node's address, or on all interfaces if that address is behind NAT."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         return socket.create_server((address, port), family=family)
@@ -51,33 +50,33 @@ def _listen(address: str, port: int) -> socket.socket:
         return socket.create_server(("", port), family=family)
 
 
-def _serve(connection: socket.socket, secret: str, greetings: threading.Semaphore) -> None:
-    link = Link(connection)
+def _serve(connection: socket.socket, secret: str, handshakes: threading.Semaphore) -> None:
+    link = PeerConnection(connection)
     with connection, contextlib.suppress(OSError):
         try:
-            link.greet(secret, as_server=True)
+            link.authenticate(secret, as_server=True)
         finally:
-            greetings.release()
+            handshakes.release()
         _, command = next(link.frames())
         _run(command, link)
 
 
-def _run(command: bytes, link: Link) -> None:
+def _run(command: bytes, link: PeerConnection) -> None:
     pipe = subprocess.PIPE
     child = subprocess.Popen(command, shell=True, stdin=pipe, stdout=pipe, stderr=pipe)
     assert child.stdout
     assert child.stderr
     with child.stdout, child.stderr, ThreadPoolExecutor() as threads:
         threads.submit(_feed, link, child.stdin)
-        out = threads.submit(link.forward, child.stdout.fileno(), Channel.STDOUT)
-        link.forward(child.stderr.fileno(), Channel.STDERR)
+        out = threads.submit(link.forward, child.stdout.fileno(), FrameType.STDOUT)
+        link.forward(child.stderr.fileno(), FrameType.STDERR)
         out.result()
         code = child.wait()
-        link.send(Channel.EXIT, bytes([code if code >= 0 else 128 - code]))
+        link.send(FrameType.EXIT, bytes([code if code >= 0 else 128 - code]))
 
 
-def _feed(link: Link, stdin: IO[bytes] | None) -> None:
-    """Read until the caller hangs up. To close with input unread would reset the connection."""
+def _feed(link: PeerConnection, stdin: IO[bytes] | None) -> None:
+    """Copy frames to `stdin`, then drain the rest: closing with unread input causes a reset."""
     assert stdin
     with contextlib.suppress(OSError), stdin:
         for _, data in link.frames():

@@ -1,7 +1,7 @@
-"""Holds each rank to its limits, in the one cgroup that the keeper has for all of them.
+"""Applies each rank's CPU, memory and process limits to a cgroup that the keeper reuses.
 
-Moving between cgroups can cost ten times what a launch does. So the keeper waits inside, where a
-rank is born at no cost, and steps out only once the rank lasts. The CPU quota begins then.
+Moving between cgroups can cost ten times as much as a launch. So the keeper stays in the cgroup,
+where its children inherit it, and leaves only if a rank runs for long. The CPU quota starts then.
 """
 
 import os
@@ -16,8 +16,8 @@ _RESIDUE_BYTES = 16 << 20
 _OOM_SCORE = "/proc/self/oom_score_adj"
 
 
-class Bounds:
-    """`cgroup` is as `cgroups.Cgroups.make` gives it. A limit of 0 is none."""
+class CgroupLimits:
+    """The limits of the cgroup that `cgroups.Cgroups.make` describes. A limit of 0 means none."""
 
     def __init__(self, cgroup: "dict[str, Any]") -> None:
         self._folders: dict[str, str] = cgroup["folders"]
@@ -36,7 +36,8 @@ class Bounds:
     def are_enforced(self) -> bool:
         return bool(self._folders)
 
-    def step_in(self, cpus: float, memory: int, processes: int) -> None:
+    def enter(self, cpus: float, memory: int, processes: int) -> None:
+        """Set the next rank's limits, and move the keeper into the cgroup if it is outside."""
         if self._folders:
             self._limit_memory(memory)
             self._set(self._file("pids.max"), str(processes or "max"))
@@ -46,11 +47,12 @@ class Bounds:
                 self._is_inside = True
         else:
             self._kills = count_kills(self._kill_count)
-        # If the machine runs short, those that reserved no memory are the first to go.
+        # If the machine runs out of memory, ranks that reserved none are killed first.
         self._try(_OOM_SCORE, self._own_score if memory else "1000")
         self._cpus = cpus
 
-    def step_out(self) -> None:
+    def leave(self) -> None:
+        """Move the keeper out of the rank's cgroup, and apply the CPU quota."""
         self._try(_OOM_SCORE, self._own_score)
         if self._is_inside:
             self._is_inside = False
@@ -61,25 +63,23 @@ class Bounds:
             self._limit_cpus(self._cpus)
 
     def lift_quota(self) -> None:
-        """Dying takes CPU time too."""
+        """Remove the CPU quota, so that killed processes can exit promptly."""
         self._cpus = 0
         if self._folders:
             self._limit_cpus(0)
 
-    def has_killed(self) -> bool:
-        """Whether the kernel has killed for memory: here, or else in the container meanwhile.
-
-        A keeper whose own cgroup has seen a kill gets no further rank.
-        """
+    def had_oom_kill(self) -> bool:
+        """Return whether there was an OOM kill in the rank's cgroup or, without one, in the
+        container since the rank began. A keeper whose cgroup had one is not reused."""
         return count_kills(self._kill_count) > self._kills
 
     def peak_bytes(self) -> int | None:
-        """With cached files, and over all the ranks so far. Before Linux 5.19, v2 keeps none."""
+        """Return the cgroup's peak, with page cache and earlier ranks. v2 needs Linux 5.19."""
         name = "memory.max_usage_in_bytes" if self._version == 1 else "memory.peak"
         return int(peak) if (peak := read(self._file(name))) else None
 
     def _limit_memory(self, memory: int) -> None:
-        """With no swap, in which an overrun would crawl on unseen."""
+        """Set the memory limit and turn swap off, so that an overrun fails instead of crawling."""
         if self._version == 1:
             self._set(self._file("memory.limit_in_bytes"), str(memory or -1))
             self._try(self._file("memory.swappiness"), "0" if memory else self._swappiness)
@@ -88,7 +88,7 @@ class Bounds:
             self._try(self._file("memory.swap.max"), "0" if memory else "max")
 
     def _limit_cpus(self, cpus: float) -> None:
-        """v1 refuses a quota above its parent's, which binds anyway."""
+        """Set the CPU quota. v1 refuses one above the parent's, which then applies instead."""
         quota = cpus and max(round(cpus * _PERIOD_US), _LEAST_QUOTA_US)
         if self._version == 1:
             self._try(self._file("cpu.cfs_quota_us"), str(quota or -1))
@@ -96,7 +96,7 @@ class Bounds:
             self._try(self._file("cpu.max"), f"{quota or 'max'} {_PERIOD_US}")
 
     def _move_to(self, folders: set[str]) -> None:
-        """In v1 a lone thread can move, which takes no machine-wide lock."""
+        """Move into these cgroups. In v1 only this thread moves, which avoids a global lock."""
         for folder in folders:
             _write(f"{folder}/{'tasks' if self._version == 1 else 'cgroup.procs'}", "0")
 
@@ -115,8 +115,8 @@ class Bounds:
             self._written[path] = value
 
 
-def has_residue(cgroup: "dict[str, Any]") -> bool:
-    """Files that a rank left in memory stay charged, and would count against the next one."""
+def has_leftover_memory(cgroup: "dict[str, Any]") -> bool:
+    """Return whether in-memory files are still charged to the cgroup, and so to the next rank."""
     if not (folder := cgroup["folders"].get("memory")):
         return False
     name = "memory.usage_in_bytes" if cgroup["version"] == 1 else "memory.current"
@@ -129,7 +129,7 @@ def count_kills(path: str | None) -> int:
 
 
 def read(path: str) -> str:
-    """Empty if it cannot be read."""
+    """Return the start of a small file, or an empty string if it cannot be read."""
     try:
         file = os.open(path, os.O_RDONLY)
         try:

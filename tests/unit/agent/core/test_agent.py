@@ -1,29 +1,20 @@
 import itertools
 import math
 
+from tests.unit.agent.core.kit import EXITED, READY, RUN, Node, only, rank
 from volery import JobSpec, limits
-from volery.messages.profile import Profile
 from volery.messages.protocol import (
-    Assignment,
     Cause,
     Heartbeat,
     HeartbeatAck,
-    JobDescriptor,
     Join,
     Peer,
-    RankEnd,
-    RankReady,
     RankStart,
     Refusal,
     Rendezvous,
     StatusReport,
     Storing,
-    Wanted,
-    Welcome,
 )
-from volery.messages.stored_job import StoredJob
-from volery.messages.timing import Timing
-from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import (
     Discard,
     GiveUp,
@@ -35,43 +26,6 @@ from volery_services.agent.core.effects import (
     TryAnotherServer,
 )
 from volery_services.agent.core.held_rank import gpus_for
-
-READY = RankReady(port=2000, master_port=2001)
-RUN = "1" * 16
-EXITED = RankEnd(cause=Cause.EXIT, exit_code=0)
-
-
-def rank(token, **fields):
-    grace = Timing().grace()
-    return Assignment(job_token="j", task=0, attempt=1, token=token, rank=0, grace=grace, **fields)
-
-
-class Node:
-    def __init__(self, devices=(), **spec):
-        profile = Profile(host="h", address="127.0.0.1", millicpus=1000, memory_bytes=1)
-        self.core = Agent("0" * 16, RUN, profile, devices)
-        self.brief = JobDescriptor(
-            id=1, user="ann", token="j", spec=StoredJob.of(JobSpec(command=["true"], **spec))
-        )
-
-    def welcome(self, now, *ranks, epoch=1, sent_at=None, run=RUN):
-        wanted = Wanted(epoch=epoch, version=10 * epoch, base=None, assignments=list(ranks))
-        sent_at = now if sent_at is None else sent_at
-        return self.get(now, Welcome(run=run, sent_at=sent_at, timing=Timing(), wanted=wanted))
-
-    def want(self, now, version, base, *ranks, **fields):
-        return self.get(
-            now, Wanted(epoch=1, version=version, base=base, assignments=ranks, **fields)
-        )
-
-    def get(self, now, message):
-        self.core.receive(self.brief, now)
-        self.core.receive(message, now)
-        return self.core.flush(now)
-
-
-def only(kind, effects):
-    return [effect for effect in effects if isinstance(effect, kind)]
 
 
 def test_a_lease_counts_from_when_the_heartbeat_was_sent_and_grows_with_age():
@@ -136,7 +90,7 @@ def test_a_missed_change_asks_for_the_whole_set():
     assert only(StatusReport, effects)[0].needs_all
 
 
-def test_an_end_is_resent_until_it_is_heard():
+def test_an_end_is_resent_until_it_is_confirmed():
     node = Node()
     node.welcome(0, rank("x"))
     node.core.on_ended("x.0", EXITED, 0)
@@ -169,7 +123,10 @@ def test_a_restarted_agent_keeps_what_it_adopted_and_reports_what_it_lost():
     effects = node.welcome(1, rank("found", started=True), rank("gone", started=True))
 
     assert only(Resume | Launch, effects) == [Resume("found.0", 5)]
-    ends = {news.key: news.end and news.end.cause for news in only(StatusReport, effects)[0].ranks}
+    ends = {
+        report.key: report.end and report.end.cause
+        for report in only(StatusReport, effects)[0].ranks
+    }
     assert ends == {"found.0": None, "gone.0": Cause.LOST}
 
 
@@ -193,35 +150,37 @@ def test_it_gives_up_a_name_only_when_its_holder_stays_alive():
 def waiting_gang(**spec):
     """A node whose rank `x` is ready."""
     node = Node(nodes=2, **spec)
-    assert only(Prepare | Launch, node.welcome(0, rank("x"))) == [Prepare(rank("x"), node.brief)]
+    assert only(Prepare | Launch, node.welcome(0, rank("x"))) == [Prepare(rank("x"), node.job)]
     node.core.on_prepared("x.0", READY, 0)
     assert only(StatusReport, effects := node.core.flush(0))[0].ranks[0].ready == READY
     assert not only(Launch, effects)
     return node
 
 
-def muster(*nodes):
+def rendezvous(*nodes):
     peers = [Peer(node, node, node, 2000 + n) for n, node in enumerate(nodes or "ab")]
     return Rendezvous(token="x", peers=peers, master_port=3000, secret="s", links=[])
 
 
-def test_a_gangs_rank_starts_on_the_muster_and_only_once():
+def test_a_gangs_rank_starts_on_the_rendezvous_and_only_once():
     node = waiting_gang()
 
-    assert [launch.muster for launch in only(Launch, node.get(1, muster()))] == [muster()]
-    assert not only(Launch, node.get(1, muster()))
+    assert [launch.rendezvous for launch in only(Launch, node.get(1, rendezvous()))] == [
+        rendezvous()
+    ]
+    assert not only(Launch, node.get(1, rendezvous()))
 
 
-def test_a_muster_starts_nothing_without_a_lease_or_after_a_stop():
+def test_a_rendezvous_starts_nothing_without_a_lease_or_after_a_stop():
     lapsed, stopped = waiting_gang(), waiting_gang()
-    assert not only(Launch, lapsed.get(5, muster()))
+    assert not only(Launch, lapsed.get(5, rendezvous()))
     assert only(Launch | Resume, lapsed.welcome(6, rank("x"), epoch=2))[0].lease_until == 10
 
     assert only(Stop, stopped.want(1, 11, 10, rank("x", stop=True))) == [Stop("x.0")]
-    assert not only(Launch, stopped.get(1, muster()))
+    assert not only(Launch, stopped.get(1, rendezvous()))
 
 
-def test_a_dropped_muster_is_asked_after_ever_more_patiently():
+def test_a_dropped_rendezvous_is_requested_at_growing_intervals():
     node, asked_at = waiting_gang(), []
     for now in range(1, 200):
         effects = node.get(now, HeartbeatAck(epoch=1, sent_at=now))
@@ -251,7 +210,7 @@ def test_a_device_is_given_again_only_when_its_holder_has_ended():
     assert [launch.devices for launch in only(Launch, node.core.flush(0))] == [("A", "C")]
 
 
-def test_a_rank_is_handed_back_by_an_agent_that_no_longer_has_its_gpus():
+def test_a_rank_is_returned_by_an_agent_that_no_longer_has_its_gpus():
     effects = Node(devices="A", gpus=2).welcome(0, rank("x"))
 
     assert only(StatusReport, effects)[0].ranks[0].end.cause is Cause.RETURNED
@@ -260,10 +219,10 @@ def test_a_rank_is_handed_back_by_an_agent_that_no_longer_has_its_gpus():
 def test_under_one_launcher_a_nodes_lowest_rank_holds_its_gpus():
     spec = JobSpec(command=["mpirun"], ranks=3, gpus=2, launch="first")
 
-    assert [gpus_for(spec, rank, muster("a", "b", "a")) for rank in range(3)] == [4, 2, 0]
+    assert [gpus_for(spec, rank, rendezvous("a", "b", "a")) for rank in range(3)] == [4, 2, 0]
 
 
-def test_a_drain_lets_a_job_finish_and_gives_back_what_comes_after():
+def test_a_drain_lets_a_job_finish_and_returns_what_comes_after():
     node = Node()
     node.welcome(0, rank("running"))
     node.core.drain(1)
@@ -272,7 +231,7 @@ def test_a_drain_lets_a_job_finish_and_gives_back_what_comes_after():
     [report] = only(StatusReport, effects)
     assert not only(Stop | Launch, effects)
     assert report.condition.leaving
-    assert [news.end.cause for news in report.ranks if news.end] == [Cause.RETURNED]
+    assert [report.end.cause for report in report.ranks if report.end] == [Cause.RETURNED]
     assert only(Heartbeat, node.core.flush(3))
     assert not node.core.is_idle
 
@@ -280,7 +239,7 @@ def test_a_drain_lets_a_job_finish_and_gives_back_what_comes_after():
     assert node.core.is_idle
 
 
-def test_a_drain_hands_a_replica_back_at_once():
+def test_a_drain_evicts_a_replica_at_once():
     node = Node(service=True)
     node.welcome(0, rank("x"))
     node.core.drain(1)

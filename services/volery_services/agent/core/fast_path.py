@@ -1,0 +1,24 @@
+"""Decides which ranks take the fast path: launched at once, and several to a launch batch.
+
+Name a job option here if the agent has to do work for it before or after each task.
+"""
+
+from volery.messages.protocol import Assignment
+from volery.messages.stored_job import StoredJob
+
+
+def needs_staging(spec: StoredJob, assignment: Assignment) -> bool:
+    """Return whether the stager has to fetch or set up anything before the launch."""
+    inputs = spec.files or spec.calls or spec.stored_lines or spec.packages is not None
+    checkpoints = assignment.checkpoint or spec.checkpoint_dir or spec.checkpoint_by == "first"
+    return bool(inputs or checkpoints or assignment.inherits or spec.script_path)
+
+
+def needs_preparation(spec: StoredJob, assignment: Assignment, is_tenant: bool) -> bool:
+    """Return whether the rank must go through `Prepare` instead of being launched at once."""
+    return is_tenant or spec.is_gang or needs_staging(spec, assignment)
+
+
+def may_batch(spec: StoredJob, assignment: Assignment) -> bool:
+    """Return whether a keeper can run the task in a launch batch, with no help from the agent."""
+    return not (spec.stdin or spec.results or needs_staging(spec, assignment))

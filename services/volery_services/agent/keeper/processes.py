@@ -1,0 +1,293 @@
+"""Supervises one rank's processes, from the spawn until the last of them has exited."""
+
+import marshal
+import os
+
+from volery_services.agent.keeper import launch, protocol, signals, tree
+from volery_services.agent.keeper.cgroup_limits import CgroupLimits
+from volery_services.agent.keeper.core import End, Task
+from volery_services.agent.keeper.output_file import OutputFile
+from volery_services.agent.keeper.spool import Spool
+from volery_services.agent.keeper.stdin import Stdin
+from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, UsageMeter
+from volery_services.agent.keeper.watch import (
+    CONTINUE,
+    KILL,
+    NEVER,
+    PAUSE,
+    TERMINATE,
+    WARN,
+    LeftoverTimer,
+    Watch,
+)
+
+_OUT_OF_MEMORY = "out_of_memory"
+_INPUT_LOST = "input_lost"
+_INTERRUPTIONS = ("stopped", "evicted", "lost")
+_LINGER_S = 0.25  # The least time that leftover processes get, so that a `tee` can finish.
+_LAST_OUTPUT_S = 5.0
+_NAMES_SHOWN = 3
+_SHUTDOWN_DELAY_S = 1.0
+_SWEEP_S = 0.01
+_REPAUSE_S = 0.1
+_CHECK_S = 0.1
+
+
+class RankProcesses(Task):
+    def __init__(
+        self, spec: launch.LaunchSpec, folder: str, cgroup: CgroupLimits, timers: Watch, now: float
+    ) -> None:
+        super().__init__(timers)
+        self.spools: list[Spool] = []
+        self.stdin: Stdin | None = None
+        self._spec = spec
+        self._cpus, self._memory_limit, _ = spec.limits
+        self._leftovers: LeftoverTimer | None = None
+        self._may_have_leftovers = False
+        self._notes: list[str] = []
+        self._output_file: OutputFile | None = None
+        self._output_error: str | None = None
+        self._spare_copier_until = NEVER
+        self._cgroup = cgroup
+        self._usage = UsageMeter(spec.ids, 0 if cgroup.are_enforced else self._memory_limit)
+        self._failure_pipe: tuple[int, ...] = ()
+        self._sample_at = now + FIRST_SAMPLE_S
+        self._exit: End | None = None
+        self._end_after = self._check_memory_at = now
+        self._sweep_at = self._repause_at = NEVER
+        if isinstance(outcome := self._launch(folder, now), int):
+            self.pid = outcome
+        elif self._output_file and self._output_file.copier:
+            self._exit = outcome  # Wait for the copier, or the next rank would inherit it.
+        else:
+            self._finish(outcome)
+
+    @property
+    def next_deadline(self) -> float:
+        own = min(self._sweep_at, self._repause_at, self._sample_at)
+        looks = (part.check_at for part in (self.stdin, self._leftovers) if part)
+        return min(self.timers.next_deadline, own, *looks)
+
+    @property
+    def wanted_input(self) -> int | None:
+        return self.stdin.wanted if self.stdin else None
+
+    def perform(self, actions: list[str], now: float) -> None:
+        for action in actions:
+            if action in (TERMINATE, KILL):
+                self._note_leftovers()
+            if action == PAUSE:
+                self._repause_at = now
+            elif action == CONTINUE:
+                self._repause_at = NEVER
+                tree.thaw(tree.freeze())
+            elif action == WARN and self._exit is None:
+                tree.send_once(self._spec.warn_signal, self._not_to_warn)
+            elif action == TERMINATE:
+                tree.send_once(tree.SIGTERM, self._not_to_terminate)
+            elif action == KILL:
+                self._cgroup.lift_quota()
+                self._sweep_at = now
+
+    def tick(self, now: float) -> None:
+        """Reap dead processes, enforce the limits and deadlines, and finish once none is left."""
+        has_processes = self._reap(now)
+        if now >= self._sample_at:
+            self._sample_at = NEVER
+            self._cgroup.leave()
+            self._usage.start_sampling()
+        if not has_processes and self._exit is not None:
+            self._sweep_at, self._leftovers = self._end_after, None
+            if self.stdin:
+                self.stdin.check_at = NEVER
+            if now >= self._end_after:
+                self._finish(self._exit)
+            return
+        if self._sample_at == NEVER and now >= self._check_memory_at:
+            self._check_memory_at = now + _CHECK_S
+            if self._is_out_of_memory():
+                self.perform(self.timers.kill(_OUT_OF_MEMORY), now)
+        self.perform(self.timers.tick(now), now)
+        if self.stdin:
+            self.stdin.tick(now)
+            if self.stdin.was_overread and not self.timers.cause:
+                self.perform(self.timers.kill(_INPUT_LOST), now)
+        if self._may_have_leftovers and self._sweep_at == NEVER:
+            self._wait_for_leftovers(now)
+        if now >= self._sweep_at:
+            self._note_leftovers()
+            tree.send(tree.SIGKILL, spared=self._copier_to_spare(now))
+            self._sweep_at = now + _SWEEP_S
+        elif now >= self._repause_at:  # Repeat the pause, since anyone may send a SIGCONT.
+            tree.freeze()
+            self._repause_at = now + _REPAUSE_S
+
+    def _wait_for_leftovers(self, now: float) -> None:
+        if self._leftovers is None:
+            self._leftovers = LeftoverTimer(now, self._spec.leftover_s, self._cpus, self._cpu_s())
+        elif self.timers.paused_at is not None:
+            self._leftovers.postpone(now)
+        elif now >= self._leftovers.check_at and self._leftovers.are_out_of_time(
+            now, self._cpu_s()
+        ):
+            self.perform(self.timers.stop("exit", now), now)
+
+    def _cpu_s(self) -> float:
+        return self._usage.cpu_s + tree.cpu_seconds()
+
+    def _note_leftovers(self) -> None:
+        """Record which leftover processes are about to be killed, for the rank's end."""
+        if not (self._may_have_leftovers and self._exit):
+            return
+        self._may_have_leftovers, self._leftovers = False, None
+        copier = self._output_file and self._output_file.copier
+        if not (names := sorted({name for pid, name in tree.running().items() if pid != copier})):
+            return
+        if self.timers.cause in _INTERRUPTIONS and self._exit["cause"] == "exit":
+            # Their work may be unfinished, so it is no success.
+            self._exit["cause"] = self.timers.cause
+        elif not self._spec.stands_by:
+            shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
+            self._notes.append(f"what it had left running was killed ({shown})")
+
+    def _copier_to_spare(self, now: float) -> int:
+        """Return the output copier's pid while it should be left to finish writing, or else 0."""
+        if not self._output_file or self.timers.paused_at is not None:
+            return 0
+        self._spare_copier_until = min(self._spare_copier_until, now + _LAST_OUTPUT_S)
+        return self._output_file.copier if now < self._spare_copier_until else 0
+
+    def _not_to_warn(self, pids: list[int]) -> set[int]:
+        return (
+            signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
+            | self._remote_server
+        )
+
+    def _not_to_terminate(self, pids: list[int]) -> set[int]:
+        spared = (
+            signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
+            - self._remote_server
+        )
+        interrupted = signals.buffering_pythons(
+            set(pids) - spared - self._remote_server, self._spec.ids
+        )
+        for pid in interrupted:
+            tree.kill(pid, tree.SIGINT)
+        return spared | interrupted
+
+    @property
+    def _remote_server(self) -> set[int]:
+        """The pid of the remote start server, if this rank runs one. A warning signal would kill
+        it, but on SIGTERM it waits for its commands."""
+        return {self.pid} if self._spec.stands_by else set()
+
+    def _launch(self, folder: str, now: float) -> int | End:
+        spec, step = self._spec, "cannot set the job's limits"
+        try:
+            self._cgroup.enter(*spec.limits)
+            step = "cannot start a process"
+            for name in () if spec.output else (protocol.STDOUT, protocol.STDERR):
+                self.spools.append(
+                    Spool(f"{folder}/{name}", spec.output_cap, is_whole=spec.whole_output)
+                )
+            if spec.output:
+                self._output_file = OutputFile(spec.output, spec.truncate)
+            if spec.stdin:
+                self.stdin = Stdin(f"{folder}/{protocol.INPUT}", now)
+            write_ends = [spool.write_end for spool in self.spools]
+            read_end = self.stdin.read_end if self.stdin else None
+            streams = launch.Streams(read_end, write_ends, self._output_file)
+            if not (spec.ids or spec.sandbox):
+                return launch.spawn(spec, streams)
+            self._failure_pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            return launch.fork_confined(spec, streams, self._failure_pipe[1])
+        except OSError as error:
+            return launch.failure(step, error, is_node_fault=True)
+
+    def _exec_failure(self) -> End | None:
+        """Return the failure that the forked child reported instead of executing the program."""
+        try:
+            return (
+                marshal.loads(os.read(self._failure_pipe[0], 4096)) if self._failure_pipe else None
+            )
+        except BlockingIOError:
+            return None
+
+    def _is_out_of_memory(self) -> bool:
+        return self._usage.is_over_limit or (
+            self._cgroup.are_enforced and self._cgroup.had_oom_kill()
+        )
+
+    def _was_overrun(self, outcome: End) -> bool:
+        """Return whether a child was killed for memory though the main process exited itself."""
+        return outcome["cause"] == "exit" and self._is_out_of_memory()
+
+    def _reap(self, now: float) -> bool:
+        """Reap the children that have exited, and return whether any process is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self._usage.add(usage)
+            if pid == self.pid:
+                self._on_exit(os.waitstatus_to_exitcode(status), now)
+            elif status and self._output_file and pid == self._output_file.copier:
+                self._output_error = self._output_file.error or "its copier was killed"
+
+    def _on_exit(self, code: int, now: float) -> None:
+        if code == -tree.SIGKILL and not self.timers.cause and self._cgroup.had_oom_kill():
+            self.perform(self.timers.kill(_OUT_OF_MEMORY), now)
+        self._exit = self._exec_failure() or {
+            "cause": self.timers.cause or "exit",
+            "exit_code": code if code >= 0 else 128 - code,
+            "signal": None if code >= 0 else -code,
+        }
+        if self.timers.cause:
+            return  # The other processes get the rest of `kill_wait`.
+        self._may_have_leftovers = True
+        if code < 0 or self._spec.leftover_s <= _LINGER_S:  # After a crash, do not wait for them.
+            self._sweep_at = now + _LINGER_S
+        if -code in (tree.SIGKILL, tree.SIGTERM):
+            # When a node shuts down, its tasks are often killed first. If the keeper dies
+            # within this delay too, the end is never reported, and the node counts as lost.
+            self._end_after = now + _SHUTDOWN_DELAY_S
+
+    def _finish(self, outcome: End) -> None:
+        for spool in self.spools:
+            spool.close()
+        for descriptor in self._failure_pipe:
+            os.close(descriptor)
+        usage = self._usage.close()
+        if self._output_file:
+            outcome = self._with_output_error(
+                outcome, self._output_error or self._output_file.error
+            )
+            self._output_file.close()
+        if stdin := self.stdin:
+            if stdin.was_overread and outcome["cause"] == "exit":
+                outcome = outcome | {"cause": _INPUT_LOST, "exit_code": None}
+            usage["input_bytes"] = max(stdin.bytes_read, 0)
+            stdin.close()
+            self.stdin = None
+        if outcome["cause"] == _OUT_OF_MEMORY or self._was_overrun(outcome):
+            outcome = {"cause": _OUT_OF_MEMORY, "exit_code": 137, "signal": tree.SIGKILL}
+            if self._cgroup.are_enforced:  # Files in /dev/shm count too, and are no process's.
+                charged = min(self._cgroup.peak_bytes() or self._memory_limit, self._memory_limit)
+                usage["peak_memory_bytes"] = max(usage["peak_memory_bytes"], charged)
+        self.end = outcome | usage
+        self.end["was_paused"] = self.timers.was_paused
+        self.end["output_bytes"] = sum(spool.size for spool in self.spools)
+        if any(spool.is_in_parts for spool in self.spools):
+            self.end["output_is_in_parts"] = True
+        self.spools = []
+        if self._notes:
+            self.end["notes"] = self._notes
+
+    def _with_output_error(self, outcome: End, error: str | None) -> End:
+        if not error or outcome["cause"] != "exit":
+            return outcome
+        detail = f"its output could not be written to {self._spec.output!s:.300}: {error:.100}"
+        return outcome | {"cause": "unstored", "detail": detail}

@@ -1,0 +1,66 @@
+"""The names of what the agent puts in a keeper's folder. `keeper.protocol` has the keeper's own."""
+
+import re
+
+from volery_services.agent.keeper import protocol
+
+SCRATCH = "scratch"
+RESULTS = "results"
+CHECKPOINT = "checkpoint"
+FOLDERS = {
+    "VOLERY_SCRATCH": SCRATCH,
+    "VOLERY_RESULTS_DIR": RESULTS,
+    "VOLERY_CHECKPOINT_DIR": CHECKPOINT,
+}
+"""The folders that every rank gets, by variable. They are emptied and reused for the next rank."""
+TMP = "tmp"
+"""The rank's TMPDIR."""
+REUSED = (*FOLDERS.values(), TMP)
+USER = "user"
+"""This file names the only user whose ranks the keeper runs, for an agent that adopts it."""
+TASK_SOCKET = "task"
+PYTHON_STARTUP = protocol.PYTHON_STARTUP
+
+VENV = "venv"
+PARENTS = "parents"
+MPI_SESSION = "mpi"
+CALL_SCRATCH = "call"
+SYSTEM_TMP = "system-tmp"
+"""What the rank sees as /tmp, where that is private and is not its TMPDIR."""
+WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP)
+
+SCRIPT = "script"
+BASELINE = "baseline.json"
+STAGING_STATE = "luggage.json"
+GANG = "gang.json"
+HOSTS = "hosts"
+PROGRAMS = "bin"
+REMOTE_START = "volery-rsh"
+
+_OURS = {
+    *(
+        *WRITABLE,
+        TASK_SOCKET,
+        PYTHON_STARTUP,
+        SCRIPT,
+        BASELINE,
+        STAGING_STATE,
+        GANG,
+        HOSTS,
+        PROGRAMS,
+    ),
+    USER,
+    *(
+        protocol.SOCKET,
+        protocol.SPEC,
+        protocol.END,
+        protocol.INPUT,
+        protocol.STDOUT,
+        protocol.STDERR,
+    ),
+}
+
+
+def is_own_file(name: str) -> bool:
+    """Return whether the agent or keeper makes a file of this name, or a draft or part of one."""
+    return name in _OURS or re.sub(r"(\.new|\.draft|[.@]\d+)$", "", name) in _OURS
