@@ -1,4 +1,4 @@
-"""Mutations that each remove a safeguard of the agent or keeper, and the promise that then breaks."""
+"""Mutations that remove a safeguard of the agent or keeper, and the promise that then breaks."""
 
 import copy
 import math

@@ -24,14 +24,9 @@ from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, TryAnotherServer
 from volery_services.agent.core.lifecycle import Lifecycles
 from volery_services.agent.files import unstored
-from volery_services.agent.files.cache import Cache
-from volery_services.agent.files.stager import Stager
-from volery_services.agent.isolation.tenancy import WorkFolders
 from volery_services.agent.node import probe
-from volery_services.agent.pool.keeper_pool import KeeperPool
 from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.runner.health import HealthChecks
-from volery_services.agent.runner.lookups import AccountLookups
 from volery_services.agent.runner.rank_runner import adopt_ranks, open_rank
 from volery_services.agent.settings import AgentSettings
 
@@ -86,15 +81,8 @@ class _Shell:
         self._bus = bus
         self._settings = settings
         self._core = core
-        self._wake = asyncio.Event()
-        work_folders = WorkFolders(settings.folder, settings.terms)
-        pool = KeeperPool(settings.folder / "keepers", work_folders, settings.cgroups)
-        cache = Cache(settings.folder / "cache", settings.cache_bytes, work_folders.caches)
-        stager = Stager(bus, settings.name, cache, pool)
-        lookups = AccountLookups(settings.terms)
-        self._node = NodeContext(
-            bus, core, settings, pool, stager, work_folders, lookups, self._wake.set
-        )
+        self._node = NodeContext(bus, core, settings)
+        self._wake = self._node.wakeup
         self._ranks = Lifecycles(core, partial(open_rank, self._node), self._wake.set)
 
     async def serve(self) -> None:

@@ -76,6 +76,7 @@ def test_there_is_no_group_to_wait_for_when_one_rank_runs_the_command(shared):
 
 
 @pytest.mark.parametrize("fault", ["a rank fails", "its node dies"])
+@pytest.mark.slow
 def test_all_stop_and_the_task_carries_on_from_its_last_whole_checkpoint(cluster, fault):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c")

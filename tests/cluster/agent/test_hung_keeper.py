@@ -1,6 +1,7 @@
 """A lease holds when the keeper that should enforce it is stopped and its task is not."""
 
 import psutil
+import pytest
 
 from tests.support.ledger import Ledger
 from tests.support.processes import is_stopped
@@ -30,6 +31,7 @@ def test_the_agent_pauses_a_cut_off_task_and_the_keeper_later_continues_it(clust
     assert ledger.starts() == [first]
 
 
+@pytest.mark.slow
 def test_a_new_agent_pauses_a_task_whose_keeper_does_not_answer(cluster, tmp_path):
     ledger = Ledger(tmp_path / "ledger")
     cluster.start_control_plane()
@@ -50,8 +52,9 @@ def test_a_new_agent_pauses_a_task_whose_keeper_does_not_answer(cluster, tmp_pat
     assert ledger.starts() == [first]
 
 
+@pytest.mark.slow
 def test_a_pause_that_is_undone_while_the_keeper_hangs_is_made_again(cluster, tmp_path):
-    """As when a frozen host is thawed, which continues every process on it."""
+    """This happens when a frozen host is thawed, which continues every process on it."""
     cluster.start_control_plane()
     cluster.start_nodes("a")
     ledger = Ledger(tmp_path / "ledger")

@@ -28,11 +28,12 @@ def ledger(tmp_path):
 
 
 @pytest.fixture
-def link(cluster):
+def link(cluster, request):
     """Node `a` runs, and reaches the bus through this proxy."""
     cluster.start_control_plane_as_one()
     with Proxy(cluster.port) as proxy:
-        cluster.start_nodes("a", env={"VOLERY_URL": proxy.url, "VOLERY_ABANDON_AFTER": "20"})
+        settings = getattr(request, "param", {})
+        cluster.start_nodes("a", env={"VOLERY_URL": proxy.url, **settings})
         yield proxy
 
 
@@ -55,6 +56,7 @@ def finish(cluster, ledger, job):
 
 @pytest.mark.usefixtures("link")
 @pytest.mark.parametrize("task_first", [False, True])
+@pytest.mark.slow
 def test_a_killed_nodes_job_completes_on_another(cluster, ledger, task_first):
     job, first = start_on_a(cluster, ledger)
     if task_first:
@@ -83,6 +85,7 @@ def test_a_cut_off_attempt_stops_before_its_successor_and_is_killed_on_return(
 
 
 @pytest.mark.usefixtures("link")
+@pytest.mark.slow
 def test_a_task_that_is_caught_in_a_vfork_is_paused_and_continued(cluster, tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
     job = cluster.client.submit([sys.executable, "-c", HELD_IN_VFORK, str(gate)])
@@ -98,6 +101,7 @@ def test_a_task_that_is_caught_in_a_vfork_is_paused_and_continued(cluster, tmp_p
     assert [attempt.state for attempt in cluster.client.wait(job).attempts] == ["completed"]
 
 
+@pytest.mark.slow
 def test_without_requeue_a_cut_off_job_starts_once_and_names_its_node(cluster, link, ledger):
     job, first = start_on_a(cluster, ledger, requeues=0)
     link.cut()
@@ -109,6 +113,7 @@ def test_without_requeue_a_cut_off_job_starts_once_and_names_its_node(cluster, l
     assert ledger.starts() == [first]
 
 
+@pytest.mark.slow
 def test_a_blip_within_the_grace_neither_pauses_nor_restarts(cluster, link, ledger):
     job, _ = start_on_a(cluster, ledger, grace="10m")
     link.cut()
@@ -120,6 +125,7 @@ def test_a_blip_within_the_grace_neither_pauses_nor_restarts(cluster, link, ledg
     assert finish(cluster, ledger, job) == [(1, "a")]
 
 
+@pytest.mark.slow
 def test_a_job_that_continues_runs_beside_its_successor_until_its_node_returns(
     cluster, link, ledger
 ):
@@ -132,6 +138,7 @@ def test_a_job_that_continues_runs_beside_its_successor_until_its_node_returns(
 
 
 @pytest.mark.usefixtures("link")
+@pytest.mark.slow
 def test_the_lease_holds_when_the_agent_is_frozen_and_its_task_is_not(cluster, ledger):
     job, first = start_on_a(cluster, ledger)
     cluster["a"].signal(signal.SIGSTOP)
@@ -155,9 +162,13 @@ def test_an_agent_that_restarts_soon_adopts_its_attempt(cluster, ledger, number)
     assert finish(cluster, ledger, job) == [(1, "a")]
 
 
-@pytest.mark.usefixtures("link")
-@pytest.mark.parametrize("restarts", ["late", "never"])
-def test_an_attempt_whose_agent_is_away_too_long_is_ended(cluster, ledger, restarts):
+@pytest.mark.parametrize(
+    ("restarts", "link"),
+    [("late", {}), ("never", {"VOLERY_ABANDON_AFTER": "3"})],
+    indirect=["link"],
+)
+@pytest.mark.slow
+def test_an_attempt_whose_agent_is_away_too_long_is_ended(cluster, link, ledger, restarts):
     job, first = start_on_a(cluster, ledger)
     cluster["a"].kill()
     ledger.wait_for(attempt=2)
@@ -184,6 +195,7 @@ def test_a_restarted_agent_reports_what_ended_meanwhile(cluster):
 
 
 @pytest.mark.usefixtures("link")
+@pytest.mark.slow
 def test_strays_of_an_agent_and_keeper_that_died_together_go_when_the_agent_returns(
     cluster, ledger
 ):
@@ -201,13 +213,18 @@ def test_strays_of_an_agent_and_keeper_that_died_together_go_when_the_agent_retu
 
 
 @pytest.mark.usefixtures("link")
+@pytest.mark.slow
 def test_a_second_agent_with_the_same_name_is_refused(cluster, ledger):
     job = cluster.client.submit(ledger.command, grace="1m")
     ledger.wait_for(attempt=1)
     (other := cluster.folder / "other").mkdir()
     (other / "agent.json").write_bytes((cluster.home / "agent.json").read_bytes())
     same_machine = cluster.cli("serve", "agent", "--name", "a")
-    other_machine = cluster.cli("serve", "agent", "--name", "a", env={"VOLERY_HOME": str(other)})
+    (other / "sitecustomize.py").write_text(
+        "import volery_services.agent.core.session as it; it._NAME_TIMEOUT = 0.4"
+    )
+    env = {"VOLERY_HOME": str(other), "PYTHONPATH": str(other)}
+    other_machine = cluster.cli("serve", "agent", "--name", "a", env=env)
 
     for refused in (same_machine, other_machine):
         assert refused.returncode == 1
@@ -216,6 +233,7 @@ def test_a_second_agent_with_the_same_name_is_refused(cluster, ledger):
 
 
 @pytest.mark.usefixtures("link")
+@pytest.mark.slow
 def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, ledger):
     job, _ = start_on_a(cluster, ledger, requeues=1)
     cluster.kill_node("a")
@@ -225,6 +243,7 @@ def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, led
     assert "that makes 2 lost nodes, and the job allows 1" in cluster.client.wait(job).reason
 
 
+@pytest.mark.slow
 def test_a_gang_that_loses_a_node_stops_whole_and_runs_again(cluster, ledger):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c")
@@ -236,6 +255,7 @@ def test_a_gang_that_loses_a_node_stops_whole_and_runs_again(cluster, ledger):
     assert {node for _, node in finish(cluster, ledger, job)[2:]} == {"a", "b", "c"} - {dead}
 
 
+@pytest.mark.slow
 def test_every_byte_is_there_when_the_nodes_are_gone(cluster):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", cpus=2)

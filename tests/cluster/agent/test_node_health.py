@@ -16,6 +16,7 @@ def _control_plane(cluster):
     cluster.start_control_plane()
 
 
+@pytest.mark.slow
 def test_three_evictions_spend_nothing(cluster):
     cluster.start_nodes("a", "b")
     ledger = Ledger(cluster.folder / "ledger")
@@ -60,6 +61,7 @@ def test_a_failing_health_command_takes_a_node_out_until_it_passes(cluster):
     assert cluster.client.wait(job).state == "completed"
 
 
+@pytest.mark.slow
 def test_a_full_disk_takes_a_node_out_until_there_is_room(cluster):
     with small_disk(cluster.home / "nodes", "8m") as disk:
         cluster.start_nodes("a", env={"VOLERY_MIN_FREE_DISK": "1M"})
@@ -71,6 +73,7 @@ def test_a_full_disk_takes_a_node_out_until_there_is_room(cluster):
         assert cluster.client.wait(job).state == "completed"
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_everything_is_quarantined_and_a_bad_job_takes_out_none(cluster):
     cluster.start_nodes("a", "b", "c", "d")
     job = cluster.client.submit(script='[ "$VOLERY_NODE" != c ]', array="1-1000", retries=2)
@@ -84,6 +87,7 @@ def test_a_node_that_fails_everything_is_quarantined_and_a_bad_job_takes_out_non
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_node_with_full_cpus_and_a_flood_of_output_stays_up(cluster):
     cpus = min(len(os.sched_getaffinity(0)), 4)
     cluster.start_nodes("a", cpus=cpus)
@@ -96,6 +100,7 @@ def test_a_node_with_full_cpus_and_a_flood_of_output_stays_up(cluster):
     assert "node is failed" not in cluster["scheduler"].events()
 
 
+@pytest.mark.slow
 def test_after_scheduler_kills_and_a_starved_agent_nothing_stays_allocated(cluster):
     cluster.start_nodes("a", "starved", cpus=8)
     starved = cluster["starved"].process
@@ -114,6 +119,7 @@ def test_after_scheduler_kills_and_a_starved_agent_nothing_stays_allocated(clust
     assert cluster.client.wait(whole).state == "completed"
 
 
+@pytest.mark.slow
 def test_an_agent_offers_no_more_than_its_cpu_affinity(cluster):
     one_cpu = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
     cluster.start("agent", "serve", "agent", "--name", "a", prefix=one_cpu).wait_for_log("joined")
@@ -121,6 +127,7 @@ def test_an_agent_offers_no_more_than_its_cpu_affinity(cluster):
     assert cluster.node("a").cpus <= 1
 
 
+@pytest.mark.slow
 def test_an_agent_offers_its_cgroups_limits(cluster):
     with cgroup(cpu_quota=150_000, memory_bytes=1 << 29) as enter:
         agent = cluster.start("a", "serve", "agent", "--name", "a", prefix=enter)

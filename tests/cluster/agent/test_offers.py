@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SHOW = ["sh", "-c", 'echo "$VOLERY_NODE $CUDA_VISIBLE_DEVICES $VOLERY_DATA_IMAGE_NET"']
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -76,6 +76,7 @@ def test_a_cancel_ends_a_preparation_and_frees_the_node(patient):
     assert not (patient.folder / "started").exists()
 
 
+@pytest.mark.slow
 def test_a_restart_in_the_preparation_costs_neither_an_attempt_nor_time(patient):
     read = ["sh", "-c", 'find "$VOLERY_PARENTS_DIR" -name answer -exec cat {} +']
     job = held_in_preparation(patient, read, time="2s")
@@ -90,6 +91,7 @@ def test_a_restart_in_the_preparation_costs_neither_an_attempt_nor_time(patient)
     assert patient.output(job) == b"42\n"
 
 
+@pytest.mark.slow
 def test_a_node_that_was_cut_off_in_the_preparation_does_not_start_the_old_attempt(cluster):
     cluster.start_control_plane()
     cluster.start_nodes("n")

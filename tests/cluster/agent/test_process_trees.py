@@ -29,6 +29,7 @@ def pids_in(folder):
 @pytest.mark.parametrize(
     ("how", "state"), [("cancel", "cancelled"), ("time limit", "failed"), ("exit", "completed")]
 )
+@pytest.mark.slow
 def test_every_process_is_gone_before_the_cpu_is_reused(shared, tmp_path, how, state):
     whole_cluster = {"cwd": str(tmp_path), "cpus": 4}
     blocker = shared.client.submit(["sleep", "1000"], **whole_cluster)
@@ -46,6 +47,7 @@ def test_every_process_is_gone_before_the_cpu_is_reused(shared, tmp_path, how, s
     shared.client.cancel(blocker)
 
 
+@pytest.mark.slow
 def test_a_time_limit_warns_then_terminates_then_kills(shared):
     script = 'trap "echo warned" USR1; trap "echo terminated" TERM; while :; do sleep 1; done'
     limits = {"time": "4s", "warn_signal": "usr1", "warn_before": 1, "kill_wait": 2}

@@ -1,4 +1,4 @@
-"""Tasks so short that they are sent ahead, and that a keeper runs several in a row."""
+"""Tasks so short that they are prefetched, and that a keeper runs several in a row."""
 
 import signal
 from collections import Counter
@@ -33,7 +33,7 @@ def test_none_finds_what_the_one_before_it_left(shared):
     assert counts(shared.client.wait(submit(shared, script))) == {"completed": TASKS}
 
 
-def test_the_line_behind_a_task_that_turns_out_long_runs_elsewhere(cluster):
+def test_tasks_prefetched_behind_one_that_turns_out_long_run_elsewhere(cluster):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b")
     job = submit(cluster, '[ "$VOLERY_TASK_ID" != 100 ] || sleep 600')
@@ -42,6 +42,7 @@ def test_the_line_behind_a_task_that_turns_out_long_runs_elsewhere(cluster):
 
 
 @pytest.mark.parametrize("victim", ["agent", "keepers"])
+@pytest.mark.slow
 def test_none_is_lost_when_its_node_loses_a_process(cluster, tmp_path, victim):
     (ran := tmp_path / "ran").touch()
     cluster.start_control_plane_as_one()

@@ -23,7 +23,7 @@ time.sleep(4)
 
 
 def usage_of(cluster, command):
-    status = cluster.client.wait(cluster.client.submit(command))
+    status = cluster.client.wait(cluster.client.submit(command, kill_wait=0))
     assert status.state == "completed", status.reason
     return status.attempts[0]
 

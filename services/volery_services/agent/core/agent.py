@@ -40,9 +40,7 @@ from volery_services.agent.core.reporter import StatusReporter
 from volery_services.agent.core.session import Session
 
 _START_REPORT_DELAY_S = 0.05  # A rank that ends within this time needs one report instead of two.
-_END_REPORT_DELAY_S = (
-    0.005  # While prefetched tasks wait, ends are collected this long for one report.
-)
+_END_REPORT_DELAY_S = 0.005  # While prefetched tasks wait, ends are collected for one report.
 
 
 class Agent:
@@ -102,9 +100,8 @@ class Agent:
         batched: Sequence[Assignment] = (),
     ) -> None:
         """Take over a rank from an earlier agent. Its lease is renewed only once we have joined."""
-        held = self._held[assignment.key] = HeldRank(
-            assignment, started_at, pauses=pauses, devices=devices, start=start
-        )
+        held = HeldRank(assignment, started_at, pauses=pauses, devices=devices, start=start)
+        self._held[assignment.key] = held
         self._prefetcher.begin_batch(held, batched)
 
     def receive(self, message: ToAgent, now: float) -> None:
@@ -214,7 +211,7 @@ class Agent:
         self._set_condition(now, leaving=True)
 
     def leave(self, evict: bool, now: float) -> None:
-        """Take no more work. With `evict`, also stop the running ranks so that they are requeued."""
+        """Take no more work. With `evict`, also stop the running ranks, to be requeued."""
         self._evicts = evict
         self._set_condition(now, leaving=True)
 
@@ -227,9 +224,7 @@ class Agent:
         return effects
 
     def _leases(self, sent_at: float) -> list[tuple[str, float]]:
-        return [
-            (key, held.lease_from(sent_at)) for key, held in self._held.items() if held.has_lease
-        ]
+        return [(key, it.lease_from(sent_at)) for key, it in self._held.items() if it.has_lease]
 
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         self._version = 0
@@ -333,11 +328,9 @@ class Agent:
                 return
             held.devices = free[:count]
         self._held[assignment.key], held.phase = held, Phase.LAUNCHED
-        lease_until = held.lease_from(self.session.renewed_from)
+        until = held.lease_from(self.session.renewed_from)
         batched = self._prefetcher.take_batch(assignment, job.spec)
-        self._effects.append(
-            Launch(assignment, job, lease_until, held.devices, rendezvous, batched)
-        )
+        self._effects.append(Launch(assignment, job, until, held.devices, rendezvous, batched))
         # Even a rank that never pauses starts on a lease, in case its launch is held up.
         held.pauses = job.spec.pauses_when_cut_off
         self._prefetcher.begin_batch(held, batched)
@@ -345,9 +338,7 @@ class Agent:
             self._effects.append(Renew(assignment.key, math.inf))
 
     def _free_devices(self) -> tuple[str, ...]:
-        taken = {
-            device for held in self._held.values() if not held.has_exited for device in held.devices
-        }
+        taken = {gpu for held in self._held.values() if not held.has_exited for gpu in held.devices}
         return tuple(device for device in self._devices if device not in taken)
 
     def _reason_not_to_start(

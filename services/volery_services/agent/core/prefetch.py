@@ -111,9 +111,8 @@ class Prefetcher:
         """Record that a keeper has been given `batched` to run after `first`, if there are any."""
         if batched:
             first.phase, first.start = Phase.BATCH_FIRST, None
-            rest = [
-                HeldRank(it, first.since, Phase.BATCH_REST, pauses=first.pauses) for it in batched
-            ]
+            since, pauses = first.since, first.pauses
+            rest = [HeldRank(task, since, Phase.BATCH_REST, pauses=pauses) for task in batched]
             self._held.update((held.assignment.key, held) for held in rest)
             self._unsettled[first.assignment.key] = [first, *rest]
 

@@ -60,9 +60,8 @@ class StoreCheckpoints:
         except VoleryError as error:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
-        await upload(
-            self._link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=extras.unasked_bytes
-        )
+        unasked = extras.unasked_bytes
+        await upload(self._link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=unasked)
         ref = checkpoint_name(self._assignment.key, number, blob.digest)
         await _log(self._link, self._assignment, number, ref, extras.has_results)
 
@@ -107,9 +106,7 @@ class FolderCheckpoints:
                 offset += len(chunk)
                 yield chunk
 
-        if not await on_shared_fs(
-            self._folder.is_dir
-        ):  # It is this node's fault, so keep the refs.
+        if not await on_shared_fs(self._folder.is_dir):  # The node is at fault, so keep the refs.
             raise VoleryError("unavailable", f"there is no {self._folder}; is it mounted?")
         if not await on_shared_fs(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
@@ -138,6 +135,9 @@ class FolderCheckpoints:
         for folder in path.parents[:3]:
             _sync(folder)
         return path.name
+
+
+Checkpoints = StoreCheckpoints | FolderCheckpoints
 
 
 async def on_shared_fs(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -52,9 +52,8 @@ class VenvRecipe:
         if self._files:
             await trees.copy(self._files, project)
         await off_loop(trees.write_new, project / ".requirements.txt", self._text)
-        env = _installers_environment() | (
-            {} if tenant == AGENT else tenant.identity_variables(downloads)
-        )
+        env = _installers_environment()
+        env |= {} if tenant == AGENT else tenant.identity_variables(downloads)
         cpus, memory, processes = rank_limits
         env |= self._env | {"TMPDIR": str(downloads)}
         raised = cpus and max(cpus, 1), memory and max(memory, _LEAST_MEMORY_BYTES), processes
@@ -82,10 +81,9 @@ def overlay(shared: Path, own: Path) -> None:
     trees.write_new(own / "pyvenv.cfg", config)
     for name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         (own / "bin" / name).symlink_to(python)
+    pip = f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n'
     for name in ("pip", "pip3"):  # Otherwise the node's pip would install on the node.
-        trees.write_new(
-            own / "bin" / name, f'#!/bin/sh\nexec {shlex.quote(find_uv_bin())} pip "$@"\n'
-        )
+        trees.write_new(own / "bin" / name, pip)
         (own / "bin" / name).chmod(0o755)
     job = str(shared / packages.relative_to(own))
     volerys = [str(Path(volery.__file__).parent.parent), *sys.path[1:]]

@@ -15,11 +15,7 @@ from volery.files.packing import Found, everything_in
 from volery.messages.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
 from volery_services.agent import layout
 from volery_services.agent.files import checkpoints, results
-from volery_services.agent.files.checkpoints import FolderCheckpoints, StoreCheckpoints
 from volery_services.agent.pool.keeper_handle import open_privately
-
-CLUSTER_FAULTS = ("unavailable", "internal", "denied")
-"""The error codes for which the cluster, and not the job, is to blame."""
 
 _TRIES = 3
 
@@ -37,7 +33,7 @@ async def record_baseline(folder: Path) -> None:
 
 
 async def save_checkpoint(
-    place: StoreCheckpoints | FolderCheckpoints,
+    place: checkpoints.Checkpoints,
     number: int,
     folder: Path,
     rules: results.ResultRules | None,
@@ -52,9 +48,8 @@ async def save_checkpoint(
         if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
             extras.append(Found(Entry(checkpoints.LEFT_OUT, "file"), ""))
         else:  # A sent file that was renamed must not come back under its old name too.
-            extras += results.under_folder(
-                checkpoints.REMOVED, results.as_empty_files(gathered.removed)
-            )
+            removed = results.as_empty_files(gathered.removed)
+            extras += results.under_folder(checkpoints.REMOVED, removed)
         size = sum(found.entry.size for found in unasked)
         with as_volery_error():
             own = await off_loop(list[Found], everything_in(folder / layout.CHECKPOINT))

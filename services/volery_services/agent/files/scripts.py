@@ -90,15 +90,9 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
     try:
         await on_shared_fs(_write, hidden, text)
     except OSError:  # A user who cannot write there is not about to edit the original either.
-        return Script(
-            [*interpreter, typed if is_unchanged else _private_copy(text, folder, tenant)]
-        )
+        path = typed if is_unchanged else _private_copy(text, folder, tenant)
+        return Script([*interpreter, path])
     return Script([*interpreter, hidden], hidden_copy=hidden)
-
-
-async def remove_hidden_copy(path: str) -> None:
-    with contextlib.suppress(OSError):
-        await on_shared_fs(os.unlink, path)
 
 
 def _private_copy(text: str, folder: Path, tenant: Tenant) -> str:

@@ -1,7 +1,4 @@
-"""The runner's one interface to a rank's files: inputs, checkpoints and results.
-
-Throughout, `folder` is the folder of the rank's keeper.
-"""
+"""The runner's one interface to a rank's files: its inputs, checkpoints and results."""
 
 import asyncio
 import contextlib
@@ -30,21 +27,15 @@ from volery.messages.protocol import (
 from volery.messages.stored_job import StoredJob
 from volery.transport.bus import Bus
 from volery.wire import Message, encode
+from volery_services.agent import layout
 from volery_services.agent.files import checkpoints, results, saving, scripts, unstored
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_shared_fs
 from volery_services.agent.files.inputs import FailedInstalls, InputFetcher, LineReader
+from volery_services.agent.files.saving import with_note
 from volery_services.agent.files.storing import ResultsUpload, Waiting
-from volery_services.agent.isolation.tenant import Tenant
+from volery_services.agent.isolation.tenant import AGENT
 from volery_services.agent.keeper.launch import ResourceLimits
-from volery_services.agent.layout import (
-    CALL_SCRATCH,
-    CHECKPOINT,
-    PARENTS,
-    SCRATCH,
-    STAGING_STATE,
-    VENV,
-)
 from volery_services.agent.pool.keeper_handle import open_privately
 from volery_services.agent.pool.keeper_pool import KeeperPool
 
@@ -52,6 +43,7 @@ _STORE_TIMEOUT_S = 600.0
 _UPLOAD_TIMEOUT_S = 10.0
 _CLEANUP_TIMEOUT_S = 3.0
 _RECONNECT_S = 0.5
+_NOT_WRITTEN = "its folder could not be written"
 
 
 class Staged(NamedTuple):
@@ -72,7 +64,7 @@ class StagingError(Exception):
 
 
 class _RankState(Message):
-    """The stager's state for one rank. It is also saved in the rank's folder, for a later agent."""
+    """The state of a `RankFiles`. It is also saved in the keeper's folder, for a later agent."""
 
     format: int = 1
     job: int = 0
@@ -81,6 +73,7 @@ class _RankState(Message):
     shelf: Path | None = None
     """The shared folder for the task's checkpoints, or None if they go to the store."""
     commits_count: bool = True
+    """Whether this rank's commits are saved, which `checkpoint_by` decides."""
     commits: int = 0
     last_call: str = ""
     script_copy: str | None = None
@@ -90,209 +83,30 @@ class _RankState(Message):
     """The end of a rank whose results were set aside, so that a later agent reports the same."""
 
 
+_NO_STATE = _RankState()
+
+
 class Stager:
+    """Holds what all ranks' files share: the cache, and a connection to the store."""
+
     def __init__(self, bus: Bus, node: str, cache: Cache, pool: KeeperPool) -> None:
+        self.cache = cache
+        self.pool = pool
+        self.lines = LineReader()
+        self.failed_installs: FailedInstalls = {}
         self._credential = bus.credential
         self._node = node
-        self._cache = cache
-        self._pool = pool
-        self._lines = LineReader()
-        self._failed_installs: FailedInstalls = {}
-        self._states: dict[str, _RankState] = {}
-        self._commits: dict[str, asyncio.Lock] = {}
         self._node_link: StoreLink | None = None
         self._connecting = asyncio.Lock()
 
     @property
     def cached(self) -> tuple[str, ...]:
         """The digests of the most recently used sent files that this node has cached."""
-        keys = (key.split("/") for key in self._cache.latest_first())
+        keys = (key.split("/") for key in self.cache.latest_first())
         sent = [name for kind, *_, name in keys if kind == BlobKind.SENT]
         return tuple(sorted(set(sent[:CACHED_DIGESTS])))
 
-    async def close(self) -> None:
-        if self._node_link:
-            await self._node_link.bus.close()
-
-    async def prepare(
-        self,
-        assignment: Assignment,
-        job: JobDescriptor,
-        folder: Path,
-        start: str,
-        tenant: Tenant,
-        rank_limits: ResourceLimits,
-    ) -> Staged:
-        """Fetch all that the rank needs to start in `start`. Raise `StagingError` on failure."""
-        link, spec, entry = await self.link(assignment), job.spec, None
-        if lines := spec.stored_lines:
-            async with self._step("its line could not be read"):
-                entry = await self._lines.line(link, job.user, lines.digest, assignment.task)
-        self._states[assignment.key] = state = _initial_state(assignment, job, entry)
-        wanted = {
-            VENV: spec.packages is not None,
-            PARENTS: assignment.inherits,
-            CALL_SCRATCH: spec.calls,
-        }
-        async with self._step("its folder could not be written"):
-            for name in filter(wanted.get, wanted):
-                tenant.make_folder(folder / name)
-        with tenant.file_access():
-            fetcher = InputFetcher(self._cache, link, assignment, job, tenant)
-            env, path = await self._fetch_inputs(fetcher, spec, assignment, folder, rank_limits)
-            if (shared := spec.checkpoint_dir) and not await on_shared_fs(os.path.isdir, shared):
-                raise StagingError(Cause.UNSTARTABLE, f"the node has no folder {shared}")
-            script = await self._install_script(spec, assignment, folder, start, tenant)
-            if (spec.files or script) and not spec.no_results:
-                async with self._step("its folder could not be written"):
-                    await saving.record_baseline(folder)
-            restored: set[str] = set()
-            if ref := assignment.checkpoint:
-                async with self._step("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
-                    await _checkpoints_of(link, assignment, state).restore(ref, folder / CHECKPOINT)
-                    restored = await off_loop(
-                        checkpoints.restore_results, folder, state.commits_count
-                    )
-        async with self._step("its folder could not be written"):
-            cached, lacks = self._cache.used_by(assignment.key), checkpoints.LEFT_OUT in restored
-            self._save_state(assignment, folder, cached=cached, lacks_results=lacks)
-        return Staged(env, path, entry, script, checkpoints.START_FOLDER in restored)
-
-    def adopt(self, assignment: Assignment, folder: Path) -> None:
-        with contextlib.suppress(OSError, ValidationError):
-            state = _RankState.model_validate_json((folder / STAGING_STATE).read_bytes())
-            self._states[assignment.key] = state
-            for key in state.cached:
-                self._cache.pin(key, assignment.key)
-
-    async def commit(
-        self,
-        assignment: Assignment,
-        folder: Path,
-        tenant: Tenant,
-        rules: results.ResultRules | None,
-        call: str,
-    ) -> None:
-        """Save a checkpoint. A failed call uses up a number too, so that ranks stay in step."""
-        async with self._commits.setdefault(assignment.key, asyncio.Lock()):
-            state = self._states.get(assignment.key) or _RankState()
-            with saving.as_volery_error(), tenant.file_access():
-                if call != state.last_call:
-                    state = self._save_state(
-                        assignment, folder, commits=state.commits + 1, last_call=call
-                    )
-                if state.commits_count:
-                    place = _checkpoints_of(await self.link(assignment), assignment, state)
-                    await saving.save_checkpoint(
-                        place, state.commits, folder, rules, state.lacks_results
-                    )
-
-    async def finish(
-        self,
-        assignment: Assignment,
-        folder: Path,
-        tenant: Tenant,
-        rules: results.ResultRules | None,
-        end: RankEnd,
-        waiting: Waiting,
-    ) -> RankEnd:
-        """Store an exited rank's results, and return its end with the outcome added."""
-        state = self._states.get(assignment.key)
-        if state and state.script_copy:
-            with tenant.file_access():
-                await scripts.remove_hidden_copy(state.script_copy)
-            self._states[assignment.key] = state.model_copy(update={"script_copy": None})
-        if state and state.unstored_end:
-            end = self._set_aside(assignment, folder, rules, state.unstored_end)
-        elif results.may_exist(folder, rules):
-            link = dataclasses.replace(await self.link(assignment), patience_s=_UPLOAD_TIMEOUT_S)
-            with tenant.file_access():
-                end = await (upload := ResultsUpload(link, folder, rules, waiting)).run(end)
-            if upload.has_unstored_files:
-                end = self._set_aside(assignment, folder, rules, end)
-        has_used_checkpoints = assignment.checkpoint or (state and state.commits)
-        if not has_used_checkpoints and results.has_files(folder / CHECKPOINT):
-            end = saving.with_note(
-                end, "its checkpoint folder was never committed, and is not kept"
-            )
-        if state and state.lacks_results:
-            end = saving.with_note(
-                end, "it resumed without some files that its checkpoint had no room for"
-            )
-        if state and state.entry and (end.exit_code or end.cause is not Cause.EXIT):
-            return end.model_copy(update={"entry": state.entry})
-        return end
-
-    async def release(self, assignment: Assignment, tenant: Tenant) -> None:
-        self._cache.release(assignment.key)
-        self._commits.pop(assignment.key, None)
-        if not (state := self._states.pop(assignment.key, None)):
-            return
-        with contextlib.suppress(VoleryError, OSError), tenant.file_access():
-            if state.script_copy:
-                await scripts.remove_hidden_copy(state.script_copy)
-            if state.shelf:
-                task = AboutTask(
-                    job=state.job, job_token=assignment.job_token, task=assignment.task
-                )
-                link = dataclasses.replace(
-                    await self.link(assignment), patience_s=_CLEANUP_TIMEOUT_S
-                )
-                if (kept := (await link.ask(verbs.OUTCOME, task)).kept) is not None:
-                    await on_shared_fs(checkpoints.remove_all_but, kept, state.shelf)
-
-    def _set_aside(
-        self, assignment: Assignment, folder: Path, rules: results.ResultRules | None, end: RankEnd
-    ) -> RankEnd:
-        """Keep unstored results on the node, and return the end with a note of where they are."""
-        with contextlib.suppress(OSError):
-            self._save_state(assignment, folder, unstored_end=end)
-        with_scratch = bool(rules and (rules.is_temporary or rules.keeps_changes))
-        try:
-            place = unstored.set_aside(folder, assignment, with_scratch=with_scratch)
-        except OSError:
-            return end
-        return saving.with_note(end, f"the files stay on the node in {place}")
-
-    async def _install_script(
-        self, spec: StoredJob, assignment: Assignment, folder: Path, start: str, tenant: Tenant
-    ) -> scripts.Script | None:
-        if not (spec.script and spec.script_path):
-            return None
-        async with self._step("its script could not be written"):
-            script = await scripts.install(spec, start, folder, tenant, assignment.key)
-            if script.hidden_copy:
-                self._save_state(assignment, folder, script_copy=script.hidden_copy)
-        return script
-
-    async def _fetch_inputs(
-        self,
-        fetcher: InputFetcher,
-        spec: StoredJob,
-        assignment: Assignment,
-        folder: Path,
-        rank_limits: ResourceLimits,
-    ) -> tuple[dict[str, str], list[str]]:
-        env, path = {}, []
-        async with self._step("its files could not be fetched"):
-            if spec.files:
-                await fetcher.copy_files(spec.files, spec.file_attributes, folder / SCRATCH)
-            if spec.calls:
-                env["VOLERY_CALLS"] = str(await fetcher.sent(spec.calls))
-                env["VOLERY_CALL_SCRATCH"] = str(folder / CALL_SCRATCH)
-        if spec.packages is not None:
-            async with self._step("its packages could not be installed"):
-                path = await fetcher.install(
-                    folder / VENV, self._failed_installs, self._pool, rank_limits
-                )
-            env["VIRTUAL_ENV"] = str(folder / VENV)
-        if assignment.inherits:
-            async with self._step("its parents' results could not be fetched"):
-                await fetcher.fetch_parent_results(folder / PARENTS)
-            env["VOLERY_PARENTS_DIR"] = str(folder / PARENTS)
-        return env, path
-
-    async def link(self, assignment: Assignment) -> StoreLink:
+    async def link(self, task: Assignment, timeout_s: float = _STORE_TIMEOUT_S) -> StoreLink:
         """Return a store client on a second connection, so heartbeats never wait for chunks."""
         async with self._connecting:
             while not self._node_link:
@@ -302,15 +116,172 @@ class Stager:
                     await asyncio.sleep(_RECONNECT_S)
                 else:
                     self._node_link = StoreLink.of_node(bus, _STORE_TIMEOUT_S, self._node)
-        return self._node_link.for_rank(assignment.token, assignment.rank)
+        link = self._node_link.for_rank(task.token, task.rank)
+        return dataclasses.replace(link, patience_s=timeout_s)
 
-    def _save_state(self, assignment: Assignment, folder: Path, **changes: object) -> _RankState:
-        state = (self._states.get(assignment.key) or _RankState()).model_copy(update=changes)
-        self._states[assignment.key] = state
-        with open(draft := folder / f"{STAGING_STATE}.new", "wb", opener=open_privately) as file:
-            file.write(encode(state))
-        draft.replace(folder / STAGING_STATE)
-        return state
+    async def close(self) -> None:
+        if self._node_link:
+            await self._node_link.bus.close()
+
+
+class RankFiles:
+    """Manages the files of one rank in its keeper's `folder`, with the rights of `tenant`."""
+
+    def __init__(self, stager: Stager, task: Assignment, folder: Path) -> None:
+        self.task = task
+        self.tenant = AGENT
+        self.rules: results.ResultRules | None = None
+        self._stager = stager
+        self._folder = folder
+        self._state = _NO_STATE
+        self._committing = asyncio.Lock()
+
+    async def prepare(self, job: JobDescriptor, start: str, limits: ResourceLimits) -> Staged:
+        """Fetch all that the rank needs to start in `start`. Raise `StagingError` on failure."""
+        task, folder, spec, entry = self.task, self._folder, job.spec, None
+        link = await self._stager.link(task)
+        if lines := spec.stored_lines:
+            async with self._step("its line could not be read"):
+                entry = await self._stager.lines.line(link, job.user, lines.digest, task.task)
+        self._state = _initial_state(task, job, entry)
+        wanted = {layout.VENV: spec.packages is not None, layout.PARENTS: task.inherits}
+        async with self._step(_NOT_WRITTEN):
+            for name, is_wanted in (*wanted.items(), (layout.CALL_SCRATCH, spec.calls)):
+                if is_wanted:
+                    self.tenant.make_folder(folder / name)
+        with self.tenant.file_access():
+            env, path = await self._fetch_inputs(link, job, limits)
+            if (shared := spec.checkpoint_dir) and not await on_shared_fs(os.path.isdir, shared):
+                raise StagingError(Cause.UNSTARTABLE, f"the node has no folder {shared}")
+            script = await self._install_script(spec, start)
+            if (spec.files or script) and not spec.no_results:
+                async with self._step(_NOT_WRITTEN):
+                    await saving.record_baseline(folder)
+            restored = await self._restore(link, task.checkpoint) if task.checkpoint else set()
+        async with self._step(_NOT_WRITTEN):
+            cached = self._stager.cache.used_by(task.key)
+            self._save_state(cached=cached, lacks_results=checkpoints.LEFT_OUT in restored)
+        return Staged(env, path, entry, script, checkpoints.START_FOLDER in restored)
+
+    def adopt(self) -> None:
+        """Load the state that an earlier agent has saved, if it has saved any."""
+        with contextlib.suppress(OSError, ValidationError):
+            saved = (self._folder / layout.STAGING_STATE).read_bytes()
+            self._state = _RankState.model_validate_json(saved)
+            for key in self._state.cached:
+                self._stager.cache.pin(key, self.task.key)
+
+    async def commit(self, call: str) -> None:
+        """Save a checkpoint. A failed call uses up a number too, so that ranks stay in step."""
+        async with self._committing:
+            with saving.as_volery_error(), self.tenant.file_access():
+                if call != self._state.last_call:
+                    self._save_state(commits=self._state.commits + 1, last_call=call)
+                if self._state.commits_count:
+                    place = self._checkpoints(await self._stager.link(self.task))
+                    number, lacks = self._state.commits, self._state.lacks_results
+                    await saving.save_checkpoint(place, number, self._folder, self.rules, lacks)
+
+    async def finish(self, end: RankEnd, waiting: Waiting) -> RankEnd:
+        """Store an exited rank's results, and return its end with the outcome added."""
+        await self._remove_script_copy()
+        state, folder = self._state, self._folder
+        if state.unstored_end:
+            end = self._set_aside(state.unstored_end)
+        elif results.may_exist(folder, self.rules):
+            link = await self._stager.link(self.task, _UPLOAD_TIMEOUT_S)
+            with self.tenant.file_access():
+                end = await (upload := ResultsUpload(link, folder, self.rules, waiting)).run(end)
+            if upload.has_unstored_files:
+                end = self._set_aside(end)
+        has_used_checkpoints = self.task.checkpoint or state.commits
+        if not has_used_checkpoints and results.has_files(folder / layout.CHECKPOINT):
+            end = with_note(end, "its checkpoint folder was never committed, and is not kept")
+        if state.lacks_results:
+            end = with_note(
+                end, "it resumed without some files that its checkpoint had no room for"
+            )
+        if state.entry and (end.exit_code or end.cause is not Cause.EXIT):
+            return end.model_copy(update={"entry": state.entry})
+        return end
+
+    async def release(self) -> None:
+        """Unpin the rank's cache entries, and delete what it no longer needs in shared folders."""
+        task, state = self.task, self._state
+        self._stager.cache.release(task.key)
+        await self._remove_script_copy()
+        if state.shelf:
+            with contextlib.suppress(VoleryError, OSError), self.tenant.file_access():
+                about = AboutTask(job=state.job, job_token=task.job_token, task=task.task)
+                link = await self._stager.link(task, _CLEANUP_TIMEOUT_S)
+                if (kept := (await link.ask(verbs.OUTCOME, about)).kept) is not None:
+                    await on_shared_fs(checkpoints.remove_all_but, kept, state.shelf)
+
+    async def _fetch_inputs(
+        self, link: StoreLink, job: JobDescriptor, limits: ResourceLimits
+    ) -> tuple[dict[str, str], list[str]]:
+        """Return the variables that point to the inputs, and the folders to add to PATH."""
+        stager, folder, spec = self._stager, self._folder, job.spec
+        fetcher, env, path = InputFetcher(stager.cache, link, self.task, job, self.tenant), {}, []
+        async with self._step("its files could not be fetched"):
+            if spec.files:
+                await fetcher.copy_files(spec.files, spec.file_attributes, folder / layout.SCRATCH)
+            if spec.calls:
+                env["VOLERY_CALLS"] = str(await fetcher.sent(spec.calls))
+                env["VOLERY_CALL_SCRATCH"] = str(folder / layout.CALL_SCRATCH)
+        if spec.packages is not None:
+            env["VIRTUAL_ENV"] = str(venv := folder / layout.VENV)
+            async with self._step("its packages could not be installed"):
+                path = await fetcher.install(venv, stager.failed_installs, stager.pool, limits)
+        if self.task.inherits:
+            env["VOLERY_PARENTS_DIR"] = str(parents := folder / layout.PARENTS)
+            async with self._step("its parents' results could not be fetched"):
+                await fetcher.fetch_parent_results(parents)
+        return env, path
+
+    async def _install_script(self, spec: StoredJob, start: str) -> scripts.Script | None:
+        if not (spec.script and spec.script_path):
+            return None
+        async with self._step("its script could not be written"):
+            script = await scripts.install(spec, start, self._folder, self.tenant, self.task.key)
+            if script.hidden_copy:
+                self._save_state(script_copy=script.hidden_copy)
+        return script
+
+    async def _remove_script_copy(self) -> None:
+        if path := self._state.script_copy:
+            with contextlib.suppress(OSError), self.tenant.file_access():
+                await on_shared_fs(os.unlink, path)
+            self._state = self._state.model_copy(update={"script_copy": None})
+
+    async def _restore(self, link: StoreLink, ref: str) -> set[str]:
+        async with self._step("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
+            await self._checkpoints(link).restore(ref, self._folder / layout.CHECKPOINT)
+            are_own = self._state.commits_count
+            return await off_loop(checkpoints.restore_results, self._folder, are_own)
+
+    def _checkpoints(self, link: StoreLink) -> checkpoints.Checkpoints:
+        if self._state.shelf:
+            return checkpoints.FolderCheckpoints(link, self.task, self._state.shelf)
+        return checkpoints.StoreCheckpoints(link, self.task)
+
+    def _set_aside(self, end: RankEnd) -> RankEnd:
+        """Keep unstored results on the node, and return the end with a note of where they are."""
+        with contextlib.suppress(OSError):
+            self._save_state(unstored_end=end)
+        with_scratch = bool(self.rules and (self.rules.is_temporary or self.rules.keeps_changes))
+        try:
+            place = unstored.set_aside(self._folder, self.task, with_scratch=with_scratch)
+        except OSError:
+            return end
+        return with_note(end, f"the files stay on the node in {place}")
+
+    def _save_state(self, **changes: object) -> None:
+        self._state = self._state.model_copy(update=changes)
+        path = self._folder / layout.STAGING_STATE
+        with open(draft := f"{path}.new", "wb", opener=open_privately) as file:
+            file.write(encode(self._state))
+        os.replace(draft, path)
 
     @contextlib.asynccontextmanager
     async def _step(self, failure: str, cause: Cause = Cause.UNSTARTABLE) -> AsyncIterator[None]:
@@ -318,29 +289,20 @@ class Stager:
         try:
             yield
         except VoleryError as error:
-            cause = Cause.LOST if error.code in saving.CLUSTER_FAULTS else cause
+            cause = Cause.LOST if error.code in ("unavailable", "internal", "denied") else cause
             raise StagingError(cause, f"{failure}: {error}") from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                await self._cache.empty()
+                await self._stager.cache.empty()
             cause = cause if error.errno == errno.ENAMETOOLONG else Cause.LOST
             raise StagingError(cause, f"{failure}: {error.strerror}") from None
 
 
-def _initial_state(assignment: Assignment, job: JobDescriptor, entry: str | None) -> _RankState:
-    spec, task = job.spec, assignment.task
-    shared = spec.checkpoint_dir
+def _initial_state(task: Assignment, job: JobDescriptor, entry: str | None) -> _RankState:
+    shared = job.spec.checkpoint_dir
     return _RankState(
         job=job.id,
         entry=entry and entry[:ENTRY_CHARACTERS],
-        shelf=Path(checkpoint_folder(shared, job.id, job.token, task)) if shared else None,
-        commits_count=assignment.rank < spec.committing_ranks,
+        shelf=Path(checkpoint_folder(shared, job.id, job.token, task.task)) if shared else None,
+        commits_count=task.rank < job.spec.committing_ranks,
     )
-
-
-def _checkpoints_of(
-    link: StoreLink, assignment: Assignment, state: _RankState
-) -> checkpoints.StoreCheckpoints | checkpoints.FolderCheckpoints:
-    if state.shelf:
-        return checkpoints.FolderCheckpoints(link, assignment, state.shelf)
-    return checkpoints.StoreCheckpoints(link, assignment)

@@ -46,11 +46,7 @@ class ResultsUpload:
     """Uploads one rank's results. Run it within the rank's `Tenant.file_access`."""
 
     def __init__(
-        self,
-        link: StoreLink,
-        folder: Path,
-        rules: results.ResultRules | None,
-        waiting: Waiting,
+        self, link: StoreLink, folder: Path, rules: results.ResultRules | None, waiting: Waiting
     ) -> None:
         self.has_unstored_files = False
         """Whether the rank's folder holds results that were not stored."""
@@ -88,9 +84,8 @@ class ResultsUpload:
         async def with_some(unasked: list[Found]) -> None:
             if files := results.merge_trees(gathered.own, [*gathered.named, *unasked]):
                 is_for_calls = bool(self._rules and self._rules.is_for_calls)
-                await self._upload(
-                    await _pack(files), bool(unasked) and (is_for_calls or not asked)
-                )
+                is_evictable = bool(unasked) and (is_for_calls or not asked)
+                await self._upload(await _pack(files), is_evictable)
 
         try:
             return await results.store_what_fits(gathered, with_some)

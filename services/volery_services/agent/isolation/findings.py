@@ -37,9 +37,8 @@ def on_limits(chosen: str, *, claim: bool = False) -> tuple[cgroups.Cgroups, Fin
             cgroups.claim(found)
     except cgroups.Unavailable as cause:
         text = f"the agent watches jobs' memory, as {cause}"
-        return cgroups.without_limits(), Finding(
-            "limits", text, _FOR_CGROUPS, chosen.startswith("/")
-        )
+        finding = Finding("limits", text, _FOR_CGROUPS, is_fault=chosen.startswith("/"))
+        return cgroups.without_limits(), finding
     return found, Finding("limits", f"{found.mode} limits jobs' memory, CPU and processes")
 
 
@@ -75,16 +74,16 @@ def on_users(terms: Terms, is_hidden: bool) -> Finding:
     """Describe how users share the node. `is_hidden` means jobs cannot read the credential."""
     match terms.sharing(is_hidden):
         case Sharing.ISOLATED:
-            return Finding(
-                "users", "users' jobs run side by side, each with its own /tmp and /proc"
-            )
+            text = "users' jobs run side by side, each with its own /tmp and /proc"
         case Sharing.TRUSTED:
-            return Finding("users", "users are trusted, so their jobs run side by side")
+            text = "users are trusted, so their jobs run side by side"
         case Sharing.SERIAL:
-            cleaned = ", ".join(terms.cleaned)
-            return Finding("users", f"one user's jobs run at a time, and {cleaned} are cleaned")
-    remedy = "name /tmp and /dev/shm in `clean`" if is_hidden else "isolate jobs"
-    text = f"only the first admin's jobs run here; for others, {remedy} or set `trust_users`"
+            text = f"one user's jobs run at a time, and {', '.join(terms.cleaned)} are cleaned"
+        case _:
+            remedy = "name /tmp and /dev/shm in `clean`" if is_hidden else "isolate jobs"
+            text = (
+                f"only the first admin's jobs run here; for others, {remedy} or set `trust_users`"
+            )
     return Finding("users", text)
 
 

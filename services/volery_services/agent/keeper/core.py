@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 End = dict[str, object]
-"""The fields of a `RankEnd`, as plain data. A fault of the node also has its `errno`."""
+"""The fields of a `RankEnd`, as plain data. A failure to start also has its `errno`."""
 
 _BATCH_S = 0.2
 _BATCHED_TASK_S = 0.05

@@ -163,10 +163,11 @@ def fork_confined(spec: LaunchSpec, streams: Streams, failure_pipe: int) -> int:
 
 def failure(step: str, error: OSError, *, is_node_fault: bool) -> End:
     """Return the end of a rank that could not start. The node's faults are not charged to it."""
-    end: End = {"detail": f"{step[:400]}: {error.strerror}", "exit_code": 126}
-    return end | (
-        {"cause": "returned", "errno": error.errno} if is_node_fault else {"cause": "unstartable"}
+    cause, detail = (
+        "returned" if is_node_fault else "unstartable",
+        f"{step[:400]}: {error.strerror}",
     )
+    return {"cause": cause, "detail": detail, "exit_code": 126, "errno": error.errno}
 
 
 def _start(

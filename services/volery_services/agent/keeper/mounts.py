@@ -15,8 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def enter(mounts: Mounts) -> None:
-    """Move this thread to a new namespace. The host's later mounts appear in it, but not ours
-    there."""
+    """Move this thread to a new namespace, which gets the host's later mounts but leaks none."""
     _check(_libc.unshare(_CLONE_NEWNS))
     _mount("none", "/", "", _RECURSIVE | _SLAVE)
     # All are opened first, since a replaced folder would hide the sources that lie in it.

@@ -123,13 +123,11 @@ class RankProcesses(Task):
             self._repause_at = now + _REPAUSE_S
 
     def _wait_for_leftovers(self, now: float) -> None:
-        if self._leftovers is None:
+        if (timer := self._leftovers) is None:
             self._leftovers = LeftoverTimer(now, self._spec.leftover_s, self._cpus, self._cpu_s())
         elif self.timers.paused_at is not None:
-            self._leftovers.postpone(now)
-        elif now >= self._leftovers.check_at and self._leftovers.are_out_of_time(
-            now, self._cpu_s()
-        ):
+            timer.postpone(now)
+        elif now >= timer.check_at and timer.are_out_of_time(now, self._cpu_s()):
             self.perform(self.timers.stop("exit", now), now)
 
     def _cpu_s(self) -> float:
@@ -168,9 +166,8 @@ class RankProcesses(Task):
             signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
             - self._remote_server
         )
-        interrupted = signals.buffering_pythons(
-            set(pids) - spared - self._remote_server, self._spec.ids
-        )
+        others = set(pids) - spared - self._remote_server
+        interrupted = signals.buffering_pythons(others, self._spec.ids)
         for pid in interrupted:
             tree.kill(pid, tree.SIGINT)
         return spared | interrupted
@@ -187,9 +184,8 @@ class RankProcesses(Task):
             self._cgroup.enter(*spec.limits)
             step = "cannot start a process"
             for name in () if spec.output else (protocol.STDOUT, protocol.STDERR):
-                self.spools.append(
-                    Spool(f"{folder}/{name}", spec.output_cap, is_whole=spec.whole_output)
-                )
+                spool = Spool(f"{folder}/{name}", spec.output_cap, is_whole=spec.whole_output)
+                self.spools.append(spool)
             if spec.output:
                 self._output_file = OutputFile(spec.output, spec.truncate)
             if spec.stdin:
@@ -207,20 +203,13 @@ class RankProcesses(Task):
     def _exec_failure(self) -> End | None:
         """Return the failure that the forked child reported instead of executing the program."""
         try:
-            return (
-                marshal.loads(os.read(self._failure_pipe[0], 4096)) if self._failure_pipe else None
-            )
+            return marshal.loads(os.read(pipe[0], 4096)) if (pipe := self._failure_pipe) else None
         except BlockingIOError:
             return None
 
     def _is_out_of_memory(self) -> bool:
-        return self._usage.is_over_limit or (
-            self._cgroup.are_enforced and self._cgroup.had_oom_kill()
-        )
-
-    def _was_overrun(self, outcome: End) -> bool:
-        """Return whether a child was killed for memory though the main process exited itself."""
-        return outcome["cause"] == "exit" and self._is_out_of_memory()
+        had_oom_kill = self._cgroup.are_enforced and self._cgroup.had_oom_kill()
+        return had_oom_kill or self._usage.is_over_limit
 
     def _reap(self, now: float) -> bool:
         """Reap the children that have exited, and return whether any process is left."""
@@ -262,9 +251,10 @@ class RankProcesses(Task):
             os.close(descriptor)
         usage = self._usage.close()
         if self._output_file:
-            outcome = self._with_output_error(
-                outcome, self._output_error or self._output_file.error
-            )
+            error = self._output_error or self._output_file.error
+            if error and outcome["cause"] == "exit":
+                detail = f"its output could not be written to {self._spec.output!s:.300}"
+                outcome = outcome | {"cause": "unstored", "detail": f"{detail}: {error:.100}"}
             self._output_file.close()
         if stdin := self.stdin:
             if stdin.was_overread and outcome["cause"] == "exit":
@@ -272,7 +262,10 @@ class RankProcesses(Task):
             usage["input_bytes"] = max(stdin.bytes_read, 0)
             stdin.close()
             self.stdin = None
-        if outcome["cause"] == _OUT_OF_MEMORY or self._was_overrun(outcome):
+        # A shell may outlive a child that was killed for memory, and even exit with 0.
+        if outcome["cause"] == _OUT_OF_MEMORY or (
+            outcome["cause"] == "exit" and self._is_out_of_memory()
+        ):
             outcome = {"cause": _OUT_OF_MEMORY, "exit_code": 137, "signal": tree.SIGKILL}
             if self._cgroup.are_enforced:  # Files in /dev/shm count too, and are no process's.
                 charged = min(self._cgroup.peak_bytes() or self._memory_limit, self._memory_limit)
@@ -285,9 +278,3 @@ class RankProcesses(Task):
         self.spools = []
         if self._notes:
             self.end["notes"] = self._notes
-
-    def _with_output_error(self, outcome: End, error: str | None) -> End:
-        if not error or outcome["cause"] != "exit":
-            return outcome
-        detail = f"its output could not be written to {self._spec.output!s:.300}: {error:.100}"
-        return outcome | {"cause": "unstored", "detail": detail}

@@ -35,7 +35,7 @@ MESSAGE_BYTES = 1 << 15
 
 
 def head_and_tail(cap: int) -> tuple[int, int]:
-    """Return how many bytes to keep from the start and the end of a stream over the cap."""
+    """Return how many bytes to keep from the start and the end of an oversized stream."""
     return cap - cap // 8, cap // 8
 
 
@@ -45,7 +45,7 @@ def spool_part(stream: str, offset: int) -> str:
 
 
 def offset_of(stream: str, name: str) -> int | None:
-    """Return the offset in a name made by `spool_part`, or None if the file is not of this stream."""
+    """Return the offset in a name made by `spool_part`, or None for any other file."""
     base, _, offset = name.partition("@")
     return int(offset or 0) if base == stream and (offset.isdecimal() or not offset) else None
 

@@ -76,9 +76,8 @@ class Spool:
     def _open_next(self) -> None:
         self._close_file()
         self._file_start = self.size
-        self._file = os.open(
-            protocol.spool_part(self._path, self.size), os.O_WRONLY | os.O_CREAT, 0o600
-        )
+        path = protocol.spool_part(self._path, self.size)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self.is_in_parts = self.is_in_parts or self.size > 0
         if self.size < self._head:
             self._file_end = self._head

@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from volery import limits
 from volery.errors import VoleryError
@@ -63,123 +64,195 @@ class LaunchRecord(Message):
     result_rules: results.ResultRules | None = None
 
 
-class RankSetup(NamedTuple):
-    """What the runner has prepared for one rank before its launch."""
+@dataclass
+class SpecBuilder:
+    """Builds a rank's launch spec from the job and from what the runner has prepared."""
 
+    launch: Launch
+    settings: AgentSettings
     folder: Path
+    tenant: Tenant
+    has_submit_dir: bool
     staged: Staged | None
     gang_setup: launchers.GangSetup | None
     service_port: int | None
-    tenant: Tenant
-    has_submit_dir: bool
 
-    @property
-    def ports(self) -> tuple[int, ...]:
-        own = (self.service_port,) if self.service_port else ()
-        return own + (self.gang_setup.ports if self.gang_setup else ())
+    def __post_init__(self) -> None:
+        self._task, self._spec = task, spec = self.launch.assignment, self.launch.job.spec
+        self._start = start_folder(spec, self.folder, self.has_submit_dir)
+        self._in_scratch = self._start == f"{self.folder}/{layout.SCRATCH}"
+        self._stands_by = spec.launch == "first" and task.rank > 0
+        stored_line = self.staged.entry if self.staged else None
+        self._line = spec.each_line[task.task] if spec.each_line else stored_line
+        self._placeholders = Placeholders(
+            has_lines=bool(spec.line_count), named=spec.named_placeholders
+        )
 
+    def build(self, now: float) -> tuple[LaunchSpec, LaunchRecord]:
+        """Return the launch spec and its record, and write the script and the gang's files.
 
-def for_rank(
-    launch: Launch, setup: RankSetup, settings: AgentSettings, now: float
-) -> tuple[LaunchSpec, LaunchRecord]:
-    """Return the rank's launch spec and record, and write its script and its gang's files.
+        Raise `VoleryError` if the job cannot start as it was submitted.
+        """
+        spec, task, settings, tenant = self._spec, self._task, self.settings, self.tenant
+        private = private_folders.for_rank(spec, task, self.folder, self._start, tenant, settings)
+        env = self._environment() | {"TMPDIR": spec.env.get("TMPDIR", private.tmpdir)}
+        env = self._with_gang(env | self._identity())
+        record, script = self._record(now), self._script()
+        fields = self._task_fields(task, self._line, script)
+        fields["env"] = {**env, **fields["env"], "PWD": self._start}
+        return LaunchSpec(
+            **fields,
+            cwd=self._start,
+            exec_cwd=script.exec_cwd if script else None,
+            umask=spec.umask,
+            stdin=spec.stdin and task.rank == 0,
+            ids=tenant.ids,
+            sandbox=tenant.sandbox,
+            mounts=private.mounts,
+            limits=limits_for(spec, self.gang_setup, settings),
+            output_cap=int(settings.output_cap),
+            whole_output=spec.whole_output,
+            deadlines=_deadlines(spec, self._stands_by),
+            warn_signal=int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0,
+            leftover_s=0 if spec.service else spec.kill_wait.total_seconds(),
+            stands_by=self._stands_by,
+            abandon_after_s=settings.abandon_after_s,
+            batched=list(self._batched(script)),
+            reused_folders=private.reused,
+            record=record.model_dump_json(),
+        ), record
 
-    Raise `VoleryError` if the job cannot start as it was submitted.
-    """
-    assignment, spec = launch.assignment, launch.job.spec
-    folder, staged, gang_setup, _, tenant, has_submit_dir = setup
-    start = start_folder(spec, folder, has_submit_dir)
-    in_scratch = start == f"{folder}/{layout.SCRATCH}"
-    stored_entry = staged.entry if staged else None
-    entry = spec.each_line[assignment.task] if spec.each_line else stored_entry
-    env = _environment(launch, setup, settings, shares_files=not in_scratch)
-    private = private_folders.for_rank(spec, assignment, folder, start, tenant, settings)
-    env["TMPDIR"] = spec.env.get("TMPDIR", private.tmpdir)
-    env |= _identity(launch, setup, settings)
-    if gang_setup:
-        if problem := launchers.unreachable_peer(gang_setup.gang):
+    def _record(self, now: float) -> LaunchRecord:
+        spec, gang, port = self._spec, self.gang_setup, self.service_port
+        return LaunchRecord(
+            assignment=self._task,
+            start=RankStart(in_scratch=self._in_scratch and spec.submit_dir is not None, port=port),
+            launched_at=now,
+            pauses=spec.pauses_when_cut_off,
+            devices=self.launch.devices,
+            ports=((port,) if port else ()) + (gang.ports if gang else ()),
+            gang=gang.gang if gang else None,
+            has_idle_peers=spec.launch == "first" and spec.rank_count > 1,
+            is_replica=spec.service,
+            health_check=_health_check(spec),
+            followers=self.launch.batched,
+            result_rules=self._result_rules(),
+        )
+
+    def _task_fields(
+        self, task: Assignment, line: str | None, script: scripts.Script | None
+    ) -> "TaskFields":
+        """Return the parts of a launch spec that differ between the tasks of one job."""
+        if self._stands_by:
+            program, argv = sys.executable, mpi.stand_by(self.folder)
+        else:
+            argv = (script.argv if script else []) + self._fill(self._spec.command, task, line)
+            program = f"the script's interpreter {argv[0]}" if script else argv[0]
+        env = {"VOLERY_TASK_ID": str(task.task), "VOLERY_ATTEMPT": str(task.attempt)}
+        env |= {MARKER: (key := task.key)} | ({} if line is None else {"VOLERY_ENTRY": line})
+        output, truncate = self._output(task)
+        return dict(id=key, program=program, argv=argv, env=env, output=output, truncate=truncate)  # noqa: C408
+
+    def _batched(self, script: scripts.Script | None) -> "Iterator[TaskFields]":
+        """Yield the later tasks of a launch batch, or fewer if their commands get too large."""
+        spec, room = self._spec, _EXPANDED_CHARACTERS
+        for task in self.launch.batched:
+            line = spec.each_line[task.task] if spec.each_line else None
+            if (room := room - self._placeholders.largest_size(spec.command, line)) < 0:
+                return
+            yield self._task_fields(task, line, script)
+
+    def _environment(self) -> dict[str, str]:
+        spec, millicpus = self._spec, self.settings.profile.millicpus
+        env = environment.with_locale(environment.of_node(), spec.locale)
+        if self.tenant != AGENT:
+            env |= self.tenant.identity_variables(self.folder / layout.SCRATCH)
+        if spec.submit_path and not self._in_scratch:
+            env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
+        if spec.gpus:
+            env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
+        env |= environment.thread_counts(spec, environment.whole_cpus(spec, millicpus))
+        env |= spec.env
+        env["PYTHONPATH"] = environment.python_path(env, self.folder)
+        path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
+        if self.staged:
+            env |= self.staged.env
+            path = [*self.staged.path, *path]
+        env["PATH"] = os.pathsep.join(path)
+        return env
+
+    def _identity(self) -> dict[str, str]:
+        """Return the variables that identify the job, rank and node. A job cannot override them."""
+        profile, port = self.settings.profile, self.service_port
+        return {
+            **self.settings.variables,
+            "VOLERY_JOB_ID": str(self.launch.job.id),
+            "VOLERY_NODE": self.settings.name,
+            "VOLERY_RANK": str(self._task.rank),
+            "VOLERY_RANKS": str(self._spec.rank_count),
+            "VOLERY_CPUS": str(environment.whole_cpus(self._spec, profile.millicpus)),
+            "VOLERY_PYTHON": sys.executable,
+            "VOLERY_SOCKET": f"{self.folder}/{layout.TASK_SOCKET}",
+            **{variable: f"{self.folder}/{name}" for variable, name in layout.FOLDERS.items()},
+            **({"VOLERY_ADDRESS": profile.address, "VOLERY_PORT": str(port)} if port else {}),
+            gpus.VISIBLE: ",".join(self.launch.devices),
+        }
+
+    def _with_gang(self, env: dict[str, str]) -> dict[str, str]:
+        if not (setup := self.gang_setup):
+            return env
+        if problem := launchers.unreachable_peer(setup.gang):
             raise VoleryError("invalid", problem)
-        launchers.write_files(gang_setup.gang, spec, folder, tenant)
-        env = launchers.environment(gang_setup, spec, env, folder, settings.interface, in_scratch)
-    record = _record(launch, setup, _result_rules(spec, assignment, entry, setup, start), now)
-    script = _script(spec, assignment, setup)
-    task = _task_fields(spec, assignment, entry, script, folder)
-    task["env"] = {**env, **task["env"], "PWD": start}
-    launch_spec = LaunchSpec(
-        **task,
-        cwd=start,
-        exec_cwd=script.exec_cwd if script else None,
-        umask=spec.umask,
-        stdin=spec.stdin and assignment.rank == 0,
-        ids=tenant.ids,
-        sandbox=tenant.sandbox,
-        mounts=private.mounts,
-        limits=limits_for(spec, gang_setup, settings),
-        output_cap=int(settings.output_cap),
-        whole_output=spec.whole_output,
-        deadlines=_deadlines(spec, _stands_by(spec, assignment)),
-        warn_signal=int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0,
-        leftover_s=0 if spec.service else spec.kill_wait.total_seconds(),
-        stands_by=_stands_by(spec, assignment),
-        abandon_after_s=settings.abandon_after_s,
-        batched=list(_batched(spec, launch.batched, script, folder)) if launch.batched else [],
-        reused_folders=private.reused,
-        record=record.model_dump_json(),
-    )
-    return launch_spec, record
+        spec, folder, interface = self._spec, self.folder, self.settings.interface
+        launchers.write_files(setup.gang, spec, folder, self.tenant)
+        return launchers.environment(setup, spec, env, folder, interface, self._in_scratch)
 
+    def _script(self) -> scripts.Script | None:
+        if self._spec.script is None or self._stands_by:
+            return None
+        staged = self.staged and self.staged.script
+        return staged or scripts.install_privately(self._spec.script, self.folder, self.tenant)
 
-def _record(
-    launch: Launch, setup: RankSetup, rules: results.ResultRules | None, now: float
-) -> LaunchRecord:
-    spec, gang_setup = launch.job.spec, setup.gang_setup
-    lacks_submit_dir = bool(rules and rules.is_temporary) and spec.submit_dir is not None
-    return LaunchRecord(
-        assignment=launch.assignment,
-        start=RankStart(in_scratch=lacks_submit_dir, port=setup.service_port),
-        launched_at=now,
-        pauses=spec.pauses_when_cut_off,
-        devices=launch.devices,
-        ports=setup.ports,
-        gang=gang_setup and gang_setup.gang,
-        has_idle_peers=spec.launch == "first" and spec.rank_count > 1,
-        is_replica=spec.service,
-        health_check=_health_check(spec),
-        followers=launch.batched,
-        result_rules=rules,
-    )
+    def _fill(self, words: Sequence[str], task: Assignment, line: str | None) -> list[str]:
+        """Return the words with an array task's index and line put in for the placeholders."""
+        if not self._spec.is_array:
+            return list(words)
+        if line and self._placeholders.largest_size(words, line) > _EXPANDED_CHARACTERS:
+            raise VoleryError("too_large", "its line makes the command too long when filled in")
+        return [self._placeholders.fill(word, task.task, line) for word in words]
 
+    def _output(self, task: Assignment) -> tuple[str | None, bool]:
+        """Return the output file, and whether to truncate it. `{}` is the index, never the line."""
+        if not (spec := self._spec).output:
+            return None, False
+        [path] = self._fill([spec.output], task, None)
+        is_shared = spec.is_array and not self._placeholders.are_in(spec.output)
+        return path, task.attempt == 1 and not (is_shared or spec.rank_count > 1 or spec.service)
 
-def _task_fields(
-    spec: StoredJob,
-    assignment: Assignment,
-    line: str | None,
-    script: scripts.Script | None,
-    folder: Path,
-) -> "TaskFields":
-    """Return the parts of a launch spec that differ between the tasks of one job."""
-    if _stands_by(spec, assignment):
-        program, argv = sys.executable, mpi.stand_by(folder)
-    else:
-        argv = (script.argv if script else []) + _filled_in(spec, spec.command, assignment, line)
-        program = f"the script's interpreter {argv[0]}" if script else argv[0]
-    env = {"VOLERY_TASK_ID": str(assignment.task), "VOLERY_ATTEMPT": str(assignment.attempt)}
-    env |= {MARKER: assignment.key} | ({} if line is None else {"VOLERY_ENTRY": line})
-    output, truncate = _output(spec, assignment)
-    key = assignment.key
-    return dict(id=key, program=program, argv=argv, env=env, output=output, truncate=truncate)  # noqa: C408
-
-
-def _batched(
-    spec: StoredJob, tasks: Iterable[Assignment], script: scripts.Script | None, folder: Path
-) -> "Iterator[TaskFields]":
-    """Yield the later tasks of a launch batch, stopping early if their commands get too large."""
-    placeholders, room = _placeholders(spec), _EXPANDED_CHARACTERS
-    for assignment in tasks:
-        line = spec.each_line[assignment.task] if spec.each_line else None
-        if (room := room - placeholders.largest_size(spec.command, line)) < 0:
-            return
-        yield _task_fields(spec, assignment, line, script, folder)
+    def _result_rules(self) -> results.ResultRules | None:
+        spec, in_scratch, account = self._spec, self._in_scratch, self.tenant.account
+        has_restored = bool(self.staged and self.staged.has_restored_changes)
+        if not (in_scratch or has_restored or spec.results):
+            return None
+        if in_scratch and os.path.normpath(spec.output or ".").partition("/")[0] == "..":
+            cause = f"its output, {spec.output:.200}, would be deleted with its scratch folder"
+            remedy = "give a path inside that folder, or an absolute one"
+            raise VoleryError("invalid", f"{cause}; {remedy}")
+        named = self._fill(spec.results, self._task, self._line and results.escaped(self._line))
+        if any(path.startswith("/") or ".." in path.split("/") for path in named):
+            raise VoleryError(
+                "invalid", "its line makes a path of `results` leave the start folder"
+            )
+        return results.ResultRules(
+            start_folder=self._start,
+            is_temporary=in_scratch,
+            named=tuple(named),
+            keeps_changes=(in_scratch or has_restored) and not spec.no_results,
+            is_home=self.tenant != AGENT and not (account and account.home),
+            is_for_calls=spec.calls is not None,
+            is_alone=spec.rank_count == 1,
+            is_first_rank=self._task.rank == 0,
+        )
 
 
 def start_folder(spec: StoredJob, folder: Path, has_submit_dir: bool) -> str:
@@ -207,108 +280,6 @@ def limits_for(
     processes = min(settings.processes_per_cpu * math.ceil(cpus), _MOST_PROCESSES)
     memory = max(spec.memory * ranks, _LEAST_MEMORY_BYTES) if spec.memory else 0
     return 0 if spec.exclusive else cpus, int(memory), processes
-
-
-def _environment(
-    launch: Launch, setup: RankSetup, settings: AgentSettings, shares_files: bool
-) -> dict[str, str]:
-    spec, staged = launch.job.spec, setup.staged
-    env = environment.with_locale(environment.of_node(), spec.locale)
-    if setup.tenant != AGENT:
-        env |= setup.tenant.identity_variables(setup.folder / layout.SCRATCH)
-    if shares_files and spec.submit_path:
-        env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
-    if spec.gpus:
-        env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
-    env |= environment.thread_counts(spec, environment.whole_cpus(spec, settings.profile.millicpus))
-    env |= spec.env
-    env["PYTHONPATH"] = environment.python_path(env, setup.folder)
-    path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
-    if staged:
-        env |= staged.env
-        path = [*staged.path, *path]
-    env["PATH"] = os.pathsep.join(path)
-    return env
-
-
-def _identity(launch: Launch, setup: RankSetup, settings: AgentSettings) -> dict[str, str]:
-    """Return the variables that identify the job, rank and node. A job cannot override them."""
-    assignment, folder, port = launch.assignment, setup.folder, setup.service_port
-    return {
-        **settings.variables,
-        "VOLERY_JOB_ID": str(launch.job.id),
-        "VOLERY_NODE": settings.name,
-        "VOLERY_RANK": str(assignment.rank),
-        "VOLERY_RANKS": str(launch.job.spec.rank_count),
-        "VOLERY_CPUS": str(environment.whole_cpus(launch.job.spec, settings.profile.millicpus)),
-        "VOLERY_PYTHON": sys.executable,
-        "VOLERY_SOCKET": f"{folder}/{layout.TASK_SOCKET}",
-        **{variable: f"{folder}/{name}" for variable, name in layout.FOLDERS.items()},
-        **({"VOLERY_ADDRESS": settings.profile.address, "VOLERY_PORT": str(port)} if port else {}),
-        gpus.VISIBLE: ",".join(launch.devices),
-    }
-
-
-def _stands_by(spec: StoredJob, assignment: Assignment) -> bool:
-    """Return whether the rank only serves remote starts, because rank 0 runs the command."""
-    return spec.launch == "first" and assignment.rank > 0
-
-
-def _script(spec: StoredJob, assignment: Assignment, setup: RankSetup) -> scripts.Script | None:
-    if spec.script is None or _stands_by(spec, assignment):
-        return None
-    staged = setup.staged and setup.staged.script
-    return staged or scripts.install_privately(spec.script, setup.folder, setup.tenant)
-
-
-def _placeholders(spec: StoredJob) -> Placeholders:
-    return Placeholders(has_lines=bool(spec.line_count), named=spec.named_placeholders)
-
-
-def _filled_in(
-    spec: StoredJob, words: Sequence[str], assignment: Assignment, line: str | None
-) -> list[str]:
-    if not spec.is_array:
-        return list(words)
-    placeholders = _placeholders(spec)
-    if line and placeholders.largest_size(words, line) > _EXPANDED_CHARACTERS:
-        raise VoleryError("too_large", "its line, put in for each {}, makes the command too long")
-    return [placeholders.fill(word, assignment.task, line) for word in words]
-
-
-def _output(spec: StoredJob, assignment: Assignment) -> tuple[str | None, bool]:
-    """Return the output file, and whether to truncate it. `{}` is the index, never the line."""
-    if not spec.output:
-        return None, False
-    [path] = _filled_in(spec, [spec.output], assignment, None)
-    is_shared = spec.is_array and not _placeholders(spec).are_in(spec.output)
-    is_shared = is_shared or spec.rank_count > 1 or spec.service
-    return path, assignment.attempt == 1 and not is_shared
-
-
-def _result_rules(
-    spec: StoredJob, assignment: Assignment, line: str | None, setup: RankSetup, start: str
-) -> results.ResultRules | None:
-    in_scratch = start == f"{setup.folder}/{layout.SCRATCH}"
-    has_restored = bool(setup.staged and setup.staged.has_restored_changes)
-    if not (in_scratch or has_restored or spec.results):
-        return None
-    if in_scratch and os.path.normpath(spec.output or ".").partition("/")[0] == "..":
-        cause = f"its output, {spec.output:.200}, would be deleted with its scratch folder"
-        raise VoleryError("invalid", f"{cause}; give a path inside that folder, or an absolute one")
-    named = _filled_in(spec, spec.results, assignment, line and results.escaped(line))
-    if any(path.startswith("/") or ".." in path.split("/") for path in named):
-        raise VoleryError("invalid", "its line makes a path of `results` leave the start folder")
-    return results.ResultRules(
-        start_folder=start,
-        is_temporary=in_scratch,
-        named=tuple(named),
-        keeps_changes=(in_scratch or has_restored) and not spec.no_results,
-        is_home=setup.tenant != AGENT and not (setup.tenant.account and setup.tenant.account.home),
-        is_for_calls=spec.calls is not None,
-        is_alone=spec.rank_count == 1,
-        is_first_rank=assignment.rank == 0,
-    )
 
 
 def _deadlines(spec: StoredJob, stands_by: bool) -> dict[str, float]:

@@ -16,9 +16,8 @@ def cpus(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """Return the CPUs allowed by the affinity and any cgroup quota, rounded and at least 0.001."""
     bounds = [float(len(os.sched_getaffinity(0)))]
     for group in _groups("cpu", root, membership):
-        quota = _numbers(group / "cpu.max") or (
-            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
-        )
+        in_v1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        quota = _numbers(group / "cpu.max") or in_v1
         if len(quota) == 2:
             bounds.append(quota[0] / quota[1])
     return max(round(min(bounds), 3), 0.001)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import nats.errors
 
-from volery import limits
 from volery.errors import VoleryError
+from volery.limits import HOST_CHARACTERS
 from volery.messages import subjects
 from volery.messages.topology import PROBE_PLAN, REPORT, REPORT_EVERY_S, ProbePlan, RttReport
 from volery.runtime import clock
@@ -34,18 +34,13 @@ async def run(
     """Probe and report until cancelled. If `port` is 0, any free port is used."""
     loop = asyncio.get_running_loop()
     with contextlib.closing(ProbeSocket(address, port)) as udp:
-        zone, rack = (
-            labels.get(key, "")[: limits.HOST_CHARACTERS] or None for key in ("zone", "rack")
-        )
-        identity = build(
-            RttReport, host=host, address=udp.address, port=udp.port, zone=zone, rack=rack
-        )
+        place = {key: labels.get(key, "")[:HOST_CHARACTERS] or None for key in ("zone", "rack")}
+        identity = build(RttReport, host=host, address=udp.address, port=udp.port, **place)
         prober = _Prober(bus, udp, node, identity)
         loop.add_reader(udp.fileno(), prober.on_readable)
+        subject = subjects.to_agent(node, PROBE_PLAN)
         try:
-            async with listening(
-                bus, subjects.to_agent(node, PROBE_PLAN), ProbePlan, prober.follow
-            ):
+            async with listening(bus, subject, ProbePlan, prober.follow):
                 await prober.probe_and_report()
         finally:
             loop.remove_reader(udp.fileno())
@@ -78,10 +73,8 @@ class _Prober:
             if now >= report_at or (outline != reported and not is_warming_up):
                 await self._report()
                 report_at, reported = now + self._report_every_s - _WARM_UP_TICK_S, outline
-            tick_s = (
-                _WARM_UP_TICK_S if is_warming_up else _TICK_S if self._plan else _UNPLANNED_TICK_S
-            )
-            timer = loop.call_later(tick_s, self._wake.set)
+            tick_s = _TICK_S if self._plan else _UNPLANNED_TICK_S
+            timer = loop.call_later(_WARM_UP_TICK_S if is_warming_up else tick_s, self._wake.set)
             try:
                 await self._wake.wait()
             finally:

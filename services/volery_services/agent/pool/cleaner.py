@@ -71,10 +71,8 @@ class Cleaner:
         """Stop counting an exited rank, unless cleaning would delete results not yet stored."""
         if keeper in self._running and keeper.spec:
             start = keeper.spec.cwd
-            is_cleaned = self._terms.cleaned_folder_of(start) and not Path(start).is_relative_to(
-                keeper.folder
-            )
-            if not (has_named_results and is_cleaned):
+            is_at_risk = has_named_results and self._terms.cleaned_folder_of(start)
+            if not is_at_risk or Path(start).is_relative_to(keeper.folder):
                 self.leave(keeper)
 
     def blocks_other_users(self, keeper: KeeperHandle) -> bool:
@@ -98,11 +96,8 @@ class Cleaner:
         if self._running:
             oldest = min(running.since for running in self._running.values())
             size = await asyncio.to_thread(leftovers.bytes_in_memory, self._terms, oldest)
-            if size > _TOLERATED_BYTES and self._running:
-                return (
-                    f"it lets its jobs end, to free {Size(size)} that earlier ones left in memory"
-                )
-            return None
+            reason = f"it lets its jobs end, to free {Size(size)} that earlier ones left in memory"
+            return reason if size > _TOLERATED_BYTES and self._running else None
         try:
             if not self._removal:
                 self._clean(self._user)

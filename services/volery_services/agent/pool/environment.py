@@ -23,7 +23,7 @@ _THREAD_COUNTS = (
     *("GOMAXPROCS", "LOKY_MAX_CPU_COUNT", "PYTHON_CPU_COUNT"),
 )
 """OpenBLAS, MKL, BLIS, numexpr and PyTorch follow the first. Their own variables are left unset,
-because those would overrule a script that sets `OMP_NUM_THREADS` itself."""
+because those would override a script that sets `OMP_NUM_THREADS` itself."""
 _ONE_PROCESS_PER_CPU = re.compile(r"\b(mpirun|mpiexec|nproc[-_]per[-_]node)\b")
 _LOCALE_NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _FALLBACK_LOCALE = "C.UTF-8"
@@ -75,9 +75,8 @@ def install_python_startup(folder: Path) -> None:
 
 
 def python_path(env: Mapping[str, str], folder: Path) -> str:
-    return os.pathsep.join(
-        filter(None, (f"{folder}/{layout.PYTHON_STARTUP}", env.get("PYTHONPATH")))
-    )
+    paths = f"{folder}/{layout.PYTHON_STARTUP}", env.get("PYTHONPATH")
+    return os.pathsep.join(filter(None, paths))
 
 
 def bare_python(module: str) -> list[str]:

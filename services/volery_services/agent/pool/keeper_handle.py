@@ -32,8 +32,7 @@ class KeeperHandle:
         self.cgroup: Cgroup = {}
         self.spec: LaunchSpec | None = None
         self.is_reusable = False
-        """Whether it may get another rank. An inherited one may not, as its release may be older.
-        """
+        """Whether it may get another rank. An inherited keeper may be outdated, so it may not."""
         self.task_listener: socket.socket | None = None
         self.is_inherited = False
         self._socket: socket.socket | None = None
@@ -121,11 +120,10 @@ class KeeperHandle:
 
     async def next_status(self) -> Status | None:
         """Wait for the keeper's next status. Return None if it has died without saving one."""
+        loop = asyncio.get_running_loop()
         while self._socket:
             try:
-                message = await asyncio.get_running_loop().sock_recv(
-                    self._socket, protocol.MESSAGE_BYTES
-                )
+                message = await loop.sock_recv(self._socket, protocol.MESSAGE_BYTES)
             except OSError:
                 message = b""
             if not message:

@@ -89,9 +89,7 @@ class KeeperPool:
         return keeper
 
     def _idle_or_new(self, user: str | None) -> KeeperHandle:
-        while keeper := next(
-            (keeper for keeper in reversed(self._idle) if keeper.user == user), None
-        ):
+        while keeper := next((it for it in reversed(self._idle) if it.user == user), None):
             del self._idle[keeper]
             if keeper.is_alive():
                 return keeper
@@ -167,9 +165,8 @@ class KeeperPool:
         self._cgroups.sweep()
 
     def _start_keeper(self, user: str | None) -> KeeperHandle:
-        keeper = KeeperHandle(
-            (self._work_folders.open() if user else self._folder) / secrets.token_hex(4), user
-        )
+        parent = self._work_folders.open() if user else self._folder
+        keeper = KeeperHandle(parent / secrets.token_hex(4), user)
         try:
             keeper.folder.mkdir(mode=0o700, parents=True)
             for name in layout.REUSED:
@@ -214,9 +211,8 @@ class KeeperPool:
             keeper.close()
 
     def _remove_attempt_folders(self) -> None:
-        for folder in self._work_folders.unmount_attempts(
-            _attempt_folders(self._taken - self._exited)
-        ):
+        in_use = _attempt_folders(self._taken - self._exited)
+        for folder in self._work_folders.unmount_attempts(in_use):
             self._in_background(asyncio.to_thread(remove, folder))
 
     def _in_background(self, removal: Coroutine[None, None, None]) -> None:
@@ -247,15 +243,11 @@ async def _remove_then_close(keeper: KeeperHandle) -> None:
 def _out_of_memory(spec: LaunchSpec, end: RankEnd) -> RankEnd:
     limit = spec.limits[1]
     peak = end.peak_memory_bytes or limit
-    changes: dict[str, object] = {"peak_memory_bytes": peak, "exit_code": 137}
-    if limit and peak >= _NEAR_LIMIT * limit:
-        changes["detail"] = (
-            f"out of memory: its peak was {Size(peak)}, and its limit is {Size(limit)}"
-        )
-    else:
-        changes["detail"] = f"out of memory: its peak was {Size(peak)} when the node ran short"
-        if limit:  # It stayed within its limit, so the node is at fault.
-            changes["cause"] = Cause.LOST
+    cause, why = end.cause, f", and its limit is {Size(limit)}"
+    if not limit or peak < _NEAR_LIMIT * limit:  # If it kept to a limit, the node is at fault.
+        cause, why = Cause.LOST if limit else cause, " when the node ran short"
+    detail = f"out of memory: its peak was {Size(peak)}{why}"
+    changes = {"cause": cause, "detail": detail, "peak_memory_bytes": peak, "exit_code": 137}
     return end.model_copy(update=changes)
 
 

@@ -1,13 +1,12 @@
 """The objects that all the rank runners on a node share."""
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from volery.messages.protocol import Cause, RankEnd
 from volery.runtime import clock
 from volery.transport.bus import Bus
 from volery_services.agent.core.agent import Agent
+from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.stager import Stager
 from volery_services.agent.isolation.tenancy import WorkFolders
 from volery_services.agent.pool.keeper_pool import KeeperPool
@@ -15,25 +14,24 @@ from volery_services.agent.runner.lease_watchdog import LeaseWatchdog
 from volery_services.agent.runner.lookups import AccountLookups
 from volery_services.agent.settings import AgentSettings
 
-_CHUNKS_IN_FLIGHT = 2
+_CHUNKS_IN_FLIGHT = 2  # More chunks of output would make heartbeats queue behind them.
 
 
-@dataclass
 class NodeContext:
-    bus: Bus
-    core: Agent
-    settings: AgentSettings
-    pool: KeeperPool
-    stager: Stager
-    work_folders: WorkFolders
-    lookups: AccountLookups
-    wake: Callable[[], None]
-    """Call it after giving the core an input, so that the main loop flushes the core."""
-    group: asyncio.TaskGroup = field(default_factory=asyncio.TaskGroup)
-    watchdog: LeaseWatchdog = field(default_factory=LeaseWatchdog)
-    uploads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHUNKS_IN_FLIGHT))
-    last_fault: tuple[str, float] | None = None
-    """Why the node last failed to start a rank, and when."""
+    def __init__(self, bus: Bus, core: Agent, settings: AgentSettings) -> None:
+        self.bus, self.core, self.settings = bus, core, settings
+        self.work_folders = WorkFolders(settings.folder, settings.terms)
+        self.pool = KeeperPool(settings.folder / "keepers", self.work_folders, settings.cgroups)
+        cache = Cache(settings.folder / "cache", settings.cache_bytes, self.work_folders.caches)
+        self.stager = Stager(bus, settings.name, cache, self.pool)
+        self.lookups = AccountLookups(settings.terms)
+        self.watchdog = LeaseWatchdog()
+        self.group = asyncio.TaskGroup()
+        self.uploads = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
+        self.wakeup = asyncio.Event()
+        """Set this after giving the core an input, so that the main loop flushes the core."""
+        self.last_fault: tuple[str, float] | None = None
+        """Why the node last failed to start a rank, and when."""
 
     def on_fault(self, cause: str | None) -> RankEnd:
         """Leave service for a while, and return the end of the rank that could not start."""

@@ -51,9 +51,8 @@ class HealthChecks:
         failures, starting_until = 0, clock.now() + check.start_s
         while True:
             is_starting = clock.now() < starting_until
-            await asyncio.sleep(
-                min(check.interval_s, _WHILE_STARTING_S if is_starting else math.inf)
-            )
+            longest_s = _WHILE_STARTING_S if is_starting else math.inf
+            await asyncio.sleep(min(check.interval_s, longest_s))
             try:
                 failure = await self._run(check.command, rank, check.interval_s)
             except OSError:

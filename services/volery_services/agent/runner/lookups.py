@@ -4,7 +4,6 @@ Both can hang on LDAP or NFS, so they run in threads. Answers are cached briefly
 """
 
 import asyncio
-from typing import NamedTuple
 
 from volery.errors import VoleryError
 from volery.messages.protocol import JobDescriptor
@@ -19,9 +18,8 @@ _KEPT_S = 2.0
 _UNLISTED = 1  # Every user outside the directory has this number, so they would share a uid.
 
 
-class Lookup(NamedTuple):
-    account: accounts.UnixAccount | None
-    has_submit_dir: bool
+Lookup = tuple[accounts.UnixAccount | None, bool]
+"""The account to run as, if not the agent's, and whether it can enter the submit folder."""
 
 
 class AccountLookups:
@@ -49,11 +47,9 @@ class AccountLookups:
                 raise VoleryError("denied", f"{cause}; give its user another")
             account = account.with_groups(self._terms.groups)
         if not launch_specs.may_start_in_submit_dir(job.spec):
-            return Lookup(account, has_submit_dir=False)
+            return account, False
         with Tenant(account).file_access():
-            return Lookup(
-                account, await on_shared_fs(launch_specs.can_start_in_submit_dir, job.spec)
-            )
+            return account, await on_shared_fs(launch_specs.can_start_in_submit_dir, job.spec)
 
     def _account(self, job: JobDescriptor) -> accounts.UnixAccount:
         if job.account:

@@ -6,7 +6,9 @@
 import asyncio
 import contextlib
 import os
+import shutil
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -19,9 +21,9 @@ from volery.wire import Message
 from volery_services.agent.core import fast_path
 from volery_services.agent.core.effects import Launch
 from volery_services.agent.core.lifecycle import Lifecycles, RankLifecycle
-from volery_services.agent.files.results import ResultRules
-from volery_services.agent.files.stager import Staged, StagingError
-from volery_services.agent.files.storing import STORE_IS_AWAY
+from volery_services.agent.files.saving import as_detail
+from volery_services.agent.files.stager import RankFiles, Staged, StagingError
+from volery_services.agent.files.storing import STORE_IS_AWAY, Waiting
 from volery_services.agent.isolation.accounts import UnixAccount
 from volery_services.agent.isolation.tenant import AGENT, Tenant
 from volery_services.agent.keeper import protocol
@@ -34,7 +36,6 @@ from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.runner.health import HealthChecks
 from volery_services.agent.runner.shipping import LAST_OUTPUT_S, OutputShipper
 from volery_services.agent.runner.stdin import InputFeeder
-from volery_services.agent.runner.waiting import WaitingFiles
 
 log = structlog.get_logger()
 
@@ -75,7 +76,7 @@ class RankRunner:
         self.lifecycle = RankLifecycle(lifecycles, task, self)
         self._node = node
         self._keeper = keeper
-        self._tenant = AGENT
+        self._files = RankFiles(node.stager, task, keeper.folder)
         self._ports = Claims()
         self._ready: RankReady | None = None
         self._staged: Staged | None = None
@@ -104,12 +105,11 @@ class RankRunner:
         try:
             gang = launchers.gang_setup(launch, self._ready, settings)
             port = self._ports.pick(settings.profile.address) if job.spec.service else None
-            if self._tenant == AGENT and not self._staged:
+            if (tenant := self._files.tenant) == AGENT and not self._staged:
                 self._has_submit_dir = launch_specs.can_start_in_submit_dir(job.spec)
-            setup = launch_specs.RankSetup(
-                folder, self._staged, gang, port, self._tenant, self._has_submit_dir
-            )
-            spec, record = launch_specs.for_rank(launch, setup, settings, clock.now())
+            spec, record = launch_specs.SpecBuilder(
+                launch, settings, folder, tenant, self._has_submit_dir, self._staged, gang, port
+            ).build(clock.now())
             self._keeper.run(spec, launch.lease_until)
         except (VoleryError, OSError) as error:
             self._abort(error)
@@ -122,7 +122,7 @@ class RankRunner:
         node.core.adopt(
             task, record.start, record.launched_at, record.pauses, record.devices, record.followers
         )
-        self._tenant = Tenant(spec.ids and UnixAccount("", spec.ids), spec.sandbox)
+        self._files.tenant = Tenant(spec.ids and UnixAccount("", spec.ids), spec.sandbox)
         if record.pauses:
             node.watchdog.inherit(self._keeper, now + task.grace.lease_at(now - record.launched_at))
         self._on_launched(spec, record)
@@ -133,15 +133,13 @@ class RankRunner:
             if keeper.user:
                 await node.pool.cleaner.enter(keeper)
                 account, self._has_submit_dir = await node.lookups.of(job)
-                self._tenant = node.work_folders.admit(job.user, account, keeper.folder)
+                self._files.tenant = node.work_folders.admit(job.user, account, keeper.folder)
             if fast_path.needs_staging(spec, self._task):
                 if not keeper.user:
                     self._has_submit_dir = launch_specs.can_start_in_submit_dir(spec)
                 start = launch_specs.start_folder(spec, keeper.folder, self._has_submit_dir)
                 limits = launch_specs.limits_for(spec, None, node.settings)
-                self._staged = await node.stager.prepare(
-                    self._task, job, keeper.folder, start, self._tenant, limits
-                )
+                self._staged = await self._files.prepare(job, start, limits)
             if spec.is_gang:
                 pick = partial(self._ports.pick, node.settings.profile.address)
                 self._ready = RankReady(port=pick(), master_port=pick())
@@ -154,7 +152,7 @@ class RankRunner:
             node.core.on_prepared(self._task.key, ready, clock.now())
             if self._staged:
                 node.core.on_cached(node.stager.cached, clock.now())
-            node.wake()
+            node.wakeup.set()
 
     def _abort(self, error: VoleryError | OSError) -> None:
         if isinstance(error, OSError):
@@ -167,11 +165,16 @@ class RankRunner:
     def serve(self, batch_index: int) -> None:
         if self._spec.batched:
             self._keeper.spec = self._spec = self._spec.for_task(batch_index)
+        rules, output = self._record.result_rules, self._spec.output
+        if rules and rules.is_temporary and output and not output.startswith("/"):
+            # The tasks of a batch share one record, but each has its own output file.
+            rules = rules.model_copy(update={"output": os.path.normpath(output)})
+        self._files.task, self._files.rules = self._task, rules
         if self._keeper.is_inherited:
-            self._node.stager.adopt(self._task, self._keeper.folder)
+            self._files.adopt()
         for port in self._record.ports:  # After a restart, an earlier agent has picked them.
             self._ports.hold(port)
-        self._shipper = self._shipper_for(self._task, None)
+        self._shipper = OutputShipper(self._node, self._task, self._keeper, None)
         if self._spec.stdin:
             self._feeder = InputFeeder(self._keeper, self._task)
             self._start_helper(self._feeder.run(self._node.stager))
@@ -233,8 +236,7 @@ class RankRunner:
         node, task = self._node, self._task
         if request.verb == "checkpoint":
             await self._shipper.flush()
-            folder, rules = self._keeper.folder, self._result_rules()
-            await node.stager.commit(task, folder, self._tenant, rules, request.id)
+            await self._files.commit(request.id)
             return api.Done()
         if self._record.has_idle_peers:
             cause = "with --launch first only one rank runs the command"
@@ -246,7 +248,7 @@ class RankRunner:
     async def _check_health(self) -> None:
         def report(healthy: bool) -> None:
             self._node.core.on_health(self._task.key, healthy, clock.now())
-            self._node.wake()
+            self._node.wakeup.set()
 
         if not (check := self._record.health_check):
             return report(True)
@@ -268,11 +270,11 @@ class RankRunner:
 
     def store_files(self, task: Assignment, end: RankEnd, batch_index: int | None) -> None:
         async def store() -> None:
-            waiting = WaitingFiles(self._node, self.lifecycle, self._keeper, task.key)
+            waiting = _WaitingFiles(self._node, self.lifecycle, self._keeper, task.key)
             if batch_index is None:
                 final = await self._store_own_files(end, waiting)
             else:
-                final, shipper = end, self._shipper_for(task, batch_index)
+                final, shipper = end, OutputShipper(self._node, task, self._keeper, batch_index)
                 await shipper.finish(partial(waiting.report, STORE_IS_AWAY))
             self.lifecycle.on_stored(task.key, final, clock.now())
 
@@ -285,11 +287,11 @@ class RankRunner:
     def release(self) -> None:
         async def release() -> None:
             await self._node.pool.release(self._keeper)
-            await self._node.stager.release(self._task, self._tenant)
+            await self._files.release()
 
         self._node.group.create_task(release())
 
-    async def _store_own_files(self, end: RankEnd, waiting: WaitingFiles) -> RankEnd:
+    async def _store_own_files(self, end: RankEnd, waiting: Waiting) -> RankEnd:
         if self.lifecycle.is_discarded:  # It was superseded, but its output may say why.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LAST_OUTPUT_S):
@@ -300,23 +302,39 @@ class RankRunner:
             async with asyncio.timeout(None) as self._storing:
                 if end.output_bytes or end.cause is Cause.LOST:
                     await self._shipper.finish(partial(waiting.report, STORE_IS_AWAY))
-                folder, rules = self._keeper.folder, self._result_rules()
-                return await self._node.stager.finish(
-                    self._task, folder, self._tenant, rules, end, waiting
-                )
+                return await self._files.finish(end, waiting)
         except TimeoutError:
             self._keeper.is_reusable = False
             return end
         finally:
             self._storing = None
 
-    def _shipper_for(self, task: Assignment, batch_index: int | None) -> OutputShipper:
-        node, name = self._node, self._node.settings.name
-        return OutputShipper(node.bus, name, task, self._keeper, node.uploads, batch_index)
 
-    def _result_rules(self) -> ResultRules | None:
-        """Return the record's rules plus this task's output file, which differs within a batch."""
-        rules, output = self._record.result_rules, self._spec.output
-        if rules and rules.is_temporary and output and not output.startswith("/"):
-            return rules.model_copy(update={"output": os.path.normpath(output)})
-        return rules
+@dataclass
+class _WaitingFiles:
+    """Implements `storing.Waiting` for one exited task."""
+
+    node: NodeContext
+    lifecycle: RankLifecycle
+    keeper: KeeperHandle
+    key: str
+    has_waited: bool = False
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.node.core.is_evicting
+
+    def report(self, why: str, *, has_results: bool = False) -> None:
+        self.lifecycle.on_waiting(self.key, as_detail(why), clock.now(), has_results=has_results)
+
+    def may_wait_for_room(self) -> bool:
+        """Return False if the task cannot complete anyway, or if other work would pay for the wait.
+
+        Free disk counts only at the start, so that another job's use of it cannot end a wait.
+        """
+        node = self.node
+        if node.pool.cleaner.blocks_other_users(self.keeper) or not node.core.may_wait(self.key):
+            return False
+        free = shutil.disk_usage(self.keeper.folder).free
+        self.has_waited = self.has_waited or free >= 2 * node.settings.min_free_disk
+        return self.has_waited

@@ -11,9 +11,9 @@ from volery.errors import VoleryError
 from volery.messages import api, subjects
 from volery.messages.protocol import Assignment, OutputChunk
 from volery.messages.status import StreamName
-from volery.transport.bus import Bus
 from volery_services.agent.keeper import protocol
 from volery_services.agent.pool.keeper_handle import KeeperHandle
+from volery_services.agent.runner.context import NodeContext
 
 LAST_OUTPUT_S = 600.0
 """How long to keep trying to send the output of a rank that the scheduler has discarded."""
@@ -26,27 +26,14 @@ _RETRY_S, _HELD_BACK_S = 0.25, 0.05
 
 class OutputShipper:
     def __init__(
-        self,
-        bus: Bus,
-        node: str,
-        assignment: Assignment,
-        keeper: KeeperHandle,
-        uploads: asyncio.Semaphore,
-        batch_index: int | None = None,
+        self, node: NodeContext, task: Assignment, keeper: KeeperHandle, batch_index: int | None
     ) -> None:
-        """`uploads` limits the node's chunks in flight, so that heartbeats never queue for long.
-
-        Give `batch_index` for a task that finished within a launch batch, as it has its own files.
-        """
-        self._batch_index = batch_index
-        self._bus = bus
-        self._subject = subjects.from_node(node, "output")
-        self._assignment = assignment
-        self._folder = keeper.folder
+        """Give `batch_index` for a task that finished within a batch, as it has its own files."""
         assert keeper.spec
+        self._node, self._task, self._folder = node, task, keeper.folder
+        self._batch_index = batch_index
         self._is_whole = keeper.spec.whole_output
         self._head, self._tail = protocol.head_and_tail(keeper.spec.output_cap)
-        self._uploads = uploads
         self._shipping = asyncio.Lock()
         self._shipped: dict[StreamName, int] = {"stdout": 0, "stderr": 0}
         self._chunk_bytes, self._answer_s = limits.OUTPUT_CHUNK_BYTES, _FIRST_ANSWER_S
@@ -100,21 +87,21 @@ class OutputShipper:
         if not (found := self._next_bytes(stream, has_ended)):
             return False
         path, start, offset = found
-        async with self._uploads:
+        async with self._node.uploads:
             with path.open("rb") as file:
                 data = os.pread(file.fileno(), self._chunk_bytes, offset - start)
-            assignment = self._assignment
             chunk = OutputChunk(
-                token=assignment.token,
-                rank=assignment.rank,
-                user=assignment.user,
-                permit=assignment.permit,
+                token=self._task.token,
+                rank=self._task.rank,
+                user=self._task.user,
+                permit=self._task.permit,
                 stream=stream,
                 offset=offset,
                 data=data,
                 attached=self._is_whole,
             )
-            await self._bus.request(self._subject, chunk, api.Done, self._answer_s)
+            subject = subjects.from_node(self._node.settings.name, "output")
+            await self._node.bus.request(subject, chunk, api.Done, self._answer_s)
         self._shipped[stream] = offset + len(data)
         self._chunk_bytes = min(self._chunk_bytes * 9 // 8, limits.OUTPUT_CHUNK_BYTES)
         self._answer_s = max(0.9 * self._answer_s, _FIRST_ANSWER_S)

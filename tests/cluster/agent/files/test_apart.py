@@ -10,6 +10,8 @@ import pytest
 from tests.support.files import lay_out, tree, write_wheel
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import os, pathlib, sys
 import model, scaler

@@ -104,6 +104,7 @@ def test_a_shared_folder_that_the_node_lacks_fails_the_job(shared, tmp_path):
     assert tree(tmp_path) == {}
 
 
+@pytest.mark.slow
 def test_old_checkpoints_give_way_within_a_small_quota_and_all_go_in_the_end(cluster, tmp_path):
     cluster.configure(file_quota="3M", keep_files="2s")
     cluster.start_control_plane_as_one()
@@ -115,6 +116,7 @@ def test_old_checkpoints_give_way_within_a_small_quota_and_all_go_in_the_end(clu
     eventually(lambda: not stored(cluster, "VOLERY_CHUNKS").messages)
 
 
+@pytest.mark.slow
 def test_commits_go_on_counting_under_a_restarted_agent(cluster, tmp_path):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a")
@@ -202,6 +204,7 @@ def test_each_tasks_checkpoint_outlasts_its_failure_until_it_is_discarded(shared
     assert b"discarded" in shared.cli("fetch", job, "--checkpoint").stderr
 
 
+@pytest.mark.slow
 def test_a_gang_in_which_only_rank_0_commits_fails_at_its_second_commit(shared, tmp_path):
     script = """
 if rank:

@@ -197,6 +197,7 @@ def test_a_run_that_cannot_write_here_saves_its_results_elsewhere(shared, here):
     assert f"results are in {folder}" in ran.stderr.decode()
 
 
+@pytest.mark.slow
 def test_many_results_and_much_output_come_in_pages(shared, here):
     script = f"printf %3900s {{}} | tee {RESULTS}/n; echo {{}} >&2"
     job = complete(shared.client, shell(shared.client, script, array="0-299:2"))

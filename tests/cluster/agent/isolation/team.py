@@ -46,7 +46,7 @@ class Team:
         return b"".join(chunk.data for chunk in self.users[user].logs(job)).decode().strip()
 
     def what_works(self, user, tries, paths, on):
-        """Those of the commands, and of reading each of the paths, that a job succeeds in."""
+        """Return which of the commands, and of the reads of these paths, succeed in a job."""
         assert all(map(os.path.exists, paths))
         tries = [*tries, *(f"cat {path}" for path in paths)]
         script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)

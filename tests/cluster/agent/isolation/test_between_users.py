@@ -100,6 +100,7 @@ def assert_undisturbed(team, name, scene, job):
 
 
 @pytest.mark.parametrize("kind", ISOLATING)
+@pytest.mark.slow
 def test_side_by_side_a_job_reaches_no_temporary_file_or_argument_of_anothers(team, node, kind):
     scene, job, own = start_scene(team, node(kind))
 
@@ -112,6 +113,7 @@ def test_side_by_side_a_job_reaches_no_temporary_file_or_argument_of_anothers(te
     assert team.run("alice", f"ls /tmp/{scene.name} /dev/shm/{scene.name} 2>&- || :", on=kind) == ""
 
 
+@pytest.mark.slow
 def test_trusted_users_are_not_kept_apart_which_shows_that_the_attempts_can_succeed(team, node):
     scene, job, own = start_scene(team, node("trusting"))
 
@@ -135,6 +137,7 @@ def test_users_take_turns_and_find_nothing_of_each_others(team, node, kind):
 
 
 @pytest.mark.parametrize("kind", CLEANING)
+@pytest.mark.slow
 def test_cleaning_removes_all_that_jobs_left_and_nothing_else(team, node, kind):
     (foreign := seen_by(team, node(kind), "/tmp/the-operators")).write_text("kept")
     (precious := team.commons / f"precious-{kind}").mkdir(0o777)
@@ -151,6 +154,7 @@ def test_cleaning_removes_all_that_jobs_left_and_nothing_else(team, node, kind):
     assert (foreign.read_text(), precious.exists()) == ("kept", True)
 
 
+@pytest.mark.slow
 def test_a_node_whose_jobs_overlap_lets_them_end_once_leftovers_hold_memory(team, node):
     def submit(name, script):
         wait = f"echo up; until [ -e {team.commons}/{name} ]; do sleep 0.1; done"
@@ -179,6 +183,7 @@ def test_a_node_whose_jobs_overlap_lets_them_end_once_leftovers_hold_memory(team
         pytest.param("landlock", "$VOLERY_RESULTS_DIR", [], False, marks=needs_landlock),
     ],
 )
+@pytest.mark.slow
 def test_results_over_the_quota_keep_no_other_user_off_the_node(
     team, node, kind, place, results, waits
 ):
@@ -195,6 +200,7 @@ def test_results_over_the_quota_keep_no_other_user_off_the_node(
         client.wait(job)
 
 
+@pytest.mark.slow
 def test_output_that_the_node_would_clean_away_is_refused(team, node):
     job = team.submit("bob", "echo hello", on=node("accounts"), output="/tmp/log")
 
@@ -202,6 +208,7 @@ def test_output_that_the_node_would_clean_away_is_refused(team, node):
 
 
 @needs_landlock
+@pytest.mark.slow
 def test_a_job_cannot_spoil_another_users_cached_files(team, node, tmp_path, monkeypatch):
     monkeypatch.chdir(lay_out(tmp_path, {"input": "hers"}))
     hers = {"on": node("landlock"), "send": "input"}
@@ -221,6 +228,7 @@ def test_a_job_cannot_spoil_another_users_cached_files(team, node, tmp_path, mon
         pytest.param("uncleaned", "set `clean`", marks=needs_landlock),
     ],
 )
+@pytest.mark.slow
 def test_a_node_that_can_protect_nobody_is_the_first_admins_and_deletes_nothing(
     team, node, kind, remedy
 ):
@@ -250,6 +258,7 @@ def test_each_task_has_an_empty_private_tmpdir_that_is_short_enough_for_sockets(
     assert team.run("admin", "echo $TMPDIR", on=kind, env={"TMPDIR": "/own"}) == "/own"
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_gang_share_memory_that_is_freed_when_they_end(team):
     script = """
         touch /tmp/rank-$VOLERY_RANK /dev/shm/rank-$VOLERY_RANK
@@ -262,6 +271,7 @@ def test_the_ranks_of_a_gang_share_memory_that_is_freed_when_they_end(team):
     eventually(lambda: not list(team.commons.glob("volery-*/attempts/*")))
 
 
+@pytest.mark.slow
 def test_a_health_command_sees_its_replicas_temporary_files(team):
     files, seen = "/tmp/ready /dev/shm/ready $TMPDIR/ready", team.commons / "seen-by-check"
     check = f"ls {files} && touch {seen}"
@@ -271,6 +281,7 @@ def test_a_health_command_sees_its_replicas_temporary_files(team):
     team.users["bob"].cancel(job)
 
 
+@pytest.mark.slow
 def test_a_start_folder_in_tmp_is_the_machines_and_outlasts_an_emptied_tmpdir(team):
     folder = lay_out(team.commons / "project", {"input": "read"})
     os.chown(folder, ALICE, ALICE)

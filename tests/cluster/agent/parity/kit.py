@@ -1,4 +1,4 @@
-"""What the tests share that compare a job with the same command on the user's machine."""
+"""Helpers for the tests that compare a job with the same command on the user's machine."""
 
 import os
 import subprocess

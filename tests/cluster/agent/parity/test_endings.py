@@ -101,6 +101,7 @@ def test_a_process_that_is_left_gets_time_to_finish(shared, here):
 
 
 @pytest.mark.parametrize("flags", ["--kill-wait 0", "--kill-wait 1 --output out"])
+@pytest.mark.slow
 def test_one_that_is_killed_is_named(sh, flags):
     script = "sleep 600 & until [ $(cat /proc/$!/comm) = sleep ]; do :; done"
     single = sh(f"volery run {flags} -- sh -c '{script}'")
@@ -134,6 +135,7 @@ def test_a_task_that_is_evicted_while_its_helper_finishes_runs_again(shared, her
         ("echo 1; volery checkpoint", "> out; cat out", "1\n1\n2\n3\n4\n5\n"),
     ],
 )
+@pytest.mark.slow
 def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
     job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
 
@@ -147,6 +149,7 @@ def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
     ("flags", "first", "code"),
     [("", "seq 3", 0), ("", "echo other", 1), ("--array 1", "seq 3", 1), ("--array 1", "true", 0)],
 )
+@pytest.mark.slow
 def test_run_fails_if_its_pipe_got_two_attempts(sh, flags, first, code):
     job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
 

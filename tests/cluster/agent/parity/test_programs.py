@@ -10,6 +10,8 @@ import pytest
 from tests.cluster.agent.parity.kit import in_a_shell
 from tests.support.files import lay_out, tree
 
+pytestmark = pytest.mark.slow
+
 PROJECT = {
     "data/words.txt": "pear\nApple\nfig\néclair\napple\n",
     "data/table.csv": "name,n\na,1\nb,2\nc,3\n",
@@ -100,7 +102,7 @@ def project(folder):
 
 
 def files_in(folder):
-    """With each one's mode, and its time if that was set on purpose."""
+    """Describe the folder's files, with their modes and any times that were set on purpose."""
 
     def attributes(status):
         return stat.S_IMODE(status.st_mode), status.st_mtime < 1.5e9 and status.st_mtime_ns

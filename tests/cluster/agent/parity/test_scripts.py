@@ -38,6 +38,7 @@ def test_an_edit_while_a_shell_script_runs_changes_nothing(sh, here):
     ['"$PWD"/../tools/', "../tools/", "--cwd / ../tools/", "--send ../tools ../tools/"],
     ids=["absolute", "above", "cwd", "sent"],
 )
+@pytest.mark.slow
 def test_a_script_outside_the_start_folder_finds_its_neighbours(sh, here, name, flags):
     saved = b"\xef\xbb\xbf" + SCRIPTS[name].replace("\n", "\r\n").encode()
     files = {name: saved, "beside": b"found"}
@@ -85,6 +86,7 @@ def test_another_schedulers_directives_are_named_as_ignored(sh, here):
     ],
     ids=["sh", "bash", "perl"],
 )
+@pytest.mark.slow
 def test_a_script_knows_its_own_name(sh, here, path, text):
     lay_out(here, {"job": text})
 

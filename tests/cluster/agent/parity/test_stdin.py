@@ -59,6 +59,7 @@ def test_submit_says_that_it_passes_no_input_on_and_leaves_it_there(sh):
     assert "does not get this standard input" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_input_goes_on_through_a_restart_of_the_agent_and_the_store(cluster):
     cluster.start_control_plane()
     cluster.start_nodes("a")
@@ -72,6 +73,7 @@ def test_the_input_goes_on_through_a_restart_of_the_agent_and_the_store(cluster)
     assert (run.returncode, len(cluster.client.status(1).attempts)) == (0, 1)
 
 
+@pytest.mark.slow
 def test_input_that_the_client_no_longer_has_fails_only_a_job_that_reads_it(cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import volery.messages.stdin as it; it.CLIENT_GONE_S = 8"

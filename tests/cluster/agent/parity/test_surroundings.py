@@ -25,6 +25,7 @@ THREADS = "import numpy, os; print(len(os.listdir('/proc/self/task')))"
         "user add zed --account a --account b",
     ],
 )
+@pytest.mark.slow
 def test_a_flag_with_two_values_is_refused(sh, flags):
     done = sh(f"volery {flags}")
 
@@ -32,6 +33,7 @@ def test_a_flag_with_two_values_is_refused(sh, flags):
     assert " give it once" in done.stderr or "two values" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_flag_may_be_repeated_with_the_same_value_or_in_the_jobs_own_command(sh):
     done = sh("volery run --cpus 1 --cpus 1 --env A=1 --env A=1 echo --cpus 2 --cpus 3")
 
@@ -72,6 +74,7 @@ def other_locale(request, tmp_path):
     return {"LC_ALL": "en_US.ISO-8859-1", "LOCPATH": str(tmp_path)}
 
 
+@pytest.mark.slow
 def test_commands_work_in_any_locale(sh, here, other_locale):
     lay_out(here, {"鳥 é.txt": "text"})
     run = "volery run --name 鳥é --send . -- sh -c 'cp 鳥* é鳥; echo 鳥é'"
@@ -85,6 +88,7 @@ def test_commands_work_in_any_locale(sh, here, other_locale):
     ]
 
 
+@pytest.mark.slow
 def test_an_edited_spec_is_a_new_job_and_an_unedited_one_is_a_resend(shared, here):
     client = shared.client
     for key in (None, "chosen"):
@@ -102,6 +106,7 @@ def test_an_edited_spec_is_a_new_job_and_an_unedited_one_is_a_resend(shared, her
     assert refusal(client.submit, edited, key="chosen").code == "conflict"
 
 
+@pytest.mark.slow
 def test_an_extra_index_is_explained_and_its_remedy_works(sh, here):
     for index, version in (("main", "2.0"), ("extra", "1.0")):
         write_wheel(folder := here / index / "tool", "tool", f"print({version})", version)
@@ -139,5 +144,6 @@ def test_a_jobs_own_sitecustomize_and_import_path_are_as_they_would_be(sh, here)
         ("ln -s ../data data; volery submit --send . -- true", "what data leads to is not sent"),
     ],
 )
+@pytest.mark.slow
 def test_what_will_not_reach_the_job_is_named(sh, command, notice):
     assert notice in sh(command).stderr

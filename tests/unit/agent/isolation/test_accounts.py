@@ -41,7 +41,7 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-async def test_a_job_follows_its_latest_brief_and_an_unlisted_user_is_no_guest():
+async def test_a_job_follows_its_latest_descriptor_and_an_unlisted_user_is_no_guest():
     admissions = AccountLookups(Terms("auto"))
     job = JobDescriptor(
         id=1, token="t", user="alice", spec=StoredJob(command=["true"]), personal=True

@@ -1,4 +1,4 @@
-"""What a gang's ranks are told. `tests/testbeds` gives it to the real launchers."""
+"""What a gang's ranks are told. The deployment tests give it to the real launchers."""
 
 import ipaddress
 
