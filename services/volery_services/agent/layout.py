@@ -14,19 +14,20 @@ FOLDERS = {
 }
 """The folders that every rank gets, by variable. They are emptied and reused for the next rank."""
 TMP = "tmp"
-"""The rank's TMPDIR."""
+"""This folder is the rank's TMPDIR."""
 REUSED = (*FOLDERS.values(), TMP)
 USER = "user"
 """This file names the only user whose ranks the keeper runs, for an agent that adopts it."""
 TASK_SOCKET = "task"
 PYTHON_STARTUP = protocol.PYTHON_STARTUP
+KEPT_BETWEEN_RANKS = {*REUSED, USER, TASK_SOCKET, PYTHON_STARTUP, protocol.SOCKET}
 
 VENV = "venv"
 PARENTS = "parents"
 MPI_SESSION = "mpi"
 CALL_SCRATCH = "call"
 SYSTEM_TMP = "system-tmp"
-"""What the rank sees as /tmp, where that is private and is not its TMPDIR."""
+"""This folder is mounted as the rank's private /tmp, when that is not its TMPDIR."""
 WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP)
 
 SCRIPT = "script"
@@ -37,28 +38,8 @@ HOSTS = "hosts"
 PROGRAMS = "bin"
 REMOTE_START = "volery-rsh"
 
-_OURS = {
-    *(
-        *WRITABLE,
-        TASK_SOCKET,
-        PYTHON_STARTUP,
-        SCRIPT,
-        BASELINE,
-        STAGING_STATE,
-        GANG,
-        HOSTS,
-        PROGRAMS,
-    ),
-    USER,
-    *(
-        protocol.SOCKET,
-        protocol.SPEC,
-        protocol.END,
-        protocol.INPUT,
-        protocol.STDOUT,
-        protocol.STDERR,
-    ),
-}
+_OURS = {*KEPT_BETWEEN_RANKS, *WRITABLE, SCRIPT, BASELINE, STAGING_STATE, GANG, HOSTS, PROGRAMS}
+_OURS |= {protocol.SPEC, protocol.END, protocol.INPUT, protocol.STDOUT, protocol.STDERR}
 
 
 def is_own_file(name: str) -> bool:

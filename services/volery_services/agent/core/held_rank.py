@@ -40,9 +40,11 @@ class HeldRank:
 
     assignment: Assignment
     since: float
+    """The time at which the rank began on this node, from which its age and grace count."""
     phase: Phase = Phase.LAUNCHED
     job: JobDescriptor | None = None
     pauses: bool = True
+    """Whether it must be paused when its lease expires."""
     devices: tuple[str, ...] = ()
     ready: RankReady | None = None
     start: RankStart | None = None
@@ -59,6 +61,7 @@ class HeldRank:
 
     @property
     def has_slot(self) -> bool:
+        """Whether it occupies resources. The tasks of a launch batch share one slot."""
         return not self.has_exited and self.phase not in (Phase.BATCH_REST, Phase.BATCH_DONE)
 
     @property

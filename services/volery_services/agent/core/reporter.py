@@ -46,7 +46,7 @@ class StatusReporter:
     def on_confirmed(self, number: int) -> None:
         if number > self._confirmed:
             self._confirmed, self._pause_heartbeats = number, _RESEND_HEARTBEATS
-        self._ranks = {key: told for key, told in self._ranks.items() if told[1] > number}
+        self._ranks = {key: item for key, item in self._ranks.items() if item[1] > number}
         if self._condition and self._condition[1] <= number:
             self._condition = None
 

@@ -41,7 +41,7 @@ class _Entry:
     size: int
     ranks: set[str] = field(default_factory=set)
 
-    def lies_in(self, place: Path) -> bool:
+    def is_intact_in(self, place: Path) -> bool:
         return self.folder.parent == place and self.manifest.exists() and self.folder.exists()
 
 
@@ -69,7 +69,7 @@ class Cache:
         """Return the folder for `key`, pinned for `rank`. If it is missing, `build` fills it."""
         async with self._builds.setdefault(key, asyncio.Lock()):
             entry = self._entries.get(key)
-            if is_new := not (entry and entry.lies_in(tenant.cache or self._folder)):
+            if is_new := not (entry and entry.is_intact_in(tenant.cache or self._folder)):
                 self._entries[key] = await self._build(key, build, tenant)
             self.pin(key, rank)
         if is_new:
@@ -123,10 +123,8 @@ class Cache:
         for path in sorted(self._folder.glob("*.json"), key=lambda path: path.lstat().st_mtime):
             with contextlib.suppress(OSError, ValidationError):
                 manifest = _Manifest.model_validate_json(path.read_bytes())
-                if (manifest.format, manifest.boot) == (
-                    _FORMAT,
-                    self._boot,
-                ) and manifest.folder in present:
+                is_current = manifest.format == _FORMAT and manifest.boot == self._boot
+                if is_current and manifest.folder in present:
                     self._entries[manifest.key] = _Entry(manifest.folder, path, manifest.size)
                     present -= {manifest.folder, path}
         self._garbage = list(present)

@@ -47,12 +47,11 @@ class Extras(NamedTuple):
     unasked_bytes: int
 
 
-class StoreCheckpoints:
+class StoreCheckpoints(NamedTuple):
     """Keeps checkpoints in the store, which deletes old ones itself."""
 
-    def __init__(self, link: StoreLink, assignment: Assignment) -> None:
-        self._link = link
-        self._assignment = assignment
+    link: StoreLink
+    assignment: Assignment
 
     async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         try:
@@ -61,22 +60,21 @@ class StoreCheckpoints:
             hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
             raise VoleryError(error.code, error.message + hint) from None
         unasked = extras.unasked_bytes
-        await upload(self._link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=unasked)
-        ref = checkpoint_name(self._assignment.key, number, blob.digest)
-        await _log(self._link, self._assignment, number, ref, extras.has_results)
+        await upload(self.link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=unasked)
+        ref = checkpoint_name(self.assignment.key, number, blob.digest)
+        await _log(self.link, self.assignment, number, ref, extras.has_results)
 
     async def restore(self, ref: str, folder: Path) -> None:
-        download = await Download.open(self._link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
+        download = await Download.open(self.link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
         await unpack(download.chunks(), folder)
 
 
-class FolderCheckpoints:
+class FolderCheckpoints(NamedTuple):
     """Keeps each checkpoint as one file, in the task's own folder under `checkpoint_dir`."""
 
-    def __init__(self, link: StoreLink, assignment: Assignment, task_folder: Path) -> None:
-        self._link = link
-        self._assignment = assignment
-        self._folder = task_folder
+    link: StoreLink
+    assignment: Assignment
+    folder: Path
 
     async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
         stream = await off_loop(Stream, files, None)
@@ -86,14 +84,14 @@ class FolderCheckpoints:
         finally:
             given_up.set()
         # Listed before the commit is accepted, so none of these is from a later attempt.
-        earlier = await on_shared_fs(os.listdir, self._folder)
-        committed = await _log(self._link, self._assignment, number, ref, extras.has_results)
+        earlier = await on_shared_fs(os.listdir, self.folder)
+        committed = await _log(self.link, self.assignment, number, ref, extras.has_results)
         for name in set(earlier).difference(committed.kept):
-            if name.split(".")[1:2] == [str(self._assignment.rank)]:
-                await on_shared_fs(remove, self._folder / name)
+            if name.split(".")[1:2] == [str(self.assignment.rank)]:
+                await on_shared_fs(remove, self.folder / name)
 
     async def restore(self, ref: str, folder: Path) -> None:
-        path, digest = self._folder / os.path.basename(ref), hashlib.sha256()
+        path, digest = self.folder / os.path.basename(ref), hashlib.sha256()
 
         def read(offset: int) -> bytes:
             with open(path, "rb", opener=open_no_follow) as file:
@@ -106,8 +104,8 @@ class FolderCheckpoints:
                 offset += len(chunk)
                 yield chunk
 
-        if not await on_shared_fs(self._folder.is_dir):  # The node is at fault, so keep the refs.
-            raise VoleryError("unavailable", f"there is no {self._folder}; is it mounted?")
+        if not await on_shared_fs(self.folder.is_dir):  # The node is at fault, so keep the refs.
+            raise VoleryError("unavailable", f"there is no {self.folder}; is it mounted?")
         if not await on_shared_fs(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
         await unpack(chunks(), folder)
@@ -116,9 +114,9 @@ class FolderCheckpoints:
 
     def _write(self, stream: Stream, number: int, given_up: threading.Event) -> str:
         """Write and sync the checkpoint, then rename it to its ref, which is returned."""
-        key, digest = self._assignment.key, hashlib.sha256()
-        partial = self._folder / checkpoint_name(key, number, "partial")
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        key, digest = self.assignment.key, hashlib.sha256()
+        partial = self.folder / checkpoint_name(key, number, "partial")
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
             partial.unlink(missing_ok=True)
             with partial.open("xb") as file:
@@ -129,7 +127,7 @@ class FolderCheckpoints:
                     file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            path = partial.replace(self._folder / checkpoint_name(key, number, digest.hexdigest()))
+            path = partial.replace(self.folder / checkpoint_name(key, number, digest.hexdigest()))
         finally:
             partial.unlink(missing_ok=True)
         for folder in path.parents[:3]:

@@ -36,27 +36,20 @@ FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
 """Recent install errors and their times, by job and recipe, so that an array tries only once."""
 
 
+@dataclass
 class InputFetcher:
     """Fetches inputs through the cache. Keys name the user, so a hash reveals nobody's files."""
 
-    def __init__(
-        self,
-        cache: Cache,
-        link: StoreLink,
-        assignment: Assignment,
-        job: JobDescriptor,
-        tenant: Tenant,
-    ) -> None:
-        self._cache = cache
-        self._link = link
-        self._assignment = assignment
-        self._job = job
-        self._tenant = tenant
+    cache: Cache
+    link: StoreLink
+    task: Assignment
+    job: JobDescriptor
+    tenant: Tenant
 
     async def sent(self, digest: str) -> Path:
         async def download(folder: Path) -> None:
-            blob = await Download.open(self._link, BlobKind.SENT, digest, digest)
-            await self._cache.make_room(blob.size)
+            blob = await Download.open(self.link, BlobKind.SENT, digest, digest)
+            await self.cache.make_room(blob.size)
             await unpack(blob.chunks(), folder)
 
         return await self._cached(BlobKind.SENT, digest, download)
@@ -70,17 +63,17 @@ class InputFetcher:
         self, venv: Path, failed: FailedInstalls, pool: KeeperPool, rank_limits: ResourceLimits
     ) -> list[str]:
         """Give the rank a virtual environment in `venv`, and return the folders to add to PATH."""
-        spec = self._job.spec
+        spec = self.job.spec
         recipe = packages.VenvRecipe(spec, await self.sent(spec.files) if spec.files else None)
-        attempt = self._job.token, recipe.digest
+        attempt = self.job.token, recipe.digest
 
         async def build(folder: Path) -> None:
             for old in [key for key, (_, at) in failed.items() if clock.now() - at > _REMEMBER_S]:
                 del failed[old]
-            if attempt in failed and self._assignment.attempt == 1:
+            if attempt in failed and self.task.attempt == 1:
                 raise VoleryError(*failed[attempt][0].args)
             try:
-                await recipe.build(folder, pool, self._tenant, rank_limits)
+                await recipe.build(folder, pool, self.tenant, rank_limits)
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
                 raise
@@ -91,12 +84,12 @@ class InputFetcher:
 
     async def fetch_parent_results(self, folder: Path) -> None:
         """Fetch the parent jobs' results. An array or gang shares one read-only copy per node."""
-        link, spec = self._link, self._job.spec
+        link, spec = self.link, self.job.spec
         for parent in (await link.ask(verbs.PARENTS, link.request(ForRank))).parents:
             place = folder / str(parent.id)
             bring = partial(fetch, link, parent.id, for_dependant=True)
             if parent.version is None:
-                await bring(place, task=self._assignment.task)
+                await bring(place, task=self.task.task)
             elif spec.is_array or spec.rank_count > 1:
                 shared = await self._cached(BlobKind.RESULTS, parent.version, bring)
                 await off_loop(place.symlink_to, shared)
@@ -105,7 +98,7 @@ class InputFetcher:
 
     async def _listing(self, digest: str) -> Path:
         async def download(folder: Path) -> None:
-            blob = await Download.open(self._link, BlobKind.SENT, digest, digest)
+            blob = await Download.open(self.link, BlobKind.SENT, digest, digest)
             if blob.size > limits.LISTING_BYTES:
                 raise damaged("its list of files has no end")
             listing = b"".join([chunk async for chunk in blob.chunks()])
@@ -115,9 +108,9 @@ class InputFetcher:
 
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
         """Get a cache entry. Its key includes the owner, since a user's account can change."""
-        owner = ids[0] if (ids := self._tenant.ids) else "walled" if self._tenant.cache else "agent"
-        key = f"{kind}/{self._job.user}/{owner}/{name}"
-        return await self._cache.get(key, self._assignment.key, build, self._tenant)
+        owner = ids[0] if (ids := self.tenant.ids) else "walled" if self.tenant.cache else "agent"
+        key = f"{kind}/{self.job.user}/{owner}/{name}"
+        return await self.cache.get(key, self.task.key, build, self.tenant)
 
 
 def _apply_listing(listing: Path, scratch: Path) -> None:

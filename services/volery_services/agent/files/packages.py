@@ -121,7 +121,7 @@ def _check(end: RankEnd, output: str) -> None:
 def _summarise(output: str) -> str:
     """Shorten uv's output to one line. Keep the start (what failed) and the end (why)."""
     text = " ".join(re.sub("[×│├╰─▶]", " ", output).split())  # noqa: RUF001
-    if "--index-strategy" in text:  # Its hint names a flag that a job cannot give.
+    if "--index-strategy" in text:  # uv's hint names a flag that a job cannot pass.
         rule = "Only the first index that has a package is searched; if you trust them all, use"
         text = f"{text.partition(' hint:')[0]} {rule} {INDEX_REMEDY}"
     half = _MESSAGE_CHARACTERS // 2

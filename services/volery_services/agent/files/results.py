@@ -39,14 +39,14 @@ class ResultRules(Message):
 
     start_folder: str
     is_temporary: bool
-    """The start folder is the scratch folder, and will be deleted."""
+    """Whether the start folder is the scratch folder, which will be deleted."""
     named: tuple[str, ...] = ()
     output: str | None = None
     """The job's output file, if it lies in a temporary start folder."""
     keeps_changes: bool = False
     """Files that the rank writes to the scratch folder may be stored as unasked results."""
     is_home: bool = False
-    """`HOME` is the scratch folder, so programs keep their caches there."""
+    """Whether `HOME` is the scratch folder, so that programs keep their caches there."""
     is_for_calls: bool = False
     """The job runs Python calls, so files in its results folder do not rule out unasked results."""
     is_alone: bool = True
@@ -102,14 +102,13 @@ def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathe
         return Gathered(own, [], [], [], [])
     start, named, missing = Path(rules.start_folder), dict[str, Found](), list[str]()
     searches = [(pattern, _matching(start, pattern)) for pattern in rules.named]
-    for pattern, matches in [
-        *searches,
-        ("", _at(start, Path(rules.output)) if rules.output else ()),
-    ]:
+    if rules.output:
+        searches.append(("", _at(start, Path(rules.output))))
+    for pattern, matches in searches:
         is_missing = bool(pattern)
         for found in matches:
             is_missing = False
-            if found.entry.kind != "link" or found.entry.path not in named:  # It was followed.
+            if found.entry.kind != "link" or found.entry.path not in named:  # Prefer its target.
                 named[found.entry.path] = found
         missing += [pattern] * is_missing
     if not rules.keeps_changes or (rules.named and not missing):
@@ -183,10 +182,7 @@ def as_empty_files(paths: Sequence[str]) -> list[Found]:
     listed = set(paths)
     tops = [Path(path) for path in paths if os.path.dirname(path) not in listed]
     folders = {parent for top in tops for parent in top.parents[:-1]}
-    entries = [
-        *(Entry(str(it), "folder") for it in folders),
-        *(Entry(str(it), "file") for it in tops),
-    ]
+    entries = [Entry(str(it), "folder") for it in folders] + [Entry(str(it), "file") for it in tops]
     return [Found(entry, "") for entry in entries]
 
 

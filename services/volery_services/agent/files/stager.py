@@ -78,7 +78,7 @@ class _RankState(Message):
     last_call: str = ""
     script_copy: str | None = None
     lacks_results: bool = False
-    """Its checkpoint was saved without some of its results."""
+    """Whether the checkpoint that it resumed from was saved without some results."""
     unstored_end: RankEnd | None = None
     """The end of a rank whose results were set aside, so that a later agent reports the same."""
 

@@ -79,5 +79,5 @@ def _copy_some(old: int, new: int) -> int:
     """Copy the next block and return its size. XFS and Btrfs make this a free reflink."""
     try:
         return os.copy_file_range(old, new, _STEP_BYTES)
-    except OSError:  # Two file systems, or one that lacks the call.
+    except OSError:  # The files are on two file systems, or the call is unsupported.
         return os.sendfile(new, old, None, _STEP_BYTES)

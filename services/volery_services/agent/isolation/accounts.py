@@ -11,8 +11,8 @@ from volery.errors import VoleryError
 from volery_services.agent.keeper.rights import Ids
 
 _NUMBERS = re.compile(r"([0-9]{1,10})(?::([0-9]{1,10}))?")
-_FOR_GUESTS = "volery-guest-"  # The image lists its guests, since `whoami` and `ssh` need that.
-_NO_ID = (1 << 32) - 1  # To the kernel it means "leave as it is", which would be root.
+_FOR_GUESTS = "volery-guest-"  # Our image lists guests, as `whoami` and `ssh` need that.
+_NO_ID = (1 << 32) - 1  # This id means "unchanged" to the kernel, which would leave us root.
 
 
 class UnixAccount(NamedTuple):

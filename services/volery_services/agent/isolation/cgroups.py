@@ -137,7 +137,7 @@ def _find_v2(own: Path, chosen: str) -> Cgroups:
         raise Unavailable(f"{parent} has not been given the controller {missing[0]}")
     if not _processes_in(parent) <= _our_processes():
         raise Unavailable(f"{parent} has other processes in it")
-    # A keeper could not move in otherwise.
+    # Moving a process between cgroups needs write access to their common ancestor.
     _must_be_writable(Path(os.path.commonpath((own, parent))))
     return Cgroups(2, dict.fromkeys(_CONTROLLERS, parent))
 

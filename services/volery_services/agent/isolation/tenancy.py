@@ -131,11 +131,8 @@ class WorkFolders:
             is_anothers = not self.folder and earlier.parent == node_folder.resolve()
             if is_anothers and not os.path.lexists(earlier / unstored.FOLDER):
                 remove(earlier)  # An agent of another account made it, so its cache is useless.
-        if (
-            (old := self.folder)
-            and old.parent != self._parent
-            and not any(old.glob(f"{_KEEPERS}/*"))
-        ):
+        old = self.folder
+        if old and old.parent != self._parent and not any(old.glob(f"{_KEEPERS}/*")):
             # The settings have changed, and no rank is left there.
             unstored.remove_except_unstored(old)
             self._unlock_folder()

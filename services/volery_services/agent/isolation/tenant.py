@@ -79,7 +79,7 @@ class _Threads(ThreadPoolExecutor):
         self._thread = threading.local()
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        def confined() -> T:  # As an initializer, its failure would not reach the caller.
+        def confined() -> T:  # An initializer's error would not reach the caller.
             if not hasattr(self._thread, "is_confined"):
                 rights.drop_in_thread(self._tenant.ids, self._tenant.sandbox)
                 self._thread.is_confined = True

@@ -48,7 +48,7 @@ def _links(folder: Path) -> list[str]:
 
 
 def _leads_to(link: str, folder: Path) -> bool:
-    """Another account's link does not count, since that account could point it elsewhere."""
+    """Return whether `link` points to the folder and is ours, so that nobody can change it."""
     try:
         return os.lstat(link).st_uid == os.geteuid() and os.readlink(link) == str(folder)
     except OSError:

@@ -36,6 +36,9 @@ else:
 ResourceLimits = tuple[float, int, int]
 """The most CPUs, bytes of memory and processes that a rank may use. 0 means no limit."""
 
+Streams = tuple[int | None, list[int], OutputFile | None]
+"""The pipe for stdin, the pipes for stdout and stderr, and the file that replaces those two."""
+
 _STORED_AS = {
     "sandbox": "walls",
     "batched": "followers",
@@ -115,15 +118,6 @@ class LaunchSpec:
         return LaunchSpec(**fields)
 
 
-class Streams:
-    """What to connect a rank's stdin, stdout and stderr to."""
-
-    def __init__(self, stdin: int | None, spools: list[int], file: OutputFile | None) -> None:
-        self.stdin = stdin
-        self.spools = spools
-        self.file = file
-
-
 def spawn(spec: LaunchSpec, streams: Streams) -> int | End:
     """Start the program with the keeper's own rights. Return its pid, or why it failed."""
     os.umask(own_umask := os.umask(0o077))
@@ -139,7 +133,7 @@ def fork_confined(spec: LaunchSpec, streams: Streams, failure_pipe: int) -> int:
 
     The child writes any failure to `failure_pipe`. We never wait for it, as the job can stop it.
     """
-    for pipe in (streams.stdin, *streams.spools):
+    for pipe in (streams[0], *streams[1]):
         if spec.ids and pipe is not None:
             os.fchown(pipe, *spec.ids[:2])  # Otherwise the job could not open /dev/stdout.
     sandbox = spec.sandbox
@@ -173,18 +167,19 @@ def failure(step: str, error: OSError, *, is_node_fault: bool) -> End:
 def _start(
     spec: LaunchSpec, streams: Streams, run: "Callable[[LaunchSpec, dict[int, int]], int]"
 ) -> int | End:
+    stdin, spools, file = streams
     step, output, is_executing = f"cannot start in {spec.cwd}", None, False
     try:
         os.chdir(spec.cwd)
         if spec.umask is not None:
             os.umask(spec.umask)
         step = f"cannot write to {spec.output}"
-        if streams.file:
-            output = streams.file.open({protocol.MARKER: spec.env[protocol.MARKER]}, _ALL_SIGNALS)
+        if file:
+            output = file.open({protocol.MARKER: spec.env[protocol.MARKER]}, _ALL_SIGNALS)
         step, is_executing = f"cannot run {spec.program}", True
         if spec.exec_cwd:
             os.chdir(spec.exec_cwd)
-        descriptors = enumerate((streams.stdin, *(streams.spools or (output, output))))
+        descriptors = enumerate((stdin, *(spools or (output, output))))
         return run(spec, {number: it for number, it in descriptors if it is not None})
     except OSError as error:
         end = failure(step, error, is_node_fault=error.errno in _NODE_FAULTS)

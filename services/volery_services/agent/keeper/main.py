@@ -16,7 +16,7 @@ from volery_services.agent.keeper.processes import RankProcesses
 from volery_services.agent.keeper.watch import Watch
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_SLEEP_S = 0.25  # poll() does not count a machine's suspend, and leases do.
+_LONGEST_SLEEP_S = 0.25  # poll() ignores the time spent in suspend, but leases count it.
 
 
 def main(folder: str, descriptor: str) -> None:

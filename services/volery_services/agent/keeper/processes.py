@@ -65,8 +65,8 @@ class RankProcesses(Task):
     @property
     def next_deadline(self) -> float:
         own = min(self._sweep_at, self._repause_at, self._sample_at)
-        looks = (part.check_at for part in (self.stdin, self._leftovers) if part)
-        return min(self.timers.next_deadline, own, *looks)
+        checks = (part.check_at for part in (self.stdin, self._leftovers) if part)
+        return min(self.timers.next_deadline, own, *checks)
 
     @property
     def wanted_input(self) -> int | None:
@@ -156,27 +156,18 @@ class RankProcesses(Task):
         return self._output_file.copier if now < self._spare_copier_until else 0
 
     def _not_to_warn(self, pids: list[int]) -> set[int]:
-        return (
-            signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
-            | self._remote_server
-        )
+        """Return the launchers and any remote start server, which a warning would kill."""
+        launchers = signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
+        return launchers | ({self.pid} if self._spec.stands_by else set())
 
     def _not_to_terminate(self, pids: list[int]) -> set[int]:
-        spared = (
-            signals.launchers_among(pids, self._spec.stands_by, self._spec.ids)
-            - self._remote_server
-        )
-        others = set(pids) - spared - self._remote_server
-        interrupted = signals.buffering_pythons(others, self._spec.ids)
+        """Send SIGINT to the Pythons that buffer output, and return them and the launchers."""
+        server = {self.pid} if self._spec.stands_by else set()  # On TERM it awaits its commands.
+        spared = signals.launchers_among(pids, self._spec.stands_by, self._spec.ids) - server
+        interrupted = signals.buffering_pythons(set(pids) - spared - server, self._spec.ids)
         for pid in interrupted:
             tree.kill(pid, tree.SIGINT)
         return spared | interrupted
-
-    @property
-    def _remote_server(self) -> set[int]:
-        """The pid of the remote start server, if this rank runs one. A warning signal would kill
-        it, but on SIGTERM it waits for its commands."""
-        return {self.pid} if self._spec.stands_by else set()
 
     def _launch(self, folder: str, now: float) -> int | End:
         spec, step = self._spec, "cannot set the job's limits"
@@ -192,7 +183,7 @@ class RankProcesses(Task):
                 self.stdin = Stdin(f"{folder}/{protocol.INPUT}", now)
             write_ends = [spool.write_end for spool in self.spools]
             read_end = self.stdin.read_end if self.stdin else None
-            streams = launch.Streams(read_end, write_ends, self._output_file)
+            streams = read_end, write_ends, self._output_file
             if not (spec.ids or spec.sandbox):
                 return launch.spawn(spec, streams)
             self._failure_pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -263,11 +254,10 @@ class RankProcesses(Task):
             stdin.close()
             self.stdin = None
         # A shell may outlive a child that was killed for memory, and even exit with 0.
-        if outcome["cause"] == _OUT_OF_MEMORY or (
-            outcome["cause"] == "exit" and self._is_out_of_memory()
-        ):
+        cause = outcome["cause"]
+        if cause == _OUT_OF_MEMORY or (cause == "exit" and self._is_out_of_memory()):
             outcome = {"cause": _OUT_OF_MEMORY, "exit_code": 137, "signal": tree.SIGKILL}
-            if self._cgroup.are_enforced:  # Files in /dev/shm count too, and are no process's.
+            if self._cgroup.are_enforced:  # The cgroup's peak includes files in /dev/shm.
                 charged = min(self._cgroup.peak_bytes() or self._memory_limit, self._memory_limit)
                 usage["peak_memory_bytes"] = max(usage["peak_memory_bytes"], charged)
         self.end = outcome | usage

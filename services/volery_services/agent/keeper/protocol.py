@@ -15,7 +15,7 @@ END = "end"
 STDOUT = "stdout"
 STDERR = "stderr"
 PYTHON_STARTUP = "python-startup"
-"""A folder on every rank's `PYTHONPATH`."""
+"""This folder is on every rank's `PYTHONPATH`, and holds our `sitecustomize`."""
 INPUT = "input"
 """The chunk of standard input that the latest `FEED` message announced."""
 

@@ -45,8 +45,8 @@ class Stdin:
             return  # It is a repeat, from an agent that was restarted.
         self.wanted, self._state, self._progress = None, state, (self._written, now)
         if state == "lost":
-            # Closing the pipe would pass for the end of the input. Nothing shows that a process
-            # is waiting on a pipe, so we leave one byte there, and kill the rank if that goes.
+            # Closing the pipe would look like the end of the input. We cannot see whether a
+            # process is reading, so we write one byte, and kill the rank if it reads that.
             os.write(self.write_end, b"\0")
         else:
             with open(self._path, "rb") as file:

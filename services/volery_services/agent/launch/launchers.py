@@ -83,7 +83,7 @@ def environment(
     defaults = {"GLOO_SOCKET_IFNAME": interface.name} if interface else {}
     if spec.launch == "each":
         return {**defaults, **env, **required, **_for_torch(gang, master_port)}
-    if gang.rank and starts_in_scratch:  # mpirun turns to HOME if a node lacks its own folder.
+    if gang.rank and starts_in_scratch:  # mpirun uses HOME where its own cwd is missing.
         required["HOME"] = env["VOLERY_SCRATCH"]
     return mpi.environment({**defaults, **env, **required}, gang, folder, interface)
 
@@ -114,5 +114,5 @@ def _for_torch(gang: Gang, master_port: int) -> Variables:
         "PET_MASTER_PORT": str(master_port),
         "WORLD_SIZE": str(len(gang.peers)),
         "RANK": str(gang.rank),
-        "LOCAL_RANK": "0",  # It indexes the visible GPUs, which are this rank's alone.
+        "LOCAL_RANK": "0",  # This indexes the visible GPUs, which are all this rank's.
     }

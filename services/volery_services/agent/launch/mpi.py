@@ -38,24 +38,24 @@ def environment(
 ) -> dict[str, str]:
     return {
         **_defaults(gang, folder, interface),
-        # Under a variable of Slurm's, mpirun would turn to `srun`.
+        # If mpirun saw a variable of Slurm's, it would use `srun`.
         **{name: value for name, value in env.items() if not name.startswith("SLURM_")},
         **dict.fromkeys(_HOST_FILE, str(folder / layout.HOSTS)),
         **dict.fromkeys(_NO_RELAYING, "1"),
-        # By name and PATH, since mpirun would split a path with a space in it.
+        # Use a bare name and PATH, since mpirun would split a path that has a space.
         **dict.fromkeys(_REMOTE_START, layout.REMOTE_START),
         "PATH": os.pathsep.join((env.get("PATH", os.defpath), str(folder / layout.PROGRAMS))),
     }
 
 
 def _defaults(gang: Gang, folder: Path, interface: Interface | None) -> dict[str, str]:
-    # Every job on a machine would bind to the same first cores.
+    # With binding, every job on a machine would use the same first cores.
     defaults = dict.fromkeys(_BINDING, "none")
-    # Shared memory in files is named by host name, which nodes may share, and outlives a KILL.
+    # File-backed shared memory clashes between nodes of one host, and survives SIGKILL.
     defaults["OMPI_MCA_shmem"] = "sysv"
-    if gang.rank:  # Rank 0's would be passed on to nodes that have no such folder.
+    if gang.rank:  # mpirun would pass rank 0's on to nodes that lack that folder.
         defaults |= dict.fromkeys(_SESSION_FOLDER, str(folder / layout.MPI_SESSION))
-    # It would also try networks that lead to no peer, such as Docker's bridge.
+    # Otherwise MPI would try networks that reach no peer, such as Docker's bridge.
     addresses = {peer.address for peer in gang.peers}
     if interface and len(addresses) > 1 and all(map(interface.is_on_subnet, addresses)):
         defaults |= dict.fromkeys(_NETWORK, str(interface.address.network))

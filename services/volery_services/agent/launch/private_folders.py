@@ -26,7 +26,7 @@ _TMP, _SHM = "/tmp", "/dev/shm"
 class PrivateFolders(NamedTuple):
     tmpdir: str
     mounts: mounts.Mounts | None
-    """None if the rank sees the machine's /tmp, /dev/shm and /proc."""
+    """The mounts to make, or None if the rank sees the machine's /tmp, /dev/shm and /proc."""
     reused: list[str]
     """The folders that must be empty before the next task of a batch may start."""
 

@@ -93,7 +93,7 @@ class Paths:
         former, self._paths = self._paths, {}
         for target in targets:
             path = former.pop(target.host, None) or Path(target, now + self._phase(target))
-            if path.target != target:  # Such as an agent that came back on another port.
+            if path.target != target:  # For example, its agent came back on another port.
                 path.target, path.due_at = target, min(path.due_at, now + self._phase(target))
             self._paths[target.host] = path
         for path in former.values():
@@ -147,6 +147,6 @@ class Paths:
         self._nonce += 1
         probe = self._awaited[self._nonce] = Probe(self._nonce, path, now)
         path.probes.append(probe)
-        # A little early, or a tick that is a little early itself would skip a turn.
+        # Subtract a margin, so that a slightly early tick does not skip the probe.
         path.due_at = now + path.target.every_s - 0.1
         return probe

@@ -39,7 +39,7 @@ class ProbeSocket:
         self._socket.close()
 
     def send(self, data: bytes, to: Any) -> None:
-        # A firewall, a missing route or a full buffer: each is a lost probe like any other.
+        # A firewall, a missing route or a full buffer just counts as a lost probe.
         with contextlib.suppress(OSError):
             self._socket.sendto(data, to)
 

@@ -30,22 +30,13 @@ _IDLE_S = 30
 _EXIT_S = 0.5
 _IDLE_FOR_OTHERS = 8
 _NEAR_LIMIT = 0.9  # A rank killed at its limit peaks just below it.
-_KEPT_BETWEEN_RANKS = {
-    protocol.SOCKET,
-    layout.TASK_SOCKET,
-    layout.PYTHON_STARTUP,
-    layout.USER,
-    *layout.REUSED,
-}
 
 
 class KeeperPool:
-    def __init__(
-        self, folder: Path, work_folders: WorkFolders, node_cgroups: cgroups.Cgroups
-    ) -> None:
+    def __init__(self, folder: Path, work_folders: WorkFolders, groups: cgroups.Cgroups) -> None:
         self._folder = folder
         self._work_folders = work_folders
-        self._cgroups = node_cgroups
+        self._cgroups = groups
         self.terms = work_folders.terms
         self.cleaner = Cleaner(work_folders)
         self._taken: set[KeeperHandle] = set()
@@ -154,7 +145,7 @@ class KeeperPool:
 
     async def close(self) -> None:
         """Retire the idle keepers, and wait briefly so that their cgroups can be removed."""
-        leaving = [self._children[s.pid] for s in self._idle if s.pid in self._children]
+        leaving = [self._children[it.pid] for it in self._idle if it.pid in self._children]
         while self._idle:
             self._retire(self._idle.popitem()[0])
         await asyncio.gather(*self._removals)
@@ -175,13 +166,10 @@ class KeeperPool:
                 (keeper.folder / layout.USER).write_text(user)
             environment.install_python_startup(keeper.folder)
             keeper.listen_for_tasks()
+            command = environment.bare_python("keeper.main")
             with keeper.listen() as listener:
                 child = subprocess.Popen(
-                    [
-                        *environment.bare_python("keeper.main"),
-                        str(keeper.folder),
-                        str(listener.fileno()),
-                    ],
+                    [*command, str(keeper.folder), str(listener.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -255,7 +243,7 @@ async def _clear(folder: Path) -> bool:
     """Delete a rank's files and empty its reused folders. Return whether the keeper is reusable."""
     try:
         present = set(os.listdir(folder))
-        for name in present - _KEPT_BETWEEN_RANKS:
+        for name in present - layout.KEPT_BETWEEN_RANKS:
             try:
                 os.unlink(f"{folder}/{name}")
             except IsADirectoryError:

@@ -194,6 +194,7 @@ class RankRunner:
         self._node.group.create_task(self._run())
 
     async def _run(self) -> None:
+        """Follow the keeper until the rank has ended, and work out what the end means."""
         node, rules = self._node, self._record.result_rules
         try:
             status = await self._final_status()
@@ -202,7 +203,7 @@ class RankRunner:
                 self._helper_timer.cancel()
         end = await node.pool.end_of(self._keeper, status)
         node.pool.cleaner.on_exit(self._keeper, has_named_results=bool(rules and rules.named))
-        if status and end.cause is Cause.RETURNED and end.exit_code is not None:
+        if status and end.cause is Cause.RETURNED and end.exit_code is not None:  # A node fault.
             code = status["end"].get("errno")  # A keeper of release 0.1.0 sends none.
             end = node.on_fault(os.strerror(code) if code else end.detail)
             return await self._exit(end, has_files=False)

@@ -34,7 +34,7 @@ async def serve(listener: socket.socket, key: str, answer: Answer) -> None:
         except OSError:
             await asyncio.sleep(_RETRY_S)
             continue
-        with connection, contextlib.suppress(OSError):  # A caller that is cut off asks again.
+        with connection, contextlib.suppress(OSError):  # A disconnected caller retries.
             reply = await _reply(await _read_line(connection), key, answer)
             async with asyncio.timeout(_SILENCE_S):
                 await loop.sock_sendall(connection, reply + b"\n")

@@ -42,13 +42,13 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 async def test_a_job_follows_its_latest_descriptor_and_an_unlisted_user_is_no_guest():
-    admissions = AccountLookups(Terms("auto"))
+    lookups = AccountLookups(Terms("auto"))
     job = JobDescriptor(
         id=1, token="t", user="alice", spec=StoredJob(command=["true"]), personal=True
     )
 
     async def account_with(**changes):
-        return (await admissions.of(job.model_copy(update=changes))).account
+        return (await lookups.of(job.model_copy(update=changes)))[0]
 
     assert await account_with() is None
     assert (await account_with(account="61001:61002")).ids == (61001, 61002, ())
