@@ -80,10 +80,9 @@ def on_users(terms: Terms, is_hidden: bool) -> Finding:
         case Sharing.SERIAL:
             text = f"one user's jobs run at a time, and {', '.join(terms.cleaned)} are cleaned"
         case _:
+            trust = "set `trust_users`"
             remedy = "name /tmp and /dev/shm in `clean`" if is_hidden else "isolate jobs"
-            text = (
-                f"only the first admin's jobs run here; for others, {remedy} or set `trust_users`"
-            )
+            text = f"only the first admin's jobs run here; for others, {remedy} or {trust}"
     return Finding("users", text)
 
 

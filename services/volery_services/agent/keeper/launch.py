@@ -157,10 +157,8 @@ def fork_confined(spec: LaunchSpec, streams: Streams, failure_pipe: int) -> int:
 
 def failure(step: str, error: OSError, *, is_node_fault: bool) -> End:
     """Return the end of a rank that could not start. The node's faults are not charged to it."""
-    cause, detail = (
-        "returned" if is_node_fault else "unstartable",
-        f"{step[:400]}: {error.strerror}",
-    )
+    cause = "returned" if is_node_fault else "unstartable"
+    detail = f"{step[:400]}: {error.strerror}"
     return {"cause": cause, "detail": detail, "exit_code": 126, "errno": error.errno}
 
 

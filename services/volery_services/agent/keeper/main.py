@@ -62,13 +62,10 @@ class Keeper:
 
     def _clean_up(self, index: int, end: End) -> bool:
         """Set a batched task's output aside. Return False if it has left anything else behind."""
+        if end.get("output_is_in_parts") or has_leftover_memory(self._spec.cgroup):
+            return False
         try:
-            is_clean = all(map(protocol.is_clean_folder, self._spec.reused_folders))
-            if (
-                end.get("output_is_in_parts")
-                or not is_clean
-                or has_leftover_memory(self._spec.cgroup)
-            ):
+            if not all(map(protocol.is_clean_folder, self._spec.reused_folders)):
                 return False
             spools = (f"{self._folder}/{name}" for name in (protocol.STDOUT, protocol.STDERR))
             written = [path for path in spools if end["output_bytes"] and os.access(path, os.F_OK)]
