@@ -28,4 +28,4 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 def pytest_sessionfinish():
     """Agents that were killed left their empty cgroups for a next one to remove."""
-    findings.on_limits("auto")[0].sweep()
+    findings.check_limits("auto")[0].sweep()

@@ -1,7 +1,7 @@
 """A simulated agent process: the real `Agent` and `Lifecycles`, with simulated I/O around them."""
 
 from tests.simulation.keeper import Keeper
-from tests.simulation.world import Bell, Process
+from tests.simulation.world import Process, Wakeup
 from volery.messages.protocol import Heartbeat, HeartbeatAck, Join, RankEnd, RankReady, StatusReport
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, TryAnotherServer
@@ -12,7 +12,7 @@ _FRESH_S = 0.05
 
 
 class AgentProcess(Process):
-    DELICATE_POINTS = tuple(
+    FAULT_POINTS = tuple(
         f"before a {effect}" for effect in ("Launch", "Renew", "Resume", "StatusReport", "Prepare")
     )
 
@@ -20,8 +20,8 @@ class AgentProcess(Process):
         super().__init__(node.world, node.name, node.clock)
         self.node = node
         self.core = Agent(node.identity, self.world.token(), node.profile, node.devices)
-        self._wakeup = Bell(self)
-        self.ranks = Lifecycles(self.core, self._open_rank, self._wakeup.ring)
+        self._wakeup = Wakeup(self)
+        self.ranks = Lifecycles(self.core, self._open_rank, self._wakeup.notify)
         node.network.subscribe(self, node.name, self._receive)
         for keeper in node.keepers.values():
             _RankShell(self, keeper.launch.assignment).adopt(keeper)
@@ -36,7 +36,7 @@ class AgentProcess(Process):
     def leave(self, evict):
         """Exit as on SIGTERM. The caller runs this routine, to learn when it is over."""
         self.core.leave(evict, began_at := self.clock.now())
-        self._wakeup.ring()
+        self._wakeup.notify()
         while not self.ranks.may_exit((now := self.clock.now()) - began_at, now):
             yield 0.1
         self.ranks.on_exit()
@@ -49,14 +49,14 @@ class AgentProcess(Process):
         self.core.receive(message, now := self.clock.now())
         is_fresh = isinstance(message, HeartbeatAck) and now - message.sent_at < _FRESH_S
         if is_fresh and self.core.session.is_live(now):
-            self.node.harm.recover()
-        self._wakeup.ring()
+            self.node.faults.recover()
+        self._wakeup.notify()
 
     def _loop(self):
         while True:
             self.ranks.tick(self.clock.now())
             for effect in self.core.flush(self.clock.now()):
-                yield from self.passing(f"before a {type(effect).__name__}")
+                yield from self.fault_point(f"before a {type(effect).__name__}")
                 self._perform(effect)
             yield self._wakeup.within(max(self.ranks.next_deadline - self.clock.now(), 0.001))
 

@@ -7,15 +7,15 @@ from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.prefetch import Prefetcher
-from volery_services.agent.keeper.watch import Watch
+from volery_services.agent.keeper.deadlines import Deadlines
 
 
 def no_lease_check(patch):
-    wrap(patch, Watch, "__init__", lambda real, it, now, _, **k: real(it, now, math.inf, **k))
+    wrap(patch, Deadlines, "__init__", lambda real, it, now, _, **k: real(it, now, math.inf, **k))
 
 
 def no_resume(patch):
-    patch.setattr(Watch, "resume", lambda *_: [])
+    patch.setattr(Deadlines, "resume", lambda *_: [])
 
 
 def no_memory_of_devices(patch):

@@ -64,7 +64,7 @@ class Audit:
         if (count := program.spec.rank_count) > 1:
             are_ready = len(self._prepared[program.token]) == count
             fellows = self.ranks_of(program.task, program.attempt)
-            agree = all(fellow.muster == program.muster for fellow in fellows)
+            agree = all(fellow.rendezvous == program.rendezvous for fellow in fellows)
             demand(Promise.TOGETHER, are_ready and agree, f"{program.name} started")
 
     def _check_checkpoint(self, program):
@@ -179,7 +179,7 @@ class Audit:
         _, placed_at, nodes = self._placements[fact.job, fact.task]
         node, now = self._cluster.nodes[nodes[fact.rank]], self._world.now
         was_silent = fact.end.detail.startswith("silent")
-        harmed_at = node.harm.first_since(now if was_silent else placed_at)
+        harmed_at = node.faults.first_since(now if was_silent else placed_at)
         evidence = f"job {fact.job} lost on {node.name}, {fact.end.detail}"
         demand(Promise.SURVIVES_OUTAGE, harmed_at <= now, evidence)
         if was_silent:
@@ -235,7 +235,7 @@ class Audit:
 
     def check_silent_nodes(self):
         now = self._world.now
-        well_since = self._cluster.turmoil.last_ended_at + _TAKEOVER_S
+        well_since = self._cluster.control_plane_faults.last_ended_at + _TAKEOVER_S
         for name, load in self.logged.loads.items():
             since = max(self._cluster.nodes[name].silence.first_since(now), well_since)
             for attempt, _ in load.ranks.values() if since < now else ():

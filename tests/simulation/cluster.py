@@ -37,7 +37,7 @@ class Cluster:
         # Some runs begin calm, so that attempts get old enough to have longer graces.
         self.storm_begins_at = world.random.uniform(70, 130) if world.chance(0.12) else 0
         self.storm_ends_at = self.storm_begins_at + _STORM_S
-        self.turmoil = Spells(world)
+        self.control_plane_faults = Spells(world)
         """The periods in which the control plane had a fault."""
         self.scripts = {}
         self.network = Network(world)

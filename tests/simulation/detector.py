@@ -7,7 +7,7 @@ from volery_services.detector.core import TICK_S, Detector
 
 
 class DetectorProcess(Contender):
-    DELICATE_POINTS = ("before a verdict", "before a pulse")
+    FAULT_POINTS = ("before a verdict", "before a pulse")
 
     def __init__(self, cluster, name):
         super().__init__(cluster, name, cluster.detector_register)
@@ -41,7 +41,7 @@ class DetectorProcess(Contender):
             self.advance(self._publish("before a pulse", node, answer))
 
     def _publish(self, point, subject, message):
-        yield from self.passing(point)
+        yield from self.fault_point(point)
         self.network.publish(self, subject, message)
 
     def _may_act(self, now):

@@ -4,7 +4,7 @@ import contextlib
 
 from tests.simulation.jetstream import JETSTREAM
 from tests.simulation.network import Trouble
-from tests.simulation.world import Bell, Clock, Process
+from tests.simulation.world import Clock, Process, Wakeup
 from volery.messages import api
 
 _FAULT_POINT_WAIT_S = 4.0
@@ -222,8 +222,8 @@ class Nemesis(Process):
 
     def _wait_for_fault_point(self, process):
         """Maybe wait until the process reaches one of its fault points, so as to strike there."""
-        if point := self._random.choice([None, *process.DELICATE_POINTS]):
-            process.trap = (point, reached := Bell(self))
+        if point := self._random.choice([None, *process.FAULT_POINTS]):
+            process.trap = (point, reached := Wakeup(self))
             yield reached.within(_FAULT_POINT_WAIT_S)
             if not process.trap:
                 self.world.count(process.name, f"struck {point}")
@@ -243,16 +243,16 @@ class Nemesis(Process):
 
     def _control_plane_fault(self, kind, *details):
         self.world.count(self.name, f"fault: {kind}", *details)
-        return self._cluster.turmoil.during()
+        return self._cluster.control_plane_faults.during()
 
     def _node_fault(self, kind, node, *details):
         self.world.count(self.name, f"fault: {kind}", node.name, *details)
-        return node.harm.during()
+        return node.faults.during()
 
     @contextlib.contextmanager
     def _cluster_fault(self, kind, *details):
         """Record a fault that may affect the control plane and any node."""
         with self._control_plane_fault(kind, *details), contextlib.ExitStack() as stack:
             for node in self._cluster.nodes.values():
-                stack.enter_context(node.harm.during())
+                stack.enter_context(node.faults.during())
             yield

@@ -9,7 +9,7 @@ from tests.simulation.world import Process
 from volery.messages.protocol import RankStart
 from volery_services.agent.keeper import protocol
 from volery_services.agent.keeper.core import KeeperCore, Task
-from volery_services.agent.keeper.watch import CONTINUE, KILL, PAUSE, TERMINATE
+from volery_services.agent.keeper.deadlines import CONTINUE, KILL, PAUSE, TERMINATE
 
 SOCKET_S = 0.0005
 

@@ -3,7 +3,7 @@
 import contextlib
 
 from tests.simulation.jetstream import Unavailable, call
-from tests.simulation.world import Bell, Clock, Process
+from tests.simulation.world import Clock, Process, Wakeup
 from volery.runtime.election import POLL_S, RENEW_S, Candidate, LeaderRecord
 
 
@@ -14,7 +14,7 @@ class Contender(Process):
         super().__init__(cluster.world, name, Clock(cluster.world))
         self.network = cluster.network
         self.candidate = Candidate(self.world.token())
-        self.won = Bell(self)
+        self.won = Wakeup(self)
         self._register = register
 
     def leads(self):
@@ -50,5 +50,5 @@ class Contender(Process):
             candidate.wrote(revision, sent_at, self.clock.now())
             if candidate.term != term:
                 self.world.note(self.name, "holds the lead in term", candidate.term)
-                self.won.ring()
+                self.won.notify()
         return revision

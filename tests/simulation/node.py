@@ -26,7 +26,7 @@ class Node:
             memory_bytes=world.random.randint(2, 4) * GIB,
             gpus=len(self.devices),
         )
-        self.harm = Spells(world, lingers=True)
+        self.faults = Spells(world, lingers=True)
         """The periods from a fault of the node or its link until its agent holds a lease again."""
         self.silence = Spells(world)
         self.programs = []

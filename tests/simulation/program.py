@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from tests.simulation.world import Bell, Process
+from tests.simulation.world import Process, Wakeup
 from volery.messages.protocol import Commit
 
 _SIGKILL_CODE, _SIGTERM_CODE = 137, 143
@@ -40,7 +40,7 @@ class Program(Process):
         self.restored = assignment.checkpoint
         self.commits = set()
         self.stands_by = job.spec.launch == "first" and assignment.rank > 0
-        self.muster = launch.rendezvous
+        self.rendezvous = launch.rendezvous
         self.on_exit = on_exit
         """The keeper's callback, or None once the keeper has died and left this process orphaned.
         """
@@ -54,7 +54,7 @@ class Program(Process):
         self._is_paused = self._is_killed = False
         self._worked_s, self._working_since = 0.0, self.clock.now()
         self._exit_code = None
-        self._wakeup = Bell(self)
+        self._wakeup = Wakeup(self)
         node.programs.append(self)
         self.world.count(name, "ranks started", node.name)
         self._audit.on_start(self)
@@ -73,13 +73,13 @@ class Program(Process):
     def pause(self):
         self.world.count(self.name, "ranks paused")
         self._worked_s, self._is_paused = self.worked_s, True
-        self._wakeup.ring()
+        self._wakeup.notify()
 
     def resume(self):
         self.world.count(self.name, "ranks resumed")
         self._working_since, self._is_paused = self.clock.now(), False
         self._audit.on_running(self)
-        self._wakeup.ring()
+        self._wakeup.notify()
         self.disturb()
 
     def wake(self):
@@ -138,7 +138,7 @@ class Program(Process):
     def _exit_soon(self, code):
         def decide():
             self._exit_code = code
-            self._wakeup.ring()
+            self._wakeup.notify()
 
         self.after(self.world.between(0.001, 2), decide)
 

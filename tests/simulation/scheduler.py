@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tests.simulation.leadership import Contender
 from tests.simulation.log import Deposed, Log
-from tests.simulation.world import Bell
+from tests.simulation.world import Wakeup
 from volery.errors import VoleryError
 from volery.messages.protocol import Commit, Join, StatusReport, Verdicts
 from volery.messages.verbs import VERBS
@@ -31,7 +31,7 @@ class Answer(NamedTuple):
 
 
 class SchedulerProcess(Contender):
-    DELICATE_POINTS = ("before reading", "before writing", "before publishing")
+    FAULT_POINTS = ("before reading", "before writing", "before publishing")
 
     def __init__(self, cluster, name):
         super().__init__(cluster, name, cluster.scheduler_register)
@@ -45,7 +45,7 @@ class SchedulerProcess(Contender):
         self.start(self.campaign())
         while True:
             if self.candidate.holds:
-                yield from self.passing("before reading")
+                yield from self.fault_point("before reading")
             yield from self.log.catch_up()
             if self.leads():
                 yield from self._lead()
@@ -72,21 +72,21 @@ class _Term:
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
         self._core = Scheduler(state, _RULES, process.world.token, Sighting(), self._now())
         self._inbox = []
-        self._mail = Bell(process)
+        self._mail = Wakeup(process)
 
     def receive(self, sender, message):
         self._inbox.append((sender, message))
-        self._mail.ring()
+        self._mail.notify()
 
     def run(self):
         process, log = self._process, self._process.log
         while process.candidate.holds:
             outbox, owed = self._step()
             if outbox.batch:
-                yield from process.passing("before writing")
+                yield from process.fault_point("before writing")
                 yield from log.append(outbox.batch)
                 process.audit.on_stored(log.state)
-                yield from process.passing("before publishing")
+                yield from process.fault_point("before publishing")
                 self._publish(outbox, owed)
             elif process.leads():
                 process.audit.on_serving(log.state)

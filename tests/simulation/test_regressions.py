@@ -10,7 +10,7 @@ from volery.messages.status import JobState
 from volery.messages.verbs import VERBS
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import Launch, Prepare, Renew, Stop
-from volery_services.agent.keeper.watch import Watch
+from volery_services.agent.keeper.deadlines import Deadlines
 from volery_services.scheduler.api import handlers
 from volery_services.scheduler.core import Scheduler, Sighting
 from volery_services.scheduler.state.cluster import State
@@ -84,7 +84,7 @@ def test_a_rank_that_never_pauses_must_still_start_before_its_grace_could_pass()
     bench.submit(on_disconnect="continue")
 
     launch, renew = bench.settle()["a"]
-    watch = Watch(0, launch.lease_until, kill_wait_s=10)
+    watch = Deadlines(0, launch.lease_until, kill_wait_s=10)
     watch.renew(renew.until, now=0)
 
     assert launch.lease_until < launch.assignment.grace.least_s

@@ -5,7 +5,7 @@ import math
 
 from tests.simulation.program import Script
 from tests.simulation.scheduler import Ask
-from tests.simulation.world import Bell, Clock, Process
+from tests.simulation.world import Clock, Process, Wakeup
 from volery.errors import VoleryError
 from volery.messages import api
 from volery.messages.directory import NewLimits, SetDefaults
@@ -39,18 +39,18 @@ class Users(Process):
 
     def ask(self, verb, request):
         """Resend until there is an answer, as the real client does."""
-        ask, replies, bell = Ask(next(self._numbers), verb, request), [], Bell(self)
-        self._open[ask.number] = (replies, bell)
+        ask, replies, wakeup = Ask(next(self._numbers), verb, request), [], Wakeup(self)
+        self._open[ask.number] = (replies, wakeup)
         while not replies:
             self._cluster.network.publish(self, "scheduler", ask)
-            yield bell.within(_RESEND_S)
+            yield wakeup.within(_RESEND_S)
         return replies[0]
 
     def _on_answer(self, _sender, answer):
         self._cluster.audit.on_answer(*answer)
         if waiter := self._open.pop(answer.ask.number, None):
             waiter[0].append(answer.reply)
-            waiter[1].ring()
+            waiter[1].notify()
 
     def _use(self, key):
         world = self.world

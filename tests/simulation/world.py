@@ -1,7 +1,7 @@
 """Simulated time, and processes that can crash or stall in it.
 
 A routine is a generator that stands in for a coroutine: it yields the seconds to sleep, or a
-`Bell` to wait for. All chance comes from `World.random`, so a seed fixes the whole run.
+`Wakeup` to wait for. All chance comes from `World.random`, so a seed fixes the whole run.
 """
 
 import heapq
@@ -75,7 +75,7 @@ class Clock:
 class Process:
     """A simulated process. Its timers and input queue up in a stall, and vanish in a crash."""
 
-    DELICATE_POINTS = ()
+    FAULT_POINTS = ()
     """The names of the places in its routines at which a fault can be timed to strike."""
 
     def __init__(self, world, name, clock):
@@ -117,15 +117,15 @@ class Process:
 
     def advance(self, routine):
         wait = next(routine, None)
-        if isinstance(wait, Bell):
+        if isinstance(wait, Wakeup):
             wait.sleeper = routine
         elif wait is not None:
             self.after(wait, self.advance, routine)
 
-    def passing(self, point):
+    def fault_point(self, point):
         """Let a fault that is waiting for this point strike now."""
         if self.trap and self.trap[0] == point:
-            self.trap[1].ring()
+            self.trap[1].notify()
             self.trap = None
             yield 0
 
@@ -141,7 +141,7 @@ class Process:
             action(*args)
 
 
-class Bell:
+class Wakeup:
     """An `asyncio.Event` for one routine, which clears itself: `yield wakeup.within(seconds)`."""
 
     def __init__(self, process):
@@ -159,7 +159,7 @@ class Bell:
             self._process.after(timeout_s, self._time_out, self._waits)
         return self
 
-    def ring(self):
+    def notify(self):
         if self.sleeper:
             self._waits += 1
             self._process.after(0, self._resume, self.sleeper)

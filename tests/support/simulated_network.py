@@ -46,7 +46,7 @@ class Simulation:
     def _probe(self, host: int) -> None:
         paths = self._agents[host]
         if (plan := self.memory.plans.get(name(host))) and plan.digest != self._followed.get(host):
-            paths.aim_at(plan.targets, self.now)
+            paths.set_targets(plan.targets, self.now)
             self._followed[host] = plan.digest
         for probe in paths.due(self.now):
             rtt = self.matrix[host, int(probe.path.target.host[1:])]

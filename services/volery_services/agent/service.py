@@ -23,8 +23,7 @@ from volery.wire import decode
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, TryAnotherServer
 from volery_services.agent.core.lifecycle import Lifecycles
-from volery_services.agent.files import unstored
-from volery_services.agent.node import probe
+from volery_services.agent.node import probe, unstored
 from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.runner.health import HealthChecks
 from volery_services.agent.runner.rank_runner import adopt_ranks, open_rank
@@ -39,12 +38,12 @@ _DRAIN_POLL_S = 0.1
 async def run(bus: Bus, settings: AgentSettings) -> None:
     """Run the agent until cancelled. Then evict its ranks, or leave them for the next agent."""
     become_subreaper()
-    if settings.terms.has_sandbox:
+    if settings.isolation.has_sandbox:
         become_opaque()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _identity(settings.name, settings.folder) as identity:
-        run, is_tenant = secrets.token_hex(8), settings.terms.is_tenant
+        run, is_tenant = secrets.token_hex(8), settings.isolation.is_tenant
         core = Agent(identity, run, settings.profile, settings.devices, is_tenant)
         shell = _Shell(bus, settings, core)
         serving = asyncio.create_task(shell.serve())

@@ -7,7 +7,7 @@ from pathlib import Path
 from volery import limits
 from volery.messages.profile import Profile
 from volery_services.agent.isolation.cgroups import Cgroups
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.node.interfaces import Interface
 
 
@@ -23,7 +23,7 @@ class AgentSettings:
     """The network interface that has the profile's address."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Environment variables that tell every task where the node's data sets are."""
-    terms: Terms = field(default_factory=Terms)
+    isolation: IsolationSettings = field(default_factory=IsolationSettings)
     cgroups: Cgroups = field(default_factory=Cgroups)
     processes_per_cpu: int = 0
     probe_port: int = 0

@@ -10,7 +10,7 @@ from tests.support.bench import Bench
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
 from volery.runtime.shares import fair_share
-from volery_services.agent.files import unstored
+from volery_services.agent.node import unstored
 from volery_services.scheduler.state.rules import Rules
 from volery_services.store import eviction
 from volery_services.store.catalogue import OLD_AFTER_S, Holding

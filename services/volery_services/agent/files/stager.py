@@ -28,7 +28,7 @@ from volery.messages.stored_job import StoredJob
 from volery.transport.bus import Bus
 from volery.wire import Message, encode
 from volery_services.agent import layout
-from volery_services.agent.files import checkpoints, results, saving, scripts, unstored
+from volery_services.agent.files import checkpoints, results, saving, scripts
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_shared_fs
 from volery_services.agent.files.inputs import FailedInstalls, InputFetcher, LineReader
@@ -36,6 +36,7 @@ from volery_services.agent.files.saving import with_note
 from volery_services.agent.files.storing import ResultsUpload, Waiting
 from volery_services.agent.isolation.tenant import AGENT
 from volery_services.agent.keeper.launch import ResourceLimits
+from volery_services.agent.node import unstored
 from volery_services.agent.pool.keeper_handle import open_privately
 from volery_services.agent.pool.keeper_pool import KeeperPool
 

@@ -20,10 +20,10 @@ from volery.messages import subjects
 from volery.messages.profile import Sharing
 from volery.messages.protocol import JobDescriptor
 from volery_services.agent import layout
-from volery_services.agent.files import unstored
 from volery_services.agent.isolation.accounts import UnixAccount
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.keeper import landlock, mounts
+from volery_services.agent.node import unstored
 
 ATTEMPTS, ATTEMPTS_SHM = "attempts", "shm"
 """The folder for what an attempt's ranks on one node share, and the tmpfs in each subfolder."""
@@ -31,7 +31,7 @@ _KEEPERS, _CACHES = "keepers", "cache"
 
 
 @dataclass(frozen=True)
-class Terms:
+class IsolationSettings:
     """The node's isolation settings. With the defaults, jobs have all the agent's rights."""
 
     run_as: Literal["auto", "submitter", "agent"] = "agent"
@@ -119,10 +119,10 @@ class WorkFolders:
     With accounts they are in `work_dir`, because other accounts cannot enter Volery's home.
     """
 
-    def __init__(self, node_folder: Path, terms: Terms) -> None:
-        self.terms = terms
+    def __init__(self, node_folder: Path, isolation: IsolationSettings) -> None:
+        self.isolation = isolation
         self._link = node_folder / "tenants"
-        self._parent = (terms.work_dir if terms.has_accounts else node_folder).resolve()
+        self._parent = (isolation.work_dir if isolation.has_accounts else node_folder).resolve()
         self._lock: int | None = None
         self.folder: Path | None = None
         """The root of these folders, or None before the first tenant."""
@@ -168,9 +168,9 @@ class WorkFolders:
         if not cache.is_dir():
             _make_traversable(cache.parent)
             _make_traversable(cache)
-        if self.terms.has_sandbox:
+        if self.isolation.has_sandbox:
             own = [f"{folder}/{name}" for name in layout.WRITABLE]
-            sandbox = (list(self.terms.hidden), [str(folder), str(cache)], own)
+            sandbox = (list(self.isolation.hidden), [str(folder), str(cache)], own)
         tenant = Tenant(account, sandbox, cache)
         for name in (*layout.REUSED, layout.TASK_SOCKET):
             tenant.hand_over(f"{folder}/{name}")

@@ -6,7 +6,7 @@ The tasks before it have finished, and those after it never start.
 """
 
 from volery_services.agent.keeper import protocol
-from volery_services.agent.keeper.watch import NEVER, Watch
+from volery_services.agent.keeper.deadlines import NEVER, Deadlines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _BATCHED_TASK_S = 0.05
 class Task:
     """One task's processes, as the core sees them. This base class is a task that has none."""
 
-    def __init__(self, timers: Watch) -> None:
+    def __init__(self, timers: Deadlines) -> None:
         self.timers = timers
         self.pid = 0
         self.end: End | None = None
@@ -46,7 +46,9 @@ class Task:
 
 class KeeperCore:
     def __init__(
-        self, start: "Callable[[int, Watch, float], Task]", clean_up: "Callable[[int, End], bool]"
+        self,
+        start: "Callable[[int, Deadlines, float], Task]",
+        clean_up: "Callable[[int, End], bool]",
     ) -> None:
         """Both callbacks take a task's index in its batch. `clean_up` says if the next may run."""
         self.sent_status: dict[str, object] | None = None
@@ -145,7 +147,7 @@ class KeeperCore:
         return status if (status := self.status()) != self.sent_status else None
 
     def _start_next(self, now: float) -> None:
-        timers = Watch(now, self._lease_until, **self._deadlines)
+        timers = Deadlines(now, self._lease_until, **self._deadlines)
         self._settle_at = now + _BATCHED_TASK_S if len(self._ids) > 1 else NEVER
         self._is_abandoned = False
         if now < self._lease_until:

@@ -11,9 +11,9 @@ import time
 from volery_services.agent.keeper import protocol, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits, has_leftover_memory
 from volery_services.agent.keeper.core import End, KeeperCore
+from volery_services.agent.keeper.deadlines import Deadlines
 from volery_services.agent.keeper.launch import LaunchSpec
 from volery_services.agent.keeper.processes import RankProcesses
-from volery_services.agent.keeper.watch import Watch
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_SLEEP_S = 0.25  # poll() ignores the time spent in suspend, but leases count it.
@@ -54,7 +54,7 @@ class Keeper:
                 file.write(marshal.dumps(status, protocol.MARSHAL_VERSION))
             os.replace(draft, f"{self._folder}/{protocol.END}")
 
-    def _start(self, index: int, timers: Watch, now: float) -> RankProcesses:
+    def _start(self, index: int, timers: Deadlines, now: float) -> RankProcesses:
         spec = self._spec.for_task(index)
         self._cgroup = self._cgroup or CgroupLimits(spec.cgroup)
         self._rank = RankProcesses(spec, self._folder, self._cgroup, timers, now)

@@ -6,20 +6,20 @@ import os
 from volery_services.agent.keeper import launch, protocol, signals, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits
 from volery_services.agent.keeper.core import End, Task
-from volery_services.agent.keeper.output_file import OutputFile
-from volery_services.agent.keeper.spool import Spool
-from volery_services.agent.keeper.stdin import Stdin
-from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, UsageMeter
-from volery_services.agent.keeper.watch import (
+from volery_services.agent.keeper.deadlines import (
     CONTINUE,
     KILL,
     NEVER,
     PAUSE,
     TERMINATE,
     WARN,
+    Deadlines,
     LeftoverTimer,
-    Watch,
 )
+from volery_services.agent.keeper.output_file import OutputFile
+from volery_services.agent.keeper.spool import Spool
+from volery_services.agent.keeper.stdin import Stdin
+from volery_services.agent.keeper.usage import FIRST_SAMPLE_S, UsageMeter
 
 _OUT_OF_MEMORY = "out_of_memory"
 _INPUT_LOST = "input_lost"
@@ -35,7 +35,12 @@ _CHECK_S = 0.1
 
 class RankProcesses(Task):
     def __init__(
-        self, spec: launch.LaunchSpec, folder: str, cgroup: CgroupLimits, timers: Watch, now: float
+        self,
+        spec: launch.LaunchSpec,
+        folder: str,
+        cgroup: CgroupLimits,
+        timers: Deadlines,
+        now: float,
     ) -> None:
         super().__init__(timers)
         self.spools: list[Spool] = []

@@ -6,7 +6,7 @@ The keeper holds the pipe, so that the rank never mistakes the agent's death for
 import fcntl
 import os
 
-from volery_services.agent.keeper.watch import NEVER
+from volery_services.agent.keeper.deadlines import NEVER
 
 _FIONREAD = 0x541B if os.uname().machine != "ppc64le" else 0x4004667F
 _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.001, 0.25

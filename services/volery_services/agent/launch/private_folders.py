@@ -43,7 +43,7 @@ def for_rank(
     written = [os.path.join(start, path) for path in (spec.output, spec.checkpoint_dir) if path]
     _refuse_if_cleaned(written, folder, settings)
     reused = [f"{folder}/{name}" for name in layout.REUSED]
-    if not (tenant.account and settings.terms.has_mounts):
+    if not (tenant.account and settings.isolation.has_mounts):
         return PrivateFolders(tmpdir.short_path(folder), None, reused)
 
     script = spec.script_path and os.path.join(spec.submit_dir or start, spec.script_path)
@@ -71,7 +71,7 @@ def for_rank(
 
 def _refuse_if_cleaned(written: Iterable[str], folder: Path, settings: AgentSettings) -> None:
     for path in written:
-        cleaned = settings.terms.cleaned_folder_of(path)
+        cleaned = settings.isolation.cleaned_folder_of(path)
         if cleaned and not Path(path).is_relative_to(folder):
             cause = f"{path:.200} would be deleted, since the node cleans {cleaned} between jobs"
             raise VoleryError("invalid", f"{cause}; give a path elsewhere")

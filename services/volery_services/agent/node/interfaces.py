@@ -23,12 +23,12 @@ class Interface(NamedTuple):
             return False
 
 
-def holding(address: str) -> Interface | None:
+def with_address(address: str) -> Interface | None:
     """Return the interface that has this IP address. A host name or a NAT address has none."""
     return next((it for it in _working() if str(it.address.ip) == address), None)
 
 
-def first_outward() -> Interface | None:
+def first_external() -> Interface | None:
     outward = (it for it in _working() if not (it.address.is_loopback or it.address.is_link_local))
     return next(outward, None)
 

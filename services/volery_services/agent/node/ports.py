@@ -18,7 +18,7 @@ _HIGHEST_FIRST = range(65_535, 1_023, -1)
 _CANDIDATES = 4_096
 
 
-class Claims(contextlib.ExitStack):
+class PortReservations(contextlib.ExitStack):
     """Reserves ports, so that no other rank gets them until this is closed."""
 
     def pick(self, address: str) -> int:

@@ -60,7 +60,7 @@ class _Prober:
 
     async def follow(self, _: str, plan: ProbePlan) -> None:
         self._plan = plan
-        self._paths.aim_at(plan.targets, clock.now())
+        self._paths.set_targets(plan.targets, clock.now())
         self._wake.set()
 
     async def probe_and_report(self) -> None:

@@ -88,7 +88,7 @@ class Paths:
     def warming_up(self) -> bool:
         return any(path.warming_up for path in self._paths.values())
 
-    def aim_at(self, targets: Iterable[ProbeTarget], now: float) -> None:
+    def set_targets(self, targets: Iterable[ProbeTarget], now: float) -> None:
         """Replace the targets, keeping the measurements of the hosts that remain."""
         former, self._paths = self._paths, {}
         for target in targets:

@@ -30,7 +30,7 @@ class _Running(NamedTuple):
 
 class Cleaner:
     def __init__(self, work_folders: WorkFolders) -> None:
-        self._terms = terms = work_folders.terms
+        self._isolation = isolation = work_folders.isolation
         self._work_folders = work_folders
         self._running: dict[KeeperHandle, _Running] = {}
         self._one_has_left = asyncio.Event()
@@ -39,7 +39,7 @@ class Cleaner:
         self._first_turn_at: float | None = None
         self._turn_ended_at: dict[str, float] = {}
         self._locks = contextlib.ExitStack()
-        for folder in filter(os.path.isdir, terms.cleaned):
+        for folder in filter(os.path.isdir, isolation.cleaned):
             self._lock(folder)
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Cleaner:
 
     async def enter(self, keeper: KeeperHandle) -> None:
         """Wait until the keeper's rank may start. Raise `OSError` if the cleaning fails."""
-        if not self._terms.cleaned:
+        if not self._isolation.cleaned:
             return
         has_cleaned = False
         while True:
@@ -64,22 +64,22 @@ class Cleaner:
                 self._clean(keeper.user)
 
     def adopt(self, keeper: KeeperHandle) -> None:
-        if self._terms.cleaned:
+        if self._isolation.cleaned:
             self._running[keeper] = _Running(keeper.user, 0)
 
     def on_exit(self, keeper: KeeperHandle, has_named_results: bool) -> None:
         """Stop counting an exited rank, unless cleaning would delete results not yet stored."""
         if keeper in self._running and keeper.spec:
             start = keeper.spec.cwd
-            is_at_risk = has_named_results and self._terms.cleaned_folder_of(start)
+            is_at_risk = has_named_results and self._isolation.cleaned_folder_of(start)
             if not is_at_risk or Path(start).is_relative_to(keeper.folder):
                 self.leave(keeper)
 
     def blocks_other_users(self, keeper: KeeperHandle) -> bool:
         """Return whether other users must wait until this exited rank's files are stored."""
-        if self._terms.takes_turns_under_one_account:
+        if self._isolation.takes_turns_under_one_account:
             return keeper.user is not None
-        return self._terms.takes_turns and keeper in self._running
+        return self._isolation.takes_turns and keeper in self._running
 
     def leave(self, keeper: KeeperHandle) -> None:
         if self._running.pop(keeper, None):
@@ -91,11 +91,11 @@ class Cleaner:
         Overlapping jobs could keep the node from ever being cleaned. So it drains while much memory
         is held by files that are older than every running job.
         """
-        if not self._terms.cleaned:
+        if not self._isolation.cleaned:
             return None
         if self._running:
             oldest = min(running.since for running in self._running.values())
-            size = await asyncio.to_thread(leftovers.bytes_in_memory, self._terms, oldest)
+            size = await asyncio.to_thread(leftovers.bytes_in_memory, self._isolation, oldest)
             reason = f"it lets its jobs end, to free {Size(size)} that earlier ones left in memory"
             return reason if size > _TOLERATED_BYTES and self._running else None
         try:
@@ -110,11 +110,11 @@ class Cleaner:
     def _must_wait(self, user: str | None) -> bool:
         """Return whether another user's ranks are still ending on a one-user-at-a-time node."""
         others = (it.user not in (user, None) for it in self._running.values())
-        return self._terms.takes_turns and any(others)
+        return self._isolation.takes_turns and any(others)
 
     def _clean(self, user: str | None) -> None:
         """Start removing leftovers in a thread. Usually there are none, and no thread is needed."""
-        found, exposed_since = leftovers.find(self._terms), self._begin_turn(user)
+        found, exposed_since = leftovers.find(self._isolation), self._begin_turn(user)
 
         def remove() -> None:
             if user and exposed_since:
@@ -141,7 +141,7 @@ class Cleaner:
             return None
         self._turn_ended_at[previous] = now
         since = self._turn_ended_at.get(user, self._first_turn_at)
-        return since if self._terms.takes_turns_under_one_account else None
+        return since if self._isolation.takes_turns_under_one_account else None
 
     def _lock(self, folder: str) -> None:
         """Lock the folder, since two agents that cleaned it would delete each other's files."""

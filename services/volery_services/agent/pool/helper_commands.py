@@ -27,7 +27,7 @@ def launch_spec(argv: list[str], cwd: str, env: Mapping[str, str], timeout_s: fl
 
 async def run(pool: KeeperPool, spec: LaunchSpec) -> tuple[RankEnd, str]:
     """Run a helper command to completion, and return its end and its output."""
-    if spec.ids and spec.mounts is None and pool.terms.has_mounts:
+    if spec.ids and spec.mounts is None and pool.isolation.has_mounts:
         # A package's build runs a user's code, which must not see other users' processes either.
         is_needed = Path(spec.cwd).is_relative_to(_SHARED_MEMORY)
         spec.mounts = [] if is_needed else [(_SHARED_MEMORY, None, [])]

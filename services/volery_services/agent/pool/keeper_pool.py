@@ -37,7 +37,7 @@ class KeeperPool:
         self._folder = folder
         self._work_folders = work_folders
         self._cgroups = groups
-        self.terms = work_folders.terms
+        self.isolation = work_folders.isolation
         self.cleaner = Cleaner(work_folders)
         self._taken: set[KeeperHandle] = set()
         self._exited: set[KeeperHandle] = set()
@@ -72,7 +72,7 @@ class KeeperPool:
 
     def take(self, user: str | None = None) -> KeeperHandle:
         """Return an idle or new keeper. Give `user` for a tenant: users never share a keeper."""
-        if user and user != self._last_user and self.terms.takes_turns_under_one_account:
+        if user and user != self._last_user and self.isolation.takes_turns_under_one_account:
             self._last_user = user
             for keeper in [keeper for keeper in self._idle if keeper.user]:
                 self._retire(keeper)

@@ -12,7 +12,7 @@ import psutil
 
 from volery.files.unpacking import remove
 from volery_services.agent.isolation import mount_table, tmpdir
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.keeper import rights
 
 _SHARED_MEMORY = "/dev/shm"
@@ -27,13 +27,15 @@ class LeftoverFiles(NamedTuple):
     """The owner of each System V segment, by id. Segments are cleaned if /dev/shm is."""
 
 
-def find(terms: Terms) -> LeftoverFiles:
+def find(isolation: IsolationSettings) -> LeftoverFiles:
     """Return what jobs have left in the cleaned folders, except mounts and others' files."""
-    paths = [entry.path for folder in terms.cleaned for entry in _of_jobs(terms, folder)]
+    paths = [entry.path for folder in isolation.cleaned for entry in _of_jobs(isolation, folder)]
     if paths:
-        needed = [*terms.spared, *(mount.point for mount in mount_table.read())]
+        needed = [*isolation.spared, *(mount.point for mount in mount_table.read())]
         paths = [it for it in paths if not any(f"{path}/".startswith(f"{it}/") for path in needed)]
-    return LeftoverFiles(paths, dict(_segments(terms)) if _SHARED_MEMORY in terms.cleaned else {})
+    return LeftoverFiles(
+        paths, dict(_segments(isolation)) if _SHARED_MEMORY in isolation.cleaned else {}
+    )
 
 
 def remove_all(leftovers: LeftoverFiles) -> list[str]:
@@ -48,10 +50,10 @@ def remove_all(leftovers: LeftoverFiles) -> list[str]:
     return list(filter(os.path.lexists, leftovers.paths))
 
 
-def bytes_in_memory(terms: Terms, before: float) -> int:
+def bytes_in_memory(isolation: IsolationSettings, before: float) -> int:
     """Return the tmpfs bytes used by jobs' files that were last changed before `before`."""
     in_memory = {it.mountpoint for it in psutil.disk_partitions(all=True) if it.fstype == "tmpfs"}
-    paths = [path for path in find(terms).paths if os.path.dirname(path) in in_memory]
+    paths = [path for path in find(isolation).paths if os.path.dirname(path) in in_memory]
     size = 0
     while paths:
         with contextlib.suppress(OSError):
@@ -62,25 +64,25 @@ def bytes_in_memory(terms: Terms, before: float) -> int:
     return size
 
 
-def _of_jobs(terms: Terms, folder: str) -> Iterator[os.DirEntry[str]]:
+def _of_jobs(isolation: IsolationSettings, folder: str) -> Iterator[os.DirEntry[str]]:
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 owner = entry.stat(follow_symlinks=False).st_uid
-                if terms.is_job_uid(owner) and not _is_link_to_a_keeper(terms, entry):
+                if isolation.is_job_uid(owner) and not _is_link_to_a_keeper(isolation, entry):
                     yield entry
 
 
-def _is_link_to_a_keeper(terms: Terms, entry: os.DirEntry[str]) -> bool:
+def _is_link_to_a_keeper(isolation: IsolationSettings, entry: os.DirEntry[str]) -> bool:
     if not (entry.name.startswith(tmpdir.LINK_PREFIX) and entry.is_symlink()):
         return False
-    return any(map(Path(os.readlink(entry)).is_relative_to, terms.spared))
+    return any(map(Path(os.readlink(entry)).is_relative_to, isolation.spared))
 
 
-def _segments(terms: Terms) -> Iterator[tuple[int, int]]:
+def _segments(isolation: IsolationSettings) -> Iterator[tuple[int, int]]:
     with contextlib.suppress(FileNotFoundError), open(_SEGMENTS) as table:
         names = next(table).split()
         for line in table:
             row = dict(zip(names, line.split(), strict=True))
-            if row["nattch"] == "0" and terms.is_job_uid(creator := int(row["cuid"])):
+            if row["nattch"] == "0" and isolation.is_job_uid(creator := int(row["cuid"])):
                 yield int(row["shmid"]), creator

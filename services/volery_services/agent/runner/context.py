@@ -20,11 +20,11 @@ _CHUNKS_IN_FLIGHT = 2  # More chunks of output would make heartbeats queue behin
 class NodeContext:
     def __init__(self, bus: Bus, core: Agent, settings: AgentSettings) -> None:
         self.bus, self.core, self.settings = bus, core, settings
-        self.work_folders = WorkFolders(settings.folder, settings.terms)
+        self.work_folders = WorkFolders(settings.folder, settings.isolation)
         self.pool = KeeperPool(settings.folder / "keepers", self.work_folders, settings.cgroups)
         cache = Cache(settings.folder / "cache", settings.cache_bytes, self.work_folders.caches)
         self.stager = Stager(bus, settings.name, cache, self.pool)
-        self.lookups = AccountLookups(settings.terms)
+        self.lookups = AccountLookups(settings.isolation)
         self.watchdog = LeaseWatchdog()
         self.group = asyncio.TaskGroup()
         self.uploads = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)

@@ -10,7 +10,7 @@ from volery.messages.protocol import JobDescriptor
 from volery.runtime import clock
 from volery_services.agent.files.checkpoints import on_shared_fs
 from volery_services.agent.isolation import accounts
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.launch import launch_specs
 
@@ -23,8 +23,8 @@ Lookup = tuple[accounts.UnixAccount | None, bool]
 
 
 class AccountLookups:
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, isolation: IsolationSettings) -> None:
+        self._isolation = isolation
         self._recent: dict[str, tuple[JobDescriptor, Lookup]] = {}
         self._kept_until = 0.0
 
@@ -40,12 +40,12 @@ class AccountLookups:
 
     async def _look_up(self, job: JobDescriptor) -> Lookup:
         account = None
-        if self._terms.switches_account(job):
+        if self._isolation.switches_account(job):
             account = await asyncio.to_thread(self._account, job)
-            if account.ids[0] == self._terms.data_account and not self._terms.has_sandbox:
+            if account.ids[0] == self._isolation.data_account and not self._isolation.has_sandbox:
                 cause = f"its account {job.account} could read the agent's credential"
                 raise VoleryError("denied", f"{cause}; give its user another")
-            account = account.with_groups(self._terms.groups)
+            account = account.with_groups(self._isolation.groups)
         if not launch_specs.may_start_in_submit_dir(job.spec):
             return account, False
         with Tenant(account).file_access():
@@ -53,8 +53,8 @@ class AccountLookups:
 
     def _account(self, job: JobDescriptor) -> accounts.UnixAccount:
         if job.account:
-            return accounts.named(job.user, job.account, self._terms.min_uid)
+            return accounts.named(job.user, job.account, self._isolation.min_uid)
         if job.user_number == _UNLISTED:
             remedy = f"an admin must run `volery user add {job.user} --inherit`"
             raise VoleryError("denied", f"its user is not in the directory; {remedy}")
-        return accounts.guest(job.user, self._terms.guest_uid + job.user_number)
+        return accounts.guest(job.user, self._isolation.guest_uid + job.user_number)

@@ -29,7 +29,7 @@ from volery_services.agent.isolation.tenant import AGENT, Tenant
 from volery_services.agent.keeper import protocol
 from volery_services.agent.keeper.launch import LaunchSpec
 from volery_services.agent.launch import launch_specs, launchers
-from volery_services.agent.node.ports import Claims
+from volery_services.agent.node.ports import PortReservations
 from volery_services.agent.pool.keeper_handle import KeeperHandle, Status
 from volery_services.agent.runner import task_socket
 from volery_services.agent.runner.context import NodeContext
@@ -47,7 +47,7 @@ def open_rank(
 ) -> RankLifecycle | RankEnd:
     """Give a new rank a keeper and return its lifecycle, or its end if no keeper will start."""
     try:
-        keeper = node.pool.take(job.user if node.settings.terms.is_tenant(job) else None)
+        keeper = node.pool.take(job.user if node.settings.isolation.is_tenant(job) else None)
     except OSError as error:
         return node.on_fault(error.strerror)
     return RankRunner(node, lifecycles, assignment, keeper).lifecycle
@@ -77,7 +77,7 @@ class RankRunner:
         self._node = node
         self._keeper = keeper
         self._files = RankFiles(node.stager, task, keeper.folder)
-        self._ports = Claims()
+        self._ports = PortReservations()
         self._ready: RankReady | None = None
         self._staged: Staged | None = None
         self._has_submit_dir = False

@@ -34,8 +34,8 @@ from volery.wire import Request, build
 from volery_services.cli.hosting.settings import Settings
 
 if TYPE_CHECKING:
-    from volery_services.agent.isolation.findings import Finding
-    from volery_services.agent.isolation.tenancy import Terms
+    from volery_services.agent.isolation.findings import IsolationFinding
+    from volery_services.agent.isolation.tenancy import IsolationSettings
 
 log = structlog.get_logger()
 
@@ -86,32 +86,32 @@ def agent_runner(
 
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
     devices = gpus.find(node.gpus)
-    terms = _terms(home, settings, filter(None, node.data.values()))
-    findings.require_accounts(terms)
-    cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
-    on_accounts = findings.on_accounts(terms, _credentials(home))
-    is_hidden = findings.hides_credential(terms, _credentials(home))
-    sharing = terms.sharing(is_hidden)
-    modes = {"limits": cgroups.mode, "isolation": terms.mode, "users": sharing}
+    isolation = _isolation(home, settings, filter(None, node.data.values()))
+    findings.require_accounts(isolation)
+    cgroups, on_limits = findings.check_limits(settings.cgroup, claim=True)
+    on_accounts = findings.check_accounts(isolation, _credentials(home))
+    is_hidden = findings.hides_credential(isolation, _credentials(home))
+    sharing = isolation.sharing(is_hidden)
+    modes = {"limits": cgroups.mode, "isolation": isolation.mode, "users": sharing}
 
     async def run(bus: Bus) -> None:
         name = _name(node, bus.credential.node)
         structlog.contextvars.bind_contextvars(node=name)
-        for finding in (on_limits, on_accounts, findings.on_users(terms, is_hidden)):
+        for finding in (on_limits, on_accounts, findings.check_users(isolation, is_hidden)):
             advice = {"advice": finding.advice} if finding.advice else {}
             level = logging.WARNING if finding.is_fault else logging.INFO
             log.log(level, finding.text, mode=modes[finding.topic], **advice)
-        await asyncio.to_thread(_open_data_dirs, terms, settings.data_dirs)
+        await asyncio.to_thread(_open_data_dirs, isolation, settings.data_dirs)
         address = node.address or await address_for_peers(bus)
-        interface = interfaces.holding(address)
-        disks = [home, *([terms.work_dir] if terms.has_accounts else [])]
+        interface = interfaces.with_address(address)
+        disks = [home, *([isolation.work_dir] if isolation.has_accounts else [])]
         offer = _offer(node, disks, settings, interface.bandwidth if interface else 0)
         profile = build(
             Profile,
             address=address,
             gpus=len(devices),
             limited_by=cgroups.mode,
-            isolation=terms.mode,
+            isolation=isolation.mode,
             sharing=sharing,
             hides_credential=is_hidden,
             features=tuple(Feature),
@@ -125,7 +125,7 @@ def agent_runner(
             devices=devices,
             interface=interface,
             variables={_variable_for(data): path for data, path in node.data.items() if path},
-            terms=terms,
+            isolation=isolation,
             cgroups=cgroups,
             processes_per_cpu=settings.processes_per_cpu,
             probe_port=node.probe_port,
@@ -143,26 +143,26 @@ def agent_runner(
     return run
 
 
-def examine(home: Path, settings: Settings) -> "list[Finding]":
+def examine(home: Path, settings: Settings) -> "list[IsolationFinding]":
     """How an agent that was started from here would isolate its jobs. Changes nothing."""
     from volery_services.agent.isolation import findings
 
-    terms, credentials = _terms(home, settings), _credentials(home)
+    isolation, credentials = _isolation(home, settings), _credentials(home)
     return [
-        findings.on_limits(settings.cgroup)[1],
-        findings.on_accounts(terms, credentials),
-        findings.on_users(terms, findings.hides_credential(terms, credentials)),
+        findings.check_limits(settings.cgroup)[1],
+        findings.check_accounts(isolation, credentials),
+        findings.check_users(isolation, findings.hides_credential(isolation, credentials)),
     ]
 
 
-def _open_data_dirs(terms: "Terms", folders: list[str]) -> None:
+def _open_data_dirs(isolation: "IsolationSettings", folders: list[str]) -> None:
     from volery_services.agent.isolation.data_folders import open_to_all_users
 
-    if not (terms.has_accounts and terms.data_account):
+    if not (isolation.has_accounts and isolation.data_account):
         return
     for folder in folders:
         try:
-            open_to_all_users(folder, terms.data_account, terms.guest_uid)
+            open_to_all_users(folder, isolation.data_account, isolation.guest_uid)
         except (OSError, RecursionError) as error:
             log.warning("jobs may be unable to write to a folder", folder=folder, cause=str(error))
 
@@ -174,9 +174,11 @@ def _name(node: NodeOptions, credited: str | None) -> str:
     return node.name or credited or node.host or socket.gethostname()
 
 
-def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Terms":
+def _isolation(
+    home: Path, settings: Settings, data_sets: Iterable[str] = ()
+) -> "IsolationSettings":
     from volery_services.agent.isolation.mount_table import paths_to
-    from volery_services.agent.isolation.tenancy import Terms
+    from volery_services.agent.isolation.tenancy import IsolationSettings
 
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
     hidden = {way for path in secret for way in paths_to(str(path))} if settings.hide else set()
@@ -189,7 +191,7 @@ def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> "Te
         work_dir,
         *map(Path, (sys.prefix, __file__, *settings.data_dirs, *data_sets)),
     ]
-    return Terms(
+    return IsolationSettings(
         run_as,
         settings.min_uid,
         settings.guest_uid,
@@ -230,6 +232,6 @@ async def address_for_peers(bus: Bus) -> str:
 
     address = await bus.local_address()
     is_for_others = not is_loopback(urlsplit(bus.credential.servers[0]).hostname or "")
-    if is_for_others and is_loopback(address) and (outward := interfaces.first_outward()):
+    if is_for_others and is_loopback(address) and (outward := interfaces.first_external()):
         return str(outward.address.ip)
     return address

@@ -19,7 +19,7 @@ from volery.runtime.listening import DASHBOARD, Address, listen
 from volery.transport.home import CLIENT_CREDENTIAL
 from volery.units import Rate, Size
 from volery_services.agent.node import capacity, gpus
-from volery_services.agent.node.ports import Claims
+from volery_services.agent.node.ports import PortReservations
 from volery_services.bus.plan import Plan
 from volery_services.bus.server import configure
 from volery_services.cli.hosting.agent import NodeOptions
@@ -42,7 +42,7 @@ async def up(
         remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
         raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
     agents = _agents(nodes, _shared_out(each, nodes, home, settings))
-    with Claims() as ports:
+    with PortReservations() as ports:
         page = dashboard or _free_for_dashboard(ports)
         control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
         async with Supervisor() as supervisor:
@@ -51,7 +51,7 @@ async def up(
             await supervisor.until_a_part_ends()
 
 
-def _free_for_dashboard(ports: Claims) -> Address:
+def _free_for_dashboard(ports: PortReservations) -> Address:
     """The claim keeps two clusters that start together from choosing the same port."""
     if ports.hold(DASHBOARD.port):
         with contextlib.suppress(VoleryError), listen(DASHBOARD, "--dashboard"):
@@ -69,7 +69,7 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     nodes = spec.nodes or spec.replicas or 1
     agents = _agents(nodes, _sized_for(spec, nodes, home))
     control = [["scheduler", "detector", "store"], *([["topology"]] if nodes > 1 else [])]
-    with Claims() as ports:
+    with PortReservations() as ports:
         configure(home, ports.pick("127.0.0.1"))
         async with Supervisor() as supervisor:
             await _start_cluster(supervisor, home, control, agents)

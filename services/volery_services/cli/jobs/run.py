@@ -210,7 +210,7 @@ async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
 def _remove_but_for_unstored_results(home: Path) -> None:
     """The job's reason has told the user where those are."""
     from volery.files.unpacking import remove
-    from volery_services.agent.files import unstored
+    from volery_services.agent.node import unstored
 
     kept = set(home.glob(f"nodes/*/{unstored.FOLDER}"))
     above = {parent for path in kept for parent in path.parents if parent.is_relative_to(home)}

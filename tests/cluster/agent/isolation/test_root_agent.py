@@ -12,7 +12,7 @@ from tests.support.cluster import VOLERY
 from tests.support.files import complete, lay_out, tree, write_wheel
 from tests.support.waiting import eventually
 from volery_services.agent.isolation import findings
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 
 FIRST_GUEST = 2_000_000_000
 WHO = 'echo $(id -u) $(id -G) $USER $HOME; grep -E "^(Uid|CapPrm)" /proc/$$/status'
@@ -190,9 +190,9 @@ def test_an_overrun_fails_the_job_and_a_tiny_limit_does_not(team):
 
 
 def test_a_credential_that_any_account_can_read_is_pointed_out(team, secret):
-    terms, exposed = Terms("submitter", work_dir=team.commons), Path("/etc/passwd")
+    isolation, exposed = IsolationSettings("submitter", work_dir=team.commons), Path("/etc/passwd")
 
-    finding = findings.on_accounts(terms, [secret, exposed])
+    finding = findings.check_accounts(isolation, [secret, exposed])
 
     assert finding.is_fault
     assert finding.advice.startswith(f"any account can read {exposed}")

@@ -12,7 +12,7 @@ from volery import VoleryError
 from volery.messages.protocol import JobDescriptor
 from volery.messages.stored_job import StoredJob
 from volery_services.agent.isolation import accounts
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.runner.lookups import AccountLookups
 from volery_services.cli.hosting.settings import Settings
 from volery_services.scheduler.state.directory import UNLISTED
@@ -42,7 +42,7 @@ def test_a_guest_never_borrows_an_account_of_the_machine():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 async def test_a_job_follows_its_latest_descriptor_and_an_unlisted_user_is_no_guest():
-    lookups = AccountLookups(Terms("auto"))
+    lookups = AccountLookups(IsolationSettings("auto"))
     job = JobDescriptor(
         id=1, token="t", user="alice", spec=StoredJob(command=["true"]), personal=True
     )

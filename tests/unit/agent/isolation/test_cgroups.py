@@ -20,10 +20,10 @@ def own(tmp_path, monkeypatch):
 
 
 def test_an_agent_alone_in_its_cgroup_makes_way_for_limits(own):
-    assert findings.on_limits("auto")[0].mode == "cgroup v2"
+    assert findings.check_limits("auto")[0].mode == "cgroup v2"
     assert not (own / "volery-agent").exists()
 
-    findings.on_limits("auto", claim=True)
+    findings.check_limits("auto", claim=True)
 
     assert (own / "volery-agent/cgroup.procs").read_text() == str(os.getpid())
     assert (own / "cgroup.subtree_control").read_text() == "+memory +cpu +pids"
@@ -41,7 +41,7 @@ def test_a_cgroup_that_is_not_the_agents_to_divide_is_left_alone(own, file, text
     (own / file).parent.mkdir(exist_ok=True)
     (own / file).write_text(text)
 
-    found, finding = findings.on_limits("auto", claim=True)
+    found, finding = findings.check_limits("auto", claim=True)
 
     assert found.mode == "watched"
     assert cause in finding.text

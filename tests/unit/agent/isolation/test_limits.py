@@ -14,7 +14,7 @@ from tests.support.processes import is_alive
 from volery.limits import MIB
 from volery.messages.protocol import Cause
 from volery_services.agent.isolation import findings
-from volery_services.agent.isolation.tenancy import Terms, WorkFolders
+from volery_services.agent.isolation.tenancy import IsolationSettings, WorkFolders
 from volery_services.agent.keeper import protocol
 from volery_services.agent.pool import helper_commands
 from volery_services.agent.pool.keeper_pool import KeeperPool
@@ -25,10 +25,12 @@ MODES = pytest.mark.parametrize("pool", ["auto", "off"], indirect=True)
 @pytest.fixture
 async def pool(request, tmp_path):
     chosen = getattr(request, "param", "auto")
-    groups, finding = findings.on_limits(chosen, claim=True)
+    groups, finding = findings.check_limits(chosen, claim=True)
     if chosen == "auto" and not groups.version:
         pytest.skip(finding.text)
-    yield (pool := KeeperPool(tmp_path / "keepers", WorkFolders(tmp_path, Terms()), groups))
+    yield (
+        pool := KeeperPool(tmp_path / "keepers", WorkFolders(tmp_path, IsolationSettings()), groups)
+    )
     await pool.close()
 
 

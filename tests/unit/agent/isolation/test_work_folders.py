@@ -6,14 +6,14 @@ import pytest
 
 from tests.support.files import lay_out, tree
 from volery.files.unpacking import remove
-from volery_services.agent.isolation.tenancy import Terms, WorkFolders
+from volery_services.agent.isolation.tenancy import IsolationSettings, WorkFolders
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def work_folders_in(tmp_path, work_dir="work"):
     (tmp_path / work_dir).mkdir(exist_ok=True)
-    return WorkFolders(tmp_path, Terms("submitter", work_dir=tmp_path / work_dir))
+    return WorkFolders(tmp_path, IsolationSettings("submitter", work_dir=tmp_path / work_dir))
 
 
 @pytest.mark.parametrize("by", ["a link", "another's folder"])

@@ -1,17 +1,17 @@
-from volery_services.agent.keeper.watch import (
+from volery_services.agent.keeper.deadlines import (
     CONTINUE,
     KILL,
     LEFTOVERS_S,
     PAUSE,
     TERMINATE,
     WARN,
+    Deadlines,
     LeftoverTimer,
-    Watch,
 )
 
 
 def test_a_renewal_extends_a_live_lease_and_never_revives_a_lapsed_one():
-    watch = Watch(0, lease_until=4, kill_wait_s=10)
+    watch = Deadlines(0, lease_until=4, kill_wait_s=10)
     watch.renew(7, now=3)
     assert watch.tick(6.9) == []
     watch.renew(11, now=7)
@@ -20,7 +20,7 @@ def test_a_renewal_extends_a_live_lease_and_never_revives_a_lapsed_one():
 
 
 def test_only_a_lease_that_is_still_good_resumes():
-    watch = Watch(0, lease_until=4, kill_wait_s=10)
+    watch = Deadlines(0, lease_until=4, kill_wait_s=10)
     watch.tick(4)
 
     assert watch.resume(9, now=9) == []
@@ -29,7 +29,7 @@ def test_only_a_lease_that_is_still_good_resumes():
 
 
 def test_the_time_limit_warns_terminates_waits_and_kills():
-    watch = Watch(0, lease_until=1000, kill_wait_s=10, time_limit_s=60, warn_after_s=45)
+    watch = Deadlines(0, lease_until=1000, kill_wait_s=10, time_limit_s=60, warn_after_s=45)
     actions = {now: done for now in range(100) if (done := watch.tick(now))}
 
     assert actions == {45: [WARN], 60: [TERMINATE], 70: [KILL]}
@@ -37,7 +37,7 @@ def test_the_time_limit_warns_terminates_waits_and_kills():
 
 
 def test_a_pause_is_not_charged_to_the_time_limit():
-    watch = Watch(0, lease_until=4, kill_wait_s=10, time_limit_s=10)
+    watch = Deadlines(0, lease_until=4, kill_wait_s=10, time_limit_s=10)
     watch.tick(4)
     assert watch.tick(50) == []
     watch.resume(1000, now=104)
@@ -46,14 +46,14 @@ def test_a_pause_is_not_charged_to_the_time_limit():
 
 
 def test_a_paused_rank_is_killed_without_being_continued():
-    watch = Watch(0, lease_until=4, kill_wait_s=10)
+    watch = Deadlines(0, lease_until=4, kill_wait_s=10)
     watch.tick(4)
 
     assert watch.stop("stopped", now=5) == [KILL]
 
 
 def test_a_rank_that_is_stopping_still_pauses_when_its_lease_lapses():
-    watch = Watch(0, lease_until=4, kill_wait_s=10)
+    watch = Deadlines(0, lease_until=4, kill_wait_s=10)
     watch.stop("stopped", now=1)
 
     assert (watch.tick(4), watch.tick(11)) == ([PAUSE], [KILL])

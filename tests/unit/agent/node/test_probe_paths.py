@@ -12,7 +12,7 @@ def targets(*hosts: object, every_s: float = 2) -> list[ProbeTarget]:
 
 def aimed(*hosts: object, every_s: float = 2) -> Paths:
     paths = Paths("me", first_nonce=0)
-    paths.aim_at(targets(*hosts, every_s=every_s), now=0)
+    paths.set_targets(targets(*hosts, every_s=every_s), now=0)
     return paths
 
 
@@ -53,7 +53,7 @@ def test_a_late_answer_counts_once() -> None:
 def test_the_budget_holds_however_often_the_plan_changes() -> None:
     paths, sent = aimed(), 0
     for tick in range(1000):
-        paths.aim_at(targets(*range(tick * 99, tick * 99 + limits.PROBE_TARGETS)), tick / 10)
+        paths.set_targets(targets(*range(tick * 99, tick * 99 + limits.PROBE_TARGETS)), tick / 10)
         sent += len(paths.due(tick / 10))
 
     assert 100 * PROBES_PER_S <= sent <= 104 * PROBES_PER_S

@@ -1,7 +1,7 @@
 import shutil
 from types import SimpleNamespace
 
-from volery_services.agent.files import unstored
+from volery_services.agent.node import unstored
 
 
 def test_results_are_measured_again_only_if_they_have_changed_or_would_free_enough(

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from volery_services.agent.isolation.tenancy import Terms, WorkFolders
+from volery_services.agent.isolation.tenancy import IsolationSettings, WorkFolders
 from volery_services.agent.pool import helper_commands
 from volery_services.agent.pool.cleaner import Cleaner
 from volery_services.agent.pool.keeper_handle import KeeperHandle
@@ -20,10 +20,10 @@ from volery_services.agent.pool.keeper_handle import KeeperHandle
 def test_an_exited_rank_holds_off_cleaning_only_for_named_results_in_a_cleaned_folder(
     tmp_path, start, has_named_results, stays
 ):
-    terms = Terms(cleaned=(str(tmp_path / "cleaned"),))
+    isolation = IsolationSettings(cleaned=(str(tmp_path / "cleaned"),))
     keeper = KeeperHandle(tmp_path / "cleaned/keeper", "ann")
     keeper.spec = helper_commands.launch_spec(["true"], str(tmp_path / start), {}, 1)
-    with contextlib.closing(Cleaner(WorkFolders(tmp_path, terms))) as cleaner:
+    with contextlib.closing(Cleaner(WorkFolders(tmp_path, isolation))) as cleaner:
         cleaner.adopt(keeper)
         cleaner.on_exit(keeper, has_named_results)
 

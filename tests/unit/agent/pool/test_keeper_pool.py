@@ -8,14 +8,14 @@ import pytest
 
 from volery.messages.protocol import Cause
 from volery_services.agent.isolation.cgroups import Cgroups
-from volery_services.agent.isolation.tenancy import Terms, WorkFolders
+from volery_services.agent.isolation.tenancy import IsolationSettings, WorkFolders
 from volery_services.agent.keeper import protocol
 from volery_services.agent.pool import helper_commands, strays
 from volery_services.agent.pool.keeper_pool import KeeperPool
 
 
 def pool_in(folder):
-    return KeeperPool(folder / "keepers", WorkFolders(folder, Terms()), Cgroups())
+    return KeeperPool(folder / "keepers", WorkFolders(folder, IsolationSettings()), Cgroups())
 
 
 def command(*argv):

@@ -7,7 +7,7 @@ import pytest
 
 from volery.messages.protocol import Gang, Peer
 from volery.wire import encode
-from volery_services.agent.node.ports import Claims
+from volery_services.agent.node.ports import PortReservations
 from volery_services.agent.pool.environment import bare_python
 
 SERVER, CLIENT = "127.0.0.2", "127.0.0.1"
@@ -16,7 +16,7 @@ SERVER, CLIENT = "127.0.0.2", "127.0.0.1"
 @pytest.fixture
 def command(tmp_path):
     """Gives the command line of either end."""
-    with Claims() as claims:
+    with PortReservations() as claims:
         port = claims.pick(SERVER)
 
         def command(end, *arguments, secret="s3cret"):

@@ -12,7 +12,7 @@ LEFTOVERS_S = 600.0
 _BUSY_SHARE = 0.1
 
 
-class Watch:
+class Deadlines:
     """Tracks the lease, time limit and stop. Methods return what to do to the processes."""
 
     def __init__(
