@@ -8,7 +8,7 @@ import time
 
 from tests.support.bench import GIB, Bench
 from volery.messages.protocol import Cause, RankEnd, RankReport, RankStart, StatusReport
-from volery.runtime.garbage import collect_rarely
+from volery.runtime.processes import collect_rarely
 
 SIZES = (500, 5_000)
 USERS = 20

@@ -65,7 +65,7 @@ class Audit:
         if (count := program.spec.rank_count) > 1:
             are_ready = len(self._prepared[program.token]) == count
             peers = self.ranks_of(program.task, program.attempt)
-            agree = all(peer.muster == program.muster for peer in peers)
+            agree = all(peer.rendezvous == program.rendezvous for peer in peers)
             demand(Promise.TOGETHER, are_ready and agree, f"{program.name} started")
 
     def _check_checkpoint(self, program):

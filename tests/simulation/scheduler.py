@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.simulation.leadership import Contender
 from tests.simulation.log import SimulatedLog, run
-from tests.simulation.world import Bell
+from tests.simulation.world import Wakeup
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.protocol import Commit, Committed, Verdicts, WatchedNodes
@@ -41,7 +41,7 @@ class _BusMessage(NamedTuple):
 
 
 class SchedulerProcess(Contender):
-    DELICATE_POINTS = ("before reading", "before writing", "before publishing")
+    FAULT_POINTS = ("before reading", "before writing", "before publishing")
 
     def __init__(self, cluster, name):
         super().__init__(cluster, name, cluster.scheduler_register)
@@ -54,7 +54,7 @@ class SchedulerProcess(Contender):
         self.start(self.campaign())
         while True:
             if self.candidate.holds:
-                yield from self.passing("before reading")
+                yield from self.fault_point("before reading")
             yield from self._catch_up()
             if self.leads():
                 yield from self._lead()
@@ -91,7 +91,7 @@ class _Term:
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
         core = Scheduler(state, _RULES, process.world.token, HighWaterMark(), self._now())
         self._leader = Leader(core, process.candidate.term, cpu_time=lambda: 0)
-        self._mail = Bell(process)
+        self._mail = Wakeup(process)
         self._requests = {}
         self._reply_subjects = map("reply.{}".format, itertools.count())
 
@@ -103,17 +103,17 @@ class _Term:
             if process.candidate.holds and (refusal := self._leader.refusal(incoming, error)):
                 self._send(*refusal)
         else:
-            self._mail.ring()
+            self._mail.notify()
 
     def run(self):
         process, log, leader = self._process, self._process.log, self._leader
         while process.candidate.holds:
             outbox = leader.step(self._now(), process.candidate.term)
             if outbox.batch:
-                yield from process.passing("before writing")
+                yield from process.fault_point("before writing")
                 yield from run(log.append(outbox.batch))
                 process.audit.on_stored(log.state)
-                yield from process.passing("before publishing")
+                yield from process.fault_point("before publishing")
             outgoing = list(leader.messages_for(outbox, process.leads()))
             if not outbox.batch and (outgoing or process.leads()):
                 process.audit.on_serving(log.state)

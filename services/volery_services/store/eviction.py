@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
-from volery.runtime.shares import fair_share
+from volery.runtime.fairness import fair_share
 from volery_services.store.catalogue import OLD_AFTER_S, StoredBlob
 
 Review = tuple[StoredBlob, float | None]

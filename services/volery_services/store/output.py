@@ -20,7 +20,7 @@ from volery.messages import subjects
 from volery.messages.overview import Use
 from volery.messages.protocol import OutputChunk
 from volery.runtime import clock
-from volery.runtime.shares import fair_share
+from volery.runtime.fairness import fair_share
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery.wire import decode, encode

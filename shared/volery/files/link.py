@@ -13,7 +13,7 @@ from volery.messages import subjects
 from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
 from volery.transport.connection import Connection
-from volery.transport.retry import RetryPolicy
+from volery.transport.connection import RetryPolicy
 from volery.wire import M, Message, Request, build, decode_reply
 
 _FIRST_TIMEOUT_S, _MAX_TIMEOUT_S = 2.0, 15.0

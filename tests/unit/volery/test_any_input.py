@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from volery import Topology, VoleryError
 from volery.files.listing import decode_listing
-from volery.files.requirements import read_requirements
+from volery.files.inputs import read_requirements
 from volery.runtime.listening import Address
 from volery.topology import matrix_file
 from volery.transport.home import Credential

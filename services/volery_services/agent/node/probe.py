@@ -1,4 +1,4 @@
-"""The agent's part in measuring the network: it probes, answers probes, and reports."""
+"""Measures round trips to other hosts over UDP, answers their probes, and reports the results."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import nats.errors
 
-from volery import limits
 from volery.errors import VoleryError
+from volery.limits import HOST_CHARACTERS
 from volery.messages import subjects
 from volery.messages.topology import PROBE_PLAN, REPORT, REPORT_EVERY_S, ProbePlan, RttReport
 from volery.runtime import clock
@@ -22,7 +22,7 @@ from volery_services.agent.node.probe_paths import Paths
 from volery_services.agent.node.probe_socket import Datagram, ProbeSocket
 
 _TICK_S = 1.0
-_HURRIED_TICK_S = 0.1
+_WARM_UP_TICK_S = 0.1
 _UNPLANNED_TICK_S = 0.5
 _EAGER_S = 5.0
 _LEAST_RTT_US = 1.0
@@ -31,21 +31,16 @@ _LEAST_RTT_US = 1.0
 async def run(
     bus: Bus, *, node: str, host: str, address: str, port: int, labels: Mapping[str, str]
 ) -> None:
-    """Measure until cancelled. Port 0 is any free one."""
+    """Probe and report until cancelled. If `port` is 0, any free port is used."""
     loop = asyncio.get_running_loop()
     with contextlib.closing(ProbeSocket(address, port)) as udp:
-        zone, rack = (
-            labels.get(key, "")[: limits.HOST_CHARACTERS] or None for key in ("zone", "rack")
-        )
-        identity = build(
-            RttReport, host=host, address=udp.address, port=udp.port, zone=zone, rack=rack
-        )
+        place = {key: labels.get(key, "")[:HOST_CHARACTERS] or None for key in ("zone", "rack")}
+        identity = build(RttReport, host=host, address=udp.address, port=udp.port, **place)
         prober = _Prober(bus, udp, node, identity)
         loop.add_reader(udp.fileno(), prober.on_readable)
+        subject = subjects.to_agent(node, PROBE_PLAN)
         try:
-            async with listening(
-                bus, subjects.to_agent(node, PROBE_PLAN), ProbePlan, prober.follow
-            ):
+            async with listening(bus, subject, ProbePlan, prober.follow):
                 await prober.probe_and_report()
         finally:
             loop.remove_reader(udp.fileno())
@@ -65,7 +60,7 @@ class _Prober:
 
     async def follow(self, _: str, plan: ProbePlan) -> None:
         self._plan = plan
-        self._paths.aim_at(plan.targets, clock.now())
+        self._paths.set_targets(plan.targets, clock.now())
         self._wake.set()
 
     async def probe_and_report(self) -> None:
@@ -74,12 +69,12 @@ class _Prober:
         while True:
             self._wake.clear()
             self._send_probes()
-            outline, hurried = self._paths.outline(now := clock.now()), self._paths.warming_up
-            if now >= report_at or (outline != reported and not hurried):
+            outline, is_warming_up = self._paths.outline(now := clock.now()), self._paths.warming_up
+            if now >= report_at or (outline != reported and not is_warming_up):
                 await self._report()
-                report_at, reported = now + self._report_every_s - _HURRIED_TICK_S, outline
-            tick_s = _HURRIED_TICK_S if hurried else _TICK_S if self._plan else _UNPLANNED_TICK_S
-            timer = loop.call_later(tick_s, self._wake.set)
+                report_at, reported = now + self._report_every_s - _WARM_UP_TICK_S, outline
+            tick_s = _TICK_S if self._plan else _UNPLANNED_TICK_S
+            timer = loop.call_later(_WARM_UP_TICK_S if is_warming_up else tick_s, self._wake.set)
             try:
                 await self._wake.wait()
             finally:
@@ -95,7 +90,7 @@ class _Prober:
     def _report_every_s(self) -> float:
         if self._plan:
             return self._plan.report_every_s
-        # The service may be starting along with us. If it takes longer, it may be swamped.
+        # The topology service may be just starting. Later, assume overload and slow down.
         return _UNPLANNED_TICK_S if clock.now() < self._eager_until else REPORT_EVERY_S
 
     def _send_probes(self) -> None:

@@ -29,7 +29,7 @@ from volery_services.agent import service
 from volery_services.agent.isolation import findings
 from volery_services.agent.isolation.data_folders import open_to_all_users
 from volery_services.agent.isolation.mount_table import paths_to
-from volery_services.agent.isolation.tenancy import Terms
+from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.node import capacity, gpus, interfaces
 from volery_services.agent.settings import AgentSettings
 from volery_services.cli.hosting.settings import NodeOptions, Settings, data_variable
@@ -44,13 +44,13 @@ class AgentLauncher:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._home, self._settings, self._node = home, settings, node
         self._devices = gpus.find(node.gpus)
-        self._terms = terms = _terms(home, settings, filter(None, node.data.values()))
-        findings.require_accounts(terms)
-        self._cgroups, on_limits = findings.on_limits(settings.cgroup, claim=True)
-        on_accounts = findings.on_accounts(terms, _credentials(home))
-        self._is_hidden = findings.hides_credential(terms, _credentials(home))
-        self._sharing = terms.sharing(self._is_hidden)
-        self._findings = (on_limits, on_accounts, findings.on_users(terms, self._is_hidden))
+        self._isolation = isolation = _isolation(home, settings, filter(None, node.data.values()))
+        findings.require_accounts(isolation)
+        self._cgroups, on_limits = findings.check_limits(settings.cgroup, claim=True)
+        on_accounts = findings.check_accounts(isolation, _credentials(home))
+        self._is_hidden = findings.hides_credential(isolation, _credentials(home))
+        self._sharing = isolation.sharing(self._is_hidden)
+        self._findings = (on_limits, on_accounts, findings.check_users(isolation, self._is_hidden))
 
     async def run(self, bus: Bus) -> None:
         """Run the agent until it is cancelled."""
@@ -58,9 +58,9 @@ class AgentLauncher:
         name = _name(node, bus.credential.node)
         structlog.contextvars.bind_contextvars(node=name)
         self._log_isolation()
-        await asyncio.to_thread(_open_data_dirs, self._terms, settings.data_dirs)
+        await asyncio.to_thread(_open_data_dirs, self._isolation, settings.data_dirs)
         address = node.address or await address_for_peers(bus)
-        interface = interfaces.holding(address)
+        interface = interfaces.with_address(address)
         agent = AgentSettings(
             name=name,
             folder=self._home / "nodes" / subjects.token(name),
@@ -69,7 +69,7 @@ class AgentLauncher:
             devices=self._devices,
             interface=interface,
             variables={data_variable(data): path for data, path in node.data.items() if path},
-            terms=self._terms,
+            isolation=self._isolation,
             cgroups=self._cgroups,
             processes_per_cpu=settings.processes_per_cpu,
             probe_port=node.probe_port,
@@ -85,7 +85,7 @@ class AgentLauncher:
         await service.run(bus, agent)
 
     def _log_isolation(self) -> None:
-        limits, isolation = self._cgroups.mode, self._terms.mode
+        limits, isolation = self._cgroups.mode, self._isolation.mode
         modes = {"limits": limits, "isolation": isolation, "users": self._sharing}
         for finding in self._findings:
             advice = {"advice": finding.advice} if finding.advice else {}
@@ -94,8 +94,8 @@ class AgentLauncher:
 
     def _profile(self, address: str, link_speed: int) -> Profile:
         """Describe what the node offers: what its flags say, or else what the machine has."""
-        node, terms, reserve = self._node, self._terms, self._settings.min_free_disk
-        disks = [self._home, *([terms.work_dir] if terms.has_accounts else [])]
+        node, isolation, reserve = self._node, self._isolation, self._settings.min_free_disk
+        disks = [self._home, *([isolation.work_dir] if isolation.has_accounts else [])]
         free = [capacity.disk_bytes(disk, reserve) for disk in disks if disk.is_dir()]
         return build(
             Profile,
@@ -110,29 +110,29 @@ class AgentLauncher:
             labels=capacity.labels() | node.label,
             data=sorted(node.data),
             limited_by=self._cgroups.mode,
-            isolation=terms.mode,
+            isolation=isolation.mode,
             sharing=self._sharing,
             hides_credential=self._is_hidden,
             features=tuple(Feature),
         )
 
 
-def check_isolation(home: Path, settings: Settings) -> list[findings.Finding]:
+def check_isolation(home: Path, settings: Settings) -> list[findings.IsolationFinding]:
     """Report how an agent that was started here would isolate its jobs, changing nothing."""
-    terms, credentials = _terms(home, settings), _credentials(home)
+    isolation, credentials = _isolation(home, settings), _credentials(home)
     return [
-        findings.on_limits(settings.cgroup)[1],
-        findings.on_accounts(terms, credentials),
-        findings.on_users(terms, findings.hides_credential(terms, credentials)),
+        findings.check_limits(settings.cgroup)[1],
+        findings.check_accounts(isolation, credentials),
+        findings.check_users(isolation, findings.hides_credential(isolation, credentials)),
     ]
 
 
-def _open_data_dirs(terms: Terms, folders: list[str]) -> None:
-    if not (terms.has_accounts and terms.data_account):
+def _open_data_dirs(isolation: IsolationSettings, folders: list[str]) -> None:
+    if not (isolation.has_accounts and isolation.data_account):
         return
     for folder in folders:
         try:
-            open_to_all_users(folder, terms.data_account, terms.guest_uid)
+            open_to_all_users(folder, isolation.data_account, isolation.guest_uid)
         except (OSError, RecursionError) as error:
             log.warning("jobs may be unable to write to a folder", folder=folder, cause=str(error))
 
@@ -144,7 +144,7 @@ def _name(node: NodeOptions, credential_node: str | None) -> str:
     return node.name or credential_node or node.host or socket.gethostname()
 
 
-def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> Terms:
+def _isolation(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> IsolationSettings:
     """Work out which accounts jobs run as, and which paths are hidden, cleaned or left alone."""
     secret = [*map(Path, settings.hide), home, *(path.parent for path in _credentials(home))]
     hidden = {way for path in secret for way in paths_to(str(path))} if settings.hide else set()
@@ -154,7 +154,7 @@ def _terms(home: Path, settings: Settings, data_sets: Iterable[str] = ()) -> Ter
             run_as = "submitter"
     in_use = map(Path, (sys.prefix, __file__, *settings.data_dirs, *data_sets))
     needed = [*secret, work_dir, *in_use]
-    return Terms(
+    return IsolationSettings(
         run_as,
         settings.min_uid,
         settings.guest_uid,
@@ -178,6 +178,6 @@ async def address_for_peers(bus: Bus) -> str:
     """
     address = await bus.local_address()
     is_for_others = not is_loopback(urlsplit(bus.credential.servers[0]).hostname or "")
-    if is_for_others and is_loopback(address) and (outward := interfaces.first_outward()):
+    if is_for_others and is_loopback(address) and (outward := interfaces.first_external()):
         return str(outward.address.ip)
     return address

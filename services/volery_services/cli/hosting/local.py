@@ -20,7 +20,7 @@ from volery.runtime.listening import DASHBOARD, Address, listen
 from volery.transport.home import CLIENT_CREDENTIAL
 from volery.units import Rate, Size
 from volery_services.agent.node import capacity, gpus
-from volery_services.agent.node.ports import Claims
+from volery_services.agent.node.ports import PortReservations
 from volery_services.bus.plan import Plan
 from volery_services.bus.server import configure
 from volery_services.cli.hosting.serving import CONTROL_PLANE
@@ -42,7 +42,7 @@ async def up(
         remedy = "use `--nodes 0`, or run `volery init --shared-agent`"
         raise VoleryError("conflict", f"each node here needs a credential of its own; {remedy}")
     agents = _agents(nodes, _with_equal_shares(options, nodes, home, settings))
-    with Claims() as ports:
+    with PortReservations() as ports:
         page = dashboard or _dashboard_address(ports)
         control = [[service] for service in CONTROL_PLANE] + [["dashboard", f"--dashboard={page}"]]
         async with Supervisor() as supervisor:
@@ -51,7 +51,7 @@ async def up(
             await supervisor.wait_for_any()
 
 
-def _dashboard_address(ports: Claims) -> Address:
+def _dashboard_address(ports: PortReservations) -> Address:
     """Reserve the default port or a free one, so that two starting clusters do not collide."""
     if ports.hold(DASHBOARD.port):
         with contextlib.suppress(VoleryError), listen(DASHBOARD, "--dashboard"):
@@ -69,7 +69,7 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     nodes = spec.nodes or spec.replicas or 1
     agents = _agents(nodes, _sized_for(spec, nodes, home))
     control = [["scheduler", "detector", "store"], *([["topology"]] if nodes > 1 else [])]
-    with Claims() as ports:
+    with PortReservations() as ports:
         configure(home, ports.pick("127.0.0.1"))
         async with Supervisor() as supervisor:
             await _start_cluster(supervisor, home, control, agents)

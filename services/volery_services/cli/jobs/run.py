@@ -222,7 +222,7 @@ async def _cluster_for(spec: JobSpec) -> AsyncIterator[Path]:
 def _remove_except_unstored_results(home: Path) -> None:
     """Delete a temporary home, except for results that the job's reason says are still there."""
     from volery.files.unpacking import remove
-    from volery_services.agent.files import unstored
+    from volery_services.agent.node import unstored
 
     kept = set(home.glob(f"nodes/*/{unstored.FOLDER}"))
     above = {parent for path in kept for parent in path.parents if parent.is_relative_to(home)}

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from volery.errors import VoleryError
-from volery.messages.dashboard import Secret
+from volery.messages.overview import Secret
 from volery.wire import Message, Request
 
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from volery.messages import subjects, verbs
-from volery.messages.dashboard import AskLink, LoginLink
+from volery.messages.overview import AskLink, LoginLink
 from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import serving
 from volery.transport.bus import Bus

@@ -6,7 +6,7 @@ from functools import partial
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.messages.dashboard import LINK_LASTS_S
+from volery.messages.overview import LINK_LASTS_S
 from volery.runtime import clock
 from volery.wire import ErrorReply, decode
 from volery_services.dashboard.web.connections import ConnectionPool

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from volery.runtime.shares import fair_share
+from volery.runtime.fairness import fair_share
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.ledger import Ledger

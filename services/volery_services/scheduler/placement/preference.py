@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple, Self
 
-from volery.topology.nearness import to_nearest
+from volery.topology.snapshot import to_nearest
 from volery.topology.snapshot import Topology
 from volery_services.scheduler.placement.fit import Fit
 from volery_services.scheduler.state import resources, sharing

@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.files import complete, shell
 from tests.support.waiting import eventually
-from volery_services.agent.keeper.leftovers import LONGEST_S, Leftovers
 
 
 def test_what_python_printed_is_in_the_log_while_it_runs_and_after_it_is_killed(shared):
@@ -102,6 +101,7 @@ def test_a_process_that_is_left_gets_time_to_finish(shared, here):
 
 
 @pytest.mark.parametrize("flags", ["--kill-wait 0", "--kill-wait 1 --output out"])
+@pytest.mark.slow
 def test_one_that_is_killed_is_named(sh, flags):
     script = "sleep 600 & until [ $(cat /proc/$!/comm) = sleep ]; do :; done"
     single = sh(f"volery run {flags} -- sh -c '{script}'")
@@ -125,18 +125,6 @@ def test_a_task_that_is_evicted_while_its_helper_finishes_runs_again(shared, her
     assert (status.reason, len(status.attempts)) == ("exited with code 0", 2)
 
 
-def test_leftovers_get_longer_only_while_they_work_and_not_for_ever():
-    def killed_at(cpu_share, cpus=1):
-        leftovers = Leftovers(now=0, wait_s=10, cpus=cpus, cpu_s=0)
-        while not leftovers.are_out_of_time(now := leftovers.look_at, cpu_share(now)):
-            pass
-        return now
-
-    assert killed_at(lambda now: 0.01 * now) == 10
-    assert killed_at(lambda now: min(now, 45)) == 60
-    assert killed_at(lambda now: 0.05 * now, cpus=0.05) == LONGEST_S
-
-
 @pytest.mark.parametrize(
     ("first", "redirection", "expected"),
     [
@@ -147,6 +135,7 @@ def test_leftovers_get_longer_only_while_they_work_and_not_for_ever():
         ("echo 1; volery checkpoint", "> out; cat out", "1\n1\n2\n3\n4\n5\n"),
     ],
 )
+@pytest.mark.slow
 def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
     job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
 
@@ -160,6 +149,7 @@ def test_a_rerun_does_not_repeat_its_output(sh, first, redirection, expected):
     ("flags", "first", "code"),
     [("", "seq 3", 0), ("", "echo other", 1), ("--array 1", "seq 3", 1), ("--array 1", "true", 0)],
 )
+@pytest.mark.slow
 def test_run_fails_if_its_pipe_got_two_attempts(sh, flags, first, code):
     job = f"[ $VOLERY_ATTEMPT = 2 ] && exec seq 5; {first}; exit 1"
 

@@ -1,5 +1,0 @@
-"""Temporary: the renames script deletes this."""
-
-from volery.topology.snapshot import spanning_tree, to_nearest
-
-__all__ = ["spanning_tree", "to_nearest"]

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from volery.transport.connection import RetryPolicy
-
-__all__ = ["RetryPolicy"]
