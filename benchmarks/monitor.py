@@ -24,7 +24,7 @@ from volery_services.dashboard.monitor.alerting import AlertTracker
 from volery_services.dashboard.monitor.history import HistoryRecorder
 from volery_services.dashboard.monitor.metrics import render
 from volery_services.dashboard.monitor.observation import ROLES, Network, Observation
-from volery_services.scheduler.api.statistics import CensusTaker
+from volery_services.scheduler.api.statistics import StatisticsCollector
 
 NAMES = [f"n{number:04}" for number in range(5_000)]
 TASKS = 1_000_000
@@ -62,7 +62,7 @@ def hot_path() -> None:
     for core in (bare, hooked):
         core.submit(array=f"0-{TASKS - 1}")
     bare.state.head.accounts, bare.state.jobs[1].effort = NoAccounts(), None
-    CensusTaker(hooked.scheduler)
+    StatisticsCollector(hooked.scheduler)
     turns = (range(first, first + 10) for first in range(0, TASKS_TIMED, 10))
     pairs = [(task_us(bare, tasks), task_us(hooked, tasks)) for tasks in turns]
     base = median(without for without, _ in pairs)
@@ -82,7 +82,7 @@ def statistics() -> Statistics:
     for number in range(JOBS):
         core.submit(cpus=1 + (number % 100 == 0) * 64)
     gc.freeze()  # A full collection of the whole state would be charged to whatever set it off.
-    taker, counts, turns = CensusTaker(core.scheduler), [], []
+    taker, counts, turns = StatisticsCollector(core.scheduler), [], []
     while not (counts and counts[-1].census):
         turns.append(cpu_ms(lambda: counts.append(taker.take())))
     print(

@@ -54,7 +54,7 @@ class Probed:
     def __init__(self, matrix: np.ndarray, seed: int = 0, addresses: np.ndarray | None = None):
         self.matrix, self.now = matrix, 1000.0 * seed
         self.roster = Roster(self.now)
-        self.memory = core.Memory()
+        self.memory = core.CarriedState()
         self.ever_probed = np.zeros(matrix.shape, bool)
         # Unless told otherwise, neither names nor addresses hint at who is close to whom.
         self._addresses = np.random.default_rng([seed, 1]).permutation(len(matrix))

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.topology_networks import PLANETLAB, Probed, diameter, optimum, planetlab
 from volery.errors import VoleryError
-from volery.topology.selection import Demand, Offer, select
+from volery.topology.selection import HostOffer, HostRequest, select
 from volery.topology.snapshot import Topology, table_of
 
 SAMPLES = 20
@@ -51,8 +51,8 @@ def exclusive_on_mixed_hosts() -> None:
         if not (fits := (taken >= ranks) & (widths <= bound)).any():
             continue
         best = min(zip(taken[fits], widths[fits], strict=True))
-        offers = [Offer(str(host), count, count) for host, count in enumerate(cpus.tolist())]
-        demand = Demand(ranks, exclusive=True, within_us=bound)
+        offers = [HostOffer(str(host), count, count) for host, count in enumerate(cpus.tolist())]
+        demand = HostRequest(ranks, exclusive=True, within_us=bound)
         found = select(table_of(Topology.from_matrix(matrix)), offers, demand)
         got = sum(cpus[int(host)] for host in found.ranks_on), found.diameter_us
         counts["optimal" if got == best else "wider" if got[0] == best[0] else "more waste"] += 1

@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.topology_networks import Probed, diameter, racks
 from volery.messages.topology import Page, RttReport
 from volery.topology.measurements import Measurements
-from volery.topology.selection import Demand, Offer, select
+from volery.topology.selection import HostOffer, HostRequest, select
 from volery.topology.snapshot import Topology, table_of
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery.wire import decode, encode
 
 HOSTS = 5_000
@@ -79,22 +79,22 @@ def measure_service(matrix: np.ndarray, rack: np.ndarray) -> Topology:
     pages = [encode(page) for page in network.memory.measurements.to_pages()]
     print(f"A snapshot: {len(pages)} pages, {sum(map(len, pages)) / 1e6:.1f} MB")
     decoded = (decode(Page, page) for page in pages)
-    show("Rebuilding it", timed(lambda: Table.of(Measurements.from_pages(list(decoded)))))
+    show("Rebuilding it", timed(lambda: DistanceTable.of(Measurements.from_pages(list(decoded)))))
     return latest[0]
 
 
 def measure_scheduler(topology: Topology, matrix: np.ndarray) -> None:
     cpus = np.random.default_rng(0).choice([8, 16, 32, 64], HOSTS).tolist()
-    offers = [Offer(host, n, n) for host, n in zip(topology.hosts, cpus, strict=True)]
+    offers = [HostOffer(host, n, n) for host, n in zip(topology.hosts, cpus, strict=True)]
     demands = {
-        "--nodes 4": Demand(4, one_per_host=True),
-        "--nodes 32": Demand(32, one_per_host=True),
-        "--nodes 64": Demand(64, one_per_host=True),
-        "--nodes 64 --near": Demand(64, one_per_host=True, near=("0",)),
-        "--nodes 64 --exclusive": Demand(64, one_per_host=True, exclusive=True),
-        "--ranks 1000": Demand(1000),
-        "--ranks 1000 --exclusive --within 1ms": Demand(1000, exclusive=True, within_us=1000),
-        "--nodes 1000": Demand(1000, one_per_host=True),
+        "--nodes 4": HostRequest(4, one_per_host=True),
+        "--nodes 32": HostRequest(32, one_per_host=True),
+        "--nodes 64": HostRequest(64, one_per_host=True),
+        "--nodes 64 --near": HostRequest(64, one_per_host=True, near=("0",)),
+        "--nodes 64 --exclusive": HostRequest(64, one_per_host=True, exclusive=True),
+        "--ranks 1000": HostRequest(1000),
+        "--ranks 1000 --exclusive --within 1ms": HostRequest(1000, exclusive=True, within_us=1000),
+        "--nodes 1000": HostRequest(1000, one_per_host=True),
     }
     for title, demand in demands.items():
         width = diameter(matrix, list(select(table_of(topology), offers, demand).ranks_on))
@@ -105,9 +105,9 @@ def measure_scheduler(topology: Topology, matrix: np.ndarray) -> None:
     show(f"64 with every pair known, {width:.0f} us", timed(lambda: whole.closest(64), 5))
     for count in 36, 100:
         small = Topology.from_matrix(racks(count)[0])
-        few = [Offer(host, 1, 1) for host in small.hosts]
+        few = [HostOffer(host, 1, 1) for host in small.hosts]
         for k in 3, 8, 16:
-            timing = timed(lambda t=small, o=few, k=k: select(table_of(t), o, Demand(k)), 50)
+            timing = timed(lambda t=small, o=few, k=k: select(table_of(t), o, HostRequest(k)), 50)
             print(f"{k} of {count} hosts: {timing[0] * 1e3:.2f} ms")
 
 

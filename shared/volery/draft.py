@@ -36,7 +36,7 @@ class Draft(NamedTuple):
     """A validated job whose inputs have not been read or uploaded yet."""
 
     spec: JobSpec
-    luggage: dict[str, Any]
+    inputs: dict[str, Any]
     base: Path | None = None
     """The folder that relative paths start from. None means the working directory."""
 
@@ -59,14 +59,14 @@ class Draft(NamedTuple):
         for name in given.keys() & LISTS:
             if isinstance(given[name], str | int | os.PathLike):
                 given[name] = [given[name]]
-        luggage = {name: given.pop(name) for name in INPUT_FIELDS if name in given}
-        if "each_line" in luggage:
+        inputs = {name: given.pop(name) for name in INPUT_FIELDS if name in given}
+        if "each_line" in inputs:
             given["each_line"] = [""]  # This placeholder reveals conflicts before any upload.
-            luggage["each_line"] = _lines(luggage["each_line"])
+            inputs["each_line"] = _lines(inputs["each_line"])
         try:
-            if paths := {name: luggage[name] for name in luggage.keys() & _Paths.model_fields}:
-                luggage |= _Paths.model_validate(paths).model_dump(include=set(paths))
-            return cls(model.model_validate(given, strict=strict), luggage, base)
+            if paths := {name: inputs[name] for name in inputs.keys() & _Paths.model_fields}:
+                inputs |= _Paths.model_validate(paths).model_dump(include=set(paths))
+            return cls(model.model_validate(given, strict=strict), inputs, base)
         except ValidationError as error:
             raise VoleryError.from_validation(error) from None
 
@@ -93,15 +93,15 @@ class Packer:
 
     async def pack(self, draft: Draft) -> JobSpec:
         self._warn_once(notices.about_command(draft.spec))
-        if not draft.luggage:
+        if not draft.inputs:
             return draft.spec
         fields = _changed_fields(draft.spec)
-        if "each_line" in draft.luggage:
+        if "each_line" in draft.inputs:
             del fields["each_line"]  # It holds only the placeholder.
-        for name, given in draft.luggage.items():
+        for name, given in draft.inputs.items():
             fields |= await self._pack(name, given, draft.base)
         spec = build(type(draft.spec), **fields)
-        if "requirements" in draft.luggage:
+        if "requirements" in draft.inputs:
             self._warn_once(notices.about_packages(spec))
         return spec
 

@@ -6,7 +6,7 @@ import math
 from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.prefetch import Prefetcher
+from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.keeper.deadlines import Deadlines
 
 
@@ -28,7 +28,7 @@ def no_count_of_slots(patch):
         empty._held = {}
         return real(empty)
 
-    wrap(patch, Prefetcher, "take_for_free_slots", as_if_none_were_taken)
+    wrap(patch, PrefetchQueues, "take_for_free_slots", as_if_none_were_taken)
 
 
 def no_wait_for_the_rendezvous(patch):

@@ -4,7 +4,7 @@ import types
 
 from tests.simulation.jetstream import Unavailable
 from volery.errors import VoleryError
-from volery.runtime.streams import Conflict, Stored
+from volery.runtime.streams import Conflict, StoredMessage
 from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
 
@@ -63,7 +63,7 @@ class _StreamClient:
     def get(self, sequence):
         def get():
             data = self._stream.get(sequence)
-            return data and Stored(sequence, "", data)
+            return data and StoredMessage(sequence, "", data)
 
         return _Call(self._process, get)
 

@@ -54,8 +54,8 @@ class Service:
 
     @property
     def leads(self):
-        standing = [event for event in self.events() if event in ("leading", "standing by")]
-        return self.process.poll() is None and standing[-1:] == ["leading"]
+        roles = [event for event in self.events() if event in ("leading", "standing by")]
+        return self.process.poll() is None and roles[-1:] == ["leading"]
 
     def signal(self, number):
         """Signal this process alone."""

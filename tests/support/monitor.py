@@ -6,7 +6,7 @@ from tests.support.bench import Bench
 from volery.messages.statistics import Statistics, StatisticsReply
 from volery.wire import decode, encode
 from volery_services.dashboard.monitor.observation import ROLES, Observation
-from volery_services.scheduler.api.statistics import CensusTaker
+from volery_services.scheduler.api.statistics import StatisticsCollector
 
 LEADERS = dict.fromkeys(ROLES, "head/1")
 HASH = "$2b$04$" + "a" * 53
@@ -17,7 +17,7 @@ class Counting(Bench):
 
     def elect(self, state, seen=None):
         super().elect(state, seen)
-        self.taker = CensusTaker(self.scheduler)
+        self.taker = StatisticsCollector(self.scheduler)
 
     def census(self) -> Statistics:
         while not (counted := self.taker.take()).census:

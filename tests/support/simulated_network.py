@@ -7,7 +7,7 @@ import numpy as np
 from volery.messages.events import ClusterEvent, ReachEvent
 from volery.messages.topology import RttReport
 from volery.topology.snapshot import Topology
-from volery_services.agent.node.probe_paths import Paths
+from volery_services.agent.node.probe_paths import NetworkPaths
 from volery_services.topology import core
 from volery_services.topology.roster import Roster
 
@@ -28,10 +28,10 @@ class Simulation:
         self.now = 0.0
         self.roster = Roster(self.now)
         self.topology = Topology.empty()
-        self.memory = core.Memory()
+        self.memory = core.CarriedState()
         self.events: list[ClusterEvent | ReachEvent] = []
         self._random = random.Random(seed)
-        self._agents = [Paths(name(host), 0) for host in range(len(matrix))]
+        self._agents = [NetworkPaths(name(host), 0) for host in range(len(matrix))]
         self._followed: dict[int, str] = {}
 
     def run(self, seconds: int) -> Topology:

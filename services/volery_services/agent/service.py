@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.protocol import Heartbeat, Join, StatusReport, ToAgent
-from volery.runtime import clock, vitals
+from volery.runtime import clock, service_health
 from volery.runtime.processes import become_opaque, become_subreaper
 from volery.transport.bus import Bus
 from volery.wire import decode
@@ -99,7 +99,7 @@ class _Shell:
             stack.push_async_callback(node.pool.close)
             stack.push_async_callback(node.stager.close)
             await stack.enter_async_context(node.group)
-            stack.enter_context(vitals.ready_unless(self._unready_reason))
+            stack.enter_context(service_health.ready_unless(self._unready_reason))
             inbound = subjects.to_agent(settings.name, "*")
             await stack.enter_async_context(self._bus.subscribed(inbound, self._receive))
             adopt_ranks(node, self._ranks)
@@ -149,7 +149,7 @@ class _Shell:
     async def _loop(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            vitals.beat("agent")
+            service_health.mark_alive("agent")
             self._ranks.tick(clock.now())
             self._wake.clear()
             for effect in self._core.flush(clock.now()):

@@ -21,7 +21,7 @@ from volery_services.backup.checking import Backup, config_in
 from volery_services.backup.inventory import Gap, Inventory, Report
 from volery_services.backup.output_merge import OutputMerge
 from volery_services.backup.store_lease import StoreLease
-from volery_services.backup.streams import RestoreTarget, all_streams, batches, patiently, scan
+from volery_services.backup.streams import RestoreTarget, all_streams, batches, scan, with_retries
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.state.cluster import State
 from volery_services.store.concurrency import gather
@@ -135,7 +135,7 @@ class _BlobRestorer:
 
     async def _add_chunks(self, chunks: list[tuple[str, bytes]]) -> None:
         if not self._chunks.was_empty:
-            found = await gather(patiently(partial(self._find, *chunk)) for chunk in chunks)
+            found = await gather(with_retries(partial(self._find, *chunk)) for chunk in chunks)
             chunks = [chunk for chunk, is_there in zip(chunks, found, strict=True) if not is_there]
         for (subject, _), sequence in zip(chunks, await self._chunks.append(chunks), strict=True):
             self._sequences[subject] = sequence
@@ -183,10 +183,10 @@ async def _add_output(
                 report.output_bytes += len(payload)
             await target.append([message for message in messages if merge.must_append(*message)])
         for sequence in merge.to_copy():
-            if moved := await patiently(partial(stream.get, sequence)):
+            if moved := await with_retries(partial(stream.get, sequence)):
                 await target.append([(moved.subject, moved.data)])
         for sequence in merge.to_remove():
-            await patiently(partial(stream.remove, sequence))
+            await with_retries(partial(stream.remove, sequence))
 
 
 def _by_stream(entries: _Entries) -> Iterator[tuple[ArchiveEntry, _Entries]]:

@@ -23,7 +23,7 @@ from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.backup.inventory import Inventory, Report
-from volery_services.backup.streams import BATCH_BYTES, all_streams, patiently, scan
+from volery_services.backup.streams import BATCH_BYTES, all_streams, scan, with_retries
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
@@ -110,7 +110,7 @@ class _BlobCopier:
         self._end = 0
 
     async def begin(self) -> None:
-        self._end = (await patiently(self.records.bounds)).stop
+        self._end = (await with_retries(self.records.bounds)).stop
         await self._writer.add(await _configuration(self._chunks))
         await self._writer.add(await _configuration(self.records))
 
@@ -123,7 +123,7 @@ class _BlobCopier:
         wanted = [chunk for chunk in sequences.items() if chunk[0] not in self._copied_chunks]
         for first in range(0, len(wanted), _CHUNKS_AT_ONCE):
             batch = wanted[first : first + _CHUNKS_AT_ONCE]
-            found = await gather(patiently(partial(self._read_chunk, *chunk)) for chunk in batch)
+            found = await gather(with_retries(partial(self._read_chunk, *chunk)) for chunk in batch)
             for (subject, _), data in zip(batch, found, strict=True):
                 if data is None:
                     return False
@@ -140,7 +140,7 @@ class _BlobCopier:
         """Copy all other blobs, in several passes, as a replaced record moves to the end."""
         start = 1
         for _ in range(_ROUNDS):
-            bounds = await patiently(self.records.bounds)
+            bounds = await with_retries(self.records.bounds)
             async for stored in scan(self.records, range(max(start, bounds.start), bounds.stop)):
                 is_checkpoint = stored.subject == record_subject(BlobKind.CHECKPOINT)
                 is_unnamed = is_checkpoint and stored.sequence >= self._end
@@ -206,7 +206,7 @@ class _CheckpointCopier:
         for ref in refs:
             if not (sequence := self._sequences.get(ref)):
                 return False
-            stored = await patiently(partial(self._files.records.get, sequence))
+            stored = await with_retries(partial(self._files.records.get, sequence))
             if not stored or not await self._files.copy(stored.data):
                 return False
         return True
@@ -214,9 +214,9 @@ class _CheckpointCopier:
     async def _index(self) -> None:
         """Record the sequences of the checkpoint records stored since the last call."""
         records, subject = self._files.records, record_subject(BlobKind.CHECKPOINT)
-        end = (await patiently(records.bounds)).stop
+        end = (await with_retries(records.bounds)).stop
         while self._indexed_to < end:
-            if not (stored := await patiently(partial(records.next, subject, self._indexed_to))):
+            if not (stored := await with_retries(partial(records.next, subject, self._indexed_to))):
                 self._indexed_to = end
                 return
             self._sequences[BlobRecord.decode(stored.data).owner.name] = stored.sequence
@@ -225,7 +225,7 @@ class _CheckpointCopier:
 
 async def _configuration(stream: Stream) -> ArchiveEntry:
     """Return a stream's configuration without server-added fields, which others may refuse."""
-    config = (await patiently(stream.describe)).config
+    config = (await with_retries(stream.describe)).config
     own = {key: text for key, text in (config.metadata or {}).items() if key[:5] != "_nats"}
     config = dataclasses.replace(config, metadata=own or None, placement=None)
     return ArchiveEntry(Tag.STREAM, json.dumps(config.as_dict()).encode())

@@ -18,7 +18,7 @@ from volery.runtime.leadership import register_of, subject_of
 from volery.runtime.streams import Conflict
 from volery.transport.bus import Bus
 from volery.wire import decode, encode
-from volery_services.backup.streams import patiently
+from volery_services.backup.streams import with_retries
 
 _ROLE = "store"
 
@@ -35,7 +35,7 @@ class StoreLease:
     @contextlib.asynccontextmanager
     async def taken(cls, bus: Bus) -> AsyncIterator[Self]:
         lease = cls(bus)
-        await patiently(lease._stream.create)
+        await with_retries(lease._stream.create)
         renewing = asyncio.create_task(lease._keep_renewing())
         try:
             yield lease
@@ -48,11 +48,11 @@ class StoreLease:
     @contextlib.asynccontextmanager
     async def exclusive(self) -> AsyncIterator[None]:
         """Enter once no store can be writing. Raise `unavailable` if one led during the block."""
-        await patiently(self._renew)
+        await with_retries(self._renew)
         term = self._term
         await asyncio.sleep(self._exclusive_at - clock.now())
         yield
-        await patiently(self._renew)
+        await with_retries(self._renew)
         if self._term != term:
             raise VoleryError("unavailable", "a store became leader again during the restore")
 

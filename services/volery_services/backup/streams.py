@@ -12,7 +12,7 @@ from nats.js.api import StreamConfig
 from volery import limits
 from volery.errors import VoleryError
 from volery.runtime import clock
-from volery.runtime.streams import Stored, Stream, stream_names
+from volery.runtime.streams import StoredMessage, Stream, stream_names
 from volery.transport.bus import Bus
 from volery_services.backup.archive import ArchiveEntry
 from volery_services.store.concurrency import gather
@@ -29,7 +29,7 @@ _MESSAGE_OVERHEAD = 64
 """An upper bound on the bytes that the server counts beyond a message's subject and payload."""
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(call: Callable[[], Awaitable[T]]) -> T:
     """Retry an idempotent call while the bus is unavailable, long enough to outlast a restart."""
     give_up_at = clock.now() + _RETRY_FOR_S
     while True:
@@ -56,18 +56,18 @@ async def batches(entries: Iterable[ArchiveEntry]) -> AsyncIterator[list[Archive
 
 
 async def all_streams(bus: Bus) -> dict[str, Stream]:
-    names = await patiently(partial(stream_names, bus, _ANSWER_S))
+    names = await with_retries(partial(stream_names, bus, _ANSWER_S))
     return {name: Stream(bus, StreamConfig(name), _ANSWER_S) for name in names}
 
 
-async def scan(stream: Stream, sequences: range | None = None) -> AsyncIterator[Stored]:
+async def scan(stream: Stream, sequences: range | None = None) -> AsyncIterator[StoredMessage]:
     """Yield the messages in order: by default, all that the stream has when the scan begins."""
-    rest, width = await patiently(stream.bounds) if sequences is None else sequences, 1
+    rest, width = await with_retries(stream.bounds) if sequences is None else sequences, 1
     while rest:
         window, rest = rest[:width], rest[width:]
-        found = await gather(patiently(partial(stream.get, sequence)) for sequence in window)
+        found = await gather(with_retries(partial(stream.get, sequence)) for sequence in window)
         if rest and not any(found):  # Removed messages can leave a gap of millions.
-            found = [await patiently(partial(stream.next, ">", rest.start))]
+            found = [await with_retries(partial(stream.next, ">", rest.start))]
             if not found[0] or found[0].sequence not in rest:
                 return
             rest = range(found[0].sequence + 1, rest.stop)
@@ -90,14 +90,14 @@ class RestoreTarget:
         self._free_bytes = self._free_messages = 0.0
 
     async def open(self) -> None:
-        await patiently(self.stream.create)
-        self.was_empty = not (await patiently(self.stream.census))[1]
+        await with_retries(self.stream.create)
+        self.was_empty = not (await with_retries(self.stream.bounds_and_count))[1]
 
     async def append(self, messages: Sequence[tuple[str, bytes]]) -> list[int]:
         """Store the messages in order, and return their sequences. A failure may store some."""
         size = sum(len(subject) + len(data) + _MESSAGE_OVERHEAD for subject, data in messages)
         if size > self._free_bytes or len(messages) > self._free_messages:
-            await patiently(partial(self._make_room, size, len(messages)))
+            await with_retries(partial(self._make_room, size, len(messages)))
         self._free_bytes -= size
         self._free_messages -= len(messages)
         sequences = await gather(self.stream.append(*message) for message in messages)

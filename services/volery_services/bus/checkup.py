@@ -7,7 +7,7 @@ from pathlib import Path
 import nats.errors
 
 from volery.errors import VoleryError
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.transport.bus import Bus, cancellable
 from volery.transport.home import SERVICE_CREDENTIAL, Credential, credential_file
 
@@ -20,8 +20,8 @@ async def run(home: Path, number: int) -> None:
     credential = Credential.load(credential_file(SERVICE_CREDENTIAL, home))
     own = credential.model_copy(update={"url": credential.servers[number - 1]})
     problem: str | None = "it is starting"
-    with vitals.ready_unless(lambda: problem):
-        vitals.beat("nats-server")
+    with service_health.ready_unless(lambda: problem):
+        service_health.mark_alive("nats-server")
         async with await _connect(own) as bus:
             while True:
                 problem = await _find_problem(bus)
@@ -39,7 +39,7 @@ async def _find_problem(bus: Bus) -> str | None:
     """Return what is wrong with the server, or None if nothing is."""
     if not bus.is_connected:
         return "nats-server does not answer"
-    vitals.beat("nats-server")
+    service_health.mark_alive("nats-server")
     try:
         with cancellable():
             await bus.connection.jetstream(timeout=_ANSWER_S).account_info()

@@ -11,7 +11,7 @@ import structlog
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.directory_snapshot import DirectorySnapshot
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.runtime.directory import follow
 from volery.runtime.levels import announce_disk
 from volery.transport.bus import Bus
@@ -46,7 +46,7 @@ class Follower:
         self._bus: Bus | None = None
 
     async def run(self) -> None:
-        with vitals.ready_unless(self._unready_reason):
+        with service_health.ready_unless(self._unready_reason):
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._listen())
                 await self._keep_current()
@@ -85,7 +85,7 @@ class Follower:
     async def _keep_current(self) -> None:
         done = None
         while True:
-            vitals.beat("follower")
+            service_health.mark_alive("follower")
             self._logins_changed.clear()
             wanted = self._logins, self._fingerprint()
             if wanted != done and await self._apply(wanted[0]):

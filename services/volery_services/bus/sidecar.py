@@ -9,8 +9,8 @@ from pathlib import Path
 
 import structlog
 
-from volery.runtime import vitals
-from volery.runtime.health import serving_health
+from volery.runtime import service_health
+from volery.runtime.health_server import serving_health
 from volery.runtime.listening import Address
 from volery_services.bus.config import AccountsFile, ServerFiles
 from volery_services.bus.follower import BusFiles, Follower
@@ -32,7 +32,7 @@ def written(home: Path, number: int, accounts: Path | None) -> Iterator[BusFiles
 
 
 async def run(home: Path, target: BusFiles, command: str | None, health: Address | None) -> None:
-    vitals.current.set(reported := vitals.Vitals())
+    service_health.current.set(reported := service_health.ServiceHealth())
     probes = serving_health(health, {"follower": reported}) if health else contextlib.nullcontext()
     async with probes:
         await _reload(command)
@@ -43,7 +43,7 @@ async def run(home: Path, target: BusFiles, command: str | None, health: Address
 async def _reload(command: str | None) -> None:
     """Run the reload command until it succeeds, since otherwise a revoked user would stay in."""
     failure = None
-    with vitals.ready_unless(lambda: failure and f"the reload command failed: {failure}"):
+    with service_health.ready_unless(lambda: failure and f"the reload command failed: {failure}"):
         while command and (failure := await asyncio.to_thread(_run, command)):
             log.warning("the reload command failed", cause=failure)
             await asyncio.sleep(_RETRY_S)

@@ -4,7 +4,7 @@ import asyncio
 
 from volery.messages import subjects
 from volery.messages.protocol import Heartbeat, Verdicts, WatchedNodes
-from volery.runtime import clock, vitals
+from volery.runtime import clock, service_health
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import listening
 from volery.transport.bus import Bus
@@ -34,7 +34,7 @@ class _Shell:
 
     async def _publish_verdicts(self) -> None:
         while self._leadership.holds:
-            vitals.beat("judging")
+            service_health.mark_alive("judging")
             if self._may_act(now := clock.now()) and (verdicts := self._detector.tick(now)):
                 await self._bus.publish(subjects.internal(Verdicts.kind), verdicts)
             await asyncio.sleep(TICK_S)

@@ -16,7 +16,7 @@ from volery_services.scheduler.placement.prefetch import Prefetcher
 from volery_services.scheduler.placement.searches import Search
 from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.cluster import State
-from volery_services.scheduler.state.jobs import Attempt, Job, Moment, size_of
+from volery_services.scheduler.state.jobs import Attempt, Job, WaitClocks, size_of
 from volery_services.scheduler.state.ledger import Changes, Ledger
 from volery_services.scheduler.state.nodes import Liveness
 from volery_services.scheduler.state.rules import Rules
@@ -131,7 +131,7 @@ class Scheduler:
     def plan(self, user: str, spec: JobSpec) -> Explanation:
         """Predict what would happen to a job if it were submitted now. This changes nothing."""
         head, now = self.state.head, self.ledger.now
-        queued = Moment(now, head.virtual_time)
+        queued = WaitClocks(now, head.virtual_time)
         job = Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
         state, blocked_by = dependencies.predict(self.state, spec)
         blocked_by = blocked_by or self._quota_reason(job)

@@ -33,7 +33,7 @@ _SLOWDOWN_FROM_S = 10.0
 _START, _END = RankStart(), RankEnd(cause=Cause.EXIT, exit_code=0)
 
 
-class Recorded(NamedTuple):
+class TraceJob(NamedTuple):
     """One job of a trace. `run_s` is its real run time, which the scheduler is not told."""
 
     submitted_at: float
@@ -51,7 +51,7 @@ class ReplayFigures(Message):
     utilisation: float
 
 
-def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> ReplayFigures:
+def figures(jobs: Sequence[TraceJob], cpus: int, rules: Rules) -> ReplayFigures:
     """Replay the jobs and summarise their waits. They must be sorted by time and fit in `cpus`."""
     waits, slowdown, work, last_end = [], 0.0, 0.0, 0.0
     for job, started_at in starts(jobs, cpus, rules):
@@ -68,7 +68,7 @@ def figures(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> ReplayFigures:
     )
 
 
-def starts(jobs: Sequence[Recorded], cpus: int, rules: Rules) -> Iterator[tuple[Recorded, float]]:
+def starts(jobs: Sequence[TraceJob], cpus: int, rules: Rules) -> Iterator[tuple[TraceJob, float]]:
     """Replay the jobs, and yield each one with the time at which it starts."""
     numbers = itertools.count(1)
     scheduler = _scheduler_with(cpus, rules, numbers)
@@ -103,7 +103,7 @@ def _scheduler_with(cpus: int, rules: Rules, numbers: Iterator[int]) -> Schedule
     return scheduler
 
 
-def _spec_of(job: Recorded) -> JobSpec:
+def _spec_of(job: TraceJob) -> JobSpec:
     limit = None if job.limit_s is None else timedelta(seconds=job.limit_s)
     return JobSpec(command=("job",), cpus=job.cpus, time=limit)
 

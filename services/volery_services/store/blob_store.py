@@ -17,12 +17,18 @@ from volery.files.listing import damaged
 from volery.messages.files import BlobKind
 from volery.messages.overview import Use
 from volery.messages.store_queries import BlobOwner, BlobReview, FindQuotas, Quotas, ReviewBlobs
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.runtime.leadership import Leadership
 from volery.transport.bus import Bus
 from volery.units import Size
 from volery_services.store import eviction
-from volery_services.store.catalogue import OLD_AFTER_S, Catalogue, Chunk, StoredBlob, Terms
+from volery_services.store.catalogue import (
+    OLD_AFTER_S,
+    Catalogue,
+    Chunk,
+    RetentionSettings,
+    StoredBlob,
+)
 from volery_services.store.scheduler_client import AnswerCache, ask_scheduler
 from volery_services.store.streams import BlobRecord, BlobStream
 
@@ -40,7 +46,9 @@ _SLACK_BYTES = 64 * limits.MIB
 class BlobStore:
     """The blobs of one term of leadership. Each new term reads the catalogue from the streams."""
 
-    def __init__(self, bus: Bus, leadership: Leadership, config: Terms, disk: Path) -> None:
+    def __init__(
+        self, bus: Bus, leadership: Leadership, config: RetentionSettings, disk: Path
+    ) -> None:
         self.catalogue = Catalogue(config)
         self.is_open = asyncio.Event()
         self._bus = bus
@@ -79,7 +87,7 @@ class BlobStore:
 
     async def serve_term(self) -> None:
         """Load the catalogue and expire blobs. Return if loading fails or the term ends."""
-        vitals.beat("sweeping")
+        service_health.mark_alive("sweeping")
         try:
             await self._load()
         except VoleryError as error:
@@ -89,7 +97,7 @@ class BlobStore:
         self.is_open.set()
         sweep_s, swept_at = min(_SWEEP_S, self.catalogue.config.keep_s / 2), time.monotonic()
         while self._leadership.term == self._term:
-            vitals.beat("sweeping")
+            service_health.mark_alive("sweeping")
             await asyncio.sleep(_POLL_S)
             if time.monotonic() - swept_at >= sweep_s:
                 with contextlib.suppress(VoleryError):  # The next sweep tries again.

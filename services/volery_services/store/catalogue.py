@@ -26,7 +26,7 @@ _RESUME_WHEN_FULL_S = 60.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class RetentionSettings:
     size: int
     quota: int
     keep_s: float
@@ -93,7 +93,7 @@ def scope_of(owner: BlobOwner) -> str:
 
 
 class Catalogue:
-    def __init__(self, config: Terms) -> None:
+    def __init__(self, config: RetentionSettings) -> None:
         self.config = config
         self.used: Counter[str] = Counter()
         self.results_size: Counter[str] = Counter()

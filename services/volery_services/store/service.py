@@ -13,7 +13,7 @@ from volery import limits
 from volery.messages import api, subjects, verbs
 from volery.messages.protocol import OutputChunk
 from volery.messages.stdin import AskInput
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.runtime.leadership import Leadership
 from volery.runtime.levels import announce_level
 from volery.runtime.permits import Permits
@@ -21,7 +21,7 @@ from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import answering, serving
 from volery.transport.bus import Bus
 from volery_services.store.blob_store import BlobStore
-from volery_services.store.catalogue import Terms
+from volery_services.store.catalogue import RetentionSettings
 from volery_services.store.handlers import BlobHandlers
 from volery_services.store.output import OutputStore
 from volery_services.store.pager import Pager
@@ -29,7 +29,9 @@ from volery_services.store.scheduler_client import check_rank
 from volery_services.store.stdin import InputRelay
 
 
-async def run(bus: Bus, output_bytes: int, keep_output_s: float, config: Terms, disk: Path) -> None:
+async def run(
+    bus: Bus, output_bytes: int, keep_output_s: float, config: RetentionSettings, disk: Path
+) -> None:
     """Serve until cancelled. `disk` is the bus's data folder, if that is on this machine."""
     output = OutputStore(bus, output_bytes, keep_output_s)
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
@@ -86,6 +88,6 @@ async def _serve_files(
         async with contextlib.AsyncExitStack() as stack:
             for subscription in BlobHandlers(bus, store, output, gate).subscriptions():
                 await stack.enter_async_context(subscription)
-            stack.enter_context(vitals.ready_unless(store.unready_reason))
+            stack.enter_context(service_health.ready_unless(store.unready_reason))
             stack.callback(asyncio.create_task(announce_level(bus, "files", store.level)).cancel)
             await store.serve_term()

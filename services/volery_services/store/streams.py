@@ -13,7 +13,7 @@ from nats.js.api import DiscardPolicy, StreamConfig
 from volery.errors import VoleryError
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
-from volery.runtime.streams import Stored, Stream
+from volery.runtime.streams import StoredMessage, Stream
 from volery.transport.bus import Bus
 from volery.wire import Message, decode, encode
 from volery_services.store.catalogue import scope_of
@@ -115,7 +115,7 @@ class BlobStream:
             raise VoleryError("unavailable", f"stream {self._stream.name} lags behind")
         return stored.data if stored and stored.subject == f"{self._prefix}.{topic}" else None
 
-    async def read_until(self, end: int) -> AsyncIterator[Stored]:
+    async def read_until(self, end: int) -> AsyncIterator[StoredMessage]:
         """Yield all messages below sequence `end`, unordered, as ranges are read concurrently."""
         bounds = range((await self._stream.bounds()).start, end)
         step = len(bounds) // _AT_ONCE + 1
@@ -138,7 +138,7 @@ class BlobStream:
 
     async def orphans(self) -> list[int]:
         """Return messages whose writer timed out or died. Each call checks a further range."""
-        bounds, count = await self._stream.census()
+        bounds, count = await self._stream.bounds_and_count()
         settled_to, self._settled_to = self._settled_to, bounds.stop
         if count == len(self.known):
             self._audited_to = settled_to

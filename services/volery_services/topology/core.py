@@ -8,7 +8,7 @@ from typing import NamedTuple
 from volery.messages.events import ClusterEvent, ReachEvent
 from volery.messages.topology import REPORT_EVERY_S, ProbePlan, ProbeTarget
 from volery.topology.measurements import Measurements
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery_services.topology import naming, planning
 from volery_services.topology.roster import LONGEST_PERIOD_S, NodeEntry
 from volery_services.topology.survey import survey
@@ -18,7 +18,7 @@ _NAMES_PER_EVENT = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class CarriedState:
     """The state that one snapshot passes to the next. A new leader has only the measurements."""
 
     measurements: Measurements = field(default_factory=Measurements)
@@ -28,8 +28,8 @@ class Memory:
 
 
 class Recomputed(NamedTuple):
-    memory: Memory
-    table: Table
+    memory: CarriedState
+    table: DistanceTable
     events: list[ClusterEvent | ReachEvent]
 
 
@@ -45,12 +45,12 @@ def is_due(nodes: int, has_changes: bool, since_last_s: float) -> bool:
 
 
 def recompute(
-    members: Sequence[NodeEntry], memory: Memory, key: bytes, now: float, wall_time: float
+    members: Sequence[NodeEntry], memory: CarriedState, key: bytes, now: float, wall_time: float
 ) -> Recomputed:
     found, previous = survey(members, now), memory.measurements
     # Versions follow the clock, so they still rise after all instances have restarted.
     version = max(previous.version + 1, int(wall_time * 1000))
-    table = Table.of(Measurements(found.hosts, found.links, version, wall_time))
+    table = DistanceTable.of(Measurements(found.hosts, found.links, version, wall_time))
 
     names, pending = naming.name_clusters(table, previous, memory.pending, now)
     hosts = (host.model_copy(update={"cluster": names.get(host.name)}) for host in found.hosts)
@@ -68,7 +68,9 @@ def recompute(
     by_node = {prober.node: its for prober, its in zip(found.probers, targets, strict=True)}
     every_s = period_s(len(members))
     plans = {m.node: _probe_plan(by_node.get(m.node, ()), key, every_s) for m in members}
-    return Recomputed(Memory(current, plans, pending), replace(table, measurements=current), events)
+    return Recomputed(
+        CarriedState(current, plans, pending), replace(table, measurements=current), events
+    )
 
 
 def _probe_plan(targets: Sequence[ProbeTarget], key: bytes, every_s: float) -> ProbePlan:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from volery.topology import clustering
 from volery.topology.measurements import UNKNOWN, Measurements
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 
 REGROUP_DELAY_S = 12.0
 """A shorter path shows at once, but a longer one only after the agents' minimum filter has run
@@ -23,7 +23,7 @@ class PendingChanges:
 
 
 def name_clusters(
-    table: Table, previous: Measurements, pending: PendingChanges, now: float
+    table: DistanceTable, previous: Measurements, pending: PendingChanges, now: float
 ) -> tuple[dict[str, str], PendingChanges]:
     """Return the cluster's name for each host with a known distance, and the pending changes."""
     former = {h.name: h.cluster for h in previous.hosts if h.cluster and h.name in table.index}
@@ -48,7 +48,7 @@ def name_clusters(
     return names | _assign_names(accepted, former, taken), PendingChanges(regroupings, newcomers)
 
 
-def _measured_groups(table: Table, former: Mapping[str, str]) -> list[list[str]]:
+def _measured_groups(table: DistanceTable, former: Mapping[str, str]) -> list[list[str]]:
     others = len(table.names) - 1
     return [
         [table.names[host] for host in group]

@@ -15,7 +15,7 @@ import numpy as np
 from volery import limits
 from volery.messages.topology import PROBE_EVERY_S, ProbeTarget
 from volery.topology.measurements import UNREACHABLE, Floats, Indices
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery_services.topology.survey import Mask, Survey
 
 ALL_PAIRS_HOSTS = 2 * limits.PROBE_TARGETS + 1
@@ -37,7 +37,10 @@ _SAME_PLACE = 0.25
 
 
 def plan(
-    survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[ProbeTarget]], elapsed_s: float
+    survey: Survey,
+    table: DistanceTable,
+    unconfirmed: Mapping[str, Sequence[ProbeTarget]],
+    elapsed_s: float,
 ) -> list[list[ProbeTarget]]:
     """Return each host's targets. `unconfirmed` has those that agents have not yet acknowledged."""
     count, reports = len(survey.hosts), [prober.report for prober in survey.probers]
@@ -66,7 +69,7 @@ class _NeighbourSearch:
     """One round of planning: each host keeps its nearest targets and tries a few new ones."""
 
     def __init__(
-        self, survey: Survey, table: Table, unconfirmed: Mapping[str, Sequence[ProbeTarget]]
+        self, survey: Survey, table: DistanceTable, unconfirmed: Mapping[str, Sequence[ProbeTarget]]
     ) -> None:
         self._survey, self._table, self._unconfirmed = survey, table, unconfirmed
         self._random = np.random.default_rng(table.measurements.version)
@@ -130,7 +133,7 @@ class _NeighbourSearch:
                 self._add(host, peer)
 
 
-def _underestimates(table: Table) -> dict[int, dict[int, float]]:
+def _underestimates(table: DistanceTable) -> dict[int, dict[int, float]]:
     """Return the estimates that measurement has shown to be too low, by host and by peer."""
     links, expected = table.measurements.links, dict[int, dict[int, float]]()
     low = table.expected_us < links.rtt_us
@@ -164,7 +167,11 @@ class _CandidateFinder:
     """Guesses from the measurements which unprobed hosts are a host's neighbours."""
 
     def __init__(
-        self, table: Table, usable: Mask, landmarks: Sequence[int], random: np.random.Generator
+        self,
+        table: DistanceTable,
+        usable: Mask,
+        landmarks: Sequence[int],
+        random: np.random.Generator,
     ) -> None:
         links, self._matrix = table.measurements.links, table.matrix
         self._probed = np.eye(len(usable), dtype=bool)

@@ -15,7 +15,7 @@ from volery.errors import VoleryError
 from volery.messages import subjects, topology, verbs
 from volery.messages.topology import NewVersion, Page, PageRequest, RttReport
 from volery.messages.verbs import Verb
-from volery.runtime import clock, vitals
+from volery.runtime import clock, service_health
 from volery.runtime.fairness import FairCapacity, sender_of
 from volery.runtime.leadership import Leadership
 from volery.runtime.request_gate import RequestGate
@@ -64,7 +64,7 @@ class _Service:
         self._key = hmac.digest(bus.credential.password.encode(), b"volery probe key", "sha256")
         self._roster = Roster(clock.now())
         self._connections = bus.connections
-        self._memory = core.Memory()
+        self._memory = core.CarriedState()
         """A standby keeps the leader's last snapshot here, to continue its names and versions."""
         self._topology: Topology | None = None
         self._pages: dict[int, list[Page]] = {}
@@ -75,10 +75,10 @@ class _Service:
         async def keep(measurements: Measurements) -> None:
             if not self._memory.measurements.version:
                 log.info("following the leader")
-            self._memory = core.Memory(measurements)
+            self._memory = core.CarriedState(measurements)
 
         self._topology, self._pages = None, {}
-        self._memory = core.Memory(self._memory.measurements)
+        self._memory = core.CarriedState(self._memory.measurements)
         following = asyncio.create_task(follow_measurements(self._bus, keep))
         try:
             while not self._leadership.holds:
@@ -141,7 +141,7 @@ class _Service:
             self._searches.leave(sender)
 
     async def _tick(self) -> None:
-        vitals.beat("measuring")
+        service_health.mark_alive("measuring")
         started = clock.now()
         await asyncio.sleep(_TICK_S)
         now, bus = clock.now(), self._bus

@@ -71,7 +71,7 @@ class AsyncClient:
         Unless told otherwise, the job starts in this folder and with this PATH, where it can.
         """
         draft = Draft.from_here(command, fields)
-        link = await StoreLink.over(self._connection) if draft.luggage else None
+        link = await StoreLink.over(self._connection) if draft.inputs else None
         spec = await Packer(link, progress).pack(draft)
         try:
             return (await self._ask(verbs.SUBMIT, as_sent(spec))).id
@@ -172,18 +172,18 @@ class AsyncClient:
         """
         poll_s = _PROGRESS_POLL_S if progress else _POLL_S
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-        patience_s = self._connection.patience_s
+        retry_for_s = self._connection.retry_for_s
         while True:
             left_s = max(deadline - time.monotonic(), 0)
             request = build(api.Wait, id=job, wait_s=min(left_s, poll_s))
-            status = await self._ask(verbs.WAIT, request, request.wait_s, patience_s)
+            status = await self._ask(verbs.WAIT, request, request.wait_s, retry_for_s)
             if progress:
                 progress(status)
             if status.state.ended:
                 return status
             if time.monotonic() >= deadline:
                 raise VoleryError("timeout", f"job {job} is still {status.state}: {status.reason}")
-            patience_s = max(self._connection.patience_s, min(left_s, _OUTAGE_S))
+            retry_for_s = max(self._connection.retry_for_s, min(left_s, _OUTAGE_S))
 
     async def logs(
         self,
@@ -204,15 +204,15 @@ class AsyncClient:
             follow=follow,
             wait_s=_POLL_S if follow else 0,
         )
-        patience_s = self._connection.patience_s
+        retry_for_s = self._connection.retry_for_s
         while True:
-            page = await self._ask(verbs.LOGS, request, request.wait_s + 1, patience_s)
+            page = await self._ask(verbs.LOGS, request, request.wait_s + 1, retry_for_s)
             for chunk in page.chunks:
                 yield chunk
             if page.cursor is None:
                 return
             request = request.model_copy(update={"cursor": page.cursor})
-            patience_s = max(self._connection.patience_s, _OUTAGE_S if follow else 0)
+            retry_for_s = max(self._connection.retry_for_s, _OUTAGE_S if follow else 0)
 
     async def fetch(
         self,

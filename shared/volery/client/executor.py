@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 from volery.client.asynchronous import AsyncClient, connection_of
 from volery.errors import VoleryError
 from volery.functions import batching
-from volery.functions.calls import Call, Pickling
+from volery.functions.calls import Call, CallPickler
 from volery.functions.jobs import CallJobs, draft_of, name_of
 
 P = ParamSpec("P")
@@ -34,7 +34,7 @@ class _Function(NamedTuple):
     """A key that is equal for calls that should take about equally long."""
 
     @classmethod
-    def of(cls, function: object, pickling: Pickling) -> "_Function":
+    def of(cls, function: object, pickling: CallPickler) -> "_Function":
         if isinstance(function, _Function):
             return function
         name = name_of(function)
@@ -67,7 +67,7 @@ class Executor(concurrent.futures.Executor):
         self._max_workers = max_workers
         self._draft = draft_of(fields)
         self._client = AsyncClient(credential)
-        self._jobs = CallJobs(self._client, connection_of(self._client), self._draft, Pickling())
+        self._jobs = CallJobs(self._client, connection_of(self._client), self._draft, CallPickler())
         self._slots, self._counted_at = 1, -_RECOUNT_S
         self._lock = threading.Lock()
         """Guards the backlog and `_is_open`, which the callers' threads share with the loop's."""

@@ -13,10 +13,10 @@ from volery import limits, notices
 from volery.errors import VoleryError
 from volery.files import lines
 from volery.files.blobs import Blob, Progress, off_loop, unwatched
-from volery.files.choosing import select_files
 from volery.files.link import StoreLink
 from volery.files.listing import encode_listing
-from volery.files.packing import Found, everything_in, pack, within_limits, without_attributes
+from volery.files.packing import SourceFile, everything_in, pack, within_limits, without_attributes
+from volery.files.selection import select_files
 from volery.files.transfer import upload
 from volery.units import Size
 
@@ -75,7 +75,9 @@ async def _upload_selected(
     return {"files": digest, "file_attributes": attributes.digest}
 
 
-async def _upload_files(store: StoreLink | None, files: Iterable[Found], progress: Progress) -> str:
+async def _upload_files(
+    store: StoreLink | None, files: Iterable[SourceFile], progress: Progress
+) -> str:
     with _reporting_os_errors():
         blob = await pack(without_attributes(files), progress=progress)
         if store:

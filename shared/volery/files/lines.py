@@ -117,7 +117,7 @@ def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Blob, int]:
     return Blob([(digest_of(index), len(index)), *chunks], read), starts[-1]
 
 
-class Guide:
+class LineIndex:
     """Parses chunk 0 of a blob of lines, which says where each line is."""
 
     def __init__(self, chunk: bytes) -> None:

@@ -12,8 +12,7 @@ from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
-from volery.transport.connection import Connection
-from volery.transport.connection import RetryPolicy
+from volery.transport.connection import Connection, RetryPolicy
 from volery.wire import M, Message, Request, build, decode_reply
 
 _FIRST_TIMEOUT_S, _MAX_TIMEOUT_S = 2.0, 15.0
@@ -21,7 +20,7 @@ _MAX_WINDOW = 8
 _FAST_CHUNK_S = 0.4
 
 
-class Window:
+class ChunkWindow:
     """Limits a connection's chunks in flight, and shrinks on a slow link so that pings survive."""
 
     def __init__(self) -> None:
@@ -64,26 +63,26 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class StoreLink:
-    """A client of the store. Requests are idempotent, so each is retried for up to `patience_s`."""
+    """A client of the store. Requests are idempotent, so each is retried for up to `retry_for_s`."""
 
     bus: Bus
     subject_of: Callable[[str], str]
-    patience_s: float
-    window: Window = dataclasses.field(default_factory=Window)
+    retry_for_s: float
+    window: ChunkWindow = dataclasses.field(default_factory=ChunkWindow)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The fields of `ForRank`, which are added to each request that is made for a rank."""
 
     @classmethod
-    def of_user(cls, bus: Bus, patience_s: float) -> Self:
-        return cls(bus, partial(subjects.api, bus.credential.user), patience_s)
+    def of_user(cls, bus: Bus, retry_for_s: float) -> Self:
+        return cls(bus, partial(subjects.api, bus.credential.user), retry_for_s)
 
     @classmethod
     async def over(cls, connection: Connection) -> Self:
-        return cls.of_user(await connection.open(), connection.patience_s)
+        return cls.of_user(await connection.open(), connection.retry_for_s)
 
     @classmethod
-    def of_node(cls, bus: Bus, patience_s: float, node: str) -> Self:
-        return cls(bus, partial(subjects.from_node, node), patience_s)
+    def of_node(cls, bus: Bus, retry_for_s: float, node: str) -> Self:
+        return cls(bus, partial(subjects.from_node, node), retry_for_s)
 
     def for_rank(self, token: str, rank: int) -> Self:
         return dataclasses.replace(self, identity={"token": token, "rank": rank})
@@ -97,7 +96,7 @@ class StoreLink:
 
     async def exchange(self, verb: Verb[Q, Any], request: Q | bytes) -> bytes:
         """Send a request and return the undecoded reply. Raise if the reply is an error."""
-        retry = RetryPolicy(self.bus, self.patience_s)
+        retry = RetryPolicy(self.bus, self.retry_for_s)
         timeout_s = min(_FIRST_TIMEOUT_S + self.window.last_chunk_s, _MAX_TIMEOUT_S)
         while True:
             try:

@@ -19,7 +19,7 @@ _CHUNKS_PER_STEP = 16
 _THREADS = 4
 
 
-class Found(NamedTuple):
+class SourceFile(NamedTuple):
     """A file, folder or link to pack: its entry in the listing, and its path on this machine."""
 
     entry: Entry
@@ -33,21 +33,21 @@ class _Piece(NamedTuple):
     size: int
 
 
-def describe(source: str, path: str, status: os.stat_result) -> Found | None:
+def describe(source: str, path: str, status: os.stat_result) -> SourceFile | None:
     """Describe the file at `source`, to be listed as `path`. Return None for a socket or device."""
     if stat.S_ISLNK(status.st_mode):
-        return Found(Entry(path, "link", target=os.readlink(source)), source)
+        return SourceFile(Entry(path, "link", target=os.readlink(source)), source)
     mode, mtime_ns = status.st_mode & 0o777, status.st_mtime_ns
     if stat.S_ISDIR(status.st_mode):
-        return Found(Entry(path, "folder", mode=mode, mtime_ns=mtime_ns), source)
+        return SourceFile(Entry(path, "folder", mode=mode, mtime_ns=mtime_ns), source)
     if not stat.S_ISREG(status.st_mode):
         return None
     kind: EntryKind = "program" if mode & stat.S_IXUSR else "file"
     entry = Entry(path, kind, status.st_size, mode=mode, mtime_ns=mtime_ns)
-    return Found(entry, source, status.st_ctime_ns)
+    return SourceFile(entry, source, status.st_ctime_ns)
 
 
-def children(folder: str, path: str) -> Iterator[Found]:
+def children(folder: str, path: str) -> Iterator[SourceFile]:
     """Yield the direct children of `folder`, listed under the relative path `path`."""
     with os.scandir(folder) as items:
         for item in items:
@@ -61,8 +61,8 @@ def children(folder: str, path: str) -> Iterator[Found]:
 
 
 def everything_in(
-    folder: Path, path: str = "", skip: Callable[[Found], bool] = lambda _: False
-) -> Iterator[Found]:
+    folder: Path, path: str = "", skip: Callable[[SourceFile], bool] = lambda _: False
+) -> Iterator[SourceFile]:
     """Yield all that lies below `folder`, listed under `path`, except where `skip` is true.
 
     No symbolic link is followed, not even one that has replaced `folder` itself.
@@ -78,15 +78,15 @@ def everything_in(
                     folders.append((found.source, found.entry.path))
 
 
-def without_attributes(files: Iterable[Found]) -> Iterator[Found]:
+def without_attributes(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
     """Drop the files' modes and times, so that equal contents give an equal digest."""
     return (it._replace(entry=it.entry._replace(mode=None, mtime_ns=None)) for it in files)
 
 
-class Stream:
+class ChunkSource:
     """Presents files as a blob's chunks. Each chunk is read from disk only when it is requested."""
 
-    def __init__(self, files: Iterable[Found], max_bytes: int | None) -> None:
+    def __init__(self, files: Iterable[SourceFile], max_bytes: int | None) -> None:
         self._chunks = list(_split_into_chunks(within_limits(files, max_bytes)))
         self.sizes = [sum(piece.size for piece in pieces) for pieces in self._chunks]
 
@@ -97,10 +97,10 @@ class Stream:
         return [(digest_of(self.read(number)), self.sizes[number]) for number in numbers]
 
 
-async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Blob:
-    def begin() -> tuple[Stream, list[tuple[str, int]]]:
+async def pack(files: Iterable[SourceFile], progress: Progress = unwatched) -> Blob:
+    def begin() -> tuple[ChunkSource, list[tuple[str, int]]]:
         """Split the files and hash chunk 0 in one thread call, since most blobs have no other."""
-        if len((packed := Stream(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
+        if len((packed := ChunkSource(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
             raise VoleryError("too_large", f"over the limit of {limits.BLOB_CHUNKS:,} chunks")
         return packed, packed.digests(range(1))
 
@@ -114,9 +114,9 @@ async def pack(files: Iterable[Found], progress: Progress = unwatched) -> Blob:
     return Blob(chunks, packed.read)
 
 
-def within_limits(files: Iterable[Found], max_bytes: int | None) -> list[Found]:
+def within_limits(files: Iterable[SourceFile], max_bytes: int | None) -> list[SourceFile]:
     """Return the files sorted by path, without duplicates. Raise `too_large` if over a limit."""
-    taken: dict[str, Found] = {}
+    taken: dict[str, SourceFile] = {}
     size = 0
     for found in files:
         earlier = taken.get(found.entry.path)
@@ -130,7 +130,7 @@ def within_limits(files: Iterable[Found], max_bytes: int | None) -> list[Found]:
     return sorted(taken.values())
 
 
-def _resolve_duplicate(one: Found, other: Found) -> Found:
+def _resolve_duplicate(one: SourceFile, other: SourceFile) -> SourceFile:
     """Choose between two entries for one path. A link's target wins over the link itself."""
     if os.path.realpath(one.source) != os.path.realpath(other.source):
         clash = f"{one.source} and {other.source} would both be {one.entry.path}"
@@ -138,7 +138,7 @@ def _resolve_duplicate(one: Found, other: Found) -> Found:
     return other if one.entry.kind == "link" else one
 
 
-def _split_into_chunks(files: list[Found]) -> Iterator[list[_Piece]]:
+def _split_into_chunks(files: list[SourceFile]) -> Iterator[list[_Piece]]:
     """Yield the pieces of each chunk, cut so that changing one file leaves most chunks unchanged.
 
     Every large file starts a new chunk, as do some small ones, chosen by a hash of their names. A

@@ -15,7 +15,7 @@ from typing import TypeVar
 from volery.errors import VoleryError
 from volery.files import blobs
 from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
-from volery.files.link import StoreLink, Window
+from volery.files.link import ChunkWindow, StoreLink
 from volery.files.listing import damaged
 from volery.messages import verbs
 from volery.messages.files import BlobKind, Contents, Get, Keep, Open, Put, is_small
@@ -111,7 +111,7 @@ class Download:
 
 
 async def overlapped(
-    move: Callable[[S], Coroutine[None, None, T]], items: Iterable[S], window: Window
+    move: Callable[[S], Coroutine[None, None, T]], items: Iterable[S], window: ChunkWindow
 ) -> AsyncGenerator[T, None]:
     """Yield `move(item)` for each item in order, running as many at once as `window` allows."""
 

@@ -37,7 +37,7 @@ class CallResult(NamedTuple):
     """How long the call ran. None if it did not run, or its outcome could not be used."""
 
 
-class Pickling:
+class CallPickler:
     """Pickles the calls of one `map` or one executor, and records the modules that they need."""
 
     def __init__(self) -> None:

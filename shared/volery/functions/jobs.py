@@ -18,7 +18,7 @@ from volery.files.blobs import off_loop
 from volery.files.inputs import upload_folder
 from volery.files.link import StoreLink
 from volery.functions import formats
-from volery.functions.calls import Batches, CallResult, Pickling, read_results, write_batches
+from volery.functions.calls import Batches, CallPickler, CallResult, read_results, write_batches
 from volery.functions.modules import OwnModules, import_path
 from volery.messages.spec import JobSpec
 from volery.messages.status import JobState, JobStatus, LogChunk
@@ -66,7 +66,7 @@ class JobClient(Protocol):
 
 class CallJobs:
     def __init__(
-        self, client: JobClient, connection: Connection, draft: Draft, pickling: Pickling
+        self, client: JobClient, connection: Connection, draft: Draft, pickling: CallPickler
     ) -> None:
         self.pickling = pickling
         self._modules = OwnModules()

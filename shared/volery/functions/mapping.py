@@ -9,7 +9,7 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.files.blobs import off_loop
 from volery.functions import batching
-from volery.functions.calls import Call, Pickling
+from volery.functions.calls import Call, CallPickler
 from volery.functions.jobs import CallJobs, name_of
 
 _ITEMS_PER_STEP = 2_000
@@ -63,7 +63,7 @@ class PickledItems:
     """Pickles each item as soon as it is read, because a generator may reuse one object."""
 
     def __init__(self) -> None:
-        self.pickling = Pickling()
+        self.pickling = CallPickler()
         self.arguments: list[bytes] = []
 
     def __iter__(self) -> Iterator[bytes]:

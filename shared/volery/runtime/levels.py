@@ -16,7 +16,7 @@ LEVELS = subjects.internal("level")
 _PUBLISH_EVERY_S = 2.0
 
 
-class Level(Message):
+class FillLevel(Message):
     """How full a store is. `source` is a random id of the process that measured it."""
 
     store: str
@@ -29,7 +29,7 @@ async def announce_level(bus: Bus, store: str, measure: Callable[[], Use | None]
     source = secrets.token_hex(4)
     while True:
         if use := measure():
-            await bus.publish(LEVELS, Level(store=store, source=source, use=use))
+            await bus.publish(LEVELS, FillLevel(store=store, source=source, use=use))
         await asyncio.sleep(_PUBLISH_EVERY_S)
 
 

@@ -10,7 +10,7 @@ from volery.errors import VoleryError
 from volery.messages.topology import PAGES, VERSIONS, NewVersion, Page, PageRequest
 from volery.topology.measurements import Measurements
 from volery.topology.snapshot import Topology
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery.transport.bus import Bus
 from volery.wire import decode
 
@@ -22,7 +22,7 @@ _PAGE_TIMEOUT_S = 2.0
 
 async def fetch(ask: Ask) -> Topology:
     """Get the newest snapshot. `ask` sends one request to the verb `topology`."""
-    return Topology(await asyncio.to_thread(Table.of, await _fetch_measurements(ask)))
+    return Topology(await asyncio.to_thread(DistanceTable.of, await _fetch_measurements(ask)))
 
 
 async def follow(bus: Bus, on_snapshot: Callable[[Topology], None]) -> None:
@@ -74,6 +74,6 @@ async def _fetch_measurements(ask: Ask) -> Measurements:
 
 
 def _precomputed_topology(measurements: Measurements) -> Topology:
-    table = Table.of(measurements)
+    table = DistanceTable.of(measurements)
     _ = table.index, table.worst_case  # Compute these now, or they would block the event loop.
     return Topology(table)

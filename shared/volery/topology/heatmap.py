@@ -17,7 +17,7 @@ from volery.topology.clustering import HostGroup
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices
 from volery.topology.outline import cluster_tree
 from volery.topology.snapshot import Topology, table_of
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 
 BANDS = 64
 _SAMPLE = 128
@@ -108,7 +108,7 @@ def _median_across(matrix: Floats, group: HostGroup) -> float | None:
     return round(float(np.median(known)), 1) if len(known) else None
 
 
-def _band_edges(table: Table, layout: _Layout, window: tuple[str, str] | None) -> list[int]:
+def _band_edges(table: DistanceTable, layout: _Layout, window: tuple[str, str] | None) -> list[int]:
     """Return the position in `layout.order` where each band starts, and where the last one ends."""
     start, stop = 0, len(layout.order)
     if window and all(host in table.index for host in window):
@@ -125,7 +125,7 @@ def _band_edges(table: Table, layout: _Layout, window: tuple[str, str] | None) -
     return [start, *(best_near(start + number * step) for number in range(1, BANDS)), stop]
 
 
-def _axis(table: Table, layout: _Layout, edges: list[int], marked: frozenset[str]) -> Axis:
+def _axis(table: DistanceTable, layout: _Layout, edges: list[int], marked: frozenset[str]) -> Axis:
     bands = []
     for start, stop in itertools.pairwise(edges):
         names = [table.names[host] for host in layout.order[start:stop].tolist()]
@@ -142,7 +142,7 @@ def _axis(table: Table, layout: _Layout, edges: list[int], marked: frozenset[str
     return Axis(bands=bands, forks=[layout.forks[edge - 1] for edge in edges[1:-1]])
 
 
-def _band_of(table: Table, bands: list[Indices]) -> Indices:
+def _band_of(table: DistanceTable, bands: list[Indices]) -> Indices:
     """Return each host's band. Hosts outside the window get an extra band, which `_tally` drops."""
     band_of = np.full(len(table.names), len(bands), np.intp)
     for number, hosts in enumerate(bands):

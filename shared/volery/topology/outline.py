@@ -7,7 +7,7 @@ from volery.messages.topology import Host
 from volery.topology.clustering import HostGroup, hierarchy
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, plain
 from volery.topology.snapshot import Topology, table_of
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery.wire import Message
 
 _PAIRS_LISTED = 100
@@ -97,7 +97,7 @@ def _pairs_across(matrix: Floats, group: HostGroup) -> Floats:
     return matrix[np.ix_(members, members)][across]
 
 
-def _count_sources(table: Table) -> dict[str, int]:
+def _count_sources(table: DistanceTable) -> dict[str, int]:
     matrix, measurements = table.matrix, table.measurements
     unreachable, unknown = (int((matrix == case).sum()) // 2 for case in (UNREACHABLE, UNKNOWN))
     known = len(matrix) * (len(matrix) - 1) // 2 - unreachable - unknown

@@ -8,14 +8,14 @@ import numpy as np
 from volery.topology.closest import HostPool, tightest
 from volery.topology.exclusive import least_wasteful
 from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices, plain
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery.units import format_seconds
 
 _ANY_REACHABLE = np.finfo(np.float32).max
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class HostOffer:
     host: str
     slots: int
     """How many of the job's ranks fit on the host now. This is at least one."""
@@ -24,7 +24,7 @@ class Offer:
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class HostRequest:
     """A task's ranks, and its placement options, which mean what the flags of `submit` mean."""
 
     ranks: int
@@ -53,7 +53,9 @@ class Shortfall:
     reason: str
 
 
-def select(table: Table, offers: Sequence[Offer], demand: Demand) -> Selection | Shortfall:
+def select(
+    table: DistanceTable, offers: Sequence[HostOffer], demand: HostRequest
+) -> Selection | Shortfall:
     """Choose hosts for all the ranks, or say why there are none. Earlier offers win ties."""
     if shortfall := _lack_of_room(offers, demand):
         return shortfall
@@ -80,7 +82,7 @@ def select(table: Table, offers: Sequence[Offer], demand: Demand) -> Selection |
     return selection
 
 
-def _describe(table: Table, rows: Indices, ranks_on: dict[str, int]) -> Selection:
+def _describe(table: DistanceTable, rows: Indices, ranks_on: dict[str, int]) -> Selection:
     """Return a `Selection` with the diameter of the hosts in `rows`, and how well it is known."""
     if len(rows) < 2:
         return Selection(ranks_on, 0.0, None)
@@ -98,7 +100,7 @@ def _describe(table: Table, rows: Indices, ranks_on: dict[str, int]) -> Selectio
 
 
 def _choose(
-    pool: HostPool, offers: Sequence[Offer], demand: Demand, bound: np.float32
+    pool: HostPool, offers: Sequence[HostOffer], demand: HostRequest, bound: np.float32
 ) -> Indices | None:
     """Return the indices of the best offers for `demand`, which may still exceed `bound`."""
     millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
@@ -137,7 +139,9 @@ def _first_that_fit(pool: HostPool, wanted: int) -> Indices | None:
     return np.array(chosen) if wanted <= 0 else None
 
 
-def _reach(table: Table, padded: Floats, offers: Sequence[Offer], near: Sequence[str]) -> Floats:
+def _reach(
+    table: DistanceTable, padded: Floats, offers: Sequence[HostOffer], near: Sequence[str]
+) -> Floats:
     """Return each offer's distance to the farthest `near` host."""
     reach = np.zeros(len(offers), np.float32)
     rows = table.indices(offer.host for offer in offers if near)
@@ -160,7 +164,7 @@ def _fill(hosts: Indices, slots: Indices, ranks: int) -> dict[int, int]:
     return ranks_on
 
 
-def _lack_of_room(offers: Sequence[Offer], demand: Demand) -> Shortfall | None:
+def _lack_of_room(offers: Sequence[HostOffer], demand: HostRequest) -> Shortfall | None:
     kind = "idle" if demand.exclusive else "free"
     if not offers:
         return Shortfall(f"no {kind} host has room for a rank")
@@ -176,7 +180,7 @@ def _lack_of_room(offers: Sequence[Offer], demand: Demand) -> Shortfall | None:
     return Shortfall(reason) if room < demand.ranks else None
 
 
-def _too_wide(width_us: float, hosts: int, estimated: bool, demand: Demand) -> Shortfall:
+def _too_wide(width_us: float, hosts: int, estimated: bool, demand: HostRequest) -> Shortfall:
     assert demand.within_us is not None
     asked = format_seconds(demand.within_us / 1e6)
     near = ", ".join(demand.near[:3]) + (", ..." if len(demand.near) > 3 else "")

@@ -12,7 +12,7 @@ from volery.errors import VoleryError
 from volery.messages.topology import Closest, Distance, Host, Linkage
 from volery.topology import clustering, selection
 from volery.topology.measurements import UNKNOWN, Measurements
-from volery.topology.table import Table, blank_matrix
+from volery.topology.table import DistanceTable, blank_matrix
 
 __all__ = ["Distance", "Topology"]
 
@@ -23,7 +23,7 @@ class Topology:
     Any method that takes a host's name also accepts one of its addresses or node names.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: DistanceTable) -> None:
         self._table = table
 
     @classmethod
@@ -54,7 +54,7 @@ class Topology:
         matrix = np.fmax(given, given.T, out=padded[:-1, :-1])
         matrix[np.isnan(matrix)] = UNKNOWN
         np.fill_diagonal(matrix, 0)
-        return cls(Table(Measurements(tuple(Host(name=name) for name in names)), padded))
+        return cls(DistanceTable(Measurements(tuple(Host(name=name) for name in names)), padded))
 
     def __repr__(self) -> str:
         return f"<Topology of {len(self.hosts)} hosts, version {self.version}>"
@@ -115,8 +115,8 @@ class Topology:
         _check_count(k)
         if k > len(self.hosts):
             raise VoleryError("not_found", f"{k} hosts were asked for, of {len(self.hosts)} known")
-        offers = [selection.Offer(host, 1, 1) for host in self.hosts]
-        found = selection.select(self._table, offers, selection.Demand(k, within_us=within_us))
+        offers = [selection.HostOffer(host, 1, 1) for host in self.hosts]
+        found = selection.select(self._table, offers, selection.HostRequest(k, within_us=within_us))
         if isinstance(found, selection.Shortfall):
             raise VoleryError("not_found", found.reason.replace(" free host", " host"))
         return Closest(
@@ -147,7 +147,7 @@ class Topology:
         return [[self.hosts[index] for index in group] for group in groups]
 
 
-def table_of(topology: Topology) -> Table:
+def table_of(topology: Topology) -> DistanceTable:
     """Return a snapshot's matrices. This is a function so that it stays out of the public API."""
     return topology._table
 

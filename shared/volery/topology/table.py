@@ -31,7 +31,7 @@ _ACROSS_ZONES_US = 2_000
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class DistanceTable:
     measurements: Measurements
     padded: Floats
     """The matrix, with an extra last row and column of `UNKNOWN` that stand for any other host."""

@@ -26,16 +26,16 @@ class RetryPolicy:
     restarts that time, and is retried with backoff for up to 15 minutes.
     """
 
-    def __init__(self, bus: Bus, patience_s: float) -> None:
+    def __init__(self, bus: Bus, retry_for_s: float) -> None:
         self._bus = bus
-        self._patience_s = patience_s
+        self._retry_for_s = retry_for_s
         self._began_at = self._heard_at = time.monotonic()
         self._backoff_s = _FIRST_BACKOFF_S
 
     async def pause_after(self, error: VoleryError) -> None:
         """Sleep until the next try is due, or raise the error if it must not be retried."""
         now = time.monotonic()
-        if error.code == "unavailable" and now < self._heard_at + self._patience_s:
+        if error.code == "unavailable" and now < self._heard_at + self._retry_for_s:
             self._bus.note_silence()
             await asyncio.sleep(_AFTER_SILENCE_S)
         elif error.code == "rate_limited" and now < self._began_at + _MAX_RATE_LIMITED_S:
@@ -50,9 +50,9 @@ class RetryPolicy:
 class Connection:
     """Connects on first use, and retries unanswered requests for `retry_for_s`."""
 
-    def __init__(self, credential: Credential, patience_s: float) -> None:
+    def __init__(self, credential: Credential, retry_for_s: float) -> None:
         self.credential = credential
-        self.patience_s = patience_s
+        self.retry_for_s = retry_for_s
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
 
@@ -71,12 +71,12 @@ class Connection:
         verb: Verb[Q, M],
         request: Q | bytes,
         wait_s: float = 0,
-        patience_s: float | None = None,
+        retry_for_s: float | None = None,
     ) -> M:
         """Send a request until it is answered. The service may hold it open for `wait_s`."""
         bus = self._bus or await self.open()
         subject = subjects.api(self.credential.user, verb.name)
-        retries = RetryPolicy(bus, patience_s or self.patience_s)
+        retries = RetryPolicy(bus, retry_for_s or self.retry_for_s)
         try_s = _FIRST_TRY_S
         while True:
             try:
@@ -89,11 +89,11 @@ class Connection:
             try_s = min(try_s + 0.1, _MAX_TRY_S)
 
     async def pages(
-        self, verb: Verb[Q, M], request: Q, patience_s: float | None = None
+        self, verb: Verb[Q, M], request: Q, retry_for_s: float | None = None
     ) -> AsyncIterator[M]:
         """Yield each page of a verb whose request and reply have a `cursor`."""
         while True:
-            page: Any = await self.ask(verb, request, 0, patience_s)
+            page: Any = await self.ask(verb, request, 0, retry_for_s)
             yield page
             if page.cursor is None:
                 return

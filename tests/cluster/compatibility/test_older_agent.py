@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from tests.support.paths import ROOT
 
 from tests.support.cluster import VOLERY
 from tests.support.files import complete, shell, tree
+from tests.support.paths import ROOT
 
 RELEASE = "9826d7e"
 

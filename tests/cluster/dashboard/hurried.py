@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery_services.__main__ import main
 from volery_services.dashboard.monitor import alerting
 from volery_services.scheduler.shell.term import Term
@@ -24,7 +24,7 @@ async def _rest(term, as_usual=Term._rest):
 
 if __name__ == "__main__":
     alerting.DELAYS.update(dict.fromkeys(alerting.DELAYS, alerting.Delays(0, 0)))
-    vitals.STALL_S = STALL_S
+    service_health.STALL_S = STALL_S
     Term._rest = _rest
     del sys.argv[: sys.argv.index("volery_services")]
     main()

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from testcontainers.compose import DockerCompose
-from tests.support.paths import ROOT
 
+from tests.support.paths import ROOT
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 from volery import Client

@@ -13,10 +13,10 @@ import sys
 import time
 
 import pytest
-from tests.support.paths import ROOT
 
 from tests.support import processes
 from tests.support.cluster import Cluster
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 
 EXAMPLES = ROOT / "examples"

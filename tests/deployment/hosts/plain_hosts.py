@@ -7,9 +7,9 @@ import sys
 import threading
 
 import pytest
-from tests.support.paths import ROOT
 
 from tests.support.cluster import VOLERY, Cluster
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 from volery.transport.home import Credential
 

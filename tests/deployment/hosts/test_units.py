@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from tests.support.paths import ROOT
 
 UNITS = ROOT / "deploy/systemd"

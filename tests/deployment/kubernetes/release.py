@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 import psutil
-from tests.support.paths import ROOT
 
+from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 
 CHART = ROOT / "helm" / "volery"

@@ -47,7 +47,7 @@ def test_policies_are_compared_on_a_trace_that_can_be_worked_by_hand(tmp_path):
 
 
 def test_a_machine_runs_more_jobs_at_once_than_a_node_could():
-    jobs = [replay.Recorded(0, 10, 1, None, "1")] * 2500
+    jobs = [replay.TraceJob(0, 10, 1, None, "1")] * 2500
     assert replay.figures(jobs, 2500, Rules()).max_wait_s == 0
 
 

@@ -15,7 +15,7 @@ from volery.messages.store_queries import BlobOwner
 from volery_services.scheduler.api import store_queries
 from volery_services.scheduler.lifecycle import checkpoints
 from volery_services.store.access import RankAccess, UserAccess
-from volery_services.store.catalogue import Catalogue, Terms
+from volery_services.store.catalogue import Catalogue, RetentionSettings
 
 DAY = 86_400
 DIGEST = "d" * 64
@@ -25,7 +25,7 @@ class Store:
     """A catalogue, with a stand-in for the two streams that it describes."""
 
     def __init__(self):
-        self.catalogue = Catalogue(Terms(size=1 << 40, quota=1 << 40, keep_s=7 * DAY))
+        self.catalogue = Catalogue(RetentionSettings(size=1 << 40, quota=1 << 40, keep_s=7 * DAY))
         self.streams, self.last = {}, 0
 
     def append(self, content):

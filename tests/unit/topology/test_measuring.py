@@ -11,7 +11,7 @@ from tests.support.simulated_network import Simulation, name
 from volery import limits
 from volery.messages.events import ClusterEvent, ReachEvent
 from volery.messages.topology import PROBE_EVERY_S
-from volery.topology.selection import Demand, Offer, Selection, Shortfall, select
+from volery.topology.selection import HostOffer, HostRequest, Selection, Shortfall, select
 from volery_services.topology import planning
 from volery_services.topology.roster import FORGET_AFTER_S
 
@@ -111,10 +111,10 @@ def test_without_udp_the_bus_and_labels_give_an_estimate_that_says_so() -> None:
 def test_labels_alone_do_not_satisfy_a_bound() -> None:
     simulation = Simulation(np.full((2, 2), math.inf))
     simulation.labels = {host: {"rack": "r"} for host in range(2)}
-    topology, offers = simulation.run(16), [Offer(host, 1, 1) for host in A[:2]]
+    topology, offers = simulation.run(16), [HostOffer(host, 1, 1) for host in A[:2]]
 
-    assert isinstance(select(topology._table, offers, Demand(2, within_us=800)), Selection)
-    assert select(topology._table, offers, Demand(2, within_us=200)) == Shortfall(
+    assert isinstance(select(topology._table, offers, HostRequest(2, within_us=800)), Selection)
+    assert select(topology._table, offers, HostRequest(2, within_us=200)) == Shortfall(
         "the closest 2 free hosts may be 800 us apart, over the 200 us asked for"
     )
 

@@ -12,7 +12,7 @@ from volery.messages.topology import DistancesRequest, Host, Page, PageRequest, 
 from volery.topology.fetch import fetch
 from volery.topology.measurements import Links, Measurements
 from volery.topology.snapshot import Topology
-from volery.topology.table import Table
+from volery.topology.table import DistanceTable
 from volery.wire import decode, encode
 from volery_services.topology import core, queries
 from volery_services.topology.roster import FORGET_AFTER_S, Roster
@@ -28,7 +28,7 @@ def outcome_of(**reports: RttReport) -> core.Recomputed:
     for node, its in reports.items():
         roster.hear(node, its, 0)
     members = list(roster.members.values())
-    return core.recompute(members, core.Memory(), key=b"key", now=0, wall_time=100)
+    return core.recompute(members, core.CarriedState(), key=b"key", now=0, wall_time=100)
 
 
 def topology_of(**reports: RttReport) -> Topology:
@@ -178,7 +178,7 @@ async def test_a_fetch_starts_again_when_its_version_is_gone() -> None:
 
 
 def test_one_hosts_distances_come_in_pages() -> None:
-    topology = Topology(Table.of(many(limits.PAGE_ITEMS + 100)))
+    topology = Topology(DistanceTable.of(many(limits.PAGE_ITEMS + 100)))
     origin = topology.hosts[3]
 
     first = queries.distances(topology, DistancesRequest(host=origin))

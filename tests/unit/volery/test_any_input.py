@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery import Topology, VoleryError
-from volery.files.listing import decode_listing
 from volery.files.inputs import read_requirements
+from volery.files.listing import decode_listing
 from volery.runtime.listening import Address
 from volery.topology import matrix_file
 from volery.transport.home import Credential

@@ -34,7 +34,7 @@ from volery_services.agent.core.held_rank import (
     Phase,
     gpus_for,
 )
-from volery_services.agent.core.prefetch import Prefetcher
+from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.core.rendezvous import RendezvousTracker
 from volery_services.agent.core.reporter import StatusReporter
 from volery_services.agent.core.session import Session
@@ -61,7 +61,7 @@ class Agent:
         self._jobs: dict[str, JobDescriptor] = {}
         self._rendezvous = RendezvousTracker()
         self._held: dict[str, HeldRank] = {}
-        self._prefetcher = Prefetcher(self._held)
+        self._prefetcher = PrefetchQueues(self._held)
         self._dying: set[str] = set()
         self._condition = Condition()
         self._effects: list[Effect] = []

@@ -32,7 +32,7 @@ class _Queue:
     """The tasks and their arrival times. Those that the scheduler has given a slot come first."""
 
 
-class Prefetcher:
+class PrefetchQueues:
     def __init__(self, held: dict[str, HeldRank]) -> None:
         """`held` is the agent's table of ranks, to which `begin_batch` adds."""
         self.next_deadline = math.inf

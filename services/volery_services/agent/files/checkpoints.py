@@ -18,7 +18,7 @@ from volery.errors import VoleryError
 from volery.files.blobs import P, T, chosen_threads, off_loop
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
-from volery.files.packing import Found, Stream, everything_in, pack
+from volery.files.packing import ChunkSource, SourceFile, everything_in, pack
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.messages import verbs
@@ -40,7 +40,7 @@ _STEP_BYTES = 4 * limits.MIB
 _SHARED_FS_THREADS = ThreadPoolExecutor(16, "share")
 
 
-class Extras(NamedTuple):
+class CheckpointedResults(NamedTuple):
     """Describes the results that are saved along with the checkpoint folder."""
 
     has_results: bool
@@ -53,7 +53,9 @@ class StoreCheckpoints(NamedTuple):
     link: StoreLink
     assignment: Assignment
 
-    async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
+    async def commit(
+        self, files: list[SourceFile], number: int, extras: CheckpointedResults
+    ) -> None:
         try:
             blob = await pack(files)
         except VoleryError as error:
@@ -76,8 +78,10 @@ class FolderCheckpoints(NamedTuple):
     assignment: Assignment
     folder: Path
 
-    async def commit(self, files: list[Found], number: int, extras: Extras) -> None:
-        stream = await off_loop(Stream, files, None)
+    async def commit(
+        self, files: list[SourceFile], number: int, extras: CheckpointedResults
+    ) -> None:
+        stream = await off_loop(ChunkSource, files, None)
         given_up = threading.Event()
         try:
             ref = await on_shared_fs(self._write, stream, number, given_up)
@@ -112,7 +116,7 @@ class FolderCheckpoints(NamedTuple):
         if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 
-    def _write(self, stream: Stream, number: int, given_up: threading.Event) -> str:
+    def _write(self, stream: ChunkSource, number: int, given_up: threading.Event) -> str:
         """Write and sync the checkpoint, then rename it to its ref, which is returned."""
         key, digest = self.assignment.key, hashlib.sha256()
         partial = self.folder / checkpoint_name(key, number, "partial")

@@ -10,14 +10,13 @@ from pathlib import Path
 from volery import limits
 from volery.errors import VoleryError
 from volery.files import lines
-from volery.files.unpacking import apply_attributes
 from volery.files.blobs import off_loop
 from volery.files.fetching import fetch
 from volery.files.link import StoreLink
 from volery.files.listing import damaged, decode_listing
 from volery.files.packing import everything_in
 from volery.files.transfer import Download
-from volery.files.unpacking import unpack
+from volery.files.unpacking import apply_attributes, unpack
 from volery.messages import verbs
 from volery.messages.files import BlobKind, ForRank
 from volery.messages.protocol import Assignment, JobDescriptor
@@ -123,7 +122,7 @@ def _apply_listing(listing: Path, scratch: Path) -> None:
 @dataclass
 class _OpenList:
     download: Download
-    guide: lines.Guide
+    guide: lines.LineIndex
     number: int = 0
     entries: tuple[str, ...] = ()
 
@@ -139,7 +138,7 @@ class LineReader:
         async with self._turns.setdefault(key := (user, digest), asyncio.Lock()):
             if not (reader := self._readers.pop(key, None)):
                 download = await Download.open(link, BlobKind.SENT, digest, digest)
-                reader = _OpenList(download, lines.Guide(await download.chunk(0)))
+                reader = _OpenList(download, lines.LineIndex(await download.chunk(0)))
             self._readers[key] = reader
             if len(self._readers) > _LISTS_KEPT:
                 self._readers.popitem(last=False)

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.choosing import is_rebuilt_by_python
 from volery.files.ignore import IgnoreFile
 from volery.files.listing import Entry
-from volery.files.packing import Found, describe, everything_in
+from volery.files.packing import SourceFile, describe, everything_in
+from volery.files.selection import is_rebuilt_by_python
 from volery.units import Size
 from volery.wire import Message
 from volery_services.agent import layout
@@ -54,11 +54,11 @@ class ResultRules(Message):
     is_first_rank: bool = True
 
 
-class Gathered(NamedTuple):
-    own: list[Found]
+class GatheredResults(NamedTuple):
+    own: list[SourceFile]
     """The contents of `$VOLERY_RESULTS_DIR`."""
-    named: list[Found]
-    unasked: list[Found]
+    named: list[SourceFile]
+    unasked: list[SourceFile]
     missing: list[str]
     """The named results that do not exist."""
     unreadable: list[Entry]
@@ -94,13 +94,13 @@ def read_baseline(folder: Path) -> Baseline:
         return {}
 
 
-def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathered:
+def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> GatheredResults:
     """Find and classify the rank's result files. Call it with the rank's rights."""
     results = folder / layout.RESULTS
     own = list(everything_in(results)) if os.path.lexists(results) else []
     if not rules:
-        return Gathered(own, [], [], [], [])
-    start, named, missing = Path(rules.start_folder), dict[str, Found](), list[str]()
+        return GatheredResults(own, [], [], [], [])
+    start, named, missing = Path(rules.start_folder), dict[str, SourceFile](), list[str]()
     searches = [(pattern, _matching(start, pattern)) for pattern in rules.named]
     if rules.output:
         searches.append(("", _at(start, Path(rules.output))))
@@ -112,19 +112,21 @@ def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathe
                 named[found.entry.path] = found
         missing += [pattern] * is_missing
     if not rules.keeps_changes or (rules.named and not missing):
-        return Gathered(own, list(named.values()), [], missing, [])
+        return GatheredResults(own, list(named.values()), [], missing, [])
     changed, unreadable = _changed(folder / layout.SCRATCH, baseline, rules.is_home)
     above = [found for name in _written_above(folder) for found in _whole(folder, name)]
     unasked = [it for it in changed if it.entry.path not in named] + under_folder(_ABOVE, above)
     if any(it.entry.kind != "folder" for it in own) and not (rules.is_for_calls or missing):
         passed_over = [it.entry for it in unasked if it.entry.kind != "folder"]
-        return Gathered(own, list(named.values()), [], missing, [], passed_over)
+        return GatheredResults(own, list(named.values()), [], missing, [], passed_over)
     removed = [path for path in baseline if not os.path.lexists(folder / layout.SCRATCH / path)]
-    return Gathered(own, list(named.values()), unasked, missing, unreadable, (), removed)
+    return GatheredResults(own, list(named.values()), unasked, missing, unreadable, (), removed)
 
 
 async def store_what_fits(
-    gathered: Gathered, store: Callable[[list[Found]], Awaitable[None]], may_retry: bool = False
+    gathered: GatheredResults,
+    store: Callable[[list[SourceFile]], Awaitable[None]],
+    may_retry: bool = False,
 ) -> str | None:
     """Call `store` with fewer and fewer unasked results, and return a note if any were dropped.
 
@@ -155,7 +157,7 @@ def describe_loss(entries: Sequence[Entry], cause: str) -> str:
     return f"{largest.path:.100}{others} ({Size(size)}) was not stored: {cause}"
 
 
-def merge_trees(own: list[Found], others: Iterable[Found]) -> list[Found]:
+def merge_trees(own: list[SourceFile], others: Iterable[SourceFile]) -> list[SourceFile]:
     """Merge two file lists into one tree. On a name clash, the file in `others` gets a suffix."""
     kinds, files = {it.entry.path: it.entry.kind for it in own}, list(own)
     renamed = {"": ""}
@@ -171,19 +173,19 @@ def merge_trees(own: list[Found], others: Iterable[Found]) -> list[Found]:
     return files
 
 
-def under_folder(name: str, files: list[Found]) -> list[Found]:
+def under_folder(name: str, files: list[SourceFile]) -> list[SourceFile]:
     """Return the files as the contents of a new folder `name`, or nothing if there are none."""
     moved = [it._replace(entry=it.entry._replace(path=f"{name}/{it.entry.path}")) for it in files]
-    return [Found(Entry(name, "folder"), ""), *moved] if moved else []
+    return [SourceFile(Entry(name, "folder"), ""), *moved] if moved else []
 
 
-def as_empty_files(paths: Sequence[str]) -> list[Found]:
+def as_empty_files(paths: Sequence[str]) -> list[SourceFile]:
     """Return empty-file entries for the topmost paths, with entries for their parent folders."""
     listed = set(paths)
     tops = [Path(path) for path in paths if os.path.dirname(path) not in listed]
     folders = {parent for top in tops for parent in top.parents[:-1]}
     entries = [Entry(str(it), "folder") for it in folders] + [Entry(str(it), "file") for it in tops]
-    return [Found(entry, "") for entry in entries]
+    return [SourceFile(entry, "") for entry in entries]
 
 
 def has_files(folder: Path) -> bool:
@@ -201,20 +203,20 @@ def _written_above(folder: Path) -> list[str]:
         return []
 
 
-def _whole(folder: Path, name: str) -> Iterator[Found]:
+def _whole(folder: Path, name: str) -> Iterator[SourceFile]:
     if found := describe(f"{folder}/{name}", name, os.lstat(folder / name)):
         yield found
         yield from everything_in(folder / name, name) if found.entry.kind == "folder" else ()
 
 
-def _version(found: Found) -> list[object]:
+def _version(found: SourceFile) -> list[object]:
     entry = found.entry
     if entry.kind == "folder":
         return [entry.kind]
     return [entry.kind, entry.size, entry.target, entry.mtime_ns, found.ctime_ns]
 
 
-def _matching(start: Path, pattern: str) -> Iterator[Found]:
+def _matching(start: Path, pattern: str) -> Iterator[SourceFile]:
     """Yield the files that match a path or pattern. Wildcards do not follow links to folders."""
     parts = Path(pattern).parts
     fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), parts))
@@ -244,7 +246,7 @@ def _matching(start: Path, pattern: str) -> Iterator[Found]:
             inside |= {path} if is_folder else set()
 
 
-def _at(start: Path, place: Path) -> Iterator[Found]:
+def _at(start: Path, place: Path) -> Iterator[SourceFile]:
     """Yield the path, its parent folders and its contents. Links in the path are followed."""
     if (start / place).exists():
         yield from _folders_above(start, place)
@@ -253,21 +255,23 @@ def _at(start: Path, place: Path) -> Iterator[Found]:
             yield from everything_in((start / place).resolve(), "/".join(place.parts))
 
 
-def _folders_above(start: Path, place: Path) -> Iterator[Found]:
+def _folders_above(start: Path, place: Path) -> Iterator[SourceFile]:
     return (found for parent in reversed(place.parents) for found in _followed(start, parent))
 
 
-def _followed(start: Path, place: Path) -> Iterator[Found]:
+def _followed(start: Path, place: Path) -> Iterator[SourceFile]:
     source = os.path.realpath(start / place)
     if place.parts and (found := describe(source, str(place), os.stat(source))):
         yield found
 
 
-def _changed(scratch: Path, baseline: Baseline, is_home: bool) -> tuple[list[Found], list[Entry]]:
+def _changed(
+    scratch: Path, baseline: Baseline, is_home: bool
+) -> tuple[list[SourceFile], list[Entry]]:
     """Return the new or changed files with their parent folders, and those that are unreadable."""
     unreadable: list[Entry] = []
 
-    def skip(found: Found) -> bool:
+    def skip(found: SourceFile) -> bool:
         entry = found.entry
         if (is_home and entry.path == ".cache") or is_rebuilt_by_python(found):
             return True
@@ -286,11 +290,11 @@ def _changed(scratch: Path, baseline: Baseline, is_home: bool) -> tuple[list[Fou
     return _with_folders((it for it in present if _is_new(it, baseline)), present), unreadable
 
 
-def _is_new(found: Found, baseline: Baseline) -> bool:
+def _is_new(found: SourceFile, baseline: Baseline) -> bool:
     return baseline.get(found.entry.path) != _version(found)
 
 
-def _smallest(files: list[Found], budget: int) -> list[Found]:
+def _smallest(files: list[SourceFile], budget: int) -> list[SourceFile]:
     """Return the smallest files that fit in the budget, with their parent folders."""
     by_size = sorted(files, key=lambda found: found.entry.size)[:_FEWER_FILES]
     totals = itertools.accumulate(found.entry.size for found in by_size)
@@ -298,8 +302,8 @@ def _smallest(files: list[Found], budget: int) -> list[Found]:
     return _with_folders(fitting, files)
 
 
-def _with_folders(some: Iterable[Found], everything: list[Found]) -> list[Found]:
-    by_path, chosen = {found.entry.path: found for found in everything}, dict[str, Found]()
+def _with_folders(some: Iterable[SourceFile], everything: list[SourceFile]) -> list[SourceFile]:
+    by_path, chosen = {found.entry.path: found for found in everything}, dict[str, SourceFile]()
     for found in some:
         path = found.entry.path
         while path in by_path and path not in chosen:

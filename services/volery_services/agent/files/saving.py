@@ -11,7 +11,7 @@ from pathlib import Path
 from volery.errors import VoleryError
 from volery.files.blobs import off_loop, working_in
 from volery.files.listing import Entry
-from volery.files.packing import Found, everything_in
+from volery.files.packing import SourceFile, everything_in
 from volery.messages.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
 from volery_services.agent import layout
 from volery_services.agent.files import checkpoints, results
@@ -41,19 +41,21 @@ async def save_checkpoint(
 ) -> None:
     """Commit the checkpoint folder, together with the results that the rank has so far."""
 
-    async def commit(unasked: list[Found]) -> None:
+    async def commit(unasked: list[SourceFile]) -> None:
         in_scratch = [*(gathered.named if rules and rules.is_temporary else ()), *unasked]
         extras = results.under_folder(checkpoints.RESULTS, gathered.own)
         extras += results.under_folder(checkpoints.START_FOLDER, in_scratch)
         if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
-            extras.append(Found(Entry(checkpoints.LEFT_OUT, "file"), ""))
+            extras.append(SourceFile(Entry(checkpoints.LEFT_OUT, "file"), ""))
         else:  # A sent file that was renamed must not come back under its old name too.
             removed = results.as_empty_files(gathered.removed)
             extras += results.under_folder(checkpoints.REMOVED, removed)
         size = sum(found.entry.size for found in unasked)
         with as_volery_error():
-            own = await off_loop(list[Found], everything_in(folder / layout.CHECKPOINT))
-            await place.commit([*own, *extras], number, checkpoints.Extras(bool(extras), size))
+            own = await off_loop(list[SourceFile], everything_in(folder / layout.CHECKPOINT))
+            await place.commit(
+                [*own, *extras], number, checkpoints.CheckpointedResults(bool(extras), size)
+            )
 
     for tries_left in reversed(range(_TRIES)):
         gathered = await gather(folder, rules)
@@ -88,7 +90,7 @@ def as_detail(detail: str) -> str:
     return detail.encode(errors="backslashreplace").decode()[:DETAIL_CHARACTERS]
 
 
-async def gather(folder: Path, rules: results.ResultRules | None) -> results.Gathered:
+async def gather(folder: Path, rules: results.ResultRules | None) -> results.GatheredResults:
     with as_volery_error():
         baseline: results.Baseline = {}
         if rules and rules.keeps_changes:

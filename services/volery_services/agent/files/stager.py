@@ -71,7 +71,7 @@ class _RankState(Message):
     job: int = 0
     entry: str | None = None
     cached: list[str] = []
-    shelf: Path | None = None
+    shared_folder: Path | None = Field(default=None, alias="shelf")
     """The shared folder for the task's checkpoints, or None if they go to the store."""
     commits_count: bool = True
     """Whether this rank's commits are saved, which `checkpoint_by` decides."""
@@ -118,7 +118,7 @@ class Stager:
                 else:
                     self._node_link = StoreLink.of_node(bus, _STORE_TIMEOUT_S, self._node)
         link = self._node_link.for_rank(task.token, task.rank)
-        return dataclasses.replace(link, patience_s=timeout_s)
+        return dataclasses.replace(link, retry_for_s=timeout_s)
 
     async def close(self) -> None:
         if self._node_link:
@@ -211,12 +211,12 @@ class RankFiles:
         task, state = self.task, self._state
         self._stager.cache.release(task.key)
         await self._remove_script_copy()
-        if state.shelf:
+        if state.shared_folder:
             with contextlib.suppress(VoleryError, OSError), self.tenant.file_access():
                 about = AboutTask(job=state.job, job_token=task.job_token, task=task.task)
                 link = await self._stager.link(task, _CLEANUP_TIMEOUT_S)
                 if (kept := (await link.ask(verbs.OUTCOME, about)).kept) is not None:
-                    await on_shared_fs(checkpoints.remove_all_but, kept, state.shelf)
+                    await on_shared_fs(checkpoints.remove_all_but, kept, state.shared_folder)
 
     async def _fetch_inputs(
         self, link: StoreLink, job: JobDescriptor, limits: ResourceLimits
@@ -262,8 +262,8 @@ class RankFiles:
             return await off_loop(checkpoints.restore_results, self._folder, are_own)
 
     def _checkpoints(self, link: StoreLink) -> checkpoints.Checkpoints:
-        if self._state.shelf:
-            return checkpoints.FolderCheckpoints(link, self.task, self._state.shelf)
+        if self._state.shared_folder:
+            return checkpoints.FolderCheckpoints(link, self.task, self._state.shared_folder)
         return checkpoints.StoreCheckpoints(link, self.task)
 
     def _set_aside(self, end: RankEnd) -> RankEnd:
@@ -304,6 +304,8 @@ def _initial_state(task: Assignment, job: JobDescriptor, entry: str | None) -> _
     return _RankState(
         job=job.id,
         entry=entry and entry[:ENTRY_CHARACTERS],
-        shelf=Path(checkpoint_folder(shared, job.id, job.token, task.task)) if shared else None,
+        shared_folder=Path(checkpoint_folder(shared, job.id, job.token, task.task))
+        if shared
+        else None,
         commits_count=task.rank < job.spec.committing_ranks,
     )

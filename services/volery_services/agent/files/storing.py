@@ -15,7 +15,7 @@ import structlog
 from volery.errors import VoleryError
 from volery.files.blobs import Blob, off_loop
 from volery.files.link import StoreLink
-from volery.files.packing import Found, pack
+from volery.files.packing import SourceFile, pack
 from volery.files.transfer import upload
 from volery.messages.files import BlobKind
 from volery.messages.protocol import Cause, RankEnd
@@ -77,11 +77,11 @@ class ResultsUpload:
             end = self._check_named(end, gathered.missing) if has_succeeded else end
         return end.model_copy(update={"has_results": self._has_results})
 
-    async def _store(self, gathered: results.Gathered, may_wait: bool) -> str | None:
+    async def _store(self, gathered: results.GatheredResults, may_wait: bool) -> str | None:
         """Store the results, and return a note on dropped unasked ones. Raise if others fail."""
         asked = results.merge_trees(gathered.own, gathered.named)
 
-        async def with_some(unasked: list[Found]) -> None:
+        async def with_some(unasked: list[SourceFile]) -> None:
             if files := results.merge_trees(gathered.own, [*gathered.named, *unasked]):
                 is_for_calls = bool(self._rules and self._rules.is_for_calls)
                 is_evictable = bool(unasked) and (is_for_calls or not asked)
@@ -98,13 +98,13 @@ class ResultsUpload:
         left = [found.entry for found in gathered.unasked]
         return results.describe_loss(left, rejection.message) if left else None
 
-    async def _store_the_smallest(self, asked: list[Found]) -> None:
-        async def store(some: list[Found]) -> None:
+    async def _store_the_smallest(self, asked: list[SourceFile]) -> None:
+        async def store(some: list[SourceFile]) -> None:
             if any(found.entry.kind != "folder" for found in some):
                 await self._upload(await _pack(some))
 
         readable = await off_loop(lambda: list(filter(_is_readable, asked)))
-        await results.store_what_fits(results.Gathered([], [], readable, [], []), store)
+        await results.store_what_fits(results.GatheredResults([], [], readable, [], []), store)
 
     async def _wait_for_room(self, blob: Blob, rejection: VoleryError, may_wait: bool) -> None:
         delay_s = _FIRST_RETRY_S
@@ -143,12 +143,12 @@ class ResultsUpload:
         return with_note(end, f"rank 0 {detail}") if self._rules.is_first_rank else end
 
 
-async def _pack(files: list[Found]) -> Blob:
+async def _pack(files: list[SourceFile]) -> Blob:
     with as_volery_error():
         return await pack(files)
 
 
-def _is_readable(found: Found) -> bool:
+def _is_readable(found: SourceFile) -> bool:
     return found.entry.kind == "link" or os.access(found.source, os.R_OK, effective_ids=True)
 
 

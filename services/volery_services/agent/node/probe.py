@@ -18,7 +18,7 @@ from volery.runtime.requests import listening
 from volery.transport.bus import Bus
 from volery.wire import build
 from volery_services.agent.node.probe_packets import Packet, is_genuine, peek
-from volery_services.agent.node.probe_paths import Paths
+from volery_services.agent.node.probe_paths import NetworkPaths
 from volery_services.agent.node.probe_socket import Datagram, ProbeSocket
 
 _TICK_S = 1.0
@@ -52,7 +52,7 @@ class _Prober:
         self._udp = udp
         self._subject = subjects.from_node(node, REPORT)
         self._identity = identity
-        self._paths = Paths(identity.host, secrets.randbits(62))
+        self._paths = NetworkPaths(identity.host, secrets.randbits(62))
         self._plan: ProbePlan | None = None
         self._eager_until = clock.now() + _EAGER_S
         self._wake = asyncio.Event()

@@ -21,7 +21,7 @@ _SILENT_AFTER_S = 6.0
 @dataclass(slots=True)
 class Probe:
     nonce: int
-    path: "Path"
+    path: "NetworkPath"
     sent_at: float
     sent_ns: int = 0
     """The send time on the clock of the kernel's timestamps. The sender fills it in."""
@@ -29,7 +29,7 @@ class Probe:
 
 
 @dataclass(slots=True)
-class Path:
+class NetworkPath:
     target: ProbeTarget
     due_at: float
     heard_at: float = 0
@@ -74,15 +74,15 @@ class Path:
         )
 
 
-class Paths:
+class NetworkPaths:
     """Tracks one agent's network paths to its targets, and probes them at a limited rate."""
 
     def __init__(self, host: str, first_nonce: int) -> None:
         self._host = host
         self._nonce = first_nonce
-        self._paths: dict[str, Path] = {}
+        self._paths: dict[str, NetworkPath] = {}
         self._awaited: dict[int, Probe] = {}
-        self._allowance, self._allowed_at = float(_BURST), 0.0
+        self._tokens, self._allowed_at = float(_BURST), 0.0
 
     @property
     def warming_up(self) -> bool:
@@ -92,7 +92,7 @@ class Paths:
         """Replace the targets, keeping the measurements of the hosts that remain."""
         former, self._paths = self._paths, {}
         for target in targets:
-            path = former.pop(target.host, None) or Path(target, now + self._phase(target))
+            path = former.pop(target.host, None) or NetworkPath(target, now + self._phase(target))
             if path.target != target:  # For example, its agent came back on another port.
                 path.target, path.due_at = target, min(path.due_at, now + self._phase(target))
             self._paths[target.host] = path
@@ -102,11 +102,11 @@ class Paths:
 
     def due(self, now: float) -> list[Probe]:
         """Return the probes to send now, and record them as sent."""
-        self._allowance = min(_BURST, self._allowance + (now - self._allowed_at) * PROBES_PER_S)
+        self._tokens = min(_BURST, self._tokens + (now - self._allowed_at) * PROBES_PER_S)
         self._allowed_at = now
         waiting = [path for path in self._paths.values() if path.is_due(now)]
-        waiting = sorted(waiting, key=lambda path: path.due_at)[: int(self._allowance)]
-        self._allowance -= len(waiting)
+        waiting = sorted(waiting, key=lambda path: path.due_at)[: int(self._tokens)]
+        self._tokens -= len(waiting)
         # The first probe of a burst is slowed by cold caches, so vary which goes first.
         turn = zlib.crc32(str(self._nonce).encode()) % max(len(waiting), 1)
         return [self._launch(path, now) for path in waiting[turn:] + waiting[:turn]]
@@ -139,7 +139,7 @@ class Paths:
             return 0
         return zlib.crc32(f"{self._host} {target.host}".encode()) / 2**32 * target.every_s
 
-    def _launch(self, path: Path, now: float) -> Probe:
+    def _launch(self, path: NetworkPath, now: float) -> Probe:
         if not path.probes:
             path.heard_at = now
         elif len(path.probes) == _REMEMBERED:

@@ -114,11 +114,11 @@ def bootstrap(
     wait: Annotated[bool, switch("--wait", "Wait a minute for the bus.")] = False,
 ) -> None:
     """Start a cluster with no jobs, if schedulers refuse an empty log. An existing log is kept."""
-    from volery_services.backup.streams import patiently
+    from volery_services.backup.streams import with_retries
     from volery_services.scheduler.shell import backup
 
     async def work() -> bool:
-        async with await (patiently(_connect) if wait else _connect()) as bus:
+        async with await (with_retries(_connect) if wait else _connect()) as bus:
             return await backup.bootstrap(bus)
 
     say("began a log with no jobs" if asyncio.run(work()) else "there is a log; nothing changed")

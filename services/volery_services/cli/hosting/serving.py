@@ -11,9 +11,9 @@ from typing import NamedTuple
 import structlog
 
 from volery.errors import VoleryError
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.runtime.listening import Address
-from volery.runtime.vitals import Vitals
+from volery.runtime.service_health import ServiceHealth
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential, credential_file
 from volery_services.cli.hosting.settings import NodeOptions, Settings
@@ -45,10 +45,10 @@ async def serve(
         for name in (*CONTROL_PLANE, "dashboard", "agent")
         if name in services
     }
-    health = {name: Vitals() for name in sorted(services)}
+    health = {name: ServiceHealth() for name in sorted(services)}
     async with Supervisor() as supervisor:
         if listeners.health:
-            from volery.runtime.health import serving_health
+            from volery.runtime.health_server import serving_health
 
             await supervisor.enter_async_context(serving_health(listeners.health, health))
         if "bus" in services:
@@ -65,7 +65,7 @@ async def serve(
         await supervisor.wait_for_any()
 
 
-async def _connect(home: Path, name: str, health: Vitals | None) -> Bus:
+async def _connect(home: Path, name: str, health: ServiceHealth | None) -> Bus:
     """Connect a service to the bus. If probes can report its `health`, wait for an absent bus."""
     credential = credential_file(AGENT_CREDENTIAL if name == "agent" else SERVICE_CREDENTIAL, home)
     while True:
@@ -81,7 +81,7 @@ async def _connect(home: Path, name: str, health: Vitals | None) -> Bus:
 
 
 async def _run_on(bus: Bus, runner: Runner) -> None:
-    if health := vitals.current.get():
+    if health := service_health.current.get():
         health.bus, health.not_ready_reason = bus, "it is starting"
     await runner(bus)
 
@@ -118,9 +118,9 @@ def _runner(
             return detector.run
         case "store":
             from volery_services.store import service as store
-            from volery_services.store.catalogue import Terms
+            from volery_services.store.catalogue import RetentionSettings
 
-            terms = Terms(
+            terms = RetentionSettings(
                 size=settings.file_store_size,
                 quota=settings.file_quota,
                 keep_s=_seconds(settings.keep_files),

@@ -12,10 +12,10 @@ import structlog
 import uvloop
 
 from volery.errors import VoleryError
-from volery.runtime import clock, logs, vitals
+from volery.runtime import clock, logs, service_health
 from volery.runtime.child import Child
 from volery.runtime.processes import stop_signals
-from volery.runtime.vitals import Vitals
+from volery.runtime.service_health import ServiceHealth
 
 log = structlog.get_logger()
 
@@ -39,13 +39,13 @@ class Supervisor(contextlib.AsyncExitStack):
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(
-        self, name: str, *parts: Callable[[], Awaitable[None]], health: Vitals | None = None
+        self, name: str, *parts: Callable[[], Awaitable[None]], health: ServiceHealth | None = None
     ) -> None:
         """Run each part as a task with `name` in its log lines. They will be stopped together."""
 
         async def run(part: Callable[[], Awaitable[None]]) -> None:
             structlog.contextvars.bind_contextvars(service=name)
-            vitals.current.set(health)
+            service_health.current.set(health)
             await part()
 
         async def stop() -> None:
@@ -60,7 +60,7 @@ class Supervisor(contextlib.AsyncExitStack):
         self._tasks += tasks
         self.push_async_callback(stop)
 
-    async def start_bus(self, home: Path, number: int, health: Vitals | None = None) -> None:
+    async def start_bus(self, home: Path, number: int, health: ServiceHealth | None = None) -> None:
         """Start a nats-server, and return once it takes clients."""
         from volery_services.bus.server import Server
 

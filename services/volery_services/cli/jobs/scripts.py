@@ -26,7 +26,7 @@ def command_fields(command: list[str], send: Sequence[str] = ()) -> dict[str, ob
 
 def _path_among_sent(send: Sequence[str], script: str) -> str:
     """Return the script's path relative to the sent files, whether or not it is one of them."""
-    from volery.files.choosing import top_of
+    from volery.files.selection import top_of
 
     here, path = Path.cwd(), Path(os.path.abspath(script))
     if not os.path.isabs(script) and ".." not in Path(script).parts:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from volery import limits
 from volery.errors import VoleryError
-from volery_services.scheduler.replay import Recorded
+from volery_services.scheduler.replay import TraceJob
 
 _FIELDS = 18
 _SUBMITTED, _RUN, _CPUS_GIVEN, _CPUS_ASKED, _TIME_ASKED, _USER = 1, 3, 4, 7, 8, 11
@@ -20,7 +20,7 @@ _MAX_NUMBER = 1e11
 
 @dataclass
 class Trace:
-    jobs: list[Recorded] = field(default_factory=list)
+    jobs: list[TraceJob] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     incomplete: int = 0
     """How many records lack a submit time, run time or CPUs, like jobs cancelled unstarted."""
@@ -62,7 +62,7 @@ def _lines(path: Path) -> Iterator[str]:
         raise VoleryError("invalid", f"{path} is not a whole gzip file: {error}") from None
 
 
-def _job(fields: list[str]) -> Recorded | None:
+def _job(fields: list[str]) -> TraceJob | None:
     if len(fields) != _FIELDS:
         raise ValueError(f"expected {_FIELDS} numbers with spaces between, and found {len(fields)}")
     submitted_at, run_s, limit_s = (_number(fields, at) for at in (_SUBMITTED, _RUN, _TIME_ASKED))
@@ -71,8 +71,8 @@ def _job(fields: list[str]) -> Recorded | None:
     if submitted_at < 0 or run_s < 0 or cpus <= 0:
         return None
     if not 1 <= limit_s <= limits.DURATION_S:
-        return Recorded(submitted_at, run_s, cpus, None, fields[_USER])
-    return Recorded(submitted_at, min(run_s, limit_s), cpus, limit_s, fields[_USER])
+        return TraceJob(submitted_at, run_s, cpus, None, fields[_USER])
+    return TraceJob(submitted_at, min(run_s, limit_s), cpus, limit_s, fields[_USER])
 
 
 def _number(fields: list[str], at: int) -> float:

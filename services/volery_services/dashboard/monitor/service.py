@@ -8,7 +8,7 @@ import structlog
 
 from volery.messages import subjects, verbs
 from volery.messages.overview import Alerts, AskOverview, ListAlerts, Overview
-from volery.runtime import clock, vitals
+from volery.runtime import clock, service_health
 from volery.runtime.leadership import Leadership
 from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import listening, serving
@@ -46,7 +46,7 @@ class Monitor:
             group.create_task(self._sources.run())
             group.create_task(self._campaign())
             while True:
-                vitals.beat("monitor")
+                service_health.mark_alive("monitor")
                 await self._step()
                 await asyncio.sleep(EVERY_S)
 

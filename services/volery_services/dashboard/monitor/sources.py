@@ -12,7 +12,7 @@ from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.overview import Use
 from volery.messages.statistics import TOPIC, Statistics, StatisticsReply
-from volery.runtime import clock, leadership, levels, vitals
+from volery.runtime import clock, leadership, levels, service_health
 from volery.runtime.election import TAKEOVER_S, LeaderRecord
 from volery.runtime.requests import listening
 from volery.runtime.streams import Stream
@@ -86,7 +86,7 @@ class Sources:
 
     async def run(self) -> None:
         async with (
-            listening(self._bus, levels.LEVELS, levels.Level, self._on_level),
+            listening(self._bus, levels.LEVELS, levels.FillLevel, self._on_level),
             asyncio.TaskGroup() as group,
         ):
             group.create_task(follow_measurements(self._bus, self._on_measurements))
@@ -109,7 +109,7 @@ class Sources:
 
     async def _repeat(self, poll: Callable[[], Awaitable[None]]) -> None:
         while True:
-            vitals.beat("polling")
+            service_health.mark_alive("polling")
             with contextlib.suppress(VoleryError):  # A failed poll leaves the old value to expire.
                 await poll()
             await asyncio.sleep(EVERY_S)
@@ -119,7 +119,7 @@ class Sources:
         while taken is None:
             taken = (await self._bus.request(subject, b"", StatisticsReply, _STATISTICS_S)).census
             self._answered_at = clock.now()
-            vitals.note_attempt()
+            service_health.note_attempt()
         self._stats.put(None, taken)
         for node in taken.silent.first:
             self._silent.put(node, None)
@@ -137,7 +137,7 @@ class Sources:
         elif now - watch.watched_since > TAKEOVER_S:
             self._leaders.put(role, None)
 
-    async def _on_level(self, _subject: str, level: levels.Level) -> None:
+    async def _on_level(self, _subject: str, level: levels.FillLevel) -> None:
         if level.store in STORES and level.use.total > 0:
             self._levels.put((level.store, level.source), level.use)
 

@@ -23,7 +23,7 @@ from volery.wire import Message, decode, encode, encode_error
 from volery_services.scheduler.api import handlers, privacy
 from volery_services.scheduler.api.handlers import DeferredReply
 from volery_services.scheduler.api.inbox import FairQueue, Inbox, Waiters
-from volery_services.scheduler.api.statistics import CensusTaker
+from volery_services.scheduler.api.statistics import StatisticsCollector
 from volery_services.scheduler.api.store_queries import QUESTIONS
 from volery_services.scheduler.core import Outbox, Scheduler
 from volery_services.scheduler.lifecycle import checkpoints, membership
@@ -56,7 +56,7 @@ class Leader:
     """`election` is the number of the election that was won. `cpu_time` measures senders' turns."""
 
     def __init__(self, scheduler: Scheduler, election: int, cpu_time: Callable[[], float]) -> None:
-        self.statistics = CensusTaker(scheduler)
+        self.statistics = StatisticsCollector(scheduler)
         self._scheduler = scheduler
         self._election = election
         self._inbox = Inbox[Incoming](cpu_time)

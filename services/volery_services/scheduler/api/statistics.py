@@ -41,7 +41,7 @@ _NODES_PER_REQUEST = 2_500
 _NAMED_RESOURCES = 16
 
 
-class CensusTaker:
+class StatisticsCollector:
     def __init__(self, scheduler: Scheduler) -> None:
         self.meters = Meters(scheduler.ledger)
         self._scheduler = scheduler

@@ -2,8 +2,7 @@
 
 from volery.messages.protocol import HostPair, Peer, RankEnd, RankReport, Rendezvous, Storing
 from volery.messages.status import JobState
-from volery.topology.snapshot import spanning_tree
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, spanning_tree
 from volery_services.scheduler.lifecycle import dependencies, outcomes
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.jobs import Attempt, FailureCause, Fault, Job

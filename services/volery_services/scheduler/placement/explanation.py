@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from volery.messages.status import Explanation, JobAhead, JobState, NodeGroup
 from volery_services.scheduler.placement.fit import Fit, SlotCounter
-from volery_services.scheduler.placement.free_resources import Basis, Timeline
+from volery_services.scheduler.placement.free_resources import EstimateBasis, Timeline
 from volery_services.scheduler.placement.order import SortKey
 from volery_services.scheduler.placement.passes import Pass
 from volery_services.scheduler.placement.placer import Placer
@@ -24,9 +24,9 @@ _NAMES_SHOWN = 8
 _JOBS_SHOWN = 10
 _MOST_AHEAD = 10_000
 _EXPECTATIONS = {
-    Basis.LIMITS: "if the work before it runs to its time limits",
-    Basis.RECENT_RUNS: "a guess from recent run times, as work before it has no time limit",
-    Basis.NOTHING: "work before it has no time limit",
+    EstimateBasis.LIMITS: "if the work before it runs to its time limits",
+    EstimateBasis.RECENT_RUNS: "a guess from recent run times, as work before it has no time limit",
+    EstimateBasis.NOTHING: "work before it has no time limit",
 }
 _MOST_STEPS = 200_000
 
@@ -161,7 +161,7 @@ class DryRun:
         if sum(count for _, count in tasks) >= _MOST_AHEAD:
             return None, f"{_MOST_AHEAD:,} tasks or more go before it"
         if not ahead and (window := self._pass.window_of(self._job)):
-            start: tuple[float, Basis] | None = (window.until, window.basis)
+            start: tuple[float, EstimateBasis] | None = (window.until, window.basis)
         elif self._finder.shortfall(self._needs):
             return None, "not until hosts that are close enough are free"
         else:
@@ -169,7 +169,7 @@ class DryRun:
         if start is None:
             return None, "too much work is ahead of it to estimate"
         at, basis = start
-        return None if basis is Basis.NOTHING else at, _EXPECTATIONS[basis]
+        return None if basis is EstimateBasis.NOTHING else at, _EXPECTATIONS[basis]
 
     def _tasks_before(self, other: Job) -> int:
         """Return how many of that job's tasks go first. Fair share limits another user's array."""
@@ -213,14 +213,14 @@ class _Backlog:
 
 def _forecast(
     state: State, job: Job, ahead: Sequence[tuple[Job, int]], now: float
-) -> tuple[float, Basis] | None:
+) -> tuple[float, EstimateBasis] | None:
     """Return the job's expected start and its basis. `ahead` has jobs with their task counts.
 
     Each node that comes free goes to the first job that could use it, ignoring distances. Return
     None if services would take the job's nodes, or if the estimate needs too many steps.
     """
     backlog = _Backlog(state, [*ahead, (job, 1)])
-    timeline, basis = Timeline(state, state.hosts, now), Basis.LIMITS
+    timeline, basis = Timeline(state, state.hosts, now), EstimateBasis.LIMITS
     hosts = (state.hosts[state.nodes[name].profile.host] for name in timeline)
     for freed in itertools.chain([state.open], hosts):
         offered = list(freed)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
-from volery.topology.selection import Demand, Selection, Shortfall
+from volery.topology.selection import HostRequest, Selection, Shortfall
 from volery.topology.snapshot import Topology
 from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode, SlotCounter, Slots
 from volery_services.scheduler.placement.free_resources import FreeResources
@@ -139,8 +139,8 @@ class Finder:
                 return selection
         return self.choose(fit, purpose, nodes, slots)
 
-    def _demand(self, needs: Requirements) -> Demand:
-        return Demand(
+    def _demand(self, needs: Requirements) -> HostRequest:
+        return HostRequest(
             ranks=needs.ranks,
             rank_cpus=dict(needs.per_rank)[resources.CPUS] / 1000,
             one_per_host=needs.one_per_host,

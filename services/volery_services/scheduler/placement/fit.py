@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
-from volery.topology.selection import Offer, Selection
+from volery.topology.selection import HostOffer, Selection
 from volery_services.scheduler.placement.free_resources import FreeResources
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State
@@ -105,7 +105,7 @@ class Fit:
             return f"reserved for job {reserved.job}"
         return "on a host that is in use" if self.needs.exclusive else "on an exclusive job's host"
 
-    def offers(self, nodes: Iterable[Node], slots: Slots) -> list[Offer]:
+    def offers(self, nodes: Iterable[Node], slots: Slots) -> list[HostOffer]:
         """Sum the nodes' slots by host, keeping the order in which the hosts first appear."""
         by_host: dict[str, int] = {}
         for node in nodes:
@@ -113,7 +113,7 @@ class Fit:
                 by_host[node.profile.host] = by_host.get(node.profile.host, 0) + count
         hosts = self._state.hosts
         return [
-            Offer(host, count, sum(n.profile.millicpus for n in hosts[host].values()) / 1000)
+            HostOffer(host, count, sum(n.profile.millicpus for n in hosts[host].values()) / 1000)
             for host, count in by_host.items()
         ]
 

@@ -49,7 +49,7 @@ class FreeResources:
                 self.charge(self._state.jobs[attempt.job].requirements, rank.node, sign)
 
 
-class Basis(IntEnum):
+class EstimateBasis(IntEnum):
     """What an estimated time is based on, from the most reliable to the least."""
 
     LIMITS = 0
@@ -63,8 +63,8 @@ class Timeline:
     def __init__(self, state: State, hosts: Iterable[str], now: float) -> None:
         self.free = FreeResources(state)
         self.at = now
-        self.latest_basis = Basis.LIMITS
-        self.basis = Basis.LIMITS
+        self.latest_basis = EstimateBasis.LIMITS
+        self.basis = EstimateBasis.LIMITS
         """The least reliable basis of all the ends so far."""
         self._state = state
         self._ends = [
@@ -101,14 +101,16 @@ class Timeline:
             if not job.spec.service:
                 heapq.heappush(self._ends, (*end, job.id, node))
 
-    def _expected_end(self, attempt: Attempt) -> tuple[float, Basis]:
+    def _expected_end(self, attempt: Attempt) -> tuple[float, EstimateBasis]:
         if attempt.stopping:
-            return self.at, Basis.LIMITS
+            return self.at, EstimateBasis.LIMITS
         return self._end_of(self._state.jobs[attempt.job], attempt.placed_at)
 
-    def _end_of(self, job: Job, began_at: float) -> tuple[float, Basis]:
+    def _end_of(self, job: Job, began_at: float) -> tuple[float, EstimateBasis]:
         if job.limit_s is not None:
-            return max(began_at + job.limit_s, self.at), Basis.LIMITS
+            return max(began_at + job.limit_s, self.at), EstimateBasis.LIMITS
         left_s = (self._state.usage_of(job.user).usual_s or 0) - (self.at - began_at)
         # Assume that an overrun is half over, so that no job waits for a week-old notebook.
-        return self.at + abs(left_s), Basis.RECENT_RUNS if left_s > 0 else Basis.NOTHING
+        return self.at + abs(
+            left_s
+        ), EstimateBasis.RECENT_RUNS if left_s > 0 else EstimateBasis.NOTHING

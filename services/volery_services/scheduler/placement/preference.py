@@ -6,8 +6,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple, Self
 
-from volery.topology.snapshot import to_nearest
-from volery.topology.snapshot import Topology
+from volery.topology.snapshot import Topology, to_nearest
 from volery_services.scheduler.placement.fit import Fit
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State

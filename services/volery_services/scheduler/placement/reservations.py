@@ -13,7 +13,11 @@ from typing import Self
 from volery.topology.selection import Selection
 from volery_services.scheduler.placement.finder import Finder
 from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode
-from volery_services.scheduler.placement.free_resources import Basis, FreeResources, Timeline
+from volery_services.scheduler.placement.free_resources import (
+    EstimateBasis,
+    FreeResources,
+    Timeline,
+)
 from volery_services.scheduler.placement.order import OVERDUE_AFTER, OVERDUE_AFTER_S
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
@@ -129,7 +133,7 @@ class BackfillWindow:
     job: int
     reserved: dict[str, ReservedNode]
     until: float
-    basis: Basis = Basis.LIMITS
+    basis: EstimateBasis = EstimateBasis.LIMITS
     leeway_s: float = 0
     """How far past `until` a task's time limit may reach, if it is expected to end in time."""
     trusts_guesses: bool = False
@@ -143,7 +147,7 @@ class BackfillWindow:
         waited_s = ledger.now - job.queued.at
         overdue_by = 0 if since is None else state.head.virtual_time - since
         takes_risks = policy.short and waited_s < OVERDUE_AFTER_S
-        is_sure = timeline.basis is Basis.LIMITS
+        is_sure = timeline.basis is EstimateBasis.LIMITS
         trusts_guesses = takes_risks and not is_sure and overdue_by < OVERDUE_AFTER
         leeway_s = waited_s if takes_risks and overdue_by < 1 else 0
         if policy.backfill:

@@ -9,7 +9,7 @@ from typing import Self
 
 import structlog
 
-from volery.topology.selection import Demand, Offer, Selection, Shortfall, select
+from volery.topology.selection import HostOffer, HostRequest, Selection, Shortfall, select
 from volery.topology.snapshot import Topology
 from volery_services.scheduler.state.requirements import Requirements
 
@@ -34,8 +34,8 @@ class SearchFailure(Shortfall):
 class Search:
     key: Key
     topology: Topology
-    offers: list[Offer]
-    demand: Demand
+    offers: list[HostOffer]
+    demand: HostRequest
 
     def run(self) -> Selection | Shortfall:
         try:
@@ -65,7 +65,7 @@ class Searches:
         dry._results = {key: self._results[key] for key in dry._shortfalls if key in self._results}
         return dry
 
-    def begin(self, key: Key, offers: list[Offer], demand: Demand, now: float) -> None:
+    def begin(self, key: Key, offers: list[HostOffer], demand: HostRequest, now: float) -> None:
         search = Search(key, self.topology, offers, demand)
         if key in self._under_way:
             return

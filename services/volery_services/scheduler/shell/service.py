@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 
 from volery.errors import VoleryError
-from volery.runtime import vitals
+from volery.runtime import service_health
 from volery.runtime.leadership import Leadership
 from volery.runtime.permits import Permits
 from volery.topology.fetch import follow
@@ -34,14 +34,16 @@ async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
     await journal.open()
     with contextlib.closing(HighWaterMarkFile(home)) as mark_file:
         instance = _Instance(bus, journal, mark_file, rules)
-        with vitals.ready_unless(lambda: instance.unready_reason() or "it is reading the log"):
+        with service_health.ready_unless(
+            lambda: instance.unready_reason() or "it is reading the log"
+        ):
             await instance.catch_up()  # Load first, so that a slow load delays no takeover.
         async with (
             Leadership.campaign(bus, "scheduler") as leadership,
             asyncio.TaskGroup() as group,
         ):
             group.create_task(follow(bus, instance.use_topology))
-            with vitals.ready_unless(instance.unready_reason):
+            with service_health.ready_unless(instance.unready_reason):
                 await instance.serve(leadership)
 
 
@@ -79,7 +81,7 @@ class _Instance:
     async def catch_up(self) -> HighWaterMark:
         """Read the log to its end, and return the high-water mark from before that read."""
         while True:
-            vitals.beat("scheduling")
+            service_health.mark_alive("scheduling")
             try:
                 seen, self._trouble = await self._read_log(), None
                 return seen

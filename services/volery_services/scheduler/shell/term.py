@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.events import NodeEvent
-from volery.runtime import clock, vitals
+from volery.runtime import clock, service_health
 from volery.runtime.leadership import Leadership
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
@@ -60,7 +60,7 @@ class Term:
             for subject in SUBJECTS:
                 await stack.enter_async_context(self._bus.subscribed(subject, self._receive))
             while self._leadership.holds:
-                vitals.beat("scheduling")
+                service_health.mark_alive("scheduling")
                 self._check_server()
                 self._wake.clear()
                 began_at = clock.now()

@@ -11,7 +11,14 @@ from volery.messages.timing import Grace
 from volery_services.scheduler.state import facts, gates, resources
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.directory import DirectoryEntry
-from volery_services.scheduler.state.jobs import Attempt, Job, Moment, Rank, SpeedupMeter, size_of
+from volery_services.scheduler.state.jobs import (
+    Attempt,
+    Job,
+    Rank,
+    SpeedupMeter,
+    WaitClocks,
+    size_of,
+)
 from volery_services.scheduler.state.nodes import Liveness, Node
 from volery_services.scheduler.state.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
@@ -78,7 +85,7 @@ def _enrol(state: State, entry: DirectoryEntry) -> None:
 
 
 def _submit(state: State, fact: facts.JobSubmitted, at: float) -> None:
-    spec, now = fact.spec, Moment(at, state.head.virtual_time)
+    spec, now = fact.spec, WaitClocks(at, state.head.virtual_time)
     job = Job(fact.job, fact.token, fact.user, spec, at, size_of(spec), now, spec.awaited)
     if spec.after_each:
         job.table.set_all(job.table.having(job.size, READY), BLOCKED)
@@ -92,7 +99,7 @@ def _submit(state: State, fact: facts.JobSubmitted, at: float) -> None:
 
 def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> None:
     if not job.startable:
-        job.queued = Moment(at, state.head.virtual_time)
+        job.queued = WaitClocks(at, state.head.virtual_time)
     match fact:
         case facts.JobForgotten():
             return state.drop_job(job.id)
@@ -232,7 +239,7 @@ def _allocate(state: State, job: Job, attempt: Attempt, at: float) -> None:
     attempt.allocated_at = at
     cost = sum(rank.cost for rank in attempt.ranks)
     state.head.virtual_time += 1000 * cost / state.working_millicpus
-    job.queued = Moment(at, state.head.virtual_time)
+    job.queued = WaitClocks(at, state.head.virtual_time)
 
 
 def _exit(state: State, job: Job, attempt: Attempt, number: int, at: float) -> None:

@@ -161,7 +161,7 @@ class SpeedupMeter:
         self.workers, self.most_workers, self.at = workers, max(self.most_workers, workers), at
 
 
-class Moment(NamedTuple):
+class WaitClocks(NamedTuple):
     """A point in time on both clocks that measure waiting: wall time and `Head.virtual_time`."""
 
     at: float
@@ -178,7 +178,7 @@ class Job:
     spec: StoredJob
     submitted_at: float
     size: int
-    queued: Moment
+    queued: WaitClocks
     """When the job became ready to run, or when it last had a task placed."""
     awaited: set[int] = field(default_factory=set)
     """The parents that have yet to end."""

@@ -1,7 +1,7 @@
 from volery import limits
 from volery.messages.topology import ProbeTarget
 from volery_services.agent.node.probe_packets import SIZE, Packet, is_genuine, peek
-from volery_services.agent.node.probe_paths import PROBES_PER_S, Paths
+from volery_services.agent.node.probe_paths import PROBES_PER_S, NetworkPaths
 
 
 def targets(*hosts: object, every_s: float = 2) -> list[ProbeTarget]:
@@ -10,13 +10,13 @@ def targets(*hosts: object, every_s: float = 2) -> list[ProbeTarget]:
     ]
 
 
-def aimed(*hosts: object, every_s: float = 2) -> Paths:
-    paths = Paths("me", first_nonce=0)
+def aimed(*hosts: object, every_s: float = 2) -> NetworkPaths:
+    paths = NetworkPaths("me", first_nonce=0)
     paths.set_targets(targets(*hosts, every_s=every_s), now=0)
     return paths
 
 
-def answer(paths: Paths, now: float, rtt_us: float) -> None:
+def answer(paths: NetworkPaths, now: float, rtt_us: float) -> None:
     for probe in paths.due(now):
         paths.answered(probe, rtt_us, now)
 

@@ -15,7 +15,7 @@ from volery.messages.overview import Use
 from volery.messages.protocol import Cause
 from volery.wire import encode
 from volery_services.scheduler.api import statistics
-from volery_services.scheduler.api.statistics import CensusTaker
+from volery_services.scheduler.api.statistics import StatisticsCollector
 from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.rules import Rules
 
@@ -88,7 +88,7 @@ def test_the_running_count_agrees_with_the_lists_and_with_a_fresh_count(seed):
         assert figures.resources.get("memory", Use(used=0, total=0)) == Use(
             used=sum(node.memory_bytes_used for node in working), total=GIB * len(working)
         )
-        fresh = CensusTaker(bench.scheduler).take().census
+        fresh = StatisticsCollector(bench.scheduler).take().census
         del bench.scheduler.ledger.observers[-2:]
         for field in ("figures", "silent", "failed", "quarantined"):
             assert getattr(census, field) == getattr(fresh, field)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.support.files import lay_out, tree
 from volery import VoleryError, limits
-from volery.files.choosing import select_files
 from volery.files.packing import everything_in, pack
+from volery.files.selection import select_files
 from volery.files.unpacking import unpack, unpack_whole
 from volery_services.agent.files import trees
 

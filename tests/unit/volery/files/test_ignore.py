@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from tests.support.files import lay_out
-from volery.files.choosing import select_files
 from volery.files.ignore import IgnoreFile
+from volery.files.selection import select_files
 
 NAMES = ["a", "b", "ab", "a.log", "é", "a b", "a ", "#a", "!a", "[a]", "*", "-"]
 PIECES = [

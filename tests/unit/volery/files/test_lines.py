@@ -24,7 +24,7 @@ def test_every_line_is_found_in_the_one_chunk_that_the_index_names(parts, repeat
     with tempfile.TemporaryFile() as spool:
         blob, count = lines.pack_lines(lines.chunks_of(entries), spool)
         index, *chunks = (blob.read(number) for number in range(len(blob.chunks)))
-    places = map(lines.Guide(index).find, range(count))
+    places = map(lines.LineIndex(index).find, range(count))
     split = list(map(lines.split, chunks))
 
     assert [split[number - 1][place] for number, place in places] == entries

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.functions.batching import JOB_BYTES, Backlog, cut, even_batch_size
-from volery.functions.calls import Pickling
+from volery.functions.calls import CallPickler
 from volery.functions.formats import CallOutcome, read_outcomes
 
 OUTCOMES = st.builds(CallOutcome, st.integers(0, 2), st.floats(0, 9), st.binary(max_size=20))
@@ -77,7 +77,7 @@ def test_a_function_pickled_by_value_needs_its_module_only_if_it_imports():
         return sibling
 
     def modules_for(function):
-        (pickling := Pickling()).function(function)
+        (pickling := CallPickler()).function(function)
         return pickling.modules
 
     assert __name__ not in modules_for(lambda n: n * n)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from volery_services.scheduler.shell.inbox import TURN_S, Inbox, Lines
 
 from tests.support.rights import refused
 from volery import VoleryError
@@ -12,7 +13,6 @@ from volery.messages import api, subjects
 from volery.messages.store_queries import CheckRank, FindResults
 from volery.runtime.fairness import FairCapacity, Throttle, sender_of
 from volery.runtime.requests import answering
-from volery_services.scheduler.shell.inbox import TURN_S, Inbox, Lines
 
 
 def test_a_sender_gets_a_burst_and_then_its_rate_whatever_others_send():

@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.ports import claim_ports
 from volery.errors import VoleryError
-from volery.runtime import clock, vitals
-from volery.runtime.health import serving_health
+from volery.runtime import clock, service_health
+from volery.runtime.health_server import serving_health
 from volery.runtime.listening import Address
-from volery.runtime.vitals import STALL_S, Vitals
+from volery.runtime.service_health import STALL_S, ServiceHealth
 
 
 @pytest.fixture
@@ -31,8 +31,8 @@ def address():
 
 async def started(health, work):
     async def as_a_service():
-        vitals.current.set(health)
-        vitals.beat("main")
+        service_health.current.set(health)
+        service_health.mark_alive("main")
         await work()
 
     task = asyncio.create_task(as_a_service())
@@ -41,7 +41,7 @@ async def started(health, work):
 
 
 async def test_a_loop_is_stuck_once_it_has_long_shown_no_progress(now):
-    task = await started(health := Vitals(), asyncio.Future)
+    task = await started(health := ServiceHealth(), asyncio.Future)
     assert health.liveness_problem(STALL_S) is None
     assert health.liveness_problem(STALL_S + 1) == "its main loop has been stuck for 61 s"
 
@@ -54,16 +54,16 @@ async def test_a_loop_that_has_crashed_is_not_forgotten(now):
     async def crash():
         raise ZeroDivisionError
 
-    await asyncio.gather(await started(health := Vitals(), crash), return_exceptions=True)
+    await asyncio.gather(await started(health := ServiceHealth(), crash), return_exceptions=True)
     assert health.liveness_problem(0) == "its main loop has crashed"
 
 
 async def test_a_standby_that_waits_to_lead_is_not_stuck(now):
     async def stand_by():
-        vitals.mark_idle()
+        service_health.mark_idle()
         await asyncio.Future()
 
-    task = await started(health := Vitals(), stand_by)
+    task = await started(health := ServiceHealth(), stand_by)
     assert health.liveness_problem(1000 * STALL_S) is None
     task.cancel()
 
@@ -71,7 +71,7 @@ async def test_a_standby_that_waits_to_lead_is_not_stuck(now):
 async def test_a_loop_whose_own_tasks_read_from_the_bus_is_not_stuck(now):
     async def read():
         now[0] += STALL_S
-        vitals.note_attempt()
+        service_health.note_attempt()
 
     async def load():
         await asyncio.gather(read(), read())
@@ -79,7 +79,7 @@ async def test_a_loop_whose_own_tasks_read_from_the_bus_is_not_stuck(now):
         await asyncio.Future()
 
     loaded = asyncio.Event()
-    task = await started(health := Vitals(), load)
+    task = await started(health := ServiceHealth(), load)
     await loaded.wait()
     assert health.liveness_problem(2 * STALL_S + 1) is None
     task.cancel()
@@ -93,7 +93,7 @@ async def ask(address, request):
 
 
 async def test_one_service_that_is_not_ready_makes_its_process_so(address):
-    services = {"well": Vitals(checks=[lambda: None]), "young": Vitals()}
+    services = {"well": ServiceHealth(checks=[lambda: None]), "young": ServiceHealth()}
     async with serving_health(address, services):
         live = await ask(address, b"HEAD /healthz?verbose HTTP/1.0\r\n\r\n")
         head, body = (await ask(address, b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n")).split(
@@ -110,7 +110,7 @@ async def test_one_service_that_is_not_ready_makes_its_process_so(address):
 
 
 async def test_idle_and_mistaken_callers_keep_no_probe_out(address):
-    async with serving_health(address, {"store": Vitals()}):
+    async with serving_health(address, {"store": ServiceHealth()}):
         idle = [await asyncio.open_connection(*address) for _ in range(80)]
         assert b" 404 " in await ask(address, b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n")
         assert await ask(address, b"\x16\x03\xff\r\n\r\n") == b""

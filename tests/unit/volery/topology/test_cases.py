@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from tests.support.networks import outside_data
-from volery.topology.selection import Demand, Offer, Selection, select
+from volery.topology.selection import HostOffer, HostRequest, Selection, select
 from volery.topology.snapshot import Topology, table_of
 
 SPELLINGS = {
@@ -38,8 +38,8 @@ def test_placements_match(descriptor: str) -> None:
     for case in chosen:
         cpus = case["cpus"]
         topology = Topology.from_matrix(case.get("matrix") or [[1] * len(cpus)] * len(cpus))
-        offers = [Offer(str(host), count, count) for host, count in enumerate(cpus)]
-        demand = Demand(case["k"], within_us=case.get("threshold"), **SPELLINGS[descriptor])
+        offers = [HostOffer(str(host), count, count) for host, count in enumerate(cpus)]
+        demand = HostRequest(case["k"], within_us=case.get("threshold"), **SPELLINGS[descriptor])
 
         found = select(table_of(topology), offers, demand)
 

@@ -54,7 +54,7 @@ export function job({ subject, query, me }) {
 function statusSummary({ state, reason, tasks, speedup, efficiency }) {
   const all = sum(Object.values(tasks));
   return h(
-    "section.card.standing",
+    "section.card.state",
     { class: tone(state) },
     h("p.reason", sentence(reason)),
     all > 1 && [shares(tasks, BY_PROGRESS), tally(tasks, BY_PROGRESS)],

@@ -32,7 +32,7 @@ export function node({ subject, me }) {
       "div.split",
       h(
         "div",
-        h("section.card.standing", { class: tone(status.state) }, h("p.reason", sentence(status.reason))),
+        h("section.card.state", { class: tone(status.state) }, h("p.reason", sentence(status.reason))),
         card(["Load", h("span.faint", "as reserved by jobs")], h("div.load", load(status))),
         card("Running work", running, others > 0 && h("p.faint", `and ${plural(others, "rank")} of other jobs`)),
       ),

@@ -9,7 +9,7 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.files.ignore import IgnoreFile
 from volery.files.lines import read_lines
-from volery.files.packing import Found, children, describe
+from volery.files.packing import SourceFile, children, describe
 from volery.transport.home import AGENT_CREDENTIAL, CLIENT_CREDENTIAL, SERVICE_CREDENTIAL
 
 IGNORE_FILE = ".voleryignore"
@@ -34,7 +34,7 @@ def select_files(
     paths: Iterable[str | os.PathLike[str]],
     base: Path,
     on_secret: Callable[[str], None] = lambda _: None,
-) -> Iterator[Found]:
+) -> Iterator[SourceFile]:
     """Yield the files to send for `paths`, and call `on_secret` with each secret that is skipped.
 
     A path that is named explicitly is sent even if it is ignored or secret, and is followed if it
@@ -66,7 +66,7 @@ def top_of(source: Path, base: Path) -> Path:
     return base if source.is_relative_to(base) else source.parent
 
 
-def is_rebuilt_by_python(found: Found) -> bool:
+def is_rebuilt_by_python(found: SourceFile) -> bool:
     """Return whether this is a `__pycache__` or a virtual environment, which are not portable."""
     return found.entry.kind == "folder" and (
         os.path.basename(found.entry.path) == "__pycache__"
@@ -74,7 +74,9 @@ def is_rebuilt_by_python(found: Found) -> bool:
     )
 
 
-def _walk_unignored(top: Found, rules: _Rules, on_secret: Callable[[str], None]) -> Iterator[Found]:
+def _walk_unignored(
+    top: SourceFile, rules: _Rules, on_secret: Callable[[str], None]
+) -> Iterator[SourceFile]:
     folders = [(top, rules)]
     while folders:
         (entry, source, _), rules = folders.pop()
@@ -97,7 +99,7 @@ def _with_rules_of(folder: str, path: str, rules: _Rules) -> _Rules:
     return (*rules, (path and f"{path}/", patterns))
 
 
-def _is_ignored(found: Found, rules: _Rules) -> bool:
+def _is_ignored(found: SourceFile, rules: _Rules) -> bool:
     path, is_folder = found.entry.path, found.entry.kind == "folder"
     if _NEVER_SENT.ignores(os.fsencode(path), is_folder):
         return True
@@ -108,7 +110,7 @@ def _is_ignored(found: Found, rules: _Rules) -> bool:
     return is_rebuilt_by_python(found)
 
 
-def _is_secret(found: Found) -> bool:
+def _is_secret(found: SourceFile) -> bool:
     entry = found.entry
     if _SECRET_NAMES.ignores(os.fsencode(entry.path), entry.kind == "folder"):
         return True
@@ -119,7 +121,7 @@ def _is_secret(found: Found) -> bool:
     return name.endswith((".pem", ".key", "credentials.json")) and _contains(found, b"PRIVATE KEY")
 
 
-def _contains(found: Found, text: bytes) -> bool:
+def _contains(found: SourceFile, text: bytes) -> bool:
     if 0 < found.entry.size <= limits.CREDENTIAL_BYTES:
         with contextlib.suppress(OSError), open(found.source, "rb") as file:
             return text in file.read()

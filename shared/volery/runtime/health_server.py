@@ -10,7 +10,7 @@ import h11
 
 from volery.runtime import clock
 from volery.runtime.listening import Address, listen
-from volery.runtime.vitals import Vitals
+from volery.runtime.service_health import ServiceHealth
 
 _REQUEST_S = 5.0
 _REQUEST_BYTES = 8192
@@ -21,14 +21,16 @@ _HEADERS = [
     ("Connection", "close"),
 ]
 
-_PROBES: dict[bytes, Callable[[Vitals], str | None]] = {
+_PROBES: dict[bytes, Callable[[ServiceHealth], str | None]] = {
     b"/healthz": lambda health: health.liveness_problem(clock.now()),
     b"/readyz": lambda health: health.liveness_problem(clock.now()) or health.readiness_problem(),
 }
 
 
 @contextlib.asynccontextmanager
-async def serving_health(address: Address, services: Mapping[str, Vitals]) -> AsyncIterator[None]:
+async def serving_health(
+    address: Address, services: Mapping[str, ServiceHealth]
+) -> AsyncIterator[None]:
     """Serve the health probes of these services over HTTP during the block."""
     clients: dict[asyncio.StreamWriter, None] = {}
 
@@ -51,7 +53,7 @@ async def serving_health(address: Address, services: Mapping[str, Vitals]) -> As
         yield
 
 
-def _response(head: bytes, services: Mapping[str, Vitals]) -> bytes:
+def _response(head: bytes, services: Mapping[str, ServiceHealth]) -> bytes:
     http = h11.Connection(h11.SERVER)
     http.receive_data(head)
     request = http.next_event()
@@ -71,6 +73,6 @@ def _response(head: bytes, services: Mapping[str, Vitals]) -> bytes:
     return response if request.method == b"HEAD" else response + body
 
 
-def _report_entry(health: Vitals, problem: str | None) -> dict[str, object]:
+def _report_entry(health: ServiceHealth, problem: str | None) -> dict[str, object]:
     leader_status = health.leader_status()._asdict() if health.leader_status else {}
     return {"ok": problem is None, "problem": problem, **leader_status}

@@ -27,7 +27,7 @@ class LeaderStatus(NamedTuple):
 
 
 @dataclass
-class Vitals:
+class ServiceHealth:
     bus: Bus | None = None
     not_ready_reason: str = "it is starting"
     """The reason to report while no readiness check is registered."""
@@ -54,11 +54,11 @@ class Vitals:
         return next(filter(None, (check() for check in self.checks)), None)
 
 
-current: ContextVar[Vitals | None] = ContextVar("health", default=None)
+current: ContextVar[ServiceHealth | None] = ContextVar("health", default=None)
 _loop_task: ContextVar[asyncio.Task[object] | None] = ContextVar("loop_task", default=None)
 
 
-def beat(loop: str) -> None:
+def mark_alive(loop: str) -> None:
     """Record that the current task's loop made progress. Call it in every iteration."""
     if (health := current.get()) and (task := asyncio.current_task()):
         if task not in health.loops:
@@ -85,7 +85,7 @@ def mark_idle() -> None:
 @contextlib.contextmanager
 def ready_unless(check: Check) -> Iterator[None]:
     """Register a readiness check for the block. Being ready takes at least one, and all passing."""
-    checks = (current.get() or Vitals()).checks
+    checks = (current.get() or ServiceHealth()).checks
     checks.append(check)
     try:
         yield
@@ -93,6 +93,6 @@ def ready_unless(check: Check) -> Iterator[None]:
         checks.remove(check)
 
 
-def _forget_unless_crashed(health: Vitals, task: asyncio.Task[object]) -> None:
+def _forget_unless_crashed(health: ServiceHealth, task: asyncio.Task[object]) -> None:
     if task.cancelled() or not task.exception():
         health.loops.pop(task, None)
