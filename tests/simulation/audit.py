@@ -240,7 +240,7 @@ class Audit:
 
     def check_silent_nodes(self):
         now = self._world.now
-        well_since = self._cluster.turmoil.last_ended_at + _TAKEOVER_S
+        well_since = self._cluster.control_plane_faults.last_ended_at + _TAKEOVER_S
         for name, load in self.logged.loads.items():
             since = max(self._cluster.nodes[name].silence.first_since(now), well_since)
             for attempt, _ in load.ranks.values() if since < now else ():

@@ -1,10 +1,8 @@
 """Drives the real election core, `Candidate`, on the simulated JetStream."""
 
-import contextlib
-
 from tests.simulation.jetstream import Unavailable, call
 from tests.simulation.world import Clock, Process, Wakeup
-from volery.runtime.election import POLL_S, RENEW_S, Candidate, LeaderRecord
+from volery.runtime.election import Candidate, LeaderRecord
 
 
 class Contender(Process):
@@ -31,24 +29,24 @@ class Contender(Process):
         self.crash()
 
     def campaign(self):
-        candidate, is_unsure = self.candidate, True
-        claim = LeaderRecord(holder=candidate.name)
+        candidate = self.candidate
         while True:
-            must_read, is_unsure = is_unsure or not candidate.holds, True
-            with contextlib.suppress(Unavailable):
-                if must_read:
+            try:
+                if candidate.should_read:
                     revision, seen = yield from self.call(self._register.latest)
                     candidate.saw(revision, seen, self.clock.now())
-                is_unsure = candidate.should_write(self.clock.now()) and not (
-                    yield from self._write(claim)
-                )
-            yield RENEW_S if candidate.holds and not is_unsure else POLL_S
+                if candidate.should_write(self.clock.now()):
+                    yield from self._write(LeaderRecord(holder=candidate.name))
+            except Unavailable:
+                candidate.failed()
+            yield candidate.pause_s
 
-    def _write(self, claim):
+    def _write(self, record):
         candidate, sent_at, term = self.candidate, self.clock.now(), self.candidate.term
-        if revision := (yield from self.call(self._register.append, claim, candidate.revision)):
+        if revision := (yield from self.call(self._register.append, record, candidate.revision)):
             candidate.wrote(revision, sent_at, self.clock.now())
-            if candidate.term != term:
-                self.world.note(self.name, "holds the lead in term", candidate.term)
-                self.won.notify()
-        return revision
+        else:
+            candidate.failed()
+        if candidate.term != term:
+            self.world.note(self.name, "holds the lead in term", candidate.term)
+            self.won.notify()

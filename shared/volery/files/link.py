@@ -63,7 +63,7 @@ class ChunkWindow:
 
 @dataclasses.dataclass(frozen=True)
 class StoreLink:
-    """A client of the store. Requests are idempotent, so each is retried for up to `retry_for_s`."""
+    """A client of the store. Requests are idempotent, so each is retried for `retry_for_s`."""
 
     bus: Bus
     subject_of: Callable[[str], str]

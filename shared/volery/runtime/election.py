@@ -31,11 +31,21 @@ class Candidate:
     term: int = 0
     """Rises each time this instance becomes leader, also after its own lease has lapsed."""
     holds: bool = False
+    _is_unsure: bool = True
     _lease_until: float = 0.0
     _take_over_at: float = float("inf")
 
     def leads(self, now: float) -> bool:
         return self.holds and now < self._lease_until
+
+    @property
+    def should_read(self) -> bool:
+        return self._is_unsure or not self.holds
+
+    @property
+    def pause_s(self) -> float:
+        """How long to wait before the next round of reading and writing."""
+        return POLL_S if self.should_read else RENEW_S
 
     def should_write(self, now: float) -> bool:
         return self.holds or now >= self._take_over_at
@@ -46,7 +56,7 @@ class Candidate:
             self._take_over_at = now
         elif revision != self.revision or self._take_over_at == float("inf"):
             self._take_over_at = now + TAKEOVER_S
-        self.revision = revision
+        self.revision, self._is_unsure = revision, False
         self.holds = self.holds and record is not None and record.holder == self.name
 
     def wrote(self, revision: int, sent_at: float, now: float) -> None:
@@ -56,3 +66,7 @@ class Candidate:
         self.revision = revision
         self.holds = True
         self._lease_until = sent_at + LEASE_S
+
+    def failed(self) -> None:
+        """Record a failed call. A write may have taken effect, so the register must be read."""
+        self._is_unsure = True

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from volery.errors import VoleryError
 from volery.files.blobs import off_loop
@@ -66,6 +66,8 @@ class StagingError(Exception):
 
 class _RankState(Message):
     """The state of a `RankFiles`. It is also saved in the keeper's folder, for a later agent."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: int = 1
     job: int = 0

@@ -101,7 +101,7 @@ async def test_a_job_can_undo_any_of_the_defaults(read):
 def test_python_may_give_ranges_relative_folders_and_numpys_numbers():
     fields = {"command": ["x"], "array": range(2, 9, 3), "gpus": np.int64(1), "cwd": "here"}
     spec = Draft.of(fields).spec
-    lines = Draft.of({"command": ["x"], "each_line": np.arange(2)}).luggage["each_line"]
+    lines = Draft.of({"command": ["x"], "each_line": np.arange(2)}).inputs["each_line"]
 
     assert (spec.array, spec.gpus, spec.cwd) == ("2-8:3", 1, str(Path.cwd() / "here"))
     assert list(lines) == ["0", "1"]

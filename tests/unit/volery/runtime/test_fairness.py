@@ -5,7 +5,6 @@ import itertools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from volery_services.scheduler.shell.inbox import TURN_S, Inbox, Lines
 
 from tests.support.rights import refused
 from volery import VoleryError
@@ -13,6 +12,7 @@ from volery.messages import api, subjects
 from volery.messages.store_queries import CheckRank, FindResults
 from volery.runtime.fairness import FairCapacity, Throttle, sender_of
 from volery.runtime.requests import answering
+from volery_services.scheduler.api.inbox import TURN_S, FairQueue, Inbox
 
 
 def test_a_sender_gets_a_burst_and_then_its_rate_whatever_others_send():
@@ -67,7 +67,7 @@ class Worker:
 
     def __init__(self, items):
         self.now = 0
-        self.lines = Lines(lambda: self.now)
+        self.lines = FairQueue(lambda: self.now)
         for item in items:
             self.lines.put(item[0], item)
 
