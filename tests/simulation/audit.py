@@ -184,7 +184,7 @@ class Audit:
         _, placed_at, nodes = self._placements[fact.job, fact.task]
         node, now = self._cluster.nodes[nodes[fact.rank]], self._world.now
         was_silent = fact.end.detail.startswith("silent")
-        harmed_at = node.harm.first_since(now if was_silent else placed_at)
+        harmed_at = node.faults.first_since(now if was_silent else placed_at)
         evidence = f"job {fact.job} lost on {node.name}, {fact.end.detail}"
         demand(Promise.SURVIVES_OUTAGE, harmed_at <= now, evidence)
         if was_silent:

@@ -186,7 +186,7 @@ class CallJobs:
         with tempfile.TemporaryDirectory(prefix="volery-answers-") as folder:
             await self._client.fetch(job.id, folder)
             by_task, has_files = await off_loop(read, Path(folder))
-        if job.state is JobState.COMPLETED and ";" in job.reason:  # Notes follow a semicolon.
+        if job.state is JobState.COMPLETED and not job.is_plain_exit:
             notices.log.warning("job %d completed: %s", job.id, job.reason)
         if has_files:
             notices.log.warning("the calls left files; `volery fetch %d` copies them", job.id)

@@ -77,6 +77,8 @@ class JobStatus(Message):
     waits_for_store: bool = False
     """A task has exited, but its files must wait because the store is full or unreachable."""
     exit_code: int | None = None
+    is_plain_exit: bool = False
+    """The job has ended, and its `reason` says no more than its `exit_code` does."""
     tasks: dict[JobState, int]
     """How many tasks are in each state."""
     submitted_at: float
@@ -126,6 +128,8 @@ class Explanation(Message):
 
     state: JobState
     reason: str
+    is_blocked: bool = False
+    """The job waits for something other than room, such as another job or its user's limit."""
     starts_on: list[str] = []
     """For `plan`, the nodes on which the job's first task would start at once."""
     nodes: list[NodeGroup] = []

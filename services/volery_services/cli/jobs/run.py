@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -26,8 +25,6 @@ from volery_services.cli.jobs.reruns import RerunFilter
 from volery_services.cli.terminal import say
 
 _EXPLAIN_EVERY_S = 2.0
-_PLAIN_END = re.compile(r"exited with code \d+|all [\d,]+ tasks completed")
-"""Reasons that only repeat the exit code, and are not printed. Nothing else depends on it."""
 
 
 def run_in_foreground(fields: dict[str, Any], label: bool) -> int:
@@ -123,7 +120,7 @@ class _StatusReporter:
             if status.reason != self._reason:
                 say(f"job {status.id} is {status.state}: {status.reason}")
             self._reason = status.reason
-        elif status.state.ended and not _PLAIN_END.fullmatch(status.reason):
+        elif status.state.ended and not status.is_plain_exit:
             say(f"job {status.id} {status.state}: {status.reason}")
 
 

@@ -8,7 +8,7 @@ from volery.messages.status import JobState
 from volery.messages.stored_job import JobFields
 from volery.units import format_seconds
 from volery_services.scheduler.state.jobs import Attempt, FailureCause, Fault, Job, RetryState
-from volery_services.scheduler.state.tasks import COMPLETED, Ending
+from volery_services.scheduler.state.tasks import COMPLETED, Ending, exit_reason
 
 SCALED_DOWN = "the service was scaled down"
 
@@ -133,6 +133,6 @@ def _spent_budget(spec: JobFields, retry: RetryState, fault: Fault) -> str | Non
 
 def _describe_exit(end: RankEnd) -> str:
     if end.signal is None:
-        return f"exited with code {end.exit_code}"
+        return exit_reason(end.exit_code)
     known = {number.value: number.name for number in signal.Signals}
     return f"killed by {known.get(end.signal, f'signal {end.signal}')}"

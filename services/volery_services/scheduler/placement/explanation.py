@@ -103,7 +103,13 @@ class DryRun:
         nodes = reasons.groups(fit)[:_CAUSES_SHOWN]
         if blocked_by:
             expectation = "it is not waiting for room"
-            return Explanation(state=state, reason=blocked_by, nodes=nodes, expectation=expectation)
+            return Explanation(
+                state=state,
+                reason=blocked_by,
+                is_blocked=True,
+                nodes=nodes,
+                expectation=expectation,
+            )
         if not self._state.head.unaccounted and (placement := self._pass.propose(job, self._task)):
             return Explanation(
                 state=state if job.id in self._state.jobs else JobState.SCHEDULED,

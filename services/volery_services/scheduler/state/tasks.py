@@ -54,7 +54,11 @@ class Ending(NamedTuple):
         return self.state is not JobState.COMPLETED and self.origin in origins
 
 
-COMPLETED = Ending(JobState.COMPLETED, "exited with code 0", 0)
+def exit_reason(code: int | None) -> str:
+    return f"exited with code {code}"
+
+
+COMPLETED = Ending(JobState.COMPLETED, exit_reason(0), 0)
 _OTHER_NOTES = COMPLETED._replace(reason=f"{COMPLETED.reason}; other notes")
 
 

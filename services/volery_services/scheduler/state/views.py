@@ -18,7 +18,7 @@ from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.nodes import Liveness, Node
-from volery_services.scheduler.state.tasks import COMPLETED, Origin
+from volery_services.scheduler.state.tasks import COMPLETED, Origin, exit_reason
 
 Explain = Callable[[Job], str]
 
@@ -38,6 +38,7 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
         reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),
         waits_for_store=bool(job.storing) and _is_held_up(job.running[min(job.storing)]),
         exit_code=exit_code(job),
+        is_plain_exit=job_state.ended and _is_plain_exit(job),
         tasks=_task_counts(job),
         submitted_at=job.submitted_at,
         started_at=job.started_at,
@@ -171,6 +172,12 @@ def _failures(job: Job) -> list[Failures]:
         )
         for tally in sorted(tallies, key=lambda tally: -tally.count)[:_CAUSES_SHOWN]
     ]
+
+
+def _is_plain_exit(job: Job) -> bool:
+    if job.size > 1 and job.state is not JobState.COMPLETED:
+        return False
+    return all(ending.reason == exit_reason(ending.exit_code) for ending in job.endings())
 
 
 def _end_reason(job: Job) -> str:

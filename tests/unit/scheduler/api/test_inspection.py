@@ -1,7 +1,5 @@
 """The descriptions of jobs and nodes that the dashboard shows."""
 
-from importlib import resources
-
 import pytest
 
 from tests.support.bench import Bench
@@ -86,12 +84,11 @@ def test_the_widest_job_fits_in_a_reply_and_its_hosts_in_a_request():
     assert len(encode(HeatmapRequest(marked=described.hosts))) < limits.JOB_BYTES
 
 
-def test_the_page_knows_the_words_for_a_job_that_does_not_wait_for_room():
+def test_an_explanation_says_whether_the_job_waits_for_room():
     bench = Bench("a")
-    words = bench.ask("why", id=bench.submit(after=[bench.submit()])).expectation
 
-    script = resources.files("volery_services.dashboard.web") / "static/parts/waiting.js"
-    assert f'NOT_FOR_ROOM = "{words}"' in script.read_text()
+    assert bench.ask("why", id=bench.submit(after=[bench.submit()])).is_blocked
+    assert not bench.ask("why", id=bench.submit(cpus=1000)).is_blocked
 
 
 def test_a_node_lists_its_work_by_job():
@@ -145,3 +142,27 @@ def test_nodes_are_found_by_name_or_label_and_state():
     assert found(search="GPU") == ["gpu-1", "gpu-2"]
     assert found(search="rack=b") == ["cpu-1"]
     assert found(states=["maintenance"]) == ["gpu-2"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "end", "is_plain"),
+    [
+        ({}, {}, True),
+        ({}, {"code": 3}, True),
+        ({}, {"code": 137, "signal": 9}, False),
+        ({}, {"notes": ["a link was left out"]}, False),
+        ({"array": "0-1"}, {}, True),
+        ({"array": "0-1"}, {"notes": ["a link was left out"]}, False),
+        ({"array": "0-1"}, {"code": 3}, False),
+    ],
+)
+def test_a_status_says_whether_its_reason_adds_to_its_exit_code(fields, end, is_plain):
+    bench = Bench("a", cpus=2)
+    job = bench.submit(**fields)
+    assert not bench.status(job).is_plain_exit
+
+    for attempt in bench.running():
+        bench.end(job, attempt.task, **end)
+
+    assert bench.status(job).state.ended
+    assert bench.status(job).is_plain_exit == is_plain

@@ -5,12 +5,11 @@ import { clock, count, now, plural, roughSpan, sentence, sum } from "../core/for
 import { watch } from "../core/live.js";
 import { card, jobLink, nodeLink, several } from "./blocks.js";
 
-const NOT_FOR_ROOM = "it is not waiting for room";
 const CAUSES_SHOWN = 8;
 
 export function waiting({ id, state }) {
   const why = watch("why", { id }, { name: `why ${id}`, everyMs: 3000 }).value;
-  if (!why?.expectation || why.expectation === NOT_FOR_ROOM) return null;
+  if (!why?.expectation || why.is_blocked) return null;
   return card(
     state === "queued" ? "Why it waits" : "Why the rest wait",
     h("p", expectedStart(why)),
