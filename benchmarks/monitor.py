@@ -82,17 +82,17 @@ def statistics() -> Statistics:
     for number in range(JOBS):
         core.submit(cpus=1 + (number % 100 == 0) * 64)
     gc.freeze()  # A full collection of the whole state would be charged to whatever set it off.
-    taker, counts, turns = StatisticsCollector(core.scheduler), [], []
+    collector, counts, turns = StatisticsCollector(core.scheduler), [], []
     while not (counts and counts[-1].census):
-        turns.append(cpu_ms(lambda: counts.append(taker.take())))
+        turns.append(cpu_ms(lambda: counts.append(collector.take())))
     print(
         f"a new leader's statistics: {sum(turns):.0f} ms, in turns of at most {max(turns):.0f} ms"
     )
-    print(f"statistics after no change: {cpu_ms(lambda: encode(taker.take())):.2f} ms")
+    print(f"statistics after no change: {cpu_ms(lambda: encode(collector.take())):.2f} ms")
     for task in range(1000):
         core.end(array, task)
-    print(f"statistics after 1,000 tasks have ended: {cpu_ms(taker.take):.1f} ms")
-    return taker.take().census
+    print(f"statistics after 1,000 tasks have ended: {cpu_ms(collector.take):.1f} ms")
+    return collector.take().census
 
 
 def measurements() -> Measurements:

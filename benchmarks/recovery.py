@@ -235,16 +235,16 @@ async def _until_steady(probes: dict[str, Probe]) -> dict[str, float]:
 @contextlib.asynccontextmanager
 async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
     """For each role, the least request that only a working instance answers."""
-    pulses: dict[float, asyncio.Event] = {}
+    acks: dict[float, asyncio.Event] = {}
 
-    async def on_pulse(message: Msg) -> None:
-        pulses.get(decode(HeartbeatAck, message.data).sent_at, asyncio.Event()).set()
+    async def on_ack(message: Msg) -> None:
+        acks.get(decode(HeartbeatAck, message.data).sent_at, asyncio.Event()).set()
 
     async def beat() -> None:
-        pulses[sent_at := time.monotonic()] = asyncio.Event()
+        acks[sent_at := time.monotonic()] = asyncio.Event()
         heartbeat = Heartbeat(epoch=_NEW_EPOCH, sent_at=sent_at)
         await bus.publish(subjects.from_node("probe", heartbeat.kind), heartbeat)
-        await pulses[sent_at].wait()
+        await acks[sent_at].wait()
 
     async def read_streams() -> None:  # Only a stream's leader answers this.
         for name, subject in _STREAMS.items():
@@ -256,7 +256,7 @@ async def _probes(bus: Bus) -> AsyncIterator[dict[str, Probe]]:
     chunk = OutputChunk(
         token=token, rank=0, user="probe", permit=permit, stream="stdout", offset=0, data=b"x"
     )
-    async with bus.subscribed(subjects.to_agent("probe", HeartbeatAck.kind), on_pulse):
+    async with bus.subscribed(subjects.to_agent("probe", HeartbeatAck.kind), on_ack):
         yield {
             "JetStream": read_streams,
             "scheduler": partial(ask, subjects.api("probe", "submit"), unplaceable, api.Submitted),

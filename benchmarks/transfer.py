@@ -116,12 +116,12 @@ def peak_mb(process: psutil.Process) -> float:
 async def measure(workload, cluster: Cluster) -> None:
     answered_at: defaultdict[str, list[float]] = defaultdict(list)
 
-    async def on_pulse(message: Msg) -> None:
+    async def on_ack(message: Msg) -> None:
         answered_at[message.subject].append(time.monotonic())
 
     async with (
         await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus,
-        bus.subscribed("volery.agent.*.pulse", on_pulse),
+        bus.subscribed("volery.agent.*.pulse", on_ack),
         AsyncClient(cluster.home / CLIENT_CREDENTIAL) as client,
     ):
         await workload(client, cluster.folder)

@@ -205,12 +205,12 @@ class Audit:
             return
         own = len({p.attempt for p in self._programs[task] if p.has_failed_by_itself})
         if fact.retry:
-            demand(Promise.FAIR_BLAME, fact.retry.failures <= own, evidence)
+            demand(Promise.FAIR_CHARGE, fact.retry.failures <= own, evidence)
             self._losses[task] = fact.retry.losses
             return
         if outcome.state is JobState.FAILED:
             is_spent = own > spec.retries or self._losses[task] >= spec.requeues
-            demand(Promise.FAIR_BLAME, is_spent, evidence)
+            demand(Promise.FAIR_CHARGE, is_spent, evidence)
         self._ended_tasks.add(task)
         for program in self._programs[task]:
             self.on_running(program)

@@ -6,9 +6,9 @@ from tests.simulation.faults import Nemesis
 from tests.simulation.jetstream import Stream
 from tests.simulation.network import Network
 from tests.simulation.node import Node
+from tests.simulation.periods import Periods
 from tests.simulation.promises import Promise, demand
 from tests.simulation.scheduler import SchedulerProcess
-from tests.simulation.spells import Spells
 from tests.simulation.users import Users
 from tests.simulation.world import World
 
@@ -37,7 +37,7 @@ class Cluster:
         # Some runs begin calm, so that attempts get old enough to have longer graces.
         self.storm_begins_at = world.random.uniform(70, 130) if world.chance(0.12) else 0
         self.storm_ends_at = self.storm_begins_at + _STORM_S
-        self.control_plane_faults = Spells(world)
+        self.control_plane_faults = Periods(world)
         """The periods in which the control plane had a fault."""
         self.scripts = {}
         self.network = Network(world)

@@ -33,7 +33,7 @@ class DetectorProcess(Contender):
             yield TICK_S
 
     def _on_watched_nodes(self, _sender, watched):
-        self._core.on_roster(watched, self.clock.now())
+        self._core.on_watched_nodes(watched, self.clock.now())
 
     def _on_heartbeat(self, node, heartbeat):
         if self._may_act(now := self.clock.now()):

@@ -1,7 +1,7 @@
 """A simulated machine: its clock, its disk, and the agent, keepers and programs on it."""
 
 from tests.simulation.agent import AgentProcess
-from tests.simulation.spells import Spells
+from tests.simulation.periods import Periods
 from tests.simulation.world import Clock
 from volery.messages.features import Feature
 from volery.messages.profile import Profile, Sharing
@@ -26,9 +26,9 @@ class Node:
             memory_bytes=world.random.randint(2, 4) * GIB,
             gpus=len(self.devices),
         )
-        self.faults = Spells(world, lingers=True)
+        self.faults = Periods(world, lingers=True)
         """The periods from a fault of the node or its link until its agent holds a lease again."""
-        self.silence = Spells(world)
+        self.silence = Periods(world)
         self.programs = []
         self.replace_disk()
         self.boot()

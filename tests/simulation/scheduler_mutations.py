@@ -39,7 +39,7 @@ def no_memory_of_keys(patch):
 
 
 def no_limit_on_reruns(patch):
-    patch.setattr(outcomes, "_spent_budget", lambda spec, setback, fault: None)
+    patch.setattr(outcomes, "_may_rerun", lambda spec, retry, fault: True)
 
 
 def no_count_of_cpus_in_use(patch):
@@ -111,7 +111,7 @@ MUTATIONS = [
     (no_wait_for_parents, Promise.IN_ORDER),
     (no_patience_with_silence, Promise.SURVIVES_BLIP),
     (too_long_a_grace, Promise.MOVES_IN_TIME),
-    (no_excuse_for_a_lost_node, Promise.FAIR_BLAME),
+    (no_excuse_for_a_lost_node, Promise.FAIR_CHARGE),
     (no_telling_a_stop_from_an_exit, Promise.END_IS_TRUE),
     (no_retry_state_in_a_snapshot, Promise.REPLAY),
     (no_word_on_progress, Promise.HAS_REASON),

@@ -144,10 +144,10 @@ class Bench:
     def running(self):
         return [a for job in self.state.jobs.values() for a in job.running.values()]
 
-    def tell(self, job, task=0, rank=0, **news):
+    def tell(self, job, task=0, rank=0, **fields):
         attempt = self.attempt(job, task)
-        news = RankReport(key=attempt.key(rank), **{"start": RankStart()} | news)
-        self.report(attempt.ranks[rank].node, news)
+        report = RankReport(key=attempt.key(rank), **{"start": RankStart()} | fields)
+        self.report(attempt.ranks[rank].node, report)
 
     def end(self, job, task=0, rank=0, code=0, cause=Cause.EXIT, **end):
         self.tell(job, task, rank, end=RankEnd(cause=cause, exit_code=code, **end))

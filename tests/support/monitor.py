@@ -17,15 +17,15 @@ class Counting(Bench):
 
     def elect(self, state, seen=None):
         super().elect(state, seen)
-        self.taker = StatisticsCollector(self.scheduler)
+        self.collector = StatisticsCollector(self.scheduler)
 
-    def census(self) -> Statistics:
-        while not (counted := self.taker.take()).census:
+    def statistics(self) -> Statistics:
+        while not (counted := self.collector.take()).census:
             pass
         return decode(StatisticsReply, encode(counted)).census
 
     def observation(self, **known) -> Observation:
-        return Observation(**{"stats": self.census(), "leaders": LEADERS} | known)
+        return Observation(**{"stats": self.statistics(), "leaders": LEADERS} | known)
 
     def fail(self, *nodes):
         for node in nodes:

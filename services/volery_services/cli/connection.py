@@ -10,11 +10,11 @@ from volery.transport.home import CLIENT_CREDENTIAL, Credential, credential_file
 T = TypeVar("T")
 
 
-def run_connected(work: Callable[[Connection], Awaitable[T]], timeout_s: float = 20) -> T:
-    """Run `work` on an event loop with the user's connection, and return its result."""
+def run_connected(work: Callable[[Connection], Awaitable[T]], retry_for_s: float = 20) -> T:
+    """Run `work` on an event loop with the user's connection, which retries unanswered requests."""
 
     async def run() -> T:
-        connection = Connection(Credential.load(credential_file(CLIENT_CREDENTIAL)), timeout_s)
+        connection = Connection(Credential.load(credential_file(CLIENT_CREDENTIAL)), retry_for_s)
         try:
             return await work(connection)
         finally:

@@ -58,7 +58,7 @@ class Detector:
         """Count all silence from `now`, since this detector may have missed heartbeats."""
         self._listening_since = self._ticked_at = now
 
-    def on_roster(self, watched: WatchedNodes, now: float) -> None:
+    def on_watched_nodes(self, watched: WatchedNodes, now: float) -> None:
         self._timing = watched.timing
         if watched.whole:
             self._listed_up_to = watched.last_epoch

@@ -40,7 +40,7 @@ class _Shell:
             await asyncio.sleep(TICK_S)
 
     async def _on_watched_nodes(self, _subject: str, watched: WatchedNodes) -> None:
-        self._detector.on_roster(watched, clock.now())
+        self._detector.on_watched_nodes(watched, clock.now())
 
     async def _on_heartbeat(self, subject: str, heartbeat: Heartbeat) -> None:
         if self._may_act(now := clock.now()):

@@ -99,7 +99,7 @@ class Scheduler:
             self._dispatch.welcome(node, join)
 
     def on_report(self, node: str, report: StatusReport) -> None:
-        if not self._dispatch.admit(node, report):
+        if not self._dispatch.on_report(node, report):
             return
         if condition := report.condition:
             if condition != self.state.nodes[node].condition:

@@ -83,8 +83,11 @@ class Dispatch:
         self.tell(node, welcome)
         return True
 
-    def admit(self, name: str, report: StatusReport) -> bool:
-        """Process the report's acknowledgement. Return False if the report is stale or repeated."""
+    def on_report(self, name: str, report: StatusReport) -> bool:
+        """Note what the node has acknowledged, and queue our answer.
+
+        Return False for a repeated report, and for a stale one, whose node is told to rejoin.
+        """
         node = self._unrevoked(name)
         if not node or node.epoch != report.epoch or report.version > self._state.head.position:
             self.tell(name, Rejoin(epoch=report.epoch))

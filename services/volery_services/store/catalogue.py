@@ -168,7 +168,7 @@ class Catalogue:
         return chunk
 
     def on_chunk_stored(self, chunk: Chunk, sequence: int) -> None:
-        """Record a chunk's sequence. Of two copies the first stays, as a record may name it."""
+        """Record a chunk's sequence, or mark this copy dead if the chunk is stored or dropped."""
         if chunk.sequence or self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
             self.dead_chunks.append(sequence)
         else:

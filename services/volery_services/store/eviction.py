@@ -1,8 +1,9 @@
 """Chooses which blobs to evict when a new one needs room. This module is pure.
 
-A blob that a job still needs is never evicted. Of the rest, those that can be sent again, that
-nobody asked for or that are old are *expendable*. Users within their fair share lose only sent
-files to other users. A blob that is not expendable is evicted only for a writer within their share.
+A blob that a job still needs is never evicted. Of the rest, sent files, old blobs and *unasked*
+results (left in a start folder, and not named by the job) are *expendable*. `for_store` takes, in
+order: the expendable blobs of users over their fair share; their other blobs, if the writer is
+within their own share; anyone's sent files; and the writer's own expendable blobs.
 """
 
 import heapq
@@ -46,11 +47,11 @@ def for_store(
     share, queues = fair_share(demand.values(), capacity), _evictable_by_user(reviewed, now)
     floor = fair_share(demand.values(), (1 - _SLACK) * capacity)
     over = {user: queue for user, queue in queues.items() if demand.get(user, 0) > share}
-    may_take = demand[owner.user] <= share and not only_expendable
+    may_evict_wanted = demand[owner.user] <= share and not only_expendable
     expendable = _last_expendable_tier(owner)
     steps = [
         _take_from_largest(over, demand, floor, expendable),
-        _take_from_largest(over if may_take else {}, demand, floor, _WANTED),
+        _take_from_largest(over if may_evict_wanted else {}, demand, floor, _WANTED),
         _take_from_largest(queues, demand, 0, _SENT),
         _take_from_largest({owner.user: queues[owner.user]}, demand, 0, expendable),
     ]

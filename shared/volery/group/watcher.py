@@ -25,7 +25,7 @@ _CLOSE_TIMEOUT_S = 1.0
 
 
 class SilenceTracker:
-    """Tracks how long each neighbour has been silent, not counting time when we were stopped."""
+    """Tracks how long each neighbour has been silent. A long pause of our own resets all counts."""
 
     def __init__(self, limit_s: float) -> None:
         self.interval_s = min(limit_s / _HEARTBEATS_PER_LIMIT, _MAX_INTERVAL_S)
@@ -39,7 +39,7 @@ class SilenceTracker:
         del self._silent_s[name]
 
     def advance(self, elapsed_s: float) -> list[str]:
-        """Advance the clock, and return who is silent for too long. A long pause resets all."""
+        """Advance the clock, and return who has been silent for too long."""
         was_paused = elapsed_s > self._limit_s / 2
         counted_s = min(elapsed_s, 2 * self.interval_s)
         for name, silent_s in self._silent_s.items():

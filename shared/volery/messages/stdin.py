@@ -27,10 +27,10 @@ class InputChunk(Request):
 
 
 class SendInput(api.AboutJob):
-    """Offers input to a job. The reply comes when a task waits for input, or within seconds."""
+    """Gives a job input. The reply comes when a task waits for more, or within seconds."""
 
     chunk: InputChunk | None = None
-    """The input for the tasks that are waiting at this chunk's offset."""
+    """The input for the tasks that wait at this chunk's offset. If none does, it is dropped."""
 
 
 class InputWanted(Message):

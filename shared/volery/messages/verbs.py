@@ -3,6 +3,7 @@
 Clients send by this table, services subscribe by it, and docs/bus-reference.md is made from it.
 """
 
+import os
 import pkgutil
 from dataclasses import dataclass
 from enum import StrEnum
@@ -38,10 +39,8 @@ else:
         def __getattr__(self, model):
             return f"{self.module}:{model}"
 
-    accounting, api, directory, files = map(_Lazy, ("accounting", "api", "directory", "files"))
-    graph, inspection, overview = map(_Lazy, ("graph", "inspection", "overview"))
-    protocol, spec, status = map(_Lazy, ("protocol", "spec", "status"))
-    stdin, stored_job, topology = map(_Lazy, ("stdin", "stored_job", "topology"))
+    for _, _module, _ in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        globals()[_module] = _Lazy(_module)
 
 Q = TypeVar("Q", bound=Message)
 R = TypeVar("R", bound=Message | bytes)

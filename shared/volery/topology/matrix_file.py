@@ -50,7 +50,7 @@ class _LineError(Exception):
 
 
 def read(path: Path, unit: str = "us") -> Topology:
-    """Read a matrix file. An empty or zero cell takes the other direction's value, if any."""
+    """Read a matrix file. A pair gets the larger of its two cells, and a zero is unknown."""
     try:
         if path.stat().st_size > limits.MATRIX_BYTES:
             raise VoleryError("too_large", f"{path} is over {Size(limits.MATRIX_BYTES)}")

@@ -214,7 +214,7 @@ def test_an_interrupted_restore_leaves_the_log_and_can_be_run_again(running):
 
     async def kill_it_midway(bus):
         restore = running.start("restore", "restore", "--replace", running.folder / "backup")
-        while (await Stream(bus, StreamConfig(CHUNKS)).census())[1] == left:
+        while (await Stream(bus, StreamConfig(CHUNKS)).bounds_and_count())[1] == left:
             assert restore.process.poll() is None, restore.lines()
         restore.kill()
 

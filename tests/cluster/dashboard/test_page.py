@@ -252,6 +252,9 @@ def test_a_credential_file_logs_in_however_it_was_saved(site, page):
 
     choose(b"{}")
     expect(page.locator(".problem")).to_contain_text("client.json is not a credential")
+    page.reload()
+    choose(site.credential.as_json().encode("utf-16"))
+    expect(page.locator(".problem")).to_contain_text("is not a credential in UTF-8")
     for encoding in "utf-8", "utf-8-sig":
         choose(site.credential.as_json().replace("\n", "\r\n").encode(encoding))
         press(page, "Log out")

@@ -11,7 +11,9 @@ class DetectorBench:
         self.watch_nodes(**dict.fromkeys(nodes, 1))
 
     def watch_nodes(self, **epochs):
-        self.detector.on_roster(WatchedNodes(timing=Timing(), epochs=epochs, whole=True), self.now)
+        self.detector.on_watched_nodes(
+            WatchedNodes(timing=Timing(), epochs=epochs, whole=True), self.now
+        )
 
     def beat(self, node, epoch=1):
         return self.detector.on_heartbeat(node, Heartbeat(epoch=epoch, sent_at=7), self.now)
@@ -89,7 +91,9 @@ def test_a_node_that_is_no_longer_watched_gets_no_verdict():
 
 def test_a_node_that_the_log_has_lost_must_rejoin_but_one_that_just_joined_need_not():
     bench = DetectorBench()
-    bench.detector.on_roster(WatchedNodes(timing=Timing(), epochs={}, whole=True, last_epoch=5), 0)
+    bench.detector.on_watched_nodes(
+        WatchedNodes(timing=Timing(), epochs={}, whole=True, last_epoch=5), 0
+    )
 
     assert bench.beat("lost", epoch=5) == Rejoin(epoch=5)
     assert bench.beat("new", epoch=6) == HeartbeatAck(epoch=6, sent_at=7)

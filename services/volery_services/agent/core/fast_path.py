@@ -1,6 +1,7 @@
-"""Decides which ranks take the fast path: launched at once, and several to a launch batch.
+"""Decides which ranks take each of two fast paths: no preparation, and launch batches.
 
-Name a job option here if the agent has to do work for it before or after each task.
+Name a job option in `needs_staging` if the stager has work to do for it before each task, and in
+`may_batch` if the agent has work to do while the task runs or afterwards.
 """
 
 from volery.messages.protocol import Assignment

@@ -203,7 +203,7 @@ class RankLifecycle:
 
 
 class Lifecycles:
-    """Routes the `Agent`'s effects to the lifecycles of the node's ranks."""
+    """Routes the `Agent`'s effects to its ranks, reports slow storing, and says when to exit."""
 
     def __init__(
         self,
@@ -249,4 +249,5 @@ class Lifecycles:
     def on_exit(self) -> None:
         """Kill the ranks that an evicting agent has failed to stop in time."""
         for lifecycle in dict.fromkeys(self.by_key.values()) if self.agent.is_evicting else ():
-            lifecycle.stop()
+            if lifecycle.stage is Stage.RUNNING:
+                lifecycle.stop()

@@ -1,8 +1,8 @@
 """Queues the prefetched tasks of each job, and groups them into launch batches.
 
-A job has one *slot* on the node for each assignment that is not `ahead` or `storing`. Its
-prefetched tasks have no resources of their own, and wait for one of those slots. A *launch batch*
-is several of them that one keeper runs in a row, as `keeper.core` describes.
+A *slot* is the room for one of a job's ranks. Prefetched tasks, whose assignments are marked
+`ahead`, have none of their own, and wait for that of another task of their job. A *launch batch* is
+several of them that one keeper runs in a row, as `keeper.core` describes.
 """
 
 import itertools

@@ -223,7 +223,7 @@ class RankFiles:
     async def _fetch_inputs(
         self, link: StoreLink, job: JobDescriptor, limits: ResourceLimits
     ) -> tuple[dict[str, str], list[str]]:
-        """Return the variables that point to the inputs, and the folders to add to PATH."""
+        """Fetch the inputs and install packages. Return their variables, and folders for PATH."""
         stager, folder, spec = self._stager, self._folder, job.spec
         fetcher, env, path = InputFetcher(stager.cache, link, self.task, job, self.tenant), {}, []
         async with self._step("its files could not be fetched"):

@@ -136,7 +136,7 @@ class KeeperCore:
             "pid": task.pid,
             "paused": task.timers.paused_at is not None,
             "end": task.end,
-            "passed": self._finished,
+            "passed": self._finished,  # The ends of the batch's earlier tasks, also failed ones.
             "wants_input": task.wanted_input,
         }
 

@@ -195,17 +195,16 @@ class RankRunner:
 
     async def _run(self) -> None:
         """Follow the keeper until the rank has ended, and work out what the end means."""
-        node, rules = self._node, self._record.result_rules
+        node = self._node
         try:
             status = await self._final_status()
         finally:
             if self._helper_timer:
                 self._helper_timer.cancel()
         end = await node.pool.end_of(self._keeper, status)
-        node.pool.cleaner.on_exit(self._keeper, has_named_results=bool(rules and rules.named))
         if status and end.cause is Cause.RETURNED and end.exit_code is not None:  # A node fault.
             code = status["end"].get("errno")  # A keeper of release 0.1.0 sends none.
-            end = node.on_fault(os.strerror(code) if code else end.detail)
+            end = node.on_fault(os.strerror(code) if code else None)
             return await self._exit(end, has_files=False)
         if end.cause is Cause.UNHEALTHY:
             end = end.model_copy(update={"detail": self._health_failure})
@@ -263,6 +262,8 @@ class RankRunner:
             helper.cancel()
         if self._helpers:
             await asyncio.wait(self._helpers)
+        rules = self._keeper.spec and self._record.result_rules
+        self._node.pool.cleaner.on_exit(self._keeper, has_named_results=bool(rules and rules.named))
         self._node.watchdog.drop(self._keeper)
         self._ports.close()
         self.lifecycle.on_exited(end, clock.now(), has_files=has_files)

@@ -61,7 +61,10 @@ def _dashboard_address(ports: PortReservations) -> Address:
 
 @contextlib.asynccontextmanager
 async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
-    """Run a cluster that is just big enough for this job during the block, logging only errors."""
+    """Run a cluster that is just big enough for this job during the block, logging only errors.
+
+    It unsets the variables that name another cluster, for the rest of this process's life.
+    """
     os.environ.setdefault("VOLERY_LOG_LEVEL", "error")
     for variable in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
         os.environ.pop(variable, None)

@@ -72,6 +72,7 @@ FLAGS: dict[str, tuple[Any, str, str]] = {
     "health_start": (str, "TIME", "Time for a new replica to become healthy. Default 60s."),
     "move_when_overloaded": (bool, "", "Move replicas off overloaded nodes."),
 }
+_PAIR_FLAGS = {name for name, (_, placeholder, _) in FLAGS.items() if "=" in placeholder}
 """Each flag's type, placeholder and help, by the name of its field."""
 
 
@@ -90,7 +91,7 @@ def given(flags: Mapping[str, Any]) -> dict[str, Any]:
 def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the flags to arguments of `Client.submit`."""
     fields = given(flags)
-    for name in fields.keys() & {"env", "require", "resource"}:
+    for name in fields.keys() & _PAIR_FLAGS:
         fields[name] = pairs(f"--{name}", fields[name])
     for name in fields.keys() & DEPENDENCY_FIELDS:
         fields[name] = _ids(name, fields[name])

@@ -66,8 +66,9 @@ def _decide(job: Job, attempt: Attempt, now: float) -> tuple[Ending, RetryState 
     if not job.has_task(attempt.task):
         return Ending(JobState.CANCELLED, SCALED_DOWN, cause.exit_code), None
     retry = _charge(job.spec, attempt, job.reruns.get(attempt.task, RetryState()), cause, now)
-    if (spent := _spent_budget(job.spec, retry, cause.fault)) is not None:
-        return Ending(JobState.FAILED, cause.reason + spent, cause.exit_code), None
+    if not _may_rerun(job.spec, retry, cause.fault):
+        reason = cause.reason + _why_no_rerun(job.spec, retry, cause.fault)
+        return Ending(JobState.FAILED, reason, cause.exit_code), None
     state = JobState.FAILED if cause.fault in (Fault.TASK, Fault.NODE) else JobState.CANCELLED
     return Ending(state, cause.reason, cause.exit_code), retry
 
@@ -116,19 +117,20 @@ def _charge(
     return replace(retry, failures=failures, not_before=now + backoff_s, failed_on=failed_on)
 
 
-def _spent_budget(spec: JobFields, retry: RetryState, fault: Fault) -> str | None:
-    """Return None if the task may run again, and otherwise the text to append to its reason."""
+def _may_rerun(spec: JobFields, retry: RetryState, fault: Fault) -> bool:
     if spec.service or fault is Fault.NOBODY:
-        return None
+        return True
     if fault is Fault.TASK:
-        if retry.failures <= spec.retries:
-            return None
+        return retry.failures <= spec.retries
+    return spec.requeues > 0 and retry.losses <= spec.requeues
+
+
+def _why_no_rerun(spec: JobFields, retry: RetryState, fault: Fault) -> str:
+    if fault is Fault.TASK:
         return f"; all {retry.failures} tries failed" if spec.retries else ""
     if spec.requeues == 0:
         return "; the job does not allow a requeue"
-    if retry.losses > spec.requeues:
-        return f"; that makes {retry.losses} lost nodes, and the job allows {spec.requeues}"
-    return None
+    return f"; that makes {retry.losses} lost nodes, and the job allows {spec.requeues}"
 
 
 def _describe_exit(end: RankEnd) -> str:

@@ -9,7 +9,7 @@ from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.rules import Rules
 
 OVERDUE_AFTER, OVERDUE_AFTER_S = 8.0, 2 * 86400.0
-"""A job goes first once it has waited this much virtual time, or this many seconds."""
+"""A job goes first once it has waited this much `Head.virtual_time`, or this many seconds."""
 _GUESS_EXPIRES_AFTER = 1.0
 _MOST_OVERDUE_STARTS = 4
 _ROUNDING = 1e-9

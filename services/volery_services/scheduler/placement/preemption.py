@@ -1,4 +1,4 @@
-"""Chooses as few preemptible tasks of lower priority as must be evicted to make a job fit."""
+"""Chooses which preemptible tasks of lower priority to evict, and no more than a job needs."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -21,11 +21,6 @@ from volery_services.scheduler.state.requirements import Requirements
 Lane = tuple[Requirements, Hashable]
 """A task's requirements, and everything else about it that the policy or a retry looks at."""
 
-_MAKES_TASKS_READY = (
-    *(facts.JobSubmitted, facts.ParentEnded, facts.GatesUpdated),
-    *(facts.Reopened, facts.Scaled, facts.TaskReturned),
-)
-
 
 class _Ticket(NamedTuple):
     """An entry in a lane: one rerun, or all of a job's fresh tasks. Reruns sort first."""
@@ -73,8 +68,10 @@ class Queue:
                 self._enter(ticket)
             if fact.retry:
                 self._add_rerun(self._state.jobs[fact.job], fact.task)
-        elif isinstance(fact, _MAKES_TASKS_READY):
+        elif isinstance(fact, facts.TaskReturned):
             self._add_fresh(fact.job)
+        elif isinstance(fact, facts.JobFact) and not isinstance(fact, facts.TaskFact):
+            self._add_fresh(fact.job)  # Any change to the job as a whole may make tasks ready.
 
     def has_rerun_due(self, now: float) -> bool:
         return bool(self._delayed) and self._delayed[0][0] <= now

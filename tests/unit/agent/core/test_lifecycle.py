@@ -124,3 +124,13 @@ def test_an_evicting_agent_waits_for_its_ranks_and_then_kills_them():
     assert (bench.ranks.may_exit(24, now=24), bench.ranks.may_exit(25, now=25)) == (False, True)
     bench.ranks.on_exit()
     assert bench.shell.calls == [("send", "kill", "stopped")]
+
+
+def test_an_exiting_agent_starts_no_work_for_a_rank_that_it_is_still_preparing():
+    bench = Bench(rank("x"), checkpoint_by="first")
+    assert bench.shell.names() == ["prepare"]
+    bench.node.core.leave(evict=True, now=0)
+
+    bench.ranks.on_exit()
+
+    assert bench.shell.calls == []

@@ -98,7 +98,7 @@ def test_the_manual_lists_exactly_the_metrics_that_are_served():
 
 
 def figures(used, name="cpus"):
-    plain = Counting().census().figures
+    plain = Counting().statistics().figures
     resources = {name: Use(used=used, total=100)}
     return plain.model_copy(update={"tasks_queued": 2 * used, "resources": resources})
 

@@ -39,15 +39,15 @@ def stir(bench: Counting, chance: random.Random) -> None:
     node, job = chance.choice(NODES), chance.randint(1, bench.state.head.last_job + 1)
     offer = chance.choice([{"cpus": 2}, {"cpus": 4, "gpus": 1}, {"resources": {"licence": 2}}])
 
-    def tell_of_a_rank(tell, **news):
+    def tell_of_a_rank(tell, **fields):
         if attempts := bench.running():
             attempt = chance.choice(attempts)
             rank = next(number for number, rank in enumerate(attempt.ranks) if not rank.end)
-            tell(attempt.job, attempt.task, rank, **news)
+            tell(attempt.job, attempt.task, rank, **fields)
 
-    def if_known(act, *arguments, **news):
+    def if_known(act, *arguments, **fields):
         if node in bench.state.nodes:
-            act(node, *arguments, **news)
+            act(node, *arguments, **fields)
 
     weighted = {
         (lambda: bench.submit(**chance.choice(JOBS))): 8,
@@ -75,10 +75,10 @@ def test_the_running_count_agrees_with_the_lists_and_with_a_fresh_count(seed):
     for _ in range(40):
         for _ in range(chance.randint(1, 8)):
             stir(bench, chance)
-        census, state = bench.census(), bench.state
+        counted, state = bench.statistics(), bench.state
         jobs = list(map(bench.scheduler.summary, state.jobs.values()))
         nodes = [views.node_status(state, node) for node in state.nodes.values()]
-        figures, tasks = census.figures, sum((Counter(job.tasks) for job in jobs), Counter())
+        figures, tasks = counted.figures, sum((Counter(job.tasks) for job in jobs), Counter())
         working = [node for node in nodes if node.state in ("available", "busy")]
 
         assert +Counter(figures.jobs) == Counter(job.state for job in jobs)
@@ -91,8 +91,8 @@ def test_the_running_count_agrees_with_the_lists_and_with_a_fresh_count(seed):
         fresh = StatisticsCollector(bench.scheduler).take().census
         del bench.scheduler.ledger.observers[-2:]
         for field in ("figures", "silent", "failed", "quarantined"):
-            assert getattr(census, field) == getattr(fresh, field)
-        assert census.misfits.count == fresh.misfits.count
+            assert getattr(counted, field) == getattr(fresh, field)
+        assert counted.misfits.count == fresh.misfits.count
 
 
 def test_use_is_of_the_nodes_that_take_work():
@@ -100,7 +100,7 @@ def test_use_is_of_the_nodes_that_take_work():
     bench.submit(cpus=1.5, gpus=1, memory="256M", resource={"licence": 2})
     bench.ask("drain", node=next(n.name for n in bench.ask("nodes").nodes if not n.ranks))
 
-    assert bench.census().figures.resources == {
+    assert bench.statistics().figures.resources == {
         "cpus": Use(used=1.5, total=4),
         "memory": Use(used=GIB / 4, total=GIB),
         "gpus": Use(used=1, total=2),
@@ -110,11 +110,11 @@ def test_use_is_of_the_nodes_that_take_work():
 
 def test_a_host_that_is_reserved_whole_has_no_cpu_free():
     bench = Counting("a", "b", host="one", cpus=4)
-    assert bench.census().figures.resources["cpus"].used == 0
+    assert bench.statistics().figures.resources["cpus"].used == 0
     job = bench.submit(exclusive=True)
-    assert bench.census().figures.resources["cpus"].used == 8
+    assert bench.statistics().figures.resources["cpus"].used == 8
     bench.finish(job)
-    assert bench.census().figures.resources["cpus"].used == 0
+    assert bench.statistics().figures.resources["cpus"].used == 0
 
 
 def test_only_nodes_that_no_admin_removed_are_in_trouble():
@@ -123,13 +123,13 @@ def test_only_nodes_that_no_admin_removed_are_in_trouble():
     bench.report("stopped", leaving=True)
     bench.report("hot", problem="too hot")
     bench.fail("dead", "drained", "stopped", "revoked")
-    assert bench.census().failed.first == ["dead", "revoked"]
+    assert bench.statistics().failed.first == ["dead", "revoked"]
     bench.ask("revoke-node", node="revoked", unlisted=True)
     bench.silence("late", 3)
 
-    census = bench.census()
-    assert (census.failed.first, census.quarantined.first) == (["dead"], ["hot"])
-    assert census.silent.first == ["dead", "drained", "late", "revoked", "stopped"]
+    counted = bench.statistics()
+    assert (counted.failed.first, counted.quarantined.first) == (["dead"], ["hot"])
+    assert counted.silent.first == ["dead", "drained", "late", "revoked", "stopped"]
 
 
 def test_a_node_that_fails_what_others_complete_counts_as_quarantined():
@@ -140,19 +140,19 @@ def test_a_node_that_fails_what_others_complete_counts_as_quarantined():
             bench.end(attempt.job, attempt.task, code=int(attempt.ranks[0].node == "bad"))
         bench.wait(2)
 
-    assert bench.census().quarantined.first == ["bad"]
+    assert bench.statistics().quarantined.first == ["bad"]
     bench.ask("resume", node="bad")
-    assert bench.census().quarantined.count == 0
+    assert bench.statistics().quarantined.count == 0
 
 
 def test_a_misfit_is_not_a_job_that_only_waits():
     bench = Counting("a")
     first, _waits, big = bench.submit(), bench.submit(), bench.submit(cpus=8)
     bench.submit(cpus=8, after=[first])
-    assert bench.census().misfits.first == [str(big)]
+    assert bench.statistics().misfits.first == [str(big)]
 
     bench.join("b", cpus=8)
-    assert bench.census().misfits.count == 0
+    assert bench.statistics().misfits.count == 0
 
 
 def test_waits_count_from_when_a_job_was_ready():
@@ -161,15 +161,15 @@ def test_waits_count_from_when_a_job_was_ready():
     second = bench.submit()
     bench.submit(after=[second])
     bench.wait(100)
-    assert bench.census().figures.longest_wait_s == 100
+    assert bench.statistics().figures.longest_wait_s == 100
     bench.finish(first)
     bench.wait(0.2)
     bench.finish(second)
 
-    census = bench.census()
-    assert census.figures.longest_wait_s == 0
-    assert (sum(census.queue_wait.counts), census.queue_wait.total) == (3, 100)
-    assert census.start_delay.total == pytest.approx(100.2)
+    counted = bench.statistics()
+    assert counted.figures.longest_wait_s == 0
+    assert (sum(counted.queue_wait.counts), counted.queue_wait.total) == (3, 100)
+    assert counted.start_delay.total == pytest.approx(100.2)
 
 
 def test_requeues_are_counted_by_cause():
@@ -186,9 +186,9 @@ def test_requeues_are_counted_by_cause():
     bench.wait(60)
     bench.finish(job)
 
-    census = bench.census()
-    assert census.requeues == {"task_failed": 1, "node_lost": 1, "evicted": 1, "not_started": 0}
-    assert (census.attempts["completed"], sum(census.attempts.values())) == (1, 4)
+    counted = bench.statistics()
+    assert counted.requeues == {"task_failed": 1, "node_lost": 1, "evicted": 1, "not_started": 0}
+    assert (counted.attempts["completed"], sum(counted.attempts.values())) == (1, 4)
 
 
 def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
@@ -199,7 +199,7 @@ def test_a_new_leader_counts_in_turns_and_gives_no_partial_count(monkeypatch):
         bench.submit()
     bench.restart()
 
-    *broken_off, whole = (bench.taker.take().census for _ in range(4))
+    *broken_off, whole = (bench.collector.take().census for _ in range(4))
     assert broken_off == [None] * 3
     assert (whole.figures.tasks_running, whole.figures.tasks_queued) == (3, 7)
 
@@ -212,12 +212,12 @@ def test_the_longest_wait_outlasts_the_many_that_pass_it(monkeypatch):
     for _ in range(50):
         bench.wait(1)
         following = bench.submit()
-        bench.census()
+        bench.statistics()
         bench.finish(running)
         running = following
 
-    assert bench.census().figures.longest_wait_s == 50
-    assert len(bench.taker._jobs._unstarted) < 10
+    assert bench.statistics().figures.longest_wait_s == 50
+    assert len(bench.collector._jobs._unstarted) < 10
 
 
 def test_the_statistics_fit_the_bus_whatever_nodes_are_named_and_offer():
@@ -226,19 +226,19 @@ def test_the_statistics_fit_the_bus_whatever_nodes_are_named_and_offer():
         bench.join(name := f"{number:03}" + "\N{BIRD}" * 197, host="h")
         bench.fail(name)
 
-    census = bench.census()
-    assert (census.failed.count, census.failed.is_whole) == (400, False)
-    assert len(census.figures.resources) == 2 + 16
-    assert len(encode(census)) < limits.MESSAGE_BYTES / 3
+    counted = bench.statistics()
+    assert (counted.failed.count, counted.failed.is_whole) == (400, False)
+    assert len(counted.figures.resources) == 2 + 16
+    assert len(encode(counted)) < limits.MESSAGE_BYTES / 3
 
 
 def test_a_drain_is_no_quarantine_whatever_reason_the_admin_gives():
     bench = Counting("a")
     bench.ask("drain", node="a", reason="quarantined: by hand")
-    assert bench.census().quarantined.count == 0
+    assert bench.statistics().quarantined.count == 0
 
     bench.restart()
-    assert bench.census().quarantined.count == 0
+    assert bench.statistics().quarantined.count == 0
 
 
 @pytest.mark.parametrize("is_in_snapshot", [False, True])
@@ -249,16 +249,16 @@ def test_a_quarantine_that_was_stored_without_its_cause_still_counts(is_in_snaps
         bench.state.nodes["a"].hold_cause = None
         bench.restart()
 
-    assert bench.census().quarantined.first == ["a"]
+    assert bench.statistics().quarantined.first == ["a"]
 
 
 def test_a_waiting_job_whose_requirements_change_is_counted_only_under_the_new_ones():
     bench = Counting("a")
     job = bench.submit(array="0-1")
-    bench.census()
+    bench.statistics()
     commit_results(bench, job, 0)
     bench.ask("drain", node="a")
-    assert bench.census().misfits.count == 1
+    assert bench.statistics().misfits.count == 1
 
     bench.ask("cancel", id=job)
-    assert bench.census().misfits.count == 0
+    assert bench.statistics().misfits.count == 0

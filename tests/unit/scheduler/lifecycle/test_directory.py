@@ -12,19 +12,19 @@ from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.ledger import Ledger
 
 
-def roll(bench):
+def directory_of(bench):
     return enrolment.read_snapshot(bench.state, ReadDirectory())
 
 
 def hashes(bench):
-    return {login.name: login.password_hash for login in roll(bench).logins}
+    return {login.name: login.password_hash for login in directory_of(bench).logins}
 
 
 def members(bench):
     return [bench.ask("members", kind=kind) for kind in ("user", "node")]
 
 
-def brief(bench, job):
+def descriptor(bench, job):
     return next(m for _, m in reversed(bench.sent) if isinstance(m, JobDescriptor) and m.id == job)
 
 
@@ -120,7 +120,7 @@ def test_an_admin_who_is_demoted_loses_the_rights_at_once(team):
 
     with refused("denied"):
         team.ask("drain", "ada", node="a")
-    assert not roll(team).admins
+    assert not directory_of(team).admins
 
 
 def test_revoking_a_user_ends_their_jobs_permanently(team):
@@ -142,14 +142,19 @@ def test_revoking_a_user_ends_their_jobs_permanently(team):
 def test_a_name_passes_on_with_its_jobs_only_if_that_is_meant(team):
     job = team.submit("bob")
     team.ask("revoke-user", user="bob")
-    revoked_at = next(login.changed_at for login in roll(team).logins if login.name == "bob")
+    revoked_at = next(
+        login.changed_at for login in directory_of(team).logins if login.name == "bob"
+    )
 
     with refused("conflict", r"1 job\(s\) of an earlier bob"):
         add_user(team, "bob", "new")
     add_user(team, "bob", "new", inherit=True)
 
     assert team.ask("spec", "bob", id=job).command == ("true",)
-    assert next(each.changed_at for each in roll(team).logins if each.name == "bob") > revoked_at
+    assert (
+        next(each.changed_at for each in directory_of(team).logins if each.name == "bob")
+        > revoked_at
+    )
 
 
 def test_long_lists_come_in_pages(cluster_of):
@@ -161,18 +166,20 @@ def test_long_lists_come_in_pages(cluster_of):
     second = bench.ask("members", kind="user", cursor=first.cursor)
     assert [member.name for member in first.members + second.members] == ["alice", *names]
     assert second.cursor is None
-    rest = enrolment.read_snapshot(bench.state, ReadDirectory(start=roll(bench).next_start))
-    assert [login.name for login in roll(bench).logins + rest.logins] == names
+    rest = enrolment.read_snapshot(bench.state, ReadDirectory(start=directory_of(bench).next_start))
+    assert [login.name for login in directory_of(bench).logins + rest.logins] == names
     assert not enrolment.read_snapshot(bench.state, ReadDirectory(known=rest.version)).logins
 
 
 def test_a_node_is_told_whose_account_a_job_runs_as(team):
     team.ask("set-user", user="bob", account="robert")
-    briefs = [brief(team, team.submit(user)) for user in ("alice", "unlisted", "bob", "eve")]
+    descriptors = [
+        descriptor(team, team.submit(user)) for user in ("alice", "unlisted", "bob", "eve")
+    ]
 
-    assert [each.account for each in briefs] == [None, None, "robert", None]
-    assert [each.user_number for each in briefs] == [0, 1, 3, 4]
-    assert not any(each.personal for each in briefs)
+    assert [each.account for each in descriptors] == [None, None, "robert", None]
+    assert [each.user_number for each in descriptors] == [0, 1, 3, 4]
+    assert not any(each.personal for each in descriptors)
 
 
 def test_a_new_account_applies_to_the_next_task_of_an_array_that_runs(team):
@@ -181,18 +188,18 @@ def test_a_new_account_applies_to_the_next_task_of_an_array_that_runs(team):
 
     team.finish(array, 0)
 
-    assert brief(team, array).account == "robert"
+    assert descriptor(team, array).account == "robert"
 
 
 @pytest.mark.parametrize("add", [add_user, add_node])
 def test_a_cluster_is_personal_until_anybody_is_added(cluster_of, add):
     bench = cluster_of("a", cpus=4)
-    assert brief(bench, bench.submit("alice")).personal
-    assert not brief(bench, bench.submit("unlisted")).personal
+    assert descriptor(bench, bench.submit("alice")).personal
+    assert not descriptor(bench, bench.submit("unlisted")).personal
 
     add(bench, "other")
 
-    assert not brief(bench, bench.submit("alice")).personal
+    assert not descriptor(bench, bench.submit("alice")).personal
 
 
 @pytest.mark.parametrize("way", ["snapshot", "standby", "backup"])
@@ -201,21 +208,21 @@ def test_the_directory_outlasts_the_scheduler(team, cluster_of, way):
     team.ask("set-defaults", limits={"cpus": 0.5})
     team.ask("revoke-user", user="eve")
     add_node(team, "a", host="a")
-    before = members(team), roll(team).logins, roll(team).rates
+    before = members(team), directory_of(team).logins, directory_of(team).rates
 
     if way == "backup":
         restore(team, back_up(team), over=cluster_of().state.head.directory)
     else:
         team.elect(snapshot.load(snapshot.dump(team.standby if way == "standby" else team.state)))
 
-    assert (members(team), roll(team).logins, roll(team).rates) == before
+    assert (members(team), directory_of(team).logins, directory_of(team).rates) == before
     with refused("denied", "could never run"):
         team.submit("bob", memory="1G")
 
 
 def test_a_restore_undoes_no_change_that_the_replaced_log_has(team):
     waiting = team.submit("eve", cpus=64)
-    backup, version = back_up(team), roll(team).version
+    backup, version = back_up(team), directory_of(team).version
     team.ask("revoke-user", user="eve")
     team.ask("set-user", user="ada", admin=False)
     team.ask("revoke-node", node="b", unlisted=True)
@@ -226,7 +233,7 @@ def test_a_restore_undoes_no_change_that_the_replaced_log_has(team):
     restore(team, backup, over=team.state.head.directory)
 
     assert members(team) == before
-    assert roll(team).version != version
+    assert directory_of(team).version != version
     assert team.status(waiting).reason == "user eve was revoked"
     assert not team.state.nodes["b"].takes_work
 

@@ -71,7 +71,9 @@ def test_a_node_is_told_only_of_the_jobs_that_it_runs(team):
 
 def test_a_heartbeat_counts_for_its_sender_alone():
     detector, now = Detector(now=0), 0
-    detector.on_roster(WatchedNodes(timing=Timing(), epochs={"a": 1, "b": 2}, whole=True), now)
+    detector.on_watched_nodes(
+        WatchedNodes(timing=Timing(), epochs={"a": 1, "b": 2}, whole=True), now
+    )
     verdicts = []
     while (now := now + TICK_S) < 6:
         detector.on_heartbeat("a", Heartbeat(epoch=2, sent_at=now), now)

@@ -6,32 +6,32 @@ from dataclasses import dataclass
 
 
 @dataclass
-class _Spell:
+class _Period:
     began_at: float
     ended_at: float = math.inf
 
 
-class Spells:
+class Periods:
     """Overlapping faults make one period. With `lingers`, it lasts until `recover` is called."""
 
     def __init__(self, world, *, lingers=False):
         self._world = world
         self._lingers = lingers
         self._causes = 0
-        self._spells = [_Spell(0, 0)]
+        self._periods = [_Period(0, 0)]
 
     @property
     def last_ended_at(self):
-        return self._spells[-1].ended_at
+        return self._periods[-1].ended_at
 
     def first_since(self, moment):
         """Return the start of the first period that lasted beyond `moment`, or else infinity."""
-        return next((s.began_at for s in self._spells if s.ended_at > moment), math.inf)
+        return next((s.began_at for s in self._periods if s.ended_at > moment), math.inf)
 
     @contextlib.contextmanager
     def during(self):
         if self.last_ended_at < math.inf:
-            self._spells.append(_Spell(self._world.now))
+            self._periods.append(_Period(self._world.now))
         self._causes += 1
         yield
         self._causes -= 1
@@ -40,4 +40,4 @@ class Spells:
 
     def recover(self):
         if not self._causes:
-            self._spells[-1].ended_at = min(self.last_ended_at, self._world.now)
+            self._periods[-1].ended_at = min(self.last_ended_at, self._world.now)
