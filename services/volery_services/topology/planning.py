@@ -14,7 +14,7 @@ import numpy as np
 
 from volery import limits
 from volery.messages.topology import PROBE_EVERY_S, ProbeTarget
-from volery.topology.measurements import UNREACHABLE, Floats, Indices
+from volery.topology.measurements import UNREACHABLE, Floats, IndexArray
 from volery.topology.table import DistanceTable
 from volery_services.topology.survey import Mask, Survey
 
@@ -210,7 +210,7 @@ class _CandidateFinder:
             alike = alike[1:][matrix[peer, alike[1:]] >= _SAME_PLACE * matrix[host, alike[1:]]]
 
 
-def _lowest(scores: Floats, excluded: Mask, count: int) -> Indices:
+def _lowest(scores: Floats, excluded: Mask, count: int) -> IndexArray:
     """Return up to `count` hosts that are not `excluded`, with the lowest scores first."""
     hosts = np.flatnonzero(~excluded)
     if len(hosts) > count:

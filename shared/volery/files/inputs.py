@@ -60,7 +60,10 @@ async def upload_folder(store: StoreLink, folder: Path) -> str:
 async def _upload_selected(
     store: StoreLink | None, paths: list[PathName], base: Path, progress: Progress
 ) -> dict[str, object]:
-    """Upload the files. Modes and times go in a second blob, so equal contents share a digest."""
+    """Upload the files, or with no `store` only hash them, and return their fields of the spec.
+
+    Modes and times go in a second blob, so that equal contents share a digest.
+    """
     secrets: list[str] = []
     with _reporting_os_errors():
         selected = select_files(paths, base, secrets.append)

@@ -81,7 +81,10 @@ class Backlog(Generic[T]):
             del self._estimate_s[next(iter(self._estimate_s))]
 
     def take(self, slots: int) -> list[T]:
-        """Remove and return a batch of at most one slot's share, in case the estimates are low."""
+        """Remove and return the oldest calls, up to about a second's work or `JOB_BYTES`.
+
+        In case the estimates are low, take at most one slot's share of the longest backlog.
+        """
         batch: list[T] = []
         share, seconds, size = math.ceil(self._peak_length / slots), 0.0, 0
         while self._waiting and len(batch) < share:

@@ -120,7 +120,7 @@ class LinkColumns(Message):
 
 
 class PageRequest(Request):
-    """Send `{}`, and then ask for the other pages of that version. On `conflict`, start again."""
+    """Asks for a page. `{}` gets page 0 and the version for the rest. On `conflict`, restart."""
 
     version: int | None = None
     """The newest, if left out."""

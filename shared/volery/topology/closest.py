@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from volery.topology.measurements import UNREACHABLE, Floats, Indices
+from volery.topology.measurements import UNREACHABLE, Floats, IndexArray
 
 _SEEDS = 32
 _GROWTH_CELLS = 16_000_000
@@ -28,22 +28,22 @@ class HostPool:
     """The hosts to choose from, in order of preference. A host is an index into these arrays."""
 
     padded: Floats
-    rows: Indices
+    rows: IndexArray
     """Each host's row in the matrix `padded`. Unknown hosts share its last row."""
-    slots: Indices
+    slots: IndexArray
     reach: Floats
     """Each host's distance to the farthest `--near` host. A group's diameter is at least this."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def only(self, hosts: Indices) -> "HostPool":
+    def only(self, hosts: IndexArray) -> "HostPool":
         return HostPool(self.padded, self.rows[hosts], self.slots[hosts], self.reach[hosts])
 
     def without_reach(self) -> "HostPool":
         return replace(self, reach=np.zeros_like(self.reach))
 
-    def distances(self, hosts: Indices) -> Floats:
+    def distances(self, hosts: IndexArray) -> Floats:
         """Return the diameter of each pair of one of `hosts` (rows) and any candidate (columns)."""
         if len(self) * 4 < len(self.padded):
             block = self.padded[self.rows[hosts, None], self.rows]
@@ -55,11 +55,11 @@ class HostPool:
             np.maximum(block, self.reach[hosts, None], out=block)
         return block
 
-    def diameter(self, hosts: Indices) -> np.float32:
+    def diameter(self, hosts: IndexArray) -> np.float32:
         return np.float32(self.only(hosts).distances(np.arange(len(hosts))).max())
 
 
-def tightest(pool: HostPool, wanted: int) -> Indices | None:
+def tightest(pool: HostPool, wanted: int) -> IndexArray | None:
     """Return the closest hosts that have `wanted` slots in all, or None if none are connected."""
     alone = np.flatnonzero((pool.slots >= wanted) & (pool.reach == pool.reach.min()))
     if len(alone):
@@ -74,7 +74,7 @@ def tightest(pool: HostPool, wanted: int) -> Indices | None:
     return np.sort(best) if diameter < UNREACHABLE else None
 
 
-def seeds(pool: HostPool, wanted: int) -> Indices:
+def seeds(pool: HostPool, wanted: int) -> IndexArray:
     """Return the hosts that have `wanted` slots within the smallest radius, best first."""
     typical_size = min(len(pool), wanted * len(pool) // int(pool.slots.sum()) + 1)
     count = min(_SEEDS, max(2, _GROWTH_CELLS // (typical_size * len(pool))))
@@ -93,7 +93,7 @@ def seeds(pool: HostPool, wanted: int) -> Indices:
     return best
 
 
-def grow(pool: HostPool, centres: Indices) -> Iterator[tuple[Indices, Floats]]:
+def grow(pool: HostPool, centres: IndexArray) -> Iterator[tuple[IndexArray, Floats]]:
     """Grow a group from each centre, always adding the host that increases its diameter least.
 
     Each step yields every group's newest host and its diameter, which is infinite if it cannot
@@ -110,7 +110,7 @@ def grow(pool: HostPool, centres: Indices) -> Iterator[tuple[Indices, Floats]]:
         np.maximum(farthest, pool.distances(newest), out=farthest)
 
 
-def _radii(pool: HostPool, hosts: Indices, wanted: int) -> Floats:
+def _radii(pool: HostPool, hosts: IndexArray, wanted: int) -> Floats:
     """Return, for each of `hosts`, the smallest radius around it that holds `wanted` slots."""
     # Positive floats sort as their bits do, so each key is a distance with the slots packed below.
     # numpy partitions plain values several times faster than it does indices.
@@ -123,9 +123,9 @@ def _radii(pool: HostPool, hosts: Indices, wanted: int) -> Floats:
     return radii
 
 
-def _best_grown(pool: HostPool, centres: Indices, wanted: int) -> tuple[Indices, np.float32]:
+def _best_grown(pool: HostPool, centres: IndexArray, wanted: int) -> tuple[IndexArray, np.float32]:
     held = np.zeros(len(centres), np.intp)
-    steps: list[Indices] = []
+    steps: list[IndexArray] = []
     best, least = centres[:1], UNREACHABLE
     for newest, diameters in grow(pool, centres):
         steps.append(newest)
@@ -138,7 +138,7 @@ def _best_grown(pool: HostPool, centres: Indices, wanted: int) -> tuple[Indices,
     return best, least
 
 
-def _exact_search_hosts(pool: HostPool, group: Indices, centres: Indices) -> Indices:
+def _exact_search_hosts(pool: HostPool, group: IndexArray, centres: IndexArray) -> IndexArray:
     """Return the hosts for the exact search: all if few, else those near the best group."""
     if len(pool) <= _MAX_EXACT_HOSTS or len(group) > _MAX_EXACT_HOSTS // 2:
         return np.arange(len(pool))
@@ -147,7 +147,7 @@ def _exact_search_hosts(pool: HostPool, group: Indices, centres: Indices) -> Ind
     return np.sort(np.argsort(nearness, kind="stable")[:_MAX_EXACT_HOSTS])
 
 
-def _tighten(pool: HostPool, wanted: int, diameter: np.float32) -> Indices | None:
+def _tighten(pool: HostPool, wanted: int, diameter: np.float32) -> IndexArray | None:
     """Search for groups of ever smaller diameter, until there is none or the budget is spent.
 
     It first demands a gain of 3% at each step. That is quicker to find or rule out, and limits how
@@ -174,7 +174,9 @@ class CliqueSearch:
         self._neighbours: list[int] = []
         self._slots: list[int] = []
 
-    def find(self, adjacent: NDArray[np.bool_], slots: Indices, wanted: int) -> Indices | None:
+    def find(
+        self, adjacent: NDArray[np.bool_], slots: IndexArray, wanted: int
+    ) -> IndexArray | None:
         """Return a clique with at least `wanted` slots, or None if the budget finds none."""
         hosts = _prune(adjacent, slots, wanted)
         self.steps -= len(adjacent)
@@ -231,7 +233,7 @@ def _bits(hosts: int) -> Iterator[int]:
         hosts ^= 1 << host
 
 
-def _prune(adjacent: NDArray[np.bool_], slots: Indices, wanted: int) -> Indices:
+def _prune(adjacent: NDArray[np.bool_], slots: IndexArray, wanted: int) -> IndexArray:
     """Drop hosts whose neighbours have too few slots. Return the rest, best connected first."""
     hosts = np.arange(len(adjacent))
     around = np.einsum("ij,j->i", adjacent, slots)

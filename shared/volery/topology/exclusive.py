@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from volery.topology.closest import HostPool, grow, seeds, tightest
-from volery.topology.measurements import Indices
+from volery.topology.measurements import IndexArray
 
 _GROWTH_STEPS = 4_000
 
 
-def least_wasteful(pool: HostPool, cpus: Indices, wanted: int, bound: np.float32) -> Indices | None:
+def least_wasteful(
+    pool: HostPool, cpus: IndexArray, wanted: int, bound: np.float32
+) -> IndexArray | None:
     """Return the group with the fewest CPUs within diameter `bound`, or else the narrowest found.
 
     The result is optimal if neither `bound` nor an unreachable pair rules out any group.
@@ -31,7 +33,7 @@ def least_wasteful(pool: HostPool, cpus: Indices, wanted: int, bound: np.float32
     groups += _grown_groups(pool, np.arange(len(pool)), cpus, wanted, bound, everything.cost)
     groups.append(everything.hosts())
 
-    def cost_and_diameter(group: Indices) -> tuple[float, float]:
+    def cost_and_diameter(group: IndexArray) -> tuple[float, float]:
         diameter = pool.diameter(group)
         return float(cpus[group].sum() if diameter <= bound else np.inf), float(diameter)
 
@@ -40,8 +42,13 @@ def least_wasteful(pool: HostPool, cpus: Indices, wanted: int, bound: np.float32
 
 
 def _grown_groups(
-    pool: HostPool, among: Indices, cpus: Indices, wanted: int, bound: np.float32, least: float
-) -> Iterator[Indices]:
+    pool: HostPool,
+    among: IndexArray,
+    cpus: IndexArray,
+    wanted: int,
+    bound: np.float32,
+    least: float,
+) -> Iterator[IndexArray]:
     """Grow a neighbourhood from each seed until it has a group costing `least`. Yield each best."""
     part, steps = pool.only(among), 0
     centres = seeds(part, wanted)
@@ -61,7 +68,7 @@ def _grown_groups(
 class _Knapsack:
     """Solves a knapsack incrementally: the fewest CPUs that hold each number of ranks."""
 
-    def __init__(self, pool: HostPool, cpus: Indices, wanted: int, hosts: Iterable[int]) -> None:
+    def __init__(self, pool: HostPool, cpus: IndexArray, wanted: int, hosts: Iterable[int]) -> None:
         self._slots, self._cpus, self._wanted = pool.slots, cpus, wanted
         self._costs = np.full(wanted + 1, np.inf)
         self._costs[0] = 0
@@ -83,7 +90,7 @@ class _Knapsack:
         self._improved.append((host, with_host < self._costs))
         np.minimum(self._costs, with_host, out=self._costs)
 
-    def hosts(self) -> Indices:
+    def hosts(self) -> IndexArray:
         """Return the cheapest set of the added hosts that holds all the ranks."""
         chosen, ranks = [], self._wanted
         for host, improved in reversed(self._improved):
@@ -92,6 +99,6 @@ class _Knapsack:
                 ranks -= int(self._slots[host])
         return np.sort(chosen)
 
-    def useful_hosts(self) -> Indices:
+    def useful_hosts(self) -> IndexArray:
         """Return the hosts that could be part of a cheapest set."""
         return np.flatnonzero(self._cpus + self._costs[self._wanted - self._slots] <= self.cost)

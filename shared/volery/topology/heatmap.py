@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from volery.messages.topology import Axis, Band, Fork, Heatmap, HeatmapRequest
 from volery.topology.clustering import HostGroup
-from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices
+from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, IndexArray
 from volery.topology.outline import cluster_tree
 from volery.topology.snapshot import Topology, table_of
 from volery.topology.table import DistanceTable
@@ -26,7 +26,7 @@ Counts = NDArray[np.int64]
 
 
 class _Layout(NamedTuple):
-    order: Indices
+    order: IndexArray
     forks: list[Fork]
     """The fork between each host in `order` and the next."""
     cluster_of: dict[str, str]
@@ -142,7 +142,7 @@ def _axis(table: DistanceTable, layout: _Layout, edges: list[int], marked: froze
     return Axis(bands=bands, forks=[layout.forks[edge - 1] for edge in edges[1:-1]])
 
 
-def _band_of(table: DistanceTable, bands: list[Indices]) -> Indices:
+def _band_of(table: DistanceTable, bands: list[IndexArray]) -> IndexArray:
     """Return each host's band. Hosts outside the window get an extra band, which `_tally` drops."""
     band_of = np.full(len(table.names), len(bands), np.intp)
     for number, hosts in enumerate(bands):
@@ -150,7 +150,7 @@ def _band_of(table: DistanceTable, bands: list[Indices]) -> Indices:
     return band_of
 
 
-def _tally(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Counts:
+def _tally(rows: IndexArray, columns: IndexArray, shape: tuple[int, int]) -> Counts:
     """Count the (row band, column band) pairs that fall in each cell."""
     height, width = shape[0] + 1, shape[1] + 1
     counts = np.bincount(rows * width + columns, minlength=height * width)
@@ -158,7 +158,7 @@ def _tally(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Counts:
 
 
 def _sums(
-    matrix: Floats, rows: list[Indices], column_of: Indices, shape: tuple[int, int]
+    matrix: Floats, rows: list[IndexArray], column_of: IndexArray, shape: tuple[int, int]
 ) -> tuple[NDArray[np.float64], Counts, Counts]:
     """Return three grids: the sum of known round trips, and the unreachable and unknown counts."""
     sums = np.zeros((3, *shape))

@@ -13,7 +13,7 @@ from volery.messages.topology import Host, LinkColumns, Page
 from volery.wire import encode
 
 Floats = NDArray[np.float32]
-Indices = NDArray[np.intp]
+IndexArray = NDArray[np.intp]
 
 # These are larger than any real distance, so code that minimises needs no special case for them.
 UNKNOWN = np.float32(1e30)
@@ -27,8 +27,8 @@ _HOST_BYTES_PER_PAGE = 128 * limits.KIB
 class Links:
     """The probed pairs, as columns. Each pair of indices appears once, sorted, with `a < b`."""
 
-    a: Indices
-    b: Indices
+    a: IndexArray
+    b: IndexArray
     rtt_us: Floats
     age_s: Floats
     loss: Floats
@@ -49,11 +49,11 @@ class Links:
     def __len__(self) -> int:
         return len(self.a)
 
-    def __getitem__(self, which: slice | Indices | NDArray[np.bool_]) -> "Links":
+    def __getitem__(self, which: slice | IndexArray | NDArray[np.bool_]) -> "Links":
         return Links.of(*(column[which] for column in self.columns))
 
     @property
-    def columns(self) -> tuple[Indices, Indices, Floats, Floats, Floats]:
+    def columns(self) -> tuple[IndexArray, IndexArray, Floats, Floats, Floats]:
         return self.a, self.b, self.rtt_us, self.age_s, self.loss
 
     @property

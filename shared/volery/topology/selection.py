@@ -7,7 +7,7 @@ import numpy as np
 
 from volery.topology.closest import HostPool, tightest
 from volery.topology.exclusive import least_wasteful
-from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, Indices, plain
+from volery.topology.measurements import UNKNOWN, UNREACHABLE, Floats, IndexArray, plain
 from volery.topology.table import DistanceTable
 from volery.units import format_seconds
 
@@ -82,7 +82,7 @@ def select(
     return selection
 
 
-def _describe(table: DistanceTable, rows: Indices, ranks_on: dict[str, int]) -> Selection:
+def _describe(table: DistanceTable, rows: IndexArray, ranks_on: dict[str, int]) -> Selection:
     """Return a `Selection` with the diameter of the hosts in `rows`, and how well it is known."""
     if len(rows) < 2:
         return Selection(ranks_on, 0.0, None)
@@ -101,11 +101,11 @@ def _describe(table: DistanceTable, rows: Indices, ranks_on: dict[str, int]) -> 
 
 def _choose(
     pool: HostPool, offers: Sequence[HostOffer], demand: HostRequest, bound: np.float32
-) -> Indices | None:
-    """Return the indices of the best offers for `demand`, which may still exceed `bound`."""
+) -> IndexArray | None:
+    """Return the indices of the best offers, if any do. Their diameter may exceed `bound`."""
     millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
 
-    def best_of(among: HostPool, hosts: Indices) -> Indices | None:
+    def best_of(among: HostPool, hosts: IndexArray) -> IndexArray | None:
         among = among.only(hosts)
         if demand.exclusive:
             found = least_wasteful(among, np.take(millicpus, hosts), demand.ranks, bound)
@@ -128,7 +128,7 @@ def _choose(
     return chosen
 
 
-def _first_that_fit(pool: HostPool, wanted: int) -> Indices | None:
+def _first_that_fit(pool: HostPool, wanted: int) -> IndexArray | None:
     """Take hosts in order until they have `wanted` slots, skipping any that one cannot reach."""
     chosen, open_hosts = [], np.ones(len(pool), bool)
     while wanted > 0 and open_hosts.any():
@@ -154,7 +154,7 @@ def _reach(
     return np.minimum(reach, 2 * UNKNOWN)
 
 
-def _fill(hosts: Indices, slots: Indices, ranks: int) -> dict[int, int]:
+def _fill(hosts: IndexArray, slots: IndexArray, ranks: int) -> dict[int, int]:
     """Assign the ranks to the hosts with the most slots first, so that the fewest are used."""
     ranks_on = {}
     for host in hosts[np.argsort(-slots[hosts], kind="stable")].tolist():

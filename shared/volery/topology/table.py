@@ -15,7 +15,7 @@ from volery.topology.measurements import (
     UNKNOWN,
     UNREACHABLE,
     Floats,
-    Indices,
+    IndexArray,
     Links,
     Measurements,
     plain,
@@ -67,7 +67,7 @@ class DistanceTable:
     def index(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.names)}
 
-    def indices(self, hosts: Iterable[str]) -> Indices:
+    def indices(self, hosts: Iterable[str]) -> IndexArray:
         index, unknown = self.index, len(self.names)
         return np.array([index.get(host, unknown) for host in hosts], np.intp)
 
@@ -188,7 +188,7 @@ def _mark_partitions(matrix: Floats, links: Links) -> None:
         matrix[host, cut[component[host]][component]] = UNREACHABLE
 
 
-def _components(hosts: int, links: Links) -> Indices:
+def _components(hosts: int, links: Links) -> IndexArray:
     """Label each host with the lowest host that it is connected to."""
     label = np.arange(hosts)
     while (label[links.a] != label[links.b]).any():
@@ -220,12 +220,12 @@ def _to_bus(hosts: Sequence[Host]) -> Floats:
     return np.array([host.bus_rtt_us or UNKNOWN for host in hosts], np.float32)
 
 
-def _numbered(labels: Sequence[str | None]) -> Indices:
+def _numbered(labels: Sequence[str | None]) -> IndexArray:
     numbers: dict[str | None, int] = {None: 0}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.intp)
 
 
-def _compare_labels(labels: Indices, index: int) -> tuple[np.ndarray, np.ndarray]:
+def _compare_labels(labels: IndexArray, index: int) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the hosts with the same label as `index`, and with a different label."""
     both_labelled = (labels > 0) & (labels[index] > 0)
     return both_labelled & (labels == labels[index]), both_labelled & (labels != labels[index])

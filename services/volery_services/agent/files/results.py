@@ -1,8 +1,8 @@
 """Works out which of a rank's files are its results, for the store and for its checkpoints.
 
 Results are *asked for* if they are in `$VOLERY_RESULTS_DIR` or the job names them. If a task has
-none and ran in a scratch folder, the files that it wrote there are kept instead. These *unasked*
-results never fail a task: as many are kept as there is space for.
+none, lacks a named one or ran Python calls, the files that it wrote to a scratch folder are kept.
+These *unasked* results never fail a task: as many are kept as there is space for.
 """
 
 import itertools
@@ -30,7 +30,7 @@ Baseline = dict[str, list[object]]
 _BUDGETS = (limits.BLOB_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
 """The successive size limits to try for unasked results, when storing all of them fails."""
 _WILDCARD = re.compile(r"[*?\[\\]")
-_ABOVE = "above-start-folder"
+_ABOVE_START_FOLDER = "above-start-folder"
 _FEWER_FILES = limits.BLOB_FILES // 4
 
 
@@ -115,7 +115,9 @@ def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathe
         return GatheredResults(own, list(named.values()), [], missing, [])
     changed, unreadable = _changed(folder / layout.SCRATCH, baseline, rules.is_home)
     above = [found for name in _written_above(folder) for found in _whole(folder, name)]
-    unasked = [it for it in changed if it.entry.path not in named] + under_folder(_ABOVE, above)
+    unasked = [it for it in changed if it.entry.path not in named] + under_folder(
+        _ABOVE_START_FOLDER, above
+    )
     if any(it.entry.kind != "folder" for it in own) and not (rules.is_for_calls or missing):
         passed_over = [it.entry for it in unasked if it.entry.kind != "folder"]
         return GatheredResults(own, list(named.values()), [], missing, [], passed_over)

@@ -29,7 +29,7 @@ def short_path(folder: Path) -> str:
 
 
 def refresh_link(folder: Path) -> None:
-    """Keep systemd-tmpfiles from removing the link of a rank that runs for weeks."""
+    """Touch the link to this folder's TMPDIR. Unless that is repeated, systemd removes it."""
     for link in _links(folder):
         if _leads_to(link, folder):
             with contextlib.suppress(OSError):

@@ -19,7 +19,7 @@ class Stdin:
         os.set_blocking(write_end, False)
         self.write_end: int | None = write_end
         self.wanted: int | None = 0
-        """The offset of the next chunk to fetch, or None until the rank has read the last one."""
+        """The offset of the next chunk to fetch, or None until the rank has read the one before."""
         self.check_at = NEVER
         self._path = path
         self._state = "open"

@@ -121,7 +121,7 @@ def _earlier_job(state: State, user: str, spec: JobFields) -> int | None:
 
 
 def _differences(earlier: JobFields, later: JobFields) -> list[str]:
-    """Name the fields that differ. Machine-specific ones count only in a copy of a job."""
+    """Name the fields that differ. Ignore machine-specific ones, unless `later` has `copy_of`."""
     is_copy = later.copy_of is not None
     paths = (earlier.script_path or "/", later.script_path or "/")
     ignored = set() if is_copy else set(_NOT_COMPARED)

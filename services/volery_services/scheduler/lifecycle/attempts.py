@@ -116,7 +116,7 @@ def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
 
 
 def _suspect_node(ledger: Ledger, name: str, failed_at: float) -> None:
-    """Count against the node a task that failed on it and has now completed. Quarantine if due."""
+    """Give the node a strike, as a task failed there and has now completed. Quarantine if due."""
     node = ledger.state.nodes.get(name)
     if node is None or node.hold or node.succeeded_at >= failed_at:
         return

@@ -1,4 +1,4 @@
-"""Releases or cancels jobs that wait for other jobs to end, as a whole or task by task."""
+"""Releases or cancels jobs that wait for other jobs to end. See `gates` for `after_each`."""
 
 from collections.abc import Mapping
 

@@ -8,7 +8,7 @@ from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.rules import Rules
 
-OVERDUE_AFTER, OVERDUE_AFTER_S = 8.0, 2 * 86400.0
+OVERDUE_AFTER_VIRTUAL, OVERDUE_AFTER_S = 8.0, 2 * 86400.0
 """A job goes first once it has waited this much `Head.virtual_time`, or this many seconds."""
 _GUESS_EXPIRES_AFTER = 1.0
 _MOST_OVERDUE_STARTS = 4
@@ -68,7 +68,7 @@ class Order:
         demotion = self._demotion(job) if policy.priority else 0
         use = shares.use_by(job.user) if shares else 0
         is_over_share = shares is not None and shares.is_over(job.user)
-        is_overdue = (policy.short or policy.fair) and self._has_waited(job, OVERDUE_AFTER)
+        is_overdue = (policy.short or policy.fair) and self._has_waited(job, OVERDUE_AFTER_VIRTUAL)
         # All of a flood soon becomes overdue, which must not win its user every start.
         if is_overdue and not (is_over_share and self.overdue_starts >= _MOST_OVERDUE_STARTS):
             return SortKey(demotion, Tier.OVERDUE, 0, 0, job.id)
@@ -79,7 +79,9 @@ class Order:
 
     def has_waited_long(self, job: Job) -> bool:
         """Return whether the job's size no longer delays it. A guessed size expires sooner."""
-        return self._has_waited(job, _GUESS_EXPIRES_AFTER if job.limit_s is None else OVERDUE_AFTER)
+        return self._has_waited(
+            job, _GUESS_EXPIRES_AFTER if job.limit_s is None else OVERDUE_AFTER_VIRTUAL
+        )
 
     def recount(self, job: Job, key: SortKey) -> None:
         if not self.shares:

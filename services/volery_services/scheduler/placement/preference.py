@@ -13,8 +13,8 @@ from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.nodes import Node
 from volery_services.scheduler.state.requirements import Requirements
 
-_COMPARED, _SMALL = 16, 64
-"""A rank compares 16 nodes while at most 64 are open. In a larger cluster it compares only two."""
+_NODES_COMPARED, _SMALL_CLUSTER = 16, 64
+"""Compare 16 nodes for preferred data or while at most 64 are open, and otherwise only two."""
 _LISTS_KEPT = 256
 _MAPS_KEPT = 64
 
@@ -54,12 +54,12 @@ class Preference:
     def best(self, fit: Fit, files: str | None) -> Node | None:
         """Return the best of a few nodes that have room for one rank, or None if none has."""
         needs, state = fit.needs, self._state
-        is_small = len(state.open) <= _SMALL or needs.preferred_data
+        is_small = len(state.open) <= _SMALL_CLUSTER or needs.preferred_data
         for candidates in self._candidates_for(needs):
-            if found := self._first_few(candidates, fit, _COMPARED if is_small else 2):
+            if found := self._first_few(candidates, fit, _NODES_COMPARED if is_small else 2):
                 if cached_on := state.cached_on.get(files or ""):
                     nodes = map(state.nodes.__getitem__, cached_on)
-                    found += itertools.islice(filter(fit.now, nodes), _COMPARED)
+                    found += itertools.islice(filter(fit.now, nodes), _NODES_COMPARED)
                 key = partial(self.key, needs, files)
                 return found[0] if len(found) == 1 else min(found, key=key)
         return None

@@ -101,7 +101,7 @@ class Queue:
         return None
 
     def jobs_in(self, lane: Lane, most: int) -> Iterator[Job]:
-        """Yield the jobs among the lane's oldest `most` tickets that could start a task."""
+        """Yield the jobs among the lane's first `most` tickets with a ready task, quotas aside."""
         tickets = heapq.nsmallest(most, self._lanes.get(lane, ()))
         live = (ticket.job for ticket in tickets if self._task_of(ticket) is not None)
         jobs = map(self._state.jobs.__getitem__, dict.fromkeys(live))

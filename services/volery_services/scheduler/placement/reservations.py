@@ -18,10 +18,12 @@ from volery_services.scheduler.placement.free_resources import (
     FreeResources,
     Timeline,
 )
-from volery_services.scheduler.placement.order import OVERDUE_AFTER, OVERDUE_AFTER_S
+from volery_services.scheduler.placement.order import OVERDUE_AFTER_S, OVERDUE_AFTER_VIRTUAL
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
+
+_LEEWAY_LASTS_VIRTUAL = 1.0
 
 _RESERVATIONS_KEPT = 256
 _FIRST_REVIEW_S = 10.0
@@ -128,7 +130,7 @@ class Reservations:
 
 @dataclass(frozen=True)
 class BackfillWindow:
-    """The effect of a reservation in one pass: other jobs may use its nodes only `until` then."""
+    """A reservation in one pass. Others may use what it spares, or its nodes up to `until`."""
 
     job: int
     reserved: dict[str, ReservedNode]
@@ -148,8 +150,8 @@ class BackfillWindow:
         overdue_by = 0 if since is None else state.head.virtual_time - since
         takes_risks = policy.short and waited_s < OVERDUE_AFTER_S
         is_sure = timeline.basis is EstimateBasis.LIMITS
-        trusts_guesses = takes_risks and not is_sure and overdue_by < OVERDUE_AFTER
-        leeway_s = waited_s if takes_risks and overdue_by < 1 else 0
+        trusts_guesses = takes_risks and not is_sure and overdue_by < OVERDUE_AFTER_VIRTUAL
+        leeway_s = waited_s if takes_risks and overdue_by < _LEEWAY_LASTS_VIRTUAL else 0
         if policy.backfill:
             free = timeline.free if is_sure or trusts_guesses else FreeResources(state)
             reserved = _reserved_nodes(state, job, reservation, free)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.rights import add_user
 from volery.messages.profile import Sharing
 from volery.messages.protocol import Cause, RankEnd
-from volery_services.scheduler.placement.order import OVERDUE_AFTER
+from volery_services.scheduler.placement.order import OVERDUE_AFTER_VIRTUAL
 
 POLICIES = ["default", "fcfs", "easy", "fair", "default+pack"]
 
@@ -103,7 +103,7 @@ def test_a_stream_of_one_users_jobs_does_not_starve_another(serial, policy):
         ended += 1
 
     # The default policy lets a job backfill if it should end in time, until the other is overdue.
-    assert ended <= (4 * (OVERDUE_AFTER + 2) if "default" in policy else 3)
+    assert ended <= (4 * (OVERDUE_AFTER_VIRTUAL + 2) if "default" in policy else 3)
 
 
 def test_short_tasks_are_not_prefetched_of_a_user_who_waits(serial):
