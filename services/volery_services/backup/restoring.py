@@ -13,7 +13,7 @@ from functools import partial
 from volery.errors import VoleryError
 from volery.files.blobs import digest_of
 from volery.messages.files import BlobKind
-from volery.runtime.streams import Stream
+from volery.runtime.streams import Stream, gather
 from volery.transport.bus import Bus
 from volery_services.backup import checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
@@ -24,7 +24,6 @@ from volery_services.backup.store_lease import StoreLease
 from volery_services.backup.streams import RestoreTarget, all_streams, batches, scan, with_retries
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.state.cluster import State
-from volery_services.store.concurrency import gather
 from volery_services.store.output import OUTPUT
 from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
 

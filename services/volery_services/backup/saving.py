@@ -18,7 +18,7 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.files.blobs import digest_of, off_loop
 from volery.messages.files import BlobKind
-from volery.runtime.streams import Stream
+from volery.runtime.streams import Stream, gather
 from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
@@ -29,7 +29,6 @@ from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
-from volery_services.store.concurrency import gather
 from volery_services.store.output import OUTPUT
 from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
 

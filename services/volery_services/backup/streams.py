@@ -12,10 +12,9 @@ from nats.js.api import StreamConfig
 from volery import limits
 from volery.errors import VoleryError
 from volery.runtime import clock
-from volery.runtime.streams import StoredMessage, Stream, stream_names
+from volery.runtime.streams import StoredMessage, Stream, gather, list_streams
 from volery.transport.bus import Bus
 from volery_services.backup.archive import ArchiveEntry
-from volery_services.store.concurrency import gather
 
 T = TypeVar("T")
 
@@ -56,8 +55,8 @@ async def batches(entries: Iterable[ArchiveEntry]) -> AsyncIterator[list[Archive
 
 
 async def all_streams(bus: Bus) -> dict[str, Stream]:
-    names = await with_retries(partial(stream_names, bus, _ANSWER_S))
-    return {name: Stream(bus, StreamConfig(name), _ANSWER_S) for name in names}
+    names = await with_retries(partial(list_streams, bus, "NAMES", "JetStream", _ANSWER_S))
+    return {name: Stream(bus, StreamConfig(name), _ANSWER_S) for name in sorted(names)}
 
 
 async def scan(stream: Stream, sequences: range | None = None) -> AsyncIterator[StoredMessage]:

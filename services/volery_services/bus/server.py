@@ -33,11 +33,9 @@ _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
 _HARMLESS = re.compile(r"^Plaintext passwords|TLS handshake error: .*(EOF|reset by peer)$")
 
 
-def configure(
-    home: Path, port: int | None = None, servers: int | None = None, listen: str | None = None
-) -> Credential:
+def configure(home: Path, port: int | None = None, listen: str | None = None) -> Credential:
     """Initialize a home, or leave it as it is, and return the first admin's credential."""
-    return initialise(home, revise(home, port=port, servers=servers, listen=listen)).admin
+    return initialise(home, revise(home, port=port, listen=listen)).admin
 
 
 class Server:

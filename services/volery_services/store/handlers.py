@@ -18,13 +18,13 @@ from volery.messages.verbs import Verb
 from volery.runtime.fairness import FairCapacity, sender_of
 from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import answering_bytes
+from volery.runtime.streams import gather
 from volery.transport.bus import Bus
 from volery.units import Size
 from volery.wire import Message, decode
 from volery_services.store.access import Access, RankAccess, UserAccess
 from volery_services.store.blob_store import BlobStore
 from volery_services.store.catalogue import StoredBlob
-from volery_services.store.concurrency import gather
 from volery_services.store.output import OutputStore
 from volery_services.store.scheduler_client import AnswerCache, ask_scheduler, check_rank
 

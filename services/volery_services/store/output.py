@@ -6,11 +6,10 @@ When the streams together exceed their limit, users over their fair share lose t
 import asyncio
 import contextlib
 import dataclasses
-import json
 import math
 import time
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nats.js import api
 
@@ -21,7 +20,7 @@ from volery.messages.overview import Use
 from volery.messages.protocol import OutputChunk
 from volery.runtime import clock
 from volery.runtime.fairness import fair_share
-from volery.runtime.streams import Stream
+from volery.runtime.streams import Stream, list_streams
 from volery.transport.bus import Bus
 from volery.wire import decode, encode
 from volery_services.store.backpressure import Backpressure
@@ -37,7 +36,6 @@ _MAX_UNREAD_BYTES = 8 * limits.MIB
 _TRIM_TO = 0.95
 _MEASURE_S, _REST_S = 10.0, 0.1
 _OPEN_S = 5.0
-_LIST_STREAMS = f"{api.DEFAULT_PREFIX}.STREAM.LIST"
 
 
 class _StreamSize(NamedTuple):
@@ -46,37 +44,15 @@ class _StreamSize(NamedTuple):
     """Whether the oldest chunk is so old that its loss deserves no alert."""
 
 
-class _OutputStream(Stream):
-    async def limit(self, max_bytes: int, max_age_s: float) -> None:
-        """Set the stream's limits (0: none). The server drops the oldest chunks to meet them."""
-        with self._calling() as jetstream:
-            config = (await jetstream.stream_info(self.name)).config
-            wanted = dataclasses.replace(config, max_bytes=max_bytes or -1, max_age=max_age_s)
-            if (config.max_bytes, config.max_age or 0) != (wanted.max_bytes, max_age_s):
-                wanted.duplicate_window = min(max_age_s or 1, 1)
-                await jetstream.update_stream(wanted)
-
-    async def all_streams(self) -> list[dict[str, Any]]:
-        """Return the server's raw description of every stream. nats-py's leaves out the times."""
-        found: list[dict[str, Any]] = []
-        with self._calling() as jetstream:
-            while True:
-                request = json.dumps({"offset": len(found)}).encode()
-                page = await jetstream._api_request(_LIST_STREAMS, request, _OPEN_S)
-                found += page["streams"] or ()
-                if not page["streams"] or len(found) >= page["total"]:
-                    return found
-
-
 class OutputStore:
     def __init__(self, bus: Bus, max_bytes: int, max_age_s: float) -> None:
         self.backpressure = Backpressure(min(max_bytes // 8, _MAX_UNREAD_BYTES))
         self._bus = bus
         self._max_bytes = max_bytes
         self._max_age_s = 0 if math.isinf(max_age_s) else max_age_s
-        self._legacy = _OutputStream(bus, api.StreamConfig(OUTPUT))
+        self._legacy = Stream(bus, api.StreamConfig(OUTPUT))
         self._has_legacy = False
-        self._streams: dict[str, _OutputStream] = {}
+        self._streams: dict[str, Stream] = {}
         self._opening = asyncio.Lock()
         self._sizes: dict[str, _StreamSize] = {}
         self._total = 0
@@ -114,12 +90,12 @@ class OutputStore:
 
     async def measure(self) -> None:
         sizes = {}
-        for info in await self._legacy.all_streams():
+        for info in await list_streams(self._bus, "LIST", f"stream {OUTPUT}", _OPEN_S):
             name, state = info["config"]["name"], info["state"]
             if name == OUTPUT:
                 self._has_legacy = bool(state["messages"])
                 if not self._is_listed.is_set():
-                    await self._legacy.limit(0, self._max_age_s)
+                    await self._limit(self._legacy, 0)
             elif name.startswith(f"{OUTPUT}_"):
                 age_s = time.time() - datetime.fromisoformat(state["first_ts"]).timestamp()
                 user = subjects.name_in(name.removeprefix(f"{OUTPUT}_"))
@@ -179,10 +155,18 @@ class OutputStore:
             return
         share = fair_share((size for size, _ in self._sizes.values()), _TRIM_TO * self._max_bytes)
         for user in [user for user, (size, _) in self._sizes.items() if size > share]:
-            await (await self._stream_of(user)).limit(max(int(share), 1), self._max_age_s)
+            await self._limit(await self._stream_of(user), max(int(share), 1))
         await self.measure()
 
-    async def _stream_of(self, user: str) -> _OutputStream:
+    async def _limit(self, stream: Stream, max_bytes: int) -> None:
+        """Set the stream's limits (0: none). The server drops the oldest chunks to meet them."""
+        config, max_age_s = (await stream.describe()).config, self._max_age_s
+        wanted = dataclasses.replace(config, max_bytes=max_bytes or -1, max_age=max_age_s)
+        if (config.max_bytes, config.max_age or 0) != (wanted.max_bytes, max_age_s):
+            wanted.duplicate_window = min(max_age_s or 1, 1)
+            await stream.reconfigure(wanted)
+
+    async def _stream_of(self, user: str) -> Stream:
         if stream := self._streams.get(user):
             return stream
         config = api.StreamConfig(
@@ -195,8 +179,8 @@ class OutputStore:
         try:
             async with asyncio.timeout(_OPEN_S), self._opening:
                 if user not in self._streams:
-                    await (stream := _OutputStream(self._bus, config)).open()
-                    await stream.limit(0, self._max_age_s)
+                    await (stream := Stream(self._bus, config)).open()
+                    await self._limit(stream, 0)
                     self._streams[user] = stream
                 return self._streams[user]
         except TimeoutError:

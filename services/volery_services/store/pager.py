@@ -8,9 +8,9 @@ from volery.messages import api
 from volery.messages.status import LogChunk
 from volery.messages.store_queries import Locate, Located, OutputSource
 from volery.runtime import clock
+from volery.runtime.streams import gather
 from volery.transport.bus import Bus
 from volery_services.store.attempt_reader import AttemptReader
-from volery_services.store.concurrency import gather
 from volery_services.store.output import OutputStore
 from volery_services.store.scheduler_client import ask_scheduler
 

@@ -13,11 +13,10 @@ from nats.js.api import DiscardPolicy, StreamConfig
 from volery.errors import VoleryError
 from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
-from volery.runtime.streams import StoredMessage, Stream
+from volery.runtime.streams import StoredMessage, Stream, gather
 from volery.transport.bus import Bus
 from volery.wire import Message, decode, encode
 from volery_services.store.catalogue import scope_of
-from volery_services.store.concurrency import gather
 
 BLOBS = "VOLERY_PARCELS"
 CHUNKS = "VOLERY_CHUNKS"

@@ -95,7 +95,7 @@ def _cluster_events(previous: Measurements, current: Measurements) -> Iterator[C
 
 
 def _reach_event(previous: Measurements, current: Measurements) -> ReachEvent | None:
-    were, are = _broken_pairs(previous), _broken_pairs(current)
+    were, are = set(previous.broken_pairs()), set(current.broken_pairs())
     index = {host.name: number for number, host in enumerate(current.hosts)}
     # A pair that is no longer probed, as when its host is forgotten, has not healed.
     healed = [
@@ -112,9 +112,3 @@ def _reach_event(previous: Measurements, current: Measurements) -> ReachEvent | 
         broken=sorted(are - were)[:_NAMES_PER_EVENT],
         healed=sorted(healed)[:_NAMES_PER_EVENT],
     )
-
-
-def _broken_pairs(measurements: Measurements) -> set[tuple[str, str]]:
-    broken, hosts = measurements.links.broken, measurements.hosts
-    ends = zip(broken.a.tolist(), broken.b.tolist(), strict=True)
-    return {(hosts[a].name, hosts[b].name) for a, b in ends}

@@ -236,9 +236,8 @@ class AsyncClient:
 
     async def discard(self, job: int) -> None:
         """Delete an ended job's results and checkpoints from the store."""
-        from volery.files import fetching
-
-        await fetching.discard(await StoreLink.over(self._connection), job)
+        link = await StoreLink.over(self._connection)
+        await link.ask(verbs.DISCARD, build(api.AboutJob, id=job))
 
     async def cancel(self, job: int, *, tasks: str | int | None = None) -> JobStatus:
         """Ask for the job to be stopped, or only some `tasks`, such as "3,10-19".

@@ -17,9 +17,8 @@ from volery.files.link import StoreLink
 from volery.files.listing import Entry, damaged
 from volery.files.transfer import Download, overlapped
 from volery.files.unpacking import Unpacker, remove, unpack_whole
-from volery.messages import api, verbs
+from volery.messages import verbs
 from volery.messages.files import BlobKind, ListResults, Result, ResultPage
-from volery.wire import build
 
 
 @dataclass
@@ -70,10 +69,6 @@ async def fetch(
     finally:
         await off_loop(staging.clean_up)
     return staging.fetched
-
-
-async def discard(store: StoreLink, job: int) -> None:
-    await store.ask(verbs.DISCARD, build(api.AboutJob, id=job))
 
 
 class _StagingFolder:

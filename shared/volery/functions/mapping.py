@@ -31,7 +31,7 @@ async def map_calls(
     if not callable(function):
         raise VoleryError("invalid", f"expected a function, not {type(function).__name__}")
     code = await off_loop(items.pickling.function, function)
-    calls = [Call(code, arguments) for arguments in items]
+    calls = [Call(code, arguments) for arguments in items.arguments]
     size = batch_size or batching.even_batch_size(len(calls), slots)
     batches = [calls[run] for run in batching.cut([len(call.arguments) for call in calls], size)]
     sizes = [sum(len(call.arguments) for call in batch) for batch in batches]
@@ -65,9 +65,6 @@ class PickledItems:
     def __init__(self) -> None:
         self.pickling = CallPickler()
         self.arguments: list[bytes] = []
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.arguments)
 
     def draw(self, items: Iterator[object], limit: int = limits.TASKS_PER_JOB + 1) -> bool:
         """Read and pickle up to `limit` more items. Return whether there were any."""

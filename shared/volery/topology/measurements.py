@@ -86,6 +86,11 @@ class Measurements:
                 members.setdefault(host.cluster, []).append(host.name)
         return members
 
+    def broken_pairs(self) -> list[tuple[str, str]]:
+        broken, hosts = self.links.broken, self.hosts
+        ends = zip(broken.a.tolist(), broken.b.tolist(), strict=True)
+        return [(hosts[a].name, hosts[b].name) for a, b in ends]
+
     def to_pages(self) -> list[Page]:
         """Split the data into pages that fit a bus message and decode quickly on an event loop."""
         hosts = list(_paginate_hosts(self.hosts))

@@ -43,7 +43,17 @@ class DistanceTable:
 
     @classmethod
     def of(cls, measurements: Measurements) -> Self:
-        return cls(measurements, *_estimate_all(measurements))
+        """Return the table for these measurements, with an estimate for each unprobed pair."""
+        hosts, links = measurements.hosts, measurements.links
+        padded = blank_matrix(len(hosts))
+        matrix = padded[:-1, :-1]
+        if len(links) < len(hosts) * (len(hosts) - 1) // 2:
+            _estimate_by_detours(matrix, links.working)
+            _mark_partitions(matrix, links)
+            _estimate_by_bus(matrix, hosts)
+        expected_us = matrix[links.a, links.b]
+        _restore_measured(matrix, links)
+        return cls(measurements, padded, expected_us)
 
     @cached_property
     def conservative(self) -> Floats:
@@ -96,20 +106,6 @@ def blank_matrix(hosts: int) -> Floats:
     matrix = np.full((hosts + 1, hosts + 1), UNKNOWN, np.float32)
     np.fill_diagonal(matrix[:hosts, :hosts], 0)
     return matrix
-
-
-def _estimate_all(measurements: Measurements) -> tuple[Floats, Floats]:
-    """Return the `padded` and `expected_us` of a `DistanceTable` for these measurements."""
-    hosts, links = measurements.hosts, measurements.links
-    padded = blank_matrix(len(hosts))
-    matrix = padded[:-1, :-1]
-    if len(links) < len(hosts) * (len(hosts) - 1) // 2:
-        _estimate_by_detours(matrix, links.working)
-        _mark_partitions(matrix, links)
-        _estimate_by_bus(matrix, hosts)
-    expected_us = matrix[links.a, links.b]
-    _restore_measured(matrix, links)
-    return padded, expected_us
 
 
 def _raise_estimates(padded: Floats, links: Links, expected_us: Floats) -> Floats:

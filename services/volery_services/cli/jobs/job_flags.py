@@ -72,8 +72,9 @@ FLAGS: dict[str, tuple[Any, str, str]] = {
     "health_start": (str, "TIME", "Time for a new replica to become healthy. Default 60s."),
     "move_when_overloaded": (bool, "", "Move replicas off overloaded nodes."),
 }
-_PAIR_FLAGS = {name for name, (_, placeholder, _) in FLAGS.items() if "=" in placeholder}
 """Each flag's type, placeholder and help, by the name of its field."""
+
+_PAIR_FLAGS = {name for name, (_, placeholder, _) in FLAGS.items() if "=" in placeholder}
 
 
 def with_job_flags(command: Command) -> Command:
@@ -102,7 +103,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
     if fields.get("each_line") == "-":
         fields["each_line"] = "/dev/stdin"
     if fields.pop("inherit_env", False):
-        ours = {name: text for name, text in os.environ.items() if _is_inherited(name)}
+        ours = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         fields["env"] = ours | fields.get("env", {})
     if fields.pop("no_requeue", False) and fields.setdefault("requeues", 0):
         raise VoleryError("invalid", "no_requeue: cannot be combined with requeues")
@@ -133,7 +134,3 @@ def _ids(flag: str, texts: list[str]) -> list[int | str]:
 def _number(text: str) -> int | str:
     """Convert a whole number, and leave other text for the job's model to validate."""
     return int(text) if re.fullmatch(r"-?[0-9]{1,30}", text) else text
-
-
-def _is_inherited(variable: str) -> bool:
-    return not variable.startswith(_NOT_INHERITED)

@@ -60,8 +60,7 @@ class StreamInput:
         """The bytes after the consumed ones that were peeked at."""
         self._has_ended = False
         self._spooled = 0
-        self._stack = contextlib.ExitStack()
-        self._spool = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def chunk_at(self, offset: int) -> InputChunk | None:
         """Consume up to `offset` and return the next chunk, or None if none has arrived yet."""
@@ -92,7 +91,7 @@ class StreamInput:
         self._consumed, self._peeked = self._consumed + len(data), self._peeked[len(data) :]
 
     def close(self) -> None:
-        self._stack.close()
+        self._spool.close()
 
     def _peek(self) -> bytes:
         if stat.S_ISSOCK(self._mode):

@@ -32,15 +32,14 @@ class Network:
 
     @classmethod
     def of(cls, measured: Measurements) -> Self:
-        hosts, working, broken = measured.hosts, measured.links.working, measured.links.broken
+        hosts, working = measured.hosts, measured.links.working
         cluster = np.array([host.cluster or "" for host in hosts])
         is_within = (cluster[working.a] == cluster[working.b]) & (cluster[working.a] != "")
         scopes = {"within": working.rtt_us[is_within], "between": working.rtt_us[~is_within]}
-        ends = zip(broken.a.tolist(), broken.b.tolist(), strict=True)
         return cls(
             clusters=measured.clusters(),
             working_pairs=len(working),
-            broken=[(hosts[a].name, hosts[b].name) for a, b in ends],
+            broken=measured.broken_pairs(),
             nodes_on={host.name: host.nodes for host in hosts},
             rtt_s={
                 (scope, statistic): round(float(np.percentile(rtt_us, percentile)) / 1e6, 7)
