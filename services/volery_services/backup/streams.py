@@ -55,7 +55,7 @@ async def batches(entries: Iterable[ArchiveEntry]) -> AsyncIterator[list[Archive
 
 
 async def all_streams(bus: Bus) -> dict[str, Stream]:
-    names = await with_retries(partial(list_streams, bus, "NAMES", "JetStream", _ANSWER_S))
+    names = await with_retries(partial(list_streams, bus, "NAMES", _ANSWER_S))
     return {name: Stream(bus, StreamConfig(name), _ANSWER_S) for name in sorted(names)}
 
 

@@ -90,7 +90,7 @@ class OutputStore:
 
     async def measure(self) -> None:
         sizes = {}
-        for info in await list_streams(self._bus, "LIST", f"stream {OUTPUT}", _OPEN_S):
+        for info in await list_streams(self._bus, "LIST", _OPEN_S):
             name, state = info["config"]["name"], info["state"]
             if name == OUTPUT:
                 self._has_legacy = bool(state["messages"])

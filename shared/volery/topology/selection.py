@@ -28,7 +28,6 @@ class HostRequest:
     """A task's ranks, and its placement options, which mean what the flags of `submit` mean."""
 
     ranks: int
-    rank_cpus: float = 1
     one_per_host: bool = False
     single_host: bool = False
     exclusive: bool = False

@@ -11,7 +11,7 @@ from volery_services.scheduler.placement.fit import Fit, Placement, ReservedNode
 from volery_services.scheduler.placement.free_resources import FreeResources
 from volery_services.scheduler.placement.preference import Preference
 from volery_services.scheduler.placement.searches import Searches
-from volery_services.scheduler.state import facts, resources
+from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.jobs import RetryState
 from volery_services.scheduler.state.ledger import Ledger
 from volery_services.scheduler.state.nodes import Node
@@ -142,7 +142,6 @@ class Finder:
     def _demand(self, needs: Requirements) -> HostRequest:
         return HostRequest(
             ranks=needs.ranks,
-            rank_cpus=dict(needs.per_rank)[resources.CPUS] / 1000,
             one_per_host=needs.one_per_host,
             single_host=needs.single_host,
             exclusive=needs.exclusive,
