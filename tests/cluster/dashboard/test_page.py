@@ -245,7 +245,7 @@ def test_names_and_output_stay_text_and_stay_private(site, page):
 
 
 @pytest.mark.slow
-def test_a_credential_file_logs_in_however_it_was_saved(site, page):
+def test_a_credential_file_logs_in_if_it_is_utf8(site, page):
     def choose(content):
         file = {"name": "client.json", "mimeType": "application/json", "buffer": content}
         page.set_input_files("[type=file]", file)

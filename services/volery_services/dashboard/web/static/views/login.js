@@ -49,7 +49,7 @@ async function attempt(find) {
 
 async function read(file) {
   try {
-    const { user, password } = JSON.parse(await file.slice(0, LONGEST_FILE).text());
+    const { user, password } = await new Response(file.slice(0, LONGEST_FILE)).json();
     return { user: user.toString(), password: password.toString() };
   } catch {
     throw new Error(`the file ${file.name} is not a credential in UTF-8, such as client.json`);
