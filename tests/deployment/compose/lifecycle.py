@@ -56,10 +56,12 @@ def test_a_user_is_added_and_revoked_with_no_restart(stack, tmp_path):
     assert starts(stack, "nats", "scheduler", "agent") == before
 
 
-def test_a_job_that_outgrows_its_container_fails_and_the_node_carries_on(stack):
+# With a limit, the keeper may notice before the kernel does. Without one, only the kernel can.
+@pytest.mark.parametrize("memory", ["500M", None])
+def test_a_job_that_outgrows_its_container_fails_and_the_node_carries_on(stack, memory):
     hog = f"import time; held = b'x' * {2 * AGENT_MEMORY}; time.sleep(60)"
 
-    status = stack.client.wait(stack.client.submit(["python", "-c", hog], memory="500M"))
+    status = stack.client.wait(stack.client.submit(["python", "-c", hog], memory=memory))
 
     assert status.state == "failed"
     assert "out of memory" in status.reason

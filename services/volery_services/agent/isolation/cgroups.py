@@ -95,9 +95,8 @@ def claim(cgroups: Cgroups) -> None:
 
 
 def without_limits() -> Cgroups:
-    own = capacity.own_cgroups()
-    version, folder = (1, own["memory"]) if "memory" in own else (2, own.get(""))
-    return Cgroups(shared_kill_count=_kill_count(str(folder), version) if folder else None)
+    counter = capacity.oom_kill_counter()
+    return Cgroups(shared_kill_count=str(counter) if counter else None)
 
 
 def members(cgroup: Cgroup) -> set[int]:

@@ -30,6 +30,14 @@ def memory_bytes(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     return max(min(bounds), 1)
 
 
+def oom_kill_counter(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> Path | None:
+    """Return the file that counts OOM kills in this process's memory cgroup, if there is one."""
+    # A container may be told its cgroup's full path, yet have that cgroup mounted at the root.
+    groups = _groups("memory", root, membership)
+    files = (group / name for group in groups for name in ("memory.events", "memory.oom_control"))
+    return next(filter(os.path.exists, files), None)
+
+
 def disk_bytes(home: Path, spared: int) -> int:
     """Return the free disk space, less the `spared` bytes that keep the node in service."""
     return max(shutil.disk_usage(home).free - spared, 0)

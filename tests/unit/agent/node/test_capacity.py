@@ -10,6 +10,13 @@ V2 = "0::/pod/box\n"
 ALL = None
 
 
+def cgroups_in(root, membership, files):
+    for name, text in (files | {"membership": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root, root / "membership"
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "cpus", "memory"),
     [
@@ -32,10 +39,23 @@ def test_the_smallest_limit_is_offered_and_never_zero(
     tmp_path, monkeypatch, membership, files, cpus, memory
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    where = (tmp_path, tmp_path / "membership")
+    where = cgroups_in(tmp_path, membership, files)
 
     assert capacity.cpus(*where) == cpus
     assert capacity.memory_bytes(*where) == (memory or psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("membership", "present"),
+    [
+        (V1, ["memory/pod/box/memory.oom_control", "memory/memory.oom_control"]),
+        (V1, ["memory/memory.oom_control"]),
+        (V2, ["pod/box/memory.events", "pod/memory.events"]),
+        (V2, ["memory.events"]),
+        (V2, []),
+    ],
+)
+def test_oom_kills_are_counted_in_the_nearest_cgroup_that_is_mounted(tmp_path, membership, present):
+    where = cgroups_in(tmp_path, membership, dict.fromkeys(present, "oom_kill 0"))
+
+    assert capacity.oom_kill_counter(*where) == (tmp_path / present[0] if present else None)
