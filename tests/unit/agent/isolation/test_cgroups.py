@@ -14,7 +14,7 @@ def own(tmp_path, monkeypatch):
     (folder := tmp_path / "unit").mkdir()
     (folder / "cgroup.controllers").write_text("cpu io memory pids\n")
     (folder / "cgroup.procs").write_text(f"{os.getpid()}\n")
-    monkeypatch.setattr(capacity, "own_cgroups", lambda: {"": folder})
+    monkeypatch.setattr(capacity, "own_cgroups", lambda *_: {"": folder})
     monkeypatch.setattr(cgroups, "_SYSTEMD", tmp_path / "systemd")
     return folder
 
