@@ -144,8 +144,15 @@ class KeeperPool:
                 self._idle[self._start_keeper(None)] = clock.now()
 
     async def close(self) -> None:
-        """Retire the idle keepers, and wait briefly so that their cgroups can be removed."""
-        leaving = [self._children[it.pid] for it in self._idle if it.pid in self._children]
+        """Let the keepers that run nothing exit, and wait briefly for them.
+
+        A keeper saves its rank's end for the next agent only once it is disconnected. That has to
+        happen before the agent exits, which in a container kills every keeper.
+        """
+        done = (*self._idle, *self._exited)
+        leaving = [self._children[it.pid] for it in done if it.pid in self._children]
+        for keeper in self._exited:
+            keeper.disconnect()
         while self._idle:
             self._retire(self._idle.popitem()[0])
         await asyncio.gather(*self._removals)
