@@ -101,7 +101,7 @@ def _describe(table: DistanceTable, rows: IndexArray, ranks_on: dict[str, int]) 
 def _choose(
     pool: HostPool, offers: Sequence[HostOffer], demand: HostRequest, bound: np.float32
 ) -> IndexArray | None:
-    """Return the indices of the best offers, if any do. Their diameter may exceed `bound`."""
+    """Return the indices of the best offers, or None. Their diameter may exceed `bound`."""
     millicpus = [round(offer.cpus * 1000) for offer in offers if demand.exclusive]
 
     def best_of(among: HostPool, hosts: IndexArray) -> IndexArray | None:

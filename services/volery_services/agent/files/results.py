@@ -115,9 +115,8 @@ def gather(folder: Path, rules: ResultRules | None, baseline: Baseline) -> Gathe
         return GatheredResults(own, list(named.values()), [], missing, [])
     changed, unreadable = _changed(folder / layout.SCRATCH, baseline, rules.is_home)
     above = [found for name in _written_above(folder) for found in _whole(folder, name)]
-    unasked = [it for it in changed if it.entry.path not in named] + under_folder(
-        _ABOVE_START_FOLDER, above
-    )
+    unasked = [it for it in changed if it.entry.path not in named]
+    unasked += under_folder(_ABOVE_START_FOLDER, above)
     if any(it.entry.kind != "folder" for it in own) and not (rules.is_for_calls or missing):
         passed_over = [it.entry for it in unasked if it.entry.kind != "folder"]
         return GatheredResults(own, list(named.values()), [], missing, [], passed_over)

@@ -110,7 +110,6 @@ class Timeline:
         if job.limit_s is not None:
             return max(began_at + job.limit_s, self.at), EstimateBasis.LIMITS
         left_s = (self._state.usage_of(job.user).usual_s or 0) - (self.at - began_at)
+        basis = EstimateBasis.RECENT_RUNS if left_s > 0 else EstimateBasis.NOTHING
         # Assume that an overrun is half over, so that no job waits for a week-old notebook.
-        return self.at + abs(
-            left_s
-        ), EstimateBasis.RECENT_RUNS if left_s > 0 else EstimateBasis.NOTHING
+        return self.at + abs(left_s), basis

@@ -79,9 +79,8 @@ class Order:
 
     def has_waited_long(self, job: Job) -> bool:
         """Return whether the job's size no longer delays it. A guessed size expires sooner."""
-        return self._has_waited(
-            job, _GUESS_EXPIRES_AFTER if job.limit_s is None else OVERDUE_AFTER_VIRTUAL
-        )
+        virtual_time = _GUESS_EXPIRES_AFTER if job.limit_s is None else OVERDUE_AFTER_VIRTUAL
+        return self._has_waited(job, virtual_time)
 
     def recount(self, job: Job, key: SortKey) -> None:
         if not self.shares:
