@@ -28,7 +28,9 @@ MPI_SESSION = "mpi"
 CALL_SCRATCH = "call"
 SYSTEM_TMP = "system-tmp"
 """This folder is mounted as the rank's private /tmp, when that is not its TMPDIR."""
-WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP)
+VAR_TMP = "var-tmp"
+"""This folder is mounted as the rank's private /var/tmp."""
+WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP, VAR_TMP)
 
 SCRIPT = "script"
 BASELINE = "baseline.json"

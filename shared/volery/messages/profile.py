@@ -16,7 +16,7 @@ class Sharing(StrEnum):
     """Whose jobs a node takes, and whether those of different users may run at the same time."""
 
     ISOLATED = "isolated"
-    """Any users at once. Each job has its own account, /tmp, /dev/shm and list of processes."""
+    """Any users at once. Each job has its own account, temporary folders and list of processes."""
     SERIAL = "serial"
     """One user at a time. The agent removes their temporary files before the next one's turn."""
     TRUSTED = "trusted"

@@ -57,7 +57,7 @@ class IsolationSettings:
 
     @functools.cached_property
     def has_mounts(self) -> bool:
-        """Whether jobs can get their own /tmp, /dev/shm and /proc, as tried once in a thread."""
+        """Whether jobs can get their own temporary folders and /proc, as tried once in a thread."""
         if not self.has_accounts:
             return False
         with ThreadPoolExecutor(1) as thread:

@@ -8,7 +8,7 @@ import os
 import select
 import time
 
-from volery_services.agent.keeper import protocol, tree
+from volery_services.agent.keeper import mounts, protocol, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits, has_leftover_memory
 from volery_services.agent.keeper.core import End, KeeperCore
 from volery_services.agent.keeper.deadlines import Deadlines
@@ -65,6 +65,7 @@ class Keeper:
         if end.get("output_is_in_parts") or has_leftover_memory(self._spec.cgroup):
             return False
         try:
+            mounts.remove_mount_points(self._spec.mounts or [])
             if not all(map(protocol.is_clean_folder, self._spec.reused_folders)):
                 return False
             spools = (f"{self._folder}/{name}" for name in (protocol.STDOUT, protocol.STDERR))

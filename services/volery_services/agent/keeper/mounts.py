@@ -1,4 +1,4 @@
-"""Gives a job a mount namespace with its own /tmp, /dev/shm and /proc. This needs CAP_SYS_ADMIN."""
+"""Gives a job its own temporary folders and /proc, in a mount namespace. It needs CAP_SYS_ADMIN."""
 
 import ctypes
 import os
@@ -35,6 +35,13 @@ def enter(mounts: Mounts) -> None:
                 pass
             _mount(folder, _open(f"{target}/{name}"), "", _BIND | _RECURSIVE)
     _mount("proc", "/proc", "proc", _NOSUID | _NODEV | _NOEXEC, _HIDE_OTHERS)
+
+
+def remove_mount_points(mounts: Mounts) -> None:
+    """Remove the empty folders that `enter` made in the sources. The job must have ended."""
+    for _, source, kept in mounts:
+        for name in kept if source else ():
+            os.rmdir(f"{source}/{name}")
 
 
 def can_enter() -> bool:

@@ -1,4 +1,4 @@
-"""Decides what a rank sees as TMPDIR, /tmp and /dev/shm. `keeper.mounts` carries that out."""
+"""Decides what a rank sees as TMPDIR, /tmp, /var/tmp and /dev/shm. `keeper.mounts` mounts them."""
 
 import contextlib
 import functools
@@ -20,13 +20,13 @@ from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.keeper import mounts
 from volery_services.agent.settings import AgentSettings
 
-_TMP, _SHM = "/tmp", "/dev/shm"
+_TMP, _VAR_TMP, _SHM = "/tmp", "/var/tmp", "/dev/shm"
 
 
 class PrivateFolders(NamedTuple):
     tmpdir: str
     mounts: mounts.Mounts | None
-    """The mounts to make, or None if the rank sees the machine's /tmp, /dev/shm and /proc."""
+    """The mounts to make, or None if the rank sees the machine's own folders."""
     reused: list[str]
     """The folders that must be empty before the next task of a batch may start."""
 
@@ -48,24 +48,26 @@ def for_rank(
 
     script = spec.script_path and os.path.join(spec.submit_dir or start, spec.script_path)
     read = [*_programs(), *settings.variables.values(), str(folder), script or start]
-    in_tmp, in_shm = (_entries_to_keep(top, [start, *written], read) for top in (_TMP, _SHM))
-    # A gang's ranks on one node use both folders to talk, and a health command looks into them.
+    kept = {top: _entries_to_keep(top, [start, *written], read) for top in (_TMP, _VAR_TMP, _SHM)}
+    if os.path.islink(_VAR_TMP):  # A mount there would cover the folder that the link leads to.
+        kept[_VAR_TMP] = None
+    # A gang's ranks on one node use these folders to talk, and a health command reads them.
     is_shared = spec.rank_count > 1 or spec.health_command
     shared = _attempt_folder(folder, assignment) if is_shared else None
     planned: mounts.Mounts = []
-    if in_shm is not None:
+    if (in_shm := kept[_SHM]) is not None:
         planned.append((_SHM, shared and f"{shared}/{ATTEMPTS_SHM}", in_shm))
-    if in_tmp == [] and not shared:
-        return PrivateFolders(_TMP, [*planned, (_TMP, f"{folder}/{layout.TMP}", [])], reused)
-
-    # Here TMPDIR is not /tmp, or emptying it would delete what the machine or another rank has.
-    own = tmpdir.short_path(folder)
-    if in_tmp is not None:
-        tenant.make_folder(source := Path(shared or folder, layout.SYSTEM_TMP))
-        if (link := Path(own).parent).parent == Path(_TMP) and link != folder:
-            _link_in(source, link.name, folder)
-        planned.append((_TMP, str(source), in_tmp))
-        reused.append(str(source))
+    # TMPDIR is /tmp only if emptying it would delete nothing that the machine or another rank has.
+    own = _TMP if kept[_TMP] == [] and not shared else tmpdir.short_path(folder)
+    for top, name in ((_TMP, layout.SYSTEM_TMP), (_VAR_TMP, layout.VAR_TMP)):
+        if top == own:
+            planned.append((top, f"{folder}/{layout.TMP}", []))
+        elif (entries := kept[top]) is not None:
+            tenant.make_folder(source := Path(shared or folder, name))
+            if (link := Path(own).parent).parent == Path(top) and link != folder:
+                _link_in(source, link.name, folder)
+            planned.append((top, str(source), entries))
+            reused.append(str(source))
     return PrivateFolders(own, planned, reused)
 
 

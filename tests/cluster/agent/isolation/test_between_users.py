@@ -1,6 +1,6 @@
 """What one user's job can do to another's, on each kind of node.
 
-Each node that cleans has a /tmp and a /dev/shm of its own, so nothing of the machine's is removed.
+Each node that cleans has temporary folders of its own, so nothing of the machine's is removed.
 """
 
 import os
@@ -25,6 +25,7 @@ CLEAN = {"VOLERY_CLEAN": "/tmp:/dev/shm", "VOLERY_NODE_HEALTH_INTERVAL": "0.3s"}
 HOME, WORK_DIR, HIDE = ({f"VOLERY_{name}": "/mnt"} for name in ("HOME", "WORK_DIR", "HIDE"))
 KINDS = {
     "host": (WORK_DIR, ()),
+    "host-with-defaults": ({"VOLERY_WORK_DIR": "/var/tmp"}, ()),
     "host-with-landlock": (WORK_DIR | HIDE | HOME, ()),
     "accounts": (WORK_DIR | CLEAN, WITHOUT_SYS_ADMIN),
     "landlock": (HOME | HIDE | CLEAN, AS_NOBODY),
@@ -35,17 +36,20 @@ KINDS = {
 RAYS_SOCKET = "ray/session_2026-01-01_00-00-00_000000_1234567/sockets/plasma_store"
 
 needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="needs Landlock")
-ISOLATING = ["a", "host", pytest.param("host-with-landlock", marks=needs_landlock)]
+HOSTS = ["host", "host-with-defaults", pytest.param("host-with-landlock", marks=needs_landlock)]
+ISOLATING = ["a", *HOSTS]
 CLEANING = ["accounts", pytest.param("landlock", marks=needs_landlock)]
 
 
 def with_empty_temporary_folders(team):
-    """A command prefix. The folders in /tmp that the test needs are mounted into the new one."""
+    """A command prefix. The folders that the test needs are mounted into the new ones."""
     needed = (team.commons, team.cluster.folder, sys.prefix, sys.base_prefix, volery.__file__)
-    names = {Path(it).parts[2] for it in needed if Path(it).is_relative_to("/tmp")}
-    steps = ["cd /tmp", *(f"mount -t tmpfs tmpfs {it}" for it in ("/tmp", "/dev/shm", "/media"))]
-    for name in map(shlex.quote, names):
-        steps += [f"mkdir /tmp/{name}", f"mount -cR {name} /tmp/{name}"]
+    steps = []
+    for top in ("/tmp", "/var/tmp", "/dev/shm", "/media"):
+        inside = (path.relative_to(top) for path in map(Path, needed) if path.is_relative_to(top))
+        steps += [f"cd {top}", f"mount -t tmpfs tmpfs {top}"]
+        for name in {shlex.quote(path.parts[0]) for path in inside}:
+            steps += [f"mkdir {top}/{name}", f"mount -cR {name} {top}/{name}"]
     script = "; ".join([*steps, "cd /", 'exec "$@"'])
     return ("unshare", "--mount", "--ipc", "sh", "-ec", script, "sh")
 
@@ -111,6 +115,23 @@ def test_side_by_side_a_job_reaches_no_temporary_file_or_argument_of_anothers(te
     for top in ("/tmp", "/dev/shm"):
         assert not seen_by(team, kind, f"{top}/{scene.name}").exists()
     assert team.run("alice", f"ls /tmp/{scene.name} /dev/shm/{scene.name} 2>&- || :", on=kind) == ""
+
+
+@pytest.mark.parametrize("kind", HOSTS)
+@pytest.mark.slow
+def test_var_tmp_is_the_attempts_own(team, node, kind):
+    gate = gate_of(team, node(kind)) + "-for-var-tmp"
+    script = f"echo hers > /var/tmp/f; echo up; until [ -e {gate} ]; do sleep 0.1; done"
+    job = team.submit("alice", f"umask 0; {script}; cat /var/tmp/f", on=kind)
+    eventually(lambda: team.output("alice", job))
+
+    assert team.run("bob", "cat /var/tmp/f 2>&- || :; echo his > /var/tmp/f", on=kind) == ""
+
+    seen_by(team, kind, gate).touch()
+    assert team.output("alice", complete(team.users["alice"], job)) == "up\nhers"
+    assert not seen_by(team, kind, "/var/tmp/f").exists()
+    quick = "test ! -e /var/tmp/f; [ $((VOLERY_TASK_ID % 10)) != 0 ] || touch /var/tmp/f"
+    complete(team.users["bob"], team.submit("bob", quick, on=kind, array="1-100", cpus=4))
 
 
 @pytest.mark.slow
@@ -261,8 +282,10 @@ def test_each_task_has_an_empty_private_tmpdir_that_is_short_enough_for_sockets(
 @pytest.mark.slow
 def test_the_ranks_of_a_gang_share_memory_that_is_freed_when_they_end(team):
     script = """
-        touch /tmp/rank-$VOLERY_RANK /dev/shm/rank-$VOLERY_RANK
-        until ls /tmp/rank-0 /tmp/rank-1 /dev/shm/rank-0 /dev/shm/rank-1; do sleep 0.1; done
+        for top in /tmp /var/tmp /dev/shm; do
+            touch $top/rank-$VOLERY_RANK
+            until ls $top/rank-0 $top/rank-1; do sleep 0.1; done
+        done
     """
     team.run("bob", script, ranks=2)
 
@@ -279,6 +302,16 @@ def test_a_health_command_sees_its_replicas_temporary_files(team):
 
     assert eventually(seen.exists)
     team.users["bob"].cancel(job)
+
+
+@pytest.mark.slow
+def test_a_start_folder_in_var_tmp_is_the_machines(team, node):
+    folder = lay_out(seen_by(team, node("host-with-defaults"), "/var/tmp/project"), {"input": "x"})
+    os.chown(folder, ALICE, ALICE)
+
+    team.run("alice", "cp input output", on="host-with-defaults", cwd="/var/tmp/project")
+
+    assert tree(folder) == {"input": b"x", "output": b"x"}
 
 
 @pytest.mark.slow
