@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import stat
 import sys
@@ -48,9 +49,7 @@ def for_rank(
 
     script = spec.script_path and os.path.join(spec.submit_dir or start, spec.script_path)
     read = [*_programs(), *settings.variables.values(), str(folder), script or start]
-    kept = {top: _entries_to_keep(top, [start, *written], read) for top in (_TMP, _VAR_TMP, _SHM)}
-    if os.path.islink(_VAR_TMP):  # A mount there would cover the folder that the link leads to.
-        kept[_VAR_TMP] = None
+    kept = {top: _entries_to_keep(top, [start, *written], read) for top in _temporary_folders()}
     # A gang's ranks on one node use these folders to talk, and a health command reads them.
     is_shared = spec.rank_count > 1 or spec.health_command
     shared = _attempt_folder(folder, assignment) if is_shared else None
@@ -62,7 +61,7 @@ def for_rank(
     for top, name in ((_TMP, layout.SYSTEM_TMP), (_VAR_TMP, layout.VAR_TMP)):
         if top == own:
             planned.append((top, f"{folder}/{layout.TMP}", []))
-        elif (entries := kept[top]) is not None:
+        elif (entries := kept.get(top)) is not None:
             tenant.make_folder(source := Path(shared or folder, name))
             if (link := Path(own).parent).parent == Path(top) and link != folder:
                 _link_in(source, link.name, folder)
@@ -79,16 +78,26 @@ def _refuse_if_cleaned(written: Iterable[str], folder: Path, settings: AgentSett
             raise VoleryError("invalid", f"{cause}; give a path elsewhere")
 
 
+@functools.cache
+def _temporary_folders() -> tuple[str, ...]:
+    """Return the folders to replace. A /var/tmp that leads into another is replaced with it."""
+    others = (_TMP, _SHM)
+    is_covered = any(Path(_VAR_TMP).resolve().is_relative_to(Path(it).resolve()) for it in others)
+    return others if is_covered else (*others, _VAR_TMP)
+
+
 def _entries_to_keep(top: str, needed: Iterable[str], read: Iterable[str]) -> list[str] | None:
     """Return the names of the host's folders in `top` that contain any of the paths.
 
     Return None if the job must see the host's `top` itself, because it starts or writes there.
     """
     kept = set()
+    # If `top` is a link, a mount on it also covers the folder that it leads to.
+    spellings = {top, os.path.realpath(top)}
     for paths, is_needed in ((needed, True), (read, False)):
-        for path in map(os.path.normpath, paths):
-            if f"{path}/".startswith(f"{top}/"):
-                name = path[len(top) + 1 :].partition("/")[0]
+        for path, prefix in itertools.product(map(os.path.normpath, paths), spellings):
+            if f"{path}/".startswith(f"{prefix}/"):
+                name = path[len(prefix) + 1 :].partition("/")[0]
                 if name and _is_folder(f"{top}/{name}"):
                     kept.add(name)
                 elif is_needed:

@@ -23,9 +23,12 @@ WITHOUT_SYS_ADMIN = ("setpriv", "--bounding-set=-sys_admin")
 AS_NOBODY = ("setpriv", f"--reuid={UNPRIVILEGED}", f"--regid={UNPRIVILEGED}", "--clear-groups")
 CLEAN = {"VOLERY_CLEAN": "/tmp:/dev/shm", "VOLERY_NODE_HEALTH_INTERVAL": "0.3s"}
 HOME, WORK_DIR, HIDE = ({f"VOLERY_{name}": "/mnt"} for name in ("HOME", "WORK_DIR", "HIDE"))
+LINKS = "mkdir /media/var; mount -R /var /media/var; mount -t tmpfs tmpfs /var; cd /var"
+WITH_LINKS_IN_VAR = ("sh", "-ec", f'{LINKS}; ln -s ../media/var/* .; cd /; exec "$@"', "sh")
 KINDS = {
     "host": (WORK_DIR, ()),
     "host-with-defaults": ({"VOLERY_WORK_DIR": "/var/tmp"}, ()),
+    "host-with-links": ({"VOLERY_WORK_DIR": "/var/tmp"}, WITH_LINKS_IN_VAR),
     "host-with-landlock": (WORK_DIR | HIDE | HOME, ()),
     "accounts": (WORK_DIR | CLEAN, WITHOUT_SYS_ADMIN),
     "landlock": (HOME | HIDE | CLEAN, AS_NOBODY),
@@ -117,7 +120,7 @@ def test_side_by_side_a_job_reaches_no_temporary_file_or_argument_of_anothers(te
     assert team.run("alice", f"ls /tmp/{scene.name} /dev/shm/{scene.name} 2>&- || :", on=kind) == ""
 
 
-@pytest.mark.parametrize("kind", HOSTS)
+@pytest.mark.parametrize("kind", [*HOSTS, "host-with-links"])
 @pytest.mark.slow
 def test_var_tmp_is_the_attempts_own(team, node, kind):
     gate = gate_of(team, node(kind)) + "-for-var-tmp"
@@ -304,12 +307,20 @@ def test_a_health_command_sees_its_replicas_temporary_files(team):
     team.users["bob"].cancel(job)
 
 
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [
+        ("host-with-defaults", "/var/tmp/project"),
+        ("host-with-links", "/var/tmp/through-the-link"),
+        ("host-with-links", "/media/var/tmp/by-its-real-path"),
+    ],
+)
 @pytest.mark.slow
-def test_a_start_folder_in_var_tmp_is_the_machines(team, node):
-    folder = lay_out(seen_by(team, node("host-with-defaults"), "/var/tmp/project"), {"input": "x"})
+def test_a_start_folder_in_var_tmp_is_the_machines(team, node, kind, start):
+    folder = lay_out(seen_by(team, node(kind), start), {"input": "x"})
     os.chown(folder, ALICE, ALICE)
 
-    team.run("alice", "cp input output", on="host-with-defaults", cwd="/var/tmp/project")
+    team.run("alice", "cp input output", on=kind, cwd=start)
 
     assert tree(folder) == {"input": b"x", "output": b"x"}
 
