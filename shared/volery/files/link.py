@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from volery.errors import VoleryError
+from volery.files.blobs import Progress, unwatched
 from volery.messages import subjects
 from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
@@ -71,6 +72,8 @@ class StoreLink:
     window: ChunkWindow = dataclasses.field(default_factory=ChunkWindow)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The fields of `ForRank`, which are added to each request that is made for a rank."""
+    progress: Progress = unwatched
+    """Called as each blob is sent or fetched through this link."""
 
     @classmethod
     def of_user(cls, bus: Bus, retry_for_s: float) -> Self:

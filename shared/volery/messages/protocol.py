@@ -24,6 +24,7 @@ CACHED_DIGESTS = 32
 NOTES = 4
 
 Count = Annotated[int, Field(ge=0, lt=1 << 48)]
+Seconds = Annotated[float, Field(ge=0, le=1e15)]
 Detail = Annotated[str, Field(max_length=DETAIL_CHARACTERS)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -94,6 +95,8 @@ class Cause(StrEnum):
     """It ended, but its results or its output file could not be kept."""
     INPUT_LOST = "input_lost"
     """It tried to read standard input that the client was no longer there to send."""
+    NODE_FAULT = "node_fault"
+    """The node is alive but could not run it, as when its disk is too small for the inputs."""
     LOST = "lost"
 
 
@@ -106,8 +109,9 @@ class RankEnd(Message):
     """As a shell reports it: after a signal, 128 plus the signal's number."""
     signal: Status | None = None
     was_paused: bool = False
+    paused_s: Seconds = 0
     output_bytes: Count = 0
-    cpu_s: Annotated[float, Field(ge=0, le=1e15)] = 0
+    cpu_s: Seconds = 0
     peak_memory_bytes: Count = 0
     has_results: bool = False
     entry: Annotated[str, Field(max_length=ENTRY_CHARACTERS)] | None = None
@@ -142,6 +146,14 @@ class RankStart(Message):
     port: Port | None = None
 
 
+class RankProgress(Message):
+    """What delays a rank, for its job's status. The scheduler decides nothing by it."""
+
+    activity: Detail = ""
+    """What the node is doing for the rank, such as "fetching its files: 1.2M of 20M"."""
+    paused_s: Seconds = 0
+
+
 class RankReport(Message):
     """The stages that one rank has reached."""
 
@@ -149,9 +161,10 @@ class RankReport(Message):
     ready: RankReady | None = None
     start: RankStart | None = None
     healthy: bool = False
+    progress: RankProgress | None = None
     storing: Storing | None = None
     end: RankEnd | None = None
-    took_s: Annotated[float, Field(ge=0, le=1e15)] = 0
+    took_s: Seconds = 0
     """With `end`: how long the rank occupied its slot, or 0 if that is unknown."""
 
 

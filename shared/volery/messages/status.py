@@ -45,6 +45,8 @@ class AttemptStatus(Message):
     ended_at: float | None = None
     cpu_s: float | None = None
     peak_memory_bytes: int | None = None
+    paused_s: float = 0
+    """How long the attempt was paused because its node was cut off. In a gang, the longest."""
     from_checkpoint: bool = False
     """Whether the attempt started from a checkpoint."""
     input_bytes: int = 0

@@ -41,6 +41,7 @@ from volery_services.agent.core.session import Session
 
 _START_REPORT_DELAY_S = 0.05  # A rank that ends within this time needs one report instead of two.
 _END_REPORT_DELAY_S = 0.005  # While prefetched tasks wait, ends are collected for one report.
+_PROGRESS_REPORT_DELAY_S = 2.0
 
 
 class Agent:
@@ -145,6 +146,12 @@ class Agent:
         if (held := self._held.get(key)) and held.healthy != healthy:
             held.healthy = healthy
             self._reporter.add_rank(held.report, now)
+
+    def on_activity(self, key: str, activity: str, now: float) -> None:
+        """Note what the node is doing for the rank, or "" for nothing. Quick work is not shown."""
+        if (held := self._held.get(key)) and held.activity != activity:
+            held.activity = activity
+            self._reporter.add_rank(held.report, now + _PROGRESS_REPORT_DELAY_S)
 
     def on_paused(self, key: str) -> None:
         """Rejoin, since only a new epoch proves that the paused rank has not been replaced."""

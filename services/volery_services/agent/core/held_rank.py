@@ -9,6 +9,7 @@ from volery.messages.protocol import (
     Cause,
     JobDescriptor,
     RankEnd,
+    RankProgress,
     RankReady,
     RankReport,
     RankStart,
@@ -49,6 +50,8 @@ class HeldRank:
     ready: RankReady | None = None
     start: RankStart | None = None
     healthy: bool = False
+    activity: str = ""
+    paused_s: float = 0
     storing: Storing | None = None
     end: RankEnd | None = None
     is_stopping: bool = False
@@ -83,11 +86,14 @@ class HeldRank:
 
     @property
     def report(self) -> RankReport:
+        has_progress = not self.end and (self.activity or self.paused_s)
+        progress = has_progress and RankProgress(activity=self.activity, paused_s=self.paused_s)
         return RankReport(
             key=self.assignment.key,
             ready=self.ready,
             start=self.start,
             healthy=self.healthy,
+            progress=progress or None,
             storing=None if self.end else self.storing,
             end=self.end,
             took_s=self.took_s if self.end else 0,

@@ -41,9 +41,13 @@ class LeaseWatchdog:
         """Watch an adopted keeper. It must answer at once, as its lease may have expired."""
         self._leases[keeper] = _Lease(until_at_most, status_due_at=clock.now())
 
-    def renew(self, keeper: KeeperHandle, until: float) -> None:
-        if (lease := self._leases.get(keeper)) and clock.now() < lease.until:
-            lease.until = max(lease.until, until)
+    def on_sent(self, keeper: KeeperHandle, verb: str, argument: float | str) -> None:
+        """Note what the keeper has been told to do."""
+        lease = self._leases.get(keeper)
+        if verb == protocol.RESUME:
+            self.grant(keeper, float(argument))
+        elif verb == protocol.RENEW and lease and clock.now() < lease.until:
+            lease.until = max(lease.until, float(argument))
 
     def on_status(self, keeper: KeeperHandle, is_paused: bool) -> None:
         if lease := self._leases.get(keeper):

@@ -183,10 +183,7 @@ class RankRunner:
 
     def send(self, verb: str, argument: float | str) -> None:
         self._keeper.send(verb, argument)
-        if verb == protocol.RENEW:
-            self._node.watchdog.renew(self._keeper, float(argument))
-        elif verb == protocol.RESUME:
-            self._node.watchdog.grant(self._keeper, float(argument))
+        self._node.watchdog.on_sent(self._keeper, verb, argument)
 
     def _on_launched(self, spec: LaunchSpec, record: launch_specs.LaunchRecord) -> None:
         self._spec, self._record = spec, record

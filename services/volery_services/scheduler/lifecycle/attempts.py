@@ -19,6 +19,9 @@ def on_rank_report(ledger: Ledger, attempt: Attempt, number: int, report: RankRe
         ledger.record(facts.RankPrepared(job=job, task=task, rank=number, ready=report.ready))
     if report.start and not rank.start:
         ledger.record(facts.RankStarted(job=job, task=task, rank=number, start=report.start))
+    if report.progress != rank.progress and not report.end:
+        progress = report.progress
+        ledger.record(facts.RankProgressed(job=job, task=task, rank=number, progress=progress))
     if report.end:
         end_rank(ledger, attempt, number, report.end)
     elif report.storing:

@@ -25,6 +25,8 @@ def cause_of(spec: JobFields, node: str, end: RankEnd) -> FailureCause | None:
             return None
         case Cause.LOST:
             return FailureCause(Fault.NODE, f"node {node} was lost: {end.detail}")
+        case Cause.NODE_FAULT:
+            return FailureCause(Fault.NODE, f"node {node} could not run it: {end.detail}")
         case Cause.RETURNED if spec.rank_count == 1:
             return FailureCause(Fault.NOBODY, f"node {node} could not start it: {end.detail}")
         case Cause.BAD_CHECKPOINT:
@@ -88,7 +90,7 @@ def root_cause(spec: JobFields, attempt: Attempt) -> FailureCause | None:
         return first
     # A rank often fails first merely because another rank was lost, evicted or paused.
     for node, end in ends:
-        if end.cause in (Cause.LOST, Cause.EVICTED):
+        if end.cause in (Cause.LOST, Cause.NODE_FAULT, Cause.EVICTED):
             return cause_of(spec, node, end)
         if end.was_paused:
             reason = f"{first.reason} after node {node} was cut off"

@@ -10,7 +10,15 @@ from pydantic import ConfigDict, Field
 
 from volery.messages.directory import Limits
 from volery.messages.profile import StoredProfile
-from volery.messages.protocol import Condition, RankEnd, RankReady, RankStart, Rendezvous, Storing
+from volery.messages.protocol import (
+    Condition,
+    RankEnd,
+    RankProgress,
+    RankReady,
+    RankStart,
+    Rendezvous,
+    Storing,
+)
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Message
@@ -175,6 +183,12 @@ class HealthChanged(TaskFact):
     healthy: bool
 
 
+class RankProgressed(TaskFact):
+    type: Literal["rank_progressed"] = "rank_progressed"
+    rank: int
+    progress: RankProgress | None
+
+
 class Stopping(TaskFact):
     type: Literal["stopping"] = "stopping"
     cause: FailureCause = Field(alias="blame")
@@ -251,7 +265,7 @@ class NodeForgotten(NodeFact):
 AnyJobFact = (
     ParentEnded | Abandoned | GatesUpdated | TasksCancelled | Reopened | Scaled | JobForgotten
 )
-AnyRankFact = RankPrepared | RankStarted | HealthChanged | RankExited | RankEnded
+AnyRankFact = RankPrepared | RankStarted | HealthChanged | RankProgressed | RankExited | RankEnded
 AnyAttemptFact = (
     AnyRankFact | TaskReturned | RendezvousSet | CheckpointCommitted | Stopping | AttemptEnded
 )

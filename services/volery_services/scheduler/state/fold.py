@@ -186,6 +186,8 @@ def _apply_to_attempt(state: State, job: Job, fact: facts.AnyAttemptFact, at: fl
             job.advance(back_to=position)
         case facts.HealthChanged():
             attempt.ranks[fact.rank].healthy = fact.healthy
+        case facts.RankProgressed():
+            attempt.ranks[fact.rank].progress = fact.progress
         case facts.Stopping():
             attempt.stopping = fact.cause
         case facts.RankPrepared():

@@ -11,7 +11,15 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from volery.indices import Indices
-from volery.messages.protocol import RankEnd, RankReady, RankStart, Rendezvous, Storing, rank_key
+from volery.messages.protocol import (
+    RankEnd,
+    RankProgress,
+    RankReady,
+    RankStart,
+    Rendezvous,
+    Storing,
+    rank_key,
+)
 from volery.messages.status import JobState
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.messages.timing import Grace
@@ -49,12 +57,18 @@ class Rank:
     """The refs of this rank's checkpoints that other ranks have yet to commit, by number."""
     start: RankStart | None = None
     healthy: bool = False
+    progress: RankProgress | None = None
     storing: Storing | None = None
     end: RankEnd | None = None
 
     @property
     def has_exited(self) -> bool:
         return bool(self.end or self.storing)
+
+    @property
+    def paused_s(self) -> float:
+        reports = (self.progress, self.storing and self.storing.end, self.end)
+        return max((report.paused_s for report in reports if report), default=0)
 
 
 @dataclass(slots=True)

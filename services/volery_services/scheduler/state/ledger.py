@@ -84,7 +84,7 @@ class Ledger:
                 pass
             case facts.ParentEnded() | facts.GatesUpdated() | facts.Reopened() | facts.Scaled():
                 pass
-            case facts.JobForgotten():
+            case facts.JobForgotten() | facts.RankProgressed():
                 pass
             case _:
                 assert_never(fact)

@@ -240,7 +240,7 @@ def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
             return f"node {rank.node} is silent, and has until the attempt's grace ends to return"
     if attempt.task in job.storing:
         return _attempt_reason(attempt)
-    if not (attempt.has_started or attempt.stopping):
+    if not (attempt.has_started or attempt.stopping or _activity(attempt)):
         return _attempt_reason(attempt) + _preparing(job, attempt)
     in_scratch = any(rank.start and rank.start.in_scratch for rank in attempt.ranks)
     return _attempt_reason(attempt) + "; in its scratch folder, not the submitter's" * in_scratch
@@ -274,7 +274,16 @@ def _attempt_reason(attempt: Attempt) -> str:
     nodes = {rank.node for rank in attempt.ranks}
     place = f"node {attempt.ranks[0].node}" if len(nodes) == 1 else f"{len(nodes)} nodes"
     note = attempt.note and f"; {attempt.note}"
-    return f"{'running' if attempt.has_started else 'starting'} on {place}{note}"
+    stage = "running" if attempt.has_started else "starting"
+    return f"{stage} on {place}{_activity(attempt)}{note}"
+
+
+def _activity(attempt: Attempt) -> str:
+    """Describe the first transfer or wait that a node reports, as a suffix for a reason."""
+    for rank in attempt.ranks:
+        if not rank.end and rank.progress and (activity := rank.progress.activity):
+            return f"; {activity}" + f", on node {rank.node}" * (len(attempt.ranks) > 1)
+    return ""
 
 
 def _is_held_up(attempt: Attempt) -> bool:
@@ -283,7 +292,7 @@ def _is_held_up(attempt: Attempt) -> bool:
 
 def _storing_reason(attempt: Attempt) -> str:
     waits = (f"its files are on node {r.node}: {r.storing.why}" for r in attempt.ranks if r.storing)
-    return next(waits, "")
+    return next(waits, "") + _activity(attempt)
 
 
 def attempt_status(attempt: Attempt) -> AttemptStatus:
@@ -299,6 +308,7 @@ def attempt_status(attempt: Attempt) -> AttemptStatus:
         ended_at=attempt.ended_at,
         cpu_s=sum(end.cpu_s for end in ends) if ends else None,
         peak_memory_bytes=max((end.peak_memory_bytes for end in ends), default=None),
+        paused_s=max(rank.paused_s for rank in attempt.ranks),
         from_checkpoint=attempt.restores is not None,
         input_bytes=max((end.input_bytes for end in ends), default=0),
     )
