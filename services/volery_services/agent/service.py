@@ -23,9 +23,9 @@ from volery.wire import decode
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, TryAnotherServer
 from volery_services.agent.core.lifecycle import Lifecycles
-from volery_services.agent.node import probe, unstored
+from volery_services.agent.node import probe
+from volery_services.agent.runner import health
 from volery_services.agent.runner.context import NodeContext
-from volery_services.agent.runner.health import HealthChecks
 from volery_services.agent.runner.rank_runner import adopt_ranks, open_rank
 from volery_services.agent.settings import AgentSettings
 
@@ -103,12 +103,7 @@ class _Shell:
             inbound = subjects.to_agent(settings.name, "*")
             await stack.enter_async_context(self._bus.subscribed(inbound, self._receive))
             adopt_ranks(node, self._ranks)
-            freeing = unstored.keep_disk_free(
-                lambda: filter(None, (settings.folder, node.work_folders.folder)),
-                settings.min_free_disk,
-                lambda: node.pool.is_busy,
-            )
-            for work in (node.watchdog.run(), probing, freeing, self._check_health()):
+            for work in (node.watchdog.run(), probing, health.keep_checking(node)):
                 node.group.create_task(work)
             await self._loop()
 
@@ -167,21 +162,3 @@ class _Shell:
             alarm = loop.call_later(delay_s, self._wake.set)
             await self._wake.wait()
             alarm.cancel()
-
-    async def _check_health(self) -> None:
-        """Periodically check the node's health, and maintain the keeper pool."""
-        node, interval_s = self._node, self._settings.health_interval_s
-        checks, was_refused = HealthChecks(node.pool, self._settings), False
-        while True:
-            if (refusal := self._bus.refusal) and not was_refused:
-                log.error("the bus refuses this node", cause=refusal.message)
-            was_refused = refusal is not None
-            node.pool.maintain()
-            problem = await checks.node_problem(node.work_folders.folder)
-            problem = await node.pool.cleaner.problem() or problem
-            if (fault := node.last_fault) and clock.now() - fault[1] < interval_s:
-                problem = problem or fault[0]
-            self._core.on_node_health(problem, checks.is_overloaded(), clock.now())
-            self._core.on_cached(node.stager.cached, clock.now())
-            self._wake.set()
-            await asyncio.sleep(interval_s)

@@ -39,6 +39,7 @@ from volery_services.agent.keeper.launch import ResourceLimits
 from volery_services.agent.node import unstored
 from volery_services.agent.pool.keeper_handle import open_privately
 from volery_services.agent.pool.keeper_pool import KeeperPool
+from volery_services.agent.settings import AgentSettings
 
 _STORE_TIMEOUT_S = 600.0
 _UPLOAD_TIMEOUT_S = 10.0
@@ -92,13 +93,13 @@ _NO_STATE = _RankState()
 class Stager:
     """Holds what all ranks' files share: the cache, and a connection to the store."""
 
-    def __init__(self, bus: Bus, node: str, cache: Cache, pool: KeeperPool) -> None:
+    def __init__(self, bus: Bus, settings: AgentSettings, cache: Cache, pool: KeeperPool) -> None:
         self.cache = cache
         self.pool = pool
         self.lines = LineReader()
         self.failed_installs: FailedInstalls = {}
         self._credential = bus.credential
-        self._node = node
+        self._node = settings.name
         self._node_link: StoreLink | None = None
         self._connecting = asyncio.Lock()
 

@@ -7,18 +7,49 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import structlog
+
 from volery.messages.protocol import DETAIL_CHARACTERS, Cause
 from volery.runtime import clock
 from volery.units import Size
 from volery_services.agent.keeper.launch import LaunchSpec
 from volery_services.agent.launch import launch_specs
+from volery_services.agent.node import unstored
 from volery_services.agent.pool import environment, helper_commands
 from volery_services.agent.pool.keeper_pool import KeeperPool
+from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.settings import AgentSettings
+
+log = structlog.get_logger()
 
 _FAILED_CHECKS_TO_RESTART = 3
 _SHORTEST_TIMEOUT_S = 10.0
 _WHILE_STARTING_S = 0.5
+
+
+async def keep_checking(node: NodeContext) -> None:
+    """Periodically check the node's health, and maintain its keeper pool and its disk."""
+    settings, interval_s = node.settings, node.settings.health_interval_s
+    freeing = unstored.keep_disk_free(
+        lambda: filter(None, (settings.folder, node.work_folders.folder)),
+        settings.min_free_disk,
+        lambda: node.pool.is_busy,
+    )
+    node.group.create_task(freeing)
+    checks, was_refused = HealthChecks(node.pool, settings), False
+    while True:
+        if (refusal := node.bus.refusal) and not was_refused:
+            log.error("the bus refuses this node", cause=refusal.message)
+        was_refused = refusal is not None
+        node.pool.maintain()
+        problem = await checks.node_problem(node.work_folders.folder)
+        problem = await node.pool.cleaner.problem() or problem
+        if (fault := node.last_fault) and clock.now() - fault[1] < interval_s:
+            problem = problem or fault[0]
+        node.core.on_node_health(problem, checks.is_overloaded(), clock.now())
+        node.core.on_cached(node.stager.cached, clock.now())
+        node.wakeup.set()
+        await asyncio.sleep(interval_s)
 
 
 class HealthChecks:
