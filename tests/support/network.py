@@ -3,7 +3,7 @@
 import itertools
 import shlex
 
-from tests.support.proxy import Proxy
+from tests.support.proxy import Bottleneck, Proxy
 from volery.transport.home import SERVICE_CREDENTIAL, Credential
 from volery_services.bus.plan import Plan
 from volery_services.bus.program import find_program
@@ -49,6 +49,20 @@ class Network:
         self._cuts.remove(cut)
         for link in cut.difference(*self._cuts):
             self._links[link].heal()
+
+    def slow(self, names, bits_per_s, round_trip_s=0.0, queue_s=1.0):
+        """Put all links of these processes behind one bottleneck. Returns it, for `speed_up`."""
+        names = [names] if isinstance(names, str) else names
+        bottleneck = Bottleneck(bits_per_s, round_trip_s, queue_s)
+        for (name, _), proxy in self._links.items():
+            if name in names:
+                proxy.bottleneck = bottleneck
+        return bottleneck
+
+    def speed_up(self, bottleneck):
+        for proxy in self._links.values():
+            if proxy.bottleneck is bottleneck:
+                proxy.bottleneck = None
 
     def _link(self, name, server, port):
         proxy = self._links[name, server] = Proxy(port)
