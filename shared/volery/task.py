@@ -21,8 +21,11 @@ _TRIES = 6_000  # A count and not a deadline, so that a paused task does not tim
 def checkpoint() -> None:
     """Commit what is now in `$VOLERY_CHECKPOINT_DIR`, for the task's next attempt to start with.
 
-    Leave the folder alone until this returns. With several ranks, each one's first call belongs
-    to one checkpoint, their second to the next, and so on. No call waits for another rank's.
+    Leave the folder alone until this returns, which it does once the node has a copy. The node
+    then stores that while the task runs on. If it cannot, the next call commits and then raises.
+
+    With several ranks, each one's first call belongs to one checkpoint, their second to the next,
+    and so on. No call waits for another rank's.
     """
     _ask("checkpoint")
 

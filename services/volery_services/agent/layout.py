@@ -35,13 +35,15 @@ WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP, VAR_T
 SCRIPT = "script"
 BASELINE = "baseline.json"
 STAGING_STATE = "luggage.json"
+OUTBOX = "checkpoint-outbox"
+"""This folder holds the commits that are not shipped yet. Only the agent may enter it."""
 GANG = "gang.json"
 HOSTS = "hosts"
 PROGRAMS = "bin"
 REMOTE_START = "volery-rsh"
 
 _OURS = {*KEPT_BETWEEN_RANKS, *WRITABLE, SCRIPT, BASELINE, STAGING_STATE, GANG, HOSTS, PROGRAMS}
-_OURS |= {protocol.SPEC, protocol.END, protocol.INPUT, protocol.STDOUT, protocol.STDERR}
+_OURS |= {OUTBOX, protocol.SPEC, protocol.END, protocol.INPUT, protocol.STDOUT, protocol.STDERR}
 
 
 def is_own_file(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import weakref
 from collections import OrderedDict
@@ -52,7 +53,7 @@ class Cache:
         """`tenant_caches` holds the per-user cache folders that an earlier agent left, if any."""
         self._folder = folder
         self._most_bytes = most_bytes
-        self._boot = _BOOT_ID.read_text().strip()
+        self._boot = boot_id()
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._used_by: dict[str, set[str]] = {}
         self._builds = weakref.WeakValueDictionary[str, asyncio.Lock]()
@@ -128,6 +129,12 @@ class Cache:
                     self._entries[manifest.key] = _Entry(manifest.folder, path, manifest.size)
                     present -= {manifest.folder, path}
         self._garbage = list(present)
+
+
+@functools.cache
+def boot_id() -> str:
+    """Return the machine's boot id. Files that were never synced are trusted only within one."""
+    return _BOOT_ID.read_text().strip()
 
 
 async def _remove_as_agent(path: Path) -> None:

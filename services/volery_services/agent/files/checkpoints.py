@@ -5,20 +5,22 @@ includes its hash, so a checkpoint that has changed since is never restored.
 """
 
 import asyncio
+import contextlib
+import dataclasses
 import hashlib
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.blobs import P, T, chosen_threads, off_loop
+from volery.files.blobs import P, Progress, T, chosen_threads, off_loop
 from volery.files.link import StoreLink
 from volery.files.listing import damaged
-from volery.files.packing import ChunkSource, SourceFile, everything_in, pack
+from volery.files.packing import ChunkSource, SourceFile, everything_in, pack, within_limits
 from volery.files.transfer import Download, upload
 from volery.files.unpacking import remove, unpack
 from volery.messages import verbs
@@ -26,6 +28,7 @@ from volery.messages.files import BlobKind, checkpoint_name
 from volery.messages.protocol import Assignment, Commit, Committed
 from volery_services.agent import layout
 from volery_services.agent.files.trees import open_no_follow, overlay
+from volery_services.agent.isolation.tenant import Tenant
 
 RESULTS = ".volery-results"
 """In a saved checkpoint, this folder holds the contents of `$VOLERY_RESULTS_DIR`."""
@@ -40,59 +43,98 @@ _STEP_BYTES = 4 * limits.MIB
 _SHARED_FS_THREADS = ThreadPoolExecutor(16, "share")
 
 
-class CheckpointedResults(NamedTuple):
-    """Describes the results that are saved along with the checkpoint folder."""
+Connect = Callable[[], Awaitable[StoreLink]]
 
+
+class Contents(NamedTuple):
+    """The files of a checkpoint, and what results are among them."""
+
+    files: list[SourceFile]
     has_results: bool
     unasked_bytes: int
 
 
-class StoreCheckpoints(NamedTuple):
+class Saved(NamedTuple):
+    """A checkpoint that is saved whole, and that the scheduler has yet to log."""
+
+    ref: str
+    has_results: bool
+
+
+@dataclasses.dataclass
+class StoreCheckpoints:
     """Keeps checkpoints in the store, which deletes old ones itself."""
 
-    link: StoreLink
+    is_remote: ClassVar[bool] = True
+    connect: Connect
     assignment: Assignment
 
-    async def commit(
-        self, files: list[SourceFile], number: int, extras: CheckpointedResults
-    ) -> None:
-        try:
-            blob = await pack(files)
-        except VoleryError as error:
-            hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
-            raise VoleryError(error.code, error.message + hint) from None
-        unasked = extras.unasked_bytes
-        await upload(self.link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=unasked)
+    def check(self, contents: Contents) -> None:
+        """Raise if the files are over a limit, so that the call that commits them hears of it."""
+        with _naming_the_remedy():
+            within_limits(contents.files, limits.BLOB_BYTES)
+
+    async def save(self, contents: Contents, number: int, progress: Progress) -> Saved:
+        with _naming_the_remedy():
+            blob = await pack(contents.files)
+        link = dataclasses.replace(await self.connect(), progress=progress)
+        await upload(link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=contents.unasked_bytes)
         ref = checkpoint_name(self.assignment.key, number, blob.digest)
-        await _log(self.link, self.assignment, number, ref, extras.has_results)
+        return Saved(ref, contents.has_results)
+
+    async def log(self, saved: Saved, number: int) -> Committed:
+        return await _log(await self.connect(), self.assignment, number, saved)
+
+    async def forget(self, saved: Saved) -> None:
+        """Do nothing, as the store deletes it once a later one counts."""
 
     async def restore(self, ref: str, folder: Path) -> None:
-        download = await Download.open(self.link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
+        link = await self.connect()
+        download = await Download.open(link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
         await unpack(download.chunks(), folder)
 
 
-class FolderCheckpoints(NamedTuple):
+@dataclasses.dataclass
+class FolderCheckpoints:
     """Keeps each checkpoint as one file, in the task's own folder under `checkpoint_dir`."""
 
-    link: StoreLink
+    is_remote: ClassVar[bool] = False
+    connect: Connect
     assignment: Assignment
     folder: Path
+    tenant: Tenant
 
-    async def commit(
-        self, files: list[SourceFile], number: int, extras: CheckpointedResults
-    ) -> None:
-        stream = await off_loop(ChunkSource, files, None)
+    def check(self, contents: Contents) -> None:
+        """Do nothing, as `save` runs within the call that commits."""
+
+    async def save(self, contents: Contents, number: int, progress: Progress) -> Saved:
+        stream = await off_loop(ChunkSource, contents.files, None)
         given_up = threading.Event()
         try:
-            ref = await on_shared_fs(self._write, stream, number, given_up)
+            ref = await on_shared_fs(self._write, stream, number, given_up, progress)
         finally:
             given_up.set()
-        # Listed before the commit is accepted, so none of these is from a later attempt.
-        earlier = await on_shared_fs(os.listdir, self.folder)
-        committed = await _log(self.link, self.assignment, number, ref, extras.has_results)
-        for name in set(earlier).difference(committed.kept):
-            if name.split(".")[1:2] == [str(self.assignment.rank)]:
-                await on_shared_fs(remove, self.folder / name)
+        return Saved(ref, contents.has_results)
+
+    async def log(self, saved: Saved, number: int) -> Committed:
+        """Log the checkpoint, and delete this rank's files that nothing can restore any more."""
+        link, task = await self.connect(), self.assignment
+        with self.tenant.file_access():
+            # Listed before the commit is accepted, so none of these is from a later attempt.
+            earlier = await on_shared_fs(os.listdir, self.folder)
+            committed = await _log(link, task, number, saved)
+            for name in set(earlier).difference(committed.kept):
+                token, rank, its_number, *_ = *name.split("."), "", ""
+                is_own = token == task.token and its_number.isdecimal()
+                may_yet_count = is_own and int(its_number) > committed.whole
+                if rank == str(task.rank) and not may_yet_count:
+                    await on_shared_fs(remove, self.folder / name)
+        return committed
+
+    async def forget(self, saved: Saved) -> None:
+        """Delete a checkpoint that was superseded before it was logged."""
+        with self.tenant.file_access():
+            await on_shared_fs(remove, self.folder / saved.ref)
 
     async def restore(self, ref: str, folder: Path) -> None:
         path, digest = self.folder / os.path.basename(ref), hashlib.sha256()
@@ -116,9 +158,11 @@ class FolderCheckpoints(NamedTuple):
         if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 
-    def _write(self, stream: ChunkSource, number: int, given_up: threading.Event) -> str:
+    def _write(
+        self, stream: ChunkSource, number: int, given_up: threading.Event, progress: Progress
+    ) -> str:
         """Write and sync the checkpoint, then rename it to its ref, which is returned."""
-        key, digest = self.assignment.key, hashlib.sha256()
+        key, digest, total = self.assignment.key, hashlib.sha256(), sum(stream.sizes)
         partial = self.folder / checkpoint_name(key, number, "partial")
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         try:
@@ -129,6 +173,7 @@ class FolderCheckpoints(NamedTuple):
                         raise InterruptedError
                     digest.update(data)
                     file.write(data)
+                    progress("writing", file.tell(), total)
                 file.flush()
                 os.fsync(file.fileno())
             path = partial.replace(self.folder / checkpoint_name(key, number, digest.hexdigest()))
@@ -184,9 +229,18 @@ def _sync(folder: Path) -> None:
         os.close(handle)
 
 
-async def _log(
-    link: StoreLink, assignment: Assignment, number: int, ref: str, has_results: bool
-) -> Committed:
-    token, rank = assignment.token, assignment.rank
-    commit = Commit(token=token, rank=rank, number=number, ref=ref, has_results=has_results)
+@contextlib.contextmanager
+def _naming_the_remedy() -> Iterator[None]:
+    try:
+        yield
+    except VoleryError as error:
+        hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
+        raise VoleryError(error.code, error.message + hint) from None
+
+
+async def _log(link: StoreLink, task: Assignment, number: int, saved: Saved) -> Committed:
+    ref, has_results = saved
+    commit = Commit(
+        token=task.token, rank=task.rank, number=number, ref=ref, has_results=has_results
+    )
     return await link.ask(verbs.COMMIT, commit)

@@ -1,4 +1,4 @@
-"""Collects a rank's files, and saves them as a checkpoint when the rank commits.
+"""Collects a rank's files for its results and checkpoints, and words what goes wrong.
 
 Call these functions within `Tenant.file_access`, so that files are read with the rank's rights.
 """
@@ -10,14 +10,13 @@ from pathlib import Path
 
 from volery.errors import VoleryError
 from volery.files.blobs import off_loop, working_in
-from volery.files.listing import Entry
-from volery.files.packing import SourceFile, everything_in
 from volery.messages.protocol import DETAIL_CHARACTERS, NOTES, RankEnd
 from volery_services.agent import layout
-from volery_services.agent.files import checkpoints, results
+from volery_services.agent.files import results
 from volery_services.agent.pool.keeper_handle import open_privately
 
-_TRIES = 3
+OUTAGES = ("unavailable", "internal", "rate_limited")
+"""The codes of errors that pass if the request is sent again for long enough."""
 
 
 async def record_baseline(folder: Path) -> None:
@@ -30,43 +29,6 @@ async def record_baseline(folder: Path) -> None:
     baseline = await off_loop(results.baseline_of, folder / layout.SCRATCH)
     with working_in(None):
         await off_loop(write, baseline)
-
-
-async def save_checkpoint(
-    place: checkpoints.Checkpoints,
-    number: int,
-    folder: Path,
-    rules: results.ResultRules | None,
-    lacks_results: bool,
-) -> None:
-    """Commit the checkpoint folder, together with the results that the rank has so far."""
-
-    async def commit(unasked: list[SourceFile]) -> None:
-        in_scratch = [*(gathered.named if rules and rules.is_temporary else ()), *unasked]
-        extras = results.under_folder(checkpoints.RESULTS, gathered.own)
-        extras += results.under_folder(checkpoints.START_FOLDER, in_scratch)
-        if lacks_results or gathered.unreadable or len(unasked) < len(gathered.unasked):
-            extras.append(SourceFile(Entry(checkpoints.LEFT_OUT, "file"), ""))
-        else:  # A sent file that was renamed must not come back under its old name too.
-            removed = results.as_empty_files(gathered.removed)
-            extras += results.under_folder(checkpoints.REMOVED, removed)
-        size = sum(found.entry.size for found in unasked)
-        with as_volery_error():
-            own = await off_loop(list[SourceFile], everything_in(folder / layout.CHECKPOINT))
-            await place.commit(
-                [*own, *extras], number, checkpoints.CheckpointedResults(bool(extras), size)
-            )
-
-    for tries_left in reversed(range(_TRIES)):
-        gathered = await gather(folder, rules)
-        try:
-            await results.store_what_fits(gathered, commit, may_retry=bool(tries_left))
-        except VoleryError as error:
-            # The rank may keep writing results during a commit, so retry if one changed.
-            if not tries_left or error.code not in ("conflict", "invalid"):
-                raise
-        else:
-            return
 
 
 def with_note(end: RankEnd, note: str) -> RankEnd:

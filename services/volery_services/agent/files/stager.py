@@ -6,8 +6,9 @@ import dataclasses
 import errno
 import os
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pydantic import ConfigDict, Field, ValidationError
 
@@ -28,10 +29,13 @@ from volery.messages.stored_job import StoredJob
 from volery.transport.bus import Bus
 from volery.wire import Message, encode
 from volery_services.agent import layout
-from volery_services.agent.files import checkpoints, results, saving, scripts
+from volery_services.agent.files import checkpoints, results, saving, scripts, snapshots
+from volery_services.agent.files.activity import Activity
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.checkpoints import on_shared_fs
+from volery_services.agent.files.disk import Disk
 from volery_services.agent.files.inputs import FailedInstalls, InputFetcher, LineReader
+from volery_services.agent.files.outbox import Outbox, Sender
 from volery_services.agent.files.saving import with_note
 from volery_services.agent.files.storing import ResultsUpload, Waiting
 from volery_services.agent.isolation.tenant import AGENT
@@ -41,7 +45,8 @@ from volery_services.agent.pool.keeper_handle import open_privately
 from volery_services.agent.pool.keeper_pool import KeeperPool
 from volery_services.agent.settings import AgentSettings
 
-_STORE_TIMEOUT_S = 600.0
+_STORE_TIMEOUT_S = 86_400.0
+"""A rank outwaits any outage that the cluster itself survives. A cancel ends the wait sooner."""
 _UPLOAD_TIMEOUT_S = 10.0
 _CLEANUP_TIMEOUT_S = 3.0
 _RECONNECT_S = 0.5
@@ -78,6 +83,8 @@ class _RankState(Message):
     """The shared folder for the task's checkpoints, or None if they go to the store."""
     commits_count: bool = True
     """Whether this rank's commits are saved, which `checkpoint_by` decides."""
+    commits_alone: bool = False
+    """Whether its commits count without those of its gang's other ranks."""
     commits: int = 0
     last_call: str = ""
     script_copy: str | None = None
@@ -96,6 +103,7 @@ class Stager:
     def __init__(self, bus: Bus, settings: AgentSettings, cache: Cache, pool: KeeperPool) -> None:
         self.cache = cache
         self.pool = pool
+        self.disk = Disk(cache, settings.min_free_disk)
         self.lines = LineReader()
         self.failed_installs: FailedInstalls = {}
         self._credential = bus.credential
@@ -128,13 +136,21 @@ class Stager:
             await self._node_link.bus.close()
 
 
+class Runner(Sender, Protocol):
+    def show_activity(self, text: str) -> None: ...
+
+
 class RankFiles:
     """Manages the files of one rank in its keeper's `folder`, with the rights of `tenant`."""
 
-    def __init__(self, stager: Stager, task: Assignment, folder: Path) -> None:
+    def __init__(self, stager: Stager, task: Assignment, folder: Path, runner: Runner) -> None:
         self.task = task
         self.tenant = AGENT
         self.rules: results.ResultRules | None = None
+        self.in_gang = False
+        self._runner = runner
+        self._activity = Activity(runner.show_activity)
+        self._outbox: Outbox | None = None
         self._stager = stager
         self._folder = folder
         self._state = _NO_STATE
@@ -143,7 +159,7 @@ class RankFiles:
     async def prepare(self, job: JobDescriptor, start: str, limits: ResourceLimits) -> Staged:
         """Fetch all that the rank needs to start in `start`. Raise `StagingError` on failure."""
         task, folder, spec, entry = self.task, self._folder, job.spec, None
-        link = await self._stager.link(task)
+        link = await self._link()
         if lines := spec.stored_lines:
             async with self._step("its line could not be read"):
                 entry = await self._stager.lines.line(link, job.user, lines.digest, task.task)
@@ -161,7 +177,7 @@ class RankFiles:
             if (spec.files or script) and not spec.no_results:
                 async with self._step(_NOT_WRITTEN):
                     await saving.record_baseline(folder)
-            restored = await self._restore(link, task.checkpoint) if task.checkpoint else set()
+            restored = await self._restore(task.checkpoint) if task.checkpoint else set()
         async with self._step(_NOT_WRITTEN):
             cached = self._stager.cache.used_by(task.key)
             self._save_state(cached=cached, lacks_results=checkpoints.LEFT_OUT in restored)
@@ -174,27 +190,34 @@ class RankFiles:
             self._state = _RankState.model_validate_json(saved)
             for key in self._state.cached:
                 self._stager.cache.pin(key, self.task.key)
+        if self._state.commits:
+            self._open_outbox().recover(self._state.commits)
 
     async def commit(self, call: str) -> None:
-        """Save a checkpoint. A failed call uses up a number too, so that ranks stay in step."""
+        """Take a checkpoint. A failed call uses up a number too, so that ranks stay in step."""
         async with self._committing:
             with saving.as_volery_error(), self.tenant.file_access():
                 if call != self._state.last_call:
                     self._save_state(commits=self._state.commits + 1, last_call=call)
                 if self._state.commits_count:
-                    place = self._checkpoints(await self._stager.link(self.task))
-                    number, lacks = self._state.commits, self._state.lacks_results
-                    await saving.save_checkpoint(place, number, self._folder, self.rules, lacks)
+                    lacks = self._state.lacks_results
+                    take = partial(snapshots.save_live, self._folder, self.rules, lacks)
+                    await self._open_outbox().commit(self._state.commits, take)
 
     async def finish(self, end: RankEnd, waiting: Waiting) -> RankEnd:
-        """Store an exited rank's results, and return its end with the outcome added."""
+        """Store an exited rank's commits and results, and return its end with the outcome added."""
         await self._remove_script_copy()
         state, folder = self._state, self._folder
+        if self._outbox and (note := await self._outbox.finish()):
+            end = with_note(end, note)
         if state.unstored_end:
             end = self._set_aside(state.unstored_end)
         elif results.may_exist(folder, self.rules):
-            link = await self._stager.link(self.task, _UPLOAD_TIMEOUT_S)
-            with self.tenant.file_access():
+            link = await self._link(_UPLOAD_TIMEOUT_S)
+            with (
+                self.tenant.file_access(),
+                self._activity.step("sending its results", is_quiet=True),
+            ):
                 end = await (upload := ResultsUpload(link, folder, self.rules, waiting)).run(end)
             if upload.has_unstored_files:
                 end = self._set_aside(end)
@@ -208,6 +231,11 @@ class RankFiles:
         if state.entry and (end.exit_code or end.cause is not Cause.EXIT):
             return end.model_copy(update={"entry": state.entry})
         return end
+
+    async def stop_shipping(self) -> None:
+        """Give up on the commits that still wait. Call it before the folder is cleared."""
+        if self._outbox:
+            await self._outbox.close()
 
     async def release(self) -> None:
         """Unpin the rank's cache entries, and delete what it no longer needs in shared folders."""
@@ -258,16 +286,31 @@ class RankFiles:
                 await on_shared_fs(os.unlink, path)
             self._state = self._state.model_copy(update={"script_copy": None})
 
-    async def _restore(self, link: StoreLink, ref: str) -> set[str]:
+    async def _restore(self, ref: str) -> set[str]:
         async with self._step("its checkpoint could not be restored", Cause.BAD_CHECKPOINT):
-            await self._checkpoints(link).restore(ref, self._folder / layout.CHECKPOINT)
+            await self._checkpoints().restore(ref, self._folder / layout.CHECKPOINT)
             are_own = self._state.commits_count
             return await off_loop(checkpoints.restore_results, self._folder, are_own)
 
-    def _checkpoints(self, link: StoreLink) -> checkpoints.Checkpoints:
-        if self._state.shared_folder:
-            return checkpoints.FolderCheckpoints(link, self.task, self._state.shared_folder)
-        return checkpoints.StoreCheckpoints(link, self.task)
+    async def _link(self, timeout_s: float = _STORE_TIMEOUT_S) -> StoreLink:
+        link = await self._stager.link(self.task, timeout_s)
+        return dataclasses.replace(link, progress=self._activity.on_progress)
+
+    def _checkpoints(self) -> checkpoints.Checkpoints:
+        if shared := self._state.shared_folder:
+            return checkpoints.FolderCheckpoints(self._link, self.task, shared, self.tenant)
+        return checkpoints.StoreCheckpoints(self._link, self.task)
+
+    def _open_outbox(self) -> Outbox:
+        self._outbox = self._outbox or Outbox(
+            folder=self._folder / layout.OUTBOX,
+            place=self._checkpoints(),
+            in_gang=self.in_gang and not self._state.commits_alone,
+            disk=self._stager.disk,
+            activity=self._activity,
+            sender=self._runner,
+        )
+        return self._outbox
 
     def _set_aside(self, end: RankEnd) -> RankEnd:
         """Keep unstored results on the node, and return the end with a note of where they are."""
@@ -311,4 +354,5 @@ def _initial_state(task: Assignment, job: JobDescriptor, entry: str | None) -> _
         if shared
         else None,
         commits_count=task.rank < job.spec.committing_ranks,
+        commits_alone=job.spec.committing_ranks == 1,
     )

@@ -21,13 +21,18 @@ from volery.messages.files import BlobKind
 from volery.messages.protocol import Cause, RankEnd
 from volery.units import Size
 from volery_services.agent.files import results
-from volery_services.agent.files.saving import as_detail, as_volery_error, gather, with_note
+from volery_services.agent.files.saving import (
+    OUTAGES,
+    as_detail,
+    as_volery_error,
+    gather,
+    with_note,
+)
 
 log = structlog.get_logger()
 
 STORE_IS_AWAY = "the store does not answer; they are sent as soon as it does"
 
-_OUTAGES = ("unavailable", "internal", "rate_limited")
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 15.0
 
 
@@ -125,7 +130,7 @@ class ResultsUpload:
                 with as_volery_error():
                     await upload(self._link, blob, BlobKind.RESULTS, unasked=is_evictable)
             except VoleryError as error:
-                if error.code not in _OUTAGES:
+                if error.code not in OUTAGES:
                     raise
                 self._waiting.report(STORE_IS_AWAY, has_results=self._has_results)
                 await asyncio.sleep(_FIRST_RETRY_S)

@@ -76,7 +76,7 @@ class RankRunner:
         self.lifecycle = RankLifecycle(lifecycles, task, self)
         self._node = node
         self._keeper = keeper
-        self._files = RankFiles(node.stager, task, keeper.folder)
+        self._files = RankFiles(node.stager, task, keeper.folder, self)
         self._ports = PortReservations()
         self._ready: RankReady | None = None
         self._staged: Staged | None = None
@@ -90,6 +90,18 @@ class RankRunner:
     @property
     def _task(self) -> Assignment:
         return self.lifecycle.assignment
+
+    # For the rank's files.
+
+    def start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        return self._node.group.create_task(work)
+
+    async def flush_output(self) -> None:
+        await self._shipper.flush()
+
+    def show_activity(self, text: str) -> None:
+        self._node.core.on_activity(self._task.key, as_detail(text), clock.now())
+        self._node.wakeup.set()
 
     # Before the launch.
 
@@ -170,6 +182,7 @@ class RankRunner:
             # The tasks of a batch share one record, but each has its own output file.
             rules = rules.model_copy(update={"output": os.path.normpath(output)})
         self._files.task, self._files.rules = self._task, rules
+        self._files.in_gang = bool((gang := self._record.gang) and len(gang.peers) > 1)
         if self._keeper.is_inherited:
             self._files.adopt()
         for port in self._record.ports:  # After a restart, an earlier agent has picked them.
@@ -232,7 +245,6 @@ class RankRunner:
     async def _answer(self, request: task_socket.TaskRequest) -> Message:
         node, task = self._node, self._task
         if request.verb == "checkpoint":
-            await self._shipper.flush()
             await self._files.commit(request.id)
             return api.Done()
         if self._record.has_idle_peers:
@@ -285,6 +297,7 @@ class RankRunner:
 
     def release(self) -> None:
         async def release() -> None:
+            await self._files.stop_shipping()
             await self._node.pool.release(self._keeper)
             await self._files.release()
 

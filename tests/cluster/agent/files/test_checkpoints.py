@@ -1,10 +1,12 @@
 """Checkpoints in the store and in a shared folder, on a real cluster."""
 
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from tests.support.files import complete, stored, tree
+from tests.support.files import complete, refusal, stored, tree
 from tests.support.waiting import eventually
 
 PRELUDE = """
@@ -39,6 +41,13 @@ def restored(cluster, job):
     return sorted(cluster.output(complete(cluster.client, job)).decode().splitlines())
 
 
+def latest(cluster, job):
+    """The state in the latest checkpoint that counts, if there is one yet."""
+    with tempfile.TemporaryDirectory() as folder:
+        refusal(cluster.client.fetch, job, Path(folder), checkpoint=True)
+        return tree(folder).get("state", b"").decode().strip()
+
+
 def test_the_next_attempt_gets_the_last_commit_and_nothing_later(shared, tmp_path, place):
     script = "commit('1'); commit('2'); commit('3'); state.write_text('half'); sys.exit(1)"
 
@@ -68,8 +77,10 @@ sys.exit(1)
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(shared, tmp_path, harm):
-    script = "commit('1'); commit('2'); commit('3'); sys.exit(1)"
+    script = "commit('1'); commit('2'); wait_for('go'); commit('3'); sys.exit(1)"
     job = submit(shared, tmp_path, script, checkpoint_dir=tmp_path)
+    eventually(lambda: latest(shared, job) == "2")
+    (tmp_path / "go").touch()
     assert shared.client.wait(job).exit_code == 1
     _, newest = sorted(tmp_path.glob("volery-*/0/*"))
 
@@ -179,9 +190,9 @@ def test_rank_0s_results_go_to_no_other_rank_and_the_loss_of_theirs_is_told(shar
 
 
 def test_the_latest_checkpoint_is_fetched_while_the_job_runs_and_after(shared, tmp_path, place):
-    script = "commit('1'); commit('2'); print('two'); wait_for('go'); commit('3')"
+    script = "commit('1'); commit('2'); wait_for('go'); commit('3')"
     job = submit(shared, tmp_path, script, **place)
-    eventually(lambda: shared.output(job))
+    eventually(lambda: latest(shared, job) == "2")
 
     during = shared.cli("fetch", job, "--checkpoint", cwd=tmp_path)
     assert during.stdout == b"volery-checkpoint-%d\n" % job
@@ -205,15 +216,76 @@ def test_each_tasks_checkpoint_outlasts_its_failure_until_it_is_discarded(shared
 
 
 @pytest.mark.slow
-def test_a_gang_in_which_only_rank_0_commits_fails_at_its_second_commit(shared, tmp_path):
+def test_a_gang_in_which_only_rank_0_commits_is_told_so_and_fails(shared, tmp_path):
     script = """
-if rank:
-    wait_for("never")
-for step in range(100):
-    commit(str(step))
-    print(step)
+while True:
+    rank or commit("mine")
+    time.sleep(0.2)
 """
-    status = shared.client.wait(job := submit(shared, tmp_path, script, ranks=2))
+    status = shared.client.wait(submit(shared, tmp_path, script, ranks=2))
 
-    assert (status.state, shared.output(job)) == ("failed", b"0\n")
-    assert "--checkpoint-by first" in status.reason
+    assert (status.state, "--checkpoint-by first" in status.reason) == ("failed", True)
+
+
+@pytest.mark.slow
+def test_with_the_head_away_commits_go_on_and_a_later_agent_ships_the_last(cluster, tmp_path):
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a", cpus=4)
+    script = """
+(here / f"began-{rank}").touch()
+wait_for("away")
+for step in range(1, 42 + rank):
+    commit(f"{rank}:{step}")
+(here / f"done-{rank}").touch()
+sys.exit(1)
+"""
+    jobs = {}
+    for name, fields in {
+        "alone": {},
+        "folder": {"checkpoint_dir": tmp_path},
+        "gang": {"ranks": 2},
+    }.items():
+        (folder := tmp_path / name).mkdir()
+        jobs[name] = submit(cluster, folder, script, retries=1, grace="10m", **fields)
+    eventually(lambda: len(list(tmp_path.glob("*/began-*"))) == 4)
+
+    for service in ("control", "bus"):
+        cluster[service].kill()
+    for name in jobs:
+        (tmp_path / name / "away").touch()
+    eventually(lambda: len(list(tmp_path.glob("*/done-*"))) == 4)
+    outboxes = cluster.home.glob("nodes/*/keepers/*/checkpoint-outbox")
+    assert sorted(len(list(outbox.iterdir())) for outbox in outboxes) == [2, 2, 7, 7]
+    assert len(list(tmp_path.glob("volery-*/0/*"))) == 2
+    cluster["a"].kill()
+    cluster.start_control_plane_as_one()
+    cluster["a"].start()
+
+    assert {name: restored(cluster, job) for name, job in jobs.items()} == {
+        "alone": ["0 0:41"],
+        "folder": ["0 0:41"],
+        "gang": ["0 0:41", "1 1:41"],
+    }
+
+
+@pytest.mark.slow
+def test_a_commit_that_the_store_refuses_shows_in_status_the_next_call_and_the_end(
+    cluster, tmp_path
+):
+    cluster.configure(file_quota="1M")
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a")
+    script = """
+commit(os.urandom(1_000_000).hex())
+wait_for("seen")
+try:
+    task.checkpoint()
+except Exception as error:
+    print(error)
+"""
+    job = submit(cluster, tmp_path, script)
+    eventually(lambda: "checkpoint 1 was not stored: no room" in cluster.client.status(job).reason)
+    (tmp_path / "seen").touch()
+
+    assert "checkpoint 2 was not stored: no room" in cluster.client.wait(job).reason
+    assert cluster.output(job).startswith(b"checkpoint 1 was not stored: no room")

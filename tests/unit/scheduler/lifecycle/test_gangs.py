@@ -1,7 +1,7 @@
 import pytest
 
 from volery import Topology, VoleryError
-from volery.messages.protocol import Cause, Commit, RankReady, Rendezvous, Wanted
+from volery.messages.protocol import Cause, Commit, RankProgress, RankReady, Rendezvous, Wanted
 from volery_services.scheduler.lifecycle import checkpoints
 
 
@@ -188,23 +188,34 @@ def test_a_second_commit_waits_for_the_other_ranks_first(cluster_of):
     assert [commit(bench, job, 0, number).whole for number in (2, 3, 4)] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("other", ["runs on", "has ended"])
-def test_a_gang_in_which_only_rank_0_commits_fails_and_names_the_remedy(cluster_of, other):
+def test_a_gang_whose_other_rank_ended_without_a_commit_fails_and_names_the_remedy(cluster_of):
     bench = cluster_of("a", "b")
     job = bench.submit(nodes=2)
     commit(bench, job, 0, 1)
-    if other == "has ended":
-        bench.end(job, rank=1)
-    else:
-        bench.wait(checkpoints.FIRST_ROUND_S)
+    bench.end(job, rank=1)
 
     with pytest.raises(VoleryError, match="--checkpoint-by first"):
         commit(bench, job, 0, 2)
-    for rank in range(1 if other == "has ended" else 2):
-        bench.obey_stop(job, rank=rank)
+    bench.obey_stop(job, rank=0)
 
     assert bench.status(job).state == "failed"
     assert "--checkpoint-by first" in bench.status(job).reason
+
+
+def test_a_second_commit_is_refused_unless_the_late_rank_is_shipping_its_first(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2)
+    commit(bench, job, 0, 1)
+    bench.wait(checkpoints.FIRST_ROUND_S)
+    with pytest.raises(VoleryError, match="--checkpoint-by first"):
+        commit(bench, job, 0, 2)
+
+    bench.tell(job, rank=1, progress=RankProgress(activity="saving checkpoint 1: 1 MiB of 9 MiB"))
+    bench.wait(3600)
+
+    with pytest.raises(VoleryError, match="has yet to commit"):
+        commit(bench, job, 0, 2)
+    assert commit(bench, job, 1, 1).whole == 1
 
 
 def test_a_rank_that_is_cut_off_is_not_taken_for_one_that_never_commits(cluster_of):
