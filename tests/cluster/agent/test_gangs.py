@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.support import processes
+from tests.support.checkpoints import latest_checkpoint
 from tests.support.waiting import eventually
 
 # Rank 0 takes a call from each other rank on the master port, and all listen on their own.
@@ -84,6 +85,7 @@ def test_all_stop_and_the_task_carries_on_from_its_last_whole_checkpoint(cluster
     job = cluster.client.submit([sys.executable, "-c", COUNT, trigger], nodes=2, retries=1)
     pids = pids_of(cluster, job, 2)
     node = cluster.client.status(job).attempts[0].nodes[1]
+    eventually(lambda: latest_checkpoint(cluster.client, job).get("state") == b"rank 0 at step 2")
 
     trigger.touch() if fault == "a rank fails" else cluster.kill_node(node)
 

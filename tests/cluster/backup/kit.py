@@ -6,8 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.checkpoints import latest_checkpoint
 from tests.support.cluster import CONTROL_PLANE
 from tests.support.files import complete, shell, tree
+from tests.support.waiting import eventually
 
 TRAINING = """
 import os, pathlib, sys, time
@@ -35,7 +37,9 @@ def train(cluster, first=498, last=500, size=1_200_000, **fields):
 
 
 def step_of(cluster, job):
-    return int([b"0", *cluster.output(job).split()][-1])
+    """Wait until a checkpoint of the job counts, and return the step of the latest."""
+    files = eventually(lambda: latest_checkpoint(cluster.client, job))
+    return int(files["state"].split(maxsplit=1)[0])
 
 
 def resumed_at(cluster, job):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints import latest_checkpoint
 from tests.support.cluster import VOLERY
 from tests.support.files import complete, refusal, shell, tree
 from tests.support.waiting import eventually
@@ -302,7 +303,6 @@ if os.environ["VOLERY_ATTEMPT"] == "1":
     sys.stdout.write("a" * 30_000_000 + "\\n")
     pathlib.Path(os.environ["VOLERY_CHECKPOINT_DIR"], "step").touch()
     task.checkpoint()
-    pathlib.Path("committed").touch()
     time.sleep(600)
 print("end")
 """
@@ -310,13 +310,14 @@ print("end")
 
 @pytest.mark.slow
 def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(cluster, tmp_path):
-    start(cluster)
+    [client] = start(cluster)
     command = [*VOLERY, "run", "--", sys.executable, "-c", RESUMES]
     with (tmp_path / "out").open("wb") as out:
         run = subprocess.Popen(
             command, env=cluster.env, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=out
         )
-    eventually((tmp_path / "committed").exists)
+    [job] = eventually(lambda: list(client.jobs()))
+    eventually(lambda: latest_checkpoint(client, job.id))
 
     cluster.kill_node("a")
     cluster.start_nodes("b")

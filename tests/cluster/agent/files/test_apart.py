@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.checkpoints import latest_checkpoint
 from tests.support.files import lay_out, tree, write_wheel
 from tests.support.waiting import eventually
 
@@ -92,6 +93,7 @@ def test_a_counting_job_loses_its_node_and_carries_on_from_its_checkpoint(cluste
     job = cluster.client.submit(["sh", "count.sh"], send=laptop / "count.sh")
     first = cluster.running_on(job)
     eventually(lambda: b"stuck" in cluster.output(job) or cluster.client.status(job).state.ended)
+    eventually(lambda: latest_checkpoint(cluster.client, job) == {"count": b"3\n"})
 
     cluster.kill_node(first)
 

@@ -1,12 +1,11 @@
 """Checkpoints in the store and in a shared folder, on a real cluster."""
 
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
-from tests.support.files import complete, refusal, stored, tree
+from tests.support.checkpoints import latest_checkpoint
+from tests.support.files import complete, stored, tree
 from tests.support.waiting import eventually
 
 PRELUDE = """
@@ -42,10 +41,7 @@ def restored(cluster, job):
 
 
 def latest(cluster, job):
-    """The state in the latest checkpoint that counts, if there is one yet."""
-    with tempfile.TemporaryDirectory() as folder:
-        refusal(cluster.client.fetch, job, Path(folder), checkpoint=True)
-        return tree(folder).get("state", b"").decode().strip()
+    return latest_checkpoint(cluster.client, job).get("state", b"").decode().strip()
 
 
 def test_the_next_attempt_gets_the_last_commit_and_nothing_later(shared, tmp_path, place):
