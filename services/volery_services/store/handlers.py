@@ -26,6 +26,7 @@ from volery_services.store.access import Access, RankAccess, UserAccess
 from volery_services.store.blob_store import BlobStore
 from volery_services.store.catalogue import StoredBlob
 from volery_services.store.output import OutputStore
+from volery_services.store.pieces import PieceServer
 from volery_services.store.scheduler_client import AnswerCache, ask_scheduler, check_rank
 
 _CHUNKS_AT_ONCE = 32
@@ -55,7 +56,9 @@ class BlobHandlers:
         self._puts = FairCapacity(limits.OPEN_PUTS, "chunks on their way to the store")
         recycle_buffers()
 
-    def subscriptions(self) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:
+    def subscriptions(
+        self, pieces: PieceServer
+    ) -> Iterator[contextlib.AbstractAsyncContextManager[None]]:
         about_blobs: _Handlers = {
             verbs.KEEP: self._keep,
             verbs.PUT: self._put,
@@ -66,10 +69,10 @@ class BlobHandlers:
         for_users: _Handlers = {verbs.DISCARD: self._discard, verbs.STORAGE: self._storage}
         for_nodes: _Handlers = {verbs.PARENTS: self._parents, verbs.OUTCOME: self._outcome}
         for verb, handle in (about_blobs | for_users).items():
-            answer = partial(self._answer, verb, handle)
+            answer = pieces.around(partial(self._answer, verb, handle))
             yield answering_bytes(self._bus, subjects.api("*", verb.name), answer, gate=self._gate)
         for verb, handle in (about_blobs | for_nodes).items():
-            answer = partial(self._answer, verb, handle)
+            answer = pieces.around(partial(self._answer, verb, handle))
             yield answering_bytes(self._bus, subjects.from_any_node(verb.name), answer)
 
     async def _answer(

@@ -110,6 +110,8 @@ class OutputStore:
         """Append a chunk. One that is resent is stored twice, and readers skip it by its offset."""
         if chunk.attached and self.backpressure.must_wait(chunk.token, clock.now()):
             raise VoleryError("rate_limited", "the job's reader is behind")
+        if not chunk.data:  # An agent that is held back asks with this whether it may go on.
+            return
         data = encode(chunk.model_copy(update={"permit": None, "user": None, "attached": False}))
         sequence = await self._append(user, f"{chunk.token}.{chunk.rank}", data)
         if chunk.attached:

@@ -25,6 +25,10 @@ class _Channel:
     """The offset that each waiting task has asked for."""
     has_asked: asyncio.Event = field(default_factory=asyncio.Event)
 
+    async def next_request(self) -> None:
+        self.has_asked.clear()
+        await self.has_asked.wait()
+
 
 class InputRelay:
     def __init__(self, bus: Bus) -> None:
@@ -37,15 +41,18 @@ class InputRelay:
         job = await ask_scheduler(self._bus, question, store_queries.FoundJob)
         channel = self._channel(job.token)
         channel.client_seen_at = clock.now()
-        for future, offset in list(channel.waiting.items()):
-            if request.chunk and request.chunk.offset == offset:
-                del channel.waiting[future]
-                future.set_result(request.chunk)
-        if not channel.waiting:
-            channel.has_asked.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(stdin.HOLD_S):
-                    await channel.has_asked.wait()
+        chunk = request.chunk
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(stdin.HOLD_S):
+                # Across a long link, a task is often between two requests when its chunk comes.
+                while chunk and chunk.offset not in channel.waiting.values():
+                    await channel.next_request()
+                for future, offset in list(channel.waiting.items()):
+                    if chunk and chunk.offset == offset:
+                        del channel.waiting[future]
+                        future.set_result(chunk)
+                if not channel.waiting:
+                    await channel.next_request()
         return InputWanted(offsets=sorted(set(channel.waiting.values()))[:_MAX_OFFSETS])
 
     async def on_node(self, subject: str, request: AskInput) -> InputAnswer:

@@ -8,6 +8,7 @@ import os
 import secrets
 import stat
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from volery import limits
@@ -124,18 +125,18 @@ class _StagingFolder:
 
         async def get(step: tuple[int, str, int]) -> tuple[str, bytes]:
             _, name, number = step
-            return name, await downloads[name].chunk(number)
+            return name, await downloads[name].chunk(number, on_bytes)
 
+        on_bytes = partial(self._report_progress, page=page)
         downloads: dict[str, Download] = {}
         unpackers: dict[str, Unpacker] = {}
-        async for _ in overlapped(start, results, self._store.window):
+        async for _ in overlapped(start, results, self._store.slots):
             pass
         steps = heapq.merge(*map(chunk_order, downloads))
         try:
-            async with contextlib.aclosing(overlapped(get, steps, self._store.window)) as chunks:
+            async with contextlib.aclosing(overlapped(get, steps, self._store.slots)) as chunks:
                 async for name, chunk in chunks:
                     await off_loop(unpackers[name].feed, chunk)
-                    self._report_progress(len(chunk), page)
             return {name: await off_loop(unpacker.finish) for name, unpacker in unpackers.items()}
         finally:
             for unpacker in unpackers.values():
@@ -143,7 +144,8 @@ class _StagingFolder:
 
     def _report_progress(self, size: int, page: ResultPage) -> None:
         self._bytes_done += size
-        self._progress("fetching", self._bytes_done, max(page.total_size, self._bytes_done))
+        for report in (self._progress, self._store.progress):
+            report("fetching", self._bytes_done, max(page.total_size, self._bytes_done))
 
     def _merge(
         self, results: list[Result], listings: dict[str, list[Entry]], by_task: bool

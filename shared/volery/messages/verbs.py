@@ -74,6 +74,11 @@ class Verb(Generic[Q, R]):
     def reply(self) -> type[R]:
         return _loaded(self._reply)
 
+    @property
+    def takes_pieces(self) -> bool:
+        """Whether its requests and replies can travel in the frames of `transport.pieces`."""
+        return self.service == "store"
+
     def check_admin(self, user: str, is_admin: bool) -> None:
         """Raise `denied` if the verb is for admins and the user is not one."""
         if self.who is Who.ADMIN and not is_admin:
@@ -181,6 +186,8 @@ PARENTS = _store.verb("parents", Who.NODE, files.ForRank, files.Parents)
 """Lists the jobs whose results a rank may read."""
 OUTCOME = _store.verb("outcome", Who.NODE, files.AboutTask, files.TaskOutcome)
 """Says whether a task has completed, and which of its checkpoints to keep."""
+WRITE_OUTPUT = _store.verb("output", Who.NODE, protocol.OutputChunk, api.Done)
+"""Stores a chunk of a rank's output, which follows a newline."""
 READ_INPUT = _store.verb("input", Who.NODE, stdin.AskInput, stdin.InputAnswer)
 """Reads the next chunk of a rank's standard input."""
 

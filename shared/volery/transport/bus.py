@@ -14,7 +14,6 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import nats.errors
-from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
@@ -24,6 +23,7 @@ from volery.messages import subjects
 from volery.messages.verbs import VERBS
 from volery.transport import tls
 from volery.transport.home import Credential, is_loopback
+from volery.transport.nats_client import HANDSHAKE_STEP_S, NatsClient
 from volery.wire import M, Message, decode_reply, encode
 
 Handler = Callable[[Msg], Awaitable[None]]
@@ -34,7 +34,6 @@ OLDEST_SAFE_SERVER = (2, 10, 23)
 
 _UPGRADE = "on its machine, run `volery install-server` and restart the bus with that server"
 _FIRST_CONNECT_S = 3.0
-_HANDSHAKE_S = 1.5
 _RECONNECT_DELAY_S = 0.2
 _UNANSWERED_S = 1.5
 _CHECK_EVERY_S = 0.25
@@ -71,6 +70,8 @@ class Bus:
         """The error with which the servers refuse our reconnects, if they do."""
         self.server_version: Version = ()
         """The version of the nats-server that we were connected to last."""
+        self.waits_out_queues = True
+        """Whether arriving bytes keep the connection open, though its pings wait behind them."""
         self._name = name
         self._servers = random.sample(credential.servers, len(credential.servers))
         self._connection = NatsClient()
@@ -84,8 +85,7 @@ class Bus:
         """Connect within a few seconds or raise. After that, reconnect for as long as it takes."""
         bus = cls(credential, name)
         try:
-            async with asyncio.timeout(_FIRST_CONNECT_S + _HANDSHAKE_S * (len(bus._servers) - 1)):
-                await bus._connect_to_any()
+            await bus._connect_to_any(_FIRST_CONNECT_S + HANDSHAKE_STEP_S * (len(bus._servers) - 1))
         except TimeoutError:
             hint = "it running, and its port open" if credential.uses_tls else "`volery up` running"
             message = f"no bus answers at {credential.url}; is {hint}?"
@@ -173,11 +173,17 @@ class Bus:
         """Send one request. No reply raises `unavailable`, though it may have taken effect."""
         return decode_reply(reply, await self.exchange(subject, message, timeout_s))
 
-    async def exchange(self, subject: str, message: Message | bytes, timeout_s: float) -> bytes:
-        """As `request`, but return the reply's raw bytes, even if they hold an error."""
+    async def exchange(
+        self, subject: str, message: Message | bytes, timeout_s: float, *, is_patient: bool = False
+    ) -> bytes:
+        """As `request`, but return the reply's raw bytes, even if they hold an error.
+
+        With `is_patient`, the time that a slow link takes does not count towards the timeout.
+        """
+        send = self.connection.request_patiently if is_patient else self.connection.request
         try:
             with cancellable():
-                answer = await self.connection.request(subject, _payload(message), timeout_s)
+                answer = await send(subject, _payload(message), timeout_s)
         except (nats.errors.Error, OSError):
             kind = subjects.kind_of(subject)
             verb = None if subjects.is_internal(subject) else VERBS.get(kind)
@@ -230,17 +236,19 @@ class Bus:
         refused, self.credential = self.credential, self.credential.refreshed()
         if self.credential == refused:
             self.refusal = refusal
-            await asyncio.sleep(_HANDSHAKE_S)
+            await asyncio.sleep(HANDSHAKE_STEP_S)
 
-    async def _connect_to_any(self) -> None:
+    async def _connect_to_any(self, within_s: float = math.inf) -> None:
         """Try the servers in turn until one accepts us. Raise after two rounds with a refusal.
 
         One refusal proves nothing: a server that reloads turns away whoever is still logging in.
         """
-        was_refused = False
+        was_refused, give_up_at = False, time.monotonic() + within_s
         while True:
             refusal = None
             for _ in self._servers:
+                if time.monotonic() >= give_up_at:
+                    raise TimeoutError
                 self._servers.append(self._servers.pop(0))
                 try:
                     return await self._connect_to(self._servers[-1])
@@ -254,16 +262,15 @@ class Bus:
             await asyncio.sleep(random.uniform(0.5, 1.5) * _RECONNECT_DELAY_S)
 
     async def _connect_to(self, server: str) -> None:
-        connection, must_reconnect = NatsClient(), asyncio.Event()
+        connection = NatsClient(lambda: self.waits_out_queues)
         try:
             with cancellable():
-                async with asyncio.timeout(_HANDSHAKE_S):
-                    await self._log_in(connection, server, must_reconnect)
+                await self._log_in(connection, server)
             self.server_version = _checked_version(connection, self.credential)
         except BaseException:
             await _close_quietly(connection)
             raise
-        self._connection, self._must_reconnect = connection, must_reconnect
+        self._connection, self._must_reconnect = connection, connection.must_reconnect
         self._unanswered_since = math.inf
         self.connections += 1
         for subscriber in list(self._subscribers):
@@ -272,39 +279,10 @@ class Bus:
             if subscriber not in self._subscribers:  # It unsubscribed during the await.
                 await _unsubscribe(subscriber)
 
-    async def _log_in(
-        self, connection: NatsClient, server: str, must_reconnect: asyncio.Event
-    ) -> None:
-        async def on_closed() -> None:
-            must_reconnect.set()
-
-        async def on_error(error: Exception) -> None:
-            # Refused connections surface as exceptions. Anything else is a fault in a handler.
-            if not isinstance(error, nats.errors.Error | OSError):
-                asyncio.get_running_loop().call_exception_handler(
-                    {"message": "a message handler failed", "exception": error}
-                )
-
+    async def _log_in(self, connection: NatsClient, server: str) -> None:
         user = self.credential.user
-        # Given a context, nats-py sends nothing to a server that offers no TLS.
-        context = tls.trusting(self.credential.ca) if self.credential.uses_tls else None
         try:
-            await connection.connect(
-                server,
-                name=self._name,
-                user=user,
-                password=self.credential.password,
-                tls=context,
-                inbox_prefix=subjects.inbox_prefix(user),
-                allow_reconnect=False,
-                max_reconnect_attempts=1,
-                reconnect_time_wait=0,
-                ping_interval=1,
-                max_outstanding_pings=2,
-                flush_timeout=1,
-                closed_cb=on_closed,
-                error_cb=on_error,
-            )
+            await connection.log_in(server, self.credential, self._name)
         except ssl.SSLCertVerificationError as error:
             cause = tls.explain(error, urlsplit(server).hostname or "")
             raise VoleryError("denied", f"the bus at {server} is not trusted: {cause}") from None

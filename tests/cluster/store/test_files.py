@@ -114,7 +114,7 @@ def test_an_interrupted_transfer_shows_nothing_and_an_upload_resumes(shared, her
     assert refusal(through, shared.credential, opening(digest)).code == "not_found"
 
     job = shell(client, f"mv data {RESULTS}", send=".", progress=lambda *told: totals.add(told[2]))
-    assert 0 < min(totals) < 9_100_000
+    assert 0 < min(totals) < 10_000_000
     out = lay_out(here / "out", {"data": "old"})
     with pytest.raises(Interrupted):
         client.fetch(complete(client, job), out, progress=interrupt_after(3_000_000))

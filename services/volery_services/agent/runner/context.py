@@ -10,11 +10,12 @@ from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.stager import Stager
 from volery_services.agent.isolation.tenancy import WorkFolders
 from volery_services.agent.pool.keeper_pool import KeeperPool
+from volery_services.agent.runner.folder_watch import FolderWatch
 from volery_services.agent.runner.lease_watchdog import LeaseWatchdog
 from volery_services.agent.runner.lookups import AccountLookups
 from volery_services.agent.settings import AgentSettings
 
-_CHUNKS_IN_FLIGHT = 2  # More chunks of output would make heartbeats queue behind them.
+_CHUNKS_IN_FLIGHT = 8  # This bounds the memory that output takes, and its retries in an outage.
 
 
 class NodeContext:
@@ -28,6 +29,7 @@ class NodeContext:
         self.watchdog = LeaseWatchdog()
         self.group = asyncio.TaskGroup()
         self.uploads = asyncio.Semaphore(_CHUNKS_IN_FLIGHT)
+        self.spools = FolderWatch()
         self.wakeup = asyncio.Event()
         """Set this after giving the core an input, so that the main loop flushes the core."""
         self.last_fault: tuple[str, float] | None = None

@@ -7,7 +7,7 @@ from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.messages import verbs
 from volery.messages.protocol import Assignment
-from volery.messages.stdin import AskInput
+from volery.messages.stdin import HOLD_S, AskInput
 from volery_services.agent.files.stager import Stager
 from volery_services.agent.keeper import protocol
 from volery_services.agent.pool.keeper_handle import KeeperHandle, open_privately
@@ -39,7 +39,7 @@ class InputFeeder:
     async def _feed(self, link: StoreLink, offset: int) -> bool:
         request = AskInput(token=self._task.token, rank=self._task.rank, offset=offset)
         with contextlib.suppress(VoleryError, OSError):
-            chunk = (await link.ask(verbs.READ_INPUT, request)).chunk
+            chunk = (await link.ask(verbs.READ_INPUT, request, wait_s=HOLD_S)).chunk
             if not chunk or (chunk.state == "open" and not chunk.data):
                 return False
             with open(self._keeper.folder / protocol.INPUT, "wb", opener=open_privately) as file:  # noqa: ASYNC230

@@ -153,6 +153,9 @@ async def forward(source: Input, connection: Connection, job: int) -> None:
     chunk = None
     while True:
         try:
+            if chunk:  # On a slow link, a task should not wait long for its first bytes.
+                size = (await connection.channel()).up.message_bytes
+                chunk = chunk.model_copy(update={"data": chunk.data[:size]})
             request = SendInput(id=job, chunk=chunk)
             offsets = (await connection.ask(verbs.INPUT, request, HOLD_S)).offsets
         except VoleryError:  # Retry forever. The reader of the output decides when to give up.
