@@ -164,7 +164,8 @@ class _Exchange:
                 if error.code == "rate_limited" and not self._call.retries_rate_limits:
                     raise
                 self._is_failing = True
-                self._is_in_doubt = len(self._call.request) > _SHORT_BYTES
+                is_long = len(self._call.request) > _SHORT_BYTES
+                self._is_in_doubt = is_long and error.code == "unavailable"
                 await self._retries.pause_after(error)
         return b"".join(self._reply)
 
