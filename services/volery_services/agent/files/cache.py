@@ -6,7 +6,7 @@ import functools
 import secrets
 import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class _Entry:
     folder: Path
     manifest: Path
     size: int
+    device: int
     ranks: set[str] = field(default_factory=set)
 
     def is_intact_in(self, place: Path) -> bool:
@@ -60,6 +61,23 @@ class Cache:
         self._garbage: list[Path] = []
         self._recover(tenant_caches)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def folder_for(self, tenant: Tenant) -> Path:
+        """Return the folder that holds the tenant's entries, which may be on another disk."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return tenant.cache or self._folder
+
+    def size_of(self, key: str) -> int:
+        return self._entries[key].size
+
+    def unused_bytes(self, device: int, but: Container[str] = ()) -> int:
+        return sum(entry.size for entry in self._on(device, but) if not entry.ranks)
+
+    def pinned_bytes(self, device: int, rank: str, but: Container[str]) -> int:
+        return sum(entry.size for entry in self._on(device, but) if rank in entry.ranks)
+
     def latest_first(self) -> Iterable[str]:
         return reversed(self._entries)
 
@@ -71,6 +89,7 @@ class Cache:
         async with self._builds.setdefault(key, asyncio.Lock()):
             entry = self._entries.get(key)
             if is_new := not (entry and entry.is_intact_in(tenant.cache or self._folder)):
+                self._entries.pop(key, None)  # The room for its replacement must be counted.
                 self._entries[key] = await self._build(key, build, tenant)
             self.pin(key, rank)
         if is_new:
@@ -83,30 +102,47 @@ class Cache:
             self._used_by.setdefault(rank, set()).add(key)
             self._entries.move_to_end(key)
 
+    def unpin(self, key: str, rank: str) -> None:
+        self._used_by.get(rank, set()).discard(key)
+        if entry := self._entries.get(key):
+            entry.ranks.discard(rank)
+
     def release(self, rank: str) -> None:
         for key in self._used_by.pop(rank, ()):
             if entry := self._entries.get(key):
                 entry.ranks.discard(rank)
 
     async def make_room(self, size: int) -> None:
-        excess = size + sum(entry.size for entry in self._entries.values()) - self._most_bytes
+        """Evict entries until `size` more bytes would be within the cache's own limit."""
+        total = sum(entry.size for entry in self._entries.values())
+        await self.evict(None, size + total - self._most_bytes)
+
+    async def evict(self, device: int | None, excess: int) -> None:
+        """Remove unused entries, on one disk or any, until `excess` bytes are gone."""
         for key, entry in list(self._entries.items()):
-            if excess > 0 and not entry.ranks:
+            if excess > 0 and not entry.ranks and device in (None, entry.device):
                 excess -= self._entries.pop(key).size
                 entry.manifest.unlink(missing_ok=True)
                 self._garbage.append(entry.folder)
+        await self.remove_garbage()
+
+    async def remove_garbage(self) -> None:
+        """Remove evicted folders, and those that an earlier agent left unfinished."""
         while self._garbage:
             await _remove_as_agent(self._garbage.pop())
 
     async def empty(self) -> None:
         await self.make_room(self._most_bytes)
 
+    def _on(self, device: int, but: Container[str]) -> Iterable[_Entry]:
+        return (it for key, it in self._entries.items() if it.device == device and key not in but)
+
     async def _build(self, key: str, build: Build, tenant: Tenant) -> _Entry:
         """Build an entry in its final place, since a virtual environment cannot be moved."""
         name = secrets.token_hex(6)
-        entry = _Entry((tenant.cache or self._folder) / name, self._folder / f"{name}.json", 0)
+        place = self.folder_for(tenant)
+        entry = _Entry(place / name, self._folder / f"{name}.json", 0, place.stat().st_dev)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
             tenant.make_folder(entry.folder)
             await build(entry.folder)
             entry.size = await off_loop(trees.seal, entry.folder)
@@ -126,7 +162,10 @@ class Cache:
                 manifest = _Manifest.model_validate_json(path.read_bytes())
                 is_current = manifest.format == _FORMAT and manifest.boot == self._boot
                 if is_current and manifest.folder in present:
-                    self._entries[manifest.key] = _Entry(manifest.folder, path, manifest.size)
+                    device = manifest.folder.lstat().st_dev
+                    self._entries[manifest.key] = _Entry(
+                        manifest.folder, path, manifest.size, device
+                    )
                     present -= {manifest.folder, path}
         self._garbage = list(present)
 

@@ -22,7 +22,7 @@ from volery.files.link import StoreLink
 from volery.files.listing import damaged
 from volery.files.packing import ChunkSource, SourceFile, everything_in, pack, within_limits
 from volery.files.transfer import Download, upload
-from volery.files.unpacking import remove, unpack
+from volery.files.unpacking import remove
 from volery.messages import verbs
 from volery.messages.files import BlobKind, checkpoint_name
 from volery.messages.protocol import Assignment, Commit, Committed
@@ -44,6 +44,7 @@ _SHARED_FS_THREADS = ThreadPoolExecutor(16, "share")
 
 
 Connect = Callable[[], Awaitable[StoreLink]]
+Unpack = Callable[[AsyncGenerator[bytes, None]], Awaitable[None]]
 
 
 class Contents(NamedTuple):
@@ -88,10 +89,10 @@ class StoreCheckpoints:
     async def forget(self, saved: Saved) -> None:
         """Do nothing, as the store deletes it once a later one counts."""
 
-    async def restore(self, ref: str, folder: Path) -> None:
+    async def restore(self, ref: str, unpack: Unpack) -> None:
         link = await self.connect()
         download = await Download.open(link, BlobKind.CHECKPOINT, ref, _digest_in(ref))
-        await unpack(download.chunks(), folder)
+        await unpack(download.chunks())
 
 
 @dataclasses.dataclass
@@ -136,7 +137,7 @@ class FolderCheckpoints:
         with self.tenant.file_access():
             await on_shared_fs(remove, self.folder / saved.ref)
 
-    async def restore(self, ref: str, folder: Path) -> None:
+    async def restore(self, ref: str, unpack: Unpack) -> None:
         path, digest = self.folder / os.path.basename(ref), hashlib.sha256()
 
         def read(offset: int) -> bytes:
@@ -154,7 +155,7 @@ class FolderCheckpoints:
             raise VoleryError("unavailable", f"there is no {self.folder}; is it mounted?")
         if not await on_shared_fs(path.is_file):
             raise VoleryError("not_found", f"{path} is gone")
-        await unpack(chunks(), folder)
+        await unpack(chunks())
         if digest.hexdigest() != _digest_in(ref):
             raise damaged(f"{path} does not match its hash")
 

@@ -1,8 +1,12 @@
 """Fetches a rank's inputs: sent files, packages, calls, its line and its parents' results."""
 
 import asyncio
+import contextlib
+import errno
+import shutil
 import weakref
 from collections import OrderedDict
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,11 +22,12 @@ from volery.files.packing import everything_in
 from volery.files.transfer import Download
 from volery.files.unpacking import apply_attributes, unpack
 from volery.messages import verbs
-from volery.messages.files import BlobKind, ForRank
+from volery.messages.files import BlobKind, ForRank, ListResults
 from volery.messages.protocol import Assignment, JobDescriptor
 from volery.runtime import clock
 from volery_services.agent.files import packages, trees
 from volery_services.agent.files.cache import Build, Cache
+from volery_services.agent.files.disk import Claim, Disk, Need
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.keeper.launch import ResourceLimits
 from volery_services.agent.pool.keeper_pool import KeeperPool
@@ -37,26 +42,60 @@ FailedInstalls = dict[tuple[str, str], tuple[VoleryError, float]]
 
 @dataclass
 class InputFetcher:
-    """Fetches inputs through the cache. Keys name the user, so a hash reveals nobody's files."""
+    """Fetches inputs through the cache. Keys name the user, so a hash reveals nobody's files.
+
+    Each method reserves room before it writes, and raises `NoRoomError` if there is none now.
+    """
 
     cache: Cache
     link: StoreLink
     task: Assignment
     job: JobDescriptor
     tenant: Tenant
+    disk: Disk
+    claim: Claim
 
-    async def sent(self, digest: str) -> Path:
+    async def sent(self, digest: str, scratch: Path | None = None) -> Path:
+        """Return the cached files. With `scratch`, also reserve room for a copy there."""
+        key = self._key(BlobKind.SENT, digest)
+
+        def needs(size: int) -> dict[str, Need]:
+            copy = {str(scratch): Need(scratch, size)} if scratch else {}
+            return {key: Need(self.cache.folder_for(self.tenant), size), **copy}
+
         async def download(folder: Path) -> None:
             blob = await Download.open(self.link, BlobKind.SENT, digest, digest)
+            await self.disk.take(self.claim, needs(blob.size))
             await self.cache.make_room(blob.size)
-            await unpack(blob.chunks(), folder)
+            await unpack(self._within_room(blob.chunks(), needs), folder)
 
-        return await self._cached(BlobKind.SENT, digest, download)
+        folder = await self._cached(BlobKind.SENT, digest, download)
+        await self.disk.take(self.claim, needs(self.cache.size_of(key)))
+        return folder
 
-    async def copy_files(self, digest: str, attributes: str | None, scratch: Path) -> None:
-        await trees.copy(await self.sent(digest), scratch)
+    async def copy_files(
+        self, digest: str, attributes: str | None, scratch: Path, *, is_cached: bool
+    ) -> None:
+        """Put the sent files in `scratch`. Unless `is_cached`, they take only half the room."""
+        if is_cached:
+            await trees.copy(await self.sent(digest, scratch), scratch)
+            self.disk.written(self.claim, str(scratch))
+        else:
+            blob = await Download.open(self.link, BlobKind.SENT, digest, digest)
+            await self.unpack(blob.chunks(), scratch)
         if attributes:
             await off_loop(_apply_listing, await self._listing(attributes), scratch)
+
+    def forget_sent(self, digest: str) -> None:
+        """Let the cache evict sent files that the rank needs no more."""
+        self.claim.needs.pop(key := self._key(BlobKind.SENT, digest), None)
+        self.disk.written(self.claim, key)
+        self.cache.unpin(key, self.task.key)
+
+    async def unpack(self, chunks: AsyncGenerator[bytes, None], folder: Path) -> None:
+        """Unpack a blob into one of the rank's own folders."""
+        await unpack(self._within_room(chunks, lambda n: {str(folder): Need(folder, n)}), folder)
+        self.disk.written(self.claim, str(folder))
 
     async def install(
         self, venv: Path, failed: FailedInstalls, pool: KeeperPool, rank_limits: ResourceLimits
@@ -71,8 +110,15 @@ class InputFetcher:
                 del failed[old]
             if attempt in failed and self.task.attempt == 1:
                 raise VoleryError(*failed[attempt][0].args)
+            free = shutil.disk_usage(folder).free
             try:
                 await recipe.build(folder, pool, self.tenant, rank_limits)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:  # Only now is anything known about its size.
+                    self.claim.needs[self._key("packages", recipe.digest)] = Need(
+                        folder.parent, free
+                    )
+                raise
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
                 raise
@@ -86,14 +132,38 @@ class InputFetcher:
         link, spec = self.link, self.job.spec
         for parent in (await link.ask(verbs.PARENTS, link.request(ForRank))).parents:
             place = folder / str(parent.id)
-            bring = partial(fetch, link, parent.id, for_dependant=True)
-            if parent.version is None:
-                await bring(place, task=self.task.task)
-            elif spec.is_array or spec.rank_count > 1:
+            if parent.version and (spec.is_array or spec.rank_count > 1):
+                key = self._key(BlobKind.RESULTS, parent.version)
+                bring = partial(self._bring_results, parent.id, None, key)
                 shared = await self._cached(BlobKind.RESULTS, parent.version, bring)
                 await off_loop(place.symlink_to, shared)
             else:
-                await bring(place)
+                task = None if parent.version else self.task.task
+                await self._bring_results(parent.id, task, str(place), place)
+                self.disk.written(self.claim, str(place))
+
+    async def _bring_results(self, job: int, task: int | None, name: str, folder: Path) -> None:
+        page = await self.link.ask(verbs.RESULTS, self.link.request(ListResults, id=job, task=task))
+        await self.disk.take(self.claim, {name: Need(folder.parent, page.total_size)})
+        await fetch(self.link, job, folder, task=task, for_dependant=True)
+
+    async def _within_room(
+        self, chunks: AsyncGenerator[bytes, None], needs: Callable[[int], dict[str, Need]]
+    ) -> AsyncGenerator[bytes, None]:
+        """Pass a blob on, but first reserve what its listing says that its files will take."""
+        async with contextlib.aclosing(chunks):
+            head = bytearray()
+            async for chunk in chunks:
+                head += chunk
+                if b"\n" in chunk or len(head) > limits.LISTING_BYTES:
+                    break
+            line, is_whole, _ = head.partition(b"\n")
+            if is_whole:
+                entries = await off_loop(decode_listing, bytes(line))
+                await self.disk.take(self.claim, needs(trees.size_on_disk(entries)))
+            yield bytes(head)
+            async for chunk in chunks:
+                yield chunk
 
     async def _listing(self, digest: str) -> Path:
         async def download(folder: Path) -> None:
@@ -106,10 +176,12 @@ class InputFetcher:
         return await self._cached(_LISTING, digest, download) / _LISTING
 
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
-        """Get a cache entry. Its key includes the owner, since a user's account can change."""
+        return await self.cache.get(self._key(kind, name), self.task.key, build, self.tenant)
+
+    def _key(self, kind: str, name: str) -> str:
+        """Return a cache key. It includes the owner, since a user's account can change."""
         owner = ids[0] if (ids := self.tenant.ids) else "walled" if self.tenant.cache else "agent"
-        key = f"{kind}/{self.job.user}/{owner}/{name}"
-        return await self.cache.get(key, self.task.key, build, self.tenant)
+        return f"{kind}/{self.job.user}/{owner}/{name}"
 
 
 def _apply_listing(listing: Path, scratch: Path) -> None:

@@ -1,5 +1,6 @@
 """Builds a job's virtual environment with uv, and gives each rank a writable layer over it."""
 
+import errno
 import json
 import os
 import re
@@ -107,13 +108,15 @@ def _installers_environment() -> dict[str, str]:
 
 
 def _check(end: RankEnd, output: str) -> None:
-    """Raise `VoleryError` if a run of uv has failed."""
+    """Raise `VoleryError` if a run of uv has failed, or `OSError` if it has filled the disk."""
     if end.cause in (Cause.RETURNED, Cause.LOST):
         raise VoleryError("unavailable", end.detail)
     if end.cause is Cause.TIME_LIMIT:
         raise VoleryError("invalid", "the installer took over an hour")
     if end.cause is Cause.OUT_OF_MEMORY:
         raise VoleryError("invalid", end.detail)
+    if end.exit_code and os.strerror(errno.ENOSPC) in " ".join(output.split()):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if end.exit_code:
         raise VoleryError("invalid", _summarise(output) or end.detail or "the installer was killed")
 

@@ -73,7 +73,7 @@ class ResultsUpload:
                 end = with_note(end, results.describe_loss(gathered.passed_over, remedy))
         except VoleryError as error:
             log.warning("could not store results", folder=str(self._folder), cause=error.message)
-            cause = Cause.LOST if error.code == "denied" else Cause.UNSTORED
+            cause = Cause.NODE_FAULT if error.code == "denied" else Cause.UNSTORED
             if error.code == "too_large" and self._waiting.is_evicted:
                 cause = Cause.EVICTED
             end = _failed(end, cause, f"its results could not be stored: {error}")

@@ -1,15 +1,19 @@
 """Measures the CPUs, memory and disk of this machine, or of the agent's container."""
 
+import contextlib
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_SECTOR_BYTES = 512
 
 
 def cpus(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> float:
@@ -41,6 +45,36 @@ def oom_kill_counter(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> Pa
 def disk_bytes(home: Path, spared: int) -> int:
     """Return the free disk space, less the `spared` bytes that keep the node in service."""
     return max(shutil.disk_usage(home).free - spared, 0)
+
+
+class Usage(NamedTuple):
+    device: int
+    size: int
+
+
+def sizes_below(folders: Iterable[Path]) -> dict[Path, Usage]:
+    """Return the disk space that each entry of these folders takes."""
+    sizes = {}
+    for path in (path for folder in folders for path in folder.glob("*")):
+        with contextlib.suppress(OSError):
+            sizes[path] = Usage(path.lstat().st_dev, bytes_on_disk(path))
+    return sizes
+
+
+def bytes_on_disk(top: Path) -> int:
+    """Return the space that a tree takes, without following links. Its files may come and go."""
+    size, paths = 0, [str(top)]
+    while paths:
+        with contextlib.suppress(OSError):
+            status = os.lstat(path := paths.pop())
+            size += _SECTOR_BYTES * status.st_blocks // max(_names_of(status), 1)
+            if stat.S_ISDIR(status.st_mode):
+                paths += [f"{path}/{name}" for name in os.listdir(path)]
+    return size
+
+
+def _names_of(status: os.stat_result) -> int:
+    return 1 if stat.S_ISDIR(status.st_mode) else status.st_nlink
 
 
 def labels() -> dict[str, str]:

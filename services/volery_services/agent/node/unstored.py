@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 import structlog
@@ -15,6 +15,7 @@ from volery.files.unpacking import remove
 from volery.messages import subjects
 from volery.messages.protocol import Assignment
 from volery_services.agent import layout
+from volery_services.agent.node import capacity
 
 log = structlog.get_logger()
 
@@ -58,17 +59,22 @@ def remove_except_unstored(root: Path) -> None:
 
 
 async def keep_disk_free(
-    roots: Callable[[], Iterable[Path]], least_free: int, is_busy: Callable[[], bool]
+    roots: Callable[[], Iterable[Path]],
+    least_free: int,
+    is_busy: Callable[[], bool],
+    free_cache: Callable[[Path, int], Awaitable[None]],
 ) -> None:
     """Keep deleting unstored results whenever a full disk would take the node out of service.
 
     Nothing is deleted while a rank is on the node, since its use of the disk may be temporary.
+    The cache can be fetched again, so `free_cache` comes first.
     """
     measured: _Measured = {}
     while True:
         await asyncio.sleep(_CHECK_S)
         for root in () if is_busy() else roots():
             with contextlib.suppress(OSError):
+                await free_cache(root / FOLDER, 2 * least_free)
                 await off_loop(_make_room, root / FOLDER, 2 * least_free, measured)
 
 
@@ -97,13 +103,8 @@ def _make_room(folder: Path, wanted: int, measured: _Measured) -> None:
     names = sorted(os.listdir(folder), key=lambda name: (folder / name).lstat().st_mtime)
     if folder in measured and measured[folder][0] == names and measured[folder][1] < needed:
         return  # Something else has filled the disk, and walking the same files again is no use.
-    sizes = {name: _bytes_on_disk(folder / name) for name in names}
+    sizes = {name: capacity.bytes_on_disk(folder / name) for name in names}
     measured[folder] = names, sum(sizes.values())
     for name in choose_for_removal(sizes, needed):
         log.warning("removed unstored results, as the disk is filling", path=str(folder / name))
         remove(folder / name)
-
-
-def _bytes_on_disk(place: Path) -> int:
-    files = (Path(folder, name) for folder, _, names in os.walk(place) for name in names)
-    return sum(512 * file.lstat().st_blocks for file in files)

@@ -1,6 +1,7 @@
 """Runs the health checks of the node and of services' replicas, each under a keeper."""
 
 import asyncio
+import contextlib
 import math
 import os
 import shutil
@@ -25,23 +26,26 @@ log = structlog.get_logger()
 _FAILED_CHECKS_TO_RESTART = 3
 _SHORTEST_TIMEOUT_S = 10.0
 _WHILE_STARTING_S = 0.5
+_FREE_CACHE_S = 0.5
 
 
 async def keep_checking(node: NodeContext) -> None:
     """Periodically check the node's health, and maintain its keeper pool and its disk."""
     settings, interval_s = node.settings, node.settings.health_interval_s
+    disk = node.stager.disk
+    disk.roots = lambda: filter(None, (settings.folder, node.work_folders.folder))
     freeing = unstored.keep_disk_free(
-        lambda: filter(None, (settings.folder, node.work_folders.folder)),
-        settings.min_free_disk,
-        lambda: node.pool.is_busy,
+        disk.roots, settings.min_free_disk, lambda: node.pool.is_busy, disk.free_cache
     )
-    node.group.create_task(freeing)
+    for work in (freeing, _keep_cache_out_of_the_way(node)):
+        node.group.create_task(work)
     checks, was_refused = HealthChecks(node.pool, settings), False
     while True:
         if (refusal := node.bus.refusal) and not was_refused:
             log.error("the bus refuses this node", cause=refusal.message)
         was_refused = refusal is not None
         node.pool.maintain()
+        await _free_cache(node)
         problem = await checks.node_problem(node.work_folders.folder)
         problem = await node.pool.cleaner.problem() or problem
         if (fault := node.last_fault) and clock.now() - fault[1] < interval_s:
@@ -50,6 +54,20 @@ async def keep_checking(node: NodeContext) -> None:
         node.core.on_cached(node.stager.cached, clock.now())
         node.wakeup.set()
         await asyncio.sleep(interval_s)
+
+
+async def _keep_cache_out_of_the_way(node: NodeContext) -> None:
+    """Evict the cache as tasks fill the disk, which they can do well within a health interval."""
+    await node.stager.cache.remove_garbage()
+    while True:
+        await asyncio.sleep(_FREE_CACHE_S)
+        await _free_cache(node)
+
+
+async def _free_cache(node: NodeContext) -> None:
+    for root in (disk := node.stager.disk).roots():
+        with contextlib.suppress(OSError):
+            await disk.free_cache(root, node.settings.min_free_disk)
 
 
 class HealthChecks:

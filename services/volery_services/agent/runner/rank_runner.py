@@ -6,7 +6,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +20,10 @@ from volery.wire import Message
 from volery_services.agent.core import fast_path
 from volery_services.agent.core.effects import Launch
 from volery_services.agent.core.lifecycle import Lifecycles, RankLifecycle
+from volery_services.agent.files.preparation import StagingError
+from volery_services.agent.files.rank_files import RankFiles
 from volery_services.agent.files.saving import as_detail
-from volery_services.agent.files.stager import RankFiles, Staged, StagingError
+from volery_services.agent.files.stager import Staged
 from volery_services.agent.files.storing import STORE_IS_AWAY, Waiting
 from volery_services.agent.isolation.accounts import UnixAccount
 from volery_services.agent.isolation.tenant import AGENT, Tenant
@@ -200,6 +201,7 @@ class RankRunner:
 
     def _on_launched(self, spec: LaunchSpec, record: launch_specs.LaunchRecord) -> None:
         self._spec, self._record = spec, record
+        self._files.stop_awaiting_gang()
         self.lifecycle.on_launched(record.start, record.followers)
         self._node.group.create_task(self._run())
 
@@ -271,6 +273,7 @@ class RankRunner:
             helper.cancel()
         if self._helpers:
             await asyncio.wait(self._helpers)
+        self._files.stop_awaiting_gang()
         rules = self._keeper.spec and self._record.result_rules
         self._node.pool.cleaner.on_exit(self._keeper, has_named_results=bool(rules and rules.named))
         self._node.watchdog.drop(self._keeper)
@@ -347,6 +350,6 @@ class _WaitingFiles:
         node = self.node
         if node.pool.cleaner.blocks_other_users(self.keeper) or not node.core.may_wait(self.key):
             return False
-        free = shutil.disk_usage(self.keeper.folder).free
+        free = node.stager.disk.free_or_cached(self.keeper.folder)
         self.has_waited = self.has_waited or free >= 2 * node.settings.min_free_disk
         return self.has_waited

@@ -14,7 +14,7 @@ def test_results_are_measured_again_only_if_they_have_changed_or_would_free_enou
 
     walked, measured = [], {}
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    monkeypatch.setattr(unstored, "_bytes_on_disk", lambda it: walked.append(it.name) or 10)
+    monkeypatch.setattr(unstored.capacity, "bytes_on_disk", lambda it: walked.append(it.name) or 10)
     (tmp_path / "ann.1").mkdir()
     assert (make_room(100), make_room(100)) == (["ann.1"], [])
 
