@@ -2,9 +2,10 @@
 
 from tests.simulation.keeper import Keeper
 from tests.simulation.world import Process, Wakeup
+from volery.messages.committee import Confirmer
 from volery.messages.protocol import Heartbeat, HeartbeatAck, Join, RankEnd, RankReady, StatusReport
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.effects import GiveUp, TryAnotherServer
+from volery_services.agent.core.effects import GiveUp, SendDatagram, TryAnotherServer
 from volery_services.agent.core.lifecycle import KEEPER_DIED, Lifecycles, RankLifecycle, Stage
 from volery_services.agent.keeper import protocol
 
@@ -19,7 +20,11 @@ class AgentProcess(Process):
     def __init__(self, node):
         super().__init__(node.world, node.name, node.clock)
         self.node = node
-        self.core = Agent(node.identity, self.world.token(), node.profile, node.devices)
+        token, port = self.world.token, self.world.random.choice([7000, 7001])
+        confirmer = Confirmer(address=node.address, port=port, secret=token() + token())
+        self.core = Agent(node.identity, token(), node.profile, node.devices, confirmer=confirmer)
+        self._udp = node.address, port
+        node.network.subscribe(self, self._udp, self._on_datagram)
         self._wakeup = Wakeup(self)
         self.ranks = Lifecycles(self.core, self._open_rank, self._wakeup.notify)
         node.network.subscribe(self, node.name, self._receive)
@@ -52,6 +57,15 @@ class AgentProcess(Process):
             self.node.faults.recover()
         self._wakeup.notify()
 
+    def _on_datagram(self, _sender, datagram):
+        data, source = datagram
+        if reply := self.core.on_datagram(data, self.clock.now()):
+            self.world.totals["confirmations"] += 1
+            self.node.network.publish(self, source, (reply, self._udp))
+        elif self.core.has_effects:
+            self.world.count(self.name, "leases extended")
+            self._wakeup.notify()
+
     def _loop(self):
         while True:
             self.ranks.tick(self.clock.now())
@@ -68,6 +82,8 @@ class AgentProcess(Process):
                 self.node.network.publish(self, "heartbeat", effect)
             case Join() | StatusReport():
                 self.node.network.publish(self, "scheduler", effect)
+            case SendDatagram():
+                self.node.network.publish(self, effect.to, (effect.data, self._udp))
             case GiveUp():
                 self.after(0, self.node.restart_agent)
             case TryAnotherServer():

@@ -5,7 +5,9 @@ import math
 
 from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
+from volery_services.agent.core import outage
 from volery_services.agent.core.agent import Agent
+from volery_services.agent.core.outage import CommitteeMember, LeaseExtension
 from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.keeper.deadlines import Deadlines
 
@@ -35,7 +37,39 @@ def no_wait_for_the_rendezvous(patch):
     wrap(patch, Agent, "on_prepared", lambda real, self, key, _, now: real(self, key, None, now))
 
 
+def no_extension_of_leases(patch):
+    patch.setattr(LeaseExtension, "due_at", lambda *_: math.inf)
+
+
+def no_need_of_a_majority(patch):
+    patch.setattr(outage, "majority_of", lambda _: 1)
+
+
+def no_end_to_the_window(patch):
+    def adopt(real, self, committee):
+        real(self, committee.model_copy(update={"window_s": math.inf}))
+
+    wrap(patch, LeaseExtension, "adopt", adopt)
+
+
+def no_refusal_while_the_head_answers(patch):
+    def confirms(real, self, now):
+        self._refuses_until = -math.inf
+        return real(self, now)
+
+    wrap(patch, CommitteeMember, "confirms", confirms)
+
+
+def no_count_of_confirmations(patch):
+    patch.setattr(CommitteeMember, "confirms", lambda self, now: now >= self._refuses_until)
+
+
 MUTATIONS = [
+    (no_extension_of_leases, Promise.RUNS_ON),
+    (no_need_of_a_majority, Promise.NO_OVERLAP),
+    (no_end_to_the_window, Promise.NO_OVERLAP),
+    (no_refusal_while_the_head_answers, Promise.MOVES_IN_TIME),
+    (no_count_of_confirmations, Promise.NO_OVERLAP),
     (no_lease_check, Promise.NO_OVERLAP),
     (no_lease_check, Promise.END_IS_FINAL),
     (no_resume, Promise.FINISHES),

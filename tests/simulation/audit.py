@@ -7,6 +7,7 @@ in the log. It restates the design's time limits, so that a change in the produc
 import json
 from collections import defaultdict
 
+from tests.simulation.outage_audit import OutageAudit
 from tests.simulation.promises import Promise, demand
 from tests.simulation.world import DRIFT, WALL_SKEW_S
 from volery.errors import VoleryError
@@ -27,6 +28,7 @@ class Audit:
         self.logged = State()
         self._cluster = cluster
         self._world = cluster.world
+        self.outages = OutageAudit(cluster, self.logged)
         self._programs = defaultdict(list)
         self._prepared = defaultdict(set)
         self._tasks = {}
@@ -242,8 +244,11 @@ class Audit:
         now = self._world.now
         well_since = self._cluster.control_plane_faults.last_ended_at + _TAKEOVER_S
         for name, load in self.logged.loads.items():
-            since = max(self._cluster.nodes[name].silence.first_since(now), well_since)
-            for attempt, _ in load.ranks.values() if since < now else ():
+            silent_since = max(self._cluster.nodes[name].silence.first_since(now), well_since)
+            for attempt, _ in load.ranks.values() if silent_since < now else ():
+                since = silent_since
+                if self.logged.jobs[attempt.job].spec.pauses_when_cut_off:
+                    since = self.outages.unconfirmed_since(name, silent_since)
                 placed_at = self._placements[attempt.job, attempt.task][1]
                 age_s = (since - placed_at) * (1 + DRIFT) + _AGE_ERROR_S
                 due_at = max(since, placed_at) + self._grace(attempt.job, age_s) + _REQUEUE_SLACK_S

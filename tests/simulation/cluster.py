@@ -39,6 +39,8 @@ class Cluster:
         self.storm_ends_at = self.storm_begins_at + _STORM_S
         self.control_plane_faults = Periods(world)
         """The periods in which the control plane had a fault."""
+        self.udp_faults = Periods(world)
+        self.max_outage_s = world.random.choice([0, 8, 8, 40, 40, 40, 120])
         self.scripts = {}
         self.network = Network(world)
         self.audit = Audit(self)
@@ -48,8 +50,9 @@ class Cluster:
         for role in _ROLES:
             for number in range(world.random.choice([1, 2, 2, 2, 3])):
                 self.start_service(f"{role}-{number}")
-        names = [f"node-{letter}" for letter in "abcd"[: world.random.randint(3, 4)]]
-        self.nodes = {name: Node(self, name) for name in names}
+        self.nodes = {}
+        for letter in "abcdef"[: world.random.choice([1, 2, 2, 3, 3, 3, 3, 4, 4, 6])]:
+            self.nodes[f"node-{letter}"] = Node(self, f"node-{letter}")
         self.users = Users(self)
         self._nemesis = Nemesis(self)
 

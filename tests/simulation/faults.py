@@ -1,6 +1,7 @@
 """The simulated faults. Each is a routine that breaks something, waits, and repairs it."""
 
 import contextlib
+import itertools
 
 from tests.simulation.jetstream import JETSTREAM
 from tests.simulation.network import Trouble
@@ -29,8 +30,12 @@ class Nemesis(Process):
             *(self.agent_crash, self.agent_stall, self.agent_exit, self.keeper_crash),
             *(self.node_crash, self.node_freeze, self.node_cut_off, self.node_drain),
         ]
-        of_anything = [*of_control_plane, *of_nodes, self.bad_network, self.partition]
-        kinds = self._random.choice([of_control_plane, of_nodes, of_anything, of_anything])
+        of_links = [self.bad_network, self.partition, self.head_out_of_reach, self.udp_blocked]
+        of_anything = [*of_control_plane, *of_nodes, *of_links]
+        of_committee = [*of_links, self.head_out_of_reach, self.node_cut_off, self.agent_crash]
+        kinds = self._random.choice(
+            [of_control_plane, of_nodes, of_anything, of_anything, of_committee]
+        )
         self.start(self._storm(self._random.sample(kinds, self._random.randint(2, len(kinds)))))
 
     def _storm(self, kinds):
@@ -192,6 +197,29 @@ class Nemesis(Process):
             cuts += [Trouble(cut.receiver, cut.sender, drop=1) for cut in cuts]
         with self._cluster_fault("partition", side), self._network.troubled(*cuts):
             yield self._duration()
+
+    def head_out_of_reach(self):
+        """Part some nodes from the services, while all nodes still reach each other."""
+        nodes, services = list(self._cluster.nodes.values()), self._cluster.services
+        side = self._random.sample(nodes, self._random.randint(1, len(nodes)))
+        with contextlib.ExitStack() as stack:
+            for node in side:
+                out = [Trouble(node.name, name, drop=1) for name in services]
+                back = [Trouble(name, node.name, drop=1) for name in services]
+                late = [Trouble(node.name, name, delay=1, longest_delay_s=12) for name in services]
+                troubles = self._random.choice([out + back] * 4 + [out, back, late + back])
+                stack.enter_context(self._node_fault("head out of reach", node, *troubles))
+                stack.enter_context(self._network.troubled(*troubles))
+                if troubles[0] in out:
+                    stack.enter_context(node.silence.during())
+            yield self._duration()
+
+    def udp_blocked(self):
+        pairs = list(itertools.permutations(self._cluster.nodes, 2))
+        blocked = self._random.sample(pairs, self._random.randint(0, len(pairs)))
+        self.world.count(self.name, "fault: UDP blocked", *blocked)
+        with self._cluster.udp_faults.during():
+            yield from self._trouble(Trouble(), *(Trouble(a, b, drop=1) for a, b in blocked))
 
     # Their common parts.
 

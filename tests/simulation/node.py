@@ -16,6 +16,7 @@ class Node:
         self.network = cluster.network
         self.audit = cluster.audit
         self.scripts = cluster.scripts
+        self.address = f"10.0.0.{len(cluster.nodes) + 1}"
         self.devices = [f"GPU-{number}" for number in range(world.random.randint(2, 3))]
         self.profile = Profile(
             features=tuple(Feature),

@@ -72,6 +72,7 @@ class Program(Process):
 
     def pause(self):
         self.world.count(self.name, "ranks paused")
+        self._audit.outages.on_paused(self)
         self._worked_s, self._is_paused = self.worked_s, True
         self._wakeup.notify()
 

@@ -21,6 +21,7 @@ class Promise(StrEnum):
     MOVES_IN_TIME = "a silent node's work is requeued in time"
     SURVIVES_BLIP = "no attempt is given up before its grace has passed"
     SURVIVES_OUTAGE = "an outage of the control plane alone requeues nothing"
+    RUNS_ON = "an outage of the control plane alone pauses nothing, within its window"
     FAIR_CHARGE = "the cluster's faults are not charged to the job"
     HAS_REASON = "every wait and every end has a reason"
     FINISHES = "once the faults stop, all work finishes and nothing is left"

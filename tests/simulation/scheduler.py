@@ -17,7 +17,6 @@ from volery_services.scheduler.core import TICK_S, HighWaterMark, Scheduler
 from volery_services.scheduler.shell.log import Deposed
 from volery_services.scheduler.state.rules import Rules
 
-_RULES = Rules(first_admin="users")
 _FOLLOW_S = 1.0  # Slower than a real standby, which is cheaper and leaves more to catch up on.
 _RETRY_S = 0.1
 
@@ -46,6 +45,7 @@ class SchedulerProcess(Contender):
     def __init__(self, cluster, name):
         super().__init__(cluster, name, cluster.scheduler_register)
         self.audit = cluster.audit
+        self.rules = Rules(first_admin="users", max_outage_s=cluster.max_outage_s)
         self.log = SimulatedLog(self, cluster.log, round(self.world.between(10_000, 300_000)))
         self.start(self._serve())
 
@@ -89,7 +89,7 @@ class _Term:
         self._process = process
         clock, state = process.clock, process.log.state
         self._clock_offset = max(clock.wall(), state.head.at) - clock.now()
-        core = Scheduler(state, _RULES, process.world.token, HighWaterMark(), self._now())
+        core = Scheduler(state, process.rules, process.world.token, HighWaterMark(), self._now())
         self._leader = Leader(core, process.candidate.term, cpu_time=lambda: 0)
         self._mail = Wakeup(process)
         self._requests = {}

@@ -13,6 +13,7 @@ from volery_services.scheduler.lifecycle import outcomes
 from volery_services.scheduler.lifecycle.quotas import QuotaTracker
 from volery_services.scheduler.state import snapshot, views
 from volery_services.scheduler.state.cluster import State
+from volery_services.scheduler.state.committees import Committees
 
 
 def no_fence(patch):
@@ -66,6 +67,14 @@ def no_patience_with_silence(patch):
     wrap(patch, Scheduler, "on_verdicts", on_verdicts)
 
 
+def no_regard_for_the_committee(patch):
+    patch.setattr(Committees, "held_by", lambda *_: [])
+
+
+def no_regard_for_an_earlier_committee(patch):
+    wrap(patch, Committees, "held_by", lambda real, self, _: [self.current] * bool(self.current))
+
+
 def too_long_a_grace(patch):
     wrap(patch, Grace, "at", lambda real, self, age_s: real(self, age_s) + 3)
 
@@ -110,6 +119,8 @@ MUTATIONS = [
     (no_wait_for_every_commit, Promise.RESTORES),
     (no_wait_for_parents, Promise.IN_ORDER),
     (no_patience_with_silence, Promise.SURVIVES_BLIP),
+    (no_regard_for_the_committee, Promise.NO_OVERLAP),
+    (no_regard_for_an_earlier_committee, Promise.NO_OVERLAP),
     (too_long_a_grace, Promise.MOVES_IN_TIME),
     (no_excuse_for_a_lost_node, Promise.FAIR_CHARGE),
     (no_telling_a_stop_from_an_exit, Promise.END_IS_TRUE),

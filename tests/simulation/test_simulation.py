@@ -27,7 +27,7 @@ def test_the_promises_hold_under_faults():
     # The runs would prove little if they never reached these situations.
     assert totals.keys() >= {
         *("jobs completed", "jobs failed", "jobs cancelled"),
-        *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost"),
+        *("ranks paused", "ranks resumed", "ranks adopted", "ranks lost", "leases extended"),
         *("ranks stopped before their launch", "checkpoints restored", "placements under a limit"),
         *(
             "tasks finished within a launch batch",

@@ -79,7 +79,7 @@ class Users(Process):
         while True:
             yield self.world.between(2, 15)
             if not self._cluster.is_storm_over:
-                replicas = self.world.random.randint(0, 3)
+                replicas = self.world.random.randint(0, min(len(self._cluster.nodes), 3))
             yield from self.ask("scale", api.Scale(id=job.id, replicas=replicas))
             healthy = (yield from self.ask("endpoints", job)).endpoints
             if len(healthy) == replicas and self._cluster.is_storm_over:
@@ -106,12 +106,13 @@ class Users(Process):
         fields = {"command": ["work"], "key": key, "memory": pick([0, 0, "512M", "1G"])}
         fields |= {"kill_wait": pick([0, 1, 10]), "grace": pick([None] * 8 + [5, 12])}
         if world.chance(0.1):
-            fields |= {"service": True, "replicas": pick([1, 2, 3]), "cpus": 0.5, "memory": 0}
+            replicas = min(pick([1, 2, 3]), len(self._cluster.nodes))
+            fields |= {"service": True, "replicas": replicas, "cpus": 0.5, "memory": 0}
             return JobSpec(**fields), Script(math.inf, obeys_term=world.chance(0.7))
         if world.chance(0.04):  # Short enough to be prefetched, apart from a few slow tasks.
             fields |= {"array": "1-150", "retries": 1, "cpus": pick([0.5, 1])}
             return JobSpec(**fields), Script(world.between(0.005, 0.06), slow_every=pick([23, 999]))
-        shape = pick(_SHAPES)
+        shape = pick(_SHAPES if len(self._cluster.nodes) > 1 else _SHAPES[:-2])
         is_long = "array" not in shape and world.chance(0.4)
         work_s = self._cluster.storm_ends_at - 5 if is_long else world.between(0.01, 12)
         fields |= shape | {"cpus": pick([0.5, 1, 1]), "retries": pick([0, 0, 1, 2])}

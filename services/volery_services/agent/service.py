@@ -15,15 +15,17 @@ from nats.aio.msg import Msg
 
 from volery.errors import VoleryError
 from volery.messages import subjects
+from volery.messages.committee import Confirmer
 from volery.messages.protocol import Heartbeat, Join, StatusReport, ToAgent
 from volery.runtime import clock, service_health
 from volery.runtime.processes import become_opaque, become_subreaper
 from volery.transport.bus import Bus
 from volery.wire import decode
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.effects import GiveUp, TryAnotherServer
+from volery_services.agent.core.effects import GiveUp, SendDatagram, TryAnotherServer
 from volery_services.agent.core.lifecycle import Lifecycles
 from volery_services.agent.node import probe
+from volery_services.agent.node.probe_socket import Datagram, ProbeSocket
 from volery_services.agent.runner import health
 from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.runner.rank_runner import adopt_ranks, open_rank
@@ -42,10 +44,14 @@ async def run(bus: Bus, settings: AgentSettings) -> None:
         become_opaque()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with _identity(settings.name, settings.folder) as identity:
+    with (
+        _identity(settings.name, settings.folder) as identity,
+        contextlib.closing(ProbeSocket(settings.profile.address, settings.probe_port)) as udp,
+    ):
         run, is_tenant = secrets.token_hex(8), settings.isolation.is_tenant
-        core = Agent(identity, run, settings.profile, settings.devices, is_tenant)
-        shell = _Shell(bus, settings, core)
+        confirmer = Confirmer(address=udp.address, port=udp.port, secret=secrets.token_hex(16))
+        core = Agent(identity, run, settings.profile, settings.devices, is_tenant, confirmer)
+        shell = _Shell(bus, udp, settings, core)
         serving = asyncio.create_task(shell.serve())
         try:
             await asyncio.shield(serving)
@@ -76,23 +82,19 @@ def _identity(name: str, folder: Path) -> Iterator[str]:
 
 
 class _Shell:
-    def __init__(self, bus: Bus, settings: AgentSettings, core: Agent) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, udp: ProbeSocket, settings: AgentSettings, core: Agent) -> None:
+        self._bus, self._udp = bus, udp
         self._settings = settings
         self._core = core
         self._node = NodeContext(bus, core, settings)
         self._wake = self._node.wakeup
         self._ranks = Lifecycles(core, partial(open_rank, self._node), self._wake.set)
+        self._was_extended = False
 
     async def serve(self) -> None:
         node, settings, profile = self._node, self._settings, self._settings.profile
         probing = probe.run(
-            self._bus,
-            node=settings.name,
-            host=profile.host,
-            address=profile.address,
-            port=settings.probe_port,
-            labels=profile.labels,
+            self._bus, self._udp, node=settings.name, host=profile.host, labels=profile.labels
         )
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(node.work_folders.close)
@@ -102,6 +104,7 @@ class _Shell:
             stack.enter_context(service_health.ready_unless(self._unready_reason))
             inbound = subjects.to_agent(settings.name, "*")
             await stack.enter_async_context(self._bus.subscribed(inbound, self._receive))
+            stack.enter_context(self._udp.receiving(self._on_datagram))
             adopt_ranks(node, self._ranks)
             for work in (node.watchdog.run(), probing, health.keep_checking(node)):
                 node.group.create_task(work)
@@ -141,6 +144,17 @@ class _Shell:
                 log.info("rejoined" if epoch else "joined", epoch=self._core.session.epoch)
             self._wake.set()
 
+    def _on_datagram(self, datagram: Datagram) -> None:
+        if reply := self._core.on_datagram(datagram.data, clock.now()):
+            self._udp.send(reply, datagram.sender)
+        elif self._core.has_effects:
+            self._wake.set()
+
+    def _log_outage(self) -> None:
+        if (is_extended := self._core.session.extension.is_extended) != self._was_extended:
+            self._was_extended = is_extended
+            log.warning("the head is away; running on" if is_extended else "the head is back")
+
     async def _loop(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
@@ -152,12 +166,15 @@ class _Shell:
                     case Join() | Heartbeat() | StatusReport():
                         subject = subjects.from_node(self._settings.name, effect.kind)
                         await self._bus.publish(subject, effect)
+                    case SendDatagram():
+                        self._udp.send(effect.data, effect.to)
                     case TryAnotherServer():
                         self._bus.try_another_server()
                     case GiveUp():
                         raise VoleryError("conflict", f"{effect.reason}; choose another --name")
                     case _:
                         self._ranks.perform(effect, clock.now())
+            self._log_outage()
             delay_s = max(self._ranks.next_deadline - clock.now(), 0.001)
             alarm = loop.call_later(delay_s, self._wake.set)
             await self._wake.wait()

@@ -8,6 +8,7 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from volery.messages.committee import QuietSpan, Stamp
 from volery.messages.protocol import (
     Heartbeat,
     HeartbeatAck,
@@ -53,6 +54,10 @@ class Detector:
         self._late: set[str] = set()
         self._listed_up_to = 0
         """The highest epoch that had been issued when the scheduler last listed all nodes."""
+        self._started_at = now
+        self._position = 0
+        self._members: dict[str, QuietSpan | None] = {}
+        """For each member of a committee, its latest span of quiet on this detector's clock."""
 
     def doubt_self(self, now: float) -> None:
         """Count all silence from `now`, since this detector may have missed heartbeats."""
@@ -61,7 +66,8 @@ class Detector:
     def on_watched_nodes(self, watched: WatchedNodes, now: float) -> None:
         self._timing = watched.timing
         if watched.whole:
-            self._listed_up_to = watched.last_epoch
+            self._listed_up_to, self._position = watched.last_epoch, watched.position
+            self._members = {name: self._members.get(name) for name in watched.members}
             for name in self._nodes.keys() - watched.epochs.keys():
                 del self._nodes[name]
         for name, epoch in watched.epochs.items():
@@ -84,7 +90,18 @@ class Detector:
             self._nodes.move_to_end(name)
         elif heartbeat.epoch <= self._listed_up_to:  # It has failed, or a restored log lacks it.
             return Rejoin(epoch=heartbeat.epoch)
-        return HeartbeatAck(epoch=heartbeat.epoch, sent_at=heartbeat.sent_at)
+        stamp = self._note_quiet(name, heartbeat, now) if name in self._members else None
+        return HeartbeatAck(epoch=heartbeat.epoch, sent_at=heartbeat.sent_at, stamp=stamp)
+
+    def _note_quiet(self, name: str, heartbeat: Heartbeat, now: float) -> Stamp:
+        """Record a member's quiet, and return the stamp for its next.
+
+        A heartbeat that was delayed moves the start later and leaves the end, so it proves less.
+        """
+        if (quiet := heartbeat.quiet) and quiet.until.detector == self._started_at:
+            start, end = now - quiet.for_s, quiet.until.at
+            self._members[name] = QuietSpan(node=name, epoch=heartbeat.epoch, start=start, end=end)
+        return Stamp(detector=self._started_at, at=now)
 
     def tick(self, now: float) -> Verdicts | None:
         """Return verdicts if any are due. Call this every `TICK_S`, and only while leading."""
@@ -97,7 +114,12 @@ class Detector:
         if names == self._late and now - self._reported_at < period:
             return None
         self._late, self._reported_at = names, now
-        return Verdicts(late=late)
+        quiet = [
+            span.model_copy(update={"start": span.start - now, "end": min(span.end - now, 0)})
+            for span in self._members.values()
+            if span and late
+        ]
+        return Verdicts(late=late, quiet=quiet, position=self._position)
 
     def _late_nodes(self, now: float) -> list[Silence]:
         late = []

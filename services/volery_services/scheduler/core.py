@@ -9,7 +9,13 @@ from volery.messages.spec import JobSpec
 from volery.messages.status import Explanation, JobState, JobStatus
 from volery.messages.stored_job import StoredJob
 from volery_services.scheduler.dispatch import Dispatch
-from volery_services.scheduler.lifecycle import attempts, dependencies, membership, retention
+from volery_services.scheduler.lifecycle import (
+    attempts,
+    committee,
+    dependencies,
+    membership,
+    retention,
+)
 from volery_services.scheduler.placement.explanation import DryRun, WaitReasons
 from volery_services.scheduler.placement.placer import Placer
 from volery_services.scheduler.placement.prefetch import Prefetcher
@@ -22,6 +28,8 @@ from volery_services.scheduler.state.nodes import Liveness
 from volery_services.scheduler.state.rules import Rules
 
 TICK_S = 0.1
+
+_SMALL_CLUSTER = 64
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class Scheduler:
         self._node_states = {n.name: views.service_state(state, n)[0] for n in state.nodes.values()}
         """The state of each node as of its last event."""
         self._housekeeping_at = 0.0
+        self._is_committee_stale = False
         self._directory_version: int | None = None
         """The version of the directory that other services were last notified of."""
         self.advance(now)
@@ -142,6 +151,7 @@ class Scheduler:
         now = self.ledger.now
         if is_housekeeping := now >= self._housekeeping_at:
             self._do_housekeeping(now)
+        self._review_committee(is_housekeeping)
         has_more = self.placer.run()
         self._prefetcher.run()
         self._reasons = WaitReasons(self.state, self.placer.latest)
@@ -181,6 +191,17 @@ class Scheduler:
         self.placer.searches.expire(now)
         self._dispatch.resend_overdue(now)
 
+    def _review_committee(self, is_housekeeping: bool) -> None:
+        """Review it after a change of nodes. That reads them all, so a large cluster waits."""
+        if not self._is_committee_stale:
+            facts_so_far = self.ledger.changes.facts
+            self._is_committee_stale = any(map(committee.may_change_choice, facts_so_far))
+        if self._is_committee_stale and (
+            is_housekeeping or len(self.state.nodes) <= _SMALL_CLUSTER
+        ):
+            self._is_committee_stale = False
+            committee.review(self.ledger)
+
     def _watched_nodes(self, changes: Changes, *, whole: bool) -> WatchedNodes | None:
         """Return the nodes for the detector to watch: all of them, or only those that joined."""
         if whole:
@@ -190,8 +211,15 @@ class Scheduler:
             epochs = {f.node: f.epoch for f in changes.facts if isinstance(f, facts.NodeJoined)}
         if not (whole or epochs):
             return None
-        timing, last_epoch = self.ledger.rules.timing, self.state.head.last_epoch
-        return WatchedNodes(timing=timing, epochs=epochs, whole=whole, last_epoch=last_epoch)
+        head = self.state.head
+        return WatchedNodes(
+            timing=self.ledger.rules.timing,
+            epochs=epochs,
+            whole=whole,
+            last_epoch=head.last_epoch,
+            position=head.position,
+            members=head.committees.members if whole else [],
+        )
 
     def _events(self, changes: Changes) -> Iterator[Event]:
         at = self.ledger.now

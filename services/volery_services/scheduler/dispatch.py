@@ -39,6 +39,8 @@ class _Channel:
     """The jobs whose descriptors the node has, because it had ranks of them at `version`."""
     described_under: int = 0
     """The directory's version at that time. A descriptor names an account, so it can go stale."""
+    committee: str | None = None
+    """The id of the committee that the node had been told at `version`."""
     welcome: Welcome | None = None
     """The welcome for this epoch. It is kept for resending until the agent first reports."""
 
@@ -137,9 +139,14 @@ class Dispatch:
         channel, placed = self._channels[node.name], self._state.loads[node.name].ranks
         whole = node.name in self._needs_full_set
         base = None if whole else channel.version
-        if whole or changed:
+        offered = node.committees[-1] if node.committees and node.confirmer else None
+        is_new_committee, channel.committee = offered != channel.committee, offered
+        committee = None
+        if offered and (whole or is_new_committee):
+            committee = self._state.head.committees.by_id[offered].as_told_to(node.name)
+        if whole or changed or is_new_committee:
             channel.version = self._state.head.position
-            if changed or node.name not in self._unacknowledged:
+            if changed or is_new_committee or node.name not in self._unacknowledged:
                 self._unacknowledged[node.name] = _Unacknowledged(channel.version, now)
         keys = placed if whole else changed
         wanted = Wanted(
@@ -149,6 +156,7 @@ class Dispatch:
             assignments=[self._assignment(*placed[key]) for key in keys if key in placed],
             removed=[key for key in keys if key not in placed],
             heard=channel.heard,
+            committee=committee,
         )
         jobs = {attempt.job for attempt, _ in placed.values()}
         directory_version = self._state.head.directory.version

@@ -11,6 +11,7 @@ from typing import Annotated, ClassVar, NamedTuple
 from pydantic import Field
 
 from volery.limits import OUTPUT_CHUNK_BYTES
+from volery.messages.committee import Committee, Confirmer, Quiet, QuietSpan, Stamp
 from volery.messages.profile import Profile
 from volery.messages.spec import Digest, Name
 from volery.messages.status import StreamName
@@ -56,12 +57,15 @@ class Join(OneWay):
     last_epoch: Count
     sent_at: float
     profile: Profile
+    confirmer: Confirmer | None = None
+    """An agent of release 0.1.0 has none, so it neither serves on a committee nor is given one."""
 
 
 class Heartbeat(OneWay):
     kind = "heartbeat"
     epoch: Count
     sent_at: float
+    quiet: Quiet | None = None
 
 
 class Checkup(Message):
@@ -178,6 +182,8 @@ class Condition(Message):
     """Ranks that the scheduler no longer wants on the node are still running."""
     cached: Annotated[tuple[Digest, ...], Field(max_length=CACHED_DIGESTS)] = ()
     """The digests of sent files in the node's cache, sorted. Only the most recent if many."""
+    committee: Token | None = None
+    """The id of the node's committee, once no lease rests on the word of an earlier one."""
 
 
 class StatusReport(OneWay):
@@ -335,6 +341,8 @@ class Wanted(OneWay):
     removed: list[str] = Field(default_factory=list)
     heard: int = 0
     """The number of the last status report whose changes are in the log."""
+    committee: Committee | None = None
+    """It is sent with the whole state, and when it changes."""
 
 
 class Welcome(OneWay):
@@ -363,6 +371,8 @@ class HeartbeatAck(OneWay):
     kind = "pulse"
     epoch: int
     sent_at: float
+    stamp: Stamp | None = None
+    """Only a member of a committee gets this, to date its `Quiet` with."""
 
 
 class Rejoin(OneWay):
@@ -387,6 +397,10 @@ class WatchedNodes(OneWay):
     whole: bool
     last_epoch: int = 0
     """The highest epoch that the log has given to any node."""
+    position: int = 0
+    """The number of batches in the log."""
+    members: list[str] = Field(default_factory=list)
+    """If `whole`, the members of every committee that a node may hold."""
 
 
 class Silence(Message):
@@ -402,3 +416,6 @@ class Verdicts(OneWay):
 
     kind = "verdicts"
     late: list[Silence]
+    quiet: list[QuietSpan] = Field(default_factory=list)
+    position: int = 0
+    """The `position` of the latest list of nodes, which shows that these verdicts are newer."""

@@ -9,6 +9,7 @@ from volery.wire import Message
 _GRACE_PER_AGE = 0.1
 _LEASE_PER_GRACE = 0.8  # The rest is the margin for clock drift and for pausing a process tree.
 _MAX_HEARTBEATS_BETWEEN_RESENDS = 4
+_OVERDUE_HEARTBEATS = 1.5
 
 
 def backed_off(heartbeats: float) -> float:
@@ -35,6 +36,11 @@ class Timing(Message):
     failed_after_s: PositiveFloat = 5.0
     """The silence after which a node has failed. It is also the shortest grace."""
     max_grace_s: PositiveFloat = 300.0
+
+    @property
+    def overdue_s(self) -> float:
+        """The time without an answer after which a node suspects that the head is away."""
+        return _OVERDUE_HEARTBEATS * self.heartbeat_s
 
     @property
     def node_lease_s(self) -> float:

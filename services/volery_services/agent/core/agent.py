@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from volery import limits
+from volery.messages.committee import Confirmer
 from volery.messages.profile import Profile
 from volery.messages.protocol import (
     Assignment,
@@ -26,6 +27,7 @@ from volery.messages.protocol import (
     Welcome,
 )
 from volery_services.agent.core import fast_path
+from volery_services.agent.core.confirmations import Packet
 from volery_services.agent.core.effects import Discard, Effect, Launch, Prepare, Renew, Resume, Stop
 from volery_services.agent.core.held_rank import (
     NOT_REACHED,
@@ -52,8 +54,9 @@ class Agent:
         profile: Profile,
         devices: Sequence[str] = (),
         is_tenant: Callable[[JobDescriptor], bool] = lambda _: False,
+        confirmer: Confirmer | None = None,
     ) -> None:
-        self.session = Session(identity, run, profile)
+        self.session = Session(identity, run, profile, confirmer)
         self._reporter = StatusReporter()
         self._devices = devices
         self._is_tenant = is_tenant
@@ -72,11 +75,17 @@ class Agent:
     def next_deadline(self) -> float:
         """The time at which `flush` must be called again if no input comes first."""
         own = min(self._report_due_at, self._rendezvous.ask_at, self._prefetcher.next_deadline)
-        return min(own, self.session.next_deadline)
+        return min(
+            own, self.session.next_deadline, self.session.extension.due_at(self.session.timing)
+        )
 
     @property
     def _report_due_at(self) -> float:
         return self._reporter.due_at if self.session.epoch else math.inf
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self._effects)
 
     @property
     def has_left(self) -> bool:
@@ -109,8 +118,9 @@ class Agent:
         epoch = self.session.epoch
         match message:
             case HeartbeatAck() if message.epoch == epoch:
-                self.session.on_heartbeat_ack(message.sent_at, now)
-                self._effects += [Renew(*lease) for lease in self._leases(message.sent_at)]
+                self.session.on_heartbeat_ack(message, now)
+                self._renew_leases(message.sent_at)
+                self._report_committee(now)
             case Wanted() if message.epoch == epoch:
                 self._on_wanted(message, now)
             case Wanted() if epoch:
@@ -125,6 +135,14 @@ class Agent:
                 self.session.rejoin()
             case Refusal():
                 self._effects += self.session.on_refusal(message, now)
+
+    def on_datagram(self, data: bytes, now: float) -> bytes | None:
+        """Take in another node's question or confirmation, and return any reply."""
+        if (packet := Packet.peek(data)) and packet.is_confirmation:
+            self._renew_leases(self.session.extension.on_confirmation(packet, data))
+        elif packet:
+            return self.session.answer(packet, data, now)
+        return None
 
     def departed(self, key: str) -> int | None:
         """Return the number of the first rank in this rank's gang to have ended, if any has."""
@@ -157,6 +175,12 @@ class Agent:
         """Rejoin, since only a new epoch proves that the paused rank has not been replaced."""
         if key in self._held:
             self.session.rejoin()
+
+    def on_resumed(self, key: str, paused_s: float, now: float) -> None:
+        """Report the total time for which the rank has been paused."""
+        if (held := self._held.get(key)) and held.paused_s != paused_s:
+            held.paused_s = paused_s
+            self._reporter.add_rank(held.report, now)
 
     def on_storing(self, key: str, storing: Storing, now: float) -> None:
         """Report that the rank has exited and is storing files, which frees its resources.
@@ -224,6 +248,13 @@ class Agent:
 
     def flush(self, now: float) -> list[Effect]:
         self._reconcile(now)
+        if now >= (extension := self.session.extension).due_at(self.session.timing):
+            if any(held.has_lease and held.pauses for held in self._held.values()):
+                questions, confirmed_from = extension.ask(now)
+                self._effects += questions
+                self._renew_leases(confirmed_from)
+            else:
+                extension.skip(now)
         effects, self._effects = self._effects + self.session.tick(now), []
         if now >= self._report_due_at:
             epoch, heartbeat_s = self.session.epoch, self.session.timing.heartbeat_s
@@ -232,6 +263,14 @@ class Agent:
 
     def _leases(self, sent_at: float) -> list[tuple[str, float]]:
         return [(key, it.lease_from(sent_at)) for key, it in self._held.items() if it.has_lease]
+
+    def _renew_leases(self, sent_at: float | None) -> None:
+        if sent_at is not None:
+            self._effects += [Renew(*lease) for lease in self._leases(sent_at)]
+
+    def _report_committee(self, now: float) -> None:
+        if (committee := self.session.extension.sole_committee) != self._condition.committee:
+            self._set_condition(now, committee=committee)
 
     def _on_welcome(self, welcome: Welcome, now: float) -> None:
         self._version = 0
@@ -255,6 +294,9 @@ class Agent:
         if wanted.version < self._version:
             return
         self._version = wanted.version
+        if wanted.committee:
+            self.session.extension.adopt(wanted.committee)
+            self._report_committee(now)
         if wanted.base is None:
             self._wanted.clear()
         for key in wanted.removed:
@@ -279,7 +321,7 @@ class Agent:
 
     def _reconcile(self, now: float) -> None:
         # The scheduler has reassigned the resources of dying ranks, but they are not free yet.
-        may_start = self.session.is_live(now) and not self._dying
+        may_start = self.session.may_start(now) and not self._dying
         for key, assignment in self._wanted.items():
             if key not in self._held and assignment.job_token not in self._prefetcher:
                 self._begin(assignment, may_start, now)

@@ -69,6 +69,14 @@ class TryAnotherServer:
 
 
 @dataclass(frozen=True, slots=True)
+class SendDatagram:
+    """Send a question to a member of the committee, from the node's UDP port."""
+
+    data: bytes
+    to: tuple[str, int]
+
+
+@dataclass(frozen=True, slots=True)
 class GiveUp:
     """Exit, because another live agent has this node's name."""
 
@@ -76,4 +84,4 @@ class GiveUp:
 
 
 RankEffect = Prepare | Launch | Renew | Resume | Stop | Discard
-Effect = Join | Heartbeat | StatusReport | RankEffect | TryAnotherServer | GiveUp
+Effect = Join | Heartbeat | StatusReport | RankEffect | SendDatagram | TryAnotherServer | GiveUp

@@ -128,6 +128,8 @@ class RankLifecycle:
         if not status["end"]:
             if status["paused"]:
                 self._agent.on_paused(self.assignment.key)
+            elif paused_s := status.get("paused_s"):  # A keeper of release 0.1.0 sends none.
+                self._agent.on_resumed(self.assignment.key, paused_s, now)
             self._node.wake()
 
     def on_exited(self, end: RankEnd, now: float, *, has_files: bool = True) -> None:

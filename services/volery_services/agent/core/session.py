@@ -2,10 +2,13 @@
 
 import math
 
+from volery.messages.committee import Confirmer
 from volery.messages.profile import Profile
-from volery.messages.protocol import Heartbeat, Join, Refusal, Welcome
+from volery.messages.protocol import Heartbeat, HeartbeatAck, Join, Refusal, Welcome
 from volery.messages.timing import Timing
+from volery_services.agent.core.confirmations import Packet
 from volery_services.agent.core.effects import Effect, GiveUp, TryAnotherServer
+from volery_services.agent.core.outage import CommitteeMember, LeaseExtension
 
 _JOIN_HEARTBEATS = 0.5
 _UNANSWERED_BEFORE_SWITCH = 2
@@ -13,11 +16,15 @@ _NAME_TIMEOUT = 2  # In units of `failed_after_s`. The name's previous owner may
 
 
 class Session:
-    def __init__(self, identity: str, run: str, profile: Profile) -> None:
+    def __init__(
+        self, identity: str, run: str, profile: Profile, confirmer: Confirmer | None
+    ) -> None:
         self.epoch = 0
         self.timing = Timing()
         self.renewed_from = -math.inf
         """The time at which the latest answered heartbeat or join was sent."""
+        self._confirmer, self._member = confirmer, CommitteeMember()
+        self.extension = LeaseExtension(run, self._member)
         self._identity = identity
         self._run = run
         self._profile = profile
@@ -28,6 +35,10 @@ class Session:
 
     def is_live(self, now: float) -> bool:
         return not self._must_rejoin and now < self._lease_until
+
+    def may_start(self, now: float) -> bool:
+        """Return whether a new rank would get a lease that lasts until it can be renewed."""
+        return self.is_live(now + _JOIN_HEARTBEATS * self.timing.heartbeat_s)
 
     @property
     def next_deadline(self) -> float:
@@ -43,12 +54,20 @@ class Session:
         self.epoch, self.timing = welcome.wanted.epoch, welcome.timing
         self.renewed_from, self._must_rejoin = welcome.sent_at, False
         self._unanswered, self._refused_since = 0, None
+        self.extension.on_answered(welcome.sent_at)
         return True
 
-    def on_heartbeat_ack(self, sent_at: float, now: float) -> None:
+    def on_heartbeat_ack(self, ack: HeartbeatAck, now: float) -> None:
         self._unanswered = 0
+        self.extension.on_answered(ack.sent_at)
+        self._member.on_heartbeat_ack(ack.stamp, self.timing, now)
         if now < self._lease_until:
-            self.renewed_from = max(self.renewed_from, sent_at)
+            self.renewed_from = max(self.renewed_from, ack.sent_at)
+
+    def answer(self, question: Packet, data: bytes, now: float) -> bytes | None:
+        """Return the confirmation for another node's question, if this node has lost the head."""
+        own = self._confirmer
+        return self._member.answer(question, data, own.secret, now) if own else None
 
     def on_refusal(self, refusal: Refusal, now: float) -> list[Effect]:
         if refusal.run != self._run:
@@ -68,7 +87,8 @@ class Session:
             self._beat_at, self._unanswered = now, self._unanswered + 1
             # Send them after the node's lease expires too: they show life and renew longer leases.
             if self.epoch:
-                effects.append(Heartbeat(epoch=self.epoch, sent_at=now))
+                quiet = self._member.quiet(now)
+                effects.append(Heartbeat(epoch=self.epoch, sent_at=now, quiet=quiet))
         if now >= self._join_due_at:
             self._joined_at = now
             effects.append(self._join(now))
@@ -93,4 +113,5 @@ class Session:
             last_epoch=self.epoch,
             sent_at=now,
             profile=self._profile,
+            confirmer=self._confirmer,
         )

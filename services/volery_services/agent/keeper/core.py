@@ -135,6 +135,7 @@ class KeeperCore:
             "id": self._ids[len(self._finished)],
             "pid": task.pid,
             "paused": task.timers.paused_at is not None,
+            "paused_s": task.timers.paused_s,
             "end": task.end,
             "passed": self._finished,  # The ends of the batch's earlier tasks, also failed ones.
             "wants_input": task.wanted_input,

@@ -25,6 +25,8 @@ class Deadlines:
     ) -> None:
         self.paused_at: float | None = None
         self.was_paused = False
+        self.paused_s = 0.0
+        """The total length of the pauses that have ended."""
         self.cause: str | None = None
         """Why the rank is being stopped, or None if it is not."""
         self._lease_until = lease_until
@@ -57,6 +59,7 @@ class Deadlines:
         # The pause was the cluster's fault, so it does not count against the time limit.
         self._limit_at += now - self.paused_at
         self._warn_at += now - self.paused_at
+        self.paused_s += now - self.paused_at
         self.paused_at = None
         return [CONTINUE]
 

@@ -267,6 +267,7 @@ class RankProcesses(Task):
                 usage["peak_memory_bytes"] = max(usage["peak_memory_bytes"], charged)
         self.end = outcome | usage
         self.end["was_paused"] = self.timers.was_paused
+        self.end["paused_s"] = self.timers.paused_s
         self.end["output_bytes"] = sum(spool.size for spool in self.spools)
         if any(spool.is_in_parts for spool in self.spools):
             self.end["output_is_in_parts"] = True

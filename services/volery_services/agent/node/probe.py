@@ -29,21 +29,15 @@ _LEAST_RTT_US = 1.0
 
 
 async def run(
-    bus: Bus, *, node: str, host: str, address: str, port: int, labels: Mapping[str, str]
+    bus: Bus, udp: ProbeSocket, *, node: str, host: str, labels: Mapping[str, str]
 ) -> None:
-    """Probe and report until cancelled. If `port` is 0, any free port is used."""
-    loop = asyncio.get_running_loop()
-    with contextlib.closing(ProbeSocket(address, port)) as udp:
-        place = {key: labels.get(key, "")[:HOST_CHARACTERS] or None for key in ("zone", "rack")}
-        identity = build(RttReport, host=host, address=udp.address, port=udp.port, **place)
-        prober = _Prober(bus, udp, node, identity)
-        loop.add_reader(udp.fileno(), prober.on_readable)
-        subject = subjects.to_agent(node, PROBE_PLAN)
-        try:
-            async with listening(bus, subject, ProbePlan, prober.follow):
-                await prober.probe_and_report()
-        finally:
-            loop.remove_reader(udp.fileno())
+    """Probe and report until cancelled."""
+    place = {key: labels.get(key, "")[:HOST_CHARACTERS] or None for key in ("zone", "rack")}
+    identity = build(RttReport, host=host, address=udp.address, port=udp.port, **place)
+    prober = _Prober(bus, udp, node, identity)
+    with udp.receiving(prober.on_datagram):
+        async with listening(bus, subjects.to_agent(node, PROBE_PLAN), ProbePlan, prober.follow):
+            await prober.probe_and_report()
 
 
 class _Prober:
@@ -80,11 +74,10 @@ class _Prober:
             finally:
                 timer.cancel()
 
-    def on_readable(self) -> None:
-        for datagram in self._udp.receive():
-            if self._plan and (packet := peek(datagram.data)):
-                handle = self._take_answer if packet.is_answer else self._answer
-                handle(packet, datagram, self._plan.key)
+    def on_datagram(self, datagram: Datagram) -> None:
+        if self._plan and (packet := peek(datagram.data)):
+            handle = self._take_answer if packet.is_answer else self._answer
+            handle(packet, datagram, self._plan.key)
 
     @property
     def _report_every_s(self) -> float:

@@ -102,6 +102,7 @@ def _runner(
 
             rules = Rules(
                 timing=settings.timing,
+                max_outage_s=settings.max_outage.total_seconds(),
                 policy=Policy.parse(settings.policy),
                 age_step_s=settings.age_step.total_seconds(),
                 usage_half_life_s=settings.usage_half_life.total_seconds(),

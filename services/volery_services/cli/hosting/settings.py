@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     heartbeat: Span = timedelta(seconds=1)
     failed_after: Span = timedelta(seconds=5)
     max_grace: Span = timedelta(minutes=5)
+    max_outage: Duration = timedelta(hours=1)
     policy: str = "default"
     age_step: Span = timedelta(hours=1)
     usage_half_life: Span = timedelta(days=1)

@@ -1,6 +1,7 @@
 """Handles nodes that join, fall silent, are drained, or are forgotten."""
 
 import itertools
+import math
 
 from volery import limits
 from volery.errors import VoleryError
@@ -10,7 +11,7 @@ from volery.messages.profile import StoredProfile
 from volery.messages.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
 from volery.units import Size, format_seconds
 from volery.wire import encode
-from volery_services.scheduler.lifecycle import attempts
+from volery_services.scheduler.lifecycle import attempts, committee
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import FailureCause, Fault
@@ -33,7 +34,7 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
         if known.liveness is not Liveness.FAILED:
             reason = f"another agent, on host {known.profile.host}, is already node {name}"
             return Refusal(run=request.run, reason=reason, name_in_use=True)
-        if state.loads[name].ranks or name in state.head.unaccounted:
+        if state.may_have_work(known):
             reason = f"work on the earlier node {name} is still within its grace"
             return Refusal(run=request.run, reason=reason, name_in_use=False)
     ledger.record(
@@ -43,6 +44,7 @@ def join(ledger: Ledger, name: str, request: Join) -> Refusal | None:
             epoch=max(state.head.last_epoch, request.last_epoch) + 1,
             profile=StoredProfile(**dict(request.profile)),
             timing=ledger.rules.timing,
+            confirmer=request.confirmer,
         )
     )
     return None
@@ -96,7 +98,7 @@ def on_verdicts(ledger: Ledger, verdicts: Verdicts, were_late: set[str]) -> set[
     nodes = ledger.state.nodes
     current = [s for s in verdicts.late if s.node in nodes and nodes[s.node].epoch == s.epoch]
     for silence in current:
-        _on_silence(ledger, nodes[silence.node], silence)
+        _on_silence(ledger, nodes[silence.node], silence, verdicts)
     late = {silence.node for silence in current if nodes[silence.node].liveness is Liveness.LATE}
     for name in sorted(were_late - late):
         if name in nodes and nodes[name].liveness is Liveness.LATE:
@@ -104,21 +106,25 @@ def on_verdicts(ledger: Ledger, verdicts: Verdicts, were_late: set[str]) -> set[
     return late
 
 
-def _on_silence(ledger: Ledger, node: Node, silence: Silence) -> None:
+def _on_silence(ledger: Ledger, node: Node, silence: Silence, verdicts: Verdicts) -> None:
     if silence.silent_s < node.timing.failed_after_s:
         if node.liveness is Liveness.HEARD:
             ledger.record(facts.LivenessChanged(node=node.name, liveness=Liveness.LATE))
         return
     if node.liveness is not Liveness.FAILED:
         ledger.record(facts.LivenessChanged(node=node.name, liveness=Liveness.FAILED))
-    # A delayed verdict makes an attempt look older. That is safe, as it lengthens the grace.
-    last_heard_at = ledger.now - silence.silent_s
-    for attempt, number in list(ledger.state.loads[node.name].ranks.values()):
-        grace_s = attempt.grace.at(last_heard_at - attempt.placed_at)
-        if silence.silent_s >= grace_s:
-            end = RankEnd(cause=Cause.LOST, detail=f"silent for {format_seconds(grace_s)}")
-            attempts.end_rank(ledger, attempt, number, end)
-    if silence.silent_s >= ledger.state.head.unaccounted.get(node.name, float("inf")):
+    state, silent = ledger.state, [committee.Span(-silence.silent_s, 0)]
+    unrenewed = committee.unrenewed_spans(state, node, silence.silent_s, verdicts)
+    for attempt, number in list(state.loads[node.name].ranks.values()):
+        has_lease = state.jobs[attempt.job].spec.pauses_when_cut_off
+        for start, end in unrenewed if has_lease else silent:
+            # A delayed verdict makes an attempt look older. That is safe: it lengthens the grace.
+            if end - start >= (grace_s := attempt.grace.at(ledger.now + start - attempt.placed_at)):
+                lost = RankEnd(cause=Cause.LOST, detail=f"silent for {format_seconds(grace_s)}")
+                attempts.end_rank(ledger, attempt, number, lost)
+                break
+    grace_s = state.head.unaccounted.get(node.name, math.inf)
+    if any(end - start >= grace_s for start, end in unrenewed):
         ledger.record(facts.NodeAccounted(node=node.name))
 
 
@@ -167,9 +173,7 @@ def check_deadlines(ledger: Ledger) -> None:
 
 def is_watched(ledger: Ledger, node: Node) -> bool:
     """Return whether the detector must watch the node: it is alive, or may still have work."""
-    state = ledger.state
-    has_work = bool(state.loads[node.name].ranks) or node.name in state.head.unaccounted
-    return has_work or node.liveness is not Liveness.FAILED
+    return node.liveness is not Liveness.FAILED or ledger.state.may_have_work(node)
 
 
 def record_rewind(ledger: Ledger, last_job_seen: int) -> None:

@@ -11,6 +11,7 @@ from volery.errors import VoleryError
 from volery.messages.protocol import Condition, rank_key
 from volery_services.scheduler.state import resources
 from volery_services.scheduler.state.accounts import Accounts, RecentUsage
+from volery_services.scheduler.state.committees import Committees
 from volery_services.scheduler.state.directory import Caller, Directory
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.nodes import Node
@@ -36,6 +37,7 @@ class Head:
     virtual_time: Annotated[float, Field(alias="turnovers")] = 0
     """A clock that advances by 1 whenever as many CPUs are allocated as the nodes in use have."""
     directory: Directory = field(default_factory=Directory)
+    committees: Committees = field(default_factory=Committees)
 
 
 @dataclass(slots=True)
@@ -153,6 +155,9 @@ class State:
         if node not in self.loads or self.head.directory.has_revoked("node", node):
             return None
         return self.loads[node].ranks.get(rank_key(token, rank))
+
+    def may_have_work(self, node: Node) -> bool:
+        return bool(self.loads[node.name].ranks) or node.name in self.head.unaccounted
 
     def attempts_on(self, node: str) -> list[Attempt]:
         return list({a.token: a for a, _ in self.loads[node].ranks.values()}.values())

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from volery.messages.committee import Confirmer
 from volery.messages.directory import Limits
 from volery.messages.profile import StoredProfile
 from volery.messages.protocol import (
@@ -22,6 +23,7 @@ from volery.messages.protocol import (
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Message
+from volery_services.scheduler.state.committees import StoredCommittee
 from volery_services.scheduler.state.directory import DirectoryEntry
 from volery_services.scheduler.state.jobs import FailureCause, RetryState
 from volery_services.scheduler.state.nodes import Hold, HoldCause, Liveness
@@ -58,6 +60,11 @@ class Enrolled(Message):
 class DefaultsSet(Message):
     type: Literal["defaults_set"] = "defaults_set"
     limits: Limits
+
+
+class CommitteeChosen(Message):
+    type: Literal["committee_chosen"] = "committee_chosen"
+    committee: StoredCommittee
 
 
 class JobFact(Message):
@@ -226,6 +233,7 @@ class NodeJoined(NodeFact):
     epoch: int
     profile: StoredProfile
     timing: Timing
+    confirmer: Confirmer | None = None
 
 
 class LivenessChanged(NodeFact):
@@ -270,7 +278,9 @@ AnyAttemptFact = (
     AnyRankFact | TaskReturned | RendezvousSet | CheckpointCommitted | Stopping | AttemptEnded
 )
 AnyNodeFact = LivenessChanged | NodeReported | NodeHeld | NodeSuspected | NodeAccounted
-AnyClusterFact = Elected | Restored | Enrolled | DefaultsSet | NodeJoined | NodeForgotten
+AnyClusterFact = (
+    Elected | Restored | Enrolled | DefaultsSet | CommitteeChosen | NodeJoined | NodeForgotten
+)
 AnyFactOfAJob = JobSubmitted | Prefetched | Placed | AnyJobFact | AnyAttemptFact
 Fact = Annotated[AnyFactOfAJob | AnyNodeFact | AnyClusterFact, Field(discriminator="type")]
 

@@ -5,10 +5,10 @@ from typing import assert_never
 import numpy as np
 
 from volery.indices import Indices
-from volery.messages.protocol import Cause, Condition
+from volery.messages.protocol import Cause
 from volery.messages.status import JobState
 from volery.messages.timing import Grace
-from volery_services.scheduler.state import facts, gates, resources
+from volery_services.scheduler.state import facts, fold_nodes, gates, resources
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.directory import DirectoryEntry
 from volery_services.scheduler.state.jobs import (
@@ -19,7 +19,6 @@ from volery_services.scheduler.state.jobs import (
     WaitClocks,
     size_of,
 )
-from volery_services.scheduler.state.nodes import Liveness, Node
 from volery_services.scheduler.state.tasks import BLOCKED, READY, TAKEN, Ending, Row
 
 HISTORY = 20
@@ -49,11 +48,11 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
         case facts.JobFact():
             _apply_to_job(state, state.jobs[fact.job], fact, at)
         case facts.NodeJoined():
-            _join(state, fact)
+            fold_nodes.join(state, fact)
         case facts.NodeForgotten():
             state.drop_node(fact.node)
         case facts.NodeFact():
-            _apply_to_node(state, state.nodes[fact.node], fact, at)
+            fold_nodes.apply(state, state.nodes[fact.node], fact, at)
         case facts.Elected():
             head.lineage, head.usage_half_life_s = fact.lineage, fact.usage_half_life_s
             head.directory.first_admin = fact.first_admin
@@ -62,15 +61,22 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
         case facts.DefaultsSet():
             head.directory.defaults = fact.limits
             head.directory.version += 1
+        case facts.CommitteeChosen():
+            head.committees.replace(fact.committee, state.nodes.values())
         case facts.Restored():
-            head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
-            head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
-            head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
-            head.accounts.on_restored(head.at, at)
-            for node in state.nodes.values():
-                node.epoch = fact.last_epoch  # No agent has this epoch, so all must rejoin.
+            _restore(state, fact, at)
         case _:
             assert_never(fact)
+
+
+def _restore(state: State, fact: facts.Restored, at: float) -> None:
+    head = state.head
+    head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
+    head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
+    head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
+    head.accounts.on_restored(head.at, at)
+    for node in state.nodes.values():
+        fold_nodes.on_restored(state, node, fact.last_epoch)
 
 
 def _enrol(state: State, entry: DirectoryEntry) -> None:
@@ -374,32 +380,3 @@ def _end_if_finished(state: State, job: Job, at: float) -> None:
         job.awaited.clear()
         state.list_as_ended(job, at)
         state.unfinished[job.user] -= 1
-
-
-def _join(state: State, fact: facts.NodeJoined) -> None:
-    node = Node(fact.node, fact.identity, fact.epoch, fact.profile, fact.timing)
-    if known := state.nodes.get(fact.node):
-        node.set_hold(known.hold, known.hold_cause)
-        node.strikes, node.succeeded_at = known.strikes, known.succeeded_at
-        node.condition = Condition(problem=known.condition.problem)
-    state.add_node(node)
-    state.head.last_epoch = fact.epoch
-
-
-def _apply_to_node(state: State, node: Node, fact: facts.AnyNodeFact, at: float) -> None:
-    match fact:
-        case facts.LivenessChanged():
-            node.liveness = fact.liveness
-            node.failed_at = at if fact.liveness is Liveness.FAILED else None
-        case facts.NodeReported():
-            state.set_condition(node, fact.condition)
-        case facts.NodeHeld():
-            node.set_hold(fact.hold, fact.cause)
-            node.strikes = 0
-        case facts.NodeSuspected():
-            node.strikes += 1
-        case facts.NodeAccounted():
-            del state.head.unaccounted[node.name]
-        case _:
-            assert_never(fact)
-    state.update_open(node)

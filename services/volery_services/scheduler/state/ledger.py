@@ -45,6 +45,9 @@ class Ledger:
                 self._touch_ranks(job, fact)
         elif isinstance(fact, facts.NodeFact):
             changes.nodes[fact.node] = None
+        elif isinstance(fact, facts.CommitteeChosen):
+            for name in state.nodes:
+                changes.ranks.setdefault(name, {})
         fold.apply(state, fact, self.now)
         changes.facts.append(fact)
         for observe in self.observers:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from volery.messages.committee import Confirmer
 from volery.messages.profile import StoredProfile
 from volery.messages.protocol import Condition
 from volery.messages.timing import Timing
@@ -49,6 +50,11 @@ class Node:
     strikes: int = 0
     """How many tasks failed here and then completed, since a task last completed here."""
     hold_cause: HoldCause | None = None
+    confirmer: Confirmer | None = None
+    committees: list[str] = field(default_factory=list)
+    """The ids of the committees that the node may hold. It is to switch to the last."""
+    switched_at: int = 0
+    """The position of the batch in which it last gave up a committee."""
 
     def __post_init__(self) -> None:
         self.set_hold(self.hold, self.hold_cause)

@@ -16,6 +16,8 @@ class Rules:
     first_admin: str | None = None
     permits: Permits | None = None
     timing: Timing = field(default_factory=Timing)
+    max_outage_s: float = 3600
+    """For how long nodes run on without the head, or 0 if they pause as soon as leases lapse."""
     policy: Policy = field(default_factory=lambda: Policy.parse("default"))
     age_step_s: float = 3600
     """A waiting job gains one step of priority for each period of this length."""

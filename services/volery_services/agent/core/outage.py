@@ -1,0 +1,138 @@
+"""A node's two parts in an outage of the head: it asks the committee, and it may be a member.
+
+`volery.messages.committee` describes the protocol.
+"""
+
+import math
+
+from volery.messages.committee import Committee, Quiet, Stamp, asker_id, majority_of, shared_key
+from volery.messages.timing import Timing
+from volery_services.agent.core.confirmations import Packet
+from volery_services.agent.core.effects import SendDatagram
+
+_RETRY_HEARTBEATS = 0.25
+_OPEN_QUESTIONS = 16
+_RECONNECT_GRACES = 2
+
+
+class CommitteeMember:
+    """Confirms to other nodes that the head is away, and tells the head when it has not."""
+
+    def __init__(self) -> None:
+        self._answered_at = self._refuses_until = self._lenient_until = -math.inf
+        self._confirmed_at: float | None = None
+        self._quiet_until: Stamp | None = None
+
+    def on_heartbeat_ack(self, stamp: Stamp | None, timing: Timing, now: float) -> None:
+        """Promise to confirm nothing for a while, unless the head has only just returned.
+
+        The nodes do not all reconnect at once, and the last ones still need confirmations.
+        """
+        if timing.failed_after_s < now - self._answered_at < math.inf:
+            self._lenient_until = now + _RECONNECT_GRACES * timing.failed_after_s
+        promised_s = timing.overdue_s if now >= self._lenient_until else 0
+        self._answered_at = now
+        self._refuses_until = max(self._refuses_until, now + promised_s)
+        self._quiet_until = stamp and Stamp(detector=stamp.detector, at=stamp.at + promised_s)
+
+    def confirms(self, now: float) -> bool:
+        """Return whether to confirm now. A confirmation restarts the count of quiet."""
+        if is_away := now >= self._refuses_until:
+            self._confirmed_at = now
+        return is_away
+
+    def answer(self, question: Packet, data: bytes, secret: str, now: float) -> bytes | None:
+        key = shared_key(secret, question.asker)
+        if question.is_signed(data, key) and self.confirms(now):
+            return question._replace(is_confirmation=True).signed(key)
+        return None
+
+    def quiet(self, now: float) -> Quiet | None:
+        """Return what to say in a heartbeat. The first call marks when this agent took over."""
+        if self._confirmed_at is None:
+            self._confirmed_at = now
+        until = self._quiet_until
+        return Quiet(for_s=now - self._confirmed_at, until=until) if until else None
+
+
+class LeaseExtension:
+    """Asks the committee while heartbeats go unanswered, and says when a majority has confirmed."""
+
+    def __init__(self, run: str, member: CommitteeMember) -> None:
+        self._run = bytes.fromhex(run)
+        self._own_member = member
+        self._committee: Committee | None = None
+        self._answered_from = self._extended_from = self._asked_at = -math.inf
+        self._earlier_committee_until = -math.inf
+        self._number = 0
+        self._open: dict[int, tuple[float, set[str]]] = {}
+        """For each question that lacks a majority, when it was sent and who has confirmed."""
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether the latest leases came from the committee, and not from the head."""
+        return self._extended_from > self._answered_from
+
+    @property
+    def sole_committee(self) -> str | None:
+        """The committee's id, once the head has answered since an earlier one last confirmed."""
+        is_sole = self._answered_from >= self._earlier_committee_until
+        return self._committee.id if self._committee and is_sole else None
+
+    def adopt(self, committee: Committee) -> None:
+        if committee != self._committee:
+            self._committee, self._earlier_committee_until = committee, self._extended_from
+            self._open.clear()
+
+    def on_answered(self, sent_at: float) -> None:
+        """Record that the head has answered a heartbeat or a join that was sent at that time."""
+        self._answered_from = max(self._answered_from, sent_at)
+
+    def due_at(self, timing: Timing) -> float:
+        """Return when to ask next. It is sooner after a failure, while the shortest lease lasts."""
+        if not (self._committee and self._committee.members):
+            return math.inf
+        renewed_from = max(self._answered_from, self._extended_from)
+        is_urgent = self._asked_at < renewed_from + timing.node_lease_s
+        due_at = max(
+            self._answered_from + timing.overdue_s,
+            self._extended_from + timing.heartbeat_s,
+            self._asked_at + timing.heartbeat_s * (_RETRY_HEARTBEATS if is_urgent else 1),
+        )
+        return due_at if due_at < self._answered_from + self._committee.window_s else math.inf
+
+    def skip(self, now: float) -> None:
+        """Let a turn to ask pass, since there is no lease to extend."""
+        self._asked_at = now
+
+    def ask(self, now: float) -> tuple[list[SendDatagram], float | None]:
+        """Return the questions to send, and `now` if the node's own word is a majority."""
+        committee, self._asked_at = self._committee, now
+        if not committee or now >= self._answered_from + committee.window_s:
+            return [], None
+        self._number += 1
+        self._open.pop(self._number - _OPEN_QUESTIONS, None)
+        self._open[self._number] = now, set()
+        question = Packet(False, asker_id(committee.node), self._run, self._number)
+        others = [member for member in committee.members if member.node != committee.node]
+        datagrams = [SendDatagram(question.signed(it.key), (it.address, it.port)) for it in others]
+        if len(others) < len(committee.members) and self._own_member.confirms(now):
+            return datagrams, self._count(self._number, committee.node)
+        return datagrams, None
+
+    def on_confirmation(self, packet: Packet, data: bytes) -> float | None:
+        """Return the time from which leases may count, if this completes a majority."""
+        if not (self._committee and packet.run == self._run and packet.number in self._open):
+            return None
+        signers = (it.node for it in self._committee.members if packet.is_signed(data, it.key))
+        return self._count(packet.number, signer) if (signer := next(signers, None)) else None
+
+    def _count(self, number: int, member: str) -> float | None:
+        assert self._committee
+        sent_at, confirmed = self._open[number]
+        confirmed.add(member)
+        if len(confirmed) < majority_of(len(self._committee.members)):
+            return None
+        del self._open[number]
+        self._extended_from = max(self._extended_from, sent_at)
+        return sent_at
