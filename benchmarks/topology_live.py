@@ -25,6 +25,7 @@ from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
 from volery.wire import decode
 from volery_services.agent.node import probe
+from volery_services.agent.node.probe_socket import ProbeSocket
 
 SPAWN = multiprocessing.get_context("spawn")
 HOSTS = 5_000
@@ -50,8 +51,9 @@ def running(work, *arguments) -> Iterator[psutil.Process]:
 
 async def probing(home: Path, hosts: range) -> None:
     async with await Bus.connect(Credential.read(home / AGENT_CREDENTIAL)) as bus:
-        place = {"address": "127.0.0.1", "port": 0, "labels": {}}
-        await asyncio.gather(*(probe.run(bus, node=f"h{n}", host=f"h{n}", **place) for n in hosts))
+        sockets = {f"h{n}": ProbeSocket("127.0.0.1", 0) for n in hosts}
+        probing = (probe.run(bus, udp, node=n, host=n, labels={}) for n, udp in sockets.items())
+        await asyncio.gather(*probing)
 
 
 def probers(home: Path, hosts: range) -> None:

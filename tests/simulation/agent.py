@@ -69,7 +69,7 @@ class AgentProcess(Process):
     def _loop(self):
         while True:
             self.ranks.tick(self.clock.now())
-            for effect in self.core.flush(self.clock.now()):
+            for effect in self.core.flush(self.clock.now(), self.node.starts_per_flush):
                 yield from self.fault_point(f"before a {type(effect).__name__}")
                 self._perform(effect)
             yield self._wakeup.within(max(self.ranks.next_deadline - self.clock.now(), 0.001))

@@ -25,10 +25,10 @@ def no_memory_of_devices(patch):
 
 
 def no_count_of_slots(patch):
-    def as_if_none_were_taken(real, self):
+    def as_if_none_were_taken(real, self, has_turn):
         empty = copy.copy(self)
         empty._held = {}
-        return real(empty)
+        return real(empty, has_turn)
 
     wrap(patch, PrefetchQueues, "take_for_free_slots", as_if_none_were_taken)
 

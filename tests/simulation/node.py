@@ -30,6 +30,7 @@ class Node:
         self.faults = Periods(world, lingers=True)
         """The periods from a fault of the node or its link until its agent holds a lease again."""
         self.silence = Periods(world)
+        self.starts_per_flush = world.random.choice([1, 8, 8])
         self.programs = []
         self.replace_disk()
         self.boot()

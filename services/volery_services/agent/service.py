@@ -161,7 +161,7 @@ class _Shell:
             service_health.mark_alive("agent")
             self._ranks.tick(clock.now())
             self._wake.clear()
-            for effect in self._core.flush(clock.now()):
+            for effect in self._core.flush(clock.now(), self._node.pool.starts_allowed()):
                 match effect:
                     case Join() | Heartbeat() | StatusReport():
                         subject = subjects.from_node(self._settings.name, effect.kind)

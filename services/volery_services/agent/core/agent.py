@@ -5,6 +5,7 @@ The `receive` and `on_*` methods update its state, and `flush` returns the effec
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from volery import limits
 from volery.messages.committee import Confirmer
@@ -44,6 +45,7 @@ from volery_services.agent.core.session import Session
 _START_REPORT_DELAY_S = 0.05  # A rank that ends within this time needs one report instead of two.
 _END_REPORT_DELAY_S = 0.005  # While prefetched tasks wait, ends are collected for one report.
 _PROGRESS_REPORT_DELAY_S = 2.0
+_START_MORE_S = 0.005
 
 
 class Agent:
@@ -70,14 +72,15 @@ class Agent:
         self._condition = Condition()
         self._effects: list[Effect] = []
         self._evicts = self._drains = False
+        self._starts_left, self._start_more_at = 0, math.inf
 
     @property
     def next_deadline(self) -> float:
         """The time at which `flush` must be called again if no input comes first."""
-        own = min(self._report_due_at, self._rendezvous.ask_at, self._prefetcher.next_deadline)
-        return min(
-            own, self.session.next_deadline, self.session.extension.due_at(self.session.timing)
-        )
+        session, prefetcher = self.session, self._prefetcher
+        own = min(self._report_due_at, self._rendezvous.ask_at, self._start_more_at)
+        asks_at = session.extension.due_at(session.timing)
+        return min(own, prefetcher.next_deadline, session.next_deadline, asks_at)
 
     @property
     def _report_due_at(self) -> float:
@@ -246,7 +249,9 @@ class Agent:
         self._evicts = evict
         self._set_condition(now, leaving=True)
 
-    def flush(self, now: float) -> list[Effect]:
+    def flush(self, now: float, starts: int = limits.RANKS_PER_NODE) -> list[Effect]:
+        """Return what to do now, with at most `starts` ranks to prepare or launch."""
+        self._starts_left, self._start_more_at = starts, math.inf
         self._reconcile(now)
         if now >= (extension := self.session.extension).due_at(self.session.timing):
             if any(held.has_lease and held.pauses for held in self._held.values()):
@@ -325,7 +330,9 @@ class Agent:
         for key, assignment in self._wanted.items():
             if key not in self._held and assignment.job_token not in self._prefetcher:
                 self._begin(assignment, may_start, now)
-        for assignment in self._prefetcher.take_for_free_slots() if may_start else ():
+        for assignment in (
+            self._prefetcher.take_for_free_slots(partial(self._has_turn, now)) if may_start else ()
+        ):
             self._begin(assignment, may_start, now)
         for assignment in self._prefetcher.take_to_return(may_start, self._condition.leaving, now):
             self._decline(assignment, self._reason_not_to_start(assignment, None), now)
@@ -341,10 +348,16 @@ class Agent:
                 rendezvous = self._rendezvous.get(held.assignment.token)
                 if held.ready and not rendezvous:
                     lacks_rendezvous = True
-                else:
+                elif self._has_turn(now):
                     self._launch(held, rendezvous)
         if self._rendezvous.should_ask(lacks_rendezvous, now, self.session.timing.heartbeat_s):
             self._reporter.request_resend(now)
+
+    def _has_turn(self, now: float) -> bool:
+        """Return whether another rank may start in this flush, and else ask for one more soon."""
+        if not self._starts_left:
+            self._start_more_at = now + _START_MORE_S
+        return self._starts_left > 0
 
     def _decline(self, assignment: Assignment, end: RankEnd | None, now: float) -> None:
         self._held[assignment.key] = HeldRank(assignment, now)
@@ -358,13 +371,14 @@ class Agent:
         job = self._jobs.get(assignment.job_token)
         if end := self._reason_not_to_start(assignment, job):
             self._decline(assignment, end, now)
-        elif not may_start:
+        elif not (may_start and self._has_turn(now)):
             return
         elif job is None:
             self._reporter.request_resend(now + self.session.timing.heartbeat_s)
         elif fast_path.needs_preparation(job.spec, assignment, self._is_tenant(job)):
             self._held[assignment.key] = HeldRank(assignment, now, Phase.PREPARING, job)
             self._effects.append(Prepare(assignment, job))
+            self._starts_left -= 1
         else:
             self._launch(HeldRank(assignment, now, Phase.PREPARED, job), None)
 
@@ -380,6 +394,7 @@ class Agent:
         until = held.lease_from(self.session.renewed_from)
         batched = self._prefetcher.take_batch(assignment, job.spec)
         self._effects.append(Launch(assignment, job, until, held.devices, rendezvous, batched))
+        self._starts_left -= 1
         # Even a rank that never pauses starts on a lease, in case its launch is held up.
         held.pauses = job.spec.pauses_when_cut_off
         self._prefetcher.begin_batch(held, batched)

@@ -8,7 +8,7 @@ several of them that one keeper runs in a row, as `keeper.core` describes.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from volery.messages.protocol import Assignment
@@ -66,14 +66,14 @@ class PrefetchQueues:
                 if key not in self._held
             }
 
-    def take_for_free_slots(self) -> Iterator[Assignment]:
+    def take_for_free_slots(self, has_turn: Callable[[], bool]) -> Iterator[Assignment]:
         """Yield a task for each free slot, lazily, since each launch may take a batch as well."""
         if not self._queues:
             return
         taken = Counter(it.assignment.job_token for it in self._held.values() if it.has_slot)
         for job, queue in self._queues.items():
             for _ in range(queue.slots - taken[job]):
-                if queue.waiting:
+                if queue.waiting and has_turn():
                     yield queue.waiting.pop(next(iter(queue.waiting)))[0]
 
     def take_to_return(self, may_start: bool, is_leaving: bool, now: float) -> list[Assignment]:

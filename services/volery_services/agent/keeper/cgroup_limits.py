@@ -88,12 +88,18 @@ class CgroupLimits:
             self._try(self._file("memory.swap.max"), "0" if memory else "max")
 
     def _limit_cpus(self, cpus: float) -> None:
-        """Set the CPU quota. v1 refuses one above the parent's, which then applies instead."""
+        """Set the CPU quota. v1 refuses one above the parent's, which then applies instead.
+
+        A rank with a fraction of a CPU gets that weight, or hundreds would crowd out the agent.
+        """
+        share = min(cpus or 1, 1)
         quota = cpus and max(round(cpus * _PERIOD_US), _LEAST_QUOTA_US)
         if self._version == 1:
             self._try(self._file("cpu.cfs_quota_us"), str(quota or -1))
+            self._try(self._file("cpu.shares"), str(max(round(1024 * share), 2)))
         else:
             self._try(self._file("cpu.max"), f"{quota or 'max'} {_PERIOD_US}")
+            self._try(self._file("cpu.weight"), str(max(round(100 * share), 1)))
 
     def _move_to(self, folders: set[str]) -> None:
         """Move into these cgroups. In v1 only this thread moves, which avoids a global lock."""

@@ -16,7 +16,6 @@ from volery_services.agent.keeper.launch import LaunchSpec
 from volery_services.agent.keeper.processes import RankProcesses
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_SLEEP_S = 0.25  # poll() ignores the time spent in suspend, but leases count it.
 
 
 def main(folder: str, descriptor: str) -> None:
@@ -42,6 +41,7 @@ class Keeper:
 
     def run(self) -> None:
         self._accept()
+        self._send_status()
         while self._core.is_needed:
             self._wait()
             self._core.tick(_now())
@@ -91,8 +91,9 @@ class Keeper:
         if rank and (stdin := rank.stdin) and stdin.has_pending and stdin.write_end is not None:
             handlers[stdin.write_end] = stdin.write_some
             poll.register(stdin.write_end, select.POLLOUT)
-        timeout_s = min(max(self._core.next_deadline - _now(), 0), _LONGEST_SLEEP_S)
-        for descriptor, _ in poll.poll(1000 * timeout_s if rank else None):
+        until_due_s = max(self._core.next_deadline - _now(), 0)
+        timeout_ms = 1000 * min(until_due_s, rank.longest_sleep_s) if rank else None
+        for descriptor, _ in poll.poll(timeout_ms):
             handlers[descriptor]()
 
     def _drain_wakeups(self) -> object:

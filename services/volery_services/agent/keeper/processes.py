@@ -3,7 +3,7 @@
 import marshal
 import os
 
-from volery_services.agent.keeper import launch, protocol, signals, tree
+from volery_services.agent.keeper import cpu_share, launch, protocol, signals, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits
 from volery_services.agent.keeper.core import End, Task
 from volery_services.agent.keeper.deadlines import (
@@ -31,6 +31,7 @@ _SHUTDOWN_DELAY_S = 1.0
 _SWEEP_S = 0.01
 _REPAUSE_S = 0.1
 _CHECK_S = 0.1
+_LONGEST_SLEEP_S = 0.25  # poll() ignores the time spent in suspend, but leases count it.
 
 
 class RankProcesses(Task):
@@ -48,7 +49,7 @@ class RankProcesses(Task):
         self._spec = spec
         self._cpus, self._memory_limit, _ = spec.limits
         self._leftovers: LeftoverTimer | None = None
-        self._may_have_leftovers = False
+        self._may_have_leftovers = self._needs_lower_priority = False
         self._notes: list[str] = []
         self._output_file: OutputFile | None = None
         self._output_error: str | None = None
@@ -72,6 +73,13 @@ class RankProcesses(Task):
         own = min(self._sweep_at, self._repause_at, self._sample_at)
         checks = (part.check_at for part in (self.stdin, self._leftovers) if part)
         return min(self.timers.next_deadline, own, *checks)
+
+    @property
+    def longest_sleep_s(self) -> float:
+        """How long the keeper may sleep without a look at the clock, the memory and the spools."""
+        if self._memory_limit or any(spool.is_backed_up for spool in self.spools):
+            return _LONGEST_SLEEP_S
+        return cpu_share.polling_interval(_LONGEST_SLEEP_S, self._cpus)
 
     @property
     def wanted_input(self) -> int | None:
@@ -100,7 +108,10 @@ class RankProcesses(Task):
         if now >= self._sample_at:
             self._sample_at = NEVER
             self._cgroup.leave()
-            self._usage.start_sampling()
+            self._usage.start_sampling(self._cpus)
+            self._needs_lower_priority = not self._cgroup.are_enforced
+        if self._needs_lower_priority and self._exit is None:
+            self._needs_lower_priority = not cpu_share.lower_priority(self.pid, self._cpus)
         if not has_processes and self._exit is not None:
             self._sweep_at, self._leftovers = self._end_after, None
             if self.stdin:
@@ -125,7 +136,7 @@ class RankProcesses(Task):
             self._sweep_at = now + _SWEEP_S
         elif now >= self._repause_at:  # Repeat the pause, since anyone may send a SIGCONT.
             tree.freeze()
-            self._repause_at = now + _REPAUSE_S
+            self._repause_at = now + cpu_share.polling_interval(_REPAUSE_S, self._cpus)
 
     def _wait_for_leftovers(self, now: float) -> None:
         if (timer := self._leftovers) is None:

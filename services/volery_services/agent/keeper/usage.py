@@ -8,7 +8,7 @@ import _thread
 import os
 import time
 
-from volery_services.agent.keeper import rights, tree
+from volery_services.agent.keeper import cpu_share, rights, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,10 +43,10 @@ class UsageMeter:
         self._largest_bytes = max(self._largest_bytes, reaped.ru_maxrss * 1024)
         self._touched_bytes += (reaped.ru_minflt + reaped.ru_majflt) * _PAGE_BYTES
 
-    def start_sampling(self) -> None:
+    def start_sampling(self, cpus: float) -> None:
         """Sample in a thread, since reading a large memory map could take longer than a lease."""
         try:
-            _thread.start_new_thread(self._sample_until_over, ())
+            _thread.start_new_thread(self._sample_until_over, (cpus,))
         except RuntimeError:  # The machine is out of threads, which is no reason to end a rank.
             return
 
@@ -65,7 +65,7 @@ class UsageMeter:
             UsageMeter._keepers_peak_bytes = peak + _COUNTER_ERROR_BYTES
         return self._largest_bytes > UsageMeter._keepers_peak_bytes
 
-    def _sample_until_over(self) -> None:
+    def _sample_until_over(self, cpus: float) -> None:
         rights.open_files_as(self._ids)
         began_at = time.monotonic()
         longest_s = _LONGEST_INTERVAL_WITH_LIMIT_S if self._limit_bytes else _LONGEST_INTERVAL_S
@@ -77,7 +77,7 @@ class UsageMeter:
             wanted_s = min(max(_INTERVAL_PER_AGE * age_s, FIRST_SAMPLE_S), longest_s)
             if self._limit_bytes:
                 affordable_s = min(affordable_s, _LONGEST_UNWATCHED_S)
-            time.sleep(max(wanted_s, affordable_s))
+            time.sleep(max(cpu_share.polling_interval(wanted_s, cpus), affordable_s))
 
     def _sample(self) -> None:
         pids = tree.descendants()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import marshal
 import os
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -36,12 +37,30 @@ class KeeperHandle:
         self.task_listener: socket.socket | None = None
         self.is_inherited = False
         self._socket: socket.socket | None = None
+        self._has_spoken = False
+
+    def has_spoken(self) -> bool:
+        """Return whether it has sent anything or is gone. A new keeper sends a status at once."""
+        try:
+            if self._socket and not self._has_spoken:
+                self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def kill(self) -> None:
+        """Kill a keeper that hangs. `next_status` then returns, even if the kernel holds it up."""
+        if self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        if self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def is_alive(self) -> bool:
         """Return whether an idle keeper is still connected, and drop its unread statuses."""
         try:
             while self._socket and self._socket.recv(protocol.MESSAGE_BYTES):
-                pass
+                self._has_spoken = True
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
@@ -126,6 +145,7 @@ class KeeperHandle:
                 message = await loop.sock_recv(self._socket, protocol.MESSAGE_BYTES)
             except OSError:
                 message = b""
+            self._has_spoken = True
             if not message:
                 self.disconnect()
             elif self._is_about_our_spec(status := marshal.loads(message)):

@@ -28,6 +28,9 @@ from volery_services.agent.pool.strays import kill_strays
 
 _IDLE_S = 30
 _EXIT_S = 0.5
+_STARTS_AT_ONCE = 8
+_LONGEST_START_S = 10
+_RETIRED_AT_ONCE = 64
 _IDLE_FOR_OTHERS = 8
 _NEAR_LIMIT = 0.9  # A rank killed at its limit peaks just below it.
 
@@ -43,6 +46,7 @@ class KeeperPool:
         self._exited: set[KeeperHandle] = set()
         self._last_user: str | None = None
         self._idle: dict[KeeperHandle, float] = {}
+        self._starting: dict[KeeperHandle, float] = {}
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self._removals: set[asyncio.Task[None]] = set()
         folder.mkdir(exist_ok=True)
@@ -51,6 +55,14 @@ class KeeperPool:
     def is_busy(self) -> bool:
         """Whether any keeper's folder is in use or is still being removed."""
         return bool(self._taken or self._removals)
+
+    def starts_allowed(self) -> int:
+        """Return how many ranks may start now. New keepers must not crowd out the agent."""
+        if self._starting:
+            since = clock.now() - _LONGEST_START_S
+            starting = self._starting.items()
+            self._starting = {it: at for it, at in starting if at > since and not it.has_spoken()}
+        return max(_STARTS_AT_ONCE - len(self._starting), 0)
 
     def find_inherited(self) -> list[KeeperHandle]:
         """Return handles for the keeper folders of an earlier agent, with dead keepers included."""
@@ -130,7 +142,7 @@ class KeeperPool:
 
     def maintain(self) -> None:
         """Retire long-idle keepers but keep one ready, and clean up after dead ones."""
-        for keeper, since in list(self._idle.items())[:-1]:
+        for keeper, since in list(self._idle.items())[:-1][:_RETIRED_AT_ONCE]:
             if clock.now() - since > _IDLE_S:
                 self._retire(keeper)
         for pid in [pid for pid, child in self._children.items() if child.poll() is not None]:
@@ -193,6 +205,7 @@ class KeeperPool:
             self._retire(keeper)
             raise
         keeper.pid, keeper.is_reusable = child.pid, True
+        self._starting[keeper] = clock.now()
         return keeper
 
     def _retire(self, keeper: KeeperHandle) -> None:

@@ -33,12 +33,17 @@ def processes_of(keepers: Iterable[KeeperHandle]) -> dict[KeeperHandle, set[psut
     by_marker = {marker: it for it, spec in specs.items() for marker in spec.task_ids}
     by_pid = {pid: it for it, spec in specs.items() for pid in cgroups.members(spec.cgroup)}
     by_parent = {pid: it for it in specs if (pid := it.pid)}
-    found: defaultdict[KeeperHandle, set[psutil.Process]] = defaultdict(set)
+    found: defaultdict[KeeperHandle, list[psutil.Process]] = defaultdict(list)
+    children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            keeper = by_pid.get(process.pid) or by_parent.get(process.ppid())
+            children[parent := process.ppid()].append(process)
+            keeper = by_pid.get(process.pid) or by_parent.get(parent)
             if keeper := keeper or by_marker.get(process.environ().get(MARKER, "")):
-                found[keeper] |= {process, *process.children(recursive=True)}
+                found[keeper].append(process)
+    for processes in found.values():
+        for process in processes:
+            processes += children.pop(process.pid, ())
     # The keeper itself may still be in its rank's cgroup.
     return {it: {p for p in found[it] if p.pid != specs[it].keeper_pid} for it in found}
 

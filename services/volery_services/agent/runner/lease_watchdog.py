@@ -1,4 +1,4 @@
-"""Pauses a rank whose lease has expired, if its keeper hangs and so cannot pause it."""
+"""Stands in for a keeper that hangs: pauses its rank when the lease expires, and ends a stop."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 _PASS_S = 0.2
 _KEEPER_REACTION_S = 0.2
+_REST_PER_SEARCH = 5
+_KILL_S = 10.0  # A keeper gets this long to kill its rank and to report the end.
 
 
 @dataclass(slots=True)
@@ -26,12 +28,18 @@ class _Lease:
     is_paused: bool = False
     is_revoked: bool = False
 
+    @property
+    def is_known_lapsed(self) -> bool:
+        return self.is_paused or self.is_revoked
+
 
 class LeaseWatchdog:
     """Keeps the agent's copy of each keeper's lease."""
 
     def __init__(self) -> None:
         self._leases: dict[KeeperHandle, _Lease] = {}
+        self._ends_due_at: dict[KeeperHandle, float] = {}
+        self._repeat_at = 0.0
 
     def grant(self, keeper: KeeperHandle, until: float) -> None:
         earlier = self._leases.get(keeper)
@@ -48,6 +56,10 @@ class LeaseWatchdog:
             self.grant(keeper, float(argument))
         elif verb == protocol.RENEW and lease and clock.now() < lease.until:
             lease.until = max(lease.until, float(argument))
+        elif verb in (protocol.STOP, protocol.KILL) and keeper.spec:
+            wait_s = keeper.spec.deadlines["kill_wait_s"] if verb == protocol.STOP else 0
+            due_at = min(clock.now() + wait_s + _KILL_S, self._ends_due_at.get(keeper, math.inf))
+            self._ends_due_at[keeper] = due_at
 
     def on_status(self, keeper: KeeperHandle, is_paused: bool) -> None:
         if lease := self._leases.get(keeper):
@@ -57,17 +69,33 @@ class LeaseWatchdog:
 
     def drop(self, keeper: KeeperHandle) -> None:
         self._leases.pop(keeper, None)
+        self._ends_due_at.pop(keeper, None)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_PASS_S)
-            if overdue := self._overdue():
-                found = await asyncio.to_thread(strays.processes_of, overdue)
-                for keeper in found.keys() & self._overdue():  # Some may have resumed meanwhile.
-                    self._revoke(keeper)
-                    for process in found[keeper]:
-                        with contextlib.suppress(psutil.Error):
-                            process.suspend()
+            self._kill_hung_keepers()
+            is_news = any(not self._leases[it].is_known_lapsed for it in self._overdue())
+            if is_news or (clock.now() >= self._repeat_at and self._overdue()):
+                await self._pause_overdue()
+
+    async def _pause_overdue(self) -> None:
+        began_at = clock.now()
+        found = await asyncio.to_thread(strays.processes_of, overdue := self._overdue())
+        for keeper in overdue & self._overdue():  # Some may have resumed meanwhile.
+            self._revoke(keeper)
+            for process in found.get(keeper, ()):
+                with contextlib.suppress(psutil.Error):
+                    process.suspend()
+        # The search reads every process, so repeating it must not take the agent's time.
+        self._repeat_at = clock.now() + _REST_PER_SEARCH * (clock.now() - began_at)
+
+    def _kill_hung_keepers(self) -> None:
+        """Kill the keepers that fail to end a stopped rank. The agent then kills its processes."""
+        for keeper in [it for it, due_at in self._ends_due_at.items() if due_at < clock.now()]:
+            del self._ends_due_at[keeper]
+            log.warning("killed a keeper, as it does not stop its rank", pid=keeper.pid)
+            keeper.kill()
 
     def _overdue(self) -> set[KeeperHandle]:
         """Return the keepers with expired leases. A paused rank counts: it may get a SIGCONT."""
@@ -77,7 +105,7 @@ class LeaseWatchdog:
 
     def _revoke(self, keeper: KeeperHandle) -> None:
         """Make the keeper count the rank as paused when it wakes, so that it can resume it."""
-        if not ((lease := self._leases[keeper]).is_revoked or lease.is_paused):
+        if not (lease := self._leases[keeper]).is_known_lapsed:
             lease.is_revoked = True
             keeper.send(protocol.REVOKE, 0)
             rank = keeper.spec and keeper.spec.id
