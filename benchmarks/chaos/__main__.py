@@ -77,7 +77,7 @@ def run(rig: Rig, count: int, seed: int) -> History:
     supervising.result()
     workload.audit()
     leftovers = [] if workload.open else _leftovers(ledgers)
-    return History(workload.jobs, ledger.read_all(ledgers), inflicted, leftovers)
+    return History(workload.jobs, ledger.read_all(ledgers), inflicted, leftovers, rig.deaths())
 
 
 def _inflict(rig: Rig, count: int, rng: random.Random) -> list[Fault]:
@@ -119,6 +119,7 @@ def report(history: History, findings: list[checker.Finding], crashes: list[str]
     print(f"{len(history.faults)} faults, {compound} of them during another:")
     print("  " + ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items())))
     print(f"{len(history.jobs)} jobs, {tasks} tasks, {len(attempts)} attempts")
+    print(f"{len(history.deaths)} times a node was declared dead")
     fetched = [data for job in history.jobs for data in job.results.values()]
     kept = [data for job in history.jobs for data in job.checkpoint.values()]
     resumed = [data for each in history.ledgers for data in (each.resumed_from or {}).values()]

@@ -13,11 +13,14 @@ from benchmarks.chaos.ledger import Ledger, output_line
 
 MOMENT_S = 1.0
 """How long a thawed keeper, or an agent that has returned, may take to stop an old attempt."""
+SILENT_BEFORE_DEATH_S = (8.0, 2.0)
+"""A node that is declared dead must have been silenced between this long before and that long."""
 
 
 class Kind(StrEnum):
     LOST = "jobs lost"
     OVERLAP = "overlaps"
+    FALSE_DEATH = "healthy nodes declared dead"
     RERUN = "reruns of a recorded end"
     STRAY = "stray processes"
     NO_OUTPUT = "jobs with output missing"
@@ -41,17 +44,25 @@ def check(history: History) -> list[Finding]:
     for ledger in history.ledgers:
         by_task[ledger.job, ledger.task].append(ledger)
     findings = [Finding(Kind.STRAY, f"{process} was left") for process in history.leftovers]
+    findings += _false_deaths(history)
     for job in history.jobs:
         tasks = [by_task[job.name, task] for task in range(job.tasks)]
         findings += (losses := list(_losses(job, tasks)))
         if job.lines and not any(loss.kind is Kind.LOST for loss in losses):
             findings += _wrong_files(job)
         if job.commits:
-            findings += _wrong_resumptions(job, tasks[0])
+            findings += _wrong_resumptions(job, tasks[0], history.faults)
         for task, ledgers in enumerate(tasks):
             findings += _reruns(job, task, ledgers)
             findings += _trespasses(job, task, ledgers, history.faults)
     return findings
+
+
+def _false_deaths(history: History) -> Iterator[Finding]:
+    for node, at in history.deaths:
+        start, end = (at - before_s for before_s in SILENT_BEFORE_DEATH_S)
+        if not any(fault.silences(node, start, end) for fault in history.faults):
+            yield Finding(Kind.FALSE_DEATH, f"node {node} at {at:.2f}")
 
 
 def _losses(job: Job, tasks: list[list[Ledger]]) -> Iterator[Finding]:
@@ -90,19 +101,43 @@ def _wrong_files(job: Job) -> Iterator[Finding]:
             yield Finding(kind, f"{job.name} (id {job.id}): {difference}")
 
 
-def _wrong_resumptions(job: Job, ledgers: list[Ledger]) -> Iterator[Finding]:
-    """Each rank must start from a whole checkpoint of its own, no older than the last confirmed."""
+def _wrong_resumptions(job: Job, ledgers: list[Ledger], faults: list[Fault]) -> Iterator[Finding]:
+    """Each rank must start from a whole checkpoint of its own, no older than the one owed."""
     for ledger in ledgers:
-        if ledger.resumed_from is not None and (fault := _why_wrong(job, ledger, ledgers)):
+        if ledger.resumed_from is not None and (fault := _why_wrong(job, ledger, ledgers, faults)):
             yield Finding(Kind.BAD_CHECKPOINT, f"{ledger} {fault}")
 
 
-def _why_wrong(job: Job, ledger: Ledger, ledgers: list[Ledger]) -> str | None:
-    earlier = {(e.attempt, e.rank): e.commits for e in ledgers if e.attempt < ledger.attempt}
-    whole = ((a, min(earlier.get((a, rank), 0) for rank in range(job.ranks))) for a, _ in earlier)
-    owed = max(((attempt, step) for attempt, step in whole if step), default=None)
+def _owed(job: Job, ledger: Ledger, earlier: list[Ledger], faults: list[Fault]) -> tuple[int, int]:
+    """Return the attempt and step of the last commit that was sure to be stored, or zeros.
+
+    A node that falls silent may take its unsent commits with it.
+    """
+    owed = [(0, 0)]
+    for attempt in {each.attempt for each in earlier}:
+        ranks = [each for each in earlier if each.attempt == attempt]
+        owed += [contents.origin(data) for it in ranks for data in (it.resumed_from or {}).values()]
+        was_silenced = any(
+            fault.silences(it.node, it.started_at, ledger.started_at)
+            for it in ranks
+            for fault in faults
+        )
+        if (
+            len(ranks) == job.ranks
+            and not was_silenced
+            and (step := min(it.commits for it in ranks))
+        ):
+            owed.append((attempt, step))
+    return max(owed)
+
+
+def _why_wrong(job: Job, ledger: Ledger, ledgers: list[Ledger], faults: list[Fault]) -> str | None:
+    before = [each for each in ledgers if each.attempt < ledger.attempt]
+    earlier = {(each.attempt, each.rank): each.commits for each in before}
+    owed = _owed(job, ledger, before, faults)
     if not ledger.resumed_from:
-        return owed and f"started from nothing, not from step {owed[1]} of attempt {owed[0]}"
+        lacked = f"started from nothing, not from step {owed[1]} of attempt {owed[0]}"
+        return lacked if any(owed) else None
     name = contents.file_of(ledger.rank)
     attempt, step = contents.origin(ledger.resumed_from.get(name, b""))
     written = contents.of(job.name, ledger.task, attempt, ledger.rank, step, job.lines)
@@ -110,7 +145,7 @@ def _why_wrong(job: Job, ledger: Ledger, ledgers: list[Ledger]) -> str | None:
         return f"started from a checkpoint in which {difference}"
     if not 0 < step <= earlier.get((attempt, ledger.rank), -1) + 1:
         return f"started from step {step} of attempt {attempt}, which was never committed"
-    if owed and (attempt, step) < owed:
+    if (attempt, step) < owed:
         return f"started from step {step} of attempt {attempt}, not {owed[1]} of {owed[0]}"
     return None
 
@@ -146,7 +181,9 @@ def _trespasses(
 
 def _limit(ledger: Ledger, at: float, faults: list[Fault]) -> Kind | None:
     """The stated limit, if any, that lets this rank run at this time."""
-    here = [f for f in faults if f.target == ledger.node and f.action is not Action.CUT]
+    here = [
+        f for f in faults if f.target == ledger.node and f.action in (Action.KILL, Action.FREEZE)
+    ]
     for host in (f for f in here if (f.action, f.part) == (Action.FREEZE, Part.NODE)):
         if ledger.started_at < host.healed_at <= at <= host.healed_at + MOMENT_S:
             return Kind.THAWED_HOST

@@ -1,7 +1,9 @@
 """Draws faults from a seed, and inflicts them on the rig."""
 
 import contextlib
+import os
 import random
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -28,13 +30,25 @@ _WEIGHTS = {
     (Action.FREEZE, Part.KEEPER): 7,
     (Action.KILL, Part.NODE): 7,
     (Action.FREEZE, Part.NODE): 7,
+    (Action.FREEZE, Part.HEAD): 3,
+    (Action.SLOW, Part.AGENT): 8,
+    (Action.OVERLOAD, Part.NODE): 4,
+    (Action.FILL, Part.DISK): 5,
 }
-_TARGETS = {Part.SERVER: SERVERS, Part.SERVICE: SERVICES, Part.CLIENT: (CLIENT,)}
+_TARGETS = {
+    Part.SERVER: SERVERS,
+    Part.SERVICE: SERVICES,
+    Part.CLIENT: (CLIENT,),
+    Part.HEAD: ("head",),
+}
 _LASTS_S = (0.5, 11.0)  # From a blip to twice the shortest grace.
 _GAP_S = (1.0, 5.5)
 _CLOSE_GAP_S = (0.0, 1.0)
 _CLOSE_SHARE = 0.25
 _PARTIAL_SHARE = 0.3
+_SLOW_LINK = (256_000, 0.3)  # In bits a second, and its round trip in seconds.
+_BURST_TASKS = 200
+_LEFT_FREE_BYTES = 16 << 20  # The node calls that full, while the jobs' own writes still succeed.
 
 
 class Blow(NamedTuple):
@@ -53,7 +67,11 @@ class Blow(NamedTuple):
         """What no other fault may act on meanwhile, in one order for all."""
         if self.action is Action.CUT:
             return [f"{self.target} links"]
-        own = {Part.KEEPER: [f"{self.target} keepers"]}
+        if self.action in (Action.SLOW, Action.FILL):
+            return [f"{self.target} {self.action}"]
+        if self.action is Action.OVERLOAD:  # All nodes share this machine's CPUs.
+            return [self.action]
+        own = {Part.HEAD: [*SERVERS, *SERVICES], Part.KEEPER: [f"{self.target} keepers"]}
         own[Part.NODE] = [self.target, *own[Part.KEEPER]]
         return own.get(self.part, [self.target])
 
@@ -74,7 +92,9 @@ def draw(rng: random.Random) -> Iterator[Blow]:
 
 
 def inflict(rig: Rig, blow: Blow) -> Fault | None:
-    """Strike, wait and heal. None means that the node had no keeper to strike."""
+    """Strike, wait and heal. None means that the node had no keeper or own disk to strike."""
+    if blow.part is Part.DISK and blow.target not in rig.disks:
+        return None
     with contextlib.ExitStack() as claims:
         for claim in blow.claims:
             claims.enter_context(rig.claims[claim])
@@ -108,6 +128,10 @@ def _kill(rig: Rig, blow: Blow, keeper: psutil.Process | None) -> Heal:
 def _freeze(rig: Rig, blow: Blow, keeper: psutil.Process | None) -> Heal:
     if blow.part is Part.NODE:
         frozen = freeze_node(rig.cluster, blow.target)
+    elif blow.part is Part.HEAD:
+        parents = [rig.cluster[name].process for name in blow.claims]
+        frozen = [*parents, *(child for parent in parents for child in parent.children())]
+        processes.send(frozen, signal.SIGSTOP)
     else:
         process = keeper or rig.cluster[blow.target].process
         frozen = [process, *(process.children() if blow.part is Part.SERVER else ())]
@@ -120,4 +144,31 @@ def _cut(rig: Rig, blow: Blow, _keeper: psutil.Process | None) -> Heal:
     return lambda: rig.network.heal(cut)
 
 
-_STRIKES = {Action.KILL: _kill, Action.FREEZE: _freeze, Action.CUT: _cut}
+def _slow(rig: Rig, blow: Blow, _keeper: psutil.Process | None) -> Heal:
+    link = rig.network.slow(blow.target, *_SLOW_LINK)
+    return lambda: rig.network.speed_up(link)
+
+
+def _overload(rig: Rig, blow: Blow, _keeper: psutil.Process | None) -> Heal:
+    """Send the node a burst of tiny tasks, which are no part of the checked workload."""
+    tiny = {"cpus": 0.001, "array": f"1-{_BURST_TASKS}", "require": {"node": blow.target}}
+    job = rig.client.submit(["sleep", "600"], priority=1, **tiny)
+    return lambda: rig.client.cancel(job)
+
+
+def _fill(rig: Rig, blow: Blow, _keeper: psutil.Process | None) -> Heal:
+    path = rig.disks[blow.target] / "filler"
+    with path.open("wb") as file, contextlib.suppress(OSError):
+        size = shutil.disk_usage(path).free - _LEFT_FREE_BYTES
+        os.posix_fallocate(file.fileno(), 0, size)
+    return path.unlink
+
+
+_STRIKES = {
+    Action.KILL: _kill,
+    Action.FREEZE: _freeze,
+    Action.CUT: _cut,
+    Action.SLOW: _slow,
+    Action.OVERLOAD: _overload,
+    Action.FILL: _fill,
+}

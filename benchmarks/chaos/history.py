@@ -11,6 +11,9 @@ class Action(StrEnum):
     KILL = "kill"
     FREEZE = "freeze"
     CUT = "cut"
+    SLOW = "slow"
+    OVERLOAD = "overload"
+    FILL = "fill"
 
 
 class Part(StrEnum):
@@ -21,6 +24,9 @@ class Part(StrEnum):
     KEEPER = "keeper"
     NODE = "node"
     """The agent, its keepers and their tasks."""
+    DISK = "disk"
+    HEAD = "head"
+    """All servers and services."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,19 @@ class Fault:
     healed_at: float
     """When it was continued or linked again, or when its successor was up."""
     keeper: int | None = None
+
+    def silences(self, node: str, start: float, end: float) -> bool:
+        """Return whether it kept that node's heartbeats from the head at some time in between."""
+        is_silencing = self.action in (Action.KILL, Action.FREEZE, Action.CUT)
+        is_of_node = self.target == node and self.part in (Part.AGENT, Part.NODE)
+        return is_silencing and is_of_node and self.began_at < end and start < self.healed_at
+
+
+class Death(NamedTuple):
+    """A scheduler declared the node failed at this time."""
+
+    node: str
+    at: float
 
 
 class RecordedEnd(NamedTuple):
@@ -70,3 +89,4 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     """Processes that were still there after all work had ended."""
+    deaths: list[Death] = field(default_factory=list)

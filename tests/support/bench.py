@@ -105,6 +105,7 @@ class Bench:
         return next(node for node in self.ask("nodes").nodes if node.name == name)
 
     def join(self, name, cpus=1, memory=GIB, host=None, identity="0" * 16, run=None, **profile):
+        confirmer = profile.pop("confirmer", None)
         profile = Profile(
             host=host or name,
             address="127.0.0.1",
@@ -113,7 +114,12 @@ class Bench:
             **{"features": tuple(Feature), "sharing": Sharing.ISOLATED} | profile,
         )
         join = Join(
-            identity=identity, run=run or self._token(), last_epoch=0, sent_at=0, profile=profile
+            identity=identity,
+            run=run or self._token(),
+            last_epoch=0,
+            sent_at=0,
+            profile=profile,
+            confirmer=confirmer,
         )
         self.scheduler.on_join(name, join)
         self.flush()

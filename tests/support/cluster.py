@@ -194,6 +194,10 @@ class Cluster:
     def node(self, name):
         return next(node for node in self.client.nodes() if node.name == name)
 
+    def wait_for_committee(self, *names):
+        """Wait until these nodes are each other's committee. A lone node's work does not move."""
+        eventually(lambda: all(self.node(name).committee == sorted(names) for name in names))
+
     def running_on(self, job, attempt=1):
         """Wait until this attempt of the job runs, and return its first node."""
 

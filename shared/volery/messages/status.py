@@ -177,6 +177,8 @@ class NodeStatus(Message):
     """Whose jobs the node takes, and whether different users' jobs may run at the same time."""
     features: list[str] = []
     """What the node's agent can do that an agent of release 0.1.0 cannot."""
+    committee: list[str] = []
+    """The nodes whose word lets this one run on while the head is away."""
 
 
 class Endpoint(Message):

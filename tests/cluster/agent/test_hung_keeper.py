@@ -4,9 +4,15 @@ import psutil
 import pytest
 
 from tests.support.ledger import Ledger
-from tests.support.processes import is_stopped
+from tests.support.processes import is_alive, is_stopped
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
+
+
+@pytest.fixture(autouse=True)
+def _without_a_committee(cluster):
+    """A lone node would otherwise renew its own leases."""
+    cluster.configure(max_outage=0)
 
 
 def test_the_agent_pauses_a_cut_off_task_and_the_keeper_later_continues_it(cluster, tmp_path):
@@ -72,3 +78,19 @@ def test_a_pause_that_is_undone_while_the_keeper_hangs_is_made_again(cluster, tm
     ledger.wait_for_more()
     ledger.finish()
     assert [attempt.state for attempt in cluster.client.wait(job).attempts] == ["completed"]
+
+
+@pytest.mark.slow
+def test_a_task_whose_keeper_hangs_for_good_is_cancelled(cluster, tmp_path):
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a")
+    ledger = Ledger(tmp_path / "ledger")
+    job = cluster.client.submit(ledger.command, kill_wait=0)
+    task = psutil.Process(ledger.wait_for(attempt=1).pid)
+    (keeper := task.parent()).suspend()
+
+    cluster.client.cancel(job)
+
+    assert cluster.client.wait(job).state == "cancelled"
+    assert not (is_alive(task.pid) or is_alive(keeper.pid))
+    assert cluster.client.wait(cluster.client.submit(["true"])).state == "completed"

@@ -43,6 +43,7 @@ def start_on_a(cluster, ledger, **fields):
     first = ledger.wait_for(attempt=1)
     cluster.running_on(job)
     cluster.start_nodes("b")
+    cluster.wait_for_committee("a", "b")
     return job, first
 
 
@@ -84,9 +85,11 @@ def test_a_cut_off_attempt_stops_before_its_successor_and_is_killed_on_return(
     assert finish(cluster, ledger, job) == [(1, "a"), (2, "b")]
 
 
-@pytest.mark.usefixtures("link")
 @pytest.mark.slow
 def test_a_task_that_is_caught_in_a_vfork_is_paused_and_continued(cluster, tmp_path):
+    cluster.configure(max_outage=0)
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a")
     os.mkfifo(gate := tmp_path / "gate")
     job = cluster.client.submit([sys.executable, "-c", HELD_IN_VFORK, str(gate)])
     task = psutil.Process(int(eventually(lambda: cluster.output(job))))
@@ -237,8 +240,10 @@ def test_a_second_agent_with_the_same_name_is_refused(cluster, ledger):
 def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, ledger):
     job, _ = start_on_a(cluster, ledger, requeues=1)
     cluster.kill_node("a")
+    ledger.wait_for(attempt=2)
     cluster.start_nodes("c")
-    cluster.kill_node(ledger.wait_for(attempt=2).node)
+    cluster.wait_for_committee("b", "c")
+    cluster.kill_node("b")
 
     assert "that makes 2 lost nodes, and the job allows 1" in cluster.client.wait(job).reason
 
@@ -247,6 +252,7 @@ def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, led
 def test_a_gang_that_loses_a_node_stops_whole_and_runs_again(cluster, ledger):
     cluster.start_control_plane_as_one()
     cluster.start_nodes("a", "b", "c")
+    cluster.wait_for_committee("a", "b", "c")
     job = cluster.client.submit(ledger.command, nodes=2)
     eventually(lambda: len(ledger.starts()) == 2)
     cluster.kill_node(dead := ledger.starts()[0].node)

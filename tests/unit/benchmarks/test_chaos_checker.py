@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.chaos import contents, ledger
 from benchmarks.chaos.checker import Kind, check
-from benchmarks.chaos.history import Action, Fault, History, Job, Part, RecordedEnd
+from benchmarks.chaos.history import Action, Death, Fault, History, Job, Part, RecordedEnd
 from benchmarks.chaos.ledger import Ledger
 from tests.support import processes
 from tests.support.waiting import eventually
@@ -225,3 +225,32 @@ def test_a_real_ledger_shows_the_child_that_nobody_killed(tmp_path):
         processes.kill_all(lambda: processes.descendants_mentioning(str(tmp_path)))
 
     assert at_exit == Ledger("j", 3, 2, 1, "a", os.getpid(), at_exit.times, done=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_false"),
+    [
+        (Fault(Action.KILL, Part.NODE, "a", 95, 120), False),
+        (Fault(Action.CUT, Part.AGENT, "a", 94, 99), False),
+        (Fault(Action.CUT, Part.AGENT, "b", 94, 99), True),
+        (Fault(Action.CUT, Part.AGENT, "a", 80, 90), True),
+        (Fault(Action.FREEZE, Part.AGENT, "a", 99, 110), True),
+        (Fault(Action.FREEZE, Part.KEEPER, "a", 94, 110), True),
+        (Fault(Action.SLOW, Part.AGENT, "a", 94, 110), True),
+        (Fault(Action.OVERLOAD, Part.NODE, "a", 94, 110), True),
+        (Fault(Action.FILL, Part.DISK, "a", 94, 110), True),
+        (Fault(Action.FREEZE, Part.HEAD, "head", 94, 99), True),
+    ],
+)
+def test_a_death_is_false_unless_that_node_was_silenced_just_before(fault, is_false):
+    findings = check(History([], [], [fault], deaths=[Death("a", 100)]))
+
+    assert [finding.kind for finding in findings] == [Kind.FALSE_DEATH] * is_false
+
+
+def test_only_a_silenced_node_may_take_its_last_commit_with_it():
+    ledgers = resuming(written(1, step=1))
+    lost, slow = (Fault(it, Part.AGENT, "a", 18, 30) for it in (Action.CUT, Action.SLOW))
+
+    assert kinds(with_files(), *ledgers, faults=[lost]) == []
+    assert kinds(with_files(), *ledgers, faults=[slow]) == [Kind.BAD_CHECKPOINT]

@@ -73,6 +73,8 @@ def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
     if job.started_at is not None:
         yield "waited", format_seconds(job.started_at - job.submitted_at)
         yield "ran", _run_time(job)
+    if paused_s := sum(attempt.paused_s for attempt in job.attempts):
+        yield "paused", f"{format_seconds(paused_s)}, while cut off from the cluster"
     if job.speedup is not None:
         yield "speed-up", f"{job.speedup:.1f} times, with an efficiency of {job.efficiency:.0%}"
     if len(job.attempts) == 1 and job.attempts[0].cpu_s is not None:
@@ -99,7 +101,8 @@ def _attempt_row(attempt: AttemptStatus) -> tuple[object, ...]:
         attempt.state,
         short_list(attempt.nodes),
         *_usage_cells(attempt),
-        attempt.reason,
+        attempt.reason
+        + f"; paused for {format_seconds(attempt.paused_s)}" * bool(attempt.paused_s),
     )
 
 

@@ -154,11 +154,16 @@ def resume(ledger: Ledger, node: Node) -> None:
         ledger.record(facts.NodeHeld(node=node.name, hold=None))
 
 
-def remove(ledger: Ledger, node: Node) -> None:
+def remove(ledger: Ledger, node: Node, *, force: bool = False) -> None:
+    """Forget a failed node. With `force` an admin vouches that it is off, so its work moves now."""
     if node.liveness is not Liveness.FAILED:
         raise VoleryError("conflict", f"node {node.name} is alive: drain it and stop its agent")
-    if ledger.state.loads[node.name].ranks:
-        raise VoleryError("conflict", f"work on node {node.name} is still within its grace")
+    if (ranks := list(ledger.state.loads[node.name].ranks.values())) and not force:
+        cause = f"work on node {node.name} is still within its grace, and may be running"
+        raise VoleryError("conflict", f"{cause}; if the node is off, add --force")
+    for attempt, number in ranks:
+        lost = RankEnd(cause=Cause.LOST, detail="an admin removed it")
+        attempts.end_rank(ledger, attempt, number, lost)
     ledger.record(facts.NodeForgotten(node=node.name))
 
 

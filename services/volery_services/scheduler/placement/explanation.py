@@ -13,6 +13,7 @@ from volery_services.scheduler.placement.passes import Pass
 from volery_services.scheduler.placement.placer import Placer
 from volery_services.scheduler.placement.preemption import Preemption
 from volery_services.scheduler.placement.searches import SearchFailure
+from volery_services.scheduler.state import views
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
@@ -48,8 +49,9 @@ class WaitReasons:
     def against(self, fit: Fit) -> str:
         if not self._state.nodes:
             return "no node has joined the cluster"
-        if waiting := len(self._state.head.unaccounted):
-            return f"the log was restored, and {waiting} node(s) have yet to rejoin"
+        if waiting := self._state.head.unaccounted:
+            doubt = views.outage_doubt(self._state, next(iter(waiting)))
+            return f"the log was restored, and {len(waiting)} node(s) have yet to rejoin{doubt}"
         finder = self._during.finder
         if shortfall := finder.shortfall(fit.needs):
             return shortfall.reason

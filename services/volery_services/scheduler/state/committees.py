@@ -61,6 +61,14 @@ class Committees:
         """Return the committees with whose word the node may be renewing its leases."""
         return [it for it in map(self.by_id.__getitem__, node.committees) if it.members]
 
+    def may_confirm(self, node: Node, nodes: Mapping[str, Node]) -> bool:
+        """Return whether too few members are heard to rule out that the others confirm the node."""
+        for committee in self.held_by(node):
+            members = (member.find_in(nodes) for member in committee.members)
+            if sum(bool(it and it.liveness is Liveness.HEARD) for it in members) < committee.veto:
+                return True
+        return False
+
     def replace(self, committee: StoredCommittee, nodes: Iterable[Node]) -> None:
         self.by_id[committee.id] = committee
         needed = {committee.id}

@@ -116,6 +116,9 @@ def node_status(state: State, node: Node) -> NodeStatus:
         isolation=profile.isolation,
         sharing=sharing.describe(state, node),
         features=list(profile.features),
+        committee=[
+            it.node for held in state.head.committees.held_by(node)[:1] for it in held.members
+        ],
     )
 
 
@@ -135,7 +138,8 @@ def service_state(state: State, node: Node) -> tuple[NodeState, str]:
         return NodeState.FAILED if is_failed else NodeState.UNREACHABLE, "it has been revoked"
     if node.liveness is Liveness.FAILED:
         silent = f"silent for over {format_seconds(node.timing.failed_after_s)}"
-        return NodeState.FAILED, "its agent was stopped" if node.condition.leaving else silent
+        cause = "its agent was stopped" if node.condition.leaving else silent
+        return NodeState.FAILED, cause + outage_doubt(state, node.name)
     if node.condition.leaving:
         is_draining = node.liveness is Liveness.HEARD and state.loads[node.name].ranks
         return NodeState.DRAINING if is_draining else NodeState.UNREACHABLE, "its agent is stopping"
@@ -145,6 +149,19 @@ def service_state(state: State, node: Node) -> tuple[NodeState, str]:
         is_empty = not state.loads[node.name].ranks
         return NodeState.MAINTENANCE if is_empty else NodeState.DRAINING, reason
     return NodeState.AVAILABLE, "overloaded" if node.condition.overloaded else "ready"
+
+
+def outage_doubt(state: State, name: str) -> str:
+    """Say why a failed node's work does not move, if the committee is the cause, as a suffix."""
+    node, committees = state.nodes[name], state.head.committees
+    is_waiting = node.liveness is Liveness.FAILED and state.may_have_work(node)
+    if not (is_waiting and committees.may_confirm(node, state.nodes)):
+        return ""
+    window = format_seconds(max(committee.window_s for committee in committees.held_by(node)))
+    return (
+        f"; most of the committee is silent, so its work may run on without the head for {window};"
+        f" if the node is off, `volery remove --force {name}` moves its work now"
+    )
 
 
 def _task_counts(job: Job) -> dict[JobState, int]:
@@ -237,6 +254,8 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
 def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
     for rank in attempt.ranks:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
+            if job.spec.pauses_when_cut_off and (doubt := outage_doubt(state, rank.node)):
+                return f"node {rank.node} is silent{doubt}"
             return f"node {rank.node} is silent, and has until the attempt's grace ends to return"
     if attempt.task in job.storing:
         return _attempt_reason(attempt)

@@ -26,9 +26,9 @@ def rank(token, **fields):
 
 
 class Node:
-    def __init__(self, devices=(), **spec):
+    def __init__(self, devices=(), confirmer=None, **spec):
         profile = Profile(host="h", address="127.0.0.1", millicpus=1000, memory_bytes=1)
-        self.core = Agent("0" * 16, RUN, profile, devices)
+        self.core = Agent("0" * 16, RUN, profile, devices, confirmer=confirmer)
         self.job = JobDescriptor(
             id=1, user="ann", token="j", spec=StoredJob.of(JobSpec(command=["true"], **spec))
         )

@@ -14,6 +14,7 @@ from volery.messages.protocol import (
     Rendezvous,
     StatusReport,
     Storing,
+    Wanted,
 )
 from volery_services.agent.core.effects import (
     Discard,
@@ -255,3 +256,18 @@ def test_one_users_waiting_ranks_leave_another_users_free_to_wait():
         node.core.on_storing(assignment.key, Storing(end=EXITED, why="no room"), 1)
 
     assert (node.core.may_wait(floods[-1].key), node.core.may_wait("y.0")) == (False, True)
+
+
+def test_ranks_start_a_few_at_a_time_and_heartbeats_go_on_meanwhile():
+    node = Node()
+    node.welcome(0)
+    ranks = [rank(f"t{number}") for number in range(20)]
+    node.core.receive(node.job, 0)
+    node.core.receive(Wanted(epoch=1, version=11, base=10, assignments=ranks), 0)
+
+    held_back = node.core.flush(1, starts=0)
+    assert node.core.next_deadline < 1.01
+    rounds = [only(Launch, node.core.flush(1.1, starts=8)) for _ in range(4)]
+
+    assert (len(only(Heartbeat, held_back)), only(Launch, held_back)) == (1, [])
+    assert [len(launches) for launches in rounds] == [8, 8, 4, 0]

@@ -118,3 +118,14 @@ def test_a_prefetch_queue_outlives_a_restart_and_is_requeued_with_its_node(bench
     assert counts(bench, job) == {"completed": 1, "queued": 999}
     bench.join("b")
     assert allocated(bench, job) == [2]
+
+
+def test_a_task_that_was_only_prefetched_spends_nothing_when_its_node_is_lost(bench):
+    job = bench.submit(array="1-1000", requeues=1)
+    finish_one(bench, job)
+    waiting = prefetched(bench, job)
+
+    bench.silence("a", 600)
+
+    reruns = bench.state.jobs[job].reruns
+    assert [reruns[task].losses for task in waiting] == [0] * 10
