@@ -92,5 +92,5 @@ def test_a_task_whose_keeper_hangs_for_good_is_cancelled(cluster, tmp_path):
     cluster.client.cancel(job)
 
     assert cluster.client.wait(job).state == "cancelled"
-    assert not (is_alive(task.pid) or is_alive(keeper.pid))
+    assert not any(map(is_alive, (task.pid, keeper.pid)))
     assert cluster.client.wait(cluster.client.submit(["true"])).state == "completed"

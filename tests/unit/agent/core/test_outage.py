@@ -17,10 +17,10 @@ def node(name):
     return Node(confirmer=Confirmer(address="10.0.0.1", port=PORTS[name], secret=32 * name))
 
 
-def committee(names, holder="a", window_s=3600, id=16 * "0"):
+def committee(names, holder="a", window_s=3600, token=16 * "0"):
     keys = {name: shared_key(32 * name, asker_id(holder)) for name in names}
     members = [Member(node=it, address="10.0.0.1", port=PORTS[it], key=keys[it]) for it in names]
-    return Committee(id=id, node=holder, window_s=window_s, members=members)
+    return Committee(id=token, node=holder, window_s=window_s, members=members)
 
 
 def busy(names, **options):
@@ -137,7 +137,7 @@ def test_a_new_committee_is_reported_only_once_the_old_ones_leases_are_outdone()
     def reported(effects):
         return only(StatusReport, effects)[-1].condition.committee
 
-    a, new = busy("a"), committee("bcd", id=16 * "1")
+    a, new = busy("a"), committee("bcd", token=16 * "1")
     assert renewals(a, 2) == [6]
 
     switched = a.get(2.1, Wanted(epoch=1, version=12, base=11, committee=new))
