@@ -66,6 +66,11 @@ class Activity:
         self._warning = warning
         self._update()
 
+    def repeat(self) -> None:
+        """Show the text again, after something else has used the rank's line in the status."""
+        if self._shown:
+            self._show(self._shown)
+
     def _update(self) -> None:
         age_s = clock.now() - self._steps[0].began_at if self._steps else 0
         doing = str(self._steps[0]) if age_s >= _QUIET_S else ""

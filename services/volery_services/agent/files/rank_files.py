@@ -164,6 +164,7 @@ class RankFiles:
         """Store an exited rank's commits and results, and return its end with the outcome added."""
         await self._remove_script_copy()
         state, folder = self._state, self._folder
+        self._activity.repeat()  # The rest of its output has just been sent.
         if self._outbox and (note := await self._outbox.finish()):
             end = with_note(end, note)
         if state.unstored_end:

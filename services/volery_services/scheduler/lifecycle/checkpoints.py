@@ -83,12 +83,12 @@ def _limit_lead(ledger: Ledger, attempt: Attempt, rank: int, number: int, commit
     if all(number in other.commits for other in slowest):
         return
     lead = sum(own > reached for own in commits) if number > reached else 0
-    is_at_limit = lead >= limits.CHECKPOINTS_AHEAD or len(commits) >= _MOST_UNMATCHED
+    is_at_limit = lead >= limits.CHECKPOINTS_AHEAD
     if (lead >= _LEAD_OVER_A_SLOW_LINK and any(map(_is_shipping, slowest))) or (
         is_at_limit and any(_may_be_delayed(ledger, other) for other in slowest)
     ):
         raise VoleryError("rate_limited", "another rank is still storing an earlier checkpoint")
-    if is_at_limit:
+    if is_at_limit or len(commits) >= _MOST_UNMATCHED:
         code = "conflict" if any(other.end for other in slowest) else "too_large"
         message = f"this rank is {len(commits)} checkpoints ahead of another; {ONLY_RANK_0}"
         raise VoleryError(code, message)
@@ -101,8 +101,10 @@ def _is_shipping(rank: Rank) -> bool:
 
 def _may_be_delayed(ledger: Ledger, rank: Rank) -> bool:
     """Return whether the rank may have made commits that have not arrived yet."""
-    is_cut_off = not rank.end and ledger.state.nodes[rank.node].liveness is not Liveness.HEARD
-    return is_cut_off or _is_shipping(rank)
+    if rank.end:
+        return False
+    is_cut_off = ledger.state.nodes[rank.node].liveness is not Liveness.HEARD
+    return is_cut_off or bool(rank.storing) or _is_shipping(rank)
 
 
 def ref_for(refs: list[str], rank: int) -> str:

@@ -250,7 +250,8 @@ sys.exit(1)
     for name in jobs:
         (tmp_path / name / "away").touch()
     eventually(lambda: len(list(tmp_path.glob("*/done-*"))) == 4)
-    outboxes = cluster.home.glob("nodes/*/keepers/*/checkpoint-outbox")
+    outboxes = list(cluster.home.glob("nodes/*/keepers/*/checkpoint-outbox"))
+    assert {outbox.stat().st_mode & 0o777 for outbox in outboxes} == {0o700}
     assert sorted(len(list(outbox.iterdir())) for outbox in outboxes) == [2, 2, 7, 7]
     assert len(list(tmp_path.glob("volery-*/0/*"))) == 2
     cluster["a"].kill()

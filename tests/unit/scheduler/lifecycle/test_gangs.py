@@ -1,7 +1,16 @@
 import pytest
 
 from volery import Topology, VoleryError
-from volery.messages.protocol import Cause, Commit, RankProgress, RankReady, Rendezvous, Wanted
+from volery.messages.protocol import (
+    Cause,
+    Commit,
+    RankEnd,
+    RankProgress,
+    RankReady,
+    Rendezvous,
+    Storing,
+    Wanted,
+)
 from volery_services.scheduler.lifecycle import checkpoints
 
 
@@ -216,6 +225,18 @@ def test_a_second_commit_is_refused_unless_the_late_rank_is_shipping_its_first(c
     with pytest.raises(VoleryError, match="has yet to commit"):
         commit(bench, job, 0, 2)
     assert commit(bench, job, 1, 1).whole == 1
+
+
+def test_a_rank_that_has_exited_may_still_ship_its_first_commit(cluster_of):
+    bench = cluster_of("a", "b")
+    job = bench.submit(nodes=2)
+    commit(bench, job, 0, 1)
+    end = RankEnd(cause=Cause.EXIT, exit_code=0)
+    bench.tell(job, rank=1, storing=Storing(end=end, why="they are being sent"))
+    bench.wait(3600)
+
+    with pytest.raises(VoleryError, match="has yet to commit"):
+        commit(bench, job, 0, 2)
 
 
 def test_a_rank_that_is_cut_off_is_not_taken_for_one_that_never_commits(cluster_of):
