@@ -153,9 +153,10 @@ def service_state(state: State, node: Node) -> tuple[NodeState, str]:
 
 def outage_doubt(state: State, name: str) -> str:
     """Say why a failed node's work does not move, if the committee is the cause, as a suffix."""
-    node, committees = state.nodes[name], state.head.committees
-    is_waiting = node.liveness is Liveness.FAILED and state.may_have_work(node)
-    if not (is_waiting and committees.may_confirm(node, state.nodes)):
+    if (node := state.nodes[name]).liveness is not Liveness.FAILED:
+        return ""
+    committees = state.head.committees
+    if not (state.may_have_work(node) and committees.may_confirm(node, state.nodes)):
         return ""
     window = format_seconds(max(committee.window_s for committee in committees.held_by(node)))
     return (
@@ -219,6 +220,10 @@ def _end_reason(job: Job) -> str:
 
 
 def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
+    attempts = job.running.values() if job.spec.pauses_when_cut_off else ()
+    for node in (rank.node for attempt in attempts for rank in attempt.ranks if not rank.end):
+        if doubt := outage_doubt(state, node):
+            return f"node {node} is silent{doubt}"
     if job.storing and job.size > 1:
         first = _storing_reason(job.running[task := min(job.storing)])
         ended = f"{job.table.ended:,} of {job.size:,} tasks ended"
@@ -254,8 +259,6 @@ def _wait_reason(job: Job, explain: Explain, now: float) -> str:
 def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
     for rank in attempt.ranks:
         if not rank.end and state.nodes[rank.node].liveness is not Liveness.HEARD:
-            if job.spec.pauses_when_cut_off and (doubt := outage_doubt(state, rank.node)):
-                return f"node {rank.node} is silent{doubt}"
             return f"node {rank.node} is silent, and has until the attempt's grace ends to return"
     if attempt.task in job.storing:
         return _attempt_reason(attempt)
