@@ -18,12 +18,12 @@ from tests.support.waiting import eventually
 from volery.runtime.processes import become_subreaper
 
 _SPIN = ["sh", "-c", "while :; do :; done"]
-_SPIN_MANY = ["sh", "-c", "for i in $(seq 400); do (while :; do :; done) & done; wait"]
+_SPIN_MANY = ["sh", "-c", "for i in $(seq 1500); do (sleep 3; while :; do :; done) & done; wait"]
 _CASES = {
     "400-sleeping": (["sleep", "200"], {"cpus": 0.001, "array": "1-400"}),
     "1000-sleeping": (["sleep", "200"], {"cpus": 0.001, "array": "1-1000"}),
     "400-spinning": (_SPIN, {"cpus": 0.001, "array": "1-400"}),
-    "400-in-one-task": (_SPIN_MANY, {}),
+    "1500-in-one-task": (_SPIN_MANY, {}),
 }
 _HOLD_S = 10
 _PATIENCE_S = 60

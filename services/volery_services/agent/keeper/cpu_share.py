@@ -1,6 +1,6 @@
-"""Keeps ranks that have a small share of a CPU, and their keepers, from crowding out the agent.
+"""Keeps ranks and their keepers from crowding out the agent.
 
-A node takes hundreds of such ranks, and the kernel would give each as much time as the agent.
+A node may run thousands of processes, and the kernel would give each as much time as the agent.
 """
 
 import math
@@ -11,7 +11,7 @@ from volery_services.agent.keeper import tree
 _SMALL_SHARE = 0.1
 _SMALL_SHARE_SLOWDOWN = 8
 _WEIGHT_PER_NICE_STEP = 1.25
-_NICEST = 19
+_NICER_THAN_THE_AGENT, _NICEST = 10, 19
 
 
 def polling_interval(usual_s: float, cpus: float) -> float:
@@ -20,16 +20,16 @@ def polling_interval(usual_s: float, cpus: float) -> float:
 
 
 def lower_priority(leader: int, cpus: float) -> bool:
-    """Give a rank that has no cgroup the weight of its share. Return False to be called again."""
-    if not 0 < cpus < 1:
-        return True
-    steps = round(-math.log(cpus, _WEIGHT_PER_NICE_STEP))
-    nice = min(os.getpriority(os.PRIO_PROCESS, 0) + steps, _NICEST)
+    """Put a rank that has no cgroup behind the agent. Return False to be called again."""
+    steps = round(-math.log(min(cpus or 1, 1), _WEIGHT_PER_NICE_STEP))
+    nice = min(os.getpriority(os.PRIO_PROCESS, 0) + _NICER_THAN_THE_AGENT + steps, _NICEST)
     for pid in tree.descendants():
         try:  # noqa: SIM105
             os.setpriority(os.PRIO_PROCESS, pid, nice)
         except OSError:  # It has exited, or is nicer already.
             pass
+    if not steps:
+        return True
     try:  # Where each session is scheduled as a group, only the group's value counts.
         with open(f"/proc/{leader}/autogroup", "wb", buffering=0) as file:
             file.write(b"%d" % min(steps, _NICEST))
