@@ -52,7 +52,8 @@ bench: $(VENV)/.dev nats-server
 	$(BIN)/pip install --quiet hyperqueue ray
 	$(BED)/sandbox.sh $(BIN)/python -m benchmarks.peers
 	for name in submits array core scale retention eviction footprint flood latency launch recovery \
-		transfer backup functions monitor dashboard topology_placement topology_scale topology_live; do \
+		transfer slow_links overload backup functions monitor dashboard \
+		topology_placement topology_scale topology_live; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 chaos: $(VENV)/.dev nats-server

@@ -9,6 +9,7 @@ from tests.simulation.world import Clock, Process, Wakeup
 from volery.messages import api
 
 _FAULT_POINT_WAIT_S = 4.0
+_LONGEST_DELAY_S = 12
 
 
 class Nemesis(Process):
@@ -202,17 +203,24 @@ class Nemesis(Process):
         """Part some nodes from the services, while all nodes still reach each other."""
         nodes, services = list(self._cluster.nodes.values()), self._cluster.services
         side = self._random.sample(nodes, self._random.randint(1, len(nodes)))
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stragglers, contextlib.ExitStack() as stack:
             for node in side:
                 out = [Trouble(node.name, name, drop=1) for name in services]
                 back = [Trouble(name, node.name, drop=1) for name in services]
-                late = [Trouble(node.name, name, delay=1, longest_delay_s=12) for name in services]
+                late = [
+                    Trouble(node.name, name, delay=1, longest_delay_s=_LONGEST_DELAY_S)
+                    for name in services
+                ]
                 troubles = self._random.choice([out + back] * 4 + [out, back, late + back])
                 stack.enter_context(self._node_fault("head out of reach", node, *troubles))
                 stack.enter_context(self._network.troubled(*troubles))
                 if troubles[0] in out:
                     stack.enter_context(node.silence.during())
+                elif troubles[0] in late:  # The head goes on hearing the node after it is cut off.
+                    stragglers.enter_context(self._cluster.control_plane_faults.during())
             yield self._duration()
+            stack.close()
+            yield _LONGEST_DELAY_S
 
     def udp_blocked(self):
         pairs = list(itertools.permutations(self._cluster.nodes, 2))

@@ -20,7 +20,7 @@ from volery.messages.protocol import Heartbeat, Join, StatusReport, ToAgent
 from volery.runtime import clock, service_health
 from volery.runtime.processes import become_opaque, become_subreaper
 from volery.transport.bus import Bus
-from volery.wire import decode
+from volery.wire import decode, deflate, encode, inflate
 from volery_services.agent.core.agent import Agent
 from volery_services.agent.core.effects import GiveUp, SendDatagram, TryAnotherServer
 from volery_services.agent.core.lifecycle import Lifecycles
@@ -137,7 +137,7 @@ class _Shell:
         if model := _KINDS.get(subjects.kind_of(message.subject)):
             epoch = self._core.session.epoch
             try:
-                self._core.receive(decode(model, message.data), clock.now())
+                self._core.receive(decode(model, inflate(message.data)), clock.now())
             except VoleryError as error:
                 log.warning("dropped a malformed message", cause=error.message)
             if self._core.session.epoch != epoch:
@@ -165,7 +165,7 @@ class _Shell:
                 match effect:
                     case Join() | Heartbeat() | StatusReport():
                         subject = subjects.from_node(self._settings.name, effect.kind)
-                        await self._bus.publish(subject, effect)
+                        await self._bus.publish(subject, deflate(encode(effect)))
                     case SendDatagram():
                         self._udp.send(effect.data, effect.to)
                     case TryAnotherServer():

@@ -39,6 +39,8 @@ class _Channel:
     """The jobs whose descriptors the node has, because it had ranks of them at `version`."""
     described_under: int = 0
     """The directory's version at that time. A descriptor names an account, so it can go stale."""
+    acknowledged_under: int | None = None
+    """`described_under` when the node last caught up, or None if it needs all descriptors."""
     committee: str | None = None
     """The id of the committee that the node had been told at `version`."""
     welcome: Welcome | None = None
@@ -70,7 +72,11 @@ class Dispatch:
         self._queued.append((node, message))
 
     def welcome(self, node: str, join: Join) -> None:
-        self._channels[node] = _Channel(0)
+        earlier = self._channels.get(node)
+        self._channels[node] = channel = _Channel(0)
+        if earlier and join.last_epoch:
+            channel.described, channel.described_under = earlier.described, earlier.described_under
+            channel.acknowledged_under = earlier.acknowledged_under
         self._joins[node] = join
         self._needs_full_set[node] = None
 
@@ -100,7 +106,9 @@ class Dispatch:
         channel.heard, channel.welcome = report.number, None
         if (pending := self._unacknowledged.get(name)) and report.version >= pending.version:
             del self._unacknowledged[name]
+            channel.acknowledged_under = channel.described_under
         if report.needs_all:
+            channel.acknowledged_under = None
             self._needs_full_set[name] = None
         if report.ranks or report.condition:
             self._needs_ack[name] = None
@@ -160,7 +168,9 @@ class Dispatch:
         )
         jobs = {attempt.job for attempt, _ in placed.values()}
         directory_version = self._state.head.directory.version
-        are_stale = whole or channel.described_under != directory_version
+        # Descriptors are long, so only stale ones are sent again. A node asks for a missing one.
+        known_under = channel.acknowledged_under if whole else channel.described_under
+        are_stale = known_under != directory_version
         for job_id in sorted(jobs if are_stale else jobs - channel.described):
             yield self._descriptor(job_id)
         channel.described, channel.described_under = jobs, directory_version

@@ -295,9 +295,9 @@ class AsyncClient:
     async def resume(self, node: str) -> NodeStatus:
         return await self._ask(verbs.RESUME, build(api.AboutNode, node=node))
 
-    async def remove(self, node: str) -> None:
-        """Forget a node that has failed."""
-        await self._ask(verbs.REMOVE, build(api.AboutNode, node=node))
+    async def remove(self, node: str, *, force: bool = False) -> None:
+        """Forget a node that has failed. With `force`, vouch that it is off and move its work."""
+        await self._ask(verbs.REMOVE, build(api.Remove, node=node, force=force))
 
     async def topology(self) -> "Topology":
         from volery.topology.fetch import fetch  # It loads numpy.

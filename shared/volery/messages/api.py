@@ -89,6 +89,11 @@ class AboutNode(Request):
     node: Name
 
 
+class Remove(AboutNode):
+    force: bool = False
+    """The caller vouches that the node is off, so the work that waits for it is requeued."""
+
+
 class Drain(AboutNode):
     deadline: Duration | None = None
     """Evict the tasks that still run after this long. By default they may all finish."""

@@ -18,6 +18,8 @@ class Feature(StrEnum):
     """Each Python call gets its own folders."""
     CHECKPOINTS = "checkpoints"
     """Results are restored with a checkpoint, and success leaves the last checkpoint in place."""
+    DEFLATE = "deflate"
+    """The agent takes compressed messages."""
     OUTPUT_FILE = "output-file"
     PLACEHOLDERS = "placeholders"
     RESULTS = "results"

@@ -151,10 +151,13 @@ class RankStart(Message):
 
 
 class RankProgress(Message):
-    """What delays a rank, for its job's status. The scheduler decides nothing by it."""
+    """What delays a rank, for its job's status."""
 
     activity: Detail = ""
-    """What the node is doing for the rank, such as "fetching its files: 1.2M of 20M"."""
+    """What the node is doing for the rank, such as "fetching its files: 1.2M of 20M".
+
+    The scheduler reads only the prefixes in `activities`.
+    """
     paused_s: Seconds = 0
 
 

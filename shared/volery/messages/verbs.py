@@ -139,7 +139,7 @@ DRAIN = _scheduler.verb("drain", Who.ADMIN, api.Drain, status.NodeStatus)
 """Stops placing new work on a node."""
 RESUME = _scheduler.verb("resume", Who.ADMIN, api.AboutNode, status.NodeStatus)
 """Puts a node back in service."""
-REMOVE = _scheduler.verb("remove", Who.ADMIN, api.AboutNode, api.Done)
+REMOVE = _scheduler.verb("remove", Who.ADMIN, api.Remove, api.Done)
 """Forgets a failed node."""
 USAGE = _scheduler.verb("usage", Who.ANYONE, accounting.AskUsage, accounting.Usage)
 """Sums the resources that users have used. Only admins see other users."""

@@ -159,8 +159,6 @@ class _Exchange:
             try:
                 await self._move()
             except VoleryError as error:
-                if error.message.startswith("Invalid JSON"):  # An older store knows no pieces.
-                    return await self._channel.exchange_whole(self._call)
                 if error.code == "rate_limited" and not self._call.retries_rate_limits:
                     raise
                 self._is_failing = True

@@ -9,7 +9,6 @@ from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
 from volery.transport.channel import Call, Channel
 from volery.transport.home import Credential
-from volery.transport.retries import RetryPolicy as RetryPolicy
 from volery.wire import M, decode_reply, encode
 
 

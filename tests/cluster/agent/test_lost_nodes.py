@@ -245,7 +245,7 @@ def test_a_job_that_kills_its_node_each_time_stops_at_its_own_limit(cluster, led
     cluster.wait_for_committee("b", "c")
     cluster.kill_node("b")
 
-    assert "that makes 2 lost nodes, and the job allows 1" in cluster.client.wait(job).reason
+    assert "that makes 2 faults of nodes, and the job allows 1" in cluster.client.wait(job).reason
 
 
 @pytest.mark.slow

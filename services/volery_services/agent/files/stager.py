@@ -7,10 +7,7 @@ from typing import NamedTuple
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.messages.files import BlobKind
-from volery.messages.protocol import (
-    CACHED_DIGESTS,
-    Assignment,
-)
+from volery.messages.protocol import CACHED_DIGESTS, Assignment
 from volery.transport.bus import Bus
 from volery_services.agent.files import scripts
 from volery_services.agent.files.cache import Cache
@@ -44,7 +41,7 @@ class Stager:
         self.disk = Disk(cache, settings.min_free_disk)
         self.lines = LineReader()
         self.failed_installs: FailedInstalls = {}
-        self._credential = bus.credential
+        self._bus = bus
         self._node = settings.name
         self._node_link: StoreLink | None = None
         self._connecting = asyncio.Lock()
@@ -61,7 +58,7 @@ class Stager:
         async with self._connecting:
             while not self._node_link:
                 try:
-                    bus = await Bus.connect(self._credential, "files")
+                    bus = await Bus.connect(self._bus.credential, "files")
                 except VoleryError:
                     await asyncio.sleep(_RECONNECT_S)
                 else:

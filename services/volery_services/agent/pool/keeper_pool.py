@@ -253,7 +253,7 @@ def _out_of_memory(spec: LaunchSpec, end: RankEnd) -> RankEnd:
     peak = end.peak_memory_bytes or limit
     cause, why = end.cause, f", and its limit is {Size(limit)}"
     if not limit or peak < _NEAR_LIMIT * limit:  # If it kept to a limit, the node is at fault.
-        cause, why = Cause.LOST if limit else cause, " when the node ran short"
+        cause, why = Cause.NODE_FAULT if limit else cause, " when the node ran short"
     detail = f"out of memory: its peak was {Size(peak)}{why}"
     changes = {"cause": cause, "detail": detail, "peak_memory_bytes": peak, "exit_code": 137}
     return end.model_copy(update=changes)

@@ -7,7 +7,7 @@ import typer
 from volery.client.blocking import Client
 from volery.messages.status import NodeStatus
 from volery.units import Rate, Size
-from volery_services.cli.flags import named_as_flags, option
+from volery_services.cli.flags import named_as_flags, option, switch
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -60,10 +60,16 @@ def resume(node: Node) -> None:
 
 
 @app.command()
-def remove(node: Node) -> None:
-    """Forget a node whose agent has stopped."""
+def remove(
+    names: Annotated[list[str], typer.Argument(metavar="NODE...")],
+    force: Annotated[
+        bool, switch("--force", "Move their work now. If a node is not off, its tasks run twice.")
+    ] = False,
+) -> None:
+    """Forget nodes whose agents have stopped."""
     with Client() as client:
-        client.remove(node)
+        for name in names:
+            client.remove(name, force=force)
 
 
 def _row(node: NodeStatus) -> dict[str, str]:

@@ -92,8 +92,8 @@ def resume(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> Def
     return _node_status(scheduler, request.node)
 
 
-def remove(scheduler: Scheduler, _caller: Caller, request: api.AboutNode) -> DeferredReply:
-    membership.remove(scheduler.ledger, scheduler.state.node(request.node))
+def remove(scheduler: Scheduler, _caller: Caller, request: api.Remove) -> DeferredReply:
+    membership.remove(scheduler.ledger, scheduler.state.node(request.node), force=request.force)
     return api.Done
 
 

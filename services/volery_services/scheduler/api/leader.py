@@ -19,7 +19,7 @@ from volery.messages.events import Event, JobEvent, RefusalEvent
 from volery.messages.protocol import Checkup, Commit, Join, StatusReport, Verdicts
 from volery.messages.store_queries import OnBehalf
 from volery.runtime.fairness import FairCapacity, Throttle, sender_of
-from volery.wire import Message, decode, encode, encode_error
+from volery.wire import Message, decode, encode, encode_error, inflate
 from volery_services.scheduler.api import handlers, privacy
 from volery_services.scheduler.api.handlers import DeferredReply
 from volery_services.scheduler.api.inbox import FairQueue, Inbox, Waiters
@@ -131,9 +131,9 @@ class Leader:
             case [_, "api", user, verb]:
                 self._on_request(message, user, verbs.VERBS[verb])
             case [_, "node", _, StatusReport.kind]:
-                scheduler.on_report(_node_of(subject), decode(StatusReport, payload))
+                scheduler.on_report(_node_of(subject), decode(StatusReport, inflate(payload)))
             case [_, "node", _, Join.kind]:
-                scheduler.on_join(_node_of(subject), decode(Join, payload))
+                scheduler.on_join(_node_of(subject), decode(Join, inflate(payload)))
             case [_, "node", _, Commit.kind] if message.reply:
                 node, request = subjects.node_of(subject), decode(Commit, payload)
                 committed = checkpoints.commit(scheduler.ledger, node, request)

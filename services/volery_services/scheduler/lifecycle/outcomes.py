@@ -104,7 +104,13 @@ def _charge(
     """Return the retry state after this failure, with its counts and backoff updated."""
     retry = replace(before, reason=cause.reason, not_before=now)
     if cause.fault is Fault.NODE:
-        return replace(retry, losses=before.losses + 1)
+        unfit = [
+            (rank.node, 0.0)  # With a time of 0 the task avoids the node, but gives it no strike.
+            for rank in attempt.ranks
+            if rank.end and rank.end.cause is Cause.NODE_FAULT
+        ]
+        failed_on = (*before.failed_on, *unfit)[-_NODES_REMEMBERED:]
+        return replace(retry, losses=before.losses + 1, failed_on=failed_on)
     if cause.fault is not Fault.TASK:
         return retry
     was_stable = spec.service and now - attempt.placed_at >= _STABLE_SERVICE_S
@@ -132,7 +138,7 @@ def _why_no_rerun(spec: JobFields, retry: RetryState, fault: Fault) -> str:
         return f"; all {retry.failures} tries failed" if spec.retries else ""
     if spec.requeues == 0:
         return "; the job does not allow a requeue"
-    return f"; that makes {retry.losses} lost nodes, and the job allows {spec.requeues}"
+    return f"; that makes {retry.losses} faults of nodes, and the job allows {spec.requeues}"
 
 
 def _describe_exit(end: RankEnd) -> str:

@@ -12,12 +12,14 @@ from nats.aio.msg import Msg
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.events import NodeEvent
+from volery.messages.features import Feature
+from volery.messages.protocol import JobDescriptor, Rendezvous, Wanted, Welcome
 from volery.runtime import clock, service_health
 from volery.runtime.leadership import Leadership
 from volery.topology.selection import Selection, Shortfall
 from volery.topology.snapshot import Topology
 from volery.transport.bus import Bus, too_old
-from volery.wire import Message
+from volery.wire import Message, deflate, encode
 from volery_services.scheduler.api.leader import SUBJECTS, Leader
 from volery_services.scheduler.core import TICK_S, HighWaterMark, Outbox, Scheduler
 from volery_services.scheduler.lifecycle import enrolment
@@ -101,10 +103,17 @@ class Term:
         for search in outbox.searches:
             self._search_in_thread(search)
         for subject, message in self._leader.messages_for(outbox, self._leadership.leads()):
-            await self._send(subject, message)
+            await self._send(subject, self._deflated(subject, message))
         for event in outbox.events:
             if isinstance(event, NodeEvent):
                 log.info(f"node is {event.state}", node=event.name, reason=event.reason)
+
+    def _deflated(self, subject: str, message: Message | bytes) -> Message | bytes:
+        if isinstance(message, Wanted | Welcome | JobDescriptor | Rendezvous):
+            node = self._scheduler.state.nodes.get(subjects.node_of(subject))
+            if node and Feature.DEFLATE in node.profile.features:
+                return deflate(encode(message))
+        return message
 
     async def _send(self, subject: str, message: Message | bytes) -> None:
         """Publish, and only log a failure: each new leader would fail on the same message."""

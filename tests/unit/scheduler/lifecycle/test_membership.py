@@ -1,7 +1,17 @@
 import pytest
 
+from tests.support.bench import Bench
 from volery import VoleryError
-from volery.messages.protocol import Refusal, Rejoin, StatusReport, Verdicts, Wanted, Welcome
+from volery.messages.protocol import (
+    Cause,
+    JobDescriptor,
+    Refusal,
+    Rejoin,
+    StatusReport,
+    Verdicts,
+    Wanted,
+    Welcome,
+)
 from volery_services.scheduler.core import HighWaterMark
 from volery_services.scheduler.state import snapshot
 
@@ -188,3 +198,36 @@ def test_a_log_that_was_rewound_skips_ids_and_waits_for_every_node(cluster_of, i
     assert bench.nodes_of(job) == []
     bench.report("a", clearing=False)
     assert bench.nodes_of(job) == ["a"]
+
+
+def test_a_slow_node_is_not_sent_a_jobs_descriptor_again_until_it_asks():
+    def descriptors():
+        return sum(isinstance(message, JobDescriptor) for _, message in bench.sent)
+
+    bench = Bench("a")
+    bench.report("a")
+    bench.submit()
+    for _ in range(10):
+        bench.wait(5)
+    assert descriptors() == 1
+
+    node, position = bench.state.nodes["a"], bench.state.head.position
+    asking = StatusReport(epoch=node.epoch, number=10**6, version=position, needs_all=True)
+    bench.scheduler.on_report("a", asking)
+    bench.flush()
+    assert descriptors() == 2
+
+
+def test_a_task_that_did_not_fit_on_a_nodes_disk_tries_another_and_blames_neither():
+    bench = Bench("a", "b", cpus=2)
+    [first] = bench.nodes_of(job := bench.submit(retries=0))
+
+    bench.end(job, cause=Cause.NODE_FAULT, code=None, detail="its disk is too small")
+    assert bench.nodes_of(job) == sorted({"a", "b"} - {first})
+    bench.finish(job)
+
+    assert (
+        bench.status(job).attempts[0].reason
+        == f"node {first} could not run it: its disk is too small"
+    )
+    assert bench.state.nodes[first].strikes == 0

@@ -57,7 +57,7 @@ def test_lost_nodes_spend_their_own_budget_and_stop_at_it(cluster_of):
     status = bench.status(job)
     assert status.state == "failed"
     assert status.reason == (
-        "node a was lost: silent for 5 s; that makes 6 lost nodes, and the job allows 5"
+        "node a was lost: silent for 5 s; that makes 6 faults of nodes, and the job allows 5"
     )
 
 

@@ -12,8 +12,8 @@ from volery.messages.protocol import Checkup
 from volery.messages.topology import REACH, Reach
 from volery.topology.outline import outline
 from volery.transport.bus import Bus
-from volery.transport.connection import RetryPolicy
 from volery.transport.home import Credential
+from volery.transport.retries import RetryPolicy
 from volery.units import format_seconds
 from volery.wire import M
 from volery_services.cli.admin.doctor import results
