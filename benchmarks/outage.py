@@ -83,6 +83,7 @@ def _run(cluster: Cluster, torchrun: str, seconds: float) -> int:
     client.fetch(job, folder / "last", checkpoint=True)
     stored = sorted(int(path.read_text()) for path in (folder / "last").glob("step-*"))
     lines, paused_s = cluster.output(job).count(b"step "), sum(it.paused_s for it in attempts)
+    print(*(line for it in "ab" for line in cluster[it].lines() if '"warning"' in line), sep="\n")
     print(f"attempts: {[it.reason for it in attempts]}, paused for {paused_s:.1f} s")
     print(f"steps: {list(map(len, ranks))}, of which {lines} printed lines arrived")
     print(f"last checkpoint: steps {stored}; longest gap: {gap_s:.2f} s")

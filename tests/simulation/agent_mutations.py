@@ -16,6 +16,11 @@ def no_lease_check(patch):
     wrap(patch, Deadlines, "__init__", lambda real, it, now, _, **k: real(it, now, math.inf, **k))
 
 
+def no_end_to_a_superseded_rank(patch):
+    """On rejoining, the node continues every paused rank, and not only the current ones."""
+    patch.setattr(Agent, "_discard", lambda *_: None)
+
+
 def no_resume(patch):
     patch.setattr(Deadlines, "resume", lambda *_: [])
 
@@ -66,12 +71,13 @@ def no_count_of_confirmations(patch):
 
 MUTATIONS = [
     (no_extension_of_leases, Promise.RUNS_ON),
-    (no_need_of_a_majority, Promise.NO_OVERLAP),
-    (no_end_to_the_window, Promise.NO_OVERLAP),
+    (no_need_of_a_majority, Promise.LAPSES_FIRST),
+    (no_end_to_the_window, Promise.LAPSES_FIRST),
     (no_refusal_while_the_head_answers, Promise.MOVES_IN_TIME),
-    (no_count_of_confirmations, Promise.NO_OVERLAP),
-    (no_lease_check, Promise.NO_OVERLAP),
-    (no_lease_check, Promise.END_IS_FINAL),
+    (no_count_of_confirmations, Promise.LAPSES_FIRST),
+    (no_lease_check, Promise.LAPSES_FIRST),
+    (no_end_to_a_superseded_rank, Promise.NO_OVERLAP),
+    (no_end_to_a_superseded_rank, Promise.END_IS_FINAL),
     (no_resume, Promise.FINISHES),
     (no_count_of_slots, Promise.WITHIN_CAPACITY),
     (no_memory_of_devices, Promise.OWN_DEVICES),

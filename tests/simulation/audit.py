@@ -183,13 +183,16 @@ class Audit:
 
     def _on_rank_lost(self, fact):
         self._world.totals["ranks lost"] += 1
-        _, placed_at, nodes = self._placements[fact.job, fact.task]
+        number, placed_at, nodes = self._placements[task := (fact.job, fact.task)]
         node, now = self._cluster.nodes[nodes[fact.rank]], self._world.now
         was_silent = fact.end.detail.startswith("silent")
         harmed_at = node.faults.first_since(now if was_silent else placed_at)
         evidence = f"job {fact.job} lost on {node.name}, {fact.end.detail}"
         demand(Promise.SURVIVES_OUTAGE, harmed_at <= now, evidence)
         if was_silent:
+            for program in self.ranks_of(task, number):
+                runs_on = program.rank == fact.rank and self._runs_on_lease(program)
+                demand(Promise.LAPSES_FIRST, not runs_on, evidence)
             heard_at = harmed_at - _HEARTBEAT_S * (1 + 2 * DRIFT)
             grace_s = self._grace(fact.job, (heard_at - placed_at) * (1 - DRIFT) - _AGE_ERROR_S)
             demand(Promise.SURVIVES_BLIP, now - heard_at >= grace_s * (1 - DRIFT), evidence)

@@ -33,9 +33,14 @@ class Nemesis(Process):
         ]
         of_links = [self.bad_network, self.partition, self.head_out_of_reach, self.udp_blocked]
         of_anything = [*of_control_plane, *of_nodes, *of_links]
-        of_committee = [*of_links, self.head_out_of_reach, self.node_cut_off, self.agent_crash]
+        of_committee = [
+            *2 * [self.head_out_of_reach, self.head_on_the_small_side],
+            self.udp_blocked,
+            self.agent_crash,
+        ]
+        of_one_link = [self.one_node_loses_the_head, self.node_drain]
         kinds = self._random.choice(
-            [of_control_plane, of_nodes, of_anything, of_anything, of_committee]
+            [of_control_plane, of_nodes, of_anything, of_anything, of_committee, of_one_link]
         )
         self.start(self._storm(self._random.sample(kinds, self._random.randint(2, len(kinds)))))
 
@@ -202,7 +207,8 @@ class Nemesis(Process):
     def head_out_of_reach(self):
         """Part some nodes from the services, while all nodes still reach each other."""
         nodes, services = list(self._cluster.nodes.values()), self._cluster.services
-        side = self._random.sample(nodes, self._random.randint(1, len(nodes)))
+        count = self._random.choice([1, self._random.randint(1, len(nodes))])
+        side = self._random.sample(nodes, count)
         with contextlib.ExitStack() as stragglers, contextlib.ExitStack() as stack:
             for node in side:
                 out = [Trouble(node.name, name, drop=1) for name in services]
@@ -222,6 +228,22 @@ class Nemesis(Process):
             stack.close()
             yield _LONGEST_DELAY_S
 
+    def one_node_loses_the_head(self):
+        """The first node reaches its committee, which must not let it run on."""
+        for node in self._exclusively(next(iter(self._cluster.nodes.values()))):
+            with self._without_the_head("one node loses the head", node):
+                yield self._random.uniform(5, 15)
+
+    def head_on_the_small_side(self):
+        """Part most nodes from the services for long, and let them return one by one."""
+        nodes = list(self._cluster.nodes.values())
+        side = self._random.sample(nodes, len(nodes) // 2 + 1)
+        stacks = [self._without_the_head("head on the small side", node) for node in side]
+        yield self._random.uniform(5, 20)
+        for stack in stacks:
+            stack.close()
+            yield self.world.between(0.1, 15)
+
     def udp_blocked(self):
         pairs = list(itertools.permutations(self._cluster.nodes, 2))
         blocked = self._random.sample(pairs, self._random.randint(0, len(pairs)))
@@ -230,6 +252,15 @@ class Nemesis(Process):
             yield from self._trouble(Trouble(), *(Trouble(a, b, drop=1) for a, b in blocked))
 
     # Their common parts.
+
+    def _without_the_head(self, kind, node):
+        """Part the node from all services, until the stack that is returned is closed."""
+        services, stack = self._cluster.services, contextlib.ExitStack()
+        pairs = [pair for name in services for pair in ((node.name, name), (name, node.name))]
+        stack.enter_context(self._node_fault(kind, node))
+        stack.enter_context(node.silence.during())
+        stack.enter_context(self._network.troubled(*(Trouble(*pair, drop=1) for pair in pairs)))
+        return stack
 
     def _some_node(self):
         return self._random.choice(list(self._cluster.nodes.values()))

@@ -11,6 +11,7 @@ class Promise(StrEnum):
     END_IS_FINAL = "a task whose end is logged never runs again"
     END_IS_TRUE = "a task is completed only if all its ranks did their work"
     NO_OVERLAP = "two attempts of a task never run at once"
+    LAPSES_FIRST = "a rank is given up for silence only once it has stopped running"
     STARTS_ONCE = "an attempt starts once, and so does a task that allows no requeue"
     IN_ORDER = "a job starts only after the jobs that it waits for"
     WITHIN_CAPACITY = "no node runs more than it offers"
