@@ -40,7 +40,7 @@ class Cluster:
         self.control_plane_faults = Periods(world)
         """The periods in which the control plane had a fault."""
         self.udp_faults = Periods(world)
-        self.max_outage_s = world.random.choice([0, 8, 8, 40, 40, 40, 120])
+        self.max_outage_s = world.random.choice([0, 4, 8, 40, 40, 40, 120])
         self.scripts = {}
         self.network = Network(world)
         self.audit = Audit(self)

@@ -7,17 +7,17 @@ import pytest
 
 from tests.simulation import agent_mutations, scheduler_mutations
 from tests.simulation.cluster import simulate
-from tests.simulation.promises import Broken, Promise
+from tests.simulation.promises import Broken
 
 MUTATIONS = agent_mutations.MUTATIONS + scheduler_mutations.MUTATIONS
 QUICK_SEEDS = 100
-SEEDS_TO_CATCH = 400
-# Few seeds break these, so the search starts at one that is known to.
+SEEDS_TO_CATCH = 1000
+# Few seeds show these, so the search starts at one that is known to.
 FIRST_SEED = {
-    Promise.RESTORES: 17,
-    Promise.NO_OVERLAP: 18,
-    Promise.END_IS_FINAL: 46,
-    Promise.OWN_DEVICES: 97,
+    agent_mutations.no_count_of_confirmations: 75,
+    agent_mutations.no_end_to_the_window: 0,
+    agent_mutations.no_memory_of_devices: 217,
+    scheduler_mutations.no_regard_for_an_earlier_committee: 421,
 }
 
 
@@ -51,14 +51,14 @@ def test_the_promises_hold_under_faults():
 def test_a_safeguard_that_is_removed_breaks_its_promise(monkeypatch, mutate, promise):
     mutate(monkeypatch)
 
-    seed, broken = _first_to_break(promise)
+    seed, broken = _first_to_break(promise, FIRST_SEED.get(mutate, 0))
 
     assert f"--first {seed} " in broken.__notes__[-1]
     print(f"seed {seed}: {broken}")
 
 
-def _first_to_break(promise):
-    for seed in range(FIRST_SEED.get(promise, 0), SEEDS_TO_CATCH):
+def _first_to_break(promise, first):
+    for seed in range(first, SEEDS_TO_CATCH):
         try:
             simulate(seed)
         except Broken as broken:
