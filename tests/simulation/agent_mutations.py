@@ -7,7 +7,7 @@ from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
 from volery_services.agent.core import outage
 from volery_services.agent.core.agent import Agent
-from volery_services.agent.core.outage import CommitteeMember, LeaseExtension
+from volery_services.agent.core.outage import CommitteeMember, Extension, LeaseExtension
 from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.keeper.deadlines import Deadlines
 
@@ -58,15 +58,24 @@ def no_end_to_the_window(patch):
 
 
 def no_refusal_while_the_head_answers(patch):
-    def confirms(real, self, now):
+    def confirm(real, self, now):
         self._refuses_until = -math.inf
         return real(self, now)
 
-    wrap(patch, CommitteeMember, "confirms", confirms)
+    wrap(patch, CommitteeMember, "confirm", confirm)
 
 
 def no_count_of_confirmations(patch):
-    patch.setattr(CommitteeMember, "confirms", lambda self, now: now >= self._refuses_until)
+    def confirm(real, self, now):
+        before, away_s = self._confirmed_at, real(self, now)
+        self._confirmed_at = before
+        return away_s
+
+    wrap(patch, CommitteeMember, "confirm", confirm)
+
+
+def no_doubt_of_a_paused_rank(patch):
+    patch.setattr(outage, "Extension", lambda sent_at, _: Extension(sent_at, is_current=True))
 
 
 MUTATIONS = [
@@ -78,6 +87,7 @@ MUTATIONS = [
     (no_lease_check, Promise.LAPSES_FIRST),
     (no_end_to_a_superseded_rank, Promise.NO_OVERLAP),
     (no_end_to_a_superseded_rank, Promise.END_IS_FINAL),
+    (no_doubt_of_a_paused_rank, Promise.NO_OVERLAP),
     (no_resume, Promise.FINISHES),
     (no_count_of_slots, Promise.WITHIN_CAPACITY),
     (no_memory_of_devices, Promise.OWN_DEVICES),

@@ -89,7 +89,7 @@ def heard(follower, subject, since=0, **fields):
 
 def test_a_cluster_is_monitored_while_alerts_come_and_go(cluster):
     broken = cluster.folder / "broken"
-    cluster.configure(output_store_size="1M", node_health_interval=0.5)
+    cluster.configure(output_store_size="1M", node_health_interval=0.5, max_outage=0)
     cluster.start_bus()
     head = Head(cluster, "head", cluster.port + 4)
     follower = cluster.start("events", "events", "--json", "job", "alert")

@@ -37,6 +37,7 @@ from volery_services.agent.core.held_rank import (
     Phase,
     gpus_for,
 )
+from volery_services.agent.core.outage import Extension
 from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.core.rendezvous import RendezvousTracker
 from volery_services.agent.core.reporter import StatusReporter
@@ -122,7 +123,7 @@ class Agent:
         match message:
             case HeartbeatAck() if message.epoch == epoch:
                 self.session.on_heartbeat_ack(message, now)
-                self._renew_leases(message.sent_at)
+                self._effects += [Renew(*lease) for lease in self._leases(message.sent_at)]
                 self._report_committee(now)
             case Wanted() if message.epoch == epoch:
                 self._on_wanted(message, now)
@@ -142,7 +143,7 @@ class Agent:
     def on_datagram(self, data: bytes, now: float) -> bytes | None:
         """Take in another node's question or confirmation, and return any reply."""
         if (packet := Packet.peek(data)) and packet.is_confirmation:
-            self._renew_leases(self.session.extension.on_confirmation(packet, data))
+            self._extend_leases(self.session.extension.on_confirmation(packet, data, now))
         elif packet:
             return self.session.answer(packet, data, now)
         return None
@@ -175,7 +176,7 @@ class Agent:
             self._reporter.add_rank(held.report, now + _PROGRESS_REPORT_DELAY_S)
 
     def on_paused(self, key: str) -> None:
-        """Rejoin, since only a new epoch proves that the paused rank has not been replaced."""
+        """Rejoin, since a new epoch proves that the paused rank has not been replaced."""
         if key in self._held:
             self.session.rejoin()
 
@@ -255,9 +256,9 @@ class Agent:
         self._reconcile(now)
         if now >= (extension := self.session.extension).due_at(self.session.timing):
             if any(held.has_lease and held.pauses for held in self._held.values()):
-                questions, confirmed_from = extension.ask(now)
+                questions, granted = extension.ask(now)
                 self._effects += questions
-                self._renew_leases(confirmed_from)
+                self._extend_leases(granted)
             else:
                 extension.skip(now)
         effects, self._effects = self._effects + self.session.tick(now), []
@@ -269,9 +270,10 @@ class Agent:
     def _leases(self, sent_at: float) -> list[tuple[str, float]]:
         return [(key, it.lease_from(sent_at)) for key, it in self._held.items() if it.has_lease]
 
-    def _renew_leases(self, sent_at: float | None) -> None:
-        if sent_at is not None:
-            self._effects += [Renew(*lease) for lease in self._leases(sent_at)]
+    def _extend_leases(self, granted: Extension | None) -> None:
+        if granted:
+            effect = Resume if granted.is_current else Renew
+            self._effects += [effect(*lease) for lease in self._leases(granted.sent_at)]
 
     def _report_committee(self, now: float) -> None:
         if (committee := self.session.extension.sole_committee) != self._condition.committee:

@@ -8,7 +8,7 @@ import hmac
 import struct
 from typing import NamedTuple, Self
 
-_BODY = struct.Struct("!2s?8s8sQ")
+_BODY = struct.Struct("!2s?8s8sQd")
 _MAGIC = b"VC"
 _SIGNATURE_BYTES = 16
 
@@ -21,6 +21,8 @@ class Packet(NamedTuple):
     run: bytes
     """The asking agent's random id, so that no confirmation can be replayed to its successor."""
     number: int
+    away_s: float = 0
+    """In a confirmation, for how long the head cannot have known the member to be quiet."""
 
     @classmethod
     def peek(cls, data: bytes) -> Self | None:

@@ -42,7 +42,7 @@ class Renew:
 
 @dataclass(frozen=True, slots=True)
 class Resume:
-    """Give the rank a lease from a new epoch, and continue it if it is paused."""
+    """Give a rank that is proven current a lease, and continue it if it is paused."""
 
     key: str
     until: float

@@ -4,6 +4,7 @@
 """
 
 import math
+from typing import NamedTuple
 
 from volery.messages.committee import Committee, Quiet, Stamp, asker_id, majority_of, shared_key
 from volery.messages.timing import Timing
@@ -13,6 +14,7 @@ from volery_services.agent.core.effects import SendDatagram
 _RETRY_HEARTBEATS = 0.25
 _OPEN_QUESTIONS = 16
 _RECONNECT_GRACES = 2
+_DRIFT_MARGIN = 0.9  # A member counts its time away on its own clock, which may be fast.
 
 
 class CommitteeMember:
@@ -35,16 +37,17 @@ class CommitteeMember:
         self._refuses_until = max(self._refuses_until, now + promised_s)
         self._quiet_until = stamp and Stamp(detector=stamp.detector, at=stamp.at + promised_s)
 
-    def confirms(self, now: float) -> bool:
-        """Return whether to confirm now. A confirmation restarts the count of quiet."""
-        if is_away := now >= self._refuses_until:
-            self._confirmed_at = now
-        return is_away
+    def confirm(self, now: float) -> float | None:
+        """Return for how long the head has been away, or None to refuse. It ends the quiet."""
+        if now < self._refuses_until:
+            return None
+        self._confirmed_at = now
+        return now - self._refuses_until
 
     def answer(self, question: Packet, data: bytes, secret: str, now: float) -> bytes | None:
         key = shared_key(secret, question.asker)
-        if question.is_signed(data, key) and self.confirms(now):
-            return question._replace(is_confirmation=True).signed(key)
+        if question.is_signed(data, key) and (away_s := self.confirm(now)) is not None:
+            return question._replace(is_confirmation=True, away_s=away_s).signed(key)
         return None
 
     def quiet(self, now: float) -> Quiet | None:
@@ -53,6 +56,14 @@ class CommitteeMember:
             self._confirmed_at = now
         until = self._quiet_until
         return Quiet(for_s=now - self._confirmed_at, until=until) if until else None
+
+
+class Extension(NamedTuple):
+    """A majority has confirmed a question that was sent at `sent_at`, from which leases count."""
+
+    sent_at: float
+    is_current: bool
+    """Whether the scheduler cannot have given up any rank, so that paused ones may go on."""
 
 
 class LeaseExtension:
@@ -65,8 +76,11 @@ class LeaseExtension:
         self._answered_from = self._extended_from = self._asked_at = -math.inf
         self._earlier_committee_until = -math.inf
         self._number = 0
-        self._open: dict[int, tuple[float, set[str]]] = {}
-        """For each question that lacks a majority, when it was sent and who has confirmed."""
+        self._open: dict[int, tuple[float, dict[str, float]]] = {}
+        """When each open question was sent, and since when each who confirmed has been away."""
+        self._current_until = -math.inf
+        """Up to this time the node's lease was unbroken, so no rank can have been given up."""
+        self._lease_s = 0.0
 
     @property
     def is_extended(self) -> bool:
@@ -84,9 +98,14 @@ class LeaseExtension:
             self._committee, self._earlier_committee_until = committee, self._extended_from
             self._open.clear()
 
-    def on_answered(self, sent_at: float) -> None:
-        """Record that the head has answered a heartbeat or a join that was sent at that time."""
+    def on_welcome(self, sent_at: float, timing: Timing) -> None:
         self._answered_from = max(self._answered_from, sent_at)
+        self._lease_s, self._current_until = timing.node_lease_s, sent_at + timing.node_lease_s
+
+    def on_heartbeat_ack(self, sent_at: float, now: float) -> None:
+        self._answered_from = max(self._answered_from, sent_at)
+        if now < self._current_until:
+            self._current_until = max(self._current_until, sent_at + self._lease_s)
 
     def due_at(self, timing: Timing) -> float:
         """Return when to ask next. It is sooner after a failure, while the shortest lease lasts."""
@@ -105,34 +124,39 @@ class LeaseExtension:
         """Let a turn to ask pass, since there is no lease to extend."""
         self._asked_at = now
 
-    def ask(self, now: float) -> tuple[list[SendDatagram], float | None]:
-        """Return the questions to send, and `now` if the node's own word is a majority."""
+    def ask(self, now: float) -> tuple[list[SendDatagram], Extension | None]:
+        """Return the questions to send, and the extension if the node's own word is a majority."""
         committee, self._asked_at = self._committee, now
         if not committee or now >= self._answered_from + committee.window_s:
             return [], None
         self._number += 1
         self._open.pop(self._number - _OPEN_QUESTIONS, None)
-        self._open[self._number] = now, set()
+        self._open[self._number] = now, {}
         question = Packet(False, asker_id(committee.node), self._run, self._number)
         others = [member for member in committee.members if member.node != committee.node]
         datagrams = [SendDatagram(question.signed(it.key), (it.address, it.port)) for it in others]
-        if len(others) < len(committee.members) and self._own_member.confirms(now):
-            return datagrams, self._count(self._number, committee.node)
+        is_member = len(others) < len(committee.members)
+        if is_member and (away_s := self._own_member.confirm(now)) is not None:
+            return datagrams, self._count(self._number, committee.node, away_s, now)
         return datagrams, None
 
-    def on_confirmation(self, packet: Packet, data: bytes) -> float | None:
-        """Return the time from which leases may count, if this completes a majority."""
-        if not (self._committee and packet.run == self._run and packet.number in self._open):
-            return None
-        signers = (it.node for it in self._committee.members if packet.is_signed(data, it.key))
-        return self._count(packet.number, signer) if (signer := next(signers, None)) else None
+    def on_confirmation(self, packet: Packet, data: bytes, now: float) -> Extension | None:
+        """Return the extension, if this completes a majority."""
+        if self._committee and packet.run == self._run and packet.number in self._open:
+            for member in self._committee.members:
+                if packet.is_signed(data, member.key):
+                    return self._count(packet.number, member.node, packet.away_s, now)
+        return None
 
-    def _count(self, number: int, member: str) -> float | None:
+    def _count(self, number: int, member: str, away_s: float, now: float) -> Extension | None:
         assert self._committee
-        sent_at, confirmed = self._open[number]
-        confirmed.add(member)
-        if len(confirmed) < majority_of(len(self._committee.members)):
+        sent_at, away_since = self._open[number]
+        away_since[member] = now - _DRIFT_MARGIN * away_s
+        if len(away_since) < majority_of(len(self._committee.members)):
             return None
         del self._open[number]
         self._extended_from = max(self._extended_from, sent_at)
-        return sent_at
+        # To give up a rank, the scheduler needs the word of one of these from after our lease.
+        if is_current := max(away_since.values()) < self._current_until:
+            self._current_until = max(self._current_until, sent_at + self._lease_s)
+        return Extension(sent_at, is_current)

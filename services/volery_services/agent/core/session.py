@@ -54,12 +54,12 @@ class Session:
         self.epoch, self.timing = welcome.wanted.epoch, welcome.timing
         self.renewed_from, self._must_rejoin = welcome.sent_at, False
         self._unanswered, self._refused_since = 0, None
-        self.extension.on_answered(welcome.sent_at)
+        self.extension.on_welcome(welcome.sent_at, welcome.timing)
         return True
 
     def on_heartbeat_ack(self, ack: HeartbeatAck, now: float) -> None:
         self._unanswered = 0
-        self.extension.on_answered(ack.sent_at)
+        self.extension.on_heartbeat_ack(ack.sent_at, now)
         self._member.on_heartbeat_ack(ack.stamp, self.timing, now)
         if now < self._lease_until:
             self.renewed_from = max(self.renewed_from, ack.sent_at)

@@ -50,7 +50,7 @@ class Deadlines:
         self._lease_until = min(self._lease_until, now)
 
     def resume(self, until: float, now: float) -> list[str]:
-        """Accept a lease from a new epoch, which proves the attempt current, and end any pause."""
+        """Accept a lease for an attempt that is proven current, and end any pause."""
         if until <= now:
             return []
         self._lease_until = max(self._lease_until, until)

@@ -8,7 +8,7 @@ from tests.unit.agent.core.kit import RUN, Node, only, rank
 from volery.messages.committee import Committee, Confirmer, Member, Stamp, asker_id, shared_key
 from volery.messages.protocol import Heartbeat, HeartbeatAck, StatusReport, Wanted
 from volery_services.agent.core.confirmations import Packet
-from volery_services.agent.core.effects import Launch, Renew, SendDatagram
+from volery_services.agent.core.effects import Launch, Renew, Resume, SendDatagram
 
 PORTS = {"a": 1, "b": 2, "c": 3, "d": 4}
 
@@ -37,7 +37,7 @@ def questions(asker, now):
 def renewals(asker, now, *datagrams):
     for data in datagrams:
         asker.core.on_datagram(data, now)
-    return [renew.until for renew in only(Renew, asker.core.flush(now))]
+    return [renew.until for renew in only(Renew | Resume, asker.core.flush(now))]
 
 
 def confirmation(name, asked, now=2):
@@ -65,7 +65,7 @@ def test_a_lone_node_runs_on_until_the_window_ends_and_starts_nothing_new():
     effects = [it for tick in range(400) for it in a.core.flush(tick / 4)]
     late = a.want(100, 12, 11, rank("u"))
 
-    assert 33 <= max(it.until for it in only(Renew, effects)) < 34
+    assert 33 <= max(it.until for it in only(Renew | Resume, effects)) < 34
     assert only(Launch, late) == []
 
 
@@ -143,3 +143,16 @@ def test_a_new_committee_is_reported_only_once_the_old_ones_leases_are_outdone()
     switched = a.get(2.1, Wanted(epoch=1, version=12, base=11, committee=new))
     assert reported(switched) is None
     assert reported(a.get(3, HeartbeatAck(epoch=1, sent_at=2.9))) == new.id
+
+
+@pytest.mark.parametrize(("answered_at", "effect"), [(1, Resume), (30, Renew)])
+def test_a_lapse_is_undone_only_if_the_members_have_been_away_since_before_it(answered_at, effect):
+    a = busy("b")
+    (b := node("b")).welcome(0)
+    answered(b, answered_at)
+    for now in range(2, 20):
+        renewals(a, now, confirmation("b", questions(a, now), now))
+
+    a.core.on_datagram(b.core.on_datagram(questions(a, 60)[2], 60), 60)
+
+    assert [type(it) for it in only(Renew | Resume, a.core.flush(60))] == [effect]

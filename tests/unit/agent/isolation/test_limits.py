@@ -108,7 +108,7 @@ async def test_a_kill_from_elsewhere_is_not_taken_for_an_overrun(pool):
 
 
 @pytest.mark.parametrize("pool", ["off"], indirect=True)
-@pytest.mark.parametrize(("memory", "cause"), [(0, Cause.OUT_OF_MEMORY), (500, Cause.LOST)])
+@pytest.mark.parametrize(("memory", "cause"), [(0, Cause.OUT_OF_MEMORY), (500, Cause.NODE_FAULT)])
 async def test_a_node_that_runs_short_is_to_blame_if_the_rank_kept_to_its_limit(
     pool, memory, cause
 ):
