@@ -93,6 +93,7 @@ def test_a_restart_in_the_preparation_costs_neither_an_attempt_nor_time(patient)
 
 @pytest.mark.slow
 def test_a_node_that_was_cut_off_in_the_preparation_does_not_start_the_old_attempt(cluster):
+    cluster.configure(max_outage=0)  # The work of a lone node would wait for it.
     cluster.start_control_plane()
     cluster.start_nodes("n")
     record = ["sh", "-c", 'echo $VOLERY_ATTEMPT >> "$0"', cluster.folder / "attempts"]

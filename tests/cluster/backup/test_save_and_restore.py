@@ -63,12 +63,19 @@ def checkpoints_in_store(cluster):
     return {owner.name for owner in owners if owner.kind is BlobKind.CHECKPOINT}
 
 
+def replace_the_node(cluster):
+    """The old one may be running on without the head, until an admin says that it is off."""
+    cluster.start_nodes("b", cpus=4)
+    eventually(lambda: "volery remove --force a" in cluster.node("a").reason)
+    cluster.client.remove("a", force=True)
+
+
 def restore_after_losing_everything(cluster):
     cluster.kill_node("a")
     lose_the_store(cluster)
     done = succeed(cluster, "restore", "backup")
     start_services(cluster)
-    cluster.start_nodes("b", cpus=4)
+    replace_the_node(cluster)
     return done
 
 
@@ -179,7 +186,7 @@ def test_a_checkpoint_that_replaced_the_one_in_a_backup_of_jobs_only_is_kept(clu
         running.kill_node("a")
         assert succeed(running, "restore", "--replace", "backup").stdout == b""
         running["scheduler"].start()
-        running.start_nodes("b")
+        replace_the_node(running)
 
     assert resumed_at(running, job) >= reached
 

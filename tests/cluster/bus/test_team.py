@@ -26,6 +26,7 @@ def team(tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     (key := folder / "store.key").write_text(STORE_KEY)
     with Cluster(folder, alias=["head.test"], shared_agent=False, store_key=key) as cluster:
+        cluster.configure(max_outage=0)  # The work of a lone node would wait for it.
         cluster.start("bus", env=VERBOSE).wait_for_log("bus is listening")
         cluster.start("control", "serve", "scheduler", "detector", "store", env=VERBOSE)
         [server] = cluster["bus"].process.children()

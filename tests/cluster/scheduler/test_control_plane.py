@@ -75,6 +75,7 @@ def test_every_acknowledged_job_exists_once_and_completes_through_kills(cluster,
 
 @pytest.mark.slow
 def test_a_control_plane_that_is_frozen_past_every_timeout_restarts_nothing(cluster):
+    cluster.configure(max_outage=0)  # The hard case is that the jobs have been paused.
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
     for name in ("bus", *CONTROL_PLANE):
@@ -89,6 +90,7 @@ def test_a_control_plane_that_is_frozen_past_every_timeout_restarts_nothing(clus
 
 @pytest.mark.slow
 def test_a_restart_of_the_bus_restarts_nothing(cluster):
+    cluster.configure(max_outage=0)  # The hard case is that the jobs have been paused.
     cluster.start_control_plane()
     running = ledgers_on_every_node(cluster)
     cluster["bus"].kill()

@@ -310,7 +310,7 @@ print("end")
 
 @pytest.mark.slow
 def test_run_has_all_that_was_printed_before_the_checkpoint_of_a_lost_node(cluster, tmp_path):
-    [client] = start(cluster)
+    [client] = start(cluster, max_outage=0)  # The work of a lone node would wait for it.
     command = [*VOLERY, "run", "--", sys.executable, "-c", RESUMES]
     with (tmp_path / "out").open("wb") as out:
         run = subprocess.Popen(
