@@ -9,7 +9,8 @@ from tests.simulation.log import SimulatedLog, run
 from tests.simulation.world import Wakeup
 from volery.errors import VoleryError
 from volery.messages import subjects
-from volery.messages.protocol import Commit, Committed, Verdicts, WatchedNodes
+from volery.messages.detection import Verdicts, WatchedNodes
+from volery.messages.protocol import Commit, Committed
 from volery.messages.verbs import VERBS
 from volery.wire import Request, decode_reply, encode
 from volery_services.scheduler.api.leader import Leader

@@ -3,7 +3,8 @@
 from tests.simulation.jetstream import Stream
 from tests.simulation.patching import wrap
 from tests.simulation.promises import Promise
-from volery.messages.protocol import Cause, Verdicts
+from volery.messages.detection import Verdicts
+from volery.messages.protocol import Cause
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace
 from volery.runtime.election import Candidate

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from dataclasses import replace
 
+from volery.messages.detection import Silence, Verdicts
 from volery.messages.features import Feature
 from volery.messages.profile import Profile, Sharing
 from volery.messages.protocol import (
@@ -13,9 +14,7 @@ from volery.messages.protocol import (
     RankEnd,
     RankReport,
     RankStart,
-    Silence,
     StatusReport,
-    Verdicts,
 )
 from volery.messages.verbs import VERBS
 from volery.wire import decode, encode

@@ -9,14 +9,8 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from volery.messages.committee import QuietSpan, Stamp
-from volery.messages.protocol import (
-    Heartbeat,
-    HeartbeatAck,
-    Rejoin,
-    Silence,
-    Verdicts,
-    WatchedNodes,
-)
+from volery.messages.detection import Silence, Verdicts, WatchedNodes
+from volery.messages.protocol import Heartbeat, HeartbeatAck, Rejoin
 from volery.messages.timing import Timing
 
 TICK_S = 0.1

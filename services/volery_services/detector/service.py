@@ -3,7 +3,8 @@
 import asyncio
 
 from volery.messages import subjects
-from volery.messages.protocol import Heartbeat, Verdicts, WatchedNodes
+from volery.messages.detection import Verdicts, WatchedNodes
+from volery.messages.protocol import Heartbeat
 from volery.runtime import clock, service_health
 from volery.runtime.leadership import Leadership
 from volery.runtime.requests import listening

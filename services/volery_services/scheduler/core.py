@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from volery.messages.detection import Verdicts, WatchedNodes
 from volery.messages.events import Event, JobEvent, NodeEvent
-from volery.messages.protocol import Join, RankReport, StatusReport, ToAgent, Verdicts, WatchedNodes
+from volery.messages.protocol import Join, RankReport, StatusReport, ToAgent
 from volery.messages.spec import JobSpec
 from volery.messages.status import Explanation, JobState, JobStatus
 from volery.messages.stored_job import StoredJob

@@ -1,4 +1,5 @@
-from volery.messages.protocol import Heartbeat, HeartbeatAck, Rejoin, WatchedNodes
+from volery.messages.detection import WatchedNodes
+from volery.messages.protocol import Heartbeat, HeartbeatAck, Rejoin
 from volery.messages.timing import Timing
 from volery_services.detector.core import Detector
 

@@ -30,18 +30,13 @@ from volery.messages.protocol import (
 from volery_services.agent.core import fast_path
 from volery_services.agent.core.confirmations import Packet
 from volery_services.agent.core.effects import Discard, Effect, Launch, Prepare, Renew, Resume, Stop
-from volery_services.agent.core.held_rank import (
-    NOT_REACHED,
-    STOPPED_EARLY,
-    HeldRank,
-    Phase,
-    gpus_for,
-)
+from volery_services.agent.core.held_rank import NOT_REACHED, HeldRank, Phase
 from volery_services.agent.core.outage import Extension
 from volery_services.agent.core.prefetch import PrefetchQueues
 from volery_services.agent.core.rendezvous import RendezvousTracker
 from volery_services.agent.core.reporter import StatusReporter
 from volery_services.agent.core.session import Session
+from volery_services.agent.core.starting import free_devices, gpus_for, reason_not_to_start
 
 _START_REPORT_DELAY_S = 0.05  # A rank that ends within this time needs one report instead of two.
 _END_REPORT_DELAY_S = 0.005  # While prefetched tasks wait, ends are collected for one report.
@@ -337,7 +332,7 @@ class Agent:
         ):
             self._begin(assignment, may_start, now)
         for assignment in self._prefetcher.take_to_return(may_start, self._condition.leaving, now):
-            self._decline(assignment, self._reason_not_to_start(assignment, None), now)
+            self._decline(assignment, self._refusal(assignment, None), now)
         lacks_rendezvous = False
         for key, held in [it for it in self._held.items() if it[1].has_slot]:
             if held.is_stopping or held.is_in_batch:
@@ -371,7 +366,7 @@ class Agent:
 
     def _begin(self, assignment: Assignment, may_start: bool, now: float) -> None:
         job = self._jobs.get(assignment.job_token)
-        if end := self._reason_not_to_start(assignment, job):
+        if end := self._refusal(assignment, job):
             self._decline(assignment, end, now)
         elif not (may_start and self._has_turn(now)):
             return
@@ -389,7 +384,7 @@ class Agent:
         assignment, job = held.assignment, held.job
         assert job
         if count := gpus_for(job.spec, assignment.rank, rendezvous):
-            if len(free := self._free_devices()) < count:
+            if len(free := free_devices(self._devices, self._held.values())) < count:
                 return
             held.devices = free[:count]
         self._held[assignment.key], held.phase = held, Phase.LAUNCHED
@@ -403,26 +398,9 @@ class Agent:
         if not (batched or held.pauses):
             self._effects.append(Renew(assignment.key, math.inf))
 
-    def _free_devices(self) -> tuple[str, ...]:
-        taken = {gpu for held in self._held.values() if not held.has_exited for gpu in held.devices}
-        return tuple(device for device in self._devices if device not in taken)
-
-    def _reason_not_to_start(
-        self, assignment: Assignment, job: JobDescriptor | None
-    ) -> RankEnd | None:
-        if assignment.started:
-            return RankEnd(cause=Cause.LOST, detail="its agent came back without the task")
-        if assignment.stop:
-            return STOPPED_EARLY
-        if self._condition.leaving:
-            return RankEnd(cause=Cause.RETURNED, detail="its agent is stopping")
-        if job and job.spec.gpus and self._gpus_needed(assignment, job) > len(self._devices):
-            return RankEnd(cause=Cause.RETURNED, detail="its agent came back with fewer GPUs")
-        return None
-
-    def _gpus_needed(self, assignment: Assignment, job: JobDescriptor) -> int:
-        """Return the number of GPUs that all of the attempt's ranks on this node need."""
-        return sum(job.spec.gpus for it in self._wanted.values() if it.token == assignment.token)
+    def _refusal(self, assignment: Assignment, job: JobDescriptor | None) -> RankEnd | None:
+        wanted, is_leaving = self._wanted.values(), self._condition.leaving
+        return reason_not_to_start(assignment, job, wanted, len(self._devices), is_leaving)
 
     def _set_condition(self, now: float, **changes: object) -> None:
         if (condition := self._condition.model_copy(update=changes)) != self._condition:

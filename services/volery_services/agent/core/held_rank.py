@@ -13,10 +13,8 @@ from volery.messages.protocol import (
     RankReady,
     RankReport,
     RankStart,
-    Rendezvous,
     Storing,
 )
-from volery.messages.stored_job import StoredJob
 
 STOPPED_EARLY = RankEnd(cause=Cause.RETURNED, detail="it was stopped before it began")
 NOT_REACHED = RankEnd(cause=Cause.RETURNED, detail="no slot came free for it in time")
@@ -98,12 +96,3 @@ class HeldRank:
             end=self.end,
             took_s=self.took_s if self.end else 0,
         )
-
-
-def gpus_for(spec: StoredJob, rank: int, rendezvous: Rendezvous | None) -> int:
-    """Return the rank's GPU count. With `--launch first`, a node's lowest rank gets them all."""
-    if not (spec.gpus and rendezvous and spec.launch == "first"):
-        return spec.gpus
-    node = rendezvous.peers[rank].node
-    here = [n for n, peer in enumerate(rendezvous.peers) if peer.node == node]
-    return spec.gpus * len(here) if rank == here[0] else 0

@@ -14,9 +14,10 @@ import structlog
 from volery import limits
 from volery.errors import VoleryError
 from volery.messages import api, statistics, subjects, verbs
+from volery.messages.detection import Verdicts
 from volery.messages.directory_snapshot import DirectoryChanged
 from volery.messages.events import Event, JobEvent, RefusalEvent
-from volery.messages.protocol import Checkup, Commit, Join, StatusReport, Verdicts
+from volery.messages.protocol import Checkup, Commit, Join, StatusReport
 from volery.messages.store_queries import OnBehalf
 from volery.runtime.fairness import FairCapacity, Throttle, sender_of
 from volery.wire import Message, decode, encode, encode_error, inflate

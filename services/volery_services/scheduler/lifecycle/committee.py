@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from volery.messages.committee import QuietSpan, majority_of
-from volery.messages.protocol import Verdicts
+from volery.messages.detection import Verdicts
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.committees import StoredCommittee, StoredMember

@@ -6,9 +6,10 @@ import math
 from volery import limits
 from volery.errors import VoleryError
 from volery.messages.api import Done
+from volery.messages.detection import Silence, Verdicts
 from volery.messages.directory_snapshot import CheckHost
 from volery.messages.profile import StoredProfile
-from volery.messages.protocol import Cause, Checkup, Join, RankEnd, Refusal, Silence, Verdicts
+from volery.messages.protocol import Cause, Checkup, Join, RankEnd, Refusal
 from volery.units import Size, format_seconds
 from volery.wire import encode
 from volery_services.scheduler.lifecycle import attempts, committee

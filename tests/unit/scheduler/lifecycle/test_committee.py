@@ -8,7 +8,8 @@ import pytest
 from tests.support.bench import Bench
 from volery.errors import VoleryError
 from volery.messages.committee import Confirmer, QuietSpan, majority_of
-from volery.messages.protocol import Silence, Verdicts, Wanted, Welcome
+from volery.messages.detection import Silence, Verdicts
+from volery.messages.protocol import Wanted, Welcome
 from volery_services.scheduler.state.rules import Rules
 
 HOUR = 3600

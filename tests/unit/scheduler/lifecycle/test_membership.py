@@ -2,13 +2,13 @@ import pytest
 
 from tests.support.bench import Bench
 from volery import VoleryError
+from volery.messages.detection import Verdicts
 from volery.messages.protocol import (
     Cause,
     JobDescriptor,
     Refusal,
     Rejoin,
     StatusReport,
-    Verdicts,
     Wanted,
     Welcome,
 )

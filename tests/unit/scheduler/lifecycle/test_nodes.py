@@ -5,6 +5,7 @@ import pytest
 from tests.support.rights import add_node, refused
 from volery import limits
 from volery.messages import subjects
+from volery.messages.detection import WatchedNodes
 from volery.messages.directory_snapshot import CheckHost
 from volery.messages.protocol import (
     Cause,
@@ -15,7 +16,6 @@ from volery.messages.protocol import (
     RankReport,
     Refusal,
     Rejoin,
-    WatchedNodes,
 )
 from volery.messages.store_queries import CheckRank
 from volery.messages.timing import Timing
