@@ -1,6 +1,7 @@
 """Run the real cores through seeded faults, and check Volery's promises at every step."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -16,6 +17,7 @@ def main():
     parser.add_argument("--trace", action="store_true", help="print every step")
     options = parser.parse_args()
 
+    gc.set_threshold(100_000)  # A run makes many short-lived objects and few cycles.
     totals, failed = Counter(), []
     for seed in range(options.first, options.first + options.seeds):
         try:

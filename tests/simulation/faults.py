@@ -209,6 +209,7 @@ class Nemesis(Process):
         nodes, services = list(self._cluster.nodes.values()), self._cluster.services
         count = self._random.choice([1, self._random.randint(1, len(nodes))])
         side = self._random.sample(nodes, count)
+        has_stragglers = False
         with contextlib.ExitStack() as stragglers, contextlib.ExitStack() as stack:
             for node in side:
                 out = [Trouble(node.name, name, drop=1) for name in services]
@@ -223,10 +224,11 @@ class Nemesis(Process):
                 if troubles[0] in out:
                     stack.enter_context(node.silence.during())
                 elif troubles[0] in late:  # The head goes on hearing the node after it is cut off.
+                    has_stragglers = True
                     stragglers.enter_context(self._cluster.control_plane_faults.during())
             yield self._duration()
             stack.close()
-            yield _LONGEST_DELAY_S
+            yield _LONGEST_DELAY_S * has_stragglers
 
     def one_node_loses_the_head(self):
         """The first node reaches its committee, which must not let it run on."""

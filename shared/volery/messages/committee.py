@@ -65,7 +65,7 @@ class Stamp(Message):
 
 
 class Quiet(Message):
-    """A member has confirmed nothing for `for_s`, and confirms nothing before `until`."""
+    """A member has confirmed nothing for at least `for_s`, and confirms nothing before `until`."""
 
     for_s: float
     until: Stamp

@@ -14,7 +14,8 @@ from volery_services.agent.core.effects import SendDatagram
 _RETRY_HEARTBEATS = 0.25
 _OPEN_QUESTIONS = 16
 _RECONNECT_GRACES = 2
-_DRIFT_MARGIN = 0.9  # A member counts its time away on its own clock, which may be fast.
+_DRIFT_MARGIN = 0.9
+"""A member's clock may be fast, so a time that it measures would reach back too far."""
 
 
 class CommitteeMember:
@@ -42,7 +43,7 @@ class CommitteeMember:
         if now < self._refuses_until:
             return None
         self._confirmed_at = now
-        return now - self._refuses_until
+        return _DRIFT_MARGIN * (now - self._refuses_until)
 
     def answer(self, question: Packet, data: bytes, secret: str, now: float) -> bytes | None:
         key = shared_key(secret, question.asker)
@@ -54,8 +55,8 @@ class CommitteeMember:
         """Return what to say in a heartbeat. The first call marks when this agent took over."""
         if self._confirmed_at is None:
             self._confirmed_at = now
-        until = self._quiet_until
-        return Quiet(for_s=now - self._confirmed_at, until=until) if until else None
+        for_s, until = _DRIFT_MARGIN * (now - self._confirmed_at), self._quiet_until
+        return Quiet(for_s=for_s, until=until) if until else None
 
 
 class Extension(NamedTuple):
@@ -135,24 +136,27 @@ class LeaseExtension:
         question = Packet(False, asker_id(committee.node), self._run, self._number)
         others = [member for member in committee.members if member.node != committee.node]
         datagrams = [SendDatagram(question.signed(it.key), (it.address, it.port)) for it in others]
-        is_member = len(others) < len(committee.members)
-        if is_member and (away_s := self._own_member.confirm(now)) is not None:
-            return datagrams, self._count(self._number, committee.node, away_s, now)
-        return datagrams, None
+        return datagrams, self._count(self._number, now)
 
     def on_confirmation(self, packet: Packet, data: bytes, now: float) -> Extension | None:
         """Return the extension, if this completes a majority."""
         if self._committee and packet.run == self._run and packet.number in self._open:
             for member in self._committee.members:
                 if packet.is_signed(data, member.key):
-                    return self._count(packet.number, member.node, packet.away_s, now)
+                    self._open[packet.number][1][member.node] = now - packet.away_s
+                    return self._count(packet.number, now)
         return None
 
-    def _count(self, number: int, member: str, away_s: float, now: float) -> Extension | None:
-        assert self._committee
+    def _count(self, number: int, now: float) -> Extension | None:
+        committee = self._committee
+        assert committee
         sent_at, away_since = self._open[number]
-        away_since[member] = now - _DRIFT_MARGIN * away_s
-        if len(away_since) < majority_of(len(self._committee.members)):
+        missing = majority_of(len(committee.members)) - len(away_since)
+        # A member's own word ends its quiet, so it is given only where it makes the majority.
+        is_member = any(member.node == committee.node for member in committee.members)
+        if missing == 1 and is_member and (away_s := self._own_member.confirm(now)) is not None:
+            away_since[committee.node], missing = now - away_s, 0
+        if missing > 0:
             return None
         del self._open[number]
         self._extended_from = max(self._extended_from, sent_at)

@@ -160,7 +160,7 @@ def remove(ledger: Ledger, node: Node, *, force: bool = False) -> None:
     if node.liveness is not Liveness.FAILED:
         raise VoleryError("conflict", f"node {node.name} is alive: drain it and stop its agent")
     if (ranks := list(ledger.state.loads[node.name].ranks.values())) and not force:
-        cause = f"work on node {node.name} is still within its grace, and may be running"
+        cause = f"work on node {node.name} may still be running"
         raise VoleryError("conflict", f"{cause}; if the node is off, add --force")
     for attempt, number in ranks:
         lost = RankEnd(cause=Cause.LOST, detail="an admin removed it")

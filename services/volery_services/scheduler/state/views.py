@@ -160,7 +160,7 @@ def outage_doubt(state: State, name: str) -> str:
         return ""
     window = format_seconds(max(committee.window_s for committee in committees.held_by(node)))
     return (
-        f"; most of the committee is silent, so its work may run on without the head for {window};"
+        f"; most of the committee is silent, so its work may run on without the head for up to {window};"
         f" if the node is off, `volery remove --force {name}` moves its work now"
     )
 

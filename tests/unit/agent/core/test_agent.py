@@ -26,7 +26,7 @@ from volery_services.agent.core.effects import (
     Stop,
     TryAnotherServer,
 )
-from volery_services.agent.core.held_rank import gpus_for
+from volery_services.agent.core.starting import gpus_for
 
 
 def test_a_lease_counts_from_when_the_heartbeat_was_sent_and_grows_with_age():

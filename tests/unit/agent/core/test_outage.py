@@ -118,8 +118,8 @@ def test_a_member_refuses_while_the_head_answers_and_owns_up_to_a_confirmation()
     assert b.core.on_datagram(question, 4.5)
     [after] = only(Heartbeat, b.core.flush(5.5))
 
-    assert (before.quiet.for_s, before.quiet.until.at) == (pytest.approx(4.4), 504.5)
-    assert after.quiet.for_s == 1
+    assert (before.quiet.for_s, before.quiet.until.at) == (pytest.approx(0.9 * 4.4), 504.5)
+    assert after.quiet.for_s == 0.9
 
 
 def test_a_member_confirms_for_a_while_after_an_outage_and_promises_nothing_meanwhile():
@@ -156,3 +156,23 @@ def test_a_lapse_is_undone_only_if_the_members_have_been_away_since_before_it(an
     a.core.on_datagram(b.core.on_datagram(questions(a, 60)[2], 60), 60)
 
     assert [type(it) for it in only(Renew | Resume, a.core.flush(60))] == [effect]
+
+
+def test_a_member_that_misses_one_answer_stays_quiet():
+    a = busy("abc")
+
+    assert questions(a, 1.5).keys() == {2, 3}
+    answered(a, 2)
+
+    assert only(Heartbeat, a.core.flush(10))[0].quiet.for_s == 9
+
+
+def test_a_member_with_a_fast_clock_never_claims_quiet_for_a_time_when_it_confirmed():
+    rate, question = 1.06, questions(busy("b"), 1.5)[2]
+    (b := node("b")).welcome(0)
+    assert b.core.on_datagram(question, rate * 50)
+
+    for now in (60, 600, 6000):
+        answered(b, rate * now)
+        [heartbeat] = only(Heartbeat, b.core.flush(rate * (now + 1)))
+        assert now + 1 - heartbeat.quiet.for_s >= 50

@@ -98,7 +98,7 @@ def test_with_most_nodes_silent_work_waits_out_the_window_and_says_so(nodes):
 
     bench.verdict(dict.fromkeys(nodes[:2], HOUR), quiet(nodes[2:]))
     assert "`volery remove --force a`" in bench.status(job).reason
-    assert "without the head for 1" in bench.node("a").reason
+    assert "without the head for up to 1" in bench.node("a").reason
 
     bench.verdict(dict.fromkeys(nodes[:2], 1.1 * HOUR + 5.1), quiet(nodes[2:]))
     assert bench.nodes_of(job) == []
