@@ -60,7 +60,7 @@ chaos: $(VENV)/.dev nats-server
 	$(BIN)/python -m benchmarks.chaos
 
 simulate: $(VENV)/.dev
-	$(BIN)/python -m tests.simulation --seeds 10000
+	$(BIN)/python -m tests.simulation --seeds 20000
 
 nats-server: | $(VENV)/.runtime
 	@$(BIN)/volery install-server >/dev/null

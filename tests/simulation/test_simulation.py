@@ -17,6 +17,7 @@ FIRST_SEED = {
     agent_mutations.no_count_of_confirmations: 75,
     agent_mutations.no_end_to_the_window: 66,
     agent_mutations.no_memory_of_devices: 217,
+    agent_mutations.no_doubt_of_a_paused_rank: 423,
     scheduler_mutations.no_regard_for_an_earlier_committee: 421,
 }
 

@@ -160,8 +160,9 @@ def outage_doubt(state: State, name: str) -> str:
         return ""
     window = format_seconds(max(committee.window_s for committee in committees.held_by(node)))
     return (
-        f"; most of the committee is silent, so its work may run on without the head for up to {window};"
-        f" if the node is off, `volery remove --force {name}` moves its work now"
+        "; most of the committee is silent, so its work may run on without the head"
+        f" for up to {window}; if the node is off, `volery remove --force {name}`"
+        " moves its work now"
     )
 
 
