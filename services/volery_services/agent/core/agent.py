@@ -219,7 +219,7 @@ class Agent:
             if self._held.get(key := held.assignment.key) is not held:
                 self._effects.append(Discard(key))
             elif index == finished:
-                self._effects.append(Renew(key, held.lease_from(self.session.renewed_from)))
+                self._effects.append(Renew(key, held.lease_from(self.session.leases_from)))
             elif index > finished:
                 self.on_ended(key, NOT_REACHED, now)
 
@@ -388,7 +388,7 @@ class Agent:
                 return
             held.devices = free[:count]
         self._held[assignment.key], held.phase = held, Phase.LAUNCHED
-        until = held.lease_from(self.session.renewed_from)
+        until = held.lease_from(self.session.leases_from)
         batched = self._prefetcher.take_batch(assignment, job.spec)
         self._effects.append(Launch(assignment, job, until, held.devices, rendezvous, batched))
         self._starts_left -= 1

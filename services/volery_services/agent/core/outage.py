@@ -74,7 +74,7 @@ class LeaseExtension:
         self._run = bytes.fromhex(run)
         self._own_member = member
         self._committee: Committee | None = None
-        self._answered_from = self._extended_from = self._asked_at = -math.inf
+        self._answered_from = self.extended_from = self._asked_at = -math.inf
         self._earlier_committee_until = -math.inf
         self._number = 0
         self._open: dict[int, tuple[float, dict[str, float]]] = {}
@@ -86,7 +86,7 @@ class LeaseExtension:
     @property
     def is_extended(self) -> bool:
         """Whether the latest leases came from the committee, and not from the head."""
-        return self._extended_from > self._answered_from
+        return self.extended_from > self._answered_from
 
     @property
     def sole_committee(self) -> str | None:
@@ -96,7 +96,7 @@ class LeaseExtension:
 
     def adopt(self, committee: Committee) -> None:
         if committee != self._committee:
-            self._committee, self._earlier_committee_until = committee, self._extended_from
+            self._committee, self._earlier_committee_until = committee, self.extended_from
             self._open.clear()
 
     def on_welcome(self, sent_at: float, timing: Timing) -> None:
@@ -112,11 +112,11 @@ class LeaseExtension:
         """Return when to ask next. It is sooner after a failure, while the shortest lease lasts."""
         if not (self._committee and self._committee.members):
             return math.inf
-        renewed_from = max(self._answered_from, self._extended_from)
+        renewed_from = max(self._answered_from, self.extended_from)
         is_urgent = self._asked_at < renewed_from + timing.node_lease_s
         due_at = max(
             self._answered_from + timing.overdue_s,
-            self._extended_from + timing.heartbeat_s,
+            self.extended_from + timing.heartbeat_s,
             self._asked_at + timing.heartbeat_s * (_RETRY_HEARTBEATS if is_urgent else 1),
         )
         return due_at if due_at < self._answered_from + self._committee.window_s else math.inf
@@ -159,7 +159,7 @@ class LeaseExtension:
         if missing > 0:
             return None
         del self._open[number]
-        self._extended_from = max(self._extended_from, sent_at)
+        self.extended_from = max(self.extended_from, sent_at)
         # To give up a rank, the scheduler needs the word of one of these from after our lease.
         if is_current := max(away_since.values()) < self._current_until:
             self._current_until = max(self._current_until, sent_at + self._lease_s)

@@ -21,7 +21,7 @@ class Session:
     ) -> None:
         self.epoch = 0
         self.timing = Timing()
-        self.renewed_from = -math.inf
+        self._renewed_from = -math.inf
         """The time at which the latest answered heartbeat or join was sent."""
         self._confirmer, self._member = confirmer, CommitteeMember()
         self.extension = LeaseExtension(run, self._member)
@@ -32,6 +32,11 @@ class Session:
         self._joined_at = self._beat_at = -math.inf
         self._unanswered = 0
         self._refused_since: float | None = None
+
+    @property
+    def leases_from(self) -> float:
+        """The time from which a rank's lease counts, on the word of the head or the committee."""
+        return max(self._renewed_from, self.extension.extended_from)
 
     def is_live(self, now: float) -> bool:
         return not self._must_rejoin and now < self._lease_until
@@ -52,7 +57,7 @@ class Session:
         if welcome.run != self._run or welcome.wanted.epoch <= self.epoch:
             return False
         self.epoch, self.timing = welcome.wanted.epoch, welcome.timing
-        self.renewed_from, self._must_rejoin = welcome.sent_at, False
+        self._renewed_from, self._must_rejoin = welcome.sent_at, False
         self._unanswered, self._refused_since = 0, None
         self.extension.on_welcome(welcome.sent_at, welcome.timing)
         return True
@@ -62,7 +67,7 @@ class Session:
         self.extension.on_heartbeat_ack(ack.sent_at, now)
         self._member.on_heartbeat_ack(ack.stamp, self.timing, now)
         if now < self._lease_until:
-            self.renewed_from = max(self.renewed_from, ack.sent_at)
+            self._renewed_from = max(self._renewed_from, ack.sent_at)
 
     def answer(self, question: Packet, data: bytes, now: float) -> bytes | None:
         """Return the confirmation for another node's question, if this node has lost the head."""
@@ -96,7 +101,7 @@ class Session:
 
     @property
     def _lease_until(self) -> float:
-        return self.renewed_from + self.timing.node_lease_s
+        return self._renewed_from + self.timing.node_lease_s
 
     @property
     def _join_due_at(self) -> float:

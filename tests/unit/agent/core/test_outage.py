@@ -176,3 +176,12 @@ def test_a_member_with_a_fast_clock_never_claims_quiet_for_a_time_when_it_confir
         answered(b, rate * now)
         [heartbeat] = only(Heartbeat, b.core.flush(rate * (now + 1)))
         assert now + 1 - heartbeat.quiet.for_s >= 50
+
+
+def test_a_rank_that_starts_as_the_outage_begins_has_the_extended_lease():
+    a = busy("a")
+    a.core.flush(1.5)
+
+    [launch] = only(Launch, a.want(2, 12, 11, rank("u")))
+
+    assert launch.lease_until == 5.5
