@@ -91,7 +91,7 @@ def _cause_to_stop_gang(
         return None
     cause = outcomes.cause_of(job.spec, attempt.ranks[number].node, end)
     if cause is None and number == 0 and job.spec.launch == "first":
-        return FailureCause(Fault.NOBODY, "its command has ended")
+        return outcomes.COMMAND_ENDED
     if attempt.stopping or cause is None or cause.fault is not Fault.TASK:
         return cause
     reason = f"rank {number}: {cause.reason}"

@@ -11,6 +11,8 @@ from volery_services.scheduler.state.jobs import Attempt, FailureCause, Fault, J
 from volery_services.scheduler.state.tasks import COMPLETED, Ending, exit_reason
 
 SCALED_DOWN = "the service was scaled down"
+COMMAND_ENDED = FailureCause(Fault.NOBODY, "its command has ended")
+"""Why the idle ranks of a gang with `--launch first` are stopped."""
 
 _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
@@ -81,7 +83,8 @@ def root_cause(spec: JobFields, attempt: Attempt) -> FailureCause | None:
     causes = [cause for node, end in ends if (cause := cause_of(spec, node, end))]
     if not causes or (spec.launch == "first" and not cause_of(spec, *ends[0])):
         return None
-    first = attempt.stopping or causes[0]
+    # A command that has exited with 0 still fails if its files are not stored.
+    first = attempt.stopping if attempt.stopping and attempt.stopping != COMMAND_ENDED else causes[0]
     if first.fault is Fault.NODE and attempt.was_prefetched and not attempt.has_started:
         return first._replace(fault=Fault.NOBODY)  # It was probably still in the queue.
     if first.exit_code is None:

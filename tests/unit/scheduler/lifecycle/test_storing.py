@@ -131,3 +131,16 @@ def test_the_room_on_each_node_stays_right_through_any_order_of_events(seed):
     assert {job.state for job in bench.state.jobs.values()} == {"completed"}
     assert not bench.state.exclusive
     bench.check()
+
+
+@pytest.mark.parametrize("cause", [Cause.LOST, Cause.UNSTORED])
+def test_a_launcher_whose_files_never_arrive_is_not_rerun_for_free(cause):
+    bench = Bench("a", "b")
+    job = bench.submit(nodes=2, launch="first", requeues=0)
+    exit_(bench, job)
+    bench.obey_stop(job, rank=1)
+
+    bench.end(job, cause=cause, detail="its files are gone")
+
+    assert bench.status(job).state == "failed"
+    assert "its files are gone" in bench.status(job).reason
