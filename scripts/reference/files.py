@@ -3,9 +3,13 @@
 import json
 from pathlib import Path
 
-from scripts.reference import bus_page, bus_schema, job_file, limits_page
+from scripts.reference import bus_page, bus_schema, job_file, limits_page, openapi
 
 DOCS = Path(__file__).parents[2] / "docs"
+
+
+OPENAPI = "../services/volery_services/dashboard/web/static/api/v1/openapi.json"
+"""It repeats bus.schema.json, in which changes are reviewed, so it takes one line."""
 
 
 def contents() -> dict[str, str]:
@@ -14,6 +18,7 @@ def contents() -> dict[str, str]:
         "bus.schema.json": format_json(bus) + "\n",
         "bus-reference.md": bus_page.page(bus),
         "job-file.schema.json": format_json(job_file.schema()) + "\n",
+        OPENAPI: json.dumps(openapi.document(bus), separators=(",", ":")) + "\n",
         "limits.md": limits_page.page(),
     }
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from volery.client.blocking import Client
     from volery.client.executor import Executor
     from volery.errors import VoleryError
+    from volery.messages.feeds import Change
     from volery.messages.spec import JobSpec
     from volery.messages.status import (
         AttemptStatus,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "AttemptStatus",
+    "Change",
     "Client",
     "Distance",
     "Endpoint",
@@ -50,6 +52,7 @@ __all__ = [
 _SUBMODULES = ("group", "task")
 _MODULES = {
     "AsyncClient": "client.asynchronous",
+    "Change": "messages.feeds",
     "Client": "client.blocking",
     "Distance": "topology.snapshot",
     "Executor": "client.executor",

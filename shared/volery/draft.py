@@ -5,6 +5,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from numbers import Integral, Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -13,8 +14,11 @@ from pydantic import ValidationError
 
 from volery import limits, notices
 from volery.errors import VoleryError
+from volery.messages import api, verbs
 from volery.messages.spec import DEPENDENCY_FIELDS, JobSpec, Text
 from volery.submitter import surroundings
+from volery.times import localised
+from volery.transport.connection import Connection
 from volery.wire import Request, build
 
 if TYPE_CHECKING:
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
 
 INPUT_FIELDS = ("send", "requirements", "each_line")
 """The options that name local files or lines, which may have to be uploaded to the store."""
-LISTS = ("send", "results", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
+LISTS = ("send", "secrets", "results", "require_data", "prefer_data", *DEPENDENCY_FIELDS)
 """The fields that accept a single value in place of a list."""
 
 
@@ -53,6 +57,8 @@ class Draft(NamedTuple):
         given = {name: _to_builtin(value) for name, value in fields.items() if value is not None}
         if isinstance(indices := given.get("array"), range):
             given["array"] = f"{indices.start}-{indices.stop - 1}:{indices.step}"
+        if "begin" in given:
+            given["begin"] = localised(given["begin"], datetime.now())
         for name in given.keys() & {"cwd", "checkpoint_dir"}:
             if isinstance(given[name], str | os.PathLike):
                 given[name] = os.path.abspath(Path(base or ".", given[name]))
@@ -77,6 +83,9 @@ class Draft(NamedTuple):
         if fields.get("key") is not None:
             given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
+        files = given.get("inputs")
+        if isinstance(files, Mapping) and any(isinstance(it, str) for it in files.values()):
+            raise VoleryError("invalid", "inputs: expected each file's bytes, not text")
         here = Path.cwd()
         inherited = {} if "copy_of" in given else surroundings(here)
         return cls.of({"key": new_key(), **inherited} | given, base=here)
@@ -120,6 +129,16 @@ class Packer:
                 self._store, base=base, progress=self._progress or unwatched, **{name: given}
             )
         return self._packed[key]
+
+
+async def submit_spec(connection: Connection, spec: JobSpec) -> api.Submitted:
+    """Submit a packed job. An edited copy of an earlier job gets a key of its own."""
+    try:
+        return await connection.ask(verbs.SUBMIT, as_sent(spec))
+    except VoleryError as error:
+        if error.code != "conflict" or spec.copy_of is None:
+            raise
+    return await connection.ask(verbs.SUBMIT, as_sent(spec.model_copy(update={"key": new_key()})))
 
 
 def new_key() -> str:

@@ -122,7 +122,7 @@ class _Term:
                 self._send(subject, message)
             if log.wants_snapshot:
                 yield from run(log.compact())
-            yield self._mail.within(0 if outbox.has_more or leader.has_backlog else TICK_S)
+            yield self._mail.within(0 if outbox.has_more or leader.has_work else TICK_S)
 
     def _encode(self, sender, message):
         if isinstance(message, Verdicts):

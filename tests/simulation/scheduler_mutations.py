@@ -73,7 +73,10 @@ def no_regard_for_the_committee(patch):
 
 
 def no_regard_for_an_earlier_committee(patch):
-    wrap(patch, Committees, "held_by", lambda real, self, _: [self.current] * bool(self.current))
+    def only_the_current(_real, self, _node):
+        return [self.current] if self.current and self.current.members else []
+
+    wrap(patch, Committees, "held_by", only_the_current)
 
 
 def too_long_a_grace(patch):

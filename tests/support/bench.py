@@ -97,6 +97,9 @@ class Bench:
     def submit(self, user="alice", **fields):
         return self.ask("submit", user, **{"command": ["true"]} | fields).id
 
+    def changes(self, user="alice", **request):
+        return self.ask("changes", user, **request).changes
+
     def status(self, job):
         return self.ask("status", id=job)
 

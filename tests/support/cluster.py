@@ -210,13 +210,13 @@ class Cluster:
     def output(self, job, stream="stdout", **options):
         return b"".join(c.data for c in self.client.logs(job, **options) if c.stream == stream)
 
-    def cli(self, *arguments, env=None, cwd=None):
+    def cli(self, *arguments, env=None, cwd=None, stdin=None):
         """Run a command to its end. Its stdout and stderr are bytes."""
         return subprocess.run(
             [*VOLERY, *map(str, arguments)],
             env=self.env | (env or {}),
             cwd=cwd or self.folder,
-            stdin=subprocess.DEVNULL,
+            **({"stdin": subprocess.DEVNULL} if stdin is None else {"input": stdin}),
             capture_output=True,
             timeout=120,
         )

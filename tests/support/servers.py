@@ -37,7 +37,7 @@ def own_server(folder, port, config, program=None):
 async def bare(credential, errors=None):
     """Connect with nats-py alone, without Volery's checks. Errors go to the queue `errors`."""
     return await nats.connect(
-        credential.url,
+        credential.servers,
         user=credential.user,
         password=credential.password,
         tls=tls.trusting(credential.ca) if credential.ca else None,

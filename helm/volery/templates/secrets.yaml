@@ -9,7 +9,7 @@ volume does. Each has a Secret of its own, since a Kubernetes node may read all 
 {{- end }}
 
 {{- $stored := dict }}
-{{- range list "service" "agent" "admin" "tls" "authority" }}
+{{- range list "service" "agent" "admin" "tls" "authority" "secrets-key" }}
 {{- $secret := lookup "v1" "Secret" $.Release.Namespace (include "volery.secret" (dict "root" $ "name" .)) }}
 {{- $files := dict "names" (dig "metadata" "annotations" "volery/names" "" $secret) }}
 {{- range $file, $content := $secret.data }}
@@ -58,6 +58,9 @@ volume does. Each has a Secret of its own, since a Kubernetes node may read all 
 {{- fail (printf "existingSecrets.tls: no Secret %s with a ca.crt was found, and generated credentials need that" $existing.tls) }}
 {{- end }}
 
+{{- $secretsKey := get (get $stored "secrets-key") "secrets.key" | default (randAlphaNum 48) }}
+{{- include "volery.generated" (dict "root" . "name" "secrets-key" "files" (dict "secrets.key" $secretsKey)) }}
+
 {{- range $name, $user := $users }}
 {{- $file := include "volery.credentialFile" $name }}
 {{- $password := (get (get $stored $name) $file | default "{}" | fromJson).password | default (randAlphaNum 40) }}
@@ -65,6 +68,7 @@ volume does. Each has a Secret of its own, since a Kubernetes node may read all 
 {{- $credential := dict "url" $url "user" $user "password" $password "ca" $ca }}
 {{- if eq $name "service" }}
 {{- $_ := set $credential "admin" $.Values.admin }}
+{{- $_ := set $credential "secrets_key" $secretsKey }}
 {{- end }}
 {{- include "volery.generated" (dict "root" $ "name" $name "files" (dict $file (toJson $credential))) }}
 {{- end }}

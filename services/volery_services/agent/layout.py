@@ -38,12 +38,21 @@ STAGING_STATE = "luggage.json"
 OUTBOX = "checkpoint-outbox"
 """This folder holds the commits that are not shipped yet. Only the agent may enter it."""
 GANG = "gang.json"
+PARENT_ENDS = "parents.json"
 HOSTS = "hosts"
 PROGRAMS = "bin"
 REMOTE_START = "volery-rsh"
 
 _OURS = {*KEPT_BETWEEN_RANKS, *WRITABLE, SCRIPT, BASELINE, STAGING_STATE, GANG, HOSTS, PROGRAMS}
-_OURS |= {OUTBOX, protocol.SPEC, protocol.END, protocol.INPUT, protocol.STDOUT, protocol.STDERR}
+_OURS |= {
+    PARENT_ENDS,
+    OUTBOX,
+    protocol.SPEC,
+    protocol.END,
+    protocol.INPUT,
+    protocol.STDOUT,
+    protocol.STDERR,
+}
 
 
 def is_own_file(name: str) -> bool:

@@ -39,9 +39,7 @@ _ROUNDS = 3
 
 async def save(bus: Bus, file: IO[bytes], scratch: Path | None = None) -> Report:
     """Write a backup to `file`. Short-lived checkpoints may be buffered in the folder `scratch`."""
-    journal = await scheduler.read(bus)
-    state = await off_loop(lambda: snapshot.load(snapshot.dump(journal.state)))
-    state.head.lineage = ""
+    journal, state = await scheduler.read(bus)
     report, writer = Report(len(state.jobs), len(state.nodes)), _ThreadedWriter(file)
     with contextlib.closing(Inventory()) as inventory:
         if (streams := await all_streams(bus)).keys() >= {CHUNKS, BLOBS}:

@@ -75,8 +75,10 @@ def write_initial_logins(
         paths["agents"].unlink(missing_ok=True)
     for role, user in users.items():
         password = known[role].password if role in known and role not in renew else new_password()
-        first = admin if role == "services" else None
-        credential = Credential(url=spec.url, user=user, password=password, ca=ca, admin=first)
+        credential = Credential(url=spec.url, user=user, password=password, ca=ca)
+        if role == "services":
+            key = known[role].key_for_secrets if role in known else new_password()
+            credential = credential.model_copy(update={"admin": admin, "secrets_key": key})
         credential.write(paths[role])
 
 

@@ -4,15 +4,28 @@ import contextlib
 import copy
 import re
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup, TyperOption
 
 from volery.errors import VoleryError
+from volery.times import parse_since
 
 Job = Annotated[int, typer.Argument(metavar="ID", min=1)]
 Jobs = Annotated[list[int], typer.Argument(metavar="ID...", min=1)]
+OptionalJobs = Annotated[
+    list[int] | None, typer.Argument(metavar="[ID]...", min=1, show_default=False)
+]
+KeyFlag = Annotated[
+    str | None, typer.Option(help="Your job with this key, in place of an id.", metavar="TEXT")
+]
+TagFlag = Annotated[
+    list[str] | None, typer.Option(help="Only jobs with this tag. Repeatable.", metavar="K=V")
+]
+
+_SINGULAR_FLAGS = {"tags": "tag", "secrets": "secret"}
 
 
 def option(about: str, metavar: str | None = None, env: str | None = None, **more: Any) -> Any:
@@ -53,6 +66,24 @@ def _refuse_repeats(command: Any, words: list[str]) -> None:
             raise VoleryError("invalid", f"{flag.opts[0]}: {cause}")
 
 
+def flag_of(field: str) -> str:
+    return "--" + _SINGULAR_FLAGS.get(field, field).replace("_", "-")
+
+
+def since_time(text: str) -> float:
+    try:
+        return parse_since(text, datetime.now())
+    except ValueError as error:
+        raise VoleryError("invalid", f"--since: {error}") from None
+
+
+def exactly_one(**given: object) -> None:
+    """Raise unless exactly one of these ways to name a job is given."""
+    if sum(map(bool, given.values())) != 1:
+        ways = ("a job's id" if name == "id" else f"--{name}" for name in given)
+        raise VoleryError("invalid", f"give either {' or '.join(ways)}")
+
+
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
     """Parse the NAME=VALUE arguments of a repeatable flag."""
     found: dict[str, str] = {}
@@ -70,7 +101,7 @@ def named_as_flags(fields: Collection[str]) -> Iterator[None]:
     """Reword errors from the block so that these fields appear as flags, such as `--max-fails`."""
 
     def as_flag(match: re.Match[str]) -> str:
-        return "--" + match[0].replace("_", "-") if match[0] in fields else match[0]
+        return flag_of(match[0]) if match[0] in fields else match[0]
 
     try:
         yield

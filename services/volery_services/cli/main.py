@@ -8,9 +8,18 @@ import typer
 
 from volery import notices
 from volery.errors import VoleryError
-from volery_services.cli.admin import backup, cluster, doctor, install, setup, users
+from volery_services.cli.admin import audit, backup, cluster, doctor, install, setup, users
 from volery_services.cli.flags import NoRepeatsGroup
-from volery_services.cli.jobs import control, files, output, simulate, submit, why
+from volery_services.cli.jobs import (
+    control,
+    files,
+    output,
+    schedules,
+    secrets,
+    simulate,
+    submit,
+    why,
+)
 from volery_services.cli.terminal import NoticeHandler, say
 from volery_services.cli.watch import dashboard, events, nodes, status, topology, usage
 
@@ -24,9 +33,11 @@ app = typer.Typer(
 )
 _JOB_COMMANDS = (submit, status, why, output, control, files)
 _WATCH_COMMANDS = (nodes, dashboard, events, usage)
-_ADMIN_COMMANDS = (install, setup, cluster, users, doctor, backup, simulate)
+_ADMIN_COMMANDS = (install, setup, cluster, users, audit, doctor, backup, simulate)
 for commands in (*_JOB_COMMANDS, *_WATCH_COMMANDS, *_ADMIN_COMMANDS):
     app.add_typer(commands.app)
+app.add_typer(secrets.app, name="secret")
+app.add_typer(schedules.app, name="schedule")
 app.add_typer(topology.app, name="topology")
 
 

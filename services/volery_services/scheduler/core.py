@@ -9,6 +9,7 @@ from volery.messages.protocol import Join, RankReport, StatusReport, ToAgent
 from volery.messages.spec import JobSpec
 from volery.messages.status import Explanation, JobState, JobStatus
 from volery.messages.stored_job import StoredJob
+from volery.times import begin_time
 from volery_services.scheduler.dispatch import Dispatch
 from volery_services.scheduler.lifecycle import (
     attempts,
@@ -16,12 +17,13 @@ from volery_services.scheduler.lifecycle import (
     dependencies,
     membership,
     retention,
+    schedules,
 )
 from volery_services.scheduler.placement.explanation import DryRun, WaitReasons
 from volery_services.scheduler.placement.placer import Placer
 from volery_services.scheduler.placement.prefetch import Prefetcher
 from volery_services.scheduler.placement.searches import Search
-from volery_services.scheduler.state import facts, views
+from volery_services.scheduler.state import facts, fold_users, views
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Attempt, Job, WaitClocks, size_of
 from volery_services.scheduler.state.ledger import Changes, Ledger
@@ -41,6 +43,8 @@ class Outbox:
     to_agents: list[tuple[str, ToAgent]]
     watched_nodes: WatchedNodes | None
     events: list[Event]
+    refused_users: list[str]
+    """The users in whose feeds the batch has put a refusal."""
     searches: list[Search]
     directory_changed: bool
     has_more: bool
@@ -77,6 +81,7 @@ class Scheduler:
         self._node_states = {n.name: views.service_state(state, n)[0] for n in state.nodes.values()}
         """The state of each node as of its last event."""
         self._housekeeping_at = 0.0
+        self._job_events: list[Event] = []
         self._is_committee_stale = False
         self._directory_version: int | None = None
         """The version of the directory that other services were last notified of."""
@@ -103,10 +108,18 @@ class Scheduler:
     def on_join(self, node: str, join: Join) -> None:
         if self._dispatch.repeat_welcome(node, join):
             return
+        is_new = node not in self.state.nodes
         if refusal := membership.join(self.ledger, node, join):
             self._dispatch.tell(node, refusal)
-        else:
-            self._dispatch.welcome(node, join)
+            return
+        self._dispatch.welcome(node, join)
+        if is_new:
+            where = f"host {join.profile.host}, at {join.profile.address}"
+            self.ledger.record(
+                facts.Audited(
+                    user=fold_users.CLUSTER, action="join", target=f"node {node}", details=where
+                )
+            )
 
     def on_report(self, node: str, report: StatusReport) -> None:
         if not self._dispatch.on_report(node, report):
@@ -129,6 +142,13 @@ class Scheduler:
     def status(self, job: Job) -> JobStatus:
         return views.job_detail(self.state, job, self._wait_reason, self.ledger.now)
 
+    def warning(self, job: Job) -> str | None:
+        """Return a warning for the submitter if the job has yet to start, and fits no node."""
+        if job.started_at is not None or job.ended_at is not None:
+            return None
+        reason = self._reasons.unless_it_could_fit(job)
+        return reason and f"it fits no present node: {reason}"
+
     def why(self, job: Job) -> Explanation:
         """Explain why a submitted job waits, and when it may start. This changes nothing."""
         summary = self.summary(job)
@@ -144,6 +164,8 @@ class Scheduler:
         queued = WaitClocks(now, head.virtual_time)
         job = Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
         state, blocked_by = dependencies.predict(self.state, spec)
+        if not blocked_by and spec.begin and (begins_at := begin_time(spec.begin, now)) > now:
+            blocked_by = views.begin_reason(begins_at, now)
         blocked_by = blocked_by or self._quota_reason(job)
         return DryRun(self.ledger, self.placer, job).explain(state, blocked_by)
 
@@ -152,11 +174,18 @@ class Scheduler:
         now = self.ledger.now
         if is_housekeeping := now >= self._housekeeping_at:
             self._do_housekeeping(now)
+        dependencies.begin_due_jobs(self.ledger)
         self._review_committee(is_housekeeping)
         has_more = self.placer.run()
         self._prefetcher.run()
         self._reasons = WaitReasons(self.state, self.placer.latest)
+        self.note_job_changes()
+        if is_housekeeping:  # Only now is every job's end in its user's feed.
+            retention.forget_old_jobs(self.ledger)
+            retention.drop_old_inputs(self.ledger)
+            retention.trim_feeds(self.ledger)
         batch, changes = self.ledger.seal()
+        job_events, self._job_events = self._job_events, []
         for name in changes.nodes.keys() - self.state.nodes.keys():
             self._dispatch.forget(name)
             self._node_states.pop(name, None)
@@ -166,10 +195,32 @@ class Scheduler:
             batch=batch,
             to_agents=self._dispatch.drain(changes.ranks, now),
             watched_nodes=self._watched_nodes(changes, whole=is_housekeeping),
-            events=list(self._events(changes)),
+            events=[*job_events, *self._node_events(changes)],
+            refused_users=list(changes.refused_users),
             searches=self.placer.searches.take_due(),
             directory_changed=old_version != self._directory_version,
             has_more=has_more,
+        )
+
+    def note_job_changes(self) -> None:
+        """Log for the feeds, and make events of, the states that jobs have entered."""
+        at, touched = self.ledger.now, self.ledger.changes.jobs
+        changes: list[tuple[int, JobState, str, int | None]] = []
+        # Ends go first, so that a parent's end precedes the start of the job that it released.
+        for job_id in sorted(touched, key=lambda it: not touched[it] or it not in self.state.ended):
+            was, state = touched[job_id], (job := self.state.jobs[job_id]).state
+            if was is None and state is not JobState.QUEUED:
+                changes.append((job_id, JobState.QUEUED, "submitted", None))
+            if state is not was:
+                warning = self.warning(job) if was is None else None
+                reason = warning or views.job_reason(self.state, job, _waits_its_turn, at)
+                changes.append((job_id, state, reason, views.exit_code(job)))
+        touched.clear()
+        if changes:
+            self.ledger.record(facts.JobsChanged.model_construct(changes=changes))
+        self._job_events += (
+            JobEvent(at=at, id=job, user=self.state.jobs[job].user, state=state, exit_code=code)
+            for job, state, _, code in changes
         )
 
     def _on_rank_report(self, node: str, attempt: Attempt, rank: int, report: RankReport) -> None:
@@ -186,7 +237,7 @@ class Scheduler:
 
     def _do_housekeeping(self, now: float) -> None:
         self._housekeeping_at = now + self.ledger.rules.timing.heartbeat_s / 2
-        retention.forget_old_jobs(self.ledger)
+        schedules.tick(self.ledger)
         membership.check_deadlines(self.ledger)
         self.placer.relieve_overloaded_nodes()
         self.placer.searches.expire(now)
@@ -222,18 +273,16 @@ class Scheduler:
             members=head.committees.members if whole else [],
         )
 
-    def _events(self, changes: Changes) -> Iterator[Event]:
+    def _node_events(self, changes: Changes) -> Iterator[Event]:
         at = self.ledger.now
-        for job_id, job_was in changes.jobs.items():
-            if job := self.state.jobs.get(job_id):
-                passed = [JobState.QUEUED] if job_was is None else []
-                for state in dict.fromkeys([*passed, job.state]):
-                    if state is not job_was:
-                        code = views.exit_code(job) if state.ended else None
-                        yield JobEvent(at=at, id=job_id, user=job.user, state=state, exit_code=code)
         for name in changes.nodes:
             if node := self.state.nodes.get(name):
                 node_state, reason = views.service_state(self.state, node)
                 if node_state is not self._node_states.get(name):
                     self._node_states[name], host = node_state, node.profile.host
                     yield NodeEvent(at=at, name=name, host=host, state=node_state, reason=reason)
+
+
+def _waits_its_turn(_job: Job) -> str:
+    """Stand in for the reason that `status` gives, which takes a look at every node."""
+    return "waiting for its turn"

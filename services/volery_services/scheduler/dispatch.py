@@ -19,14 +19,18 @@ from volery.messages.protocol import (
     Wanted,
     Welcome,
 )
+from volery.messages.status import ParentEnd
 from volery.messages.timing import backed_off
 from volery.runtime.permits import Permits
 from volery_services.scheduler.lifecycle.checkpoints import ref_for
+from volery_services.scheduler.state import views
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.nodes import Liveness, Node
 
 _RESEND_HEARTBEATS = 1.0
+_PARENTS_CHARACTERS = 40_000
+"""What the names of a job's parents may take in its descriptor, and likewise their reasons."""
 
 
 @dataclass(slots=True)
@@ -193,7 +197,16 @@ class Dispatch:
             account=directory.account_of(job.user),
             user_number=directory.number_of(job.user),
             personal=directory.is_personal_to(job.user),
+            parents=list(self._parent_ends(job)),
         )
+
+    def _parent_ends(self, job: Job) -> Iterator[ParentEnd]:
+        """Yield how the job's parents ended. Of another user's, the name and reason are private."""
+        awaited = sorted(job.spec.awaited) if job.parents else []
+        for parent in filter(None, map(self._state.jobs.get, awaited)):
+            if end := views.end_of(parent):
+                room = _PARENTS_CHARACTERS // len(awaited) if parent.user == job.user else 0
+                yield end.model_copy(update={"name": end.name[:room], "reason": end.reason[:room]})
 
     def _assignment(self, attempt: Attempt, rank: int) -> Assignment:
         job, node = self._state.jobs[attempt.job], attempt.ranks[rank].node

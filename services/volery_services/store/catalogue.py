@@ -132,6 +132,9 @@ class Catalogue:
                 indices.setdefault(digest, index)
         return list(indices.values())
 
+    def chunk(self, owner: BlobOwner, digest: str) -> Chunk | None:
+        return self._chunks.get((scope_of(owner), digest))
+
     def cost_of(self, owner: BlobOwner, chunks: Iterable[tuple[str, int]]) -> int:
         """Return the bytes that these chunks would add to the user's usage."""
         scope = scope_of(owner)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from volery.messages import api, files, store_queries, subjects, verbs
 from volery.messages.accounting import AskStorage, Storage, UserStorage
 from volery.messages.files import BlobKind, ForRank, is_small
 from volery.messages.protocol import rank_key
+from volery.messages.store_queries import BlobOwner
 from volery.messages.verbs import Verb
 from volery.runtime.fairness import FairCapacity, sender_of
 from volery.runtime.request_gate import RequestGate
@@ -22,9 +23,11 @@ from volery.runtime.streams import gather
 from volery.transport.bus import Bus
 from volery.units import Size
 from volery.wire import Message, decode
+from volery_services.store import contents
 from volery_services.store.access import Access, RankAccess, UserAccess
 from volery_services.store.blob_store import BlobStore
-from volery_services.store.catalogue import StoredBlob
+from volery_services.store.catalogue import Chunk, StoredBlob
+from volery_services.store.contents import BlobReader, Listing
 from volery_services.store.output import OutputStore
 from volery_services.store.pieces import PieceServer
 from volery_services.store.scheduler_client import AnswerCache, ask_scheduler, check_rank
@@ -52,6 +55,7 @@ class BlobHandlers:
         self._bus = bus
         self._store = store
         self._grants = AnswerCache[store_queries.Grant]()
+        self._listings = AnswerCache[Listing]()
         self._chunk_reads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._puts = FairCapacity(limits.OPEN_PUTS, "chunks on their way to the store")
         recycle_buffers()
@@ -66,7 +70,11 @@ class BlobHandlers:
             verbs.GET: self._get,
             verbs.RESULTS: self._results,
         }
-        for_users: _Handlers = {verbs.DISCARD: self._discard, verbs.STORAGE: self._storage}
+        for_users: _Handlers = {
+            verbs.READ: self._read,
+            verbs.DISCARD: self._discard,
+            verbs.STORAGE: self._storage,
+        }
         for_nodes: _Handlers = {verbs.PARENTS: self._parents, verbs.OUTCOME: self._outcome}
         for verb, handle in (about_blobs | for_users).items():
             answer = pieces.around(partial(self._answer, verb, handle))
@@ -100,9 +108,27 @@ class BlobHandlers:
             _check_digest(data, *chunks[0])
         owner = access.owner_for(request.kind, request.number, name_of(chunks))
         owner = owner._replace(unasked=request.unasked and owner.kind is BlobKind.RESULTS)
+        if owner.kind is BlobKind.SENT:
+            await self._check_upload(owner, chunks, data)
         if request.unasked_bytes:
             await self._store.make_room_for_checkpoint(owner, chunks, request.unasked_bytes)
         return files.Missing(chunks=await self._store.keep(owner, chunks, data or b""))
+
+    async def _check_upload(
+        self, owner: BlobOwner, chunks: list[tuple[str, int]], data: bytes | None
+    ) -> None:
+        """Check a new blob's contents, once all its chunks have arrived."""
+        catalogue = self._store.catalogue
+        stored = [it for d, _ in chunks if (it := catalogue.chunk(owner, d)) and it.sequence]
+        if (data or len(stored) == len(chunks)) and not catalogue.find(*owner.key):
+            await contents.check_upload(self._reader(stored, data))
+
+    def _reader(self, chunks: Sequence[Chunk], small: bytes | None) -> BlobReader:
+        async def read_chunk(number: int) -> bytes:
+            async with self._chunk_reads:
+                return small or await self._store.read_chunk(chunks[number])
+
+        return BlobReader([len(small)] if small else [chunk.size for chunk in chunks], read_chunk)
 
     async def _put(self, subject: str, payload: bytes) -> api.Done:
         line, _, data = payload.partition(b"\n")
@@ -188,14 +214,29 @@ class BlobHandlers:
         name, size = blob.owner.name, blob.size
         return files.Result(task=task, rank=rank, name=name, size=size, data=data)
 
-    async def _discard(self, subject: str, request: api.AboutJob) -> api.Done:
-        user, job = subjects.user_of(subject), request.id
-        question = store_queries.FindResults(user=user, job=job, task=0, only_this_task=False)
+    async def _read(self, subject: str, request: files.ReadResult) -> files.ResultContents:
+        user, job, task = subjects.user_of(subject), request.id, request.task
+        question = store_queries.FindResults(user=user, job=job, task=task, only_this_task=True)
         found = await ask_scheduler(self._bus, question, store_queries.FoundResults)
-        if found.is_needed:
-            raise VoleryError("conflict", f"job {job}, or a job that depends on it, has not ended")
+        if not found.attempts:
+            remedy = "a task's come once it has ended, if it wrote any"
+            raise VoleryError("not_found", f"task {task} of job {job} has no results; {remedy}")
+        name = rank_key(attempt := found.attempts[0][1], request.rank)
+        if not (blob := self._store.catalogue.find(found.owner, BlobKind.RESULTS, name)):
+            other = f"rank {request.rank} left no results, or " * (
+                found.ranks > 1 or request.rank > 0
+            )
+            raise VoleryError("not_found", other + _NOT_FOUND[BlobKind.RESULTS])
+        small = None if blob.chunks else await self._store.read_small(blob)
+        reader = self._reader(blob.chunks, small)
+        listing = await self._listings.get(blob.sequence, reader.listing)
+        return await contents.read_page(reader, listing, request, attempt)
+
+    async def _discard(self, subject: str, request: api.AboutJob) -> api.Done:
+        question = store_queries.Discarding(user=subjects.user_of(subject), job=request.id)
+        found = await ask_scheduler(self._bus, question, store_queries.FoundJob)
         catalogue = self._store.catalogue
-        for blob in [b for b in catalogue.blobs if b.owner.job_token == found.job_token]:
+        for blob in [b for b in catalogue.blobs if b.owner.job_token == found.token]:
             catalogue.drop(blob)
         await self._store.remove_dead()
         return api.Done()

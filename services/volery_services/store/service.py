@@ -21,6 +21,7 @@ from volery.runtime.request_gate import RequestGate
 from volery.runtime.requests import answering_bytes
 from volery.transport.bus import Bus
 from volery.wire import M, Message, build, decode
+from volery_services.store import intake
 from volery_services.store.blob_store import BlobStore
 from volery_services.store.catalogue import RetentionSettings
 from volery_services.store.handlers import BlobHandlers
@@ -49,8 +50,9 @@ async def run(
             files = group.create_task(_serve_files(bulk, new_store, output, gate))
             trimming = group.create_task(output.keep_within_size())
             level = group.create_task(announce_level(bus, "output", output.level))
+            enqueuing = group.create_task(intake.serve(bus, leadership, gate))
             await _serve_output(bus, output, leadership, gate)
-            for task in (files, trimming, level):
+            for task in (files, trimming, level, enqueuing):
                 task.cancel()
 
 

@@ -3,19 +3,23 @@
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from volery.draft import Draft, Packer, as_sent, new_key
+from volery import notices
+from volery.draft import Draft, Packer, as_sent, new_key, submit_spec
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.messages import api, verbs
 from volery.messages.accounting import AskStorage, UserStorage
 from volery.messages.directory import Identity, WhoAmI
+from volery.messages.feeds import Change, ReadChanges
+from volery.messages.files import ReadResult
 from volery.messages.spec import JobSpec, StoredLines
 from volery.messages.status import Endpoint, Explanation, JobState, JobStatus, LogChunk, NodeStatus
+from volery.times import parse_since
 from volery.transport.connection import Connection
 from volery.transport.home import CLIENT_CREDENTIAL, Credential, credential_file
 from volery.wire import build
@@ -70,16 +74,49 @@ class AsyncClient:
         `send` takes paths, `requirements` a path, and `each_line` a path or any iterable.
         Unless told otherwise, the job starts in this folder and with this PATH, where it can.
         """
-        draft = Draft.from_here(command, fields)
-        link = await StoreLink.over(self._connection) if draft.inputs else None
-        spec = await Packer(link, progress).pack(draft)
+        submitted = await submit_spec(
+            self._connection, await self._packed(command, fields, progress)
+        )
+        if submitted.warning:
+            notices.log.warning("job %d: %s", submitted.id, submitted.warning)
+        return submitted.id
+
+    async def enqueue(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> str:
+        """Store a job as `submit` would, even while no scheduler runs, and return its key.
+
+        Its id, or its refusal, follows in `changes`.
+        """
+        spec = await self._packed(command, fields, None)
+        if spec.copy_of is not None or not spec.key:  # A copy has its original's key.
+            spec = spec.model_copy(update={"key": new_key()})
+        await self._ask(verbs.ENQUEUE, as_sent(spec))
+        return str(spec.key)
+
+    async def changes(
+        self,
+        cursor: str | None = None,
+        *,
+        since: datetime | timedelta | float | str | None = None,
+        follow: bool = False,
+    ) -> AsyncIterator[Change]:
+        """Yield the changes of your jobs in order: after `cursor`, `since` a time, or all kept.
+
+        Each has the `cursor` that reads on after it. `follow` waits for more, for ever.
+        """
         try:
-            return (await self._ask(verbs.SUBMIT, as_sent(spec))).id
-        except VoleryError as error:
-            if error.code != "conflict" or spec.copy_of is None:
-                raise
-        edited = spec.model_copy(update={"key": new_key()})
-        return (await self._ask(verbs.SUBMIT, as_sent(edited))).id
+            at = None if since is None else parse_since(since, datetime.now())
+        except ValueError as error:
+            raise VoleryError("invalid", f"since: {error}") from None
+        request = build(ReadChanges, cursor=cursor, since=at, wait_s=_POLL_S if follow else 0)
+        retry_for_s = self._connection.retry_for_s
+        while True:
+            page = await self._ask(verbs.CHANGES, request, request.wait_s, retry_for_s)
+            for change in page.changes:
+                yield change
+            if not (page.changes or follow):
+                return
+            request = request.model_copy(update={"cursor": page.cursor, "since": None})
+            retry_for_s = max(self._connection.retry_for_s, _OUTAGE_S if follow else 0)
 
     async def submit_graph(
         self,
@@ -96,7 +133,9 @@ class AsyncClient:
 
         draft = GraphDraft.of(jobs, key)
         payload = await draft.pack(Packer(await StoreLink.over(self._connection), progress))
-        return (await self._ask(verbs.GRAPH, payload)).ids
+        if (submitted := await self._ask(verbs.GRAPH, payload)).warning:
+            notices.log.warning("%s", submitted.warning)
+        return submitted.ids
 
     async def map(
         self,
@@ -155,14 +194,16 @@ class AsyncClient:
         """Explain why a job waits: what rules out each node, who is ahead, and until when."""
         return await self._ask(verbs.WHY, build(api.AboutJob, id=job))
 
-    async def status(self, job: int) -> JobStatus:
-        return await self._ask(verbs.STATUS, build(api.AboutJob, id=job))
+    async def status(self, job: int | None = None, *, key: str | None = None) -> JobStatus:
+        """Return the status of a job, or of your own with this `key`, as in `wait` and `cancel`."""
+        return await self._ask(verbs.STATUS, as_sent(build(api.ChooseJob, id=job, key=key)))
 
     async def wait(
         self,
-        job: int,
+        job: int | None = None,
         timeout_s: float | None = None,
         *,
+        key: str | None = None,
         progress: Callable[[JobStatus], None] | None = None,
     ) -> JobStatus:
         """Wait until the job ends, and return its status.
@@ -175,14 +216,15 @@ class AsyncClient:
         retry_for_s = self._connection.retry_for_s
         while True:
             left_s = max(deadline - time.monotonic(), 0)
-            request = build(api.Wait, id=job, wait_s=min(left_s, poll_s))
-            status = await self._ask(verbs.WAIT, request, request.wait_s, retry_for_s)
+            request = build(api.Wait, id=job, key=key, wait_s=min(left_s, poll_s))
+            status = await self._ask(verbs.WAIT, as_sent(request), request.wait_s, retry_for_s)
             if progress:
                 progress(status)
             if status.state.ended:
                 return status
             if time.monotonic() >= deadline:
-                raise VoleryError("timeout", f"job {job} is still {status.state}: {status.reason}")
+                cause = f"job {status.id} is still {status.state}: {status.reason}"
+                raise VoleryError("timeout", cause)
             retry_for_s = max(self._connection.retry_for_s, min(left_s, _OUTAGE_S))
 
     async def logs(
@@ -234,18 +276,37 @@ class AsyncClient:
             link, job, Path(to), task=task, checkpoint=checkpoint, progress=progress
         )
 
+    async def read(self, job: int, path: str, *, task: int = 0, rank: int = 0) -> bytes:
+        """Return the contents of one result file."""
+        request = build(ReadResult, id=job, path=path, task=task, rank=rank)
+        pages = [page async for page in self._connection.pages(verbs.READ, request)]
+        if pages[0].data is None:
+            raise VoleryError("invalid", f"path: {path!r} is a folder")
+        return b"".join(page.data or b"" for page in pages)
+
     async def discard(self, job: int) -> None:
         """Delete an ended job's results and checkpoints from the store."""
         link = await StoreLink.over(self._connection)
         await link.ask(verbs.DISCARD, build(api.AboutJob, id=job))
 
-    async def cancel(self, job: int, *, tasks: str | int | None = None) -> JobStatus:
+    async def cancel(
+        self, job: int | None = None, *, key: str | None = None, tasks: str | int | None = None
+    ) -> JobStatus:
         """Ask for the job to be stopped, or only some `tasks`, such as "3,10-19".
 
         The job ends once its processes are gone. Use `wait` to wait for that.
         """
-        request = build(api.Cancel, id=job, tasks=tasks)
+        request = build(api.Cancel, id=job, key=key, tasks=tasks)
         return await self._ask(verbs.CANCEL, as_sent(request))
+
+    async def cancel_tagged(self, tags: Mapping[str, str]) -> list[int]:
+        """Cancel your unfinished jobs that have all of these tags, and return their ids."""
+        request, ids = as_sent(build(api.Cancel, tags=tags)), []
+        while True:
+            cancelled = await self._ask(verbs.CANCEL_TAGGED, request)
+            ids += cancelled.ids
+            if not cancelled.has_more:
+                return sorted(ids)
 
     async def retry(self, job: int) -> JobStatus:
         """Run the job's failed or cancelled tasks again, under the same id."""
@@ -257,12 +318,12 @@ class AsyncClient:
         *,
         user: str | None = None,
         states: Iterable[JobState | str] = (),
+        tags: Mapping[str, str] | None = None,
         limit: int | None = None,
     ) -> list[JobStatus]:
         """Return the jobs that are kept, or the latest `limit` of them, oldest first."""
-        request = build(
-            api.ListJobs, user=user, states=[states] if isinstance(states, str) else list(states)
-        )
+        states = [states] if isinstance(states, str) else list(states)
+        request = build(api.ListJobs, user=user, states=states, tags=tags or {})
         found: list[JobStatus] = []
         async for page in self._connection.pages(verbs.JOBS, request):
             found += page.jobs
@@ -303,6 +364,13 @@ class AsyncClient:
         from volery.topology.fetch import fetch  # It loads numpy.
 
         return await fetch(partial(self._ask, verbs.TOPOLOGY))
+
+    async def _packed(
+        self, command: Sequence[str] | JobSpec, fields: dict[str, Any], progress: "Progress | None"
+    ) -> JobSpec:
+        draft = Draft.from_here(command, fields)
+        link = await StoreLink.over(self._connection) if draft.inputs else None
+        return await Packer(link, progress).pack(draft)
 
 
 def connection_of(client: AsyncClient) -> Connection:

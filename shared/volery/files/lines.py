@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
@@ -132,6 +133,12 @@ class LineIndex:
         if not 0 < number < len(self._starts):
             raise damaged(f"it has no line {line}")
         return number, line - self._starts[number - 1]
+
+
+def is_index(chunk: bytes, chunk_count: int) -> bool:
+    """Return whether this could be chunk 0 of a blob of lines with so many chunks."""
+    found = re.fullmatch(rb"\[%d, ?\[0((?:, ?[0-9]+)+)\]\]" % _FORMAT, chunk)
+    return found is not None and found[1].count(b",") == chunk_count - 1
 
 
 def split(chunk: bytes) -> list[str]:

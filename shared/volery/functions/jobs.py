@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from volery import notices
-from volery.draft import Draft, Packer
+from volery.draft import Draft, Packer, submit_spec
 from volery.errors import VoleryError
 from volery.files.blobs import off_loop
 from volery.files.inputs import upload_folder
@@ -55,7 +55,6 @@ def _launch_script(has_packages: bool) -> str:
 class JobClient(Protocol):
     """The methods of `AsyncClient` that `CallJobs` uses."""
 
-    async def submit(self, /, **fields: Any) -> int: ...
     async def status(self, job: int) -> JobStatus: ...
     async def wait(self, job: int, timeout_s: float | None) -> JobStatus: ...
     async def cancel(self, job: int) -> JobStatus: ...
@@ -88,8 +87,8 @@ class CallJobs:
         timeout_s: float | None = None,
     ) -> list[CallResult]:
         """Run the batches and return each call's result, or raise with `stops_at_failure`."""
-        fields = await self._upload(name, batches, first_call, stops_at_failure)
-        async with self._submitted(fields) as job, self._warning_if_stuck(job):
+        spec = await self._upload(name, batches, first_call, stops_at_failure)
+        async with self._submitted(spec) as job, self._warning_if_stuck(job):
             status = await self._client.wait(job, timeout_s)
         by_task = await self._fetch(status, len(batches))
         if stops_at_failure:
@@ -108,8 +107,8 @@ class CallJobs:
 
     async def _upload(
         self, name: str, batches: Batches, first_call: int, stops_at_failure: bool
-    ) -> dict[str, Any]:
-        """Upload the batches and the modules that they need, and return the fields for `submit`."""
+    ) -> JobSpec:
+        """Upload the batches and the modules that they need, and return the job that calls them."""
         store = await StoreLink.over(self._connection)
         async with self._packing:
             spec = self._spec = self._spec or await Packer(store, None).pack(self._draft)
@@ -121,7 +120,7 @@ class CallJobs:
             stops_at_failure=stops_at_failure,
             first_calls=list(itertools.accumulate(map(len, batches[:-1]), initial=first_call)),
             modules=list(modules),
-            has_sent_files=spec.files is not None,
+            has_sent_files=spec.brings_files,
             has_retries=spec.retries > 0,
         )
         async with self._uploads:
@@ -129,23 +128,23 @@ class CallJobs:
                 folder = Path(temporary)
                 await off_loop(write_batches, folder, batches, manifest, modules)
                 digest = await upload_folder(store, folder)
-        return {
-            "command": spec.model_copy(update={"key": None}),
+        fields = {
             "name": spec.name or name,
             "calls": digest,
             "array": f"0-{len(batches) - 1}" if len(batches) > 1 else None,
             "max_fails": 0 if stops_at_failure and len(batches) > 1 else None,
         }
+        return Draft.from_here(spec.model_copy(update={"key": None}), fields).spec
 
     @contextlib.asynccontextmanager
-    async def _submitted(self, fields: dict[str, Any]) -> AsyncIterator[int]:
+    async def _submitted(self, spec: JobSpec) -> AsyncIterator[int]:
         """Submit a job and yield its id. Cancel the job if the caller fails or is cancelled."""
-        submitting = asyncio.ensure_future(self._client.submit(**fields))
+        submitting = asyncio.ensure_future(submit_spec(self._connection, spec))
         try:
-            yield await asyncio.shield(submitting)
+            yield (await asyncio.shield(submitting)).id
         except BaseException:
             with contextlib.suppress(VoleryError):
-                await self._client.cancel(await submitting)
+                await self._client.cancel((await submitting).id)
             raise
 
     @contextlib.asynccontextmanager

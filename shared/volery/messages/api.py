@@ -1,11 +1,11 @@
 """The requests and replies of the verbs about jobs, nodes and output."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from volery import limits
-from volery.messages.spec import JobId, Name, Ranges, Replicas
+from volery.messages.spec import JobId, Labels, Name, Ranges, Replicas
 from volery.messages.status import Endpoint, JobState, JobStatus, LogChunk, NodeState, NodeStatus
 from volery.units import Duration
 from volery.wire import Message, Request
@@ -21,20 +21,59 @@ class Done(Message):
 
 class Submitted(Message):
     id: int
+    warning: str | None = None
+    """Set if the job fits no present node. It is queued all the same."""
 
 
 class SubmittedGraph(Message):
     ids: list[int]
     """The new jobs' ids, in the order of the request's `jobs`."""
+    warning: str | None = None
+    """Set if some of the jobs fit no present node. They are queued all the same."""
 
 
 class AboutJob(Request):
     id: JobId
 
 
-class Cancel(AboutJob):
+class ChooseJob(Request):
+    """Names a job by its `id`, or one of the caller's own by its `key`."""
+
+    id: JobId | None = None
+    key: Name | None = None
+
+    choosing_fields: ClassVar[tuple[str, ...]] = ("id", "key")
+
+    @model_validator(mode="after")
+    def _check_one_is_given(self) -> Self:
+        if sum(bool(getattr(self, field)) for field in self.choosing_fields) != 1:
+            raise ValueError(f"id: give exactly one of {', '.join(self.choosing_fields)}")
+        return self
+
+
+class Cancel(ChooseJob):
+    """Names a job by `id` or `key`, or the caller's own unfinished jobs by `tags`."""
+
+    tags: Labels = Field(default_factory=dict)
+    """Cancel the jobs that have all of these. The reply is then a `Cancelled`."""
     tasks: Ranges | None = None
     """Cancel only these tasks of an array, such as `3,10-19`."""
+
+    choosing_fields = ("id", "key", "tags")
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        if self.tags and self.tasks is not None:
+            raise ValueError("tasks: cannot be combined with tags")
+        return self
+
+
+class Cancelled(Message):
+    """The jobs that a `cancel` by tags has stopped, newest first."""
+
+    ids: list[int]
+    has_more: bool
+    """More jobs have these tags, so send the request again."""
 
 
 class Retry(AboutJob):
@@ -42,7 +81,7 @@ class Retry(AboutJob):
     """An idempotency key: a repeated request with the same key retries nothing more."""
 
 
-class Wait(AboutJob):
+class Wait(ChooseJob):
     """Asks for the job's status once the job has ended, or after `wait_s` at the latest."""
 
     wait_s: WaitSeconds = 10
@@ -61,6 +100,8 @@ class ListJobs(Request):
     states: frozenset[JobState] = frozenset()
     search: Name | None = None
     """Matches a job's id, its user, or part of its name, ignoring case."""
+    tags: Labels = Field(default_factory=dict)
+    """Only jobs that have all of these, and whose tags the caller may see."""
     limit: PageSize = limits.PAGE_ITEMS
     cursor: JobId | None = None
 

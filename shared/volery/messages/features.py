@@ -20,11 +20,13 @@ class Feature(StrEnum):
     """Results are restored with a checkpoint, and success leaves the last checkpoint in place."""
     DEFLATE = "deflate"
     """The agent takes compressed messages."""
+    INPUTS = "inputs"
     OUTPUT_FILE = "output-file"
     PLACEHOLDERS = "placeholders"
     RESULTS = "results"
     """Sent files keep their modes and times, and results may come from the start folder."""
     SCRIPT_PATH = "script-path"
+    SECRETS = "secrets"
     STDIN = "stdin"
     UMASK = "umask"
 
@@ -38,10 +40,12 @@ def needed_by(job: JobFields) -> set[Feature]:
     needs = {
         Feature.CALLS: job.calls,
         Feature.CHECKPOINTS: job.checkpoint_dir,
+        Feature.INPUTS: job.inputs,
         Feature.OUTPUT_FILE: job.output,
         Feature.PLACEHOLDERS: job.is_array and placeholders.uses_names(job.command),
         Feature.RESULTS: job.files or job.results,
         Feature.SCRIPT_PATH: job.script_path,
+        Feature.SECRETS: job.secrets,
         Feature.STDIN: job.stdin,
         Feature.UMASK: (job.umask or 0) & ~_USUAL_UMASK,
     }

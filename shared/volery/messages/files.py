@@ -131,6 +131,33 @@ class ResultPage(Message):
     """The bytes that the store holds for the whole job."""
 
 
+class ReadResult(api.AboutJob):
+    """Asks for a page of one result file, or of the names of the files in a folder."""
+
+    task: Count = 0
+    rank: Count = 0
+    path: Annotated[str, Field(max_length=4096)] = ""
+    """The path among the task's results. By default it is their top folder."""
+    cursor: Annotated[str, Field(pattern=r"^[0-9a-f]{16}-[0-9]{1,15}$")] | None = None
+
+
+class ResultFile(Message):
+    path: str
+    size: int
+
+
+class ResultContents(Message):
+    """Send `cursor` back for the next page; it is null on the last."""
+
+    data: Base64Bytes | None
+    """The next bytes of the file, or None if the path is a folder."""
+    files: list[ResultFile] | None
+    """The next files in the folder and below it, or None if the path is a file."""
+    size: int
+    """The bytes of the whole file, or of all files in the folder."""
+    cursor: str | None
+
+
 class Parent(Message):
     id: int
     version: str | None

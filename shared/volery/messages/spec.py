@@ -1,21 +1,24 @@
 """`JobSpec`, the job that a user submits, and its validation. Fields are named like the flags."""
 
+import itertools
 import os
 import re
 import signal
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from volery import limits
 from volery.indices import Indices
 from volery.messages.stored_job import JobFields, LineList
 from volery.placeholders import Placeholders
 from volery.submitter import LOCALE_VARIABLE
+from volery.times import canonical_begin
 from volery.units import Bandwidth, Bytes, Duration, Rate, Rtt, Size, TimeLimit
-from volery.wire import Request
+from volery.wire import Base64Bytes, Request
 
+_FILE_NAME_BYTES, _PATH_BYTES = 255, 2048
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -37,6 +40,30 @@ def _inside_start_folder(path: str) -> str:
     if not path or path.startswith("/") or ".." in path.split("/"):
         raise ValueError("must be a path inside the folder that the job starts in")
     return path
+
+
+def _file_path(path: str) -> str:
+    names = _inside_start_folder(path).split("/")
+    if "" in names or "." in names:
+        raise ValueError("must be a plain path to a file, such as data/in.csv")
+    if len(path.encode()) > _PATH_BYTES or max(len(n.encode()) for n in names) > _FILE_NAME_BYTES:
+        raise ValueError("is too long for a file's name")
+    return path
+
+
+def _no_file_is_a_folder(files: dict[str, bytes]) -> dict[str, bytes]:
+    for parent, child in itertools.pairwise(sorted(f"{path}/" for path in files)):
+        if child.startswith(parent):
+            raise ValueError(f"{parent[:-1]:.64} would be both a file and a folder")
+    return files
+
+
+def _secret_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("must be a variable's name: letters, digits and _")
+    if name.startswith("VOLERY_"):
+        raise ValueError("VOLERY_ variables are Volery's own")
+    return name
 
 
 def _in_thousandths(cpus: float) -> float:
@@ -108,6 +135,14 @@ ResultPaths = Annotated[
     Field(max_length=limits.RESULT_PATHS),
 ]
 
+InputFiles = Annotated[
+    dict[Annotated[Text, AfterValidator(_file_path)], Base64Bytes],
+    Field(max_length=limits.INPUT_FILES),
+    AfterValidator(_no_file_is_a_folder),
+]
+SecretName = Annotated[Name, AfterValidator(_secret_name)]
+Begin = Annotated[str, PlainValidator(canonical_begin, json_schema_input_type=str | float)]
+
 DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
 
 _NOT_FOR_SERVICES = (
@@ -116,6 +151,7 @@ _NOT_FOR_SERVICES = (
 )
 _CONFLICTS = (
     ("results", "no_results"),
+    ("inputs", "cwd"),
     ("ranks", "nodes"),
     ("nodes", "single_host"),
     ("anywhere", "within"),
@@ -152,10 +188,14 @@ class JobSpec(Request, JobFields):
     name: Name | None = None
     key: Name | None = None
     """An idempotency key. A repeat gives the same job, and a different job is a `conflict`."""
+    tags: Labels = Field(default_factory=dict)
+    """Your own names and values. They come with each change, and filter `jobs` and `cancel`."""
     copy_of: JobId | None = None
     """The job that this is a copy of. If it was edited, the Python clients give it a new key."""
 
     env: dict[VariableName, Text] = Field(default_factory=dict)
+    secrets: Annotated[tuple[SecretName, ...], Field(max_length=limits.SECRETS_PER_JOB)] = ()
+    """The names of your secrets that each task gets as environment variables."""
     cwd: Folder | None = None
     """The directory to start in. If the node lacks it, the job fails."""
     submit_dir: Folder | None = None
@@ -173,6 +213,8 @@ class JobSpec(Request, JobFields):
     whole_output: bool = False
     """Never cut the output, and make the task wait if it outruns a reader who follows it."""
 
+    inputs: InputFiles = Field(default_factory=dict)
+    """Small files, by their paths in the scratch directory, in which the job then starts."""
     files: Digest | None = None
     """The digest of a blob of sent files. The job starts in a copy of them."""
     file_attributes: Digest | None = None
@@ -207,6 +249,8 @@ class JobSpec(Request, JobFields):
     preemptible: bool = False
     """The job may be evicted to make room for one of higher priority."""
 
+    begin: Begin | None = None
+    """The earliest start: a delay such as `+10m`, ISO 8601 with an offset, or Unix seconds."""
     time: Annotated[TimeLimit, AfterValidator(_positive)] | None = None
     warn_signal: Annotated[str, AfterValidator(_catchable_signal)] | None = None
     warn_before: Duration = timedelta(seconds=60)
@@ -281,6 +325,8 @@ class JobSpec(Request, JobFields):
         for field, other in _NEEDS:
             if getattr(self, field) and not getattr(self, other):
                 raise ValueError(f"{field}: needs {other} too")
+        if self.secrets and (both := sorted(self.env.keys() & self.secrets)):
+            raise ValueError(f"secrets: {both[0]} is in env too, where it is no secret")
         if self.is_array:
             self._check_placeholders()
         return self

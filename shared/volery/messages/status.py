@@ -72,7 +72,9 @@ class Failures(Message):
 class JobStatus(Message):
     id: int
     name: str
-    """Empty, like `reason` and `failures`, unless the caller is the owner or an admin."""
+    """Empty, like `key`, `tags` and `failures`, unless the caller is the owner or an admin."""
+    key: str | None = None
+    tags: dict[str, str] = {}
     user: str
     state: JobState
     reason: str
@@ -102,6 +104,16 @@ class JobStatus(Message):
     """The latest attempts, oldest first."""
     failures: list[Failures] = []
     """For an array, the most common reasons for failure, the most frequent first."""
+
+
+class ParentEnd(Message):
+    """How a job ended, as it is told to the jobs that run after it."""
+
+    id: int
+    name: str
+    state: JobState
+    exit_code: int | None
+    reason: str
 
 
 class NodeGroup(Message):

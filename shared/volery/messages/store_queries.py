@@ -100,6 +100,15 @@ class FoundJob(Message):
     token: str
 
 
+class Discarding(OnBehalf):
+    """Asks to delete a job's results. Unless that is refused, it is logged in the audit."""
+
+    topic = "discarding"
+
+    user: str
+    job: int
+
+
 class FindQuotas(Query):
     topic = "quotas"
     users: list[str]
@@ -126,8 +135,6 @@ class FoundResults(Message):
     job_token: str
     ranks: int
     has_many_tasks: bool
-    is_needed: bool
-    """The job, or one that depends on it, has not ended, so its results must be kept."""
     attempts: list[tuple[int, str]]
     """Tasks that have results, each with the token of its last attempt."""
     next_task: int | None

@@ -6,12 +6,12 @@ what jobs that were stored without the field have always meant, so it must never
 """
 
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from volery.units import Rate, Size, StoredDuration, StoredRate, StoredSize
-from volery.wire import Message
+from volery.wire import Base64Bytes, Message
 
 
 class LineList(Message):
@@ -27,9 +27,11 @@ class JobFields(Message):
     script_path: str | None = None
     name: str | None = None
     key: str | None = None
+    tags: dict[str, str] = Field(default_factory=dict)
     copy_of: int | None = None
 
     env: dict[str, str] = Field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
     cwd: str | None = None
     submit_dir: str | None = None
     submit_path: str | None = None
@@ -39,6 +41,7 @@ class JobFields(Message):
     output: str | None = None
     whole_output: bool = False
 
+    inputs: dict[str, Base64Bytes] = Field(default_factory=dict)
     files: str | None = None
     file_attributes: str | None = None
     packages: str | None = None
@@ -61,6 +64,7 @@ class JobFields(Message):
     priority: int = 0
     preemptible: bool = False
 
+    begin: str | None = None
     time: StoredDuration | None = None
     warn_signal: str | None = None
     warn_before: StoredDuration = timedelta(seconds=60)
@@ -100,6 +104,15 @@ class JobFields(Message):
     @property
     def line_count(self) -> int:
         return self.stored_lines.count if self.stored_lines else len(self.each_line)
+
+    @property
+    def brings_files(self) -> bool:
+        """Whether the job comes with files, and so starts in its scratch folder."""
+        return bool(self.files or self.inputs)
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(map(len, self.inputs.values()))
 
     @property
     def is_array(self) -> bool:
@@ -143,4 +156,5 @@ class StoredJob(JobFields):
 
     @classmethod
     def of(cls, accepted: JobFields) -> "StoredJob":
-        return cls.model_construct(**dict(accepted), named_placeholders=True)
+        fields: dict[str, Any] = dict(accepted, named_placeholders=True)
+        return cls.model_construct(**fields)

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
         accounting,
         api,
         directory,
+        feeds,
         files,
         graph,
         inspection,
+        intake,
         overview,
         protocol,
+        schedules,
+        secrets,
         spec,
         status,
         stdin,
@@ -65,6 +69,8 @@ class Verb(Generic[Q, R]):
     who: Who
     _request: type[Q]
     _reply: type[R]
+    takes_pieces: bool
+    """Whether its requests and replies can travel in the frames of `transport.pieces`."""
 
     @cached_property
     def request(self) -> type[Q]:
@@ -73,11 +79,6 @@ class Verb(Generic[Q, R]):
     @cached_property
     def reply(self) -> type[R]:
         return _loaded(self._reply)
-
-    @property
-    def takes_pieces(self) -> bool:
-        """Whether its requests and replies can travel in the frames of `transport.pieces`."""
-        return self.service == "store"
 
     def check_admin(self, user: str, is_admin: bool) -> None:
         """Raise `denied` if the verb is for admins and the user is not one."""
@@ -95,9 +96,10 @@ VERBS: dict[str, Verb[Any, Any]] = {}
 
 class _Service(NamedTuple):
     name: str
+    takes_pieces: bool = False
 
     def verb(self, name: str, who: Who, request: type[Q], reply: type[R]) -> Verb[Q, R]:
-        verb = Verb(name, self.name, who, request, reply)
+        verb = Verb(name, self.name, who, request, reply, self.takes_pieces)
         if who is not Who.NODE:
             VERBS[name] = verb
         return verb
@@ -111,10 +113,12 @@ GRAPH = _scheduler.verb("graph", Who.ANYONE, graph.Graph, api.SubmittedGraph)
 """Queues several jobs that depend on each other: all of them or none."""
 PLAN = _scheduler.verb("plan", Who.ANYONE, spec.JobSpec, status.Explanation)
 """Says where and when a job would start. Nothing is queued."""
-STATUS = _scheduler.verb("status", Who.ANYONE, api.AboutJob, status.JobStatus)
+STATUS = _scheduler.verb("status", Who.ANYONE, api.ChooseJob, status.JobStatus)
 """Gives a job's state and the reason for it."""
 WAIT = _scheduler.verb("wait", Who.ANYONE, api.Wait, status.JobStatus)
 """Gives a job's status once it has ended, or when `wait_s` has passed."""
+CHANGES = _scheduler.verb("changes", Who.ANYONE, feeds.ReadChanges, feeds.ChangePage)
+"""Gives the next changes of the caller's jobs, or waits up to `wait_s` for one."""
 DESCRIBE = _scheduler.verb("describe", Who.ANYONE, api.AboutJob, inspection.JobDescription)
 """Gives a job's details, with its parents, children and attempts."""
 SPEC = _scheduler.verb("spec", Who.OWNER, api.AboutJob, stored_job.JobFields)
@@ -124,13 +128,39 @@ WHY = _scheduler.verb("why", Who.OWNER, api.AboutJob, status.Explanation)
 JOBS = _scheduler.verb("jobs", Who.ANYONE, api.ListJobs, api.JobPage)
 """Lists the jobs that are kept."""
 CANCEL = _scheduler.verb("cancel", Who.OWNER, api.Cancel, status.JobStatus)
-"""Stops a job, or some of its tasks."""
+"""Stops a job, or some of its tasks. With `tags`, the reply is a `Cancelled`."""
+CANCEL_TAGGED = Verb(CANCEL.name, CANCEL.service, CANCEL.who, api.Cancel, api.Cancelled, False)
+"""The same verb as it is sent with `tags`, for the type of that reply."""
 RETRY = _scheduler.verb("retry", Who.OWNER, api.Retry, status.JobStatus)
 """Runs a job's failed tasks again."""
 SCALE = _scheduler.verb("scale", Who.OWNER, api.Scale, status.JobStatus)
 """Changes how many replicas a service keeps."""
 ENDPOINTS = _scheduler.verb("endpoints", Who.OWNER, api.AboutJob, api.Endpoints)
 """Lists a service's healthy replicas."""
+SECRETS = _scheduler.verb("secrets", Who.ANYONE, secrets.ListSecrets, secrets.Secrets)
+"""Lists the names of the caller's secrets."""
+SET_SECRET = _scheduler.verb("set-secret", Who.ANYONE, secrets.SetSecret, api.Done)
+"""Stores a secret of the caller's, or replaces its value."""
+REMOVE_SECRET = _scheduler.verb("remove-secret", Who.ANYONE, secrets.AboutSecret, api.Done)
+"""Deletes a secret of the caller's."""
+SCHEDULES = _scheduler.verb(
+    "schedules", Who.ANYONE, schedules.ListSchedules, schedules.SchedulePage
+)
+"""Lists the caller's schedules, or for an admin everyone's."""
+ADD_SCHEDULE = _scheduler.verb(
+    "add-schedule", Who.ANYONE, schedules.AddSchedule, schedules.ScheduleStatus
+)
+"""Submits a job at each time that a cron expression names."""
+PAUSE_SCHEDULE = _scheduler.verb(
+    "pause-schedule", Who.ANYONE, schedules.ChooseSchedule, schedules.ScheduleStatus
+)
+"""Stops a schedule's ticks."""
+RESUME_SCHEDULE = _scheduler.verb(
+    "resume-schedule", Who.ANYONE, schedules.ChooseSchedule, schedules.ScheduleStatus
+)
+"""Lets a paused schedule go on with its next tick."""
+REMOVE_SCHEDULE = _scheduler.verb("remove-schedule", Who.ANYONE, schedules.ChooseSchedule, api.Done)
+"""Deletes a schedule. Its jobs are left alone."""
 NODES = _scheduler.verb("nodes", Who.ANYONE, api.ListNodes, api.NodePage)
 """Lists the nodes."""
 NODE = _scheduler.verb("node", Who.ANYONE, api.AboutNode, inspection.NodeDescription)
@@ -159,10 +189,17 @@ ADD_NODE = _scheduler.verb("add-node", Who.ADMIN, directory.AddNode, directory.M
 """Gives a node a credential of its own."""
 REVOKE_NODE = _scheduler.verb("revoke-node", Who.ADMIN, directory.RevokeNode, directory.Member)
 """Disconnects a node permanently."""
+AUDIT = _scheduler.verb("audit", Who.ADMIN, feeds.ReadAudit, feeds.AuditPage)
+"""Lists who submitted, cancelled or changed what."""
+RANK_SECRETS = _scheduler.verb("secrets", Who.NODE, secrets.AskSecrets, secrets.SealedSecrets)
+"""Gives a node the secrets of a rank that is placed on it."""
 COMMIT = _scheduler.verb("commit", Who.NODE, protocol.Commit, protocol.Committed)
 """Records that a rank's checkpoint is stored."""
 
-_store = _Service("store")
+ENQUEUE = _Service("store").verb("enqueue", Who.ANYONE, spec.JobSpec, intake.Enqueued)
+"""Stores a job for the scheduler to take, which need not be running."""
+
+_store = _Service("store", takes_pieces=True)
 
 LOGS = _store.verb("logs", Who.OWNER, api.ReadLogs, api.LogPage)
 """Reads a job's output."""
@@ -170,6 +207,8 @@ INPUT = _store.verb("input", Who.OWNER, stdin.SendInput, stdin.InputWanted)
 """Feeds a job's standard input."""
 RESULTS = _store.verb("results", Who.OWNER, files.ListResults, files.ResultPage)
 """Lists a job's results or checkpoints."""
+READ = _store.verb("read", Who.OWNER, files.ReadResult, files.ResultContents)
+"""Reads a result file, or lists a task's result files."""
 DISCARD = _store.verb("discard", Who.OWNER, api.AboutJob, api.Done)
 """Deletes an ended job's results."""
 STORAGE = _store.verb("storage", Who.ANYONE, accounting.AskStorage, accounting.Storage)

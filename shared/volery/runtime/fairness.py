@@ -55,7 +55,11 @@ class FairCapacity:
             if own:
                 raise VoleryError("rate_limited", f"you have too many {self._what} already")
             raise VoleryError("unavailable", f"there are too many {self._what}")
-        self._taken[sender] = own + weight
+        self.hold(sender, weight)
+
+    def hold(self, sender: str, weight: int) -> None:
+        """Count units that the sender has already, whatever its share."""
+        self._taken[sender] += weight
         self._free -= weight
 
     def leave(self, sender: str, weight: int = 1) -> None:

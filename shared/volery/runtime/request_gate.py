@@ -35,7 +35,14 @@ class RequestGate:
             following.cancel()
 
     async def admit(self, user: str, verb: Verb[Any, Any]) -> None:
-        """Wait for the request's turn. Raise if the user is revoked, too fast or lacks the right.
+        """Check the request, and wait for its turn."""
+        self.check(user, verb)
+        # Admit one request per user in each turn of the loop, so that others are read meanwhile.
+        async with self._user_locks.setdefault(user, asyncio.Lock()):
+            await asyncio.sleep(0)
+
+    def check(self, user: str, verb: Verb[Any, Any]) -> None:
+        """Raise if the user is revoked, too fast or lacks the right.
 
         Only the verb's handler can tell who owns a job or a blob, so it checks `Who.OWNER`.
         """
@@ -45,9 +52,6 @@ class RequestGate:
         self._throttle.check(
             user, self._directory.rates.get(user, self._directory.default_rate), clock.now()
         )
-        # Admit one request per user in each turn of the loop, so that others are read meanwhile.
-        async with self._user_locks.setdefault(user, asyncio.Lock()):
-            await asyncio.sleep(0)
 
     def is_admin(self, user: str) -> bool:
         return user == self._bus.credential.admin or user in self._directory.admins

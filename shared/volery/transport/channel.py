@@ -19,7 +19,7 @@ from volery.transport.bus import Bus
 from volery.transport.pacing import GOAL_S, Pacer
 from volery.transport.pieces import ReplyPiece, RequestPiece
 from volery.transport.retries import Outage, RetryPolicy
-from volery.wire import Message, decode_reply
+from volery.wire import error_in
 
 _FIRST_TRY_S, _MAX_TRY_S = 1.0, 3.0
 _FIRST_TIMEOUT_S, _MAX_TIMEOUT_S = 2.0, 15.0
@@ -84,8 +84,8 @@ class Channel:
 
 
 def _raise_if_error(reply: bytes) -> None:
-    if reply.startswith(b'{"error":'):
-        decode_reply(Message, reply)
+    if error := error_in(reply):
+        raise error
 
 
 class Window:

@@ -1,6 +1,7 @@
 """Finds the home, the folder with a machine's state and settings, and reads credentials."""
 
 import contextlib
+import hmac
 import ipaddress
 import os
 import tempfile
@@ -101,6 +102,8 @@ class Credential(Message):
     """The bus's certificate authority, in PEM. Without one, the system's are trusted."""
     admin: str | None = None
     """Only in the services' credential: the name of the first admin, who is not in the log."""
+    secrets_key: Annotated[str, Field(min_length=32)] | None = Field(None, repr=False)
+    """Only in the services' credential: the key that encrypts users' secrets."""
     _file: Path | None = PrivateAttr(None)
 
     @property
@@ -111,6 +114,11 @@ class Credential(Message):
     def node(self) -> str | None:
         """The node that this credential belongs to, or None for any other login."""
         return subjects.node_of_login(self.user)
+
+    @property
+    def key_for_secrets(self) -> str:
+        """The `secrets_key`. Heads whose file has none agree on one that the password gives."""
+        return self.secrets_key or hmac.digest(self.password.encode(), b"secrets", "sha256").hex()
 
     @property
     def uses_tls(self) -> bool:

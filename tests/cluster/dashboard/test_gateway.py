@@ -16,7 +16,7 @@ from tests.support.servers import until
 from tests.support.waiting import eventually
 from tests.support.web import web_client
 from volery import Client, limits
-from volery.limits import OPEN_LOGINS, OPEN_PAGE_REQUESTS
+from volery.limits import OPEN_HTTP_REQUESTS, OPEN_LOGINS
 from volery.messages import subjects
 from volery.transport.bus import Bus
 from volery.transport.home import AGENT_CREDENTIAL, SERVICE_CREDENTIAL, Credential
@@ -199,8 +199,8 @@ async def test_a_user_has_only_so_many_requests_open(site, web):
         await Bus.connect(Credential.read(site.home / SERVICE_CREDENTIAL)) as mute_store,
         mute_store.subscribed(subjects.api("*", "logs"), asyncio.Queue().put),
     ):
-        with concurrent.futures.ThreadPoolExecutor(OPEN_PAGE_REQUESTS + 1) as pool:
-            requests = range(OPEN_PAGE_REQUESTS + 1)
+        with concurrent.futures.ThreadPoolExecutor(OPEN_HTTP_REQUESTS + 1) as pool:
+            requests = range(OPEN_HTTP_REQUESTS + 1)
             await until(lambda: set(pool.map(unanswered, requests)) == {429, 503})
 
 

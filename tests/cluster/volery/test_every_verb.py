@@ -15,10 +15,11 @@ from volery.files.blobs import digest_of
 from volery.messages import subjects
 from volery.messages.verbs import VERBS
 from volery.transport.bus import Bus
+from volery.wire import error_in
 from volery_services.bus.passwords import hashed
 
 SCHEMA = json.loads((ROOT / "docs/bus.schema.json").read_text())
-REFUSALS = {"invalid", "too_large", "denied", "not_found", "conflict"}
+REFUSALS = {"invalid", "too_large", "denied", "not_found", "conflict", "expired"}
 TINY_CPUS = 0.01
 """The node's CPUs. No odd value is this small, so no odd job ever runs."""
 ODD = [
@@ -28,7 +29,8 @@ ODD = [
 ]
 MIXTURES = 30
 RESENDS = 3
-CHUNK = b"too long to travel inside a request" * 200
+CHUNK = b'[1,[["a","file",5000]]]\n' + b"a" * 5000
+"""A blob of files that is too long to travel inside a request."""
 
 
 def examples(cluster):
@@ -48,6 +50,8 @@ def examples(cluster):
         },
         **{verb: {} for verb in ("topology", "clusters", "heatmap")},
         "wait": job | {"wait_s": 0},
+        "changes": {"wait_s": 0},
+        "read": job | {"path": "result"},
         "distance": {"a": "a", "b": "a"},
         "distances": {"host": "a"},
         "closest": {"k": 1},
@@ -62,6 +66,12 @@ def examples(cluster):
         "scale": service | {"replicas": 2},
         "plan": {"command": ["true"]},
         "submit": {"command": ["true"]},
+        "enqueue": {"command": ["true"], "tags": {"a": "b"}, "inputs": {"a": "aGkK"}},
+        "set-secret": {"secret": "TOKEN", "value": "text"},
+        "remove-secret": {"secret": "TOKEN"},
+        "add-schedule": {"schedule": "s", "cron": "@yearly", "job": {"command": ["true"]}},
+        **{f"{verb}-schedule": {"schedule": "s"} for verb in ("pause", "resume", "remove")},
+        **{verb: {} for verb in ("secrets", "schedules", "audit")},
         "graph": {"jobs": [{"name": "a", "script": "true"}, {"script": "true", "after": ["a"]}]},
         "retry": job,
         "cancel": service,
@@ -122,9 +132,10 @@ async def refusal_of(bus, user, verb, request):
     payload = json.dumps(request).encode() + (b"\n" + CHUNK if verb == "put" else b"")
     answer = await answer_to(bus, subjects.api(user, verb), payload)
     if answer.startswith(b'{"error":'):
-        assert conforms(json.loads(answer), "error")
-        return VoleryError(**json.loads(answer)["error"])
-    assert verb == "get" or conforms(json.loads(answer), "replies", verb), (verb, request)
+        assert verb == "enqueue" or conforms(json.loads(answer), "error")
+        return error_in(answer)
+    kind = "cancel by tags" if verb == "cancel" and request.get("tags") else verb
+    assert verb == "get" or conforms(json.loads(answer), "replies", kind), (verb, request)
     return None
 
 

@@ -33,9 +33,9 @@ USERS = {"ada": {"admin": True}, "bob": {}, "eve": {}, "slow": {"limits": {"requ
 STRANGER = subjects.login_of_node("stranger")
 
 # All verbs but the scheduler's, which test_verbs.py tries.
-ABOUT_A_JOB = ("logs", "results", "discard", "input")
+ABOUT_A_JOB = ("logs", "results", "read", "discard", "input")
 ABOUT_A_BLOB = ("open", "get")
-IN_ONES_OWN_NAME = ("keep", "put", "link", "storage")
+IN_ONES_OWN_NAME = ("enqueue", "keep", "put", "link", "storage")
 ABOUT_THE_CLUSTER = {
     "topology": {},
     "distance": {"a": "a", "b": "a"},
@@ -262,6 +262,7 @@ async def test_a_node_cannot_write_or_read_for_a_rank_that_runs_elsewhere(site):
             "keep": rank | {"kind": "results", "chunks": [[digest_of(b"x"), 1]], "data": "eA=="},
             "results": rank | {"id": site.job},
             "parents": rank,
+            "secrets": rank | {"identity": "0" * 16, "key": "0" * 64},
             "input": rank | {"offset": 0},
         }.items():
             with refused("denied", "no such attempt"):

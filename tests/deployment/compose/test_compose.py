@@ -1,8 +1,6 @@
 """`docker compose up`, and what a user does next."""
 
 import json
-import os
-import shutil
 import ssl
 from pathlib import Path
 
@@ -10,7 +8,8 @@ import nats
 import pytest
 
 from tests.deployment.browser import nodes_on_the_page
-from tests.deployment.compose.stack import AGENT_CPUS, AGENT_MEMORY, REPOSITORY, run
+from tests.deployment.compose.stack import AGENT_CPUS, AGENT_MEMORY, run
+from tests.support.node import install_examples
 from tests.support.waiting import eventually
 from tests.support.web import web_client
 
@@ -99,13 +98,8 @@ async def test_a_job_published_onto_the_bus_runs(stack):
     assert stack.output(job) == "20000\n"
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")
 def test_node_js_submits_with_the_stock_client(stack, tmp_path):
-    example = shutil.copytree(REPOSITORY / "examples/node", tmp_path / "node")
-    if modules := os.environ.get("TESTBED_NODE_MODULES"):
-        shutil.copytree(modules, example / "node_modules", dirs_exist_ok=True)
-    else:
-        run("npm", "install", cwd=example)
+    example = install_examples(tmp_path)
     command = ["sh", "-c", "echo grüße from $VOLERY_NODE"]
 
     said = run("node", example / "submit.js", stack.home / "client.json", *command)

@@ -10,9 +10,9 @@ from volery.messages.stored_job import StoredJob
 
 def needs_staging(spec: StoredJob, assignment: Assignment) -> bool:
     """Return whether the stager has to fetch or set up anything before the launch."""
-    inputs = spec.files or spec.calls or spec.stored_lines or spec.packages is not None
+    inputs = spec.brings_files or spec.calls or spec.stored_lines or spec.packages is not None
     checkpoints = assignment.checkpoint or spec.checkpoint_dir or spec.checkpoint_by == "first"
-    return bool(inputs or checkpoints or assignment.inherits or spec.script_path)
+    return bool(inputs or checkpoints or assignment.inherits or spec.script_path or spec.secrets)
 
 
 def needs_preparation(spec: StoredJob, assignment: Assignment, is_tenant: bool) -> bool:

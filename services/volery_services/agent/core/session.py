@@ -25,7 +25,7 @@ class Session:
         """The time at which the latest answered heartbeat or join was sent."""
         self._confirmer, self._member = confirmer, CommitteeMember()
         self.extension = LeaseExtension(run, self._member)
-        self._identity = identity
+        self.identity = identity
         self._run = run
         self._profile = profile
         self._must_rejoin = True
@@ -113,7 +113,7 @@ class Session:
 
     def _join(self, now: float) -> Join:
         return Join(
-            identity=self._identity,
+            identity=self.identity,
             run=self._run,
             last_epoch=self.epoch,
             sent_at=now,

@@ -1,8 +1,9 @@
-"""Fetches a rank's inputs: sent files, packages, calls, its line and its parents' results."""
+"""Fetches a rank's inputs: files, packages, calls, secrets, its line and its parents' results."""
 
 import asyncio
 import contextlib
 import errno
+import secrets
 import shutil
 import weakref
 from collections import OrderedDict
@@ -17,13 +18,14 @@ from volery.files import lines
 from volery.files.blobs import off_loop
 from volery.files.fetching import fetch
 from volery.files.link import StoreLink
-from volery.files.listing import damaged, decode_listing
+from volery.files.listing import Entry, damaged, decode_listing
 from volery.files.packing import everything_in
 from volery.files.transfer import Download
-from volery.files.unpacking import apply_attributes, unpack
+from volery.files.unpacking import apply_attributes, remove, unpack
 from volery.messages import verbs
 from volery.messages.files import BlobKind, ForRank, ListResults
 from volery.messages.protocol import Assignment, JobDescriptor
+from volery.messages.secrets import AskSecrets
 from volery.runtime import clock
 from volery_services.agent.files import packages, trees
 from volery_services.agent.files.cache import Build, Cache
@@ -85,6 +87,25 @@ class InputFetcher:
             await self.unpack(blob.chunks(), scratch)
         if attributes:
             await off_loop(_apply_listing, await self._listing(attributes), scratch)
+
+    async def write_inputs(self, scratch: Path) -> None:
+        """Write the job's `inputs` into `scratch`, in place of sent files with the same paths."""
+        files, name = self.job.spec.inputs, f"{scratch}/inputs"
+        size = trees.size_on_disk(Entry(path, "file", len(data)) for path, data in files.items())
+        await self.disk.take(self.claim, {name: Need(scratch, size)})
+        await off_loop(_write_files, files, scratch)
+        self.disk.written(self.claim, name)
+
+    async def secrets(self, identity: str) -> dict[str, str]:
+        """Return the values of the job's secrets by name. `identity` is this agent's."""
+        from volery.runtime.sealing import unseal
+
+        task, key = self.task, secrets.token_hex(32)
+        request = AskSecrets(token=task.token, rank=task.rank, identity=identity, key=key)
+        values = unseal(key, (await self.link.ask(verbs.RANK_SECRETS, request)).data, task.token)
+        if values is None:
+            raise VoleryError("unavailable", "the reply was not the scheduler's")
+        return dict(zip(self.job.spec.secrets, values.decode().split("\0"), strict=True))
 
     def forget_sent(self, digest: str) -> None:
         """Let the cache evict sent files that the rank needs no more."""
@@ -182,6 +203,17 @@ class InputFetcher:
         """Return a cache key. It includes the owner, since a user's account can change."""
         owner = ids[0] if (ids := self.tenant.ids) else "walled" if self.tenant.cache else "agent"
         return f"{kind}/{self.job.user}/{owner}/{name}"
+
+
+def _write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, data in files.items():
+        for parent in reversed(Path(name).parents[:-1]):
+            if (folder / parent).is_symlink() or (folder / parent).is_file():
+                raise VoleryError("invalid", f"the sent file {parent} is in the way of {name}")
+            (folder / parent).mkdir(exist_ok=True)
+        remove(folder / name)
+        with open(folder / name, "xb") as file:
+            file.write(data)
 
 
 def _apply_listing(listing: Path, scratch: Path) -> None:

@@ -93,6 +93,8 @@ class Preparation:
                 await fetcher.copy_files(
                     spec.files, spec.file_attributes, scratch, is_cached=is_cached
                 )
+            if spec.inputs:
+                await fetcher.write_inputs(folder / layout.SCRATCH)
             if spec.calls:
                 env["VOLERY_CALLS"] = str(await fetcher.sent(spec.calls))
                 env["VOLERY_CALL_SCRATCH"] = str(folder / layout.CALL_SCRATCH)
@@ -109,6 +111,9 @@ class Preparation:
             unpack = partial(fetcher.unpack, folder=folder / layout.CHECKPOINT)
             with self._step("fetching its checkpoint", NOT_RESTORED, Cause.BAD_CHECKPOINT):
                 await self.checkpoints.restore(task.checkpoint, unpack)
+        if spec.secrets:
+            with self._step("fetching its secrets", "its secrets could not be fetched"):
+                env |= await fetcher.secrets(stager.identity)
         if spec.files and spec.files != spec.calls:
             fetcher.forget_sent(spec.files)
         return env, path

@@ -122,7 +122,7 @@ class RankFiles:
             fetcher = InputFetcher(stager.cache, link, task, job, self.tenant, stager.disk, claim)
             env, path = await Preparation(stager, fetcher, place, self._activity, limits).run()
             script = await self._install_script(spec, start)
-            if (spec.files or script) and not spec.no_results:
+            if (spec.brings_files or script) and not spec.no_results:
                 with failing_as(NOT_WRITTEN):
                     await saving.record_baseline(folder)
             if task.checkpoint:

@@ -35,7 +35,10 @@ class Staged(NamedTuple):
 class Stager:
     """Holds what all ranks' files share: the cache, the disk, and a connection to the store."""
 
-    def __init__(self, bus: Bus, settings: AgentSettings, cache: Cache, pool: KeeperPool) -> None:
+    def __init__(
+        self, bus: Bus, settings: AgentSettings, cache: Cache, pool: KeeperPool, identity: str
+    ) -> None:
+        self.identity = identity
         self.cache = cache
         self.pool = pool
         self.disk = Disk(cache, settings.min_free_disk)

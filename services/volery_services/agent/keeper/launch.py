@@ -77,6 +77,8 @@ class LaunchSpec:
     truncate: bool = False
     output_cap: int = 4096
     whole_output: bool = False
+    secrets: "Sequence[str]" = ()
+    """The variables in `env` whose values are masked in the output."""
     ids: rights.Ids | None = None
     sandbox: rights.Sandbox | None = None
     mounts: Mounts | None = None

@@ -191,7 +191,8 @@ class RankProcesses(Task):
             self._cgroup.enter(*spec.limits)
             step = "cannot start a process"
             for name in () if spec.output else (protocol.STDOUT, protocol.STDERR):
-                spool = Spool(f"{folder}/{name}", spec.output_cap, is_whole=spec.whole_output)
+                path, secrets = f"{folder}/{name}", [spec.env[it] for it in spec.secrets]
+                spool = Spool(path, spec.output_cap, is_whole=spec.whole_output, secrets=secrets)
                 self.spools.append(spool)
             if spec.output:
                 self._output_file = OutputFile(spec.output, spec.truncate)

@@ -8,6 +8,7 @@ stops reading while the agent is behind, which slows the rank down.
 import os
 
 from volery_services.agent.keeper import protocol
+from volery_services.agent.keeper.masking import Masker
 
 _READ_BYTES = 1 << 16
 _FILES_PER_TAIL = 4
@@ -16,7 +17,10 @@ _WHOLE_FILES = 8
 
 
 class Spool:
-    def __init__(self, path: str, cap: int, *, is_whole: bool = False) -> None:
+    def __init__(
+        self, path: str, cap: int, *, is_whole: bool = False, secrets: list[str] | None = None
+    ) -> None:
+        self._masker = Masker(secrets) if secrets else None
         self.pipe, self.write_end = os.pipe()
         os.set_blocking(self.pipe, False)
         self.size = 0
@@ -47,18 +51,23 @@ class Spool:
             data = os.read(self.pipe, _READ_BYTES)
         except BlockingIOError:
             return False
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._write(rest) :]
+        self._write_all(self._masker.feed(data) if self._masker else data)
         return bool(data)
 
     def close(self) -> None:
         for _ in range(64):  # Bounded, as a process outside the rank may still write to the pipe.
             if not self.pump():
                 break
+        if self._masker:
+            self._write_all(self._masker.finish())
         self._close_file()
         os.close(self.pipe)
         os.close(self.write_end)
+
+    def _write_all(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._write(rest) :]
 
     def _write(self, data: memoryview) -> int:
         """Write some of the data and return the bytes consumed. On a full disk they are dropped."""

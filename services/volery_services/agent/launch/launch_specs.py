@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pydantic_core import to_json
+
 from volery import limits
 from volery.errors import VoleryError
 from volery.messages.protocol import Assignment, Gang, RankStart
@@ -96,7 +98,7 @@ class SpecBuilder:
         spec, task, settings, tenant = self._spec, self._task, self.settings, self.tenant
         private = private_folders.for_rank(spec, task, self.folder, self._start, tenant, settings)
         env = self._environment() | {"TMPDIR": spec.env.get("TMPDIR", private.tmpdir)}
-        env = self._with_gang(env | self._identity())
+        env = self._with_gang(env | self._identity() | self._parents_file())
         record, script = self._record(now), self._script()
         fields = self._task_fields(task, self._line, script)
         fields["env"] = {**env, **fields["env"], "PWD": self._start}
@@ -112,6 +114,7 @@ class SpecBuilder:
             limits=limits_for(spec, self.gang_setup, settings),
             output_cap=int(settings.output_cap),
             whole_output=spec.whole_output,
+            secrets=spec.secrets,
             deadlines=_deadlines(spec, self._stands_by),
             warn_signal=int(signal.Signals[spec.warn_signal]) if spec.warn_signal else 0,
             leftover_s=0 if spec.service else spec.kill_wait.total_seconds(),
@@ -172,11 +175,10 @@ class SpecBuilder:
         if spec.gpus:
             env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
         env |= environment.thread_counts(spec, environment.whole_cpus(spec, millicpus))
-        env |= spec.env
+        env |= spec.env | (self.staged.env if self.staged else {})
         env["PYTHONPATH"] = environment.python_path(env, self.folder)
         path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
         if self.staged:
-            env |= self.staged.env
             path = [*self.staged.path, *path]
         env["PATH"] = os.pathsep.join(path)
         return env
@@ -197,6 +199,13 @@ class SpecBuilder:
             **({"VOLERY_ADDRESS": profile.address, "VOLERY_PORT": str(port)} if port else {}),
             gpus.VISIBLE: ",".join(self.launch.devices),
         }
+
+    def _parents_file(self) -> dict[str, str]:
+        """Write how the job's parents ended, and return the variable that names the file."""
+        if not (parents := self.launch.job.parents):
+            return {}
+        self.tenant.write(path := self.folder / layout.PARENT_ENDS, to_json(parents, indent=2))
+        return {"VOLERY_PARENTS_FILE": str(path)}
 
     def _with_gang(self, env: dict[str, str]) -> dict[str, str]:
         if not (setup := self.gang_setup):
@@ -260,7 +269,7 @@ def start_folder(spec: StoredJob, folder: Path, has_submit_dir: bool) -> str:
 
 
 def may_start_in_submit_dir(spec: StoredJob) -> bool:
-    return spec.submit_dir is not None and not (spec.files or spec.cwd)
+    return spec.submit_dir is not None and not (spec.brings_files or spec.cwd)
 
 
 def can_start_in_submit_dir(spec: StoredJob) -> bool:

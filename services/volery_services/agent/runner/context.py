@@ -24,7 +24,7 @@ class NodeContext:
         self.work_folders = WorkFolders(settings.folder, settings.isolation)
         self.pool = KeeperPool(settings.folder / "keepers", self.work_folders, settings.cgroups)
         cache = Cache(settings.folder / "cache", settings.cache_bytes, self.work_folders.caches)
-        self.stager = Stager(bus, settings, cache, self.pool)
+        self.stager = Stager(bus, settings, cache, self.pool, core.session.identity)
         self.lookups = AccountLookups(settings.isolation)
         self.watchdog = LeaseWatchdog()
         self.group = asyncio.TaskGroup()

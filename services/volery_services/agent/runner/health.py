@@ -120,7 +120,7 @@ class HealthChecks:
         spec = helper_commands.launch_spec(["/bin/sh", "-c", command], cwd, env, timeout_s)
         if rank:
             spec.ids, spec.sandbox, spec.mounts = rank.ids, rank.sandbox, rank.mounts
-            spec.limits = rank.limits
+            spec.limits, spec.secrets = rank.limits, rank.secrets
         end, output = await helper_commands.run(self._pool, spec)
         words = (output or end.detail).split()
         if end.cause is Cause.TIME_LIMIT:

@@ -109,6 +109,8 @@ def _runner(
                 shares=settings.shares,
                 keep_jobs_s=_seconds(settings.keep_jobs),
                 keep_jobs_count=settings.keep_jobs_count,
+                changes_bytes=settings.changes_size,
+                audit_bytes=settings.audit_size,
                 forget_nodes_s=settings.forget_nodes.total_seconds(),
                 move_after_s=settings.move_after.total_seconds(),
             )

@@ -65,6 +65,8 @@ class Settings(BaseSettings):
     )
     keep_jobs: Span | None = None
     keep_jobs_count: Annotated[int, Field(ge=1)] = 100_000
+    changes_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(32 * limits.MIB)
+    audit_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(16 * limits.MIB)
     forget_nodes: Duration = timedelta(days=1)
     move_after: Duration = timedelta(minutes=1)
     snapshot_after: Bytes = Size(4 * limits.MIB)

@@ -11,8 +11,18 @@ import typer
 from volery.client.blocking import Client
 from volery.errors import VoleryError
 from volery.messages.status import JobState, JobStatus
+from volery.text import plural
 from volery.units import parse_duration
-from volery_services.cli.flags import Job, Jobs, named_as_flags, option
+from volery_services.cli.flags import (
+    Job,
+    KeyFlag,
+    OptionalJobs,
+    TagFlag,
+    exactly_one,
+    named_as_flags,
+    option,
+    pairs,
+)
 from volery_services.cli.terminal import JsonFlag, print_json, print_table, say
 
 app = typer.Typer()
@@ -20,7 +30,8 @@ app = typer.Typer()
 
 @app.command()
 def wait(
-    ids: Jobs,
+    ids: OptionalJobs = None,
+    key: KeyFlag = None,
     timeout: Annotated[str | None, option("Give up after this.", "TIME")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -29,8 +40,10 @@ def wait(
         timeout_s = parse_duration(timeout).total_seconds() if timeout else float("inf")
     except ValueError as error:
         raise VoleryError("invalid", f"--timeout: {error}") from None
+    exactly_one(id=ids, key=key)
     deadline = time.monotonic() + timeout_s
     with Client() as client:
+        ids = ids or [client.status(key=key).id]
         # A mistyped id should not show only after a long wait.
         later = [client.status(job) for job in ids[1:]]
         with _progress_bar(later) as show:
@@ -45,13 +58,22 @@ def wait(
 
 @app.command()
 def cancel(
-    ids: Jobs,
+    ids: OptionalJobs = None,
+    key: KeyFlag = None,
+    tag: TagFlag = None,
     tasks: Annotated[str | None, option("Only these tasks of an array: 3,10-19.", "RANGE")] = None,
 ) -> None:
     """Stop jobs: TERM, a wait, then KILL. A job that has ended is left as it is."""
+    exactly_one(id=ids, key=key, tag=tag)
+    if tag and tasks:
+        raise VoleryError("invalid", "--tasks: cannot be combined with --tag")
     unknown = []
-    with Client() as client, named_as_flags({"tasks"}):
-        for job in ids:
+    with Client() as client, named_as_flags({"tasks", "key", "tags"}):
+        if tag:
+            say(f"cancelled {plural(len(client.cancel_tagged(pairs('--tag', tag))), 'job')}")
+        elif key:
+            client.cancel(key=key, tasks=tasks)
+        for job in ids or ():
             try:
                 client.cancel(job, tasks=tasks)
             except VoleryError as error:

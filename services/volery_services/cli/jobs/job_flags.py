@@ -10,7 +10,7 @@ import typer
 
 from volery.errors import VoleryError
 from volery.messages.spec import DEPENDENCY_FIELDS
-from volery_services.cli.flags import pairs
+from volery_services.cli.flags import flag_of, pairs
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -19,8 +19,10 @@ _NOT_INHERITED = ("VOLERY_", "SLURM_", "CUDA_VISIBLE_DEVICES")
 FLAGS: dict[str, tuple[Any, str, str]] = {
     "name": (str, "TEXT", "A name to show in lists."),
     "key": (str, "TEXT", "Idempotency key: submitting it again gives the same job."),
+    "tags": (list[str], "K=V", "A tag, by which to list and cancel jobs."),
     "env": (list[str], "K=V", "Set an environment variable."),
     "inherit_env": (bool, "", "Pass on all your environment variables."),
+    "secrets": (list[str], "NAME", "Set this variable to your secret of that name."),
     "cwd": (str, "DIR", "Start in this directory, or fail if the node lacks it."),
     "output": (str, "FILE", "Write the output to a file on the node."),
     "send": (list[str], "PATH", "Copy this file or directory to where the job starts."),
@@ -40,6 +42,7 @@ FLAGS: dict[str, tuple[Any, str, str]] = {
     "prefer_data": (list[str], "NAME", "Prefer nodes that hold this data set, or are near it."),
     "priority": (int, "N", "From -1000 to 1000; higher goes first. Default 0."),
     "preemptible": (bool, "", "Let a job of higher priority evict it."),
+    "begin": (str, "WHEN", "Start no sooner than this: +10m, 16:00, 2030-01-31T16:00."),
     "time": (str, "TIME", "Time limit: 90s, 2h, 1-12:00:00. 30 is 30m."),
     "warn_signal": (str, "NAME", "A signal to send before the time limit: USR1."),
     "warn_before": (str, "TIME", "When to send --warn-signal. Default: 60s before the limit."),
@@ -93,7 +96,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the flags to arguments of `Client.submit`."""
     fields = given(flags)
     for name in fields.keys() & _PAIR_FLAGS:
-        fields[name] = pairs(f"--{name}", fields[name])
+        fields[name] = pairs(flag_of(name), fields[name])
     for name in fields.keys() & DEPENDENCY_FIELDS:
         fields[name] = _ids(name, fields[name])
     if "resource" in fields:
@@ -104,6 +107,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
         fields["each_line"] = "/dev/stdin"
     if fields.pop("inherit_env", False):
         ours = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+        ours = {name: ours[name] for name in ours if name not in fields.get("secrets", ())}
         fields["env"] = ours | fields.get("env", {})
     if fields.pop("no_requeue", False) and fields.setdefault("requeues", 0):
         raise VoleryError("invalid", "no_requeue: cannot be combined with requeues")
@@ -112,7 +116,7 @@ def fields_from(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _parameter(name: str, kind: Any, placeholder: str, text: str) -> inspect.Parameter:
     option = typer.Option(
-        "--" + name.replace("_", "-"),
+        flag_of(name),
         metavar=placeholder or None,
         help=f"{text} Repeatable." if kind == list[str] else text,
         show_default=False,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from volery.client.asynchronous import AsyncClient, connection_of
-from volery.draft import Draft, Packer
+from volery.draft import Draft, Packer, submit_spec
 from volery.errors import VoleryError
 from volery.files.link import StoreLink
 from volery.messages import api, verbs
@@ -45,10 +45,13 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
         forwards_input = source is not None and await _can_forward_input(client, source)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        job = await client.submit(spec, stdin=forwards_input, whole_output=True)
+        spec = Draft.from_here(spec, {"stdin": forwards_input, "whole_output": True}).spec
+        job = (submitted := await submit_spec(connection_of(client), spec)).id
+        if submitted.warning:
+            say(f"job {job}: {submitted.warning}")
         if earlier and job <= earlier[0].id:
             say(f"this key was used for job {job}, so that job is shown, and no new one is made")
-        reporter = _StatusReporter(spec)
+        reporter = _StatusReporter(spec, submitted.warning or "")
         async with asyncio.TaskGroup() as group:
             helpers = [
                 group.create_task(_cancel_when(stopped, client, job)),
@@ -99,9 +102,9 @@ def _is_our_stdin(path: str | None) -> bool:
 class _StatusReporter:
     """Tells the user why the job waits or how it ended, without repeating itself."""
 
-    def __init__(self, spec: JobSpec) -> None:
-        self._expects_scratch = spec.files is not None
-        self._reason = ""
+    def __init__(self, spec: JobSpec, said: str) -> None:
+        self._expects_scratch = spec.brings_files
+        self._said = said
 
     async def follow(self, client: AsyncClient, job: int) -> None:
         while True:
@@ -117,9 +120,9 @@ class _StatusReporter:
             say(f"job {status.id}: {cause}; --send brings files along")
         is_waiting = status.state is JobState.QUEUED or status.waits_for_store
         if is_waiting and not status.state.ended:
-            if status.reason != self._reason:
+            if not self._said.endswith(status.reason):
                 say(f"job {status.id} is {status.state}: {status.reason}")
-            self._reason = status.reason
+            self._said = status.reason
         elif status.state.ended and not status.is_plain_exit:
             say(f"job {status.id} {status.state}: {status.reason}")
 

@@ -33,7 +33,7 @@ def run(command: Command = None, label: LabelFlag = False, **flags: Any) -> None
     from volery_services.cli.jobs.run import run_in_foreground
 
     with named_as_flags(FLAGS):
-        raise typer.Exit(run_in_foreground(_job(command, flags), label))
+        raise typer.Exit(run_in_foreground(job_fields(command, flags), label))
 
 
 @app.command(context_settings=_FLAGS_COME_FIRST)
@@ -58,7 +58,7 @@ def submit(command: Command = None, file: JobFile = None, **flags: Any) -> None:
 def plan(command: Command = None, json: JsonFlag = False, **flags: Any) -> None:
     """Say where and when such a job would start. It needs no command, and submits nothing."""
     with named_as_flags(FLAGS):
-        fields = _job(command, flags)
+        fields = job_fields(command, flags)
         with Client() as client:
             explanation = client.plan(**fields)
     (print_json if json else print_explanation)(explanation)
@@ -66,7 +66,7 @@ def plan(command: Command = None, json: JsonFlag = False, **flags: Any) -> None:
 
 def _submit_one(command: list[str] | None, flags: dict[str, Any]) -> list[int]:
     with named_as_flags(FLAGS):
-        fields = _job(command, flags)
+        fields = job_fields(command, flags)
         Draft.of(fields)  # Validate first, so that a mistake is reported even with no cluster.
         with Client() as client, progress_bar() as progress:
             return [client.submit(**fields, progress=progress)]
@@ -78,5 +78,5 @@ def _submit_file(file: Path, key: str | None) -> list[int]:
         return client.submit_graph(path, key=key, progress=progress)
 
 
-def _job(command: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
+def job_fields(command: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
     return command_fields(command or [], flags["send"] or ()) | fields_from(flags)

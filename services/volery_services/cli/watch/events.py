@@ -5,18 +5,21 @@ import contextlib
 import json as jsonlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 from nats.aio.msg import Msg
 
+from volery.client.blocking import Client
+from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.text import printable, short_list
 from volery.transport.bus import Bus
 from volery.transport.connection import Connection
 from volery_services.cli.connection import run_connected
-from volery_services.cli.flags import option, switch
+from volery_services.cli.flags import named_as_flags, option, since_time, switch
 from volery_services.cli.terminal import format_time, print_json, say
 
 app = typer.Typer()
@@ -56,24 +59,46 @@ def events(
     job: Annotated[list[int] | None, option("Repeatable.", "ID")] = None,
     node: Annotated[list[str] | None, option("Repeatable.", "NAME")] = None,
     user: Annotated[list[str] | None, option("Repeatable.", "NAME")] = None,
+    since: Annotated[
+        str | None,
+        option("Your own jobs' changes from then on, with none missed: 2h, 08:00.", "WHEN"),
+    ] = None,
     json: Annotated[bool, switch("--json", "Print each event as JSON.")] = False,
 ) -> None:
     """Print events as they happen, until Ctrl-C. KIND: job, node, alert, topology, refused."""
     wanted = Filter(kinds or [], job or [], node or [], user or [])
     with contextlib.suppress(KeyboardInterrupt):
-        run_connected(lambda connection: _follow(connection, wanted, json))
+        if since is None:
+            run_connected(lambda connection: _follow(connection, wanted, json))
+        else:
+            _follow_changes(since_time(since), wanted, json)
+
+
+def _follow_changes(since: float, wanted: Filter, as_json: bool) -> None:
+    if wanted.nodes or wanted.users or {*wanted.kinds} - {EventKind.JOB, EventKind.REFUSED}:
+        raise VoleryError("invalid", "--since: only the changes of your own jobs are kept")
+    with Client() as client, named_as_flags({"since"}):
+        for change in client.changes(since=datetime.fromtimestamp(since, UTC), follow=True):
+            body = change.model_dump(mode="json")
+            if not wanted.matches(EventKind.JOB if change.id else EventKind.REFUSED, body):
+                continue
+            which = f"job {change.id}" if change.id else f"job {change.key or change.name}".strip()
+            _print(body, f"{which}: {change.state}, {change.reason}", as_json)
+
+
+def _print(body: Body, description: str, as_json: bool) -> None:
+    if as_json:
+        print_json(body, indent=None)
+    else:
+        print(printable(f"{format_time(body['at'])}  {description}"), flush=True)
 
 
 async def _follow(connection: Connection, wanted: Filter, as_json: bool) -> None:
     async for message in _subscribe(await connection.open()):
         kind, body = message.subject.split(".")[2], jsonlib.loads(message.data)
-        if not wanted.matches(kind, body):
-            continue
-        body = {"subject": message.subject, **body}
-        if as_json:
-            print_json(body, indent=None)
-        else:
-            print(printable(f"{format_time(body['at'])}  {describe(kind, body)}"), flush=True)
+        if wanted.matches(kind, body):
+            body = {"subject": message.subject, **body}
+            _print(body, describe(kind, body), as_json)
 
 
 async def _subscribe(bus: Bus) -> AsyncIterator[Msg]:

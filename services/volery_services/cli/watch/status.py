@@ -10,7 +10,7 @@ from volery.client.blocking import Client
 from volery.messages.status import AttemptStatus, Failures, JobState, JobStatus
 from volery.text import printable, short_list
 from volery.units import Size, format_seconds
-from volery_services.cli.flags import Job, option, switch
+from volery_services.cli.flags import KeyFlag, TagFlag, exactly_one, option, pairs, switch
 from volery_services.cli.terminal import JsonFlag, format_time, print_json, print_table
 
 app = typer.Typer()
@@ -18,17 +18,19 @@ app = typer.Typer()
 
 @app.command()
 def status(
-    job: Job,
+    job: Annotated[int | None, typer.Argument(metavar="[ID]", min=1, show_default=False)] = None,
+    key: KeyFlag = None,
     spec: Annotated[
         bool, switch("--spec", "Print what was submitted, with its environment.")
     ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Show a job's state, reason, failures and attempts."""
+    exactly_one(id=job, key=key)
     with Client() as client:
+        found = client.status(job, key=key)
         if spec:
-            return print_json(client.spec(job).model_dump(mode="json", exclude_defaults=True))
-        found = client.status(job)
+            return print_json(client.spec(found.id).model_dump(mode="json", exclude_defaults=True))
     if json:
         return print_json(found)
     print_table((), _facts(found))
@@ -45,12 +47,13 @@ def status(
 def jobs(
     state: Annotated[list[JobState] | None, option("Only jobs in this state.")] = None,
     user: Annotated[str | None, option("Only this user's jobs.")] = None,
+    tag: TagFlag = None,
     limit: Annotated[int | None, option("Only this many latest jobs.", min=1)] = None,
     json: JsonFlag = False,
 ) -> None:
     """List the jobs that are kept, oldest first."""
     with Client() as client:
-        found = client.jobs(user=user, states=state or (), limit=limit)
+        found = client.jobs(user=user, states=state or (), tags=pairs("--tag", tag), limit=limit)
     if json:
         return print_json(found)
     return print_table(("ID", "NAME", "USER", "STATE", "TIME", "REASON"), map(_job_row, found))
@@ -63,6 +66,8 @@ def _job_row(job: JobStatus) -> tuple[object, ...]:
 
 def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
     yield "job", f"{job.id} ({job.name}), by {job.user}" if job.name else f"{job.id}, by {job.user}"
+    if job.tags:
+        yield "tags", ", ".join(f"{name}={value}" for name, value in job.tags.items())
     yield "state", job.state
     yield "reason", job.reason
     if job.exit_code is not None:

@@ -39,11 +39,15 @@ class ConnectionPool:
         """Raise `denied` unless the bus lets this login in."""
         await (await self._connect(login)).close()
 
+    def is_connected(self, login: LoginRequest) -> bool:
+        pooled = self._pool.get(login)
+        return bool(pooled and pooled.bus and pooled.bus.is_connected)
+
     async def ask(self, login: LoginRequest, verb: str, request: bytes, timeout_s: float) -> bytes:
         pooled = self._pool.setdefault(login, _PooledConnection(clock.now()))
         pooled.used_at = clock.now()
-        if pooled.open_requests >= limits.OPEN_PAGE_REQUESTS:
-            raise VoleryError("rate_limited", "you have too many requests open; close some tabs")
+        if pooled.open_requests >= limits.OPEN_HTTP_REQUESTS:
+            raise VoleryError("rate_limited", "you have too many requests or tabs open")
         pooled.open_requests += 1
         try:
             bus = await self._connected(pooled, login)

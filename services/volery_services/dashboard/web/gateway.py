@@ -1,6 +1,5 @@
 """The HTTP routes: the page's files, its login, and the verbs that it may send to the bus."""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
@@ -18,6 +17,8 @@ from volery.errors import VoleryError
 from volery.messages import verbs
 from volery.messages.verbs import Verb
 from volery.wire import decode, encode, encode_error
+from volery_services.dashboard.web import api
+from volery_services.dashboard.web.bodies import json_response, read_body
 from volery_services.dashboard.web.guard import Guard
 from volery_services.dashboard.web.messages import LoginRequest, RedeemRequest, SessionReply
 from volery_services.dashboard.web.sessions import Sessions
@@ -33,24 +34,21 @@ _TIMEOUTS_S: dict[Verb[Any, Any], float] = {
 }
 """The verbs that the page may send. Without `submit`, a stolen session cannot run a program."""
 
-_BODY_S = 10
-_STATUS = {"invalid": 400, "denied": 401, "not_found": 404, "too_large": 413, "rate_limited": 429}
-
 
 def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) -> Guard:
     """Return the ASGI application. The extra `routes` are served without a login."""
 
     async def log_in(request: Request) -> Response:
         login = decode(LoginRequest, await _body(request, limits.LOGIN_BYTES))
-        return _json(encode(SessionReply(session=await sessions.log_in(login))))
+        return json_response(encode(SessionReply(session=await sessions.log_in(login))))
 
     async def redeem(request: Request) -> Response:
         ticket = decode(RedeemRequest, await _body(request, limits.LOGIN_BYTES)).ticket
-        return _json(encode(SessionReply(session=await sessions.redeem(ticket))))
+        return json_response(encode(SessionReply(session=await sessions.redeem(ticket))))
 
     async def log_out(request: Request) -> Response:
         sessions.log_out(request.headers.get(SESSION_HEADER, ""))
-        return _json(b"{}")
+        return json_response(b"{}")
 
     async def relay(request: Request) -> Response:
         """Send a verb as the session's user. A service's error is returned with status 200."""
@@ -58,7 +56,7 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
         if (verb := verbs.VERBS.get(request.path_params["verb"])) not in _TIMEOUTS_S:
             raise VoleryError("not_found", "the page has no such verb")
         body = await _body(request, limits.JOB_BYTES)
-        return _json(await sessions.ask(login, verb.name, body, _TIMEOUTS_S[verb]))
+        return json_response(await sessions.ask(login, verb.name, body, _TIMEOUTS_S[verb]))
 
     app = Starlette(
         routes=[
@@ -66,6 +64,7 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
             Route("/login", log_in, methods=["POST"]),
             Route("/redeem", redeem, methods=["POST"]),
             Route("/logout", log_out, methods=["POST"]),
+            api.route(sessions, url),
             Route("/api/{verb}", relay, methods=["POST"]),
             Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True)),
         ],
@@ -78,22 +77,9 @@ def application(sessions: Sessions, url: str, routes: Sequence[BaseRoute] = ()) 
 async def _body(request: Request, max_bytes: int) -> bytes:
     if request.headers.get("content-type", "").partition(";")[0] != "application/json":
         raise VoleryError("invalid", "the content type must be application/json")
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_S):
-            async for part in request.stream():
-                body += part
-                if len(body) > max_bytes:
-                    raise VoleryError("too_large", f"the request is over {max_bytes:,} bytes")
-    except (TimeoutError, ClientDisconnect):
-        raise VoleryError("invalid", "the request did not arrive whole") from None
-    return bytes(body)
+    return await read_body(request, max_bytes)
 
 
 async def _error_response(_: Request, error: Exception) -> Response:
     assert isinstance(error, VoleryError)
-    return _json(encode_error(error), _STATUS.get(error.code, 503))
-
-
-def _json(payload: bytes, status: int = 200) -> Response:
-    return Response(payload, status, media_type="application/json")
+    return json_response(encode_error(error), 401 if error.code == "denied" else error.http_status)

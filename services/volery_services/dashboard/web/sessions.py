@@ -8,12 +8,13 @@ from volery import limits
 from volery.errors import VoleryError
 from volery.messages.overview import LINK_LASTS_S
 from volery.runtime import clock
-from volery.wire import ErrorReply, decode
+from volery.wire import error_in
 from volery_services.dashboard.web.connections import ConnectionPool
 from volery_services.dashboard.web.messages import LoginRequest
 from volery_services.dashboard.web.tokens import TokenTable
 
 _FAILED_LOGIN_S = 0.5
+_ADMIT_S = 10
 _SESSION_S = 24 * 3600
 _PRUNE_S = 10
 
@@ -29,6 +30,19 @@ class Sessions:
         """Check a login on the bus, and return a new session token."""
         if self._logins.locked():
             raise VoleryError("rate_limited", "too many logins at once; try again")
+        await self._check(login)
+        return _issue(self._sessions, login)
+
+    async def admit(self, login: LoginRequest) -> None:
+        """Check a login that comes with a request, unless it has a connection to the bus."""
+        if not self._pool.is_connected(login):
+            try:
+                async with asyncio.timeout(_ADMIT_S):
+                    await self._check(login)
+            except TimeoutError:
+                raise VoleryError("rate_limited", "too many logins at once; try again") from None
+
+    async def _check(self, login: LoginRequest) -> None:
         async with self._logins:
             try:
                 await self._pool.check(login)
@@ -36,7 +50,6 @@ class Sessions:
                 # Holding the semaphore for a while limits the rate of password guesses.
                 await asyncio.sleep(_FAILED_LOGIN_S)
                 raise
-        return _issue(self._sessions, login)
 
     def ticket_for(self, login: LoginRequest) -> str:
         return _issue(self._tickets, login)
@@ -84,8 +97,7 @@ class Sessions:
 
 def _denial(reply: bytes) -> VoleryError | None:
     """Return the error in a service's reply if its code is `denied`."""
-    error = decode(ErrorReply, reply).error if reply.startswith(b'{"error":') else None
-    return VoleryError(error.code, error.message) if error and error.code == "denied" else None
+    return error if (error := error_in(reply)) and error.code == "denied" else None
 
 
 def _issue(table: TokenTable, login: LoginRequest) -> str:

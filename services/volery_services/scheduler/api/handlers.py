@@ -1,20 +1,33 @@
 """The handler of each verb that users send to the scheduler on `volery.api.<user>.<verb>`."""
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from volery import limits
 from volery.errors import VoleryError
 from volery.messages import api, directory, verbs
 from volery.messages.graph import Graph
+from volery.messages.schedules import AddSchedule, ChooseSchedule
+from volery.messages.secrets import AboutSecret, ListSecrets, Secrets, SetSecret
 from volery.messages.spec import JobSpec
 from volery.messages.stored_job import JobFields
 from volery.messages.verbs import Q, Verb, Who
 from volery.wire import Message
-from volery_services.scheduler.api import inspection, listing, privacy
+from volery_services.scheduler.api import auditing, feeds, inspection, listing, privacy
 from volery_services.scheduler.core import Scheduler
-from volery_services.scheduler.lifecycle import admission, control, enrolment, membership
+from volery_services.scheduler.lifecycle import (
+    admission,
+    control,
+    enrolment,
+    membership,
+    schedules,
+    secrets,
+)
 from volery_services.scheduler.state import views
 from volery_services.scheduler.state.directory import Caller
+from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.ledger import Ledger
 
 DeferredReply = Callable[[], Message]
@@ -23,22 +36,32 @@ Handler = Callable[[Scheduler, Caller, Q], DeferredReply]
 
 
 def submit(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> DeferredReply:
-    job_id = admission.submit(scheduler.ledger, caller.name, spec)
-    return lambda: api.Submitted(id=job_id)
+    job = scheduler.state.jobs[admission.submit(scheduler.ledger, caller.name, spec)]
+    return lambda: api.Submitted(id=job.id, warning=scheduler.warning(job))
 
 
 def graph(scheduler: Scheduler, caller: Caller, request: Graph) -> DeferredReply:
     ids = admission.submit_graph(scheduler.ledger, caller.name, request)
-    return lambda: api.SubmittedGraph(ids=ids)
+    jobs = [scheduler.state.jobs[job] for job in ids]
+
+    def reply() -> Message:
+        warnings = (f"job {job.id}: {it}" for job in jobs if (it := scheduler.warning(job)))
+        return api.SubmittedGraph(ids=ids, warning=next(warnings, None))
+
+    return reply
 
 
-def status(scheduler: Scheduler, caller: Caller, request: api.AboutJob) -> DeferredReply:
-    job = scheduler.state.job(request.id)
+def status(
+    scheduler: Scheduler, caller: Caller, request: api.AboutJob | api.ChooseJob
+) -> DeferredReply:
+    job = _job_of(scheduler, request)
     return lambda: privacy.job(caller, scheduler.status(job))
 
 
 def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
+    if job.has_lost_inputs:
+        raise VoleryError("not_found", f"the inputs of job {job.id} are no longer kept")
     fields = {name: getattr(job.spec, name) for name in JobFields.model_fields}
     fields["copy_of"] = job.id
     return lambda: JobFields.model_construct(**fields)
@@ -55,12 +78,26 @@ def plan(scheduler: Scheduler, caller: Caller, spec: JobSpec) -> DeferredReply:
 
 
 def cancel(scheduler: Scheduler, caller: Caller, request: api.Cancel) -> DeferredReply:
-    job = scheduler.state.job(request.id)
+    job = _job_of(scheduler, request)
     if request.tasks is None:
         control.cancel(scheduler.ledger, caller.name, job)
     else:
         control.cancel_tasks(scheduler.ledger, caller.name, job, request.tasks)
     return status(scheduler, caller, request)
+
+
+def _cancel_tagged(scheduler: Scheduler, user: str, tags: dict[str, str]) -> DeferredReply:
+    """Cancel the newest jobs first, so that no job starts because its parent was cancelled."""
+    live = (
+        job
+        for job in reversed(scheduler.state.jobs.values())
+        if job.ended_at is None and job.user == user and not job.abandoned and job.has_tags(tags)
+    )
+    jobs = list(itertools.islice(live, limits.CANCELS_PER_REQUEST + 1))
+    ids = [job.id for job in jobs[: limits.CANCELS_PER_REQUEST]]
+    for job in ids:
+        call(scheduler, user, verbs.CANCEL, api.Cancel(id=job))
+    return lambda: api.Cancelled(ids=ids, has_more=len(jobs) > len(ids))
 
 
 def retry(scheduler: Scheduler, caller: Caller, request: api.Retry) -> DeferredReply:
@@ -78,6 +115,39 @@ def endpoints(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> D
     if not job.spec.service:
         raise VoleryError("invalid", f"job {job.id} is not a service")
     return lambda: api.Endpoints(endpoints=views.endpoints(scheduler.state, job))
+
+
+def list_secrets(scheduler: Scheduler, caller: Caller, _request: ListSecrets) -> Secrets:
+    return Secrets(secrets=secrets.listed(scheduler.ledger, caller.name))
+
+
+def set_secret(scheduler: Scheduler, caller: Caller, request: SetSecret) -> DeferredReply:
+    secrets.store(scheduler.ledger, caller.name, request.secret, request.value)
+    return api.Done
+
+
+def remove_secret(scheduler: Scheduler, caller: Caller, request: AboutSecret) -> DeferredReply:
+    secrets.remove(scheduler.ledger, caller.name, request.secret)
+    return api.Done
+
+
+def add_schedule(scheduler: Scheduler, caller: Caller, request: AddSchedule) -> DeferredReply:
+    schedules.add(scheduler.ledger, caller.name, request)
+    return partial(schedules.status, scheduler.state, caller.name, request.schedule)
+
+
+def pause_schedule(
+    scheduler: Scheduler, caller: Caller, request: ChooseSchedule, is_paused: bool = True
+) -> DeferredReply:
+    schedules.set_paused(
+        scheduler.ledger, user := _owner(caller, request), request.schedule, is_paused
+    )
+    return partial(schedules.status, scheduler.state, user, request.schedule)
+
+
+def remove_schedule(scheduler: Scheduler, caller: Caller, request: ChooseSchedule) -> DeferredReply:
+    schedules.remove(scheduler.ledger, _owner(caller, request), request.schedule)
+    return api.Done
 
 
 def drain(scheduler: Scheduler, caller: Caller, request: api.Drain) -> DeferredReply:
@@ -106,6 +176,17 @@ def whoami(scheduler: Scheduler, caller: Caller, _request: directory.WhoAmI) -> 
         limits=listed.limits_of(caller.name),
         now=scheduler.ledger.now,
     )
+
+
+def _job_of(scheduler: Scheduler, request: api.AboutJob | api.ChooseJob) -> Job:
+    assert request.id, "`call` puts an id in place of a key"
+    return scheduler.state.job(request.id)
+
+
+def _owner(caller: Caller, request: ChooseSchedule) -> str:
+    if not caller.may_see(user := request.user or caller.name):
+        raise VoleryError("denied", "only an admin may change the schedule of another user")
+    return user
 
 
 def _node_status(scheduler: Scheduler, name: str) -> DeferredReply:
@@ -139,6 +220,7 @@ HANDLERS = dict(
         _bind(verbs.PLAN, plan),
         _bind(verbs.STATUS, status),
         _bind(verbs.WAIT, status),
+        _bind(verbs.CHANGES, _query(feeds.changes)),
         _bind(verbs.DESCRIBE, _query(inspection.job_description)),
         _bind(verbs.JOBS, _query(listing.jobs)),
         _bind(verbs.NODES, _query(listing.nodes)),
@@ -151,6 +233,15 @@ HANDLERS = dict(
         _bind(verbs.RETRY, retry),
         _bind(verbs.SCALE, scale),
         _bind(verbs.ENDPOINTS, endpoints),
+        _bind(verbs.SECRETS, _query(list_secrets)),
+        _bind(verbs.SET_SECRET, set_secret),
+        _bind(verbs.REMOVE_SECRET, remove_secret),
+        _bind(verbs.SCHEDULES, _query(listing.schedules)),
+        _bind(verbs.ADD_SCHEDULE, add_schedule),
+        _bind(verbs.PAUSE_SCHEDULE, pause_schedule),
+        _bind(verbs.RESUME_SCHEDULE, partial(pause_schedule, is_paused=False)),
+        _bind(verbs.REMOVE_SCHEDULE, remove_schedule),
+        _bind(verbs.AUDIT, _query(feeds.audit)),
         _bind(verbs.DRAIN, drain),
         _bind(verbs.RESUME, resume),
         _bind(verbs.REMOVE, remove),
@@ -165,11 +256,20 @@ HANDLERS = dict(
 )
 
 
-def call(scheduler: Scheduler, user: str, verb: Verb[Q, Any], request: Q) -> DeferredReply:
-    """Check that the user may call the verb, and then run its handler."""
-    caller = scheduler.state.head.directory.caller(user)
+def call(scheduler: Scheduler, user: str, verb: Verb[Any, Any], request: Message) -> DeferredReply:
+    """Check that the user may call the verb, run its handler, and audit what that has changed."""
+    state, recorded = scheduler.state, scheduler.ledger.changes.facts
+    caller = state.head.directory.caller(user)
     verb.check_admin(user, caller.is_admin)
+    if isinstance(request, api.Cancel) and request.tags:
+        return _cancel_tagged(scheduler, user, request.tags)
+    if isinstance(request, api.ChooseJob) and request.key:
+        request = request.model_copy(update={"id": state.job_with_key(user, request.key).id})
     if verb.who is Who.OWNER:
-        assert isinstance(request, api.AboutJob)
-        scheduler.state.job_for(caller, request.id)
-    return HANDLERS[verb](scheduler, caller, request)
+        assert isinstance(request, api.AboutJob | api.ChooseJob)
+        state.job_for(caller, _job_of(scheduler, request).id)
+    count = len(recorded)
+    reply = HANDLERS[verb](scheduler, caller, request)
+    if len(recorded) > count and verb not in (verbs.SUBMIT, verbs.GRAPH):  # The fold audits those.
+        scheduler.ledger.record(auditing.entry_for(user, verb.name, request))
+    return reply

@@ -1,9 +1,9 @@
-"""Queues for incoming messages and open `wait` requests. A flood delays only its own sender."""
+"""Queues for incoming messages and long polls. A flood delays only its own sender."""
 
 import heapq
 import itertools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Generic, TypeVar
 
 from volery import limits
@@ -70,27 +70,27 @@ class Inbox(Generic[T]):
 
 
 class Waiters(Generic[T]):
-    """The open `wait` requests, indexed by job and by deadline."""
+    """The open long polls, indexed by deadline and by topic: a job's id, or a user's name."""
 
     def __init__(self) -> None:
-        self._by_job: defaultdict[int, dict[int, T]] = defaultdict(dict)
-        self._deadlines: list[tuple[float, int, int]] = []
+        self._by_topic: defaultdict[Hashable, dict[int, T]] = defaultdict(dict)
+        self._deadlines: list[tuple[float, int, Hashable]] = []
         self._numbers = itertools.count()
 
-    def add(self, job: int, waiter: T, until: float) -> None:
+    def add(self, topic: Hashable, waiter: T, until: float) -> None:
         number = next(self._numbers)
-        self._by_job[job][number] = waiter
-        heapq.heappush(self._deadlines, (until, job, number))
+        self._by_topic[topic][number] = waiter
+        heapq.heappush(self._deadlines, (until, number, topic))
 
-    def take_for(self, job: int) -> list[T]:
-        return list(self._by_job.pop(job, {}).values())
+    def take_for(self, topic: Hashable) -> list[T]:
+        return list(self._by_topic.pop(topic, {}).values())
 
     def take_overdue(self, now: float) -> list[T]:
         taken = []
         while self._deadlines and self._deadlines[0][0] <= now:
-            _, job, number = heapq.heappop(self._deadlines)
-            if number in self._by_job.get(job, ()):
-                taken.append(self._by_job[job].pop(number))
-                if not self._by_job[job]:
-                    del self._by_job[job]
+            _, number, topic = heapq.heappop(self._deadlines)
+            if number in self._by_topic.get(topic, ()):
+                taken.append(self._by_topic[topic].pop(number))
+                if not self._by_topic[topic]:
+                    del self._by_topic[topic]
         return taken

@@ -16,18 +16,21 @@ from volery.errors import VoleryError
 from volery.messages import api, statistics, subjects, verbs
 from volery.messages.detection import Verdicts
 from volery.messages.directory_snapshot import DirectoryChanged
-from volery.messages.events import Event, JobEvent, RefusalEvent
+from volery.messages.events import JobEvent, RefusalEvent
+from volery.messages.feeds import ReadChanges
 from volery.messages.protocol import Checkup, Commit, Join, StatusReport
-from volery.messages.store_queries import OnBehalf
+from volery.messages.secrets import AskSecrets
+from volery.messages.store_queries import Discarding, OnBehalf
 from volery.runtime.fairness import FairCapacity, Throttle, sender_of
 from volery.wire import Message, decode, encode, encode_error, inflate
-from volery_services.scheduler.api import handlers, privacy
+from volery_services.scheduler.api import feeds, handlers, privacy
+from volery_services.scheduler.api.backlog import Backlog
 from volery_services.scheduler.api.handlers import DeferredReply
 from volery_services.scheduler.api.inbox import FairQueue, Inbox, Waiters
 from volery_services.scheduler.api.statistics import StatisticsCollector
-from volery_services.scheduler.api.store_queries import QUESTIONS
+from volery_services.scheduler.api.store_queries import QUESTIONS, approve_discard
 from volery_services.scheduler.core import Outbox, Scheduler
-from volery_services.scheduler.lifecycle import checkpoints, membership
+from volery_services.scheduler.lifecycle import checkpoints, membership, secrets
 
 log = structlog.get_logger()
 
@@ -37,7 +40,8 @@ Outgoing = tuple[str, Message | bytes]
 SUBJECTS = (
     *(subjects.api("*", verb.name) for verb in handlers.HANDLERS),
     *(subjects.from_any_node(model.kind) for model in (Join, StatusReport, Commit, Checkup)),
-    *map(subjects.internal, (Verdicts.kind, statistics.TOPIC)),
+    subjects.from_any_node(verbs.RANK_SECRETS.name),
+    *map(subjects.internal, (Verdicts.kind, statistics.TOPIC, f"{Discarding.topic}.*")),
     *(subjects.internal(query.topic + ".*" * issubclass(query, OnBehalf)) for query in QUESTIONS),
 )
 
@@ -58,19 +62,20 @@ class Leader:
 
     def __init__(self, scheduler: Scheduler, election: int, cpu_time: Callable[[], float]) -> None:
         self.statistics = StatisticsCollector(scheduler)
+        self.backlog = Backlog[tuple[Incoming, Message]](scheduler, cpu_time)
         self._scheduler = scheduler
         self._election = election
         self._inbox = Inbox[Incoming](cpu_time)
         self._unanswered = FairQueue[tuple[Incoming, DeferredReply]](cpu_time)
         self._refusals: list[Outgoing] = []
         self._waiters = Waiters[tuple[Incoming, DeferredReply]]()
-        self._open_waits = FairCapacity(limits.OPEN_POLLS, "`wait` requests open")
+        self._open_waits = FairCapacity(limits.OPEN_POLLS, "requests waiting")
         self._request_rates, self._refusal_rates = Throttle(), Throttle()
 
     @property
-    def has_backlog(self) -> bool:
+    def has_work(self) -> bool:
         """Whether messages or replies are left over, so that the next step should not wait."""
-        return bool(self._inbox or self._unanswered)
+        return bool(self._inbox or self._unanswered or self.backlog)
 
     def receive(self, message: Incoming, now: float, log_trouble: str | None) -> None:
         """Queue the message undecoded, or raise an error that the driver passes to `refusal`."""
@@ -96,11 +101,17 @@ class Leader:
                 self._route(message)
             except VoleryError as error:
                 self._refuse(message, error)
+        for message, request in self.backlog.round():
+            self._open_waits.leave(subjects.user_of(message.subject), _weight_of(message))
+            try:
+                self._call(message, request)
+            except VoleryError as error:
+                self._refuse(message, error)
         return self._scheduler.flush()
 
     def messages_for(self, outbox: Outbox, is_sure_of_lead: bool) -> Iterator[Outgoing]:
         """Yield what to publish for a step. Call this once its batch, if any, is stored."""
-        replies = self._replies(outbox.events)
+        replies = self._replies(outbox)
         # A stored batch proves that the state was current. Without one, the lease must prove it.
         if not (outbox.batch or is_sure_of_lead):
             return
@@ -139,6 +150,9 @@ class Leader:
                 node, request = subjects.node_of(subject), decode(Commit, payload)
                 committed = checkpoints.commit(scheduler.ledger, node, request)
                 self._defer(message, lambda: committed)
+            case [_, "node", _, verbs.RANK_SECRETS.name] if message.reply:
+                node, asked = _node_of(subject), decode(AskSecrets, payload)
+                self._defer(message, partial(secrets.for_rank, scheduler.ledger, node, asked))
             case [_, "node", _, Checkup.kind] if message.reply:
                 node = _node_of(subject)
                 self._defer(message, partial(membership.checkup, scheduler.ledger, node))
@@ -146,6 +160,9 @@ class Leader:
                 scheduler.on_verdicts(decode(Verdicts, payload))
             case [_, "internal", statistics.TOPIC]:
                 self._defer(message, self.statistics.take)
+            case [_, "internal", Discarding.topic, _]:
+                approved = approve_discard(scheduler.ledger, decode(Discarding, payload))
+                self._defer(message, lambda: approved)
             case [_, "internal", topic, *_]:
                 query = decode(_QUERIES[topic], payload)
                 self._defer(message, partial(QUESTIONS[type(query)], scheduler.state, query))
@@ -154,22 +171,44 @@ class Leader:
         if verb is not verbs.GRAPH:  # The bus bounds a graph, and each of its jobs is checked.
             limits.check_request_size(len(message.data))
         request = decode(verb.request, message.data)
-        reply = handlers.call(self._scheduler, user, verb, request)
+        if isinstance(request, api.ChooseJob) and self._may_be_enqueued(user, request):
+            self._open_waits.take(user, _weight_of(message))
+            self.backlog.park(user, (message, request))
+        else:
+            self._call(message, request)
+
+    def _may_be_enqueued(self, user: str, request: api.ChooseJob) -> bool:
+        """Return whether the request may be about a job that is still in the intake."""
+        return not request.id and (user, request.key) not in self._scheduler.state.keys
+
+    def _call(self, message: Incoming, request: Message) -> None:
+        user, verb = subjects.user_of(message.subject), subjects.kind_of(message.subject)
+        reply = handlers.call(self._scheduler, user, verbs.VERBS[verb], request)
         if not message.reply:
             return
-        if isinstance(request, api.Wait) and not self._scheduler.state.job(request.id).ended_at:
+        if isinstance(request, api.Wait | ReadChanges) and (topic := self._awaited(user, request)):
             self._open_waits.take(user, _weight_of(message))
-            until = self._scheduler.ledger.now + request.wait_s
-            self._waiters.add(request.id, (message, reply), until)
+            self._waiters.add(topic, (message, reply), self._scheduler.ledger.now + request.wait_s)
         else:
             self._defer(message, reply)
 
-    def _replies(self, events: list[Event]) -> list[Outgoing]:
-        """Build one round of replies, including those to `wait` requests that are now over."""
+    def _awaited(self, user: str, request: api.Wait | ReadChanges) -> int | str | None:
+        """Return the job or the user whose feed a long poll waits for, or None to answer now."""
+        state = self._scheduler.state
+        if isinstance(request, ReadChanges):
+            return None if feeds.has_changes(state, user, request) else user
+        job = state.job(request.id) if request.id else state.job_with_key(user, request.key or "")
+        return None if job.ended_at else job.id
+
+    def _replies(self, outbox: Outbox) -> list[Outgoing]:
+        """Build one round of replies, including those to long polls that are now over."""
         woken = self._waiters.take_overdue(self._scheduler.ledger.now)
-        for event in events:
-            if isinstance(event, JobEvent) and event.state.ended:
-                woken += self._waiters.take_for(event.id)
+        for event in outbox.events:
+            if isinstance(event, JobEvent):
+                woken += self._waiters.take_for(event.user)
+                woken += self._waiters.take_for(event.id) if event.state.ended else ()
+        for user in outbox.refused_users:
+            woken += self._waiters.take_for(user)
         for message, reply in woken:
             self._open_waits.leave(subjects.user_of(message.subject), _weight_of(message))
             self._defer(message, reply)

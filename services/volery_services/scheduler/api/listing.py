@@ -1,4 +1,4 @@
-"""Answers the verbs that list jobs, nodes, members and usage, one page at a time."""
+"""Answers the verbs that list jobs, nodes, members, schedules and usage, one page at a time."""
 
 import heapq
 import itertools
@@ -12,9 +12,11 @@ from volery.messages import api
 from volery.messages.accounting import AskUsage, Usage, UserUsage
 from volery.messages.directory import ListMembers, Member, MemberPage
 from volery.messages.overview import DAY_S
+from volery.messages.schedules import ListSchedules, SchedulePage
 from volery.wire import M, encode
 from volery_services.scheduler.api import privacy
 from volery_services.scheduler.core import Scheduler
+from volery_services.scheduler.lifecycle.schedules import status as schedule_status
 from volery_services.scheduler.state import views
 from volery_services.scheduler.state.accounts import DAYS_KEPT, Spent, UsageAccount
 from volery_services.scheduler.state.directory import Caller
@@ -42,9 +44,10 @@ def jobs(scheduler: Scheduler, caller: Caller, request: api.ListJobs) -> api.Job
         if (request.cursor is None or job.id < request.cursor)
         and request.user in (None, job.user)
         and (not sought or is_sought(job))
+        and (not request.tags or (caller.may_see(job.user) and job.has_tags(request.tags)))
         and (not request.states or job.state in request.states)
     )
-    found, has_more = _page(matches, request.limit)
+    found, has_more = page_of(matches, request.limit)
     return api.JobPage(jobs=found, cursor=found[-1].id if has_more else None)
 
 
@@ -65,7 +68,7 @@ def nodes(scheduler: Scheduler, _caller: Caller, request: api.ListNodes) -> api.
     )
     names = heapq.nsmallest(request.limit + 1, following)
     shown = (views.node_status(state, state.nodes[name]) for name in names)
-    found, has_more = _page(shown, request.limit)
+    found, has_more = page_of(shown, request.limit)
     return api.NodePage(nodes=found, cursor=found[-1].name if has_more else None)
 
 
@@ -80,9 +83,22 @@ def members(scheduler: Scheduler, _caller: Caller, request: ListMembers) -> Memb
         known.add(directory.first_admin)
     following = (name for name in known if name > (request.cursor or ""))
     names = heapq.nsmallest(limits.PAGE_ITEMS + 1, following)
-    found, has_more = _page(map(member, names), limits.PAGE_ITEMS)
+    found, has_more = page_of(map(member, names), limits.PAGE_ITEMS)
     cursor = found[-1].name if has_more else None
     return MemberPage(members=found, defaults=directory.defaults, cursor=cursor)
+
+
+def schedules(scheduler: Scheduler, caller: Caller, request: ListSchedules) -> SchedulePage:
+    state = scheduler.state
+    following = (
+        (user, name)
+        for user, own in state.head.schedules.items()
+        for name in (own if caller.may_see(user) else ())
+        if (user, name) > (request.cursor or ("", ""))
+    )
+    names = heapq.nsmallest(limits.PAGE_ITEMS + 1, following)
+    found, has_more = page_of((schedule_status(state, *it) for it in names), limits.PAGE_ITEMS)
+    return SchedulePage(schedules=found, cursor=names[len(found) - 1] if has_more else None)
 
 
 def usage(scheduler: Scheduler, caller: Caller, request: AskUsage) -> Usage:
@@ -125,7 +141,7 @@ def _date_of(day: int) -> date:
     return date.fromordinal(day + _DAY_ZERO)
 
 
-def _page(items: Iterable[M], most: int) -> tuple[list[M], bool]:
+def page_of(items: Iterable[M], most: int) -> tuple[list[M], bool]:
     """Return as many items as fit in one reply, and whether more remain."""
     page: list[M] = []
     room = limits.MESSAGE_BYTES // 2

@@ -14,8 +14,10 @@ from volery.messages.stored_job import JobFields
 from volery.wire import Message
 from volery_services.scheduler.api import output_sources
 from volery_services.scheduler.lifecycle import enrolment, membership
+from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
+from volery_services.scheduler.state.ledger import Ledger
 
 _RANKS_PER_PAGE = 500
 _TASKS_PER_REQUEST = 5_000
@@ -88,7 +90,6 @@ def find_results(state: State, request: store_queries.FindResults) -> store_quer
         job_token=job.token,
         ranks=job.spec.rank_count,
         has_many_tasks=job.spec.is_array or job.spec.service,
-        is_needed=_results_needed_until(state, job.id) is None,
         attempts=attempts,
         next_task=next_task,
         checkpoints=checkpoints,
@@ -96,14 +97,29 @@ def find_results(state: State, request: store_queries.FindResults) -> store_quer
     )
 
 
+def approve_discard(ledger: Ledger, request: store_queries.Discarding) -> store_queries.FoundJob:
+    job = ledger.state.job_for(ledger.state.head.directory.caller(request.user), request.job)
+    if _results_needed_until(ledger.state, job.id) is None:
+        raise VoleryError("conflict", f"job {job.id}, or a job that depends on it, has not ended")
+    ledger.record(facts.Audited(user=request.user, action="discard", target=f"job {job.id}"))
+    return store_queries.FoundJob(token=job.token)
+
+
 def review(state: State, request: store_queries.ReviewBlobs) -> store_queries.BlobReview:
     """Return for each blob when it stopped being needed: None if it still is, 0 if obsolete."""
     senders = _senders(state, [owner for owner in request.claims if owner.kind is BlobKind.SENT])
+    scheduled = {
+        (user, digest)
+        for user, own in state.head.schedules.items()
+        for schedule in own.values()
+        for digest in sent_with(schedule.spec)
+    }
     results_needed_until = functools.cache(functools.partial(_results_needed_until, state))
 
     def needed_until(owner: BlobOwner) -> float | None:
         if owner.kind is BlobKind.SENT:
-            return _last_end(senders[owner.user, owner.name])
+            sent = owner.user, owner.name
+            return None if sent in scheduled else _last_end(senders[sent])
         if not (job := _job_of(state, owner.job, owner.job_token, owner.task)):
             return 0
         if owner.kind is BlobKind.CHECKPOINT:

@@ -6,10 +6,9 @@ import re
 from volery import limits, submitter
 from volery.errors import VoleryError
 from volery.messages.graph import Graph
-from volery.messages.spec import JobSpec
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.units import Size
-from volery_services.scheduler.lifecycle import dependencies, quotas
+from volery_services.scheduler.lifecycle import dependencies, quotas, secrets
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import size_of
@@ -25,7 +24,7 @@ _LOGIN_VARIABLES = re.compile(
 _FIELDS_SHOWN = 5
 
 
-def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
+def submit(ledger: Ledger, user: str, spec: JobFields) -> int:
     if known := _earlier_job(ledger.state, user, spec):
         return known
     AdmissionCheck(ledger.state, user).add(spec)
@@ -34,17 +33,17 @@ def submit(ledger: Ledger, user: str, spec: JobSpec) -> int:
 
 def submit_graph(ledger: Ledger, user: str, graph: Graph) -> list[int]:
     """Submit all jobs of the graph, or none. Return their ids in the order of the request."""
-    intake, ids = AdmissionCheck(ledger.state, user), [0] * len(graph.jobs)
+    check, ids = AdmissionCheck(ledger.state, user), [0] * len(graph.jobs)
     named: dict[str, int] = {}
     for place in graph.order():
         spec = graph.spec_at(place, named)
         try:
-            job_id = _earlier_job(ledger.state, user, spec) or intake.add(spec)
+            job_id = _earlier_job(ledger.state, user, spec) or check.add(spec)
         except VoleryError as error:
             raise VoleryError(error.code, f"{graph.label_at(place)}: {error}") from None
         ids[place] = named[spec.name or ""] = job_id
-    for spec in intake.pending.values():
-        _record_job(ledger, user, spec)
+    for checked in check.pending.values():
+        _record_job(ledger, user, checked)
     return ids
 
 
@@ -52,19 +51,24 @@ class AdmissionCheck:
     """Checks the new jobs of one request against the limits, both singly and in total."""
 
     def __init__(self, state: State, user: str) -> None:
-        self.pending: dict[int, JobSpec] = {}
+        self.pending: dict[int, JobFields] = {}
         self._user = user
         self._state = state
         self._bytes = 0
         self._followed = 0
+        self._input_bytes = 0
 
-    def add(self, spec: JobSpec) -> int:
+    def add(self, spec: JobFields) -> int:
         """Check one more job, and return the id that it will get. Nothing is recorded."""
         state = self._state
         self._check_sizes(spec)
         check_limits(state, self._user, spec, new_jobs=len(self.pending) + 1)
         if spec.parents:
             dependencies.check(state, spec, self.pending)
+        for name in spec.secrets:
+            secrets.find(state, self._user, name)
+        if spec.inputs:
+            self._check_inputs(spec)
         if isinstance(spec.near, int):
             state.job(spec.near)
         elif spec.near and not state.host_named(spec.near):
@@ -72,7 +76,16 @@ class AdmissionCheck:
         self.pending[job_id := state.head.last_job + len(self.pending) + 1] = spec
         return job_id
 
-    def _check_sizes(self, spec: JobSpec) -> None:
+    def _check_inputs(self, spec: JobFields) -> None:
+        """Refuse inputs with which the user would hold more bytes of them than remain free."""
+        self._input_bytes += spec.input_bytes
+        unfinished = self._state.inputs.unfinished
+        free = limits.UNFINISHED_INPUTS_BYTES - unfinished.total() - self._input_bytes
+        if (own := unfinished[self._user]) + self._input_bytes > free:
+            cause = f"the unfinished jobs of {self._user} hold {Size(own)} of them, a full share"
+            raise VoleryError("too_large", f"inputs: {cause}; upload large files in their place")
+
+    def _check_sizes(self, spec: JobFields) -> None:
         unfinished = len(self._state.jobs) - len(self._state.ended) + len(self.pending)
         if unfinished >= limits.UNFINISHED_JOBS:
             raise VoleryError("too_large", f"the queue is full: {limits.UNFINISHED_JOBS:,} jobs")
@@ -102,7 +115,7 @@ def check_limits(state: State, user: str, spec: JobFields, new_jobs: int) -> Non
     quotas.check(user, allowed, spec)
 
 
-def _record_job(ledger: Ledger, user: str, spec: JobSpec) -> int:
+def _record_job(ledger: Ledger, user: str, spec: JobFields) -> int:
     job_id = ledger.state.head.last_job + 1
     stored = StoredJob.of(spec)
     ledger.record(facts.JobSubmitted(job=job_id, token=ledger.new_token(), user=user, spec=stored))
@@ -114,13 +127,15 @@ def _earlier_job(state: State, user: str, spec: JobFields) -> int | None:
     """Return the user's job with the same key, if any. Raise `conflict` if its spec differs."""
     if not spec.key or (job_id := state.keys.get((user, spec.key))) is None:
         return None
-    if different := _differences(state.jobs[job_id].spec, spec):
+    if (earlier := state.jobs[job_id]).has_lost_inputs:
+        spec = spec.model_copy(update={"inputs": {}})
+    if different := differences(earlier.spec, spec):
         cause = f"job {job_id} has this key, and differs in {', '.join(different[:_FIELDS_SHOWN])}"
         raise VoleryError("conflict", f"key: {cause}; give the new job another key")
     return job_id
 
 
-def _differences(earlier: JobFields, later: JobFields) -> list[str]:
+def differences(earlier: JobFields, later: JobFields) -> list[str]:
     """Name the fields that differ. Ignore machine-specific ones, unless `later` has `copy_of`."""
     is_copy = later.copy_of is not None
     paths = (earlier.script_path or "/", later.script_path or "/")

@@ -6,7 +6,7 @@ from volery.errors import VoleryError
 from volery.indices import Indices
 from volery.messages.status import JobState
 from volery_services.scheduler.lifecycle import admission, attempts, dependencies, outcomes
-from volery_services.scheduler.state import facts
+from volery_services.scheduler.state import facts, views
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import FailureCause, Fault, Job
 from volery_services.scheduler.state.ledger import Ledger
@@ -43,14 +43,14 @@ def retry(ledger: Ledger, job: Job, key: str | None) -> None:
     if refusal := _refusal(ledger.state, job, _UNDONE_BY_A_RETRY):
         raise VoleryError("conflict", f"job {job.id} cannot be retried: {refusal}")
     _check_limits(ledger.state, job)
-    ledger.record(facts.Reopened(job=job.id, origins=_UNDONE_BY_A_RETRY, key=key))
+    _reopen(ledger, job, _UNDONE_BY_A_RETRY, key)
     reopened, seen = [job], set()
     children = sorted(ledger.state.dependants.get(job.id, ()))
     while children:  # Going by id handles every parent before its children.
         child = ledger.state.jobs[heapq.heappop(children)]
         is_due = child.id not in seen and child.user == job.user
         if is_due and not _refusal(ledger.state, child, [Origin.PARENT]):
-            ledger.record(facts.Reopened(job=child.id, origins=[Origin.PARENT]))
+            _reopen(ledger, child, [Origin.PARENT])
             reopened.append(child)
             for grandchild in ledger.state.dependants.get(child.id, ()):
                 heapq.heappush(children, grandchild)
@@ -74,6 +74,11 @@ def scale(ledger: Ledger, job: Job, replicas: int) -> None:
             attempts.stop(ledger, attempt, FailureCause(Fault.NOBODY, outcomes.SCALED_DOWN))
 
 
+def _reopen(ledger: Ledger, job: Job, origins: list[Origin], key: str | None = None) -> None:
+    end = views.end_of(job)
+    ledger.record(facts.Reopened(job=job.id, origins=origins, key=key, previous_end=end))
+
+
 def _check_limits(state: State, job: Job) -> None:
     """Raise if the job and the dependants that a retry may reopen exceed the user's limits."""
     family, unvisited = {job.id: job}, [job]
@@ -95,6 +100,8 @@ def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
     """Return why the job's endings of these origins cannot be retried, or None if they can."""
     if state.head.directory.has_revoked("user", job.user):
         return f"user {job.user} has been revoked"
+    if job.has_lost_inputs:
+        return "its inputs are no longer kept"
     if job.abandoned and job.running:
         return "it is still stopping"
     if job.abandoned and job.abandoned.origin not in origins:

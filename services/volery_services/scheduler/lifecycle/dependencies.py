@@ -1,5 +1,6 @@
-"""Releases or cancels jobs that wait for other jobs to end. See `gates` for `after_each`."""
+"""Releases or cancels jobs that wait for other jobs, or for a time. `gates` has `after_each`."""
 
+import heapq
 from collections.abc import Mapping
 
 from volery.errors import VoleryError
@@ -49,6 +50,14 @@ def on_tasks_ended(ledger: Ledger, job: Job, task: int | None = None) -> None:
         if parent.ended_at is not None:
             children = state.children_of(parent)
             changed += [(child, None) for child in children if _resolve(ledger, child, parent)]
+
+
+def begin_due_jobs(ledger: Ledger) -> None:
+    delayed, jobs = ledger.state.delayed, ledger.state.jobs
+    while delayed and delayed[0][0] <= ledger.now:
+        job = jobs.get(heapq.heappop(delayed)[1])
+        if job and job.begins_at is not None:
+            ledger.record(facts.Began(job=job.id))
 
 
 def obstacle(child: JobFields, parent: Job) -> str | None:

@@ -10,7 +10,7 @@ from volery.messages import directory, subjects
 from volery.messages.directory import Limits, Member, MemberKind
 from volery.messages.directory_snapshot import DirectorySnapshot, Login, ReadDirectory
 from volery.messages.status import JobState
-from volery_services.scheduler.lifecycle import attempts, membership
+from volery_services.scheduler.lifecycle import attempts, membership, schedules, secrets
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.directory import Directory, DirectoryEntry
@@ -30,6 +30,8 @@ def add_user(ledger: Ledger, request: directory.AddUser) -> Member:
     if not request.inherit and (kept := sum(job.user == name for job in state.jobs.values())):
         cause = f"{kept:,} job(s) of an earlier {name} are kept, with their output and files"
         raise VoleryError("conflict", f"{cause}; choose another name, or inherit them")
+    if not request.inherit and name in state.head.changes.by_name:
+        ledger.record(facts.ChangesCleared(user=name))
     given = {field: getattr(request, field) for field in ("admin", "account")}
     given["limits"] = Limits().changed_by(request.limits)
     member = Member(kind="user", name=name, added_at=ledger.now, **given)
@@ -55,7 +57,7 @@ def revoke_user(ledger: Ledger, request: directory.RevokeUser) -> Member:
     """Revoke the user and cancel their jobs, which a thief of the credential may have submitted."""
     _reject_first_admin(ledger.state, name := request.user)
     member = _revoke(ledger, "user", name, unlisted=request.unlisted)
-    _cancel_jobs_of_revoked_users(ledger)
+    _clear_out_revoked_users(ledger)
     return member
 
 
@@ -106,7 +108,7 @@ def carry_over(ledger: Ledger, later: Directory) -> None:
     for name, entry in listed.nodes.items():
         update = membership.hold_revoked if entry.member.revoked_at else membership.resume_readded
         update(ledger, name)
-    _cancel_jobs_of_revoked_users(ledger)
+    _clear_out_revoked_users(ledger)
 
 
 def read_snapshot(state: State, request: ReadDirectory) -> DirectorySnapshot:
@@ -128,8 +130,14 @@ def read_snapshot(state: State, request: ReadDirectory) -> DirectorySnapshot:
     )
 
 
-def _cancel_jobs_of_revoked_users(ledger: Ledger) -> None:
-    listed = ledger.state.head.directory
+def _clear_out_revoked_users(ledger: Ledger) -> None:
+    """Cancel their jobs, and remove their schedules and secrets."""
+    head = ledger.state.head
+    listed = head.directory
+    for table, remove in ((head.schedules, schedules.remove), (head.secrets, secrets.remove)):
+        for user in [user for user in table if listed.has_revoked("user", user)]:
+            for name in list(table[user]):
+                remove(ledger, user, name)
     for job in ledger.state.jobs.values():
         is_live = job.ended_at is None and not job.abandoned
         if is_live and listed.has_revoked("user", job.user):

@@ -84,7 +84,9 @@ def root_cause(spec: JobFields, attempt: Attempt) -> FailureCause | None:
     if not causes or (spec.launch == "first" and not cause_of(spec, *ends[0])):
         return None
     # A command that has exited with 0 still fails if its files are not stored.
-    first = attempt.stopping if attempt.stopping and attempt.stopping != COMMAND_ENDED else causes[0]
+    first = (
+        attempt.stopping if attempt.stopping and attempt.stopping != COMMAND_ENDED else causes[0]
+    )
     if first.fault is Fault.NODE and attempt.was_prefetched and not attempt.has_started:
         return first._replace(fault=Fault.NOBODY)  # It was probably still in the queue.
     if first.exit_code is None:

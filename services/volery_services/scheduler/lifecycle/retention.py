@@ -1,9 +1,10 @@
-"""Decides which ended jobs are forgotten, so that no user's jobs push out another's."""
+"""Decides which ended jobs, inputs and rows of feeds go, so that no user pushes out another's."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 
+from volery import limits
 from volery.runtime.fairness import fair_share
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import State
@@ -20,6 +21,22 @@ def forget_old_jobs(ledger: Ledger) -> None:
     _forget(ledger, _not_needed(state, expired))
     if len(state.ended) > rules.keep_jobs_count:
         _forget(ledger, _over_fair_share(state, rules.keep_jobs_count))
+
+
+def drop_old_inputs(ledger: Ledger) -> None:
+    """Drop the inputs of the oldest ended jobs of users who exceed their fair share of those."""
+    inputs = ledger.state.inputs
+    share = fair_share(inputs.ended.values(), limits.ENDED_INPUTS_BYTES)
+    for user in sorted(user for user, size in inputs.ended.items() if size > share):
+        while inputs.ended[user] > share:
+            ledger.record(facts.InputsDropped(job=next(iter(inputs.ended_jobs[user]))))
+
+
+def trim_feeds(ledger: Ledger) -> None:
+    head, rules = ledger.state.head, ledger.rules
+    changes, audit = head.changes.excess(rules.changes_bytes), head.audit.excess(rules.audit_bytes)
+    if changes or audit:
+        ledger.record(facts.FeedsTrimmed(changes=changes, audit=audit))
 
 
 def _over_fair_share(state: State, most: int) -> Iterator[int]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from volery.messages.status import Explanation, JobAhead, JobState, NodeGroup
+from volery_services.scheduler.placement import near_misses
 from volery_services.scheduler.placement.fit import Fit, SlotCounter
 from volery_services.scheduler.placement.free_resources import EstimateBasis, Timeline
 from volery_services.scheduler.placement.order import SortKey
@@ -21,6 +22,7 @@ from volery_services.scheduler.state.nodes import Node
 from volery_services.scheduler.state.requirements import Requirements
 
 _CAUSES_IN_A_LINE, _CAUSES_SHOWN = 5, 50
+_SUGGESTIONS = 3
 _NAMES_SHOWN = 8
 _JOBS_SHOWN = 10
 _MOST_AHEAD = 10_000
@@ -46,6 +48,10 @@ class WaitReasons:
             self._known[key] = self.against(Fit(self._state, job.requirements, reserved))
         return self._known[key]
 
+    def unless_it_could_fit(self, job: Job) -> str | None:
+        """Return why the job fits no present node, or None if it would once others had ended."""
+        return None if self._during.finder.could_fit(job.requirements) else self.of(job)
+
     def against(self, fit: Fit) -> str:
         if not self._state.nodes:
             return "no node has joined the cluster"
@@ -55,9 +61,12 @@ class WaitReasons:
         finder = self._during.finder
         if shortfall := finder.shortfall(fit.needs):
             return shortfall.reason
-        verdict = "waiting for room" if finder.could_fit(fit.needs) else self._misfit(fit.needs)
         counts = (f"{group.count} {group.cause}" for group in self.groups(fit)[:_CAUSES_IN_A_LINE])
-        return f"{verdict} (nodes: {', '.join(counts)})"
+        nodes = f"(nodes: {', '.join(counts)})"
+        if finder.could_fit(fit.needs):
+            return f"waiting for room {nodes}"
+        guesses = itertools.islice(near_misses.suggestions(self._state, fit.needs), _SUGGESTIONS)
+        return "; ".join([f"{self._misfit(fit.needs)} {nodes}", *guesses])
 
     def groups(self, fit: Fit) -> list[NodeGroup]:
         """Group all nodes by what keeps the task off them, with the largest group first."""

@@ -119,7 +119,7 @@ class Queue:
 
     def _task_of(self, ticket: _Ticket) -> int | None:
         """Return the task that the ticket stands for, or None if the ticket is obsolete."""
-        if (job := self._state.jobs.get(ticket.job)) is None or job.awaited:
+        if (job := self._state.jobs.get(ticket.job)) is None or job.is_held_back:
             return None
         if ticket.is_fresh:
             return job.next_fresh

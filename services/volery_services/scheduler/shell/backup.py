@@ -5,8 +5,11 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from typing import TypeVar
 
 from volery.errors import VoleryError
+from volery.messages.intake import StoredBatch
+from volery.runtime import intake
 from volery.runtime.election import TAKEOVER_S
 from volery.runtime.leadership import Leadership
 from volery.transport.bus import Bus
@@ -17,36 +20,37 @@ from volery_services.scheduler.state.cluster import Head, State
 from volery_services.scheduler.state.ledger import Ledger
 from volery_services.scheduler.state.rules import Rules
 
+T = TypeVar("T")
+
 _JETSTREAM_S = 30
 _WRITE_S = 300
 _RETRY_S = 0.2
 
 
-async def read(bus: Bus) -> Log:
-    """Read the log as a standby would, so that the leader is not disturbed."""
+async def read(bus: Bus) -> tuple[Log, State]:
+    """Read the log as a standby would, and return it with a copy of its state for a backup.
+
+    The copy carries the enqueued jobs. They are read first, as they only ever move into the log.
+    """
     journal = await _opened(bus)
+    enqueued = await _with_retries(partial(_read_intake, bus))
     await catch_up(journal)
     if not journal.state.head.position:
         raise VoleryError("not_found", "the log is empty: no scheduler has run on this bus")
-    return journal
+    state = await asyncio.to_thread(lambda: snapshot.load(snapshot.dump(journal.state)))
+    state.head.lineage = ""
+    for stored in enqueued:
+        state.head.intake.carry(stored)
+    return journal, state
 
 
 async def catch_up(journal: Log) -> None:
-    """Read the log to its end, retrying while the bus restarts or elects a new server."""
-    for tries_left in reversed(range(round(_JETSTREAM_S / _RETRY_S))):
-        try:
-            return await journal.catch_up()
-        except VoleryError as error:
-            if error.code != "unavailable" or not tries_left:
-                raise
-        await asyncio.sleep(_RETRY_S)
-    return None
+    await _with_retries(journal.catch_up)
 
 
 async def take(bus: Bus) -> tuple[State, bytes]:
     """Return the state, and a snapshot of it that is marked as a backup."""
-    state = (await read(bus)).state
-    state.head.lineage = ""
+    _, state = await read(bus)
     return state, await asyncio.to_thread(snapshot.dump, state)
 
 
@@ -92,6 +96,23 @@ async def bootstrap(bus: Bus) -> bool:
     if journal.state.head.position:
         return False
     return await _write(journal, State(Head(lineage=secrets.token_hex(8), position=1)))
+
+
+async def _read_intake(bus: Bus) -> list[StoredBatch]:
+    await (stream := intake.stream_on(bus)).create()
+    return [stored async for stored in intake.read(stream, await stream.bounds())]
+
+
+async def _with_retries(call: Callable[[], Awaitable[T]]) -> T:
+    """Retry the call while the bus restarts or elects a new server."""
+    tries_left = round(_JETSTREAM_S / _RETRY_S)
+    while True:
+        try:
+            return await call()
+        except VoleryError as error:
+            if error.code != "unavailable" or not (tries_left := tries_left - 1):
+                raise
+        await asyncio.sleep(_RETRY_S)
 
 
 def _is_unused_copy(present: Head, saved: Head) -> bool:

@@ -29,7 +29,9 @@ _HANDOVER_S = 0.5
 
 async def run(bus: Bus, home: Path, rules: Rules, snapshot_bytes: int) -> None:
     own = bus.credential
-    rules = dataclasses.replace(rules, first_admin=own.admin, permits=Permits(own.password))
+    rules = dataclasses.replace(
+        rules, first_admin=own.admin, permits=Permits(own.password), secrets_key=own.key_for_secrets
+    )
     journal = Log(bus, snapshot_bytes)
     await journal.open()
     with contextlib.closing(HighWaterMarkFile(home)) as mark_file:

@@ -24,6 +24,7 @@ from volery_services.scheduler.api.leader import SUBJECTS, Leader
 from volery_services.scheduler.core import TICK_S, HighWaterMark, Outbox, Scheduler
 from volery_services.scheduler.lifecycle import enrolment
 from volery_services.scheduler.placement.searches import Search
+from volery_services.scheduler.shell.intake import IntakeReader
 from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state.cluster import Head
 from volery_services.scheduler.state.rules import Rules
@@ -46,6 +47,7 @@ class Term:
         self._scheduler = Scheduler(journal.state, rules, _new_token, seen, self._now())
         self._leader = Leader(self._scheduler, leadership.term, time.thread_time)
         self._wake = asyncio.Event()
+        self._intake = IntakeReader(bus, self._leader.backlog, self._wake.set)
         if self._scheduler.was_rewound:
             log.error(
                 "the log is older than the cluster: it was restored, or has lost its end",
@@ -61,20 +63,27 @@ class Term:
         async with contextlib.AsyncExitStack() as stack:
             for subject in SUBJECTS:
                 await stack.enter_async_context(self._bus.subscribed(subject, self._receive))
+            stack.callback((reading := asyncio.create_task(self._intake.run())).cancel)
             while self._leadership.holds:
                 service_health.mark_alive("scheduling")
+                if reading.done():
+                    reading.result()
                 self._check_server()
                 self._wake.clear()
                 began_at = clock.now()
                 outbox = self._leader.step(self._now(), self._leadership.term)
+                taken_before = self._leader.backlog.taken_before
+                if self._leader.backlog.parked:
+                    self._intake.due.set()
                 if outbox.batch:
                     await self._journal.append(outbox.batch)
                     on_stored(self._journal.state.head)
                     self._leader.statistics.meters.rounds.add(clock.now() - began_at)
+                self._intake.logged_before = taken_before
                 await self._publish(outbox)
                 if self._journal.wants_snapshot:
                     await self._journal.compact()
-                if not (self._leader.has_backlog or outbox.has_more):
+                if not (self._leader.has_work or outbox.has_more):
                     await self._rest()
                 elif not outbox.batch:  # Nothing was awaited, so let the event loop read the bus.
                     await asyncio.sleep(_READ_PAUSE_S)

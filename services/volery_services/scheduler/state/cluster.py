@@ -1,5 +1,6 @@
 """The cluster's state as the log describes it, with indexes for placement and queries."""
 
+import heapq
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,8 +12,12 @@ from volery.errors import VoleryError
 from volery.messages.protocol import Condition, rank_key
 from volery_services.scheduler.state import resources
 from volery_services.scheduler.state.accounts import Accounts, RecentUsage
+from volery_services.scheduler.state.belongings import Schedule, Secret
 from volery_services.scheduler.state.committees import Committees
 from volery_services.scheduler.state.directory import Caller, Directory
+from volery_services.scheduler.state.feeds import Feeds
+from volery_services.scheduler.state.inputs import InputSizes
+from volery_services.scheduler.state.intake import Intake
 from volery_services.scheduler.state.jobs import Attempt, Job
 from volery_services.scheduler.state.nodes import Node
 from volery_services.scheduler.state.requirements import Requirements
@@ -38,6 +43,13 @@ class Head:
     """A clock that advances by 1 whenever as many CPUs are allocated as the nodes in use have."""
     directory: Directory = field(default_factory=Directory)
     committees: Committees = field(default_factory=Committees)
+    intake: Intake = field(default_factory=Intake)
+    changes: Feeds = field(default_factory=Feeds)
+    """The changes of each user's jobs."""
+    audit: Feeds = field(default_factory=Feeds)
+    secrets: dict[str, dict[str, Secret]] = field(default_factory=dict)
+    """By user and name, as are `schedules`."""
+    schedules: dict[str, dict[str, Schedule]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -78,6 +90,9 @@ class State:
         """The ids of each user's ended jobs, in the order in which they ended."""
         self.unfinished = Counter[str]()
         """The number of queued or running jobs of each user."""
+        self.inputs = InputSizes()
+        self.delayed: list[tuple[float, int]] = []
+        """A heap of the jobs that wait for their `begin`, by that time. Some may have ended."""
         self.loads: dict[str, Load] = {}
         self.hosts: dict[str, dict[str, Node]] = {}
         self.exclusive: defaultdict[str, set[str]] = defaultdict(set)
@@ -100,10 +115,12 @@ class State:
     def list_as_ended(self, job: Job, at: float) -> None:
         self.ended_by_user.setdefault(job.user, OrderedDict())[job.id] = None
         job.ended_at = self.ended[job.id] = at
+        self.inputs.on_ended(job)
 
     def unlist_as_ended(self, job: Job) -> None:
         if job.id in self.ended:
             del self.ended_by_user[job.user][job.id], self.ended[job.id]
+            self.inputs.remove_ended(job)
             if not self.ended_by_user[job.user]:
                 del self.ended_by_user[job.user]
 
@@ -120,6 +137,11 @@ class State:
             cause = f"job {job.id} belongs to {job.user}, and {caller.name} is not an admin"
             raise VoleryError("denied", cause)
         return job
+
+    def job_with_key(self, user: str, key: str) -> Job:
+        if job_id := self.keys.get((user, key)):
+            return self.jobs[job_id]
+        raise VoleryError("not_found", f"{user} has no job with this key, or it is no longer kept")
 
     def node(self, name: str) -> Node:
         if node := self.nodes.get(name):
@@ -206,6 +228,9 @@ class State:
     def add_job(self, job: Job) -> None:
         self.jobs[job.id] = job
         self.unfinished[job.user] += job.ended_at is None
+        self.inputs.add(job)
+        if job.begins_at is not None:
+            heapq.heappush(self.delayed, (job.begins_at, job.id))
         if job.spec.key:
             self.keys[job.user, job.spec.key] = job.id
         for parent in filter(self.jobs.__contains__, job.spec.parents):
@@ -221,6 +246,8 @@ class State:
     def drop_job(self, job_id: int) -> None:
         self.unlist_as_ended(self.jobs[job_id])
         job = self.jobs.pop(job_id)
+        if len(self.delayed) > 2 * len(self.jobs):  # Jobs that were cancelled before their time.
+            self.delayed = sorted(entry for entry in self.delayed if entry[1] in self.jobs)
         if job.spec.key:
             del self.keys[job.user, job.spec.key]
         for children in (self.dependants, self.task_dependants):

@@ -20,9 +20,11 @@ from volery.messages.protocol import (
     Rendezvous,
     Storing,
 )
+from volery.messages.status import JobState, ParentEnd
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Message
+from volery_services.scheduler.state.belongings import Schedule, Secret
 from volery_services.scheduler.state.committees import StoredCommittee
 from volery_services.scheduler.state.directory import DirectoryEntry
 from volery_services.scheduler.state.jobs import FailureCause, RetryState
@@ -67,6 +69,85 @@ class CommitteeChosen(Message):
     committee: StoredCommittee
 
 
+class FeedsTrimmed(Message):
+    type: Literal["feeds_trimmed"] = "feeds_trimmed"
+    changes: dict[str, int]
+    """For each feed, the number of the last row to drop. `audit` is alike."""
+    audit: dict[str, int]
+
+
+class JobsChanged(Message):
+    """These jobs entered these states, for these reasons and with these exit codes."""
+
+    type: Literal["jobs_changed"] = "jobs_changed"
+    changes: list[tuple[int, JobState, str, int | None]]
+
+
+class UserFact(Message):
+    user: str
+
+
+class Dequeued(UserFact):
+    """Each job of this batch from the intake has been submitted or refused."""
+
+    type: Literal["dequeued"] = "dequeued"
+    sequence: int
+    enqueued_at: float
+
+
+class JobRefused(UserFact):
+    """A job that was enqueued, or due by a schedule, was not submitted."""
+
+    type: Literal["refused"] = "refused"
+    name: str
+    key: str | None
+    tags: dict[str, str]
+    error: str
+    reason: str
+    seq: int | None = None
+
+
+class Audited(UserFact):
+    """The user changed something. A submit needs no such fact."""
+
+    type: Literal["audited"] = "audited"
+    action: str
+    target: str
+    details: str = ""
+
+
+class SecretSet(UserFact):
+    """The user's secret has this value, or is removed if that is None."""
+
+    type: Literal["secret_set"] = "secret_set"
+    name: str
+    secret: Secret | None
+
+
+class ScheduleSet(UserFact):
+    """The user's schedule is added or replaced, or removed if it is None."""
+
+    type: Literal["schedule_set"] = "schedule_set"
+    name: str
+    schedule: Schedule | None
+
+
+class ScheduleAdvanced(UserFact):
+    """The schedule has had a tick, or was paused or resumed."""
+
+    type: Literal["schedule_advanced"] = "schedule_advanced"
+    name: str
+    next_at: float | None
+    last_job: int | None
+    last_tick: str
+
+
+class ChangesCleared(UserFact):
+    """The name now belongs to a new user, who must not read the earlier one's feed."""
+
+    type: Literal["changes_cleared"] = "changes_cleared"
+
+
 class JobFact(Message):
     job: int
 
@@ -83,6 +164,16 @@ class ParentEnded(JobFact):
 
     type: Literal["parent_ended"] = "parent_ended"
     parent: int
+
+
+class Began(JobFact):
+    """The time that the job's `begin` names has come."""
+
+    type: Literal["began"] = "began"
+
+
+class InputsDropped(JobFact):
+    type: Literal["inputs_dropped"] = "inputs_dropped"
 
 
 class Abandoned(JobFact):
@@ -113,6 +204,7 @@ class Reopened(JobFact):
     type: Literal["reopened"] = "reopened"
     origins: list[Origin]
     key: str | None = None
+    previous_end: ParentEnd | None = None
 
 
 class Scaled(JobFact):
@@ -271,18 +363,36 @@ class NodeForgotten(NodeFact):
 
 
 AnyJobFact = (
-    ParentEnded | Abandoned | GatesUpdated | TasksCancelled | Reopened | Scaled | JobForgotten
+    ParentEnded
+    | Abandoned
+    | GatesUpdated
+    | TasksCancelled
+    | Reopened
+    | Scaled
+    | JobForgotten
+    | Began
+    | InputsDropped
 )
 AnyRankFact = RankPrepared | RankStarted | HealthChanged | RankProgressed | RankExited | RankEnded
 AnyAttemptFact = (
     AnyRankFact | TaskReturned | RendezvousSet | CheckpointCommitted | Stopping | AttemptEnded
 )
 AnyNodeFact = LivenessChanged | NodeReported | NodeHeld | NodeSuspected | NodeAccounted
-AnyClusterFact = (
-    Elected | Restored | Enrolled | DefaultsSet | CommitteeChosen | NodeJoined | NodeForgotten
+AnyClusterFact = Elected | Restored | Enrolled | DefaultsSet | CommitteeChosen | FeedsTrimmed
+AnyUserFact = (
+    Dequeued | JobRefused | Audited | SecretSet | ScheduleSet | ScheduleAdvanced | ChangesCleared
 )
 AnyFactOfAJob = JobSubmitted | Prefetched | Placed | AnyJobFact | AnyAttemptFact
-Fact = Annotated[AnyFactOfAJob | AnyNodeFact | AnyClusterFact, Field(discriminator="type")]
+Fact = Annotated[
+    AnyFactOfAJob
+    | AnyNodeFact
+    | AnyClusterFact
+    | AnyUserFact
+    | JobsChanged
+    | NodeJoined
+    | NodeForgotten,
+    Field(discriminator="type"),
+]
 
 
 class Batch(Message):

@@ -8,7 +8,8 @@ from volery.indices import Indices
 from volery.messages.protocol import Cause
 from volery.messages.status import JobState
 from volery.messages.timing import Grace
-from volery_services.scheduler.state import facts, fold_nodes, gates, resources
+from volery.times import begin_time, format_utc
+from volery_services.scheduler.state import facts, fold_nodes, fold_users, gates, resources
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.directory import DirectoryEntry
 from volery_services.scheduler.state.jobs import (
@@ -35,7 +36,6 @@ def replay(state: State, batch: facts.Batch) -> None:
 
 
 def apply(state: State, fact: facts.Fact, at: float) -> None:
-    head = state.head
     match fact:
         case facts.Placed():
             _place(state, state.jobs[fact.job], fact, at)
@@ -47,12 +47,25 @@ def apply(state: State, fact: facts.Fact, at: float) -> None:
             _prefetch(state, state.jobs[fact.job], fact, at)
         case facts.JobFact():
             _apply_to_job(state, state.jobs[fact.job], fact, at)
+        case facts.JobsChanged():
+            fold_users.append_changes(state, fact, at)
+        case facts.UserFact():
+            fold_users.apply(state.head, fact, at)
         case facts.NodeJoined():
             fold_nodes.join(state, fact)
         case facts.NodeForgotten():
             state.drop_node(fact.node)
         case facts.NodeFact():
             fold_nodes.apply(state, state.nodes[fact.node], fact, at)
+        case _:
+            _apply_to_cluster(state, fact, at)
+
+
+def _apply_to_cluster(state: State, fact: facts.AnyClusterFact, at: float) -> None:
+    head = state.head
+    match fact:
+        case facts.FeedsTrimmed():
+            fold_users.trim_feeds(head, fact)
         case facts.Elected():
             head.lineage, head.usage_half_life_s = fact.lineage, fact.usage_half_life_s
             head.directory.first_admin = fact.first_admin
@@ -75,6 +88,9 @@ def _restore(state: State, fact: facts.Restored, at: float) -> None:
     head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
     head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
     head.accounts.on_restored(head.at, at)
+    head.changes.on_restored(at)
+    lost = f"what happened after {format_utc(head.at)} is lost"
+    fold_users.audit(head, at, fold_users.CLUSTER, "restore", "the log", lost)
     for node in state.nodes.values():
         fold_nodes.on_restored(state, node, fact.last_epoch)
 
@@ -98,7 +114,10 @@ def _submit(state: State, fact: facts.JobSubmitted, at: float) -> None:
         job.advance()
     if not spec.service and (job.size > 1 or spec.rank_count > 1):
         job.effort = SpeedupMeter()
+    if spec.begin and (begins_at := begin_time(spec.begin, at)) > at:
+        job.begins_at = begins_at
     state.add_job(job)
+    fold_users.audit(state.head, at, job.user, "submit", f"job {job.id}", job.name)
     state.head.accounts.on_submitted(job, at)
     state.head.last_job = fact.job
 
@@ -111,6 +130,11 @@ def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> 
             return state.drop_job(job.id)
         case facts.ParentEnded():
             job.awaited.remove(fact.parent)
+        case facts.Began():
+            job.begins_at = None
+        case facts.InputsDropped():
+            state.inputs.remove_ended(job)
+            job.spec, job.has_lost_inputs = job.spec.model_copy(update={"inputs": {}}), True
         case facts.GatesUpdated():
             parents = [state.jobs[parent] for parent in sorted(set(job.spec.after_each))]
             gates.update(job, parents, fact.task)
@@ -160,8 +184,11 @@ def _reopen(state: State, job: Job, fact: facts.Reopened) -> None:
         if job.id in child.spec.awaited and child.started_at is None and child.ended_at is None:
             child.awaited.add(job.id)
     state.unfinished[job.user] += job.ended_at is not None
+    if job.ended_at is not None:
+        state.inputs.add(job)
     state.unlist_as_ended(job)
     job.reopen()
+    job.previous_end = fact.previous_end or job.previous_end
     job.retry_key = fact.key or job.retry_key
 
 

@@ -20,7 +20,7 @@ from volery.messages.protocol import (
     Storing,
     rank_key,
 )
-from volery.messages.status import JobState
+from volery.messages.status import JobState, ParentEnd
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.messages.timing import Grace
 from volery_services.scheduler.state.requirements import Requirements
@@ -219,6 +219,12 @@ class Job:
     """Set once no more tasks will be placed. It is the ending of all tasks that still waited."""
     started_at: float | None = None
     ended_at: float | None = None
+    begins_at: float | None = None
+    """The time that `begin` names, until that has come."""
+    previous_end: ParentEnd | None = None
+    """How the job had ended when it was last retried."""
+    has_lost_inputs: bool = False
+    """Its `inputs` were dropped for room after it had ended."""
 
     @cached_property
     def indices(self) -> Indices:
@@ -259,9 +265,14 @@ class Job:
         return self.spec.cpus * self.spec.rank_count
 
     @property
+    def is_held_back(self) -> bool:
+        """Whether the whole job waits for its parents, or for its `begin`."""
+        return bool(self.awaited) or self.begins_at is not None
+
+    @property
     def startable(self) -> int:
         """The number of tasks that would start now if there were room."""
-        ready = 0 if self.awaited or self.abandoned else self.idle_tasks - self.table.blocked
+        ready = 0 if self.is_held_back or self.abandoned else self.idle_tasks - self.table.blocked
         return min(ready, (self.spec.max_running or self.size) - len(self.running))
 
     @property
@@ -288,6 +299,9 @@ class Job:
     def ending_of(self, task: int) -> Ending | None:
         own = self.table[self.indices.position(task)].ending
         return own or (None if task in self.running else self.abandoned)
+
+    def has_tags(self, tags: dict[str, str]) -> bool:
+        return tags.items() <= self.spec.tags.items()
 
     def has_task(self, task: int) -> bool:
         return task in self.indices and self.indices.position(task) < self.size

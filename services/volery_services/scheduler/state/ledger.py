@@ -21,8 +21,9 @@ class Changes:
     ranks: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     """For each node, the keys of the ranks whose assignment has changed, in order."""
     jobs: dict[int, JobState | None] = field(default_factory=dict)
-    """The state that each touched job had before this batch, or None for a new job."""
+    """The state that each touched job last had in its user's feed, or None for a new job."""
     nodes: dict[str, None] = field(default_factory=dict)
+    refused_users: dict[str, None] = field(default_factory=dict)
 
 
 class Ledger:
@@ -45,6 +46,8 @@ class Ledger:
                 self._touch_ranks(job, fact)
         elif isinstance(fact, facts.NodeFact):
             changes.nodes[fact.node] = None
+        elif isinstance(fact, facts.JobRefused):
+            changes.refused_users[fact.user] = None
         elif isinstance(fact, facts.CommitteeChosen):
             for name in state.nodes:
                 changes.ranks.setdefault(name, {})
@@ -87,7 +90,12 @@ class Ledger:
                 pass
             case facts.ParentEnded() | facts.GatesUpdated() | facts.Reopened() | facts.Scaled():
                 pass
-            case facts.JobForgotten() | facts.RankProgressed():
+            case (
+                facts.JobForgotten()
+                | facts.RankProgressed()
+                | facts.Began()
+                | facts.InputsDropped()
+            ):
                 pass
             case _:
                 assert_never(fact)

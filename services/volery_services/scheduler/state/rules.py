@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from volery import limits
 from volery.messages.timing import Timing
 from volery.runtime.permits import Permits
 from volery_services.scheduler.state.policy import Policy
@@ -15,6 +16,7 @@ _DAY = 86400.0
 class Rules:
     first_admin: str | None = None
     permits: Permits | None = None
+    secrets_key: str = field(default="", repr=False)
     timing: Timing = field(default_factory=Timing)
     max_outage_s: float = 3600
     """For how long nodes run on without the head, or 0 if they pause as soon as leases lapse."""
@@ -26,6 +28,8 @@ class Rules:
     """Each user's weight in fair share. The default weight is 1."""
     keep_jobs_s: float = math.inf
     keep_jobs_count: int = 100_000
+    changes_bytes: int = 32 * limits.MIB
+    audit_bytes: int = 16 * limits.MIB
     forget_nodes_s: float = _DAY
     move_after_s: float = 60
     """How long all of a service's replicas must have run before one leaves an overloaded node."""

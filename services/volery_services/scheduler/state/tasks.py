@@ -25,7 +25,7 @@ _EXAMPLES = 10
 _PAGE_ROWS = 1024
 _ROW = struct.Struct("<I8sQ?")
 
-_Packed = Annotated[
+Packed = Annotated[
     bytearray,
     PlainValidator(lambda text: bytearray(base64.b64decode(text))),
     PlainSerializer(lambda rows: base64.b64encode(rows).decode(), str),
@@ -84,8 +84,8 @@ class Tally:
 class TaskTable:
     """The tasks by position in their array. Tasks beyond the end of `marks` are ready."""
 
-    marks: _Packed = field(default_factory=bytearray)
-    pages: dict[int, _Packed] = field(default_factory=dict)
+    marks: Packed = field(default_factory=bytearray)
+    pages: dict[int, Packed] = field(default_factory=dict)
     """Packed rows by page number. A page is missing if none of its tasks has run."""
     reach: int = 0
     tallies: list[Tally] = field(default_factory=list)

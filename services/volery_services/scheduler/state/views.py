@@ -12,7 +12,9 @@ from volery.messages.status import (
     JobStatus,
     NodeState,
     NodeStatus,
+    ParentEnd,
 )
+from volery.times import format_utc
 from volery.units import format_seconds
 from volery_services.scheduler.state import resources, sharing
 from volery_services.scheduler.state.cluster import State
@@ -33,9 +35,11 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
     return JobStatus(
         id=job.id,
         name=job.name,
+        key=job.spec.key,
+        tags=job.spec.tags,
         user=job.user,
         state=job_state,
-        reason=_end_reason(job) if job_state.ended else _progress(state, job, explain, now),
+        reason=job_reason(state, job, explain, now),
         waits_for_store=bool(job.storing) and _is_held_up(job.running[min(job.storing)]),
         exit_code=exit_code(job),
         is_plain_exit=job_state.ended and _is_plain_exit(job),
@@ -65,6 +69,24 @@ def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatu
             "failures": _failures(job) if job.spec.is_array else [],
         }
     )
+
+
+def job_reason(state: State, job: Job, explain: Explain, now: float) -> str:
+    return _progress(state, job, explain, now) if job.ended_at is None else _end_reason(job)
+
+
+def end_of(job: Job) -> ParentEnd | None:
+    """Return how the job has ended, or had when it was retried."""
+    if job.ended_at is None:
+        return job.previous_end
+    reason = _end_reason(job)
+    return ParentEnd(
+        id=job.id, name=job.name, state=job.state, exit_code=exit_code(job), reason=reason
+    )
+
+
+def begin_reason(begins_at: float, now: float) -> str:
+    return f"it may begin at {format_utc(begins_at)}, in {format_seconds(max(begins_at - now, 1))}"
 
 
 def exit_code(job: Job) -> int | None:
@@ -231,6 +253,8 @@ def _progress(state: State, job: Job, explain: Explain, now: float) -> str:
         return f"{ended}; {len(job.storing):,} more have exited (task {task}: {first})"
     if job.abandoned and not job.storing:
         return f"stopping: {job.abandoned.reason}"
+    if job.begins_at is not None:
+        return begin_reason(job.begins_at, now)
     if job.awaited:
         return "waiting for job " + ", ".join(map(str, sorted(job.awaited)[:_PARENTS_SHOWN]))
     waiting = _wait_reason(job, explain, now) if job.idle_tasks else ""

@@ -68,7 +68,7 @@ def test_another_user_learns_neither_name_nor_command():
         return b"".join(map(encode, [*asked, bench.ask("node", user, node="a")]))
 
     assert b"secret-name" in replies("lab")
-    assert b"secret" not in replies("ci")
+    assert b"secret-" not in replies("ci")
     assert bench.ask("jobs", "ci", search="secret").jobs == []
 
 

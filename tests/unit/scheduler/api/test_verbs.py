@@ -25,11 +25,18 @@ FOR_ANYONE = {
     "status": [{"id": job} for job in (FAILED, SERVICE, WAITING, DEPENDANT)],
     "wait": [{"id": FAILED}],
     "describe": [{"id": job} for job in (FAILED, SERVICE, WAITING, DEPENDANT)],
-    "jobs": [{}, {"search": "bob"}],
+    "jobs": [{}, {"search": "bob"}, {"tags": {"a": SECRET}}],
     "nodes": [{}],
     "node": [{"node": "a"}, {"node": "b"}],
     "usage": [{}],
     "whoami": [{}],
+    "changes": [{}, {"since": 0}],
+    "secrets": [{}],
+    "set-secret": [{"secret": "TOKEN", "value": "x"}],
+    "remove-secret": [{"secret": "TOKEN"}],
+    "schedules": [{}],
+    "add-schedule": [{"schedule": "new", "cron": "@daily", "job": JOB}],
+    **{f"{verb}-schedule": [{"schedule": "own"}] for verb in ("pause", "resume", "remove")},
 }
 FOR_THE_OWNER = {
     "spec": {"id": FAILED},
@@ -43,6 +50,7 @@ FOR_ADMINS = {
     "drain": {"node": "a"},
     "resume": {"node": "a"},
     "remove": {"node": "gone"},
+    "audit": {},
     "members": {"kind": "user"},
     "add-user": {"user": "new", "password_hash": hash_of("new"), "admin": True},
     "set-user": {"user": "bob", "admin": True},
@@ -57,6 +65,11 @@ FOR_ADMINS = {
 def bench(team):
     """Bob has a job of each kind, with his secret wherever a job can hold text."""
     private = {"command": [f"/bin/{SECRET}", SECRET], "env": {SECRET: SECRET}, "cwd": f"/{SECRET}"}
+    team.ask("set-secret", "bob", secret=SECRET, value=SECRET)
+    team.ask("set-secret", "eve", secret="TOKEN", value="x")
+    team.ask("add-schedule", "bob", schedule=SECRET, cron="@daily", job=private)
+    team.ask("add-schedule", "eve", schedule="own", cron="@daily", job=JOB)
+    private["tags"] = {"a": SECRET}
     team.submit("bob", each_line=[SECRET], key=SECRET, **private)
     team.end(FAILED, cause=Cause.UNSTARTABLE, code=127, detail=f"no program {SECRET}")
     team.submit("bob", service=True, name=SECRET, health_command=SECRET, **private)
@@ -75,7 +88,9 @@ def test_every_verb_is_tried_here_as_what_it_is():
         name: verb.who for name, verb in VERBS.items() if verb.service == "scheduler"
     }
     assert set(handlers.HANDLERS) == {v for v in VERBS.values() if v.service == "scheduler"}
-    assert all(issubclass(VERBS[verb].request, api.AboutJob) for verb in FOR_THE_OWNER)
+    assert all(
+        issubclass(VERBS[verb].request, api.AboutJob | api.ChooseJob) for verb in FOR_THE_OWNER
+    )
 
 
 @pytest.mark.parametrize("verb", FOR_ANYONE)
