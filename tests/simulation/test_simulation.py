@@ -14,7 +14,7 @@ QUICK_SEEDS = 100
 SEEDS_TO_CATCH = 1000
 # Few seeds show these, so the search starts at one that is known to.
 FIRST_SEED = {
-    agent_mutations.no_count_of_confirmations: 75,
+    agent_mutations.no_count_of_confirmations: 166,
     agent_mutations.no_end_to_the_window: 66,
     agent_mutations.no_memory_of_devices: 217,
     agent_mutations.no_doubt_of_a_paused_rank: 423,

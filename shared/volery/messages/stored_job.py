@@ -5,8 +5,9 @@ admission, so a job that one release accepted can be read by every later one. A 
 what jobs that were stored without the field have always meant, so it must never change.
 """
 
+import functools
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -156,5 +157,10 @@ class StoredJob(JobFields):
 
     @classmethod
     def of(cls, accepted: JobFields) -> "StoredJob":
-        fields: dict[str, Any] = dict(accepted, named_placeholders=True)
-        return cls.model_construct(**fields)
+        return _blank().model_copy(update=vars(accepted) | {"named_placeholders": True})
+
+
+@functools.cache
+def _blank() -> StoredJob:
+    """Return a job to copy, since `model_construct` would take a third of a submit's time."""
+    return StoredJob.model_construct()
