@@ -5,6 +5,7 @@ import random
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,9 @@ class Workload:
         self.jobs: list[Job] = []
         self.open: dict[int, Job] = {}
         self._client = client
+        self._cursor: str | None = None
+        self._feed: defaultdict[str, list[tuple[int | None, str]]] = defaultdict(list)
+        """The id and state in each change that the feed has shown, by the job's name."""
         self._ledgers = ledgers
         self._rng = rng
 
@@ -59,16 +63,24 @@ class Workload:
             for job in list(self.open.values()):
                 if self._look_at(job):
                     del self.open[job.id]
+            self._follow_feed()
 
     def audit(self) -> None:
         """With all faults healed, note each job's state, and fetch all that it made."""
+        self._follow_feed()
         for job in self.jobs:
             if not self._look_at(job):
                 job.complaint = job.complaint or f"stuck: {self._client.status(job.id).reason}"
+            job.complaint = job.complaint or _fault_in(self._feed[job.name], job.id)
             if not job.complaint:
                 job.output = b"".join(chunk.data for chunk in self._client.logs(job.id)).decode()
                 job.results = self._fetch(job, checkpoint=False)
                 job.checkpoint = self._fetch(job, checkpoint=True) if job.commits else {}
+
+    def _follow_feed(self) -> None:
+        for change in self._client.changes(self._cursor):
+            self._feed[change.name].append((change.id, change.state))
+            self._cursor = change.cursor
 
     def _fetch(self, job: Job, *, checkpoint: bool) -> dict[str, bytes]:
         """What cannot be fetched counts as missing, which the checker then reports."""
@@ -85,7 +97,11 @@ class Workload:
         [lines] = self._rng.choices(list(_LINES), list(_LINES.values()))
         seconds = self._rng.uniform(*shape.seconds)
         command = ledger.command(self._ledgers, name, seconds, lines, shape.commits)
-        job_id = self._client.submit(command, name=name, requeues=_REQUEUES, **shape.options)
+        fields = {"name": name, "requeues": _REQUEUES, **shape.options}
+        if number % 2:
+            job_id = self._client.submit(command, **fields)
+        else:
+            job_id = self._client.status(key=self._client.enqueue(command, **fields)).id
         job = Job(name, job_id, shape.tasks, shape.ranks, lines=lines, commits=shape.commits)
         self.jobs.append(job)
         self.open[job_id] = job
@@ -107,3 +123,13 @@ class Workload:
         elif status.state.ended and status.state is not JobState.COMPLETED:
             job.complaint = f"{status.state}: {status.reason}"
         return status.state.ended
+
+
+def _fault_in(changes: list[tuple[int | None, str]], job_id: int) -> str | None:
+    """Describe a feed that does not show one job going from its queue to its only end."""
+    ends = [state for _, state in changes if state not in ("queued", "scheduled", "running")]
+    is_one_job = {shown for shown, _ in changes} == {job_id}
+    has_repeats = any(one == other for one, other in itertools.pairwise(changes))
+    if is_one_job and not has_repeats and changes[0][1] == "queued" and ends == ["completed"]:
+        return None
+    return f"its feed shows {changes}"

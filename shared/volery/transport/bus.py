@@ -370,9 +370,12 @@ async def _close_quietly(connection: NatsClient) -> None:
             await connection.close()
 
 
-def _payload(message: Message | bytes) -> bytes:
-    payload = message if isinstance(message, bytes) else encode(message)
+def check_size(payload: bytes) -> None:
     if len(payload) > limits.MESSAGE_BYTES:
         cause = f"a message of {len(payload)} bytes is over the bus's limit of 1 MiB"
         raise VoleryError("too_large", cause)
+
+
+def _payload(message: Message | bytes) -> bytes:
+    check_size(payload := message if isinstance(message, bytes) else encode(message))
     return payload

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from volery import limits
 from volery.errors import VoleryError
 from volery.transport import pieces
-from volery.transport.bus import Bus
+from volery.transport.bus import Bus, check_size
 from volery.transport.pacing import GOAL_S, Pacer
 from volery.transport.pieces import ReplyPiece, RequestPiece
 from volery.transport.retries import Outage, RetryPolicy
@@ -61,9 +61,7 @@ class Channel:
 
     async def exchange(self, call: Call) -> bytes:
         """Return the undecoded reply, or raise the error that the store has answered."""
-        if len(call.request) > limits.MESSAGE_BYTES:
-            cause = f"a message of {len(call.request)} bytes is over the bus's limit of 1 MiB"
-            raise VoleryError("too_large", cause)
+        check_size(call.request)
         return await _Exchange(self, call).run()
 
     async def exchange_whole(self, call: Call) -> bytes:

@@ -19,6 +19,7 @@ from volery_services.bus.authority import KeyPair, issue
 from volery_services.bus.config import ServerFiles
 from volery_services.bus.initial_logins import InitialLogins
 from volery_services.bus.plan import Plan
+from volery_services.bus.setup import initialise, revise
 
 SAVED = {
     "with CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -258,3 +259,17 @@ def test_no_nodes_name_gives_it_a_subject_of_another(names):
 def test_a_node_has_one_spelling_so_none_evades_its_rules(spelling):
     assert subjects.node_of(subjects.from_node(spelling, "report")) == spelling
     assert subjects.node_of(f"volery.node.{spelling}.report") == ""
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_the_key_for_secrets_outlasts_a_new_password(tmp_path, has_key):
+    made = initialise(tmp_path, revise(tmp_path)).services
+    if not has_key:  # As release 0.1.0 wrote it.
+        made = made.model_copy(update={"secrets_key": None})
+        made.write(tmp_path / "service.json")
+
+    renewed = initialise(tmp_path, revise(tmp_path), renew=["services"])
+
+    assert renewed.services.password != made.password
+    assert renewed.services.secrets_key == made.key_for_secrets
+    assert renewed.admin.secrets_key is renewed.agents.secrets_key is None

@@ -52,6 +52,14 @@ class Team:
         script = "\n".join(f"if {it} >/dev/null 2>&1; then echo '{it}'; fi" for it in tries)
         return self.run(user, script, on=on).splitlines()
 
+    def with_inputs_a_secret_and_a_parent(self, user, on):
+        """Return the words that a job prints, which changes its input and reads all three."""
+        as_user = self.cluster.as_user(user)
+        self.cluster.cli("secret", "set", "TOKEN", stdin=b"hush-hush", env=as_user)
+        script = 'echo two >> a/b; cat a/b; echo "$TOKEN"; grep -c completed "$VOLERY_PARENTS_FILE"'
+        fields = {"inputs": {"a/b": b"one\n"}, "after": self.submit(user, "true", on=on)}
+        return self.run(user, script, on=on, secrets="TOKEN", **fields).split()
+
     def run(self, user, script, **fields):
         return self.output(user, complete(self.users[user], self.submit(user, script, **fields)))
 

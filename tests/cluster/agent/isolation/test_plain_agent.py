@@ -119,3 +119,7 @@ def test_it_lets_work_finish_before_it_stops_and_takes_no_more(team, box):
     assert team.users["bob"].status(later).state == "queued"
     team.cluster["c"].start()
     complete(team.users["bob"], later)
+
+
+def test_a_job_gets_its_inputs_its_secret_and_its_parents_ends(team):
+    assert team.with_inputs_a_secret_and_a_parent("bob", "c") == ["one", "two", "*" * 9, "1"]

@@ -255,3 +255,7 @@ def test_scripts_input_output_files_and_results_have_the_jobs_rights(team):
     assert [tree(it) for it in folder.glob("volery-results-*")] == [{"kept": b"piped"}]
     assert done.returncode == 0
     assert b"closed (1 B) was not stored: permission denied" in done.stderr
+
+
+def test_a_job_gets_its_inputs_its_secret_and_its_parents_ends(team):
+    assert team.with_inputs_a_secret_and_a_parent("bob", "a") == ["one", "two", "*" * 9, "1"]
