@@ -44,15 +44,23 @@ async function readFile(bus, api, id, path) {
   return Buffer.concat(parts);
 }
 
+// After a very long outage, a job's results may be gone although its change is not.
+async function resultOf(bus, api, id) {
+  try {
+    return { square: Number(await readFile(bus, api, id, "square.txt")) };
+  } catch (error) {
+    if (error.message.startsWith("not_found: ")) return { error: error.message };
+    throw error;
+  }
+}
+
 async function handleResults(bus, api, file, cursor, left) {
   while (left > 0) {
     const page = await ask(bus, `${api}.changes`, { cursor, wait_s: 1 });
     for (const { id, tags, state, reason, cursor } of page.changes) {
       if (tags.app !== TAGS.app || ["queued", "scheduled", "running"].includes(state)) continue;
       const outcome =
-        state === "completed"
-          ? { square: Number(await readFile(bus, api, id, "square.txt")) }
-          : { error: `${state}: ${reason}` };
+        state === "completed" ? await resultOf(bus, api, id) : { error: `${state}: ${reason}` };
       const line = JSON.stringify({ number: Number(tags.number), ...outcome, cursor });
       appendFileSync(file, `${line}\n`, { flush: true });
       left--;

@@ -16,7 +16,6 @@ HELP = {name: text for name, (_, _, text) in FLAGS.items()} | {
     "name": "A name to show in lists, by which other jobs in the file refer to this one.",
     "command": "The program and its arguments; with script, the arguments alone.",
     "script": "The text of a script. Without a #! line, /bin/sh runs it.",
-    "inputs": "Small files to start with: each one's path, and its contents in base64.",
     "env": "Environment variables to set.",
     "each_line": "A task for each line of this file, or each item of this list.",
 }

@@ -65,6 +65,9 @@ class Draft(NamedTuple):
         for name in given.keys() & LISTS:
             if isinstance(given[name], str | int | os.PathLike):
                 given[name] = [given[name]]
+        files = given.get("inputs")
+        if isinstance(files, Mapping) and any(isinstance(it, str) for it in files.values()):
+            raise VoleryError("invalid", "inputs: expected each file's bytes, not text")
         inputs = {name: given.pop(name) for name in INPUT_FIELDS if name in given}
         if "each_line" in inputs:
             given["each_line"] = [""]  # This placeholder reveals conflicts before any upload.
@@ -83,9 +86,6 @@ class Draft(NamedTuple):
         if fields.get("key") is not None:
             given.pop("copy_of", None)  # The key is now the caller's own choice.
         given |= {name: value for name, value in fields.items() if value is not None}
-        files = given.get("inputs")
-        if isinstance(files, Mapping) and any(isinstance(it, str) for it in files.values()):
-            raise VoleryError("invalid", "inputs: expected each file's bytes, not text")
         here = Path.cwd()
         inherited = {} if "copy_of" in given else surroundings(here)
         return cls.of({"key": new_key(), **inherited} | given, base=here)

@@ -7,7 +7,10 @@ from volery.units import parse_duration
 
 _UNIX_SECONDS = range(1_000_000_000, 10_000_000_000)
 """A number outside this range is more likely a delay, or a time in milliseconds."""
-_EXPECTED = "expected a delay such as +10m, a time such as 2030-01-31T16:00:00Z, or Unix seconds"
+_EXPECTED = (
+    "expected a delay such as +10m, a time such as 2030-01-31T16:00:00Z, "
+    "or Unix seconds (not milliseconds)"
+)
 _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
@@ -38,9 +41,13 @@ def localised(value: object, now: datetime, *, is_past: bool = False) -> object:
     `now` has no offset either. A time of day is its next occurrence, or with `is_past` its last.
     """
     when = value
-    if isinstance(value, str) and (text := value.strip()).lower() in _DAYS:
-        when = datetime.combine(now.date() + timedelta(_DAYS[text.lower()]), time())
-    elif isinstance(value, str) and ":" in text[1:3]:
+    text = value.strip() if isinstance(value, str) else ""
+    day, _, clock = text.lower().partition(" ")
+    if day in _DAYS:
+        with contextlib.suppress(ValueError):
+            at = time.fromisoformat(clock.zfill(5)) if clock else time()
+            when = datetime.combine(now.date() + timedelta(_DAYS[day]), at)
+    elif ":" in text[1:3]:
         with contextlib.suppress(ValueError):
             when = datetime.combine(now.date(), time.fromisoformat(text.zfill(5)))
             if (when.timestamp() > now.timestamp()) == is_past:

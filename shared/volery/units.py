@@ -13,6 +13,9 @@ _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*([a-zµμ]*)\s*"
 _RATE = re.compile(r"(\S+?)\s*([kmgt]?)(bit|b)?(?:ps|/s)?", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,9})(?::(\d{1,2}))?(?::(\d{1,2}))?", re.ASCII)
 
+_MOST_CHARACTERS = 100
+"""The patterns above take quadratic time on some texts."""
+
 _BYTES_IN = {"b": 1} | {
     prefix + suffix: 1024**power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -111,6 +114,8 @@ def _text_of(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError("expected a number, or text with a unit")
     text = (f"{value:f}" if isinstance(value, float) else str(value)).strip().lower()
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError("expected a number with a unit, and this is too long for one")
     if text.startswith("-"):
         raise ValueError("must not be negative")
     return text

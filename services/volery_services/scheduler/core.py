@@ -86,6 +86,7 @@ class Scheduler:
         self._directory_version: int | None = None
         """The version of the directory that other services were last notified of."""
         self.advance(now)
+        self._elected_at = self.ledger.now
         head = state.head
         lost_its_tail = seen.lineage == head.lineage and seen.position > head.position
         self.was_rewound = lost_its_tail or (head.position > 0 and not head.lineage)
@@ -142,11 +143,11 @@ class Scheduler:
     def status(self, job: Job) -> JobStatus:
         return views.job_detail(self.state, job, self._wait_reason, self.ledger.now)
 
-    def warning(self, job: Job) -> str | None:
+    def warning(self, job: Job, *, may_be_brief: bool = False) -> str | None:
         """Return a warning for the submitter if the job has yet to start, and fits no node."""
         if job.started_at is not None or job.ended_at is not None:
             return None
-        reason = self._reasons.unless_it_could_fit(job)
+        reason = self._reasons.unless_it_could_fit(job, may_be_brief=may_be_brief)
         return reason and f"it fits no present node: {reason}"
 
     def why(self, job: Job) -> Explanation:
@@ -158,11 +159,15 @@ class Scheduler:
         blocked_by = None if may_start else summary.reason
         return DryRun(self.ledger, self.placer, job).explain(job.state, blocked_by)
 
-    def plan(self, user: str, spec: JobSpec) -> Explanation:
-        """Predict what would happen to a job if it were submitted now. This changes nothing."""
+    def unsubmitted(self, user: str, spec: JobSpec) -> Job:
+        """Return the job that `spec` would become. This changes nothing."""
         head, now = self.state.head, self.ledger.now
         queued = WaitClocks(now, head.virtual_time)
-        job = Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
+        return Job(head.last_job + 1, "", user, StoredJob.of(spec), now, size_of(spec), queued)
+
+    def plan(self, user: str, spec: JobSpec) -> Explanation:
+        """Predict what would happen to a job if it were submitted now. This changes nothing."""
+        job, now = self.unsubmitted(user, spec), self.ledger.now
         state, blocked_by = dependencies.predict(self.state, spec)
         if not blocked_by and spec.begin and (begins_at := begin_time(spec.begin, now)) > now:
             blocked_by = views.begin_reason(begins_at, now)
@@ -212,7 +217,7 @@ class Scheduler:
             if was is None and state is not JobState.QUEUED:
                 changes.append((job_id, JobState.QUEUED, "submitted", None))
             if state is not was:
-                warning = self.warning(job) if was is None else None
+                warning = self.warning(job, may_be_brief=True) if was is None else None
                 reason = warning or views.job_reason(self.state, job, _waits_its_turn, at)
                 changes.append((job_id, state, reason, views.exit_code(job)))
         touched.clear()
@@ -237,7 +242,7 @@ class Scheduler:
 
     def _do_housekeeping(self, now: float) -> None:
         self._housekeeping_at = now + self.ledger.rules.timing.heartbeat_s / 2
-        schedules.tick(self.ledger)
+        schedules.tick(self.ledger, self._elected_at)
         membership.check_deadlines(self.ledger)
         self.placer.relieve_overloaded_nodes()
         self.placer.searches.expire(now)

@@ -19,7 +19,7 @@ from volery.messages.protocol import (
     Wanted,
     Welcome,
 )
-from volery.messages.status import ParentEnd
+from volery.messages.status import JobEnd
 from volery.messages.timing import backed_off
 from volery.runtime.permits import Permits
 from volery_services.scheduler.lifecycle.checkpoints import ref_for
@@ -200,7 +200,7 @@ class Dispatch:
             parents=list(self._parent_ends(job)),
         )
 
-    def _parent_ends(self, job: Job) -> Iterator[ParentEnd]:
+    def _parent_ends(self, job: Job) -> Iterator[JobEnd]:
         """Yield how the job's parents ended. Of another user's, the name and reason are private."""
         awaited = sorted(job.spec.awaited) if job.parents else []
         for parent in filter(None, map(self._state.jobs.get, awaited)):

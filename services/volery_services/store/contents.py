@@ -22,6 +22,8 @@ class Listing(NamedTuple):
     entries: list[Entry]
     starts: list[int]
     """The offset in the blob of each entry's bytes, and then that of their end."""
+    places: dict[str, int]
+    """The index of each path's entry."""
 
 
 class BlobReader:
@@ -55,7 +57,8 @@ class BlobReader:
 def _parse(line: bytes) -> Listing:
     entries = decode_listing(line)
     sizes = (entry.size if entry.kind in ("file", "program") else 0 for entry in entries)
-    return Listing(entries, list(itertools.accumulate(sizes, initial=len(line) + 1)))
+    starts = list(itertools.accumulate(sizes, initial=len(line) + 1))
+    return Listing(entries, starts, {entry.path: n for n, entry in enumerate(entries)})
 
 
 async def check_upload(blob: BlobReader) -> None:
@@ -63,7 +66,7 @@ async def check_upload(blob: BlobReader) -> None:
     try:
         if lines.is_index(await blob.read_chunk(0), blob.chunk_count):
             return
-        entries, starts = await blob.listing()
+        entries, starts, _ = await blob.listing()
         are_attributes = all(entry.mode is not None or entry.kind == "link" for entry in entries)
         if blob.size != starts[-1] and not (are_attributes and blob.size == starts[0]):
             listed, found = starts[-1] - starts[0], blob.size - starts[0]
@@ -86,7 +89,7 @@ async def read_page(
     if token != attempt:
         raise VoleryError("conflict", "cursor: the task has run again since; read from the start")
     path = "/".join(name for name in request.path.split("/") if name not in ("", "."))
-    index = next((n for n, entry in enumerate(listing.entries) if entry.path == path), None)
+    index = listing.places.get(path)
     if path and index is None:
         names = short_list([f"{_shown(it):.100}" for it in listing.entries if it.kind != "folder"])
         raise VoleryError(

@@ -8,8 +8,8 @@ write go into the next together.
 import asyncio
 import contextlib
 import heapq
+import itertools
 import secrets
-import time
 from collections import deque
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class _Term:
         self._term = leadership.term
         self._gate = gate
         self._stream = intake.stream_on(bus)
+        self._token, self._numbers = secrets.token_hex(8), itertools.count(1)
         self._writers = asyncio.TaskGroup()
         self._waiting: dict[str, deque[_Waiting]] = {}
         self._room = FairCapacity(limits.BACKLOG_BYTES, "enqueued jobs waiting for a scheduler")
@@ -112,9 +113,10 @@ class _Term:
                 taken.append(waiting.popleft())
                 weight += taken[-1].job.weight
             jobs = [it.job for it in taken]
-            sequence = await self._write(
-                EnqueuedBatch.model_construct(user=user, at=time.time(), jobs=jobs)
+            batch = EnqueuedBatch.model_construct(
+                user=user, writer=self._token, number=next(self._numbers), jobs=jobs
             )
+            sequence = await self._write(batch)
             heapq.heappush(self._stored, (sequence, user, weight))
             await self._bus.publish(subjects.internal(STORED_TOPIC), b"")
             for index, (_, reply) in enumerate(taken):
@@ -126,12 +128,11 @@ class _Term:
 
     async def _write(self, batch: EnqueuedBatch) -> int:
         """Store the batch once, and return its sequence. An error leaves all senders to resend."""
-        data, message_id = encode(batch), secrets.token_hex(8)
-        give_up_at = clock.now() + _RETRY_FOR_S
+        data, give_up_at = encode(batch), clock.now() + _RETRY_FOR_S
         while self._leadership.term == self._term and clock.now() < give_up_at:
             if self._leadership.leads():
                 with contextlib.suppress(VoleryError):
-                    return await self._stream.append(intake.SUBJECT, data, message_id=message_id)
+                    return await self._stream.append(intake.SUBJECT, data, message_id=batch.id)
             await asyncio.sleep(_RETRY_S)
         raise _TermEnded
 

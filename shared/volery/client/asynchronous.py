@@ -84,7 +84,7 @@ class AsyncClient:
     async def enqueue(self, /, command: Sequence[str] | JobSpec = (), **fields: Any) -> str:
         """Store a job as `submit` would, even while no scheduler runs, and return its key.
 
-        Its id, or its refusal, follows in `changes`.
+        Its id, or its refusal, follows in `changes`. `wait(key=...)` finds it at once.
         """
         spec = await self._packed(command, fields, None)
         if spec.copy_of is not None or not spec.key:  # A copy has its original's key.

@@ -26,6 +26,8 @@ from volery.functions.formats import CallOutcome, Manifest, OutcomeKind
 
 Calls = list[tuple[int, bytes]]
 
+_SECRETS = [os.environ[name] for name in os.environ.get("VOLERY_SECRETS", "").split()]
+
 
 def main() -> int:
     folder, task = Path(os.environ["VOLERY_CALLS"]), int(os.environ["VOLERY_TASK_ID"])
@@ -215,7 +217,7 @@ def _call(number: int, arguments: bytes) -> tuple[OutcomeKind, bytes]:
         positional, named = pickle.loads(arguments)
         value = function(*positional, **named)
     except BaseException as error:
-        return OutcomeKind.RAISED, _pickled_error(error)
+        return OutcomeKind.RAISED, _masked(_pickled_error(error))
     try:
         return OutcomeKind.RETURNED, cloudpickle.dumps(value)
     except Exception as error:
@@ -242,6 +244,14 @@ def _pickled_error(error: BaseException) -> bytes:
         pickling_support.install(error)
         pickled = cloudpickle.dumps(error)
     return text.replace("\0", "").encode(errors="replace") + b"\0" + pickled
+
+
+def _masked(data: bytes) -> bytes:
+    """Hide the task's secrets, as in its output. Lengths stay the same, so a pickle stays valid."""
+    for secret in _SECRETS:
+        for text in (secret, secret.encode("unicode_escape").decode()):
+            data = data.replace(encoded := text.encode(), b"*" * len(encoded))
+    return data
 
 
 def _exit_cause(code: int) -> bytes:

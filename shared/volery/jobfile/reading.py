@@ -17,7 +17,7 @@ VERSION = 1
 
 _SET_BY_CLIENT = {
     *("files", "file_attributes", "packages", "calls", "stored_lines", "script_path"),
-    *("key", "copy_of", "stdin", "whole_output", *submitter.FIELDS),
+    *("key", "inputs", "copy_of", "stdin", "whole_output", *submitter.FIELDS),
 }
 _ALL_FIELDS = JobSpec.model_fields | dict.fromkeys(INPUT_FIELDS)
 FIELDS = tuple(name for name in _ALL_FIELDS if name not in _SET_BY_CLIENT)

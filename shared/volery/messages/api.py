@@ -47,7 +47,8 @@ class ChooseJob(Request):
     @model_validator(mode="after")
     def _check_one_is_given(self) -> Self:
         if sum(bool(getattr(self, field)) for field in self.choosing_fields) != 1:
-            raise ValueError(f"id: give exactly one of {', '.join(self.choosing_fields)}")
+            names = ", ".join(self.choosing_fields)
+            raise ValueError(f"id: give exactly one of {names}, and not an empty one")
         return self
 
 

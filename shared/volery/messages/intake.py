@@ -36,8 +36,15 @@ class EnqueuedBatch(Message):
 
     format: Literal[1] = 1
     user: str
-    at: float
+    writer: str
+    """A random token for one term of the store."""
+    number: int
+    """It rises with each batch of this writer, even if the stream is lost and made anew."""
     jobs: list[EnqueuedJob]
+
+    @property
+    def id(self) -> str:
+        return f"{self.writer}-{self.number}"
 
 
 class StoredBatch(NamedTuple):

@@ -14,7 +14,7 @@ from volery.limits import OUTPUT_CHUNK_BYTES
 from volery.messages.committee import Committee, Confirmer, Quiet, Stamp
 from volery.messages.profile import Profile
 from volery.messages.spec import Digest, Name
-from volery.messages.status import ParentEnd, StreamName
+from volery.messages.status import JobEnd, StreamName
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Base64Bytes, Message
@@ -290,7 +290,7 @@ class JobDescriptor(OneWay):
     """0 for the first admin, 1 for users who are not in the directory, else unique to each."""
     personal: bool = False
     """The job is the first admin's, and no user or node was ever added."""
-    parents: list[ParentEnd] = Field(default_factory=list)
+    parents: list[JobEnd] = Field(default_factory=list)
 
 
 class Peer(NamedTuple):

@@ -54,6 +54,8 @@ class ListSchedules(Request):
 class ScheduleStatus(Message):
     name: str
     user: str
+    command: str
+    """The start of its job's command line, for people to read."""
     cron: str
     timezone: str
     overlap: Overlap
@@ -62,6 +64,8 @@ class ScheduleStatus(Message):
     last_job: int | None
     last_tick: str
     """What the latest tick did, or nothing if there has been none."""
+    warning: str | None = None
+    """In the reply to `add-schedule`, why its job fits no present node."""
 
 
 class SchedulePage(Message):

@@ -106,7 +106,7 @@ class JobStatus(Message):
     """For an array, the most common reasons for failure, the most frequent first."""
 
 
-class ParentEnd(Message):
+class JobEnd(Message):
     """How a job ended, as it is told to the jobs that run after it."""
 
     id: int

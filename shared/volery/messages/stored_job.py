@@ -6,6 +6,7 @@ what jobs that were stored without the field have always meant, so it must never
 """
 
 import functools
+import hashlib
 from datetime import timedelta
 from typing import Literal
 
@@ -114,6 +115,10 @@ class JobFields(Message):
     @property
     def input_bytes(self) -> int:
         return sum(map(len, self.inputs.values()))
+
+    @property
+    def inputs_digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.inputs.items())).encode()).hexdigest()[:32]
 
     @property
     def is_array(self) -> bool:

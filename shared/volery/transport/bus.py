@@ -185,8 +185,9 @@ class Bus:
             with cancellable():
                 answer = await send(subject, _payload(message), timeout_s)
         except (nats.errors.Error, OSError):
-            kind = subjects.kind_of(subject)
-            verb = None if subjects.is_internal(subject) else VERBS.get(kind)
+            if subjects.is_internal(subject):
+                raise VoleryError("unavailable", f"no service answered on {subject}") from None
+            verb = VERBS.get(kind := subjects.kind_of(subject))
             silent = f"the {verb.service} service did not answer" if verb else "no service answered"
             raise VoleryError("unavailable", f"{silent} `{kind}`") from None
         return answer.data

@@ -70,6 +70,21 @@ async def test_jobs_that_are_stored_without_a_scheduler_outlive_a_crash_and_keep
 
 
 @pytest.mark.slow
+async def test_a_stream_that_is_made_anew_is_read_from_its_start(cluster):
+    cluster.start_control_plane("scheduler", "store")
+    user, keys = cluster.credential.user, ["old", "a", "b", "c"]
+    async with await bare(cluster.credential) as connection:
+        await publish(connection, user, key="old")
+        await asyncio.to_thread(keys_of, cluster, 1)
+        async with await Bus.connect(Credential.read(cluster.home / SERVICE_CREDENTIAL)) as bus:
+            await intake.stream_on(bus).delete()
+        for key in keys[1:]:
+            await publish(connection, user, key=key)
+
+    assert await asyncio.to_thread(keys_of, cluster, len(keys)) == keys
+
+
+@pytest.mark.slow
 async def test_headers_affect_neither_the_stream_nor_another_user(tmp_path):
     with Cluster(tmp_path, servers=3) as cluster:
         cluster.start_control_plane("scheduler", "store")

@@ -4,8 +4,10 @@ import asyncio
 import base64
 import hashlib
 import json
+import os
 import random
 import sys
+import traceback
 
 import nats.errors
 import pytest
@@ -136,6 +138,37 @@ def test_a_secret_reaches_the_task_and_is_masked_in_its_output(shared):
     said(shared, "secret", "remove", "TOKEN")
     shared.client.cancel(parent)
     assert "has no secret named TOKEN" in shared.client.wait(job).reason
+
+
+def test_a_secret_is_masked_in_the_exception_of_a_call(shared):
+    said(shared, "secret", "set", "PEM", stdin=b"line-one\nline-two")
+
+    with pytest.raises(ValueError, match=r"invalid literal .*: '\*{18}'") as raised:
+        list(shared.client.map(lambda _: int(os.environ["PEM"]), [1], secrets="PEM"))
+
+    assert "line-" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("secret set A hush", "give the value on standard input, and not as an argument"),
+        ("schedule add --cron @daily -- echo hush", "give the schedule's name before --"),
+        ("schedule add x --cron 0 2 * * * -- true", "--cron: give all of its fields in quotes"),
+    ],
+)
+def test_a_slip_on_the_command_line_is_named(shared, line, words):
+    error = shared.cli(*line.split()).stderr.decode()
+
+    assert words in error
+    assert "hush" not in error
+
+
+def test_a_job_file_has_no_inputs_since_a_path_can_pass_for_base64(shared, tmp_path):
+    (file := tmp_path / "jobs.yaml").write_text("jobs: [{script: ls, inputs: {a: data/input01}}]")
+
+    with refused("invalid", "inputs"):
+        shared.client.submit_graph(file)
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ def test_a_restore_of_jobs_only_lists_what_it_could_not_bring_back(running):
 
     done = restore_after_losing_everything(running)
 
-    assert gzip.decompress((running.folder / "backup").read_bytes()).startswith(b'{"format":1,')
+    assert gzip.decompress((running.folder / "backup").read_bytes()).startswith(b'{"format":2,')
     assert done.stdout.decode().splitlines() == [
         f"job {training} of {user}: checkpoints",
         f"job {waiting} of {user}: sent files, without which it fails",

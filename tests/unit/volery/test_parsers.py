@@ -138,3 +138,13 @@ def test_any_node_name_is_one_token_that_reads_back(name):
     assert subject.count(".") == 3
     assert not set(subject) & set(" *>\t\r\n")
     assert subjects.node_of(subject) == name
+
+
+@pytest.mark.parametrize("parse", [parse_size, parse_rate, parse_duration])
+def test_a_long_text_is_refused_before_any_pattern_reads_it(parse):
+    with pytest.raises(ValueError, match="too long"):
+        parse("1" + " " * 200 + "!")
+
+
+def test_json_may_start_with_a_byte_order_mark():
+    assert decode(JobSpec, '{"command": ["true"]}'.encode("utf-8-sig")).command == ("true",)

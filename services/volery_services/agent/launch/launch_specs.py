@@ -194,6 +194,7 @@ class SpecBuilder:
             "VOLERY_RANKS": str(self._spec.rank_count),
             "VOLERY_CPUS": str(environment.whole_cpus(self._spec, profile.millicpus)),
             "VOLERY_PYTHON": sys.executable,
+            "VOLERY_SECRETS": " ".join(self._spec.secrets),
             "VOLERY_SOCKET": f"{self.folder}/{layout.TASK_SOCKET}",
             **{variable: f"{self.folder}/{name}" for variable, name in layout.FOLDERS.items()},
             **({"VOLERY_ADDRESS": profile.address, "VOLERY_PORT": str(port)} if port else {}),

@@ -1,5 +1,6 @@
 """`volery schedule`, which submits a job at the times of a cron expression."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,6 +43,11 @@ def add(
     """Add a schedule. It takes the options of `submit`."""
     when = {"cron": cron, "timezone": timezone, "overlap": overlap}
 
+    if "--" in sys.argv and len(sys.argv) - sys.argv.index("--") - 1 > len(command or ()):
+        raise VoleryError("invalid", "give the schedule's name before --")
+    if len(cron.split()) == 1 and not cron.startswith("@"):
+        raise VoleryError("invalid", "--cron: give all of its fields in quotes, as '0 2 * * *'")
+
     async def send(connection: Connection) -> ScheduleStatus:
         with progress_bar() as progress:
             job = await Packer(await StoreLink.over(connection), progress).pack(draft)
@@ -68,9 +74,18 @@ def list_schedules(json: JsonFlag = False) -> None:
     if json:
         return print_json(found)
     rows = (
-        (it.name, it.user, it.cron, it.timezone, _next(it), it.last_tick or "-") for it in found
+        (
+            it.name,
+            it.user,
+            it.cron,
+            it.timezone,
+            _next(it),
+            f"{it.command:.40}",
+            it.last_tick or "-",
+        )
+        for it in found
     )
-    return print_table(("NAME", "USER", "CRON", "ZONE", "NEXT", "LAST"), rows)
+    return print_table(("NAME", "USER", "CRON", "ZONE", "NEXT", "COMMAND", "LAST"), rows)
 
 
 @app.command()
@@ -96,6 +111,8 @@ def _say_when_next(schedule: ScheduleStatus) -> None:
         say(f"schedule {schedule.name} is paused")
     else:
         say(f"schedule {schedule.name} makes its next job at {_next(schedule)}, your time")
+    if schedule.warning:
+        say(f"its job: {schedule.warning}")
 
 
 def _next(schedule: ScheduleStatus) -> str:

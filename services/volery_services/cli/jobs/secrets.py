@@ -21,9 +21,11 @@ SecretName = Annotated[str, typer.Argument(metavar="NAME")]
 _SHORT_CHARACTERS = 8
 
 
-@app.command("set")
-def set_secret(name: SecretName) -> None:
+@app.command("set", context_settings={"allow_extra_args": True})
+def set_secret(context: typer.Context, name: SecretName) -> None:
     """Store a secret, or replace it. The value is standard input, without its last line end."""
+    if context.args:  # The parser's own error would print the value.
+        raise VoleryError("invalid", "give the value on standard input, and not as an argument")
     build(AboutSecret, secret=name)
     value = getpass.getpass(f"{name}: ") if sys.stdin.isatty() else _read_value()
     ask(verbs.SET_SECRET, build(SetSecret, secret=name, value=value))

@@ -14,7 +14,8 @@ def entry_for(user: str, verb: str, request: Message) -> facts.Audited:
     """Return the entry. A field that is kept out of `repr`, as a secret is, is kept out of it."""
     fields = type(request).model_fields
     hidden = {name for name in request.model_fields_set if not fields[name].repr}
-    given = request.model_dump(mode="json", exclude_unset=True, exclude=hidden)
+    defaults = {name for name, value in request if value == fields[name].default}
+    given = request.model_dump(mode="json", exclude_unset=True, exclude=hidden | defaults)
     given |= {name: "(not shown)" for name in sorted(hidden) if getattr(request, name)}
     targets = (f"{word} {given.pop(name)}" for name, word in _TARGETS.items() if given.get(name))
     target = next(targets, "the cluster")

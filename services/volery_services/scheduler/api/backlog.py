@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+import structlog
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
@@ -18,6 +19,8 @@ from volery_services.scheduler.api.inbox import FairQueue
 from volery_services.scheduler.core import Scheduler
 from volery_services.scheduler.lifecycle import admission
 from volery_services.scheduler.state import facts
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 
@@ -37,10 +40,12 @@ class Backlog(Generic[T]):
         """The sequence at which to go on reading the stream."""
         self._scheduler = scheduler
         self._queue = FairQueue[StoredBatch | list[T]](cpu_time)
-        self._untaken: OrderedDict[int, None] = OrderedDict()
+        self._queued: set[str] = set()
+        self._untaken: OrderedDict[str, int] = OrderedDict()
+        """The sequence of each queued batch that is in the stream, by its id."""
         self._parked: list[tuple[str, T]] = []
         for stored in itertools.chain(*scheduler.state.head.intake.carried.values()):
-            self._queue.put(stored.batch.user, stored)
+            self._put(stored)
 
     def __bool__(self) -> bool:
         return bool(self._queue)
@@ -52,14 +57,16 @@ class Backlog(Generic[T]):
     @property
     def taken_before(self) -> int:
         """All batches below this sequence are taken, and can be purged once the log has that."""
-        return next(iter(self._untaken), self.next_sequence)
+        return next(iter(self._untaken.values()), self.next_sequence)
 
     def add(self, stored: StoredBatch) -> None:
-        self._queue.put(stored.batch.user, stored)
-        self._untaken[stored.sequence], self.next_sequence = None, stored.sequence + 1
+        self.next_sequence = stored.sequence + 1
+        if not self._scheduler.state.head.intake.has_taken(stored.batch):
+            self._untaken.setdefault(stored.batch.id, stored.sequence)
+            self._put(stored)
 
     def rewind(self) -> None:
-        """Read the stream from its start. What is then queued twice is still taken once."""
+        """Read the stream from its start. No batch is queued or taken twice."""
         self.next_sequence = 1
         self._untaken.clear()
 
@@ -83,13 +90,15 @@ class Backlog(Generic[T]):
                 if (room := room - len(item.batch.jobs)) <= 0:
                     return
 
+    def _put(self, stored: StoredBatch) -> None:
+        if stored.batch.id not in self._queued:
+            self._queued.add(stored.batch.id)
+            self._queue.put(stored.batch.user, stored)
+
     def _take(self, stored: StoredBatch) -> None:
         ledger, (sequence, batch) = self._scheduler.ledger, stored
-        is_carried = stored in ledger.state.head.intake.carried.get(batch.user, ())[:1]
-        if not is_carried:
-            self._untaken.pop(sequence, None)
-        if ledger.state.head.intake.has_taken(stored):
-            return
+        self._queued.remove(batch.id)
+        self._untaken.pop(batch.id, None)
         for index, job in enumerate(batch.jobs):
             try:
                 ledger.state.head.directory.caller(batch.user)
@@ -97,11 +106,17 @@ class Backlog(Generic[T]):
             except VoleryError as error:
                 self._scheduler.note_job_changes()  # The feed keeps the order of the jobs.
                 ledger.record(_refusal(batch.user, job, intake.seq_of(sequence, index), error))
-        ledger.record(facts.Dequeued(user=batch.user, sequence=sequence, enqueued_at=batch.at))
+        ledger.record(facts.Dequeued(user=batch.user, writer=batch.writer, number=batch.number))
 
 
 def _spec_of(job: EnqueuedJob) -> JobSpec:
-    spec = decode(JobSpec, job.payload)
+    try:
+        spec = decode(JobSpec, job.payload)
+    except VoleryError:
+        raise
+    except Exception:  # Otherwise this job would end one leader after another.
+        log.exception("cannot check an enqueued job")
+        raise VoleryError("internal", "the scheduler failed to check this job") from None
     if spec.key or not job.message_id:
         return spec
     if not _if_valid(_NAME, job.message_id):

@@ -6,25 +6,24 @@ from volery.messages.feeds import AuditEntry, AuditPage, Change, ChangePage, Rea
 from volery.times import format_utc
 from volery_services.scheduler.api.listing import page_of
 from volery_services.scheduler.core import Scheduler
-from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.directory import Caller
-from volery_services.scheduler.state.feeds import NUMBERS_PER_S, Row
+from volery_services.scheduler.state.feeds import NUMBERS_PER_S, ChangeRow, Row
 
-_CHANGE_FIELDS = ("id", "name", "key", "tags", "state", "reason", "exit_code", "error", "seq")
+_CLOCK_ERROR_S = 60
 _AUDIT_FIELDS = ("user", "action", "target", "details")
 _START_AGAIN = "read from the start, with no cursor, and check your jobs with `jobs`"
 
 
 def changes(scheduler: Scheduler, caller: Caller, request: ReadChanges) -> ChangePage:
     feeds = scheduler.state.head.changes
-    after = _start(scheduler.state, caller.name, request)
+    after = _start(scheduler, caller.name, request)
     found, has_more = page_of(map(_change, feeds.after([caller.name], after)), request.limit)
     return ChangePage(changes=found, cursor=found[-1].cursor if has_more else str(feeds.last))
 
 
-def has_changes(state: State, user: str, request: ReadChanges) -> bool:
+def has_changes(scheduler: Scheduler, user: str, request: ReadChanges) -> bool:
     """Return whether the request can be answered without waiting. Raise if it has expired."""
-    after, feed = _start(state, user, request), state.head.changes.by_name.get(user)
+    after, feed = _start(scheduler, user, request), scheduler.state.head.changes.by_name.get(user)
     return feed is not None and feed.open.last > after
 
 
@@ -49,11 +48,13 @@ def audit(scheduler: Scheduler, _caller: Caller, request: ReadAudit) -> AuditPag
     )
 
 
-def _start(state: State, user: str, request: ReadChanges) -> int:
+def _start(scheduler: Scheduler, user: str, request: ReadChanges) -> int:
     """Return the number after which to read, or raise if changes after it are lost."""
-    feeds = state.head.changes
+    feeds, now = scheduler.state.head.changes, scheduler.ledger.now
     dropped = feeds.last_dropped([user])
     if request.cursor is None:
+        if (request.since or 0) > now + _CLOCK_ERROR_S:
+            raise VoleryError("invalid", "since: it is in the future; give Unix seconds")
         after = dropped if request.since is None else _before(request.since)
     elif feeds.was_undone(after := int(request.cursor)):
         cause = "a restore has undone the changes that it follows, or it is another cluster's"
@@ -70,5 +71,5 @@ def _before(at: float) -> int:
 
 
 def _change(row: Row) -> Change:
-    fields = dict(zip(_CHANGE_FIELDS, row[1:], strict=False))
+    fields = ChangeRow(*row[1:])._asdict()
     return Change(cursor=str(row[0]), at=row[0] / NUMBERS_PER_S, **fields)

@@ -60,7 +60,7 @@ def status(
 
 def spec(scheduler: Scheduler, _caller: Caller, request: api.AboutJob) -> DeferredReply:
     job = scheduler.state.job(request.id)
-    if job.has_lost_inputs:
+    if job.lost_inputs:
         raise VoleryError("not_found", f"the inputs of job {job.id} are no longer kept")
     fields = {name: getattr(job.spec, name) for name in JobFields.model_fields}
     fields["copy_of"] = job.id
@@ -101,6 +101,7 @@ def _cancel_tagged(scheduler: Scheduler, user: str, tags: dict[str, str]) -> Def
 
 
 def retry(scheduler: Scheduler, caller: Caller, request: api.Retry) -> DeferredReply:
+    scheduler.note_job_changes()  # An end in this same step must still reach the feed.
     control.retry(scheduler.ledger, scheduler.state.job(request.id), request.key)
     return status(scheduler, caller, request)
 
@@ -133,7 +134,13 @@ def remove_secret(scheduler: Scheduler, caller: Caller, request: AboutSecret) ->
 
 def add_schedule(scheduler: Scheduler, caller: Caller, request: AddSchedule) -> DeferredReply:
     schedules.add(scheduler.ledger, caller.name, request)
-    return partial(schedules.status, scheduler.state, caller.name, request.schedule)
+
+    def reply() -> Message:
+        warning = scheduler.warning(scheduler.unsubmitted(caller.name, request.job))
+        added = schedules.status(scheduler.state, caller.name, request.schedule)
+        return added.model_copy(update={"warning": warning})
+
+    return reply
 
 
 def pause_schedule(

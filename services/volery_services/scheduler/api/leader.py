@@ -196,7 +196,7 @@ class Leader:
         """Return the job or the user whose feed a long poll waits for, or None to answer now."""
         state = self._scheduler.state
         if isinstance(request, ReadChanges):
-            return None if feeds.has_changes(state, user, request) else user
+            return None if feeds.has_changes(self._scheduler, user, request) else user
         job = state.job(request.id) if request.id else state.job_with_key(user, request.key or "")
         return None if job.ended_at else job.id
 

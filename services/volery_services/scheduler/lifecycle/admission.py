@@ -127,9 +127,11 @@ def _earlier_job(state: State, user: str, spec: JobFields) -> int | None:
     """Return the user's job with the same key, if any. Raise `conflict` if its spec differs."""
     if not spec.key or (job_id := state.keys.get((user, spec.key))) is None:
         return None
-    if (earlier := state.jobs[job_id]).has_lost_inputs:
-        spec = spec.model_copy(update={"inputs": {}})
-    if different := differences(earlier.spec, spec):
+    different = differences((earlier := state.jobs[job_id]).spec, spec)
+    if earlier.lost_inputs:
+        different = [name for name in different if name != "inputs"]
+        different += ["inputs"] * (earlier.lost_inputs != spec.inputs_digest)
+    if different:
         cause = f"job {job_id} has this key, and differs in {', '.join(different[:_FIELDS_SHOWN])}"
         raise VoleryError("conflict", f"key: {cause}; give the new job another key")
     return job_id

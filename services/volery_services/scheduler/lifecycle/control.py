@@ -100,7 +100,7 @@ def _refusal(state: State, job: Job, origins: list[Origin]) -> str | None:
     """Return why the job's endings of these origins cannot be retried, or None if they can."""
     if state.head.directory.has_revoked("user", job.user):
         return f"user {job.user} has been revoked"
-    if job.has_lost_inputs:
+    if job.lost_inputs:
         return "its inputs are no longer kept"
     if job.abandoned and job.running:
         return "it is still stopping"

@@ -4,6 +4,8 @@ A tick's job and the time of the next tick are logged in one batch, so a tick ma
 whichever scheduler leads.
 """
 
+import heapq
+import shlex
 from dataclasses import replace
 
 from volery import limits
@@ -16,6 +18,11 @@ from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.belongings import Schedule
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.ledger import Ledger
+
+_HEARTBEATS_TO_REPORT = 10
+_TICKS_AT_ONCE = 10
+"""One user's ticks in one batch. The rest stay due, so that others need not wait for them."""
+_COMMAND_CHARACTERS = 200
 
 
 def add(ledger: Ledger, user: str, request: AddSchedule) -> None:
@@ -61,15 +68,25 @@ def find(state: State, user: str, name: str) -> Schedule:
 def status(state: State, user: str, name: str) -> ScheduleStatus:
     schedule = find(state, user, name)
     shown = ("cron", "timezone", "overlap", "next_at", "last_job", "last_tick")
-    return ScheduleStatus(name=name, user=user, **{it: getattr(schedule, it) for it in shown})
+    spec, fields = schedule.spec, {it: getattr(schedule, it) for it in shown}
+    words = [spec.script_path or "script"] * bool(spec.script) + list(spec.command)
+    command = shlex.join(words)[:_COMMAND_CHARACTERS]
+    return ScheduleStatus(name=name, user=user, command=command, **fields)
 
 
-def tick(ledger: Ledger) -> None:
+def tick(ledger: Ledger, elected_at: float) -> None:
     """Make a job for each schedule that is due. Ticks that were missed make one job together."""
-    for user, own in ledger.state.head.schedules.items():
-        for name, schedule in own.items():
-            if schedule.next_at is not None and schedule.next_at <= ledger.now:
-                _advance(ledger, user, name, _ticked(ledger, user, name, schedule.next_at))
+    state, now = ledger.state, ledger.now
+    # A job that ended while no scheduler ran seems to run until its node has reported.
+    may_be_stale = now < elected_at + _HEARTBEATS_TO_REPORT * ledger.rules.timing.heartbeat_s
+    for user, own in state.head.schedules.items():
+        due = (
+            (it.next_at, name)
+            for name, it in own.items()
+            if it.next_at and it.next_at <= now and not (may_be_stale and _overlaps(state, it))
+        )
+        for due_at, name in heapq.nsmallest(_TICKS_AT_ONCE, due):
+            _advance(ledger, user, name, _ticked(ledger, user, name, due_at))
 
 
 def _ticked(ledger: Ledger, user: str, name: str, due_at: float) -> Schedule:
@@ -80,7 +97,8 @@ def _ticked(ledger: Ledger, user: str, name: str, due_at: float) -> Schedule:
     try:
         due_at = cron.latest_tick(*when, due_at, ledger.now)
         schedule = replace(schedule, next_at=cron.next_tick(*when, ledger.now))
-        _check_overlap(ledger.state, schedule)
+        if _overlaps(ledger.state, schedule):
+            raise VoleryError("conflict", f"job {schedule.last_job} has not ended")
         env = spec.env | {TICK_VARIABLE: format_utc(due_at)}
         job = spec.model_copy(update={"name": job_name, "tags": tags, "env": env})
         job_id = admission.submit(ledger, user, job)
@@ -96,10 +114,9 @@ def _ticked(ledger: Ledger, user: str, name: str, due_at: float) -> Schedule:
     return replace(schedule, last_job=job_id, last_tick=made)
 
 
-def _check_overlap(state: State, schedule: Schedule) -> None:
+def _overlaps(state: State, schedule: Schedule) -> bool:
     last = state.jobs.get(schedule.last_job or 0)
-    if schedule.overlap == "skip" and last and last.ended_at is None:
-        raise VoleryError("conflict", f"job {last.id} has not ended")
+    return schedule.overlap == "skip" and last is not None and last.ended_at is None
 
 
 def _advance(ledger: Ledger, user: str, name: str, to: Schedule) -> None:

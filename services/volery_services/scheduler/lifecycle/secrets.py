@@ -26,7 +26,7 @@ def remove(ledger: Ledger, user: str, name: str) -> None:
 def find(state: State, user: str, name: str) -> Secret:
     if secret := state.head.secrets.get(user, {}).get(name):
         return secret
-    remedy = f"`volery secret set {name}` stores one"
+    remedy = "`volery secret list` shows those that are set"
     raise VoleryError("not_found", f"{user} has no secret named {name}; {remedy}")
 
 

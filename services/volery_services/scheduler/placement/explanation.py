@@ -23,6 +23,7 @@ from volery_services.scheduler.state.requirements import Requirements
 
 _CAUSES_IN_A_LINE, _CAUSES_SHOWN = 5, 50
 _SUGGESTIONS = 3
+_FULL_REASONS = 3
 _NAMES_SHOWN = 8
 _JOBS_SHOWN = 10
 _MOST_AHEAD = 10_000
@@ -48,9 +49,16 @@ class WaitReasons:
             self._known[key] = self.against(Fit(self._state, job.requirements, reserved))
         return self._known[key]
 
-    def unless_it_could_fit(self, job: Job) -> str | None:
-        """Return why the job fits no present node, or None if it would once others had ended."""
-        return None if self._during.finder.could_fit(job.requirements) else self.of(job)
+    def unless_it_could_fit(self, job: Job, *, may_be_brief: bool) -> str | None:
+        """Return why the job fits no present node, or None if it would once others had ended.
+
+        Each new reason takes a look at every node, so with `may_be_brief` a pass gives only a few.
+        """
+        if self._during.finder.could_fit(job.requirements):
+            return None
+        if may_be_brief and len(self._known) >= _FULL_REASONS:
+            return "its status says why"
+        return self.of(job)
 
     def against(self, fit: Fit) -> str:
         if not self._state.nodes:

@@ -30,6 +30,7 @@ class IntakeReader:
         self._backlog = backlog
         self._on_read = on_read
         self._purge_at = 0.0
+        self._connection = bus.connections
 
     async def run(self) -> NoReturn:
         async def on_stored(_: Msg) -> None:
@@ -46,6 +47,7 @@ class IntakeReader:
                         raise
                     await asyncio.sleep(_RETRY_S)
                     await self._stream.open()
+                    self._rewind()
                     continue
                 with contextlib.suppress(TimeoutError):  # Poll too, as a notice can be lost.
                     async with asyncio.timeout(_POLL_S):
@@ -54,9 +56,8 @@ class IntakeReader:
     async def _catch_up(self) -> None:
         backlog = self._backlog
         parked, bounds = backlog.parked, await self._stream.bounds()
-        if bounds.stop < backlog.next_sequence:  # The stream was made anew, or has lost its end.
-            backlog.rewind()
-            self.logged_before = 1
+        if bounds.stop < backlog.next_sequence or self._has_reconnected:
+            self._rewind()
         unread = range(max(bounds.start, backlog.next_sequence), bounds.stop)
         async for stored in intake.read(self._stream, unread):
             backlog.add(stored)
@@ -65,6 +66,15 @@ class IntakeReader:
             backlog.unpark(parked)
             self._on_read()
         before = min(self.logged_before, backlog.taken_before)
-        if before > bounds.start and clock.now() >= self._purge_at:
+        if before > bounds.start and clock.now() >= self._purge_at and not self._has_reconnected:
             self._purge_at = clock.now() + _PURGE_S
             await self._stream.purge_before(before)
+
+    @property
+    def _has_reconnected(self) -> bool:
+        return self._connection != self._bus.connections
+
+    def _rewind(self) -> None:
+        """Start over, as the stream may have lost its end, and have new batches in its place."""
+        self._backlog.rewind()
+        self.logged_before, self._connection = 1, self._bus.connections

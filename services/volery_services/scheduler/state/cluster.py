@@ -141,7 +141,8 @@ class State:
     def job_with_key(self, user: str, key: str) -> Job:
         if job_id := self.keys.get((user, key)):
             return self.jobs[job_id]
-        raise VoleryError("not_found", f"{user} has no job with this key, or it is no longer kept")
+        cause = "or it is no longer kept; if it was enqueued and refused, `changes` says why"
+        raise VoleryError("not_found", f"{user} has no job with this key, {cause}")
 
     def node(self, name: str) -> Node:
         if node := self.nodes.get(name):

@@ -20,7 +20,7 @@ from volery.messages.protocol import (
     Rendezvous,
     Storing,
 )
-from volery.messages.status import JobState, ParentEnd
+from volery.messages.status import JobEnd, JobState
 from volery.messages.stored_job import StoredJob
 from volery.messages.timing import Grace, Timing
 from volery.wire import Message
@@ -91,8 +91,8 @@ class Dequeued(UserFact):
     """Each job of this batch from the intake has been submitted or refused."""
 
     type: Literal["dequeued"] = "dequeued"
-    sequence: int
-    enqueued_at: float
+    writer: str
+    number: int
 
 
 class JobRefused(UserFact):
@@ -204,7 +204,7 @@ class Reopened(JobFact):
     type: Literal["reopened"] = "reopened"
     origins: list[Origin]
     key: str | None = None
-    previous_end: ParentEnd | None = None
+    previous_end: JobEnd | None = None
 
 
 class Scaled(JobFact):

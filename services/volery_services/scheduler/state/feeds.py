@@ -10,7 +10,7 @@ import operator
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -26,6 +26,20 @@ _PAGE_BYTES = 1 << 15
 _TRIM_TO = 0.95
 _REWINDS_KEPT = 100
 _NUMBER = operator.itemgetter(0)
+
+
+class ChangeRow(NamedTuple):
+    """What a feed of changes stores of each. Rows are stored by position, so add fields last."""
+
+    id: int | None
+    name: str
+    key: str | None
+    tags: dict[str, str]
+    state: str
+    reason: str
+    exit_code: int | None = None
+    error: str | None = None
+    seq: int | None = None
 
 
 @dataclass(slots=True)

@@ -134,7 +134,8 @@ def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> 
             job.begins_at = None
         case facts.InputsDropped():
             state.inputs.remove_ended(job)
-            job.spec, job.has_lost_inputs = job.spec.model_copy(update={"inputs": {}}), True
+            job.lost_inputs = job.spec.inputs_digest
+            job.spec = job.spec.model_copy(update={"inputs": {}})
         case facts.GatesUpdated():
             parents = [state.jobs[parent] for parent in sorted(set(job.spec.after_each))]
             gates.update(job, parents, fact.task)

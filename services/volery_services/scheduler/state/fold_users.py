@@ -5,6 +5,7 @@ from typing import TypeVar, assert_never
 
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.cluster import Head, State
+from volery_services.scheduler.state.feeds import ChangeRow
 
 T = TypeVar("T")
 
@@ -16,12 +17,10 @@ def apply(head: Head, fact: facts.AnyUserFact, at: float) -> None:
     user = fact.user
     match fact:
         case facts.Dequeued():
-            head.intake.on_taken(user, fact.sequence, fact.enqueued_at)
+            head.intake.on_taken(user, fact.writer, fact.number)
         case facts.JobRefused():
-            about = None, fact.name, fact.key, fact.tags
-            head.changes.append(
-                user, at, *about, "refused", fact.reason, None, fact.error, fact.seq
-            )
+            about = ChangeRow(None, fact.name, fact.key, fact.tags, "refused", fact.reason)
+            head.changes.append(user, at, *about._replace(error=fact.error, seq=fact.seq))
         case facts.Audited():
             audit(head, at, user, fact.action, fact.target, fact.details)
         case facts.SecretSet():
@@ -43,10 +42,10 @@ def apply(head: Head, fact: facts.AnyUserFact, at: float) -> None:
 
 
 def append_changes(state: State, fact: facts.JobsChanged, at: float) -> None:
-    """Append rows that have the fields of `Change` from `id` on, in that order."""
-    for job_id, *outcome in fact.changes:
+    for job_id, entered, reason, exit_code in fact.changes:
         spec = (job := state.jobs[job_id]).spec
-        state.head.changes.append(job.user, at, job_id, job.name, spec.key, spec.tags, *outcome)
+        row = ChangeRow(job_id, job.name, spec.key, spec.tags, entered, reason, exit_code)
+        state.head.changes.append(job.user, at, *row)
 
 
 def trim_feeds(head: Head, fact: facts.FeedsTrimmed) -> None:

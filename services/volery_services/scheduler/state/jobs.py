@@ -20,7 +20,7 @@ from volery.messages.protocol import (
     Storing,
     rank_key,
 )
-from volery.messages.status import JobState, ParentEnd
+from volery.messages.status import JobEnd, JobState
 from volery.messages.stored_job import JobFields, StoredJob
 from volery.messages.timing import Grace
 from volery_services.scheduler.state.requirements import Requirements
@@ -221,10 +221,10 @@ class Job:
     ended_at: float | None = None
     begins_at: float | None = None
     """The time that `begin` names, until that has come."""
-    previous_end: ParentEnd | None = None
+    previous_end: JobEnd | None = None
     """How the job had ended when it was last retried."""
-    has_lost_inputs: bool = False
-    """Its `inputs` were dropped for room after it had ended."""
+    lost_inputs: str | None = None
+    """The digest of its `inputs`, if they were dropped for room after it had ended."""
 
     @cached_property
     def indices(self) -> Indices:

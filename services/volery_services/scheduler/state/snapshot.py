@@ -13,7 +13,8 @@ from volery_services.scheduler.state.cluster import Head, State
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.nodes import Node
 
-FORMAT = 1
+FORMAT = 2
+"""It has only added to format 1, whose readers would drop what they do not know."""
 
 _NODE = TypeAdapter(Node)
 _JOB = TypeAdapter(Job)

@@ -8,11 +8,11 @@ from volery.messages.status import (
     Endpoint,
     FailedTask,
     Failures,
+    JobEnd,
     JobState,
     JobStatus,
     NodeState,
     NodeStatus,
-    ParentEnd,
 )
 from volery.times import format_utc
 from volery.units import format_seconds
@@ -75,12 +75,12 @@ def job_reason(state: State, job: Job, explain: Explain, now: float) -> str:
     return _progress(state, job, explain, now) if job.ended_at is None else _end_reason(job)
 
 
-def end_of(job: Job) -> ParentEnd | None:
+def end_of(job: Job) -> JobEnd | None:
     """Return how the job has ended, or had when it was retried."""
     if job.ended_at is None:
         return job.previous_end
     reason = _end_reason(job)
-    return ParentEnd(
+    return JobEnd(
         id=job.id, name=job.name, state=job.state, exit_code=exit_code(job), reason=reason
     )
 

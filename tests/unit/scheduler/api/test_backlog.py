@@ -10,18 +10,20 @@ from tests.support.bench import Bench
 from tests.support.rights import add_user, limit
 from volery.messages.intake import EnqueuedBatch, EnqueuedJob, StoredBatch, seq_of
 from volery.wire import decode, encode
+from volery_services.scheduler.api import backlog
 from volery_services.scheduler.api.leader import Leader
 from volery_services.scheduler.state import fold, snapshot
 from volery_services.scheduler.state.facts import Batch
 
 
-def stored(sequence, *jobs, user="alice", at=None, message_id=None):
+def stored(sequence, *jobs, user="alice", writer="w", message_id=None):
     payloads = (
         job if isinstance(job, bytes) else json.dumps({"command": ["true"]} | job).encode()
         for job in jobs
     )
     enqueued = [EnqueuedJob(payload, message_id) for payload in payloads]
-    return StoredBatch(sequence, EnqueuedBatch(user=user, at=at or sequence, jobs=enqueued))
+    batch = EnqueuedBatch(user=user, writer=writer, number=sequence, jobs=enqueued)
+    return StoredBatch(sequence, batch)
 
 
 class Term:
@@ -70,8 +72,9 @@ def test_each_becomes_one_job_in_order_through_any_failover(seed):
         own = sent[user := chance.choice(list(sent))]
         jobs = [{"name": f"{sequence}.{index}"} for index in range(chance.randint(1, 3))]
         own += [job["name"] for job in jobs]
-        # The stores' clocks differ, so times need not rise.
-        stream.append(stored(sequence, *jobs, user=user, at=100 + chance.uniform(-9, sequence)))
+        # The last write of a deposed store may land after its successor's first.
+        writer = str(sequence // 10 + chance.randint(0, 1))
+        stream.append(stored(sequence, *jobs, user=user, writer=writer))
 
     while stream:
         term = Term(bench)
@@ -194,7 +197,51 @@ def test_a_backup_carries_the_backlog_and_a_new_stream_starts_over(bench):
         bench.standby.head.intake.carry(batch)
 
     Term(bench).step()
-    Term(bench).drain(waiting[1], stored(1, {"name": "new"}, at=500))
+    Term(bench).drain(waiting[1], stored(1, {"name": "new"}, writer="next"))
 
     assert names(bench) == ["taken", "carried", "also", "new"]
     assert bench.state.head.intake.carried == {}
+
+
+def test_batches_in_the_place_of_a_lost_end_are_taken_and_those_before_it_are_not_again(bench):
+    (term := Term(bench)).drain(kept := stored(1, {"name": "kept"}), stored(2, {"name": "lost"}))
+
+    term.backlog.rewind()
+    term.drain(kept, stored(3, {"name": "new"})._replace(sequence=2))
+
+    assert names(bench) == ["kept", "lost", "new"]
+
+
+def test_a_job_that_breaks_the_check_is_refused_and_the_leader_goes_on(bench, monkeypatch):
+    def decode_with_a_fault(model, payload):
+        return {}["fault"] if b"odd" in payload else decode(model, payload)
+
+    monkeypatch.setattr(backlog, "decode", decode_with_a_fault)
+    Term(bench).drain(stored(1, {"name": "odd"}, {"name": "next"}))
+
+    assert [(it.name, it.error) for it in bench.changes()[:2]] == [
+        ("odd", "internal"),
+        ("next", None),
+    ]
+
+
+def test_only_a_few_misfits_of_a_step_get_the_reason_that_reads_every_node(cluster_of):
+    bench = cluster_of("a")
+
+    Term(bench).drain(stored(1, *({"require": {"host": f"b{n}"}} for n in range(10))))
+
+    reasons = [it.reason for it in bench.changes()]
+    assert all(reason.startswith("it fits no present node: ") for reason in reasons)
+    assert [it.endswith("its status says why") for it in reasons] == [False] * 3 + [True] * 7
+
+
+def test_an_end_reaches_the_feed_even_if_a_retry_follows_in_the_same_step(bench):
+    job = bench.submit()
+    leader = Leader(bench.scheduler, election=1, cpu_time=lambda: 0)
+    for verb in ("cancel", "retry"):
+        data, subject = json.dumps({"id": job}).encode(), f"volery.api.alice.{verb}"
+        leader.receive(SimpleNamespace(subject=subject, reply="", data=data), 0, None)
+
+    fold.replay(bench.standby, leader.step(bench.now, election=1).batch)
+
+    assert [it.state for it in bench.changes()] == ["queued", "cancelled", "queued"]

@@ -76,6 +76,8 @@ def test_pages_and_failovers_neither_skip_nor_repeat_a_change(cluster_of, limit)
     assert [it.id for it in first + rest] == [*range(1, 301), *range(311, 611)]
     assert read_all(bench, cursor=first[99].cursor)[0] == first[100:] + rest
     assert bench.changes(since=rest[0].at, limit=3) == rest[:3]
+    with refused("invalid", "since: it is in the future"):
+        bench.changes(since=bench.now + 3600)
 
 
 def test_the_end_of_a_job_that_is_forgotten_at_once_stays_in_the_feed(cluster_of):

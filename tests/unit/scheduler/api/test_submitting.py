@@ -132,6 +132,9 @@ def test_old_inputs_make_room_and_their_job_is_then_never_rerun_without_them(tea
     with refused("not_found", "no longer kept"):
         team.ask("spec", id=old)
     assert team.submit("bob", key="1", **job) == old
+    for other in ({}, {"a": bytes(999)}):
+        with refused("conflict", "differs in inputs"):
+            team.submit("bob", key="1", inputs=other)
     assert [team.ask("retry", id=each).state for each in (eves, new)] == ["scheduled"] * 2
     assert team.state.inputs.unfinished == {"bob": 1000, "eve": 1000}
 

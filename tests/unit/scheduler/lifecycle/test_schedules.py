@@ -127,6 +127,51 @@ def test_a_schedule_that_is_added_in_the_repeated_hour_waits_for_the_next_day(be
     assert datetime.fromtimestamp(next_at, PARIS).isoformat() == "2030-10-28T02:30:00+01:00"
 
 
+def test_catching_up_in_the_repeated_hour_names_the_latest_tick(bench):
+    add(bench, "0,30 1-3 * * *", timezone="europe/paris")
+
+    go_to(bench, "2030-10-27T02:00:30+01:00")
+
+    assert ticks(bench) == ["2030-10-27T00:30:00Z"]
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_a_new_leader_waits_for_the_nodes_reports_before_it_skips_a_tick(bench, has_ended):
+    add(bench)
+    bench.wait(600)
+    bench.now += 600
+    bench.restart()
+    bench.wait(4)
+
+    if has_ended:
+        bench.finish(1)
+    bench.wait(7)
+
+    assert len(ticks(bench)) == 1 + has_ended
+    assert ("made no job" in bench.ask("schedules").schedules[0].last_tick) != has_ended
+
+
+def test_many_ticks_of_one_user_are_spread_out_and_hold_up_no_other(bench):
+    for number in range(25):
+        add(bench, schedule=str(number))
+    add(bench, user="bob")
+
+    bench.wait(600)
+    assert [job.user for job in bench.state.jobs.values()] == ["alice"] * 10 + ["bob"]
+
+    bench.wait(1)
+    bench.wait(1)
+    assert ticks(bench) == ["2030-01-01T00:10:00Z"] * 26
+
+
+def test_adding_warns_of_a_job_that_fits_no_node_and_the_list_shows_its_command(bench):
+    assert add(bench).warning is None
+    job = {"command": ["echo", "a b"], "memory": 536870912}
+
+    assert 'did you mean "512MiB"' in add(bench, job=job, replace=True).warning
+    assert bench.ask("schedules").schedules[0].command == "echo 'a b'"
+
+
 def test_a_pause_is_not_made_up_for(bench):
     add(bench)
     assert bench.ask("pause-schedule", schedule="s").next_at is None
@@ -159,6 +204,8 @@ def test_a_resend_changes_nothing_and_another_schedule_needs_replace(bench):
         ({"timezone": "Paris"}, "timezone"),
         ({"timezone": "../../etc/passwd"}, "timezone"),
         ({"timezone": "Europe"}, "timezone"),
+        ({"timezone": "__init__/x"}, "timezone"),
+        ({"timezone": "localtime"}, "timezone"),
     ],
 )
 def test_a_bad_time_is_refused(bench, fields, words):
