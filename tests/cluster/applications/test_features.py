@@ -117,7 +117,7 @@ def test_events_since_a_time_replays_the_feed_and_goes_on(shared):
 
 
 def test_a_secret_reaches_the_task_and_is_masked_in_its_output(shared):
-    said(shared, "secret", "set", "TOKEN", stdin="\ufeffpa$$ wörd-123\r\n".encode())
+    said(shared, "secret", "set", "TOKEN", stdin="\ufeffpa$$ wörd-123 \r\n\r\n".encode())
     script = 'echo "<$TOKEN>"; printf "%.4s" "$TOKEN" >&2; sleep 0.3; echo "${TOKEN#????}" >&2; '
     script += 'printf %s "$TOKEN" | sha256sum'
 

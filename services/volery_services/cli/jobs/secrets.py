@@ -23,7 +23,7 @@ _SHORT_CHARACTERS = 8
 
 @app.command("set", context_settings={"allow_extra_args": True})
 def set_secret(context: typer.Context, name: SecretName) -> None:
-    """Store a secret, or replace it. The value is standard input, without its last line end."""
+    """Store a secret, or replace it. The value is standard input, without white space at its end."""
     if context.args:  # The parser's own error would print the value.
         raise VoleryError("invalid", "give the value on standard input, and not as an argument")
     build(AboutSecret, secret=name)
@@ -54,6 +54,6 @@ def _read_value() -> str:
     if len(data := sys.stdin.buffer.read(2 * limits.SECRET_BYTES)) == 2 * limits.SECRET_BYTES:
         raise VoleryError("too_large", f"a secret has up to {limits.SECRET_BYTES:,} bytes")
     try:
-        return data.decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+        return data.decode("utf-8-sig").rstrip()
     except UnicodeError:
         raise VoleryError("invalid", "the value is not UTF-8; store it as base64") from None
