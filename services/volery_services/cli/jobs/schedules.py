@@ -74,15 +74,7 @@ def list_schedules(json: JsonFlag = False) -> None:
     if json:
         return print_json(found)
     rows = (
-        (
-            it.name,
-            it.user,
-            it.cron,
-            it.timezone,
-            _next(it),
-            f"{it.command:.40}",
-            it.last_tick or "-",
-        )
+        (it.name, it.user, it.cron, it.timezone, _next(it), it.command[:40], it.last_tick or "-")
         for it in found
     )
     return print_table(("NAME", "USER", "CRON", "ZONE", "NEXT", "COMMAND", "LAST"), rows)

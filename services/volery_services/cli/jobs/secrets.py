@@ -23,7 +23,7 @@ _SHORT_CHARACTERS = 8
 
 @app.command("set", context_settings={"allow_extra_args": True})
 def set_secret(context: typer.Context, name: SecretName) -> None:
-    """Store a secret, or replace it. The value is standard input, without white space at its end."""
+    """Store a secret, or replace it. The value is standard input, less white space at its end."""
     if context.args:  # The parser's own error would print the value.
         raise VoleryError("invalid", "give the value on standard input, and not as an argument")
     build(AboutSecret, secret=name)
