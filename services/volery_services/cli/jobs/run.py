@@ -41,11 +41,13 @@ async def _run(draft: Draft, source: stdin.Input | None, label: bool) -> int:
     async with _cluster_for(draft.spec) as credential, AsyncClient(credential) as client:
         # Upload before handling signals, since there is no job to cancel yet.
         with progress_bar() as progress:
-            spec = await Packer(await StoreLink.over(connection_of(client)), progress).pack(draft)
+            packer = Packer(await StoreLink.over(connection_of(client)), progress)
+            spec = await packer.pack(draft)
         forwards_input = source is not None and await _can_forward_input(client, source)
         earlier = await client.jobs(limit=1) if spec.key else []
         stopped = _first_stop_signal()  # Before the submit, so that no job is left behind.
-        spec = Draft.from_here(spec, {"stdin": forwards_input, "whole_output": True}).spec
+        attached = {"stdin": forwards_input, "whole_output": True}
+        spec = await packer.pack(Draft.from_here(spec, attached))
         job = (submitted := await submit_spec(connection_of(client), spec)).id
         if submitted.warning:
             say(f"job {job}: {submitted.warning}")
