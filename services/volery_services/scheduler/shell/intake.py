@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.intake import STORED_TOPIC
-from volery.runtime import clock, intake
+from volery.runtime import clock, intake, service_health
 from volery.transport.bus import Bus
 from volery_services.scheduler.api.backlog import Backlog
 
@@ -36,6 +36,8 @@ class IntakeReader:
         async def on_stored(_: Msg) -> None:
             self.due.set()
 
+        # Otherwise these calls to the bus would count as progress of the scheduling loop.
+        service_health.mark_alive("intake")
         async with self._bus.subscribed(subjects.internal(STORED_TOPIC), on_stored):
             await self._stream.open()
             while True:
