@@ -44,6 +44,8 @@ class WaitReasons:
         self._known: dict[tuple[Requirements, str | None], str] = {}
 
     def of(self, job: Job) -> str:
+        if reason := self.restore_reason(job):
+            return reason
         reserved = self._during.reserved_against(job)
         if (key := (job.requirements, next(iter(reserved), None))) not in self._known:
             self._known[key] = self.against(Fit(self._state, job.requirements, reserved))
@@ -60,12 +62,17 @@ class WaitReasons:
             return "its status says why"
         return self.of(job)
 
+    def restore_reason(self, job: Job) -> str | None:
+        if not self._during.is_held_by_restore(job):
+            return None
+        waiting = self._state.head.unaccounted
+        is_old = self._state.may_run_unseen(job.id)
+        doubt = views.outage_doubt(self._state, next(iter(waiting))) if is_old else ""
+        return f"the log was restored, and {len(waiting)} node(s) have yet to rejoin{doubt}"
+
     def against(self, fit: Fit) -> str:
         if not self._state.nodes:
             return "no node has joined the cluster"
-        if waiting := self._state.head.unaccounted:
-            doubt = views.outage_doubt(self._state, next(iter(waiting)))
-            return f"the log was restored, and {len(waiting)} node(s) have yet to rejoin{doubt}"
         finder = self._during.finder
         if shortfall := finder.shortfall(fit.needs):
             return shortfall.reason
@@ -129,7 +136,8 @@ class DryRun:
                 nodes=nodes,
                 expectation=expectation,
             )
-        if not self._state.head.unaccounted and (placement := self._pass.propose(job, self._task)):
+        restore_reason = reasons.restore_reason(job)
+        if not restore_reason and (placement := self._pass.propose(job, self._task)):
             return Explanation(
                 state=state if job.id in self._state.jobs else JobState.SCHEDULED,
                 reason="there is room for it now",
@@ -142,7 +150,7 @@ class DryRun:
         start, expectation = self._by_preempting(fit) or self._expected_start(ahead)
         return Explanation(
             state=state,
-            reason=reasons.against(fit),
+            reason=restore_reason or reasons.against(fit),
             nodes=nodes,
             ahead=[self._shown(*pair) for pair in ahead[:_JOBS_SHOWN]],
             jobs_ahead=len(ahead),

@@ -40,6 +40,9 @@ class Pass:
         self._new_users: dict[str, str] = {}
         """For each serial node that was empty before this pass, the user who has now got it."""
 
+    def is_held_by_restore(self, job: Job) -> bool:
+        return self._state.may_run_unseen(job.id) or self._state.awaits_rejoins(self._ledger.now)
+
     @property
     def has_room(self) -> bool:
         """Whether any node is still open to later tasks."""

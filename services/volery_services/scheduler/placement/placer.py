@@ -48,7 +48,7 @@ class Placer:
             if not self.queue.quotas.is_current:
                 self.queue = Queue(state, self._ledger.rules.policy)
         may_preempt = self._is_time_to_preempt()
-        if state.head.unaccounted or not (may_preempt or (state.open and self._is_pass_due())):
+        if state.awaits_rejoins(now) or not (may_preempt or (state.open and self._is_pass_due())):
             return False
         heads = self.queue.heads(now)
         order = self._order([head.job for head in heads])
@@ -60,7 +60,8 @@ class Placer:
 
     def sorted_heads(self) -> list[LaneHead]:
         """Return the first task of each lane, in the order in which they would be placed."""
-        heads = [] if self._state.head.unaccounted else self.queue.heads(self._ledger.now)
+        now = self._ledger.now
+        heads = [] if self._state.awaits_rejoins(now) else self.queue.heads(now)
         order = self._order([head.job for head in heads])
         return [ranked.head for ranked in QueueIterator(self.queue, order, heads, lambda _: False)]
 

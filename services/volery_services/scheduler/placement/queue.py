@@ -84,13 +84,14 @@ class Queue:
     def head(self, lane: Lane) -> LaneHead | None:
         """Return the lane's first task, after removing the obsolete tickets in front of it.
 
-        Return None if the user's quota blocks the lane, so that it reserves no nodes.
+        Return None if the user's quota or a restore blocks the lane, so that it reserves no nodes.
         """
         tickets = self._lanes.get(lane)
         while tickets:
             job, task = self._state.jobs.get(tickets[0].job), self._task_of(tickets[0])
             if job and task is not None and not job.is_throttled and job.requirements == lane[0]:
                 is_held = self.quotas.is_in_force and self.quotas.tasks_left(lane[0]) == 0
+                is_held = is_held or self._state.may_run_unseen(job.id)
                 return None if is_held else LaneHead(job, task, lane)
             ticket = heapq.heappop(tickets)
             if job and task is not None and job.is_throttled:
@@ -115,6 +116,8 @@ class Queue:
             policy.preempt and job.spec.preemptible,
             (policy.backfill or policy.short) and job.limit_s,
             policy.short and job.size > 1,
+            # After a restore, new jobs must not queue behind those that it holds back.
+            bool(self._state.head.unaccounted) and not self._state.may_run_unseen(job.id),
         )
 
     def _task_of(self, ticket: _Ticket) -> int | None:

@@ -36,6 +36,7 @@ class Head:
     last_epoch: int = 0
     unaccounted: dict[str, float] = field(default_factory=dict)
     """After a restore: the nodes that may run work unknown to the log, with that work's grace."""
+    last_restored_job: int = 0
     usage: dict[str, RecentUsage] = field(default_factory=dict)
     usage_half_life_s: float = 1
     accounts: Accounts = field(default_factory=Accounts)
@@ -181,6 +182,17 @@ class State:
 
     def may_have_work(self, node: Node) -> bool:
         return bool(self.loads[node.name].ranks) or node.name in self.head.unaccounted
+
+    def may_run_unseen(self, job: int) -> bool:
+        """Return whether the job is from before a restore, and a missing node may be running it."""
+        return bool(self.head.unaccounted) and job <= self.head.last_restored_job
+
+    def awaits_rejoins(self, now: float) -> bool:
+        """Return whether even new jobs must wait, as nodes may yet come back after a restore."""
+        return any(
+            (failed_at := self.nodes[name].failed_at) is None or now < failed_at + grace_s
+            for name, grace_s in self.head.unaccounted.items()
+        )
 
     def attempts_on(self, node: str) -> list[Attempt]:
         return list({a.token: a for a, _ in self.loads[node].ranks.values()}.values())

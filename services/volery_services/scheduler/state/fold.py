@@ -85,7 +85,8 @@ def _apply_to_cluster(state: State, fact: facts.AnyClusterFact, at: float) -> No
 def _restore(state: State, fact: facts.Restored, at: float) -> None:
     head = state.head
     head.lineage, head.unaccounted = fact.lineage, dict(fact.unaccounted)
-    head.last_job, head.last_epoch = fact.last_job, fact.last_epoch
+    head.last_job = head.last_restored_job = fact.last_job
+    head.last_epoch = fact.last_epoch
     head.directory.last_number = max(head.directory.last_number, fact.last_user_number)
     head.accounts.on_restored(head.at, at)
     head.changes.on_restored(at)

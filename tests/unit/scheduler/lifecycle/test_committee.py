@@ -10,6 +10,7 @@ from volery.errors import VoleryError
 from volery.messages.committee import Confirmer, QuietSpan, majority_of
 from volery.messages.detection import Silence, Verdicts
 from volery.messages.protocol import Wanted, Welcome
+from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.rules import Rules
 
 HOUR = 3600
@@ -102,6 +103,28 @@ def test_with_most_nodes_silent_work_waits_out_the_window_and_says_so(nodes):
 
     bench.verdict(dict.fromkeys(nodes[:2], 1.1 * HOUR + 5.1), quiet(nodes[2:]))
     assert bench.nodes_of(job) == []
+
+
+def test_after_a_restore_without_the_old_nodes_only_the_backups_jobs_wait_out_the_window():
+    bench = Cluster().add("gone")
+    bench.submit()
+    old, saved = bench.submit(), snapshot.dump(bench.state)
+    state, bench.standby = snapshot.load(saved), snapshot.load(saved)
+    state.head.lineage = ""
+    bench.elect(state)
+    bench.join("fresh", cpus=8)
+    new = bench.submit()
+    bench.verdict({"gone": 5}, {})
+    assert bench.status(new).reason == "the log was restored, and 1 node(s) have yet to rejoin"
+
+    bench.wait(5)
+    assert (bench.nodes_of(new), bench.nodes_of(old)) == (["fresh"], [])
+    assert "`volery remove --force gone`" in bench.ask("why", id=old).reason
+    bench.restart()
+    assert (bench.nodes_of(bench.submit()), bench.nodes_of(old)) == (["fresh"], [])
+
+    bench.ask("remove", node="gone", force=True)
+    assert bench.nodes_of(old) == ["fresh"]
 
 
 def test_an_admin_can_vouch_that_a_node_is_off():
