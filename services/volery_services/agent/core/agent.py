@@ -280,6 +280,7 @@ class Agent:
         if now < welcome.sent_at + welcome.timing.node_lease_s:
             self._effects += [Resume(*lease) for lease in self._leases(welcome.sent_at)]
         # The scheduler's log may have lost confirmed reports, so report everything again.
+        self._reporter.on_joined()
         self._reporter.add_condition(self._condition, now)
         for held in self._held.values():
             self._reporter.add_rank(held.report, now)
