@@ -39,7 +39,7 @@ class Backlog(Generic[T]):
         self.next_sequence = 1
         """The sequence at which to go on reading the stream."""
         self._scheduler = scheduler
-        self._queue = FairQueue[StoredBatch | list[T]](cpu_time)
+        self._queue = FairQueue[StoredBatch | T](cpu_time)
         self._queued: set[str] = set()
         self._untaken: OrderedDict[str, int] = OrderedDict()
         """The sequence of each queued batch that is in the stream, by its id."""
@@ -76,15 +76,15 @@ class Backlog(Generic[T]):
     def unpark(self, count: int) -> None:
         """Queue the first `count` parked requests, for which the stream has now been read."""
         for user, request in self._parked[:count]:
-            self._queue.put(user, [request])
+            self._queue.put(user, request)
         del self._parked[:count]
 
     def round(self) -> Iterator[T]:
         """Take a turn of each user's batches, and yield the requests that waited behind them."""
         room = _JOBS_PER_STEP
         for item in self._queue.round():
-            if isinstance(item, list):
-                yield from item
+            if not isinstance(item, StoredBatch):
+                yield item
             else:
                 self._take(item)
                 if (room := room - len(item.batch.jobs)) <= 0:
