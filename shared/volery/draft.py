@@ -70,6 +70,9 @@ class Draft(NamedTuple):
         for name in given.keys() & {"cwd", "checkpoint_dir"}:
             if isinstance(given[name], str | os.PathLike):
                 given[name] = os.path.abspath(Path(base or ".", given[name]))
+        if given.get("image") and (others := given.keys() & {"requirements", "project"}):
+            cause = "install the packages in the image"
+            raise VoleryError("invalid", f"{min(others)}: cannot be combined with image; {cause}")
         for name in given.keys() & LISTS:
             if isinstance(given[name], str | int | os.PathLike):
                 given[name] = [given[name]]

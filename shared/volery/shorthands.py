@@ -1,4 +1,4 @@
-"""Spells out the forms of `env` and `require` that only clients take, as fields of `JobSpec`."""
+"""Spells out the forms of `env`, `image` and `require` that only clients take, for `JobSpec`."""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from volery.conditions import Condition
 from volery.errors import VoleryError
+from volery.messages.image_names import LAYOUT
 
 
 def spelled_out(fields: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
@@ -21,6 +22,9 @@ def spelled_out(fields: Mapping[str, Any], base: Path | None) -> dict[str, Any]:
         for path in _listed("env_file", files):
             found |= read_variables(Path(base or ".", path))
         fields["env"] = found | dict(fields.get("env", {}))
+    if isinstance(image := fields.get("image"), str) and image.startswith(LAYOUT):
+        directory, colon, tag = image.removeprefix(LAYOUT).partition(":")
+        fields["image"] = f"{LAYOUT}{os.path.abspath(Path(base or '.', directory))}{colon}{tag}"
     if _are_words(require := fields.get("require")):
         fields["require"], conditions = _labels_and_conditions(_listed("require", require))
         if conditions:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def short_path(path: str | os.PathLike[str]) -> Iterator[str]:
+def short_path(path: "str | os.PathLike[str]") -> Iterator[str]:
     """Yield a short alias of `path`, since a socket address is limited to 107 bytes."""
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH | os.O_CLOEXEC)

@@ -1,4 +1,7 @@
-"""What a running task can ask of its node's agent. It needs no credential, and loads quickly."""
+"""What a running task can ask of its node's agent. It needs no credential, and loads quickly.
+
+In an image, `checkpoint` must work on Python 3.9 with only the standard library.
+"""
 
 import json
 import os
@@ -54,7 +57,7 @@ def _ask(verb: str) -> Any:
     raise VoleryError("unavailable", "the node's agent has been away for ten minutes")
 
 
-def _exchange(path: str, request: bytes) -> bytes | None:
+def _exchange(path: str, request: bytes) -> "bytes | None":
     """Return the agent's reply, or None if no agent is listening or it exits before replying."""
     try:
         with socket.socket(socket.AF_UNIX) as connection, short_path(path) as address:

@@ -83,6 +83,7 @@ class Cluster:
         self.home = folder / "home"
         self.port, self._claim = claim_ports()
         self.env = {**os.environ, "VOLERY_HOME": str(self.home), "VOLERY_RUN_AS": "agent"}
+        self.env["VOLERY_IMAGES"] = "false"  # Otherwise each agent runs an image as it starts.
         self.services: dict[str, Service] = {}
         self._client = None
         initialise(self.home, revise(self.home, port=self.port, servers=servers, **plan))

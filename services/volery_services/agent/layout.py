@@ -31,6 +31,8 @@ SYSTEM_TMP = "system-tmp"
 VAR_TMP = "var-tmp"
 """This folder is mounted as the rank's private /var/tmp."""
 WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP, VAR_TMP)
+IMAGE_TMP = {"image-tmp": "/tmp", "image-var-tmp": "/var/tmp"}
+"""The folders that are mounted at these places in a rank's container."""
 
 SCRIPT = "script"
 BASELINE = "baseline.json"
@@ -45,6 +47,7 @@ REMOTE_START = "volery-rsh"
 
 _OURS = {*KEPT_BETWEEN_RANKS, *WRITABLE, SCRIPT, BASELINE, STAGING_STATE, GANG, HOSTS, PROGRAMS}
 _OURS |= {
+    *IMAGE_TMP,
     PARENT_ENDS,
     OUTBOX,
     protocol.SPEC,

@@ -13,6 +13,15 @@ from volery_services.agent.node.interfaces import Interface
 
 
 @dataclass(frozen=True)
+class ImageSettings:
+    programs: tuple[str, str, str] | None = None
+    """The paths of skopeo, umoci and bubblewrap, or None if the node cannot run images."""
+    insecure_registries: tuple[str, ...] = ()
+    registry_wait_s: float = 60
+    cdi_dirs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class AgentSettings:
     name: str
     folder: Path
@@ -24,6 +33,7 @@ class AgentSettings:
     variables: Mapping[str, str] = field(default_factory=dict)
     """Environment variables that tell every task where the node's data sets are."""
     isolation: IsolationSettings = field(default_factory=IsolationSettings)
+    images: ImageSettings = field(default_factory=ImageSettings)
     cgroups: Cgroups = field(default_factory=Cgroups)
     processes_per_cpu: int = 0
     probe_port: int = 0

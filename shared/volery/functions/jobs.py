@@ -27,7 +27,7 @@ from volery.transport.connection import Connection
 _RESERVED_FIELDS = {
     *("command", "script", "calls", "key", "array", "each_line", "stored_lines"),
     *("each_row", "grid"),
-    *("max_fails", "ranks", "nodes", "service", "stdin", "script_path"),
+    *("max_fails", "ranks", "nodes", "service", "stdin", "script_path", "image"),
 }
 _ENVIRONMENT_FIELDS = ("requirements", "packages", "project", "project_dir")
 _MAX_UPLOADS = 8

@@ -21,6 +21,10 @@ class Feature(StrEnum):
     """The agent takes compressed messages."""
     EXEC = "exec"
     """The agent answers `exec`, `port-forward` and `signal`. No job needs it to be placed."""
+    IMAGES = "images"
+    """The agent has run a container on its node."""
+    IMAGE_GPUS = "image-gpus"
+    """The node has a CDI description of each of its GPUs, by which to pass it to a container."""
     INPUTS = "inputs"
     OUTPUT_FILE = "output-file"
     PARAMETERS = "parameters"
@@ -45,6 +49,8 @@ def needed_by(job: JobFields) -> set[Feature]:
     needs = {
         Feature.CALLS: job.calls,
         Feature.CHECKPOINTS: job.checkpoint_dir,
+        Feature.IMAGES: job.image,
+        Feature.IMAGE_GPUS: job.image and job.gpus,
         Feature.INPUTS: job.inputs,
         Feature.OUTPUT_FILE: job.output,
         Feature.PARAMETERS: job.parameter_names,

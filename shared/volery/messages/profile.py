@@ -12,6 +12,8 @@ from volery.wire import Message
 Amount = Annotated[int, Field(ge=0, le=1 << 60)]
 
 DEFAULT_POOL = "default"
+PROBLEM_CHARACTERS = 300
+IMAGES_ARE_OFF = "the setting `images` is off"
 
 
 class Sharing(StrEnum):
@@ -56,6 +58,8 @@ class StoredProfile(Message):
     """Whether jobs are unable to read the agent's credential. It explains sharing `admin`."""
     features: tuple[str, ...] = ()
     """Values of `features.Feature`. An agent of release 0.1.0 lists none."""
+    image_problem: str = ""
+    """Why the node cannot run images, or else cannot pass GPUs into them."""
 
 
 class Profile(StoredProfile):
@@ -77,3 +81,4 @@ class Profile(StoredProfile):
     isolation: Name = "none"
     sharing: Annotated[str, Field(max_length=32)] = ""
     features: Annotated[tuple[Name, ...], Field(max_length=LABELS)] = ()
+    image_problem: Annotated[str, Field(max_length=PROBLEM_CHARACTERS)] = ""

@@ -113,6 +113,8 @@ class Cause(StrEnum):
     """The node gave the rank back without starting it."""
     BAD_CHECKPOINT = "bad_checkpoint"
     """The checkpoint that it was to start from is gone or damaged."""
+    BAD_IMAGE = "bad_image"
+    """Its image is missing, closed to its user, or cannot run here. A retry would not help."""
     UNSTORED = "unstored"
     """It ended, but its results or its output file could not be kept."""
     INPUT_LOST = "input_lost"
@@ -204,7 +206,7 @@ class Condition(Message):
     clearing: bool = False
     """Ranks that the scheduler no longer wants on the node are still running."""
     cached: Annotated[tuple[Digest, ...], Field(max_length=CACHED_DIGESTS)] = ()
-    """The digests of sent files in the node's cache, sorted. Only the most recent if many."""
+    """The digests of the most recent sent files and images' aliases in the node's cache, sorted."""
     committee: Token | None = None
     """The id of the node's committee, once no lease rests on the word of an earlier one."""
 

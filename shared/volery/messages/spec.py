@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from volery import limits, parameters
-from volery.messages import checks
+from volery.messages import checks, image_names
 from volery.messages.stored_job import JobFields, LineList
 from volery.submitter import LOCALE_VARIABLE
 from volery.times import canonical_begin
@@ -82,6 +82,7 @@ InputFiles = Annotated[
     AfterValidator(checks.no_file_is_a_folder),
 ]
 SecretName = Annotated[Name, AfterValidator(checks.secret_name)]
+Image = Annotated[Text, AfterValidator(image_names.checked)]
 Begin = Annotated[str, PlainValidator(canonical_begin, json_schema_input_type=str | float)]
 
 DEPENDENCY_FIELDS = ("after", "after_any", "after_failure", "after_each")
@@ -111,7 +112,10 @@ _NEEDS = (
     ("health_command", "service"),
     ("move_when_overloaded", "service"),
     ("warn_signal", "time"),
+    ("image_secret", "image"),
 )
+_NOT_FOR_IMAGES = {"packages": "requirements", "project_dir": "project", "calls": "Python calls"}
+"""The fields that rest on the node's own Python, each with the name by which users know it."""
 
 
 class StoredLines(Request, LineList):
@@ -172,6 +176,12 @@ class JobSpec(Request, JobFields):
     """The text of a requirements file. The job runs in a virtual environment built from it."""
     project_dir: Annotated[Text, AfterValidator(checks.inside_start_folder)] | None = None
     """The job runs in the environment of the uv project at this path among `files` or `inputs`."""
+    image: Image | None = None
+    """The container image to run in: a name in a registry, or `oci:DIRECTORY[:TAG]` on the node."""
+    image_secret: SecretName | None = None
+    """The name of your secret that holds `USER:PASSWORD` for the image's registry."""
+    entrypoint: Text | None = None
+    """A program that replaces the image's entry point and command, or "" for no entry point."""
     calls: Digest | None = None
     """The digest of a blob of Python calls, which the tasks read at `$VOLERY_CALLS`."""
     results: ResultPaths = ()
@@ -290,7 +300,9 @@ class JobSpec(Request, JobFields):
     def _check_combinations(self) -> Self:
         if self.script == "":
             raise ValueError("script: it is empty")
-        if self.script is None and not (self.command and self.command[0]):
+        if self.image or self.entrypoint is not None:
+            self._check_image()
+        elif self.script is None and not (self.command and self.command[0]):
             raise ValueError("command: a job needs a program to run, or a script")
         for field, other in _CONFLICTS:
             if getattr(self, field) and getattr(self, other):
@@ -309,6 +321,20 @@ class JobSpec(Request, JobFields):
             self._check_placeholders()
         return self
 
+    def _check_image(self) -> None:
+        if not self.image:
+            raise ValueError("entrypoint: needs image too")
+        for field, name in _NOT_FOR_IMAGES.items():
+            if getattr(self, field) is not None:
+                cause = "the node's Python would be used, and not the image's"
+                raise ValueError(f"image: cannot be combined with {name}, since {cause}")
+        if self.entrypoint == "" and self.script is None and not self.command:
+            raise ValueError("command: without an entry point, a job needs a program to run")
+        if self.image_secret and self.image.startswith(image_names.LAYOUT):
+            raise ValueError("image_secret: an image in a directory needs no login")
+        if self.cwd and not os.path.normpath(self.cwd).strip("/"):
+            raise ValueError("cwd: the node's / cannot be mounted in an image")
+
     def _check_parameters(self) -> None:
         for number, row in enumerate(self.each_row, start=1):
             if odd := sorted(row.keys() ^ self.each_row[0].keys()):
@@ -324,7 +350,8 @@ class JobSpec(Request, JobFields):
 
     def _check_placeholders(self) -> None:
         try:
-            self.placeholders.check_command(self.command)
+            program = [self.entrypoint] if self.entrypoint and not self.script else []
+            self.placeholders.check_command([*program, *self.command])
         except ValueError as error:
             raise ValueError(f"command: {error}") from None
         if self.has_lines and "{line}" in (self.output or ""):

@@ -138,6 +138,10 @@ class JobStatus(Message):
     asked: Asked | None = None
     command: list[str] | None = None
     """Shortened with `…` if it is long. None unless the caller may read the job."""
+    image: str | None = None
+    """The container image, as it was named. None unless the caller may read the job."""
+    image_digest: str | None = None
+    """The digest of the image that all its tasks run, once a node has looked that up."""
     diameter_us: float | None = None
     """The longest round trip between two of the latest attempt's hosts."""
     measured_at: float | None = None
@@ -238,6 +242,8 @@ class NodeStatus(Message):
     """Whose jobs the node takes, and whether different users' jobs may run at the same time."""
     features: list[str] = []
     """What the node's agent can do that an agent of release 0.1.0 cannot."""
+    image_problem: str = ""
+    """Why the node cannot run images, or else cannot pass GPUs into them."""
     committee: list[str] = []
     """The nodes whose word lets this one run on while the head is away."""
 

@@ -53,6 +53,9 @@ class JobFields(Message):
     file_attributes: str | None = None
     packages: str | None = None
     project_dir: str | None = None
+    image: str | None = None
+    image_secret: str | None = None
+    entrypoint: str | None = None
     calls: str | None = None
     results: tuple[str, ...] = ()
     no_results: bool = False
@@ -171,6 +174,11 @@ class JobFields(Message):
     def has_environment(self) -> bool:
         """Whether the node builds a virtual environment for the job."""
         return self.packages is not None or self.project_dir is not None
+
+    @property
+    def secret_names(self) -> tuple[str, ...]:
+        """The secrets that the job needs: those for its tasks, and the login to its registry."""
+        return (*self.secrets, self.image_secret) if self.image_secret else self.secrets
 
     @property
     def brings_files(self) -> bool:

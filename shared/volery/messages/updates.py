@@ -62,6 +62,9 @@ class Update(Amend):
     file_attributes: spec.Digest | None = None
     packages: spec.Text | None = Field(default=None, repr=False)
     project_dir: spec.Text | None = None
+    image: spec.Image | None = None
+    image_secret: spec.SecretName | None = None
+    entrypoint: spec.Text | None = None
     health_command: spec.Text | None = Field(default=None, repr=False)
 
 

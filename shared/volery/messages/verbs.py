@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         feeds,
         files,
         graph,
+        images,
         inspection,
         intake,
         interactive,
@@ -218,6 +219,8 @@ AUDIT = _scheduler.verb("audit", Who.ADMIN, feeds.ReadAudit, feeds.AuditPage)
 """Lists who submitted, cancelled or changed what."""
 RANK_SECRETS = _scheduler.verb("secrets", Who.NODE, secrets.AskSecrets, secrets.SealedSecrets)
 """Gives a node the secrets of a rank that is placed on it."""
+RANK_IMAGE = _scheduler.verb("image", Who.NODE, images.AskImage, images.PinnedImage)
+"""Pins the digest of a job's image, and gives a node that runs it the login to its registry."""
 COMMIT = _scheduler.verb("commit", Who.NODE, protocol.Commit, protocol.Committed)
 """Records that a rank's checkpoint is stored."""
 

@@ -12,7 +12,8 @@ def needs_staging(spec: StoredJob, assignment: Assignment) -> bool:
     """Return whether the stager has to fetch or set up anything before the launch."""
     inputs = spec.brings_files or spec.calls or spec.stored_lines or spec.packages is not None
     checkpoints = assignment.checkpoint or spec.checkpoint_dir or spec.checkpoint_by == "first"
-    return bool(inputs or checkpoints or assignment.inherits or spec.script_path or spec.secrets)
+    others = spec.script_path or spec.secrets or spec.image
+    return bool(inputs or checkpoints or assignment.inherits or others)
 
 
 def needs_preparation(spec: StoredJob, assignment: Assignment, is_tenant: bool) -> bool:

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -21,7 +22,14 @@ from volery_services.agent.isolation.tenant import AGENT, Tenant
 Build = Callable[[Path], Awaitable[object]]
 
 _FORMAT = 1
+_ALIASES = 4
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class Unsealed(NamedTuple):
+    """A build returns this if its files must keep their modes, as those of an image must."""
+
+    size: int
 
 
 class _Manifest(Message):
@@ -33,6 +41,7 @@ class _Manifest(Message):
     key: str
     folder: Path
     size: int
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass
@@ -41,6 +50,7 @@ class _Entry:
     manifest: Path
     size: int
     device: int
+    aliases: tuple[str, ...] = ()
     ranks: set[str] = field(default_factory=set)
 
     def is_intact_in(self, place: Path) -> bool:
@@ -80,6 +90,15 @@ class Cache:
 
     def latest_first(self) -> Iterable[str]:
         return reversed(self._entries)
+
+    def aliases_of(self, key: str) -> tuple[str, ...]:
+        return self._entries[key].aliases
+
+    def add_alias(self, key: str, alias: str) -> None:
+        """Note a name by which the entry was asked for. Only the latest few are kept."""
+        if alias not in (entry := self._entries[key]).aliases:
+            entry.aliases = (alias, *entry.aliases)[:_ALIASES]
+            self._save(key, entry)
 
     def used_by(self, rank: str) -> list[str]:
         return sorted(self._used_by.get(rank, ()))
@@ -144,16 +163,26 @@ class Cache:
         entry = _Entry(place / name, self._folder / f"{name}.json", 0, place.stat().st_dev)
         try:
             tenant.make_folder(entry.folder)
-            await build(entry.folder)
-            entry.size = await off_loop(trees.seal, entry.folder)
-            manifest = _Manifest(
-                format=_FORMAT, boot=self._boot, key=key, folder=entry.folder, size=entry.size
-            )
-            entry.manifest.write_bytes(encode(manifest))
+            if isinstance(built := await build(entry.folder), Unsealed):
+                entry.size = built.size
+            else:
+                entry.size = await off_loop(trees.seal, entry.folder)
+            self._save(key, entry)
         except BaseException:
             await _remove_as_agent(entry.folder)
             raise
         return entry
+
+    def _save(self, key: str, entry: _Entry) -> None:
+        manifest = _Manifest(
+            format=_FORMAT,
+            boot=self._boot,
+            key=key,
+            folder=entry.folder,
+            size=entry.size,
+            aliases=entry.aliases,
+        )
+        entry.manifest.write_bytes(encode(manifest))
 
     def _recover(self, tenant_caches: Path | None) -> None:
         present = {*self._folder.glob("*"), *(tenant_caches.glob("*/*") if tenant_caches else ())}
@@ -164,7 +193,7 @@ class Cache:
                 if is_current and manifest.folder in present:
                     device = manifest.folder.lstat().st_dev
                     self._entries[manifest.key] = _Entry(
-                        manifest.folder, path, manifest.size, device
+                        manifest.folder, path, manifest.size, device, manifest.aliases
                     )
                     present -= {manifest.folder, path}
         self._garbage = list(present)

@@ -61,7 +61,7 @@ class InputFetcher:
 
     async def sent(self, digest: str, scratch: Path | None = None) -> Path:
         """Return the cached files. With `scratch`, also reserve room for a copy there."""
-        key = self._key(BlobKind.SENT, digest)
+        key = self.cache_key(BlobKind.SENT, digest)
 
         def needs(size: int) -> dict[str, Need]:
             copy = {str(scratch): Need(scratch, size)} if scratch else {}
@@ -111,7 +111,7 @@ class InputFetcher:
 
     def forget_sent(self, digest: str) -> None:
         """Let the cache evict sent files that the rank needs no more."""
-        self.claim.needs.pop(key := self._key(BlobKind.SENT, digest), None)
+        self.claim.needs.pop(key := self.cache_key(BlobKind.SENT, digest), None)
         self.disk.written(self.claim, key)
         self.cache.unpin(key, self.task.key)
 
@@ -161,7 +161,7 @@ class InputFetcher:
                 await install(folder, installer)
             except OSError as error:
                 if error.errno == errno.ENOSPC:  # Only now is anything known about its size.
-                    self.claim.needs[self._key("packages", digest)] = Need(folder.parent, free)
+                    self.claim.needs[self.cache_key("packages", digest)] = Need(folder.parent, free)
                 raise
             except VoleryError as error:
                 failed[attempt] = error, clock.now()
@@ -175,7 +175,7 @@ class InputFetcher:
         for parent in (await link.ask(verbs.PARENTS, link.request(ForRank))).parents:
             place = folder / str(parent.id)
             if parent.version and (spec.is_array or spec.rank_count > 1):
-                key = self._key(BlobKind.RESULTS, parent.version)
+                key = self.cache_key(BlobKind.RESULTS, parent.version)
                 bring = partial(self._bring_results, parent.id, None, key)
                 shared = await self._cached(BlobKind.RESULTS, parent.version, bring)
                 await off_loop(place.symlink_to, shared)
@@ -218,9 +218,9 @@ class InputFetcher:
         return await self._cached(_LISTING, digest, download) / _LISTING
 
     async def _cached(self, kind: str, name: str, build: Build) -> Path:
-        return await self.cache.get(self._key(kind, name), self.task.key, build, self.tenant)
+        return await self.cache.get(self.cache_key(kind, name), self.task.key, build, self.tenant)
 
-    def _key(self, kind: str, name: str) -> str:
+    def cache_key(self, kind: str, name: str) -> str:
         """Return a cache key. It includes the owner, since a user's account can change."""
         owner = ids[0] if (ids := self.tenant.ids) else "walled" if self.tenant.cache else "agent"
         return f"{kind}/{self.job.user}/{owner}/{name}"

@@ -18,9 +18,11 @@ from volery_services.agent.files import projects, saving
 from volery_services.agent.files.activity import Activity
 from volery_services.agent.files.checkpoints import Checkpoints
 from volery_services.agent.files.disk import GaveUpError, NoRoomError
+from volery_services.agent.files.images import Image
 from volery_services.agent.files.inputs import InputFetcher
 from volery_services.agent.files.room import Verdict
 from volery_services.agent.files.stager import Stager
+from volery_services.agent.images.tools import ImageError, OutageError
 from volery_services.agent.keeper.launch import ResourceLimits
 
 NOT_WRITTEN = "its folder could not be written"
@@ -62,6 +64,7 @@ class Preparation:
     limits: ResourceLimits
     caches_files: bool = True
     """Whether the sent files go through the cache, which needs room for them twice."""
+    image: Image | None = None
 
     async def run(self) -> tuple[dict[str, str], list[str]]:
         """Return the rank's variables and its folders for PATH, or raise `StagingError`."""
@@ -87,6 +90,8 @@ class Preparation:
     async def _fetch(self) -> tuple[dict[str, str], list[str]]:
         stager, fetcher, env, path = self.stager, self.fetcher, {}, []
         folder, spec, task = fetcher.claim.folder, fetcher.job.spec, fetcher.task
+        if spec.image:  # It comes first, since its failure needs nothing else.
+            self.image = await self._get_image(spec.image)
         with self._step("fetching its files", "its files could not be fetched"):
             if spec.files:
                 scratch, is_cached = folder / layout.SCRATCH, self.caches_files
@@ -118,6 +123,16 @@ class Preparation:
         if spec.files and spec.files != spec.calls:
             fetcher.forget_sent(spec.files)
         return env, path
+
+    async def _get_image(self, name: str) -> Image:
+        failure = f"its image {name:.120} could not be pulled"
+        try:
+            with failing_as(failure), self.activity.step("pulling its image") as step:
+                return await self.stager.images.get(self.fetcher, self.limits, step)
+        except ImageError as error:
+            raise StagingError(Cause.BAD_IMAGE, f"image {name:.120}: {error}") from None
+        except OutageError as error:
+            raise StagingError(Cause.NODE_FAULT, f"{failure}: {error}") from None
 
     @contextlib.contextmanager
     def _step(self, label: str, failure: str, cause: Cause = Cause.UNSTARTABLE) -> Iterator[None]:

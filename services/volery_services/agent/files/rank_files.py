@@ -121,7 +121,8 @@ class RankFiles:
                 raise StagingError(Cause.UNSTARTABLE, f"the node has no folder {shared}")
             stager, place, restored = self._stager, self._checkpoints(), set[str]()
             fetcher = InputFetcher(stager.cache, link, task, job, self.tenant, stager.disk, claim)
-            env, path = await Preparation(stager, fetcher, place, self._activity, limits).run()
+            preparation = Preparation(stager, fetcher, place, self._activity, limits)
+            env, path = await preparation.run()
             script = await self._install_script(spec, start)
             if (spec.brings_files or script) and not spec.no_results:
                 with failing_as(NOT_WRITTEN):
@@ -133,7 +134,9 @@ class RankFiles:
         with failing_as(NOT_WRITTEN):
             cached = self._stager.cache.used_by(task.key)
             self._save_state(cached=cached, lacks_results=checkpoints.LEFT_OUT in restored)
-        return Staged(env, path, values, script, checkpoints.START_FOLDER in restored)
+        cache = self._stager.cache.folder_for(self.tenant) if task.inherits else None
+        has_changes = checkpoints.START_FOLDER in restored
+        return Staged(env, path, values, script, has_changes, preparation.image, cache)
 
     def stop_awaiting_gang(self) -> None:
         """Note that the rank's room will come free without the help of its gang's other ranks."""

@@ -70,7 +70,8 @@ async def install(spec: StoredJob, start: str, folder: Path, tenant: Tenant, key
     assert spec.script is not None and spec.script_path is not None  # noqa: PT018
     text, scratch = spec.script, folder / layout.SCRATCH
     interpreter = interpreter_of(text, spec.script_path)
-    is_in_scratch = spec.brings_files or start == str(scratch)
+    is_unmounted = spec.image and not (spec.submit_dir == start and _stays_inside(spec.script_path))
+    is_in_scratch = spec.brings_files or start == str(scratch) or is_unmounted
     name, base = spec.script_path, str(scratch) if is_in_scratch else spec.submit_dir or start
     if is_in_scratch and not _stays_inside(name):
         name = os.path.basename(name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple
 
 from volery.errors import VoleryError
@@ -13,6 +14,7 @@ from volery.transport.bus import Bus
 from volery_services.agent.files import scripts
 from volery_services.agent.files.cache import Cache
 from volery_services.agent.files.disk import Disk
+from volery_services.agent.files.images import Image, Images
 from volery_services.agent.files.inputs import FailedInstalls, LineReader
 from volery_services.agent.pool.keeper_pool import KeeperPool
 from volery_services.agent.settings import AgentSettings
@@ -31,6 +33,9 @@ class Staged(NamedTuple):
     script: scripts.Script | None
     has_restored_changes: bool
     """Whether its checkpoint held files from an earlier attempt's scratch folder."""
+    image: Image | None = None
+    parents_cache: Path | None = None
+    """The cache folder into which the links to its parents' results may lead."""
 
 
 class Stager:
@@ -43,6 +48,7 @@ class Stager:
         self.cache = cache
         self.pool = pool
         self.disk = Disk(cache, settings.min_free_disk)
+        self.images = Images(settings, pool, identity)
         self.lines = LineReader()
         self.failed_installs: FailedInstalls = {}
         self._bus = bus
@@ -52,10 +58,12 @@ class Stager:
 
     @property
     def cached(self) -> tuple[str, ...]:
-        """The digests of the most recently used sent files that this node has cached."""
-        keys = (key.split("/") for key in self.cache.latest_first())
-        sent = [name for kind, *_, name in keys if kind == BlobKind.SENT]
-        return tuple(sorted(set(sent[:CACHED_DIGESTS])))
+        """The digests of the most recently used sent files and images' aliases in the cache."""
+        names: list[str] = []
+        for key in self.cache.latest_first():
+            kind, *_, name = key.split("/")
+            names += [name] if kind == BlobKind.SENT else self.cache.aliases_of(key)
+        return tuple(sorted(set(names[:CACHED_DIGESTS])))
 
     async def link(self, task: Assignment, timeout_s: float = STORE_TIMEOUT_S) -> StoreLink:
         """Return a store client on a second connection, so heartbeats never wait for chunks."""

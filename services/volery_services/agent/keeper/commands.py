@@ -18,6 +18,7 @@ import time
 
 from volery_services.agent.keeper import cpu_share, descriptors, launch, mounts, protocol, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits
+from volery_services.agent.keeper.container import Container
 from volery_services.agent.keeper.core import End
 from volery_services.agent.keeper.deadlines import NEVER
 
@@ -35,10 +36,15 @@ class Commands:
     """The keeper's side of one rank's commands."""
 
     def __init__(
-        self, spec: launch.LaunchSpec, cgroup: CgroupLimits, namespace: mounts.Namespace | None
+        self,
+        spec: launch.LaunchSpec,
+        cgroup: CgroupLimits,
+        namespace: mounts.Namespace | None,
+        container: Container | None,
     ) -> None:
         self.supervisors: set[int] = set()
         self._spec, self._cgroup, self._namespace = spec, cgroup, namespace
+        self._container = container
         self._rank_ended, self._rank_runs = os.pipe()
 
     def start(self, call: _socket.socket, request: "dict[str, Any]") -> None:
@@ -65,11 +71,12 @@ class Commands:
 
     def _supervise(self, call: _socket.socket, request: "dict[str, Any]") -> None:
         kept = [call.fileno(), self._rank_ended]
-        _close_all_but(kept + ([self._namespace.fileno()] if self._namespace else []))
+        _close_all_but(kept + [it.fileno() for it in (self._namespace, self._container) if it])
         tree.become_subreaper()
         supervisor = _Supervisor(call, self._rank_ended)
         try:
-            supervisor.start(self._spec_for(request), request["size"], self._join_rank)
+            enter = self._container.join if self._container else None
+            supervisor.start(self._spec_for(request), request["size"], self._join_rank, enter)
         except OSError as error:
             refusal = {"error": ("failed", f"cannot start a process: {error.strerror}")}
             call.send(marshal.dumps(refusal, protocol.MARSHAL_VERSION))
@@ -104,7 +111,11 @@ class _Supervisor:
         self._poll = select.poll()
 
     def start(
-        self, spec: launch.LaunchSpec, size: tuple[int, int] | None, join_rank: "Callable[[], None]"
+        self,
+        spec: launch.LaunchSpec,
+        size: tuple[int, int] | None,
+        join_rank: "Callable[[], None]",
+        enter: "Callable[[], None] | None",
     ) -> None:
         """Start the command, and give the agent a terminal of this size or else three pipes."""
         self._child_died, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -120,7 +131,9 @@ class _Supervisor:
             outer, inner = [feed, out, err], [stdin, stdout, stderr]
             self._feed = os.dup(feed)
         descriptors.send(self._call, marshal.dumps({}, protocol.MARSHAL_VERSION), outer)
-        self.pid = launch.fork_confined(spec, (inner[0], inner[1:], None), failure, join_rank)
+        self.pid = launch.fork_confined(
+            spec, (inner[0], inner[1:], None), failure, join_rank, enter
+        )
         for descriptor in {*outer, *inner}:
             os.close(descriptor)
 

@@ -1,13 +1,14 @@
 """Defines the launch spec, and starts the program that it describes with the job's rights."""
 
 import _signal  # type: ignore[import-not-found]
+import _socket
 import errno
 import fcntl
 import marshal
 import os
 import termios
 
-from volery_services.agent.keeper import landlock, protocol, rights, tree
+from volery_services.agent.keeper import descriptors, landlock, protocol, rights, tree
 from volery_services.agent.keeper.core import End
 from volery_services.agent.keeper.mounts import Mounts
 from volery_services.agent.keeper.output_file import OutputFile
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn, TypedDict
 
     from volery.masking import Masker
+    from volery_services.agent.keeper.container import Plan
 
     class TaskFields(TypedDict):
         """The fields of a `LaunchSpec` that differ between the tasks of a launch batch."""
@@ -88,6 +90,7 @@ class LaunchSpec:
     ids: rights.Ids | None = None
     sandbox: rights.Sandbox | None = None
     mounts: Mounts | None = None
+    container: "Plan | None" = None
     limits: ResourceLimits = (0, 0, 0)
     warn_signal: int = 0
     leftover_s: float = 0
@@ -148,12 +151,17 @@ def spawn(spec: LaunchSpec, streams: Streams) -> int | End:
 
 
 def fork_confined(
-    spec: LaunchSpec, streams: Streams, failure_pipe: int, prepare: "Callable[[], None] | None"
+    spec: LaunchSpec,
+    streams: Streams,
+    failure_pipe: int,
+    prepare: "Callable[[], None] | None",
+    enter: "Callable[[], None] | None" = None,
 ) -> int:
     """Fork, take on the job's rights and start the program. Return the child's pid at once.
 
-    The child first calls `prepare`, which must give it the spec's mounts. It writes any failure to
-    `failure_pipe`. We never wait for it, as the job can stop it.
+    The child first calls `prepare`, which must give it the spec's mounts, and later `enter`,
+    which must put it in the spec's container. It writes any failure to `failure_pipe`. We never
+    wait for it, as the job can stop it.
     """
     for pipe in (streams[0], *streams[1]):
         if spec.ids and pipe is not None:
@@ -171,8 +179,11 @@ def fork_confined(
                 prepare()
             if spec.mounts is not None:  # Landlock's rules must name the folders that the job sees.
                 ruleset = landlock.RulesetCache().ruleset_for(*sandbox) if sandbox else None
-            rights.drop_in_process(spec.ids, ruleset)
-            outcome = _start(spec, streams, _exec)
+            rights.drop_in_process(spec.ids, None if enter else ruleset)
+            if enter:
+                outcome = _start_in_container(spec, streams, ruleset, enter)
+            else:
+                outcome = _start(spec, streams, _exec)
         except OSError as error:
             outcome = failure("cannot take on the job's rights", error, is_node_fault=True)
         os.write(failure_pipe, marshal.dumps(outcome, protocol.MARSHAL_VERSION))
@@ -210,8 +221,8 @@ def _start(
         step, is_executing = f"cannot run {spec.program}", True
         if spec.exec_cwd:
             os.chdir(spec.exec_cwd)
-        descriptors = enumerate((stdin, *(spools or (output, output))))
-        return run(spec, {number: it for number, it in descriptors if it is not None})
+        numbered = enumerate((stdin, *(spools or (output, output))))
+        return run(spec, {number: it for number, it in numbered if it is not None})
     except OSError as error:
         end = failure(step, error, is_node_fault=error.errno in _NODE_FAULTS)
         if is_executing and error.errno == errno.ENOENT:
@@ -224,16 +235,60 @@ def _start(
             os.close(output)
 
 
-def _posix_spawn(spec: LaunchSpec, descriptors: dict[int, int]) -> int:
+def _start_in_container(
+    spec: LaunchSpec, streams: Streams, ruleset: int | None, enter: "Callable[[], None]"
+) -> int | End:
+    """Enter the container and start the program.
+
+    Landlock forbids mounts, so it comes last. By then the mounts hide what its rules on the node
+    would, and it is needed only to keep the job from signalling and tracing other processes.
+    """
+    stdin, spools, file = streams
+    step = f"cannot write to {spec.output}"
+    try:
+        spools = [_open_on_node(spec, file, ruleset)] * 2 if file else spools
+        step = "cannot enter its image"
+        enter()
+        if ruleset is not None:
+            landlock.confine(landlock.RulesetCache().ruleset_for([], [], ["/"]))
+    except OSError as error:
+        return failure(step, error, is_node_fault=error.errno in _NODE_FAULTS)
+    return _start(spec, (stdin, spools, None), _exec)
+
+
+def _open_on_node(spec: LaunchSpec, file: OutputFile, ruleset: int | None) -> int:
+    """Open the output file in a child, which can take on the sandbox that we cannot have yet."""
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    if not (child := os.fork()):
+        try:
+            rights.drop_in_process(None, ruleset)
+            os.chdir("/" if os.path.isabs(spec.output or "") else spec.cwd)
+            if spec.umask is not None:
+                os.umask(spec.umask)
+            output = file.open({protocol.MARKER: spec.env[protocol.MARKER]}, _ALL_SIGNALS)
+            descriptors.send(theirs, b"\0", [output])
+        except OSError as error:
+            theirs.send(bytes([error.errno or errno.EIO]))
+        finally:
+            os._exit(0)
+    theirs.close()
+    reply, passed = descriptors.receive(ours, 1)
+    os.waitpid(child, 0)
+    if not passed:
+        raise OSError(code := reply[0] if reply else errno.EINTR, os.strerror(code))
+    return passed[0]
+
+
+def _posix_spawn(spec: LaunchSpec, streams: dict[int, int]) -> int:
     os.putenv("PATH", spec.env.get("PATH", os.defpath))  # posix_spawnp searches our own PATH.
-    actions = [(os.POSIX_SPAWN_DUP2, it, number) for number, it in descriptors.items()]
+    actions = [(os.POSIX_SPAWN_DUP2, it, number) for number, it in streams.items()]
     return os.posix_spawnp(
         spec.argv[0], spec.argv, spec.env, file_actions=actions, setsid=True, setsigdef=_ALL_SIGNALS
     )
 
 
-def _exec(spec: LaunchSpec, descriptors: dict[int, int]) -> "NoReturn":
-    for number, descriptor in descriptors.items():
+def _exec(spec: LaunchSpec, streams: dict[int, int]) -> "NoReturn":
+    for number, descriptor in streams.items():
         os.dup2(descriptor, number)
     for number in _IGNORED_SIGNALS:
         _signal.signal(number, _signal.SIG_DFL)

@@ -5,6 +5,7 @@ import os
 from volery_services.agent.keeper import cpu_share, launch, mounts, protocol, signals, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits
 from volery_services.agent.keeper.commands import Commands
+from volery_services.agent.keeper.container import Container
 from volery_services.agent.keeper.core import End, Task
 from volery_services.agent.keeper.deadlines import (
     CONTINUE,
@@ -49,6 +50,7 @@ class RankProcesses(Task):
         self.terminal = terminal
         """Both ends of the rank's terminal. We hold them, so that it outlasts the agent."""
         self._namespace: mounts.Namespace | None = None
+        self._container: Container | None = None
         self._commands: Commands | None = None
         self.spools: list[Spool] = []
         self.stdin: Stdin | None = None
@@ -93,7 +95,8 @@ class RankProcesses(Task):
 
     @property
     def commands(self) -> Commands:
-        self._commands = self._commands or Commands(self._spec, self._cgroup, self._namespace)
+        if not self._commands:
+            self._commands = Commands(self._spec, self._cgroup, self._namespace, self._container)
         return self._commands
 
     @property
@@ -230,12 +233,15 @@ class RankProcesses(Task):
             if self.terminal:
                 read_end, write_ends = self.terminal[1], [self.terminal[1]] * 2
             streams = read_end, write_ends, self._output_file
-            if not (spec.ids or spec.sandbox or self.terminal):
+            if not (spec.ids or spec.sandbox or spec.container or self.terminal):
                 return launch.spawn(spec, streams)
             self._failure_pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             self._namespace = None if spec.mounts is None else mounts.Namespace(spec.mounts)
             prepare = self._namespace.make if self._namespace else None
-            return launch.fork_confined(spec, streams, self._failure_pipe[1], prepare)
+            if spec.container:
+                self._container = Container(spec.container, self.terminal and self.terminal[1])
+            enter = self._container.make if self._container else None
+            return launch.fork_confined(spec, streams, self._failure_pipe[1], prepare, enter)
         except OSError as error:
             return launch.failure(step, error, is_node_fault=True)
 
@@ -289,6 +295,8 @@ class RankProcesses(Task):
             os.close(descriptor)
         if self._namespace:
             self._namespace.close()
+        if self._container:
+            self._container.close()
         usage = self._usage.close()
         if self._output_file:
             error = self._output_error or self._output_file.error

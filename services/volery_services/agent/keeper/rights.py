@@ -55,8 +55,12 @@ def drop_in_thread(ids: Ids | None, sandbox: Sandbox | None) -> None:
 def open_files_as(ids: Ids | None) -> None:
     """Make this thread open files as that account, or as itself again if `ids` is None.
 
-    Root then needs no CAP_SYS_PTRACE to read /proc about the account's processes.
+    Root then needs no CAP_SYS_PTRACE to read /proc about the account's processes. For those in a
+    container the kernel goes by the effective uid, so that changes too. The real one does not, so
+    the job cannot signal the thread.
     """
-    uid, gid = ids[:2] if ids else (os.geteuid(), os.getegid())
+    uid, gid = ids[:2] if ids else (os.getuid(), os.getgid())
     _libc.setfsgid(gid)
     _libc.setfsuid(uid)
+    if numbers := _SYSTEM_CALLS.get(os.uname().machine):
+        _libc.syscall(*map(ctypes.c_long, (numbers[2], -1, uid, -1)))

@@ -23,10 +23,11 @@ from volery_services.agent.core.effects import Launch
 from volery_services.agent.core.starting import time_limits
 from volery_services.agent.files import results, scripts
 from volery_services.agent.files.stager import Staged
+from volery_services.agent.images import own_python
 from volery_services.agent.isolation.tenant import AGENT, Tenant
 from volery_services.agent.keeper.launch import LaunchSpec, ResourceLimits
 from volery_services.agent.keeper.protocol import MARKER
-from volery_services.agent.launch import launchers, mpi, private_folders
+from volery_services.agent.launch import containers, launchers, mpi, private_folders
 from volery_services.agent.pool import environment
 from volery_services.agent.settings import AgentSettings
 
@@ -81,7 +82,9 @@ class SpecBuilder:
 
     def __post_init__(self) -> None:
         self._task, self._spec = task, spec = self.launch.assignment, self.launch.job.spec
-        self._start = start_folder(spec, self.folder, self.has_submit_dir)
+        self._container = self._container_builder()
+        self._on_node = start_folder(spec, self.folder, self.has_submit_dir)
+        self._start = (self._container and self._container.workdir) or self._on_node
         self._in_scratch = self._start == f"{self.folder}/{layout.SCRATCH}"
         self._stands_by = spec.launch == "first" and task.rank > 0
         self._values = self.staged.values if self.staged else spec.values_of(task.task)
@@ -93,9 +96,14 @@ class SpecBuilder:
         Raise `VoleryError` if the job cannot start as it was submitted.
         """
         spec, task, settings, tenant = self._spec, self._task, self.settings, self.tenant
-        private = private_folders.for_rank(spec, task, self.folder, self._start, tenant, settings)
-        env = self._environment() | {"TMPDIR": spec.env.get("TMPDIR", private.tmpdir)}
+        private = private_folders.for_rank(spec, task, self.folder, self._on_node, tenant, settings)
+        tmpdir = containers.TMPDIR if self._container else private.tmpdir
+        env = self._environment() | {"TMPDIR": spec.env.get("TMPDIR", tmpdir)}
         env = self._with_gang(env | self._identity() | self._parents_file())
+        plan = None
+        if self._container and self.staged:
+            env |= self._container.fixed_variables(env)
+            plan = self._container.plan(env["HOME"], self.staged.parents_cache)
         record, script = self._record(now), self._script()
         fields = self._task_fields(task, self._values, script)
         fields["env"] = {**env, **fields["env"], "PWD": self._start}
@@ -108,6 +116,7 @@ class SpecBuilder:
             ids=tenant.ids,
             sandbox=tenant.sandbox,
             mounts=private.mounts,
+            container=plan,
             limits=limits_for(spec, self.gang_setup, settings),
             output_cap=int(settings.output_cap),
             whole_output=spec.whole_output,
@@ -121,6 +130,14 @@ class SpecBuilder:
             reused_folders=private.reused,
             record=record.model_dump_json(),
         ), record
+
+    def _container_builder(self) -> containers.ContainerBuilder | None:
+        if not (image := self.staged and self.staged.image):
+            return None
+        job, devices = self.launch.job, self.launch.devices
+        return containers.ContainerBuilder(
+            image, job.spec, job.user, self.folder, self.tenant, self.settings, devices
+        )
 
     def _record(self, now: float) -> LaunchRecord:
         spec, gang, port = self._spec, self.gang_setup, self.service_port
@@ -144,10 +161,11 @@ class SpecBuilder:
     ) -> "TaskFields":
         """Return the parts of a launch spec that differ between the tasks of one job."""
         if self._stands_by:
-            program, argv = sys.executable, mpi.stand_by(self.folder)
+            program, argv = sys.executable, mpi.stand_by(self.folder, self._spec)
         else:
             argv = (script.argv if script else []) + self._command(values)
-            program = f"the script's interpreter {argv[0]}" if script else argv[0]
+            words, argv = argv, self._container.argv(argv) if self._container else argv
+            program = f"the script's interpreter {argv[0]}" if script and argv == words else argv[0]
         env = {"VOLERY_TASK_ID": str(task.task), "VOLERY_ATTEMPT": str(task.attempt)}
         env |= {MARKER: (key := task.key)} | values.variables
         output, truncate = self._output(task, values)
@@ -167,20 +185,28 @@ class SpecBuilder:
 
     def _environment(self) -> dict[str, str]:
         spec, millicpus = self._spec, self.settings.profile.millicpus
+        env = {} if self._container else self._variables_of_node()
+        if spec.gpus:
+            env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
+        env |= environment.thread_counts(spec, environment.whole_cpus(spec, millicpus))
+        env |= self._container.variables() if self._container else {}
+        env |= spec.env | (self.staged.env if self.staged else {})
+        env["PYTHONPATH"] = environment.python_path(env, self.folder)
+        ours = own_python.PROGRAMS if self._container else _OWN_PROGRAMS
+        path = [env.get("PATH", os.defpath), ours]
+        if self.staged:
+            path = [*self.staged.path, *path]
+        env["PATH"] = os.pathsep.join(path)
+        return env
+
+    def _variables_of_node(self) -> dict[str, str]:
+        """Return the node's and the submitter's variables, which would mean nothing in an image."""
+        spec = self._spec
         env = environment.with_locale(environment.of_node(), spec.locale)
         if self.tenant != AGENT:
             env |= self.tenant.identity_variables(self.folder / layout.SCRATCH)
         if spec.submit_path and not self._in_scratch:
             env["PATH"] = os.pathsep.join((spec.submit_path, env.get("PATH", os.defpath)))
-        if spec.gpus:
-            env["PET_NPROC_PER_NODE"] = str(spec.gpus)  # torchrun starts a worker for each.
-        env |= environment.thread_counts(spec, environment.whole_cpus(spec, millicpus))
-        env |= spec.env | (self.staged.env if self.staged else {})
-        env["PYTHONPATH"] = environment.python_path(env, self.folder)
-        path = [env.get("PATH", os.defpath), _OWN_PROGRAMS]
-        if self.staged:
-            path = [*self.staged.path, *path]
-        env["PATH"] = os.pathsep.join(path)
         return env
 
     def _identity(self) -> dict[str, str]:
@@ -265,7 +291,7 @@ class SpecBuilder:
             is_temporary=in_scratch,
             named=tuple(named),
             keeps_changes=(in_scratch or has_restored) and not spec.no_results,
-            is_home=self.tenant != AGENT and not (account and account.home),
+            is_home=bool(spec.image) or (self.tenant != AGENT and not (account and account.home)),
             is_for_calls=spec.calls is not None,
             is_alone=spec.rank_count == 1,
             is_first_rank=self._task.rank == 0,
@@ -277,7 +303,7 @@ def start_folder(spec: StoredJob, folder: Path, has_submit_dir: bool) -> str:
 
 
 def may_start_in_submit_dir(spec: StoredJob) -> bool:
-    return spec.submit_dir is not None and not (spec.brings_files or spec.cwd)
+    return spec.submit_dir is not None and not (spec.brings_files or spec.cwd or spec.image)
 
 
 def can_start_in_submit_dir(spec: StoredJob) -> bool:

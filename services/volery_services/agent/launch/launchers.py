@@ -65,7 +65,7 @@ def write_files(gang: Gang, spec: StoredJob, folder: Path, tenant: Tenant) -> No
     tenant.write(folder / layout.GANG, encode(gang))
     tenant.write(folder / layout.HOSTS, host_file(gang, spec).encode())
     if spec.launch == "first":
-        mpi.install_remote_start(folder, tenant)
+        mpi.install_remote_start(folder, spec, tenant)
 
 
 def environment(

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from volery.messages.protocol import Gang
+from volery.messages.stored_job import StoredJob
 from volery_services.agent import layout
+from volery_services.agent.images import own_python
 from volery_services.agent.isolation.tenant import Tenant
 from volery_services.agent.node.interfaces import Interface
 from volery_services.agent.pool.environment import bare_python
@@ -19,13 +21,13 @@ _SESSION_FOLDER = ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base")
 _NETWORK = ("OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include")
 
 
-def stand_by(folder: Path) -> list[str]:
+def stand_by(folder: Path, spec: StoredJob) -> list[str]:
     """Return the command of the other ranks under `--launch first`: the remote start server."""
-    return [*bare_python("remote.server"), str(folder / layout.GANG)]
+    return [*_python(spec, "remote.server"), str(folder / layout.GANG)]
 
 
-def install_remote_start(folder: Path, tenant: Tenant) -> None:
-    command = shlex.join([*bare_python("remote.client"), str(folder / layout.GANG)])
+def install_remote_start(folder: Path, spec: StoredJob, tenant: Tenant) -> None:
+    command = shlex.join([*_python(spec, "remote.client"), str(folder / layout.GANG)])
     (folder / layout.PROGRAMS).mkdir(0o700)
     program = folder / layout.PROGRAMS / layout.REMOTE_START
     tenant.write(program, os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'), 0o700)
@@ -46,6 +48,10 @@ def environment(
         **dict.fromkeys(_REMOTE_START, layout.REMOTE_START),
         "PATH": os.pathsep.join((env.get("PATH", os.defpath), str(folder / layout.PROGRAMS))),
     }
+
+
+def _python(spec: StoredJob, module: str) -> list[str]:
+    return own_python.find().bare(module) if spec.image else bare_python(module)
 
 
 def _defaults(gang: Gang, folder: Path, interface: Interface | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import volery
@@ -29,8 +29,8 @@ _ONE_PROCESS_PER_CPU = re.compile(r"\b(mpirun|mpiexec|nproc[-_]per[-_]node)\b")
 _LOCALE_NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _FALLBACK_LOCALE = "C.UTF-8"
 _LC_CTYPE_MASK = 1
-_PACKAGES = str(Path(volery_services.__file__).parent.parent)
-_SHARED_PACKAGES = str(Path(volery.__file__).parent.parent)
+PACKAGES = str(Path(volery_services.__file__).parent.parent)
+SHARED_PACKAGES = str(Path(volery.__file__).parent.parent)
 
 
 @functools.cache
@@ -81,13 +81,18 @@ def python_path(env: Mapping[str, str], folder: Path) -> str:
     return os.pathsep.join(filter(None, paths))
 
 
-def bare_python(module: str) -> list[str]:
-    """Return a command that calls an agent module's `main` with only the standard library."""
+def bare_python(
+    module: str, python: Sequence[str] = (sys.executable,), place: Callable[[str], str] = str
+) -> list[str]:
+    """Return a command that calls an agent module's `main` with only the standard library.
+
+    In a container, `python` starts the interpreter, and `place` says where a folder of ours is.
+    """
     start = (
-        f"import sys; sys.path += [sys.argv[1], {_SHARED_PACKAGES!a}]; "
+        f"import sys; sys.path += [sys.argv[1], {place(SHARED_PACKAGES)!a}]; "
         f"from volery_services.agent.{module} import main; main(*sys.argv[2:])"
     )
-    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", start, _PACKAGES]
+    return [*python, "-I", "-S", "-X", "utf8", "-c", start, place(PACKAGES)]
 
 
 @functools.cache

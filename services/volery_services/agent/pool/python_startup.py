@@ -18,6 +18,8 @@ except (OSError, AttributeError):
 
 if __name__ == "sitecustomize":  # Also import the `sitecustomize` that this one shadows.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    if os.path.isdir("/.volery/python"):  # An image need not have Volery to commit a checkpoint.
+        sys.path.append("/.volery/python")
     _this = sys.modules.pop(__name__)
     try:
         __import__(__name__)

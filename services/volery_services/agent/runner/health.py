@@ -9,6 +9,7 @@ from pathlib import Path
 
 import structlog
 
+from volery.errors import VoleryError
 from volery.messages.protocol import DETAIL_CHARACTERS, Cause
 from volery.runtime import clock
 from volery.units import Size
@@ -17,9 +18,11 @@ from volery_services.agent.launch import launch_specs
 from volery_services.agent.node import unstored
 from volery_services.agent.node.load import LoadMeter
 from volery_services.agent.pool import environment, helper_commands
+from volery_services.agent.pool.keeper_handle import KeeperHandle
 from volery_services.agent.pool.keeper_pool import KeeperPool
 from volery_services.agent.runner.context import NodeContext
 from volery_services.agent.settings import AgentSettings
+from volery_services.agent.streams import commands
 
 log = structlog.get_logger()
 
@@ -92,7 +95,11 @@ class HealthChecks:
         return None
 
     async def watch_replica(
-        self, check: launch_specs.HealthCheck, rank: LaunchSpec, report: Callable[[bool], None]
+        self,
+        check: launch_specs.HealthCheck,
+        keeper: KeeperHandle,
+        rank: LaunchSpec,
+        report: Callable[[bool], None],
     ) -> str:
         """Pass each check's result to `report`. Return the reason once a restart is due."""
         failures, starting_until = 0, clock.now() + check.start_s
@@ -101,9 +108,12 @@ class HealthChecks:
             longest_s = _WHILE_STARTING_S if is_starting else math.inf
             await asyncio.sleep(min(check.interval_s, longest_s))
             try:
-                failure = await self._run(check.command, rank, check.interval_s)
-            except OSError:
-                continue  # A fault of the node says nothing about the replica.
+                if rank.container:
+                    failure = await _run_in_container(check, keeper, rank)
+                else:
+                    failure = await self._run(check.command, rank, check.interval_s)
+            except (OSError, VoleryError):
+                continue  # A pause, or a fault of the node, says nothing about the replica.
             report(failure is None)
             if failure is None:
                 failures, starting_until = 0, 0
@@ -120,9 +130,28 @@ class HealthChecks:
             spec.ids, spec.sandbox, spec.mounts = rank.ids, rank.sandbox, rank.mounts
             spec.limits, spec.secrets = rank.limits, rank.secrets
         end, output = await helper_commands.run(self._pool, spec)
-        words = (output or end.detail).split()
         if end.cause is Cause.TIME_LIMIT:
             return f"took over {timeout_s:g} s"
-        if end.exit_code == 0:
-            return None
-        return f"exited with code {end.exit_code}" + (f": {' '.join(words)}" if words else "")
+        return _failure(end.exit_code, output or end.detail)
+
+
+async def _run_in_container(
+    check: launch_specs.HealthCheck, keeper: KeeperHandle, rank: LaunchSpec
+) -> str | None:
+    """Run a check as `exec` would, since only that sees what the replica wrote over its image."""
+    timeout_s = max(check.interval_s, _SHORTEST_TIMEOUT_S)
+    if not (
+        done := await commands.run(keeper, rank.id, ["/bin/sh", "-c", check.command], timeout_s)
+    ):
+        return f"took over {timeout_s:g} s"
+    end, output = done
+    if masker := rank.masker():  # The part that it holds back may be the start of a secret.
+        output = masker.feed(output)
+    return _failure(end.exit_code, output.decode(errors="replace") or end.detail)
+
+
+def _failure(exit_code: int | None, message: str) -> str | None:
+    if exit_code == 0:
+        return None
+    words = message.split()
+    return f"exited with code {exit_code}" + (f": {' '.join(words)}" if words else "")

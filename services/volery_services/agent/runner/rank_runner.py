@@ -291,7 +291,7 @@ class RankRunner:
         if not (check := self._record.health_check):
             return report(True)
         checks = HealthChecks(self._node.pool, self._node.settings)
-        self._health_failure = await checks.watch_replica(check, self._spec, report)
+        self._health_failure = await checks.watch_replica(check, self._keeper, self._spec, report)
         return self._keeper.send(protocol.STOP, Cause.UNHEALTHY.value)
 
     async def _exit(self, end: RankEnd, *, has_files: bool = True) -> None:

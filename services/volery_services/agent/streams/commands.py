@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import termios
@@ -14,6 +15,8 @@ from volery_services.agent.pool.keeper_handle import KeeperHandle
 from volery_services.agent.streams import keeper_calls
 from volery_services.agent.streams.endpoint import Endpoint
 from volery_services.agent.streams.terminal import TERMINAL_BUFFER_BYTES
+
+_OUTPUT_BYTES = 4096
 
 
 async def start(keeper: KeeperHandle, rank: str, stream: str, request: Exec) -> Endpoint:
@@ -29,6 +32,50 @@ async def start(keeper: KeeperHandle, rank: str, stream: str, request: Exec) -> 
         size=terminal and (terminal.rows, terminal.columns),
     )
     return _Command(call, passed)
+
+
+async def run(
+    keeper: KeeperHandle, rank: str, argv: list[str], timeout_s: float
+) -> tuple[StreamEnd, bytes] | None:
+    """Run a command of the agent's own. Return its end and first output, or None if it is late."""
+    request: dict[str, object] = {"rank": rank, "argv": argv, "env": {}, "cwd": None, "size": None}
+    call, (stdin, *pipes) = await keeper_calls.call(
+        keeper, verb=protocol.EXEC, id=secrets.token_hex(8), **request
+    )
+    loop, output = asyncio.get_running_loop(), bytearray()
+
+    def read(pipe: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not (data := os.read(pipe, BUFFER_BYTES)):
+                loop.remove_reader(pipe)
+            output.extend(data[: _OUTPUT_BYTES - len(output)])
+
+    try:
+        for pipe in pipes:
+            os.set_blocking(pipe, False)
+            loop.add_reader(pipe, read, pipe)
+        os.close(stdin)
+        call.send(protocol.END_OF_INPUT)
+        async with asyncio.timeout(timeout_s):
+            end = await _end_on(call)
+        for pipe in pipes:
+            read(pipe)
+    except TimeoutError:
+        return None
+    finally:
+        call.close()  # This ends the command if it still runs.
+        for pipe in pipes:
+            loop.remove_reader(pipe)
+            os.close(pipe)
+    return end, bytes(output)
+
+
+async def _end_on(call: socket.socket) -> StreamEnd:
+    end, _ = await keeper_calls.next_message(call)
+    if end and "error" in end:
+        end = {"exit_code": 126, "detail": end["error"][1]}
+    killed = {"exit_code": 128 + signal.SIGKILL, "detail": protocol.KILLED_WITH_TASK}
+    return StreamEnd.model_validate(end or killed)
 
 
 class _Command(Endpoint):
@@ -68,8 +115,4 @@ class _Command(Endpoint):
         self._waiting.add_done_callback(lambda _: self._call.close())
 
     async def _wait(self) -> None:
-        end, _ = await keeper_calls.next_message(self._call)
-        if end and "error" in end:
-            end = {"exit_code": 126, "detail": end["error"][1]}
-        killed = {"exit_code": 128 + signal.SIGKILL, "detail": protocol.KILLED_WITH_TASK}
-        self.finish(StreamEnd.model_validate(end or killed))
+        self.finish(await _end_on(self._call))

@@ -15,7 +15,7 @@ import structlog
 from volery.errors import VoleryError
 from volery.messages import subjects
 from volery.messages.features import Feature
-from volery.messages.profile import Profile
+from volery.messages.profile import IMAGES_ARE_OFF, Profile
 from volery.transport.bus import Bus
 from volery.transport.home import (
     AGENT_CREDENTIAL,
@@ -26,13 +26,14 @@ from volery.transport.home import (
 )
 from volery.wire import build
 from volery_services.agent import service
+from volery_services.agent.images import trial
 from volery_services.agent.isolation import findings
 from volery_services.agent.isolation.data_folders import open_to_all_users
 from volery_services.agent.isolation.mount_table import paths_to
 from volery_services.agent.isolation.tenancy import IsolationSettings
 from volery_services.agent.node import capacity, gpus, interfaces
 from volery_services.agent.runner.restart import RestartFiles
-from volery_services.agent.settings import AgentSettings
+from volery_services.agent.settings import AgentSettings, ImageSettings
 from volery_services.cli.hosting.settings import NodeOptions, Settings, data_variable
 
 log = structlog.get_logger()
@@ -52,6 +53,7 @@ class AgentLauncher:
         self._is_hidden = findings.hides_credential(isolation, _credentials(home))
         self._sharing = isolation.sharing(self._is_hidden)
         self._findings = (on_limits, on_accounts, findings.check_users(isolation, self._is_hidden))
+        self._images = _check_images(home, settings, isolation, self._gpus)
 
     async def run(self, bus: Bus) -> None:
         """Run the agent until it is cancelled."""
@@ -73,6 +75,12 @@ class AgentLauncher:
             interface=interface,
             variables={data_variable(data): path for data, path in node.data.items() if path},
             isolation=self._isolation,
+            images=ImageSettings(
+                self._images.tools,
+                tuple(settings.insecure_registries),
+                settings.registry_wait.total_seconds(),
+                tuple(settings.cdi_dirs),
+            ),
             cgroups=self._cgroups,
             processes_per_cpu=settings.processes_per_cpu,
             probe_port=node.probe_port,
@@ -95,6 +103,8 @@ class AgentLauncher:
             advice = {"advice": finding.advice} if finding.advice else {}
             level = logging.WARNING if finding.is_fault else logging.INFO
             log.log(level, finding.text, mode=modes[finding.topic], **advice)
+        if self._settings.images:
+            log.info(self._images.summary)
 
     def _profile(self, address: str, link_speed: int) -> Profile:
         """Describe what the node offers: what its flags say, or else what the machine has."""
@@ -120,7 +130,8 @@ class AgentLauncher:
             isolation=isolation.mode,
             sharing=self._sharing,
             hides_credential=self._is_hidden,
-            features=tuple(Feature),
+            features=tuple(it for it in Feature if it not in self._images.lacking),
+            image_problem=self._images.problem,
         )
 
 
@@ -141,6 +152,21 @@ def check_isolation(home: Path, settings: Settings) -> list[findings.IsolationFi
         findings.check_accounts(isolation, credentials),
         findings.check_users(isolation, findings.hides_credential(isolation, credentials)),
     ]
+
+
+def check_images(home: Path, settings: Settings) -> trial.ImageSupport:
+    """Report whether an agent that was started here would run images, by running one."""
+    return _check_images(home, settings, _isolation(home, settings), gpus.discover(None))
+
+
+def _check_images(
+    home: Path, settings: Settings, isolation: IsolationSettings, offered: gpus.Gpus
+) -> trial.ImageSupport:
+    if not settings.images:
+        return trial.ImageSupport(problem=IMAGES_ARE_OFF)
+    if not (support := trial.check(isolation, home)).tools:
+        return support
+    return support._replace(problem=trial.gpu_problem(offered, settings.cdi_dirs))
 
 
 def _open_data_dirs(isolation: IsolationSettings, folders: list[str]) -> None:

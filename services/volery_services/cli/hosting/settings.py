@@ -30,6 +30,10 @@ def _split_at_colons(paths: object) -> object:
     return [path for path in paths.split(":") if path] if isinstance(paths, str) else paths
 
 
+def _split_at_commas(names: object) -> object:
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
 def _not_the_root(path: str) -> str:
     if os.path.realpath(path) == "/":
         raise ValueError("cannot be /, which holds everything that a job could run")
@@ -101,6 +105,10 @@ class Settings(BaseSettings):
     data_dirs: _Folders = Field(default_factory=list)
     cgroup: Annotated[str, AfterValidator(_cgroup_setting)] = "auto"
     processes_per_cpu: Annotated[int, Field(ge=16)] = 4096
+    images: bool = True
+    insecure_registries: Annotated[list[Name], NoDecode, BeforeValidator(_split_at_commas)] = []
+    registry_wait: Duration = timedelta(minutes=1)
+    cdi_dirs: _Folders = ["/etc/cdi", "/var/run/cdi"]
 
     @classmethod
     def load(cls, home: Path) -> Self:

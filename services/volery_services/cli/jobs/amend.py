@@ -21,7 +21,10 @@ NewCommand = Annotated[
 ]
 
 _RESOURCES = ("cpus", "memory", "gpus", "disk", "bandwidth", "resource", "pool")
-_OF_SERVICES = ("env", "env_file", "secrets", "send", "requirements", "project", "health_command")
+_OF_SERVICES = (
+    *("env", "env_file", "secrets", "send", "requirements", "project"),
+    *("image", "image_secret", "entrypoint", "health_command"),
+)
 
 
 @app.command()
@@ -36,7 +39,8 @@ def update(
 ) -> None:
     """Change an unfinished job's time limit, priority or resources.
 
-    A service also takes a new command, variables and files, and its replicas are replaced in turn.
+    A service also takes a new command, image, variables and files, and its replicas are replaced
+    in turn.
     """
     with named_as_flags(FLAGS):
         fields = fields_from(flags | {"time": time})

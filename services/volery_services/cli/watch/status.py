@@ -44,10 +44,18 @@ def status(
     return None
 
 
-def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
-    yield "job", f"{job.id} ({job.name}), by {job.user}" if job.name else f"{job.id}, by {job.user}"
+def _what_it_runs(job: JobStatus) -> Iterator[tuple[str, object]]:
     if job.command:
         yield "command", _shell_line(job.command)
+    if job.image:
+        yield "image", job.image
+    if job.image_digest:
+        yield "digest", job.image_digest
+
+
+def _facts(job: JobStatus) -> Iterator[tuple[str, object]]:
+    yield "job", f"{job.id} ({job.name}), by {job.user}" if job.name else f"{job.id}, by {job.user}"
+    yield from _what_it_runs(job)
     if job.asked:
         yield "resources", _resources(job.asked)
     if job.tags:

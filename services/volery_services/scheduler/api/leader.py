@@ -18,6 +18,7 @@ from volery.messages.detection import Verdicts
 from volery.messages.directory_snapshot import DirectoryChanged
 from volery.messages.events import JobEvent, RefusalEvent
 from volery.messages.feeds import ReadChanges
+from volery.messages.images import AskImage
 from volery.messages.protocol import Checkup, Commit, Join, StatusReport
 from volery.messages.secrets import AskSecrets
 from volery.messages.store_queries import Discarding, Entering, OnBehalf
@@ -30,7 +31,7 @@ from volery_services.scheduler.api.inbox import FairQueue, Inbox, Waiters
 from volery_services.scheduler.api.statistics import StatisticsCollector
 from volery_services.scheduler.api.store_queries import QUESTIONS, approve_discard
 from volery_services.scheduler.core import Outbox, Scheduler
-from volery_services.scheduler.lifecycle import checkpoints, membership, secrets
+from volery_services.scheduler.lifecycle import checkpoints, images, membership, secrets
 
 log = structlog.get_logger()
 
@@ -40,7 +41,7 @@ Outgoing = tuple[str, Message | bytes]
 SUBJECTS = (
     *(subjects.api("*", verb.name) for verb in handlers.HANDLERS),
     *(subjects.from_any_node(model.kind) for model in (Join, StatusReport, Commit, Checkup)),
-    subjects.from_any_node(verbs.RANK_SECRETS.name),
+    *(subjects.from_any_node(verb.name) for verb in (verbs.RANK_SECRETS, verbs.RANK_IMAGE)),
     *map(subjects.internal, (Verdicts.kind, statistics.TOPIC, f"{Discarding.topic}.*")),
     subjects.internal(f"{Entering.topic}.*"),
     *(subjects.internal(query.topic + ".*" * issubclass(query, OnBehalf)) for query in QUESTIONS),
@@ -154,6 +155,9 @@ class Leader:
             case [_, "node", _, verbs.RANK_SECRETS.name] if message.reply:
                 node, asked = _node_of(subject), decode(AskSecrets, payload)
                 self._defer(message, partial(secrets.for_rank, scheduler.ledger, node, asked))
+            case [_, "node", _, verbs.RANK_IMAGE.name] if message.reply:
+                pinned = images.pin(scheduler.ledger, _node_of(subject), decode(AskImage, payload))
+                self._defer(message, lambda: pinned)
             case [_, "node", _, Checkup.kind] if message.reply:
                 node = _node_of(subject)
                 self._defer(message, partial(membership.checkup, scheduler.ledger, node))

@@ -67,7 +67,7 @@ class AdmissionCheck:
         check_limits(state, self._user, spec, new_jobs=len(self.pending) + 1)
         if spec.parents:
             dependencies.check(state, spec, self.pending)
-        for name in spec.secrets:
+        for name in spec.secret_names:
             secrets.find(state, self._user, name)
         if spec.inputs:
             self._check_inputs(spec)

@@ -13,7 +13,7 @@ from volery.messages.protocol import (
 )
 from volery.messages.status import JobState
 from volery.topology.snapshot import Topology, spanning_tree
-from volery_services.scheduler.lifecycle import dependencies, outcomes
+from volery_services.scheduler.lifecycle import dependencies, images, outcomes
 from volery_services.scheduler.state import facts
 from volery_services.scheduler.state.attempt import Attempt, FailureCause, Fault
 from volery_services.scheduler.state.jobs import Job
@@ -141,6 +141,9 @@ def _close(ledger: Ledger, job: Job, attempt: Attempt) -> None:
         for name, failed_at in dict(earlier.failed_on).items():
             _suspect_node(ledger, name, failed_at)
     _follow_up(ledger, job, attempt.task, has_ended=retry is None)
+    is_live = not job.abandoned and job.ended_at is None
+    if job.spec.image and is_live and images.is_refused(attempt) and not images.has_ever_run(job):
+        abandon(ledger, job, Ending(JobState.FAILED, outcome.reason))  # All would fail alike.
 
 
 def _follow_up(ledger: Ledger, job: Job, task: int, *, has_ended: bool) -> None:

@@ -7,6 +7,7 @@ from volery.messages.protocol import NOTES, Cause, RankEnd
 from volery.messages.status import JobState
 from volery.messages.stored_job import JobFields
 from volery.units import format_seconds
+from volery_services.scheduler.lifecycle import images
 from volery_services.scheduler.state.attempt import Attempt, FailureCause, Fault, RetryState
 from volery_services.scheduler.state.jobs import Job
 from volery_services.scheduler.state.tasks import COMPLETED, Ending, exit_reason
@@ -70,6 +71,8 @@ def _decide(job: Job, attempt: Attempt, now: float) -> tuple[Ending, RetryState 
         return cancellation._replace(exit_code=cause.exit_code), None
     if not job.has_task(attempt.task):
         return Ending(JobState.CANCELLED, SCALED_DOWN, cause.exit_code), None
+    if images.is_refused(attempt) and not job.spec.service:
+        return Ending(JobState.FAILED, cause.reason, cause.exit_code), None
     retry = _charge(job.spec, attempt, job.reruns.get(attempt.task, RetryState()), cause, now)
     return _ending(job.spec, retry, cause)
 

@@ -5,6 +5,7 @@ from volery.errors import VoleryError
 from volery.messages.secrets import AskSecrets, SealedSecrets, SecretInfo
 from volery.runtime.sealing import seal, unseal
 from volery_services.scheduler.state import facts
+from volery_services.scheduler.state.attempt import Attempt
 from volery_services.scheduler.state.belongings import Secret
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.ledger import Ledger
@@ -38,17 +39,28 @@ def listed(ledger: Ledger, user: str) -> list[SecretInfo]:
 
 
 def for_rank(ledger: Ledger, node: str, request: AskSecrets) -> SealedSecrets:
-    state = ledger.state
+    job = ledger.state.jobs[attempt_of(ledger.state, node, request).job]
+    values = [value_of(ledger, job.user, name) for name in job.spec.secrets]
+    return SealedSecrets(data=sealed_for(ledger, request, values))
+
+
+def attempt_of(state: State, node: str, request: AskSecrets) -> Attempt:
+    """Return the attempt that the request names, or raise unless this very agent runs it."""
     placed = state.rank_on(node, request.token, request.rank)
     if not placed or state.nodes[node].identity != request.identity:
         raise VoleryError("denied", "this node has no such attempt, or it has been superseded")
-    job, values = state.jobs[placed[0].job], []
-    for name in job.spec.secrets:
-        if not (value := _open(ledger, job.user, name)):
-            cause = f"{name} was encrypted with another cluster's key"
-            raise VoleryError("damaged", f"{cause}; `volery secret set {name}` stores it again")
-        values.append(value)
-    return SealedSecrets(data=seal(request.key, b"\0".join(values), request.token, _random(ledger)))
+    return placed[0]
+
+
+def value_of(ledger: Ledger, user: str, name: str) -> bytes:
+    if not (value := _open(ledger, user, name)):
+        cause = f"{name} was encrypted with another cluster's key"
+        raise VoleryError("damaged", f"{cause}; `volery secret set {name}` stores it again")
+    return value
+
+
+def sealed_for(ledger: Ledger, request: AskSecrets, values: list[bytes]) -> bytes:
+    return seal(request.key, b"\0".join(values), request.token, _random(ledger))
 
 
 def _open(ledger: Ledger, user: str, name: str) -> bytes | None:

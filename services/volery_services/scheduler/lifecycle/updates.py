@@ -129,7 +129,7 @@ def _check_service(state: State, job: Job, spec: StoredJob) -> None:
     sent = spec.model_dump_json(include=set(JobFields.model_fields), exclude_defaults=True).encode()
     limits.check_request_size(len(sent))
     decode(JobSpec, sent)
-    for name in spec.secrets:
+    for name in spec.secret_names:
         secrets.find(state, job.user, name)
     in_all = {kind: amount * job.size for kind, amount in resources.asked_by(spec)}
     has_new_sizes = resources.asked_by(spec) != job.requirements.per_rank

@@ -61,7 +61,7 @@ class Preference:
         is_small = len(state.open) <= _SMALL_CLUSTER or needs.preferred_data
         for candidates in self._candidates_for(fit):
             if found := self._first_few(candidates, fit, _NODES_COMPARED if is_small else 2):
-                if cached_on := state.cached_on.get(files or ""):
+                if cached_on := state.cached_on.get(needs.image or files or ""):
                     nodes = map(state.nodes.__getitem__, cached_on)
                     found += itertools.islice(filter(fit.now, nodes), _NODES_COMPARED)
                 key = partial(self.key, needs, files)
@@ -77,7 +77,8 @@ class Preference:
         """Return a sort key for the node, which is lowest for the best one.
 
         In order of importance, the best node is near the data, is of the best kind, leaves empty
-        nodes to other users, is the emptiest (or with `pack` the fullest), and has `files` cached.
+        nodes to other users, has the image, is the emptiest (or with `pack` the fullest), and has
+        `files` cached.
         """
         load = self._state.loads[node.name]
         used = resources.fullness(load.offered, load.free, needs.per_rank, with_rank=self._pack)
@@ -85,6 +86,7 @@ class Preference:
             self.data_distances(needs).get(node.name, _LOCAL) if needs.preferred_data else _LOCAL,
             load.kind.sort_key(needs.team),
             sharing.locks_others_out(self._state, node, needs.user),
+            needs.image is not None and needs.image not in node.condition.cached,
             -used if self._pack else used,
             files not in node.condition.cached,
         )

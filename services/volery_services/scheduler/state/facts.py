@@ -256,6 +256,14 @@ class Updated(JobFact):
     failure: str = ""
 
 
+class ImagePinned(JobFact):
+    """All tasks of the job that name this image run the one with this digest."""
+
+    type: Literal["image_pinned"] = "image_pinned"
+    image: str
+    digest: str
+
+
 class RolledOut(JobFact):
     """All of a service's replicas run its update, and are healthy."""
 
@@ -426,6 +434,7 @@ AnyJobFact = (
     | HoldSet
     | Updated
     | RolledOut
+    | ImagePinned
 )
 AnyRankFact = RankPrepared | RankStarted | HealthChanged | RankProgressed | RankExited | RankEnded
 AnyAttemptFact = (

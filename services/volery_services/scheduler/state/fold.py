@@ -110,6 +110,8 @@ def _apply_to_job(state: State, job: Job, fact: facts.AnyJobFact, at: float) -> 
             return state.drop_job(job.id)
         case facts.ParentEnded():
             job.awaited.remove(fact.parent)
+        case facts.ImagePinned():
+            job.pin_image(fact.image, fact.digest)
         case facts.Began():
             job.begins_at = None
         case facts.InputsDropped():

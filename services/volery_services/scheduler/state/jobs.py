@@ -106,6 +106,8 @@ class Job:
     """Whether it has changed teams. Only the team that it was submitted in may ever read it."""
     held_by: str | None = None
     updates: Updates | None = None
+    image_digests: dict[str, str] | None = None
+    """The pinned digest of each image that its specs name. A service's update may name another."""
 
     @cached_property
     def indices(self) -> Indices:
@@ -152,6 +154,15 @@ class Job:
         """Every spec that its tasks run or may come to run."""
         fallback = [self.updates.fallback] if self.updates and self.updates.fallback else []
         return [self.spec, *fallback, *(revision.spec for revision in self.earlier.values())]
+
+    def digest_of(self, image: str | None) -> str | None:
+        return self.image_digests.get(image) if self.image_digests and image else None
+
+    def pin_image(self, image: str, digest: str) -> None:
+        """Pin an image, and forget the digests of those that the job no longer names."""
+        named = {spec.image for spec in self.specs_in_use}
+        kept = {name: it for name, it in (self.image_digests or {}).items() if name in named}
+        self.image_digests = kept | {image: digest}
 
     def replace_spec(self, spec: StoredJob) -> None:
         self.spec = spec

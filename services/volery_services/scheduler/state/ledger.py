@@ -99,6 +99,7 @@ class Ledger:
                 | facts.CheckpointCommitted()
                 | facts.HoldSet()
                 | facts.RolledOut()
+                | facts.ImagePinned()
                 | facts.RankProgressed()
                 | facts.Began()
                 | facts.InputsDropped()

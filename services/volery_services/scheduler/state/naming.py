@@ -3,6 +3,7 @@
 import os
 import re
 
+from volery.messages.image_names import ImageName
 from volery.messages.stored_job import JobFields
 
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|node|perl|ruby|torchrun|uv")
@@ -12,9 +13,11 @@ _WORDS_SHOWN, _WORD_CHARACTERS = 40, 200
 
 
 def name_of(spec: JobFields) -> str:
-    """Return the job's own name, or that of its program, or of the script that this runs."""
+    """Return the job's own name, or that of its program, its image, or the script that it runs."""
     if spec.name or spec.script:
         return spec.name or "script"
+    if spec.image and not (spec.command and spec.command[0][:1] not in ("", "-")):
+        return os.path.basename(ImageName.parse(spec.image).path)[:_NAME_CHARACTERS] or "image"
     name = os.path.basename(spec.command[0])
     words = spec.command[1:_WORDS_SHOWN] if _INTERPRETER.fullmatch(name) else ()
     for before, word in zip(("", *words), words, strict=False):

@@ -44,6 +44,7 @@ def node_status(state: State, node: Node) -> NodeStatus:
         isolation=profile.isolation,
         sharing=sharing.describe(state, node),
         features=list(profile.features),
+        image_problem=profile.image_problem,
         committee=[
             it.node for held in state.head.committees.held_by(node)[:1] for it in held.members
         ],

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from volery.conditions import Condition
 from volery.messages.features import Feature, needed_by
+from volery.messages.image_names import cache_alias
 from volery.messages.profile import StoredProfile
 from volery.messages.stored_job import StoredJob
 from volery_services.scheduler.state import resources
@@ -39,6 +40,8 @@ class Requirements(NamedTuple):
     excluded: frozenset[str]
     required_data: tuple[str, ...]
     preferred_data: tuple[str, ...]
+    image: str | None
+    """The alias of its image, which a node lists while it has that in its cache."""
     features: frozenset[Feature]
     within_us: float | None
     near: int | str | None
@@ -71,6 +74,7 @@ class Requirements(NamedTuple):
             excluded=frozenset(spec.exclude) if spec.exclude else _NO_NAMES,
             required_data=spec.require_data,
             preferred_data=spec.prefer_data,
+            image=spec.image and cache_alias(user, spec.image),
             features=frozenset(features),
             within_us=None if spec.within is None else spec.within / timedelta(microseconds=1),
             near=spec.near,
@@ -102,6 +106,9 @@ class Requirements(NamedTuple):
         if _MIG in node.labels and self._needs_whole_gpus and node.labels[_MIG] == "true":
             return "whose GPUs are MIG instances, which cannot work together"
         if self.features and (missing := self.features.difference(node.features)):
+            if node.image_problem and missing & {Feature.IMAGES, Feature.IMAGE_GPUS}:
+                what = "run images" if Feature.IMAGES in missing else "pass GPUs into images"
+                return f"that cannot {what}, as {node.image_problem}"
             return f"whose agent needs an upgrade for {' and '.join(sorted(missing))}"
         return None
 

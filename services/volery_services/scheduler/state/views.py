@@ -63,6 +63,7 @@ def job_summary(state: State, job: Job, explain: Explain, now: float) -> JobStat
 
 def job_detail(state: State, job: Job, explain: Explain, now: float) -> JobStatus:
     details: dict[str, object] = {"asked": asked_by(job), "command": naming.command_of(job.spec)}
+    details |= {"image": job.spec.image, "image_digest": job.digest_of(job.spec.image)}
     if attempts := [*job.history, *job.allocated()][-_ATTEMPTS_SHOWN:]:
         hosts = _hosts(job, latest := attempts[-1])
         details |= {
@@ -264,8 +265,8 @@ def _running_reason(state: State, job: Job, attempt: Attempt) -> str:
 def _preparing(job: Job, attempt: Attempt) -> str:
     """Describe what a placed task is still fetching or waiting for, as a suffix for its reason."""
     spec = job.spec
-    packages = spec.has_environment
-    needed = {"files": spec.files, "packages": packages, "checkpoint": attempt.restores}
+    needed = {"image": spec.image, "files": spec.files, "packages": spec.has_environment}
+    needed |= {"checkpoint": bool(attempt.restores)}
     chosen = " and ".join(word for word in needed if needed[word])
     words = chosen and f"; getting its {chosen}"
     late = [number for number, rank in enumerate(attempt.ranks) if not rank.ready]

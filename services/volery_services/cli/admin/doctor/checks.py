@@ -37,6 +37,10 @@ _CREDENTIAL_FIXES = {
     AGENT_CREDENTIAL: "run `volery node add` on the head, and `volery join` here",
     SERVICE_CREDENTIAL: "copy the file from the head again",
 }
+_IMAGES_FIX = (
+    "install skopeo, umoci and bubblewrap 0.11 or later, allow user namespaces, and restart the"
+    " agent; or set `images = false`"
+)
 _SETUP_FIX = "run `volery init` on a head, `volery join FILE` on a node, or `volery connect FILE`"
 
 
@@ -128,6 +132,14 @@ def _check_settings(home: Path, *, is_node: bool) -> Iterator[CheckResult]:
         return
     for topic, text, advice, is_fault in agent.check_isolation(home, settings) if is_node else ():
         yield (problem if is_fault else warning)(topic, text, advice) if advice else ok(topic, text)
+    if is_node and settings.images:
+        support = agent.check_images(home, settings)
+        fix = _IMAGES_FIX if not support.tools else "then restart the agent"
+        yield (
+            warning("images", support.summary, fix)
+            if support.problem
+            else ok("images", support.summary)
+        )
 
 
 def _check_privacy(credential: Path) -> Iterator[CheckResult]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
 
+from volery.messages.profile import IMAGES_ARE_OFF
 from volery.messages.status import NodeStatus
 from volery.text import short_list
 from volery.transport.bus import OLDEST_SAFE_SERVER, Version, format_version
@@ -13,6 +14,7 @@ from volery_services.bus.versions import OLDEST_CURRENT, OLDEST_SUPPORTED
 
 _CLOCK_TOLERANCE_S = 1.0
 _RENEW_WITHIN = timedelta(days=30)
+_CAUSES_SHOWN = 3
 _PROBE_FIX = (
     "start each agent with the same --probe-port, let that UDP port through the firewalls, "
     "and give --address if others reach a host by another address than the bus does"
@@ -81,6 +83,12 @@ def on_nodes(nodes: Sequence[NodeStatus]) -> list[CheckResult]:
         found = [warning("nodes", text, "run `volery doctor` on them")]
     if watched := [node.name for node in nodes if node.limited_by == "watched"]:
         text = f"{len(watched)} of {len(nodes)} have no cgroups: {short_list(watched)}"
+        found.append(warning("nodes", text, "run `volery doctor` on them"))
+    for cause in sorted({node.image_problem for node in nodes} - {"", IMAGES_ARE_OFF})[
+        :_CAUSES_SHOWN
+    ]:
+        names = [node.name for node in nodes if node.image_problem == cause]
+        text = f"on {short_list(names)}, some or all jobs cannot run in images, as {cause}"
         found.append(warning("nodes", text, "run `volery doctor` on them"))
     return found
 
