@@ -91,9 +91,15 @@ def skopeo_error(output: str, name: ImageName, *, has_login: bool) -> ImageError
     cause = cause_in(output)
     if name.registry is None:
         return ImageError(f"it cannot be copied: {cause}")
-    words = output
-    for own in filter(None, (name.registry, name.path, name.tag)):  # A name may hold any word.
-        words = re.sub(rf"(?<=[/: ]){re.escape(own)}(?=[/:@\\\"]| in )", "", words)
+    words = output  # The image's name may hold any of the words that we look for.
+    for part in (
+        f"/{name.path}",
+        name.registry,
+        f":{name.tag}",
+        f"/{name.tag}",
+        f" {name.tag} in ",
+    ):
+        words = words.replace(part, " ")
     if _UNTRUSTED.search(words):
         remedy = "the node must trust its certificate, or list it in `insecure_registries`"
         return ImageError(f"{name.registry} has no valid TLS; {remedy} ({cause})")

@@ -15,11 +15,11 @@ KNOWN = typing.get_args(typing.get_args(facts.Fact)[0])
 STORED_TAGS = """
     abandoned attempt_over audited began changes_cleared checkpoint_committed committee_chosen
     defaults_set dequeued elected enrolled feeds_trimmed gates_updated given_back health_changed
-    hold_set inputs_dropped job_forgotten jobs_changed loss_explained mustered node_accounted
-    node_forgotten node_held node_joined node_judged node_reported node_struck nodes_reserved
-    parent_ended placed rank_ended rank_exited rank_prepared rank_progressed rank_started refused
-    reopened restored rolled_out scaled schedule_advanced schedule_set secret_set sent_ahead
-    stopping submitted tasks_cancelled team_set updated
+    hold_set image_pinned inputs_dropped job_forgotten jobs_changed loss_explained mustered
+    node_accounted node_forgotten node_held node_joined node_judged node_reported node_struck
+    nodes_reserved parent_ended placed rank_ended rank_exited rank_prepared rank_progressed
+    rank_started refused reopened restored rolled_out scaled schedule_advanced schedule_set
+    secret_set sent_ahead stopping submitted tasks_cancelled team_set updated
 """
 
 

@@ -1,0 +1,64 @@
+"""What the node concludes from an image's index and layers, and from skopeo's messages."""
+
+import gzip
+
+import pytest
+
+from tests.support.images import entry, layer
+from volery.messages.image_names import ImageName
+from volery_services.agent.images import layers, manifests, tools
+from volery_services.agent.images.manifests import Descriptor, Platform
+
+KIB = 1024
+
+
+def test_of_an_index_the_plainest_image_for_the_platform_is_chosen():
+    platforms = [("unknown", "unknown", None), ("linux", "amd64", "v3"), ("linux", "amd64", None)]
+    index = [
+        Descriptor(
+            digest=f"sha256:{n:064}",
+            size=1,
+            platform=Platform(os=system, architecture=architecture, variant=variant),
+        )
+        for n, (system, architecture, variant) in enumerate(platforms)
+    ]
+
+    assert manifests.choose(index, Platform(architecture="amd64")) is index[2]
+    with pytest.raises(
+        tools.ImageError, match="it is for linux/amd64, and the node is linux/arm64"
+    ):
+        manifests.choose(index, Platform(architecture="arm64"))
+
+
+def test_a_layer_is_measured_in_blocks_with_the_folders_that_it_implies(tmp_path):
+    (path := tmp_path / "layer").write_bytes(layer(entry("a/b/c", bytes(5 * KIB)), entry("a/d")))
+
+    assert layers.measure([str(path)], 1 << 30) == 4 * KIB * (1 + 2 + 2 + 1)
+
+
+def test_a_layer_that_hides_files_after_a_bad_header_is_refused(tmp_path):
+    first, hidden = (gzip.decompress(layer(entry(name, b"x"))) for name in ("first", "hidden"))
+    (path := tmp_path / "layer").write_bytes(gzip.compress(first[:KIB] + b"?" * 512 + hidden))
+
+    with pytest.raises(ValueError, match="there is more after its end"):
+        layers.measure([str(path)], 1 << 30)
+
+
+@pytest.mark.parametrize(
+    ("message", "kind", "words"),
+    [
+        ("manifest unknown: manifest unknown", tools.ImageError, "does not exist"),
+        ("requested access to the resource is denied", tools.ImageError, "--image-secret"),
+        ("x509: certificate signed by unknown authority", tools.ImageError, "no valid TLS"),
+        ("received unexpected HTTP status: 503 Service Unavailable", tools.OutageError, "503"),
+        ("toomanyrequests: You have reached your pull rate limit", tools.OutageError, "limit"),
+        ("dial tcp 127.0.0.1:404: connect: connection refused", tools.OutageError, "refused"),
+    ],
+)
+def test_only_a_failure_that_may_pass_is_retried(message, kind, words):
+    name = "127.0.0.1:404/denied:403"
+    output = f'level=fatal msg="Error parsing image name \\"docker://{name}\\": {message}"'
+
+    error = tools.skopeo_error(output, ImageName.parse(name), has_login=False)
+
+    assert (type(error), words in str(error)) == (kind, True)
