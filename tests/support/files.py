@@ -3,12 +3,14 @@
 import asyncio
 import json
 import os
+import random
 import signal
 import zipfile
 from pathlib import Path
 
 from tests.support.waiting import eventually
 from volery import VoleryError
+from volery.files.link import StoreLink
 from volery.messages import subjects
 from volery.transport.bus import Bus
 from volery.transport.home import SERVICE_CREDENTIAL, Credential
@@ -100,3 +102,30 @@ def add_user(cluster, name):
 
     eventually(lambda: not refusal(asyncio.run, log_in()))
     return file
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def through(credential, work, node=None):
+    """Do `work` with a link to the store: a user's, or a node's."""
+
+    async def main():
+        async with await Bus.connect(credential) as bus:
+            link = StoreLink.of_node(bus, 90, node) if node else StoreLink.of_user(bus, 90)
+            return await work(link)
+
+    return asyncio.run(main())
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt_after(size):
+    def progress(doing, done, _total):
+        if doing in ("sending", "fetching") and done >= size:
+            raise Interrupted
+
+    return progress

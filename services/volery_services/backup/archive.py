@@ -20,7 +20,7 @@ FIRST_LINE = b"%s%d\n" % (NAME, FORMAT)
 
 _HEAD = struct.Struct("<BI")
 _CHECKSUM = struct.Struct("<I")
-_LARGEST_ENTRY = 2 * limits.MIB
+_LARGEST_ENTRY = limits.OBJECT_BYTES + limits.MIB
 
 
 class Tag(IntEnum):
@@ -35,6 +35,8 @@ class Tag(IntEnum):
     STATE = 5
     """A part of the scheduler's snapshot."""
     END = 6
+    CONTINUATION = 7
+    """More references of the next `BLOB` entry, which did not fit in its record."""
 
 
 class ArchiveEntry(NamedTuple):
@@ -79,7 +81,7 @@ def read(file: IO[bytes]) -> Iterator[ArchiveEntry]:
 
     while True:
         tag, size = _HEAD.unpack(head := exactly(_HEAD.size))
-        if size > _LARGEST_ENTRY or not Tag.STREAM <= tag <= Tag.END:
+        if size > _LARGEST_ENTRY or not min(Tag) <= tag <= max(Tag):
             raise damaged(f"the entry at byte {offset:,} is malformed")
         checksum = zlib.crc32(data := exactly(size), zlib.crc32(head, checksum))
         if exactly(_CHECKSUM.size) != _CHECKSUM.pack(checksum):

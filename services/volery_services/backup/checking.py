@@ -17,10 +17,11 @@ from volery.errors import VoleryError
 from volery.files.blobs import digest_of
 from volery_services.backup import archive
 from volery_services.backup.archive import FORMAT, ArchiveEntry, Tag, damaged
+from volery_services.backup.records import RecordJoiner
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.store.output import OUTPUT
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
+from volery_services.store.streams import BLOBS, CHUNKS, chunk_subject
 
 _GZIP = b"\x1f\x8b"
 _SNAPSHOT = b'{"format":'
@@ -35,6 +36,7 @@ class Backup:
     file: IO[bytes] | None = None
     """The open backup file, or None if the backup holds only the scheduler's state."""
     start: int = 0
+    largest_chunk: int = 0
 
     def entries(self) -> Iterator[ArchiveEntry]:
         if self.file:
@@ -52,11 +54,12 @@ def checked(file: IO[bytes], scratch: Path | None = None) -> Iterator[Backup]:
         raise _wrong_format_error(beginning)
     elif file.seekable():
         start = file.tell()
-        yield Backup(_check(archive.read(file)), file, start)
+        state, largest_chunk = _check(archive.read(file))
+        yield Backup(state, file, start, largest_chunk)
     else:
         with tempfile.TemporaryFile(dir=scratch) as copy:
-            state = _check(_copied(archive.read(file), archive.Writer(copy)))
-            yield Backup(state, copy, len(archive.FIRST_LINE))
+            state, largest_chunk = _check(_copied(archive.read(file), archive.Writer(copy)))
+            yield Backup(state, copy, len(archive.FIRST_LINE), largest_chunk)
 
 
 def config_in(entry: ArchiveEntry) -> StreamConfig:
@@ -101,23 +104,26 @@ def _copied(entries: Iterator[ArchiveEntry], copy: archive.Writer) -> Iterator[A
     copy.finish()
 
 
-def _check(entries: Iterator[ArchiveEntry]) -> State:
-    """Check that each entry can be restored after those before it, and return the saved state."""
+def _check(entries: Iterator[ArchiveEntry]) -> tuple[State, int]:
+    """Check that each entry can be restored. Return the state and the largest chunk's size."""
     state: list[bytes] = []
     streams: list[str] = []
     chunk_sizes: dict[str, int] = {}
+    records = RecordJoiner()
     for entry in entries:
         state += [entry.data] if entry.tag is Tag.STATE else []
         try:
-            _check_entry(entry, streams, chunk_sizes)
+            _check_entry(entry, streams, chunk_sizes, records)
         except (VoleryError, ValueError, TypeError, AttributeError, struct.error) as error:
             if isinstance(error, VoleryError) and error.code == "damaged":
                 raise
             raise damaged(f"an entry of type {entry.tag.name.lower()} is malformed") from None
-    return snapshot.load(b"".join(state))
+    return snapshot.load(b"".join(state)), max(chunk_sizes.values(), default=0)
 
 
-def _check_entry(entry: ArchiveEntry, streams: list[str], chunk_sizes: dict[str, int]) -> None:
+def _check_entry(
+    entry: ArchiveEntry, streams: list[str], chunk_sizes: dict[str, int], records: RecordJoiner
+) -> None:
     """Check an entry against the streams and chunks seen so far, and add it to them."""
     match entry.tag:
         case Tag.STREAM:
@@ -128,15 +134,14 @@ def _check_entry(entry: ArchiveEntry, streams: list[str], chunk_sizes: dict[str,
             entry.message()
             if not streams or not streams[-1].startswith(OUTPUT):
                 raise damaged("it holds output that belongs to no stream")
-        case Tag.CHUNK | Tag.BLOB if streams != [CHUNKS, BLOBS]:
+        case Tag.CHUNK | Tag.BLOB | Tag.CONTINUATION if streams != [CHUNKS, BLOBS]:
             raise damaged("it holds files that belong to no stream")
         case Tag.CHUNK:
             subject, data = entry.message()
             if subject.rpartition(".")[2] != digest_of(data):
                 raise damaged("a chunk does not match its hash")
             chunk_sizes[subject] = len(data)
-        case Tag.BLOB:
-            record = BlobRecord.decode(entry.data)
+        case Tag.BLOB | Tag.CONTINUATION if record := records.add(entry):
             for digest, size, _ in record.chunks:
                 if chunk_sizes.get(chunk_subject(record.owner, digest)) != size:
                     raise damaged(f"it lacks a chunk of {record.owner.name}")

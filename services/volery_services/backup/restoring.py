@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from volery import limits
 from volery.errors import VoleryError
-from volery.files.blobs import digest_of
-from volery.messages.files import BlobKind
-from volery.runtime.streams import Stream, gather
+from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.backup import checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
+from volery_services.backup.blob_restorer import BlobRestorer
 from volery_services.backup.checking import Backup, config_in
 from volery_services.backup.inventory import Gap, Inventory, Report
 from volery_services.backup.output_merge import OutputMerge
@@ -24,15 +24,23 @@ from volery_services.backup.store_lease import StoreLease
 from volery_services.backup.streams import RestoreTarget, all_streams, batches, scan, with_retries
 from volery_services.scheduler.shell import backup as scheduler
 from volery_services.scheduler.state.cluster import State
+from volery_services.store.bucket import Bucket
+from volery_services.store.loading import INDEX
 from volery_services.store.output import OUTPUT
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
+from volery_services.store.records import BlobRecord
+from volery_services.store.streams import BLOBS, CHUNKS
 
 _Entries = Iterable[ArchiveEntry]
 _TRIES = 4
 _UNREADABLE = "any later checkpoints in {}, which cannot be read from here"
 
 
-async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
+async def restore(
+    bus: Bus, backup: Backup, *, replace: bool, bucket: Bucket | None = None
+) -> Report:
+    if backup.largest_chunk > limits.CHUNK_BYTES and not bucket:
+        remedy = "set `file_store` to restore it"
+        raise VoleryError("invalid", f"the backup has files from an object store; {remedy}")
     state, report = backup.state, Report()
 
     async def prepare(replaced: State) -> None:
@@ -40,7 +48,7 @@ async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
         with contextlib.closing(Inventory()) as inventory:
             if backup.file:
                 lease = await stack.enter_async_context(StoreLease.taken(bus))
-                report = await _add_with_retries(bus, backup, lease, inventory)
+                report = await _add_with_retries(bus, backup, bucket, lease, inventory)
             else:
                 await _take_inventory(await all_streams(bus), inventory)
             checkpoints.adopt_survivors(state, replaced, inventory)
@@ -57,13 +65,13 @@ async def restore(bus: Bus, backup: Backup, *, replace: bool) -> Report:
 
 
 async def _add_with_retries(
-    bus: Bus, backup: Backup, lease: StoreLease, inventory: Inventory
+    bus: Bus, backup: Backup, bucket: Bucket | None, lease: StoreLease, inventory: Inventory
 ) -> Report:
     # A write that failed may have been stored, so each try first looks at what is there.
     tries_left = _TRIES
     while True:
         try:
-            return await _add(bus, backup, lease, inventory)
+            return await _add(bus, backup, bucket, lease, inventory)
         except VoleryError as error:
             if not (tries_left := tries_left - 1):
                 message = f"{error}; the log is as it was, and the restore can be run again"
@@ -72,10 +80,14 @@ async def _add_with_retries(
                 raise
 
 
-async def _add(bus: Bus, backup: Backup, lease: StoreLease, inventory: Inventory) -> Report:
+async def _add(
+    bus: Bus, backup: Backup, bucket: Bucket | None, lease: StoreLease, inventory: Inventory
+) -> Report:
     report = Report()
     async with lease.exclusive():
         unsaved = await all_streams(bus)
+        if INDEX in unsaved and not await _has_messages(unsaved.get(BLOBS)):
+            await unsaved.pop(INDEX).delete()  # It would describe records that are gone.
         targets: dict[str, RestoreTarget] = {}
         for configuration, entries in _by_stream(backup.entries()):
             target = RestoreTarget(bus, config_in(configuration))
@@ -83,11 +95,15 @@ async def _add(bus: Bus, backup: Backup, lease: StoreLease, inventory: Inventory
             targets[name := target.stream.name] = target
             unsaved.pop(name, None)
             if name == BLOBS:
-                await _BlobRestorer(targets[CHUNKS], target, inventory, report).add(entries)
+                await BlobRestorer(targets[CHUNKS], target, bucket, inventory, report).add(entries)
             elif name != CHUNKS:
                 await _add_output(target, entries, inventory, report)
         await _take_inventory(unsaved, inventory)
     return report
+
+
+async def _has_messages(stream: Stream | None) -> bool:
+    return bool(stream and (await stream.bounds_and_count())[1])
 
 
 async def _take_inventory(streams: dict[str, Stream], inventory: Inventory) -> None:
@@ -99,72 +115,6 @@ async def _take_inventory(streams: dict[str, Stream], inventory: Inventory) -> N
                     inventory.add_output(subject)
                 elif data:
                     inventory.add_blob(BlobRecord.decode(data).owner)
-
-
-class _BlobRestorer:
-    """Adds the chunks and blobs that the store lacks. Records get their chunks' new sequences."""
-
-    def __init__(
-        self, chunks: RestoreTarget, records: RestoreTarget, inventory: Inventory, report: Report
-    ) -> None:
-        self._chunks = chunks
-        self._records = records
-        self._inventory = inventory
-        self._report = report
-        self._sequences: dict[str, int] = {}
-        """The sequence of each stored chunk, by its subject."""
-        self._present: dict[tuple[str, BlobKind, str], tuple[float, str]] = {}
-        """For each blob that the store already had, its time and the digest of its record."""
-
-    async def add(self, entries: _Entries) -> None:
-        async for stored in scan(self._records.stream):
-            if stored.data:  # The store's barrier messages are empty.
-                self._note_present(BlobRecord.decode(stored.data))
-        async for batch in batches(entries):
-            await self._add_chunks([entry.message() for entry in batch if entry.tag is Tag.CHUNK])
-            saved = (BlobRecord.decode(entry.data) for entry in batch if entry.tag is Tag.BLOB)
-            await self._records.append(list(filter(None, map(self._message_for, saved))))
-
-    def _note_present(self, record: BlobRecord) -> None:
-        self._inventory.add_blob(record.owner)
-        self._present[record.owner.key] = record.at, digest_of(record.encode())
-        for digest, _, sequence in record.chunks:
-            subject = chunk_subject(record.owner, digest)
-            self._sequences[subject] = max(sequence, self._sequences.get(subject, 0))
-
-    async def _add_chunks(self, chunks: list[tuple[str, bytes]]) -> None:
-        if not self._chunks.was_empty:
-            found = await gather(with_retries(partial(self._find, *chunk)) for chunk in chunks)
-            chunks = [chunk for chunk, is_there in zip(chunks, found, strict=True) if not is_there]
-        for (subject, _), sequence in zip(chunks, await self._chunks.append(chunks), strict=True):
-            self._sequences[subject] = sequence
-
-    async def _find(self, subject: str, data: bytes) -> bool:
-        """Return whether the store has this chunk, and if so note its sequence."""
-        # Prefer the copy that a record names, since the store keeps only one of each chunk.
-        stream, sequence = self._chunks.stream, self._sequences.get(subject)
-        stored = await stream.get_quickly(sequence) if sequence else None
-        if not stored or (stored.subject, stored.data) != (subject, data):
-            stored = await stream.last(subject)
-        if stored and stored.data == data:
-            self._sequences[subject] = stored.sequence
-            return True
-        return False
-
-    def _message_for(self, saved: BlobRecord) -> tuple[str, bytes] | None:
-        """Return the record to store, or None if the store has it or a later one of its name."""
-        owner = saved.owner
-        self._inventory.add_blob(owner)
-        self._report.blobs[owner.kind] += 1
-        chunks = [(d, n, self._sequences[chunk_subject(owner, d)]) for d, n, _ in saved.chunks]
-        record = saved._replace(chunks=chunks)
-        if present := self._present.get(owner.key):
-            at, digest = present
-            # Only results can differ under one name. The other names hold the content's hash.
-            is_superseded = at > saved.at and owner.kind is BlobKind.RESULTS
-            if is_superseded or digest == digest_of(record._replace(at=at).encode()):
-                return None
-        return record_subject(owner.kind), record.encode()
 
 
 async def _add_output(

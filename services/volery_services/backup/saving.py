@@ -16,12 +16,13 @@ from typing import IO
 
 from volery import limits
 from volery.errors import VoleryError
-from volery.files.blobs import digest_of, off_loop
+from volery.files.blobs import off_loop
 from volery.messages.files import BlobKind
 from volery.runtime.streams import Stream, gather
 from volery.transport.bus import Bus
 from volery_services.backup import archive, checkpoints
 from volery_services.backup.archive import ArchiveEntry, Tag
+from volery_services.backup.chunks import ChunkReader
 from volery_services.backup.inventory import Inventory, Report
 from volery_services.backup.streams import BATCH_BYTES, all_streams, scan, with_retries
 from volery_services.scheduler.shell import backup as scheduler
@@ -29,21 +30,26 @@ from volery_services.scheduler.shell.log import Log
 from volery_services.scheduler.state import snapshot
 from volery_services.scheduler.state.cluster import State
 from volery_services.scheduler.state.jobs import Job
+from volery_services.store.bucket import Bucket
 from volery_services.store.output import OUTPUT
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject, record_subject
+from volery_services.store.records import BlobRecord
+from volery_services.store.streams import BLOBS, CHUNKS, chunk_subject, record_subject
 
 _CHUNKS_AT_ONCE = 8
 _CHECKPOINT_TRIES = 10
 _ROUNDS = 3
 
 
-async def save(bus: Bus, file: IO[bytes], scratch: Path | None = None) -> Report:
+async def save(
+    bus: Bus, file: IO[bytes], scratch: Path | None = None, bucket: Bucket | None = None
+) -> Report:
     """Write a backup to `file`. Short-lived checkpoints may be buffered in the folder `scratch`."""
     journal, state = await scheduler.read(bus)
     report, writer = Report(len(state.jobs), len(state.nodes)), _ThreadedWriter(file)
     with contextlib.closing(Inventory()) as inventory:
         if (streams := await all_streams(bus)).keys() >= {CHUNKS, BLOBS}:
-            files = _BlobCopier(streams[CHUNKS], streams[BLOBS], writer, inventory, report)
+            chunks = ChunkReader(streams[CHUNKS], bucket)
+            files = _BlobCopier(chunks, streams[BLOBS], writer, inventory, report)
             await files.begin()
             await _CheckpointCopier(files, journal, scratch).copy_latest(state)
             await files.copy_the_rest()
@@ -91,7 +97,7 @@ class _BlobCopier:
 
     def __init__(
         self,
-        chunks: Stream,
+        chunks: ChunkReader,
         records: Stream,
         writer: _ThreadedWriter,
         inventory: Inventory,
@@ -108,24 +114,28 @@ class _BlobCopier:
 
     async def begin(self) -> None:
         self._end = (await with_retries(self.records.bounds)).stop
-        await self._writer.add(await _configuration(self._chunks))
+        await self._writer.add(await _configuration(self._chunks.stream))
         await self._writer.add(await _configuration(self.records))
 
     async def copy(self, stored: bytes) -> bool:
         """Copy the blob of this record, and return False if a chunk of it is gone."""
-        owner = (record := BlobRecord.decode(stored)).owner
+        if not (record := await self._chunks.whole(stored)):
+            return False
+        owner = record.owner
         if owner.kind is BlobKind.CHECKPOINT and owner.name in self._copied_checkpoints:
             return True
-        sequences = {chunk_subject(owner, digest): at for digest, _, at in record.chunks}
-        wanted = [chunk for chunk in sequences.items() if chunk[0] not in self._copied_chunks]
+        places = {chunk_subject(owner, digest): at for digest, _, at in record.chunks}
+        wanted = [chunk for chunk in places.items() if chunk[0] not in self._copied_chunks]
         for first in range(0, len(wanted), _CHUNKS_AT_ONCE):
             batch = wanted[first : first + _CHUNKS_AT_ONCE]
-            found = await gather(with_retries(partial(self._read_chunk, *chunk)) for chunk in batch)
-            for (subject, _), data in zip(batch, found, strict=True):
-                if data is None:
+            found = await gather(self._chunks.find(*chunk) for chunk in batch)
+            for (subject, _), copy in zip(batch, found, strict=True):
+                if not copy:
                     return False
-                await self._writer.add(ArchiveEntry.of_message(Tag.CHUNK, subject, data))
+                await self._writer.add(ArchiveEntry.of_message(Tag.CHUNK, subject, copy[1]))
                 self._copied_chunks.add(subject)
+        for part in record.continuations():
+            await self._writer.add(ArchiveEntry(Tag.CONTINUATION, part))
         await self._writer.add(ArchiveEntry(Tag.BLOB, stored))
         self._inventory.add_blob(owner)
         self._report.blobs[owner.kind] += 1
@@ -156,13 +166,6 @@ class _BlobCopier:
             file.seek(len(archive.FIRST_LINE))
             for entry in archive.read(file):
                 await writer.add(entry)
-
-    async def _read_chunk(self, subject: str, sequence: int) -> bytes | None:
-        """Return a chunk, or None if it is gone. One that was sent again has a new sequence."""
-        stored = await self._chunks.get_quickly(sequence)
-        if not stored or stored.subject != subject:
-            stored = await self._chunks.last(subject)
-        return stored.data if stored and subject.endswith(digest_of(stored.data)) else None
 
 
 class _CheckpointCopier:

@@ -4,8 +4,9 @@ A chunk belongs to a scope: a user's sent files, or one task's results and check
 chunks only within a scope, so knowing a hash neither grants access nor reveals what others store.
 """
 
-from collections import Counter
-from collections.abc import Iterable
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from volery import limits
@@ -16,6 +17,11 @@ from volery.units import Size
 
 OLD_AFTER_S = 7 * 86_400.0
 """Data that no job has needed for this long is among the first to be evicted."""
+
+PAGE_SEQUENCES = 1024
+"""The records of this many sequences share a page of the index."""
+FIRST_OBJECT = 1 << 63
+"""A chunk's place is the number of an object from here on, and else a sequence in a stream."""
 
 _MIN_BYTES = limits.SMALL_BLOB_BYTES
 _BYTES_PER_REFERENCE = 64
@@ -39,11 +45,19 @@ class Chunk:
     scope: str
     digest: str
     size: int
-    sequence: int = 0
-    """Its place in the chunk stream. It is 0 until the chunk is stored, and after it is lost."""
+    place: int = 0
+    """Where it is stored, or 0 until it is."""
+    is_lost: bool = False
+    """The latest read found nothing sound in its place, so the next upload sends it again."""
+    signed_place: int = 0
+    """The object that a sender has been told to upload it to."""
     references: int = 0
     wanted_at: float | None = None
     """The time at which an unfinished upload last asked about this chunk."""
+
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.place) and not self.is_lost
 
 
 @dataclass(slots=True, eq=False)
@@ -52,10 +66,14 @@ class StoredBlob:
 
     owner: BlobOwner
     chunks: tuple[Chunk, ...]
+    """The first `list_chunks` of them hold the list of the others."""
     size: int
     kept_at: float
-    sequence_sum: int
-    """The sum of the chunk sequences in its record, which shows if a chunk has moved since."""
+    place_sum: int = 0
+    """The sum of the chunks' places in its record, which shows if a chunk has moved since."""
+    list_chunks: int = 0
+    continued: tuple[int, ...] = ()
+    """The sequences in the chunk stream at which a long record goes on."""
     sequence: int = 0
     review_at: float = 0
     safe_until: float = 0
@@ -63,8 +81,17 @@ class StoredBlob:
 
     @property
     def is_record_current(self) -> bool:
-        """Return whether the stored record still gives the right sequence for every chunk."""
-        return self.sequence_sum == sum(chunk.sequence for chunk in self.chunks)
+        """Return whether the stored record still gives the right place for every chunk."""
+        return self.place_sum == sum(chunk.place for chunk in self.chunks)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(chunk.place >= FIRST_OBJECT for chunk in self.chunks)
+
+    @property
+    def full_size(self) -> int:
+        """The bytes that the blob would count against the quota if it shared no chunk."""
+        return self.cost + sum(max(chunk.size, _MIN_BYTES) for chunk in self.chunks)
 
     def is_spare(self, needed_until: float | None, now: float) -> bool:
         """Return whether no job needs this sent blob, and none is about to be submitted for it."""
@@ -83,13 +110,17 @@ class StoredBlob:
     @property
     def cost(self) -> int:
         """Return the bytes that the blob's record counts against the quota, without its chunks."""
-        return _MIN_BYTES + _BYTES_PER_REFERENCE * len(self.chunks)
+        return record_cost(len(self.chunks))
+
+
+def record_cost(chunks: int) -> int:
+    return _MIN_BYTES + _BYTES_PER_REFERENCE * chunks
 
 
 def scope_of(owner: BlobOwner) -> str:
     if owner.kind is BlobKind.SENT:
-        return f"user.{owner.user}"
-    return f"task.{owner.job_token}-{owner.task}"
+        return sys.intern(f"user.{owner.user}")
+    return sys.intern(f"task.{owner.job_token}-{owner.task}")
 
 
 class Catalogue:
@@ -100,7 +131,10 @@ class Catalogue:
         """The total size of each job's results, by job token."""
         self.dead_records: list[int] = []
         self.dead_chunks: list[int] = []
-        """These two lists hold the sequences that `BlobStore` has yet to delete."""
+        """These two lists hold the sequences and the places that have yet to be deleted."""
+        self.pages: defaultdict[int, set[StoredBlob]] = defaultdict(set)
+        """The blobs, by their page of the index."""
+        self.changed_pages: set[int] = set()
         self._blobs: dict[tuple[str, BlobKind, str], StoredBlob] = {}
         self._chunks: dict[tuple[str, str], Chunk] = {}
         self._unreferenced: set[Chunk] = set()
@@ -109,9 +143,12 @@ class Catalogue:
     def blobs(self) -> Iterable[StoredBlob]:
         return self._blobs.values()
 
-    @property
-    def chunks(self) -> Iterable[Chunk]:
-        return self._chunks.values()
+    def places(self) -> Iterator[int]:
+        """Yield every place that holds something in use, or soon will."""
+        for chunk in self._chunks.values():
+            yield from filter(None, (chunk.place, chunk.signed_place))
+        for blob in self.blobs:
+            yield from blob.continued
 
     def find(self, user: str, kind: BlobKind, name: str) -> StoredBlob | None:
         return self._blobs.get((user, kind, name))
@@ -128,7 +165,7 @@ class Catalogue:
                 if chunk.size != size:
                     raise VoleryError("invalid", f"chunk {index} has {chunk.size:,} bytes")
                 chunk.wanted_at = now
-            if not chunk or not chunk.sequence:
+            if not chunk or not chunk.is_stored:
                 indices.setdefault(digest, index)
         return list(indices.values())
 
@@ -170,21 +207,26 @@ class Catalogue:
         chunk.wanted_at = now
         return chunk
 
-    def on_chunk_stored(self, chunk: Chunk, sequence: int) -> None:
-        """Record a chunk's sequence, or mark this copy dead if the chunk is stored or dropped."""
-        if chunk.sequence or self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
-            self.dead_chunks.append(sequence)
+    def on_chunk_stored(self, chunk: Chunk, place: int) -> None:
+        """Record a chunk's place, or mark this copy dead if the chunk is stored or dropped."""
+        if chunk.is_stored or self._chunks.get((chunk.scope, chunk.digest)) is not chunk:
+            self.dead_chunks.append(place)
         else:
-            chunk.sequence = sequence
+            chunk.place, chunk.is_lost = place, False
 
-    def begin(self, owner: BlobOwner, chunks: list[Chunk], size: int, kept_at: float) -> StoredBlob:
-        """Reference a new blob's chunks while its record is written. `commit` or `release` next."""
-        blob = StoredBlob(owner, tuple(chunks), size, kept_at, sum(c.sequence for c in chunks))
-        self.used[owner.user] += blob.cost
-        for chunk in blob.chunks:
+    def begin(self, owner: BlobOwner, size: int, kept_at: float) -> StoredBlob:
+        """Start a blob whose record is yet to be written. `attach`, then `commit` or `release`."""
+        self.used[owner.user] += record_cost(0)
+        return StoredBlob(owner, (), size, kept_at)
+
+    def attach(self, blob: StoredBlob, chunks: list[Chunk]) -> None:
+        """Add chunks to a blob that has been begun, which keeps them from being dropped."""
+        blob.chunks += tuple(chunks)
+        self.used[blob.owner.user] += _BYTES_PER_REFERENCE * len(chunks)
+        for chunk in chunks:
+            blob.place_sum += chunk.place
             chunk.references += 1
             self._unreferenced.discard(chunk)
-        return blob
 
     def commit(self, blob: StoredBlob, sequence: int, now: float) -> None:
         """Add a blob whose record is at `sequence`. Of two with one name, the later stays."""
@@ -195,6 +237,7 @@ class Catalogue:
                 return
             self.drop(other)
         self._blobs[blob.owner.key] = blob
+        self._changing_page(blob).add(blob)
         if blob.owner.kind is BlobKind.RESULTS:
             self.results_size[blob.owner.job_token] += blob.size
         self.renew(blob, now)
@@ -210,6 +253,7 @@ class Catalogue:
     def release(self, blob: StoredBlob) -> None:
         """Give back the room of a blob that is not indexed, and of chunks that only it used."""
         self.dead_records += [blob.sequence] if blob.sequence else []
+        self.dead_chunks += blob.continued
         self.used[blob.owner.user] -= blob.cost
         for chunk in blob.chunks:
             chunk.references -= 1
@@ -221,6 +265,7 @@ class Catalogue:
     def drop(self, blob: StoredBlob) -> None:
         if self._blobs.get(blob.owner.key) is blob:
             del self._blobs[blob.owner.key]
+            self._changing_page(blob).remove(blob)
             if blob.owner.kind is BlobKind.RESULTS:
                 self.results_size[job := blob.owner.job_token] -= blob.size
                 if not self.results_size[job]:
@@ -256,7 +301,11 @@ class Catalogue:
         del self._chunks[chunk.scope, chunk.digest]
         self._unreferenced.remove(chunk)
         self.used[chunk.user] -= max(chunk.size, _MIN_BYTES)
-        self.dead_chunks += [chunk.sequence] if chunk.sequence else []
+        self.dead_chunks += filter(None, (chunk.is_stored and chunk.place, chunk.signed_place))
+
+    def _changing_page(self, blob: StoredBlob) -> set[StoredBlob]:
+        self.changed_pages.add(page := blob.sequence // PAGE_SEQUENCES)
+        return self.pages[page]
 
     def _schedule_review(self, blob: StoredBlob, until: float, now: float) -> None:
         # A running job keeps superseding its checkpoints, so every sweep asks about them.

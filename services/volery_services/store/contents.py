@@ -1,9 +1,10 @@
 """Looks inside blobs: it checks what users upload, and reads single files of results."""
 
 import bisect
+import contextlib
 import functools
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from volery import limits
@@ -70,7 +71,8 @@ def _parse(line: bytes) -> Listing:
 
 async def check_upload(blob: BlobReader) -> None:
     """Raise `invalid` unless the blob holds files, their modes and times alone, or lines."""
-    try:
+    remedy = "; a job's `inputs` take small files as they are"
+    with refusing_damage("this is no blob of files", remedy):
         if lines.is_index(await blob.read_chunk(0), blob.chunk_count):
             return
         entries, starts, _ = await blob.listing()
@@ -78,14 +80,18 @@ async def check_upload(blob: BlobReader) -> None:
         if blob.size != starts[-1] and not (are_attributes and blob.size == starts[0]):
             listed, found = starts[-1] - starts[0], blob.size - starts[0]
             raise damaged(f"its list has files of {listed:,} bytes, and {found:,} follow it")
+
+
+@contextlib.contextmanager
+def refusing_damage(verdict: str, remedy: str = "") -> Iterator[None]:
+    """Blame the sender for what cannot be read, since it has only just been uploaded."""
+    try:
+        yield
     except VoleryError as error:
         if error.code != "damaged":
             raise
-        cause, remedy = (
-            error.message.partition(": ")[2],
-            "a job's `inputs` take small files as they are",
-        )
-        raise VoleryError("invalid", f"this is no blob of files: {cause}; {remedy}") from None
+        cause = error.message.partition(": ")[2]
+        raise VoleryError("invalid", f"{verdict}: {cause}{remedy}") from None
 
 
 async def read_page(

@@ -22,6 +22,7 @@ from volery.transport.bus import Bus
 from volery.wire import M, Message, build, decode
 from volery_services.store import intake
 from volery_services.store.blob_store import BlobStore
+from volery_services.store.bucket import Bucket, BucketSettings
 from volery_services.store.catalogue import RetentionSettings
 from volery_services.store.disk_gauge import DiskGauge
 from volery_services.store.handlers import BlobHandlers
@@ -33,7 +34,13 @@ from volery_services.store.scheduler_client import check_rank
 from volery_services.store.stdin import InputRelay
 
 
-async def run(bus: Bus, output_bytes: int, keep_output_s: float, config: RetentionSettings) -> None:
+async def run(
+    bus: Bus,
+    output_bytes: int,
+    keep_output_s: float,
+    config: RetentionSettings,
+    objects: BucketSettings | None,
+) -> None:
     """Serve until cancelled."""
     # Files have a connection of their own, so that neither a lease nor output waits behind them.
     # So have streams, so that a keystroke waits behind neither.
@@ -46,9 +53,10 @@ async def run(bus: Bus, output_bytes: int, keep_output_s: float, config: Retenti
         asyncio.TaskGroup() as group,
     ):
         output = OutputStore(bus, output_bytes, keep_output_s, disk, config.min_free_disk // 2)
+        bucket = objects and Bucket(bulk, objects)
         while True:
             await leadership.until(holds=True)
-            new_store = partial(BlobStore, bulk, leadership, config, disk, output.headroom)
+            new_store = partial(BlobStore, bulk, leadership, config, bucket, disk, output.headroom)
             files = group.create_task(_serve_files(bulk, new_store, output, gate))
             trimming = group.create_task(output.keep_within_size())
             level = group.create_task(announce_level(bus, "output", output.level))

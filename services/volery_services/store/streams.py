@@ -3,10 +3,7 @@
 Their names and subjects contain the word "parcels" for blobs. They are stored and must not change.
 """
 
-import struct
-import sys
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple, Self
 
 from nats.js.api import DiscardPolicy, StreamConfig
 
@@ -15,54 +12,18 @@ from volery.messages.files import BlobKind
 from volery.messages.store_queries import BlobOwner
 from volery.runtime.streams import StoredMessage, Stream, gather
 from volery.transport.bus import Bus
-from volery.wire import Message, decode, encode
 from volery_services.store.catalogue import scope_of
 
 BLOBS = "VOLERY_PARCELS"
 CHUNKS = "VOLERY_CHUNKS"
+CONTINUATION = "continuation"
+"""The topic in the chunk stream under which a long record goes on."""
+CONTINUATION_SUBJECT = f"volery.chunks.{CONTINUATION}"
 
-_FORMAT = 1
 _BARRIER = "barrier"
-_CHUNK_REF = struct.Struct("<32sIQ")
 _ANSWER_S = 5.0
 _AT_ONCE = 32
 _READS_PER_AUDIT = 10_000
-
-
-class _Head(Message):
-    format: int
-    claim: BlobOwner
-    """The blob's owner. The field's name is stored."""
-    at: float
-    is_small: bool
-
-
-class BlobRecord(NamedTuple):
-    """A blob as stored: a line of JSON, then a small blob's data or else a list of chunks."""
-
-    owner: BlobOwner
-    at: float
-    chunks: list[tuple[str, int, int]]
-    """The digest, size and sequence of each chunk."""
-    data: bytes = b""
-
-    def encode(self) -> bytes:
-        head = _Head(format=_FORMAT, claim=self.owner, at=self.at, is_small=not self.chunks)
-        refs = (_CHUNK_REF.pack(bytes.fromhex(digest), *rest) for digest, *rest in self.chunks)
-        return b"".join((encode(head), b"\n", self.data, *refs))
-
-    @classmethod
-    def decode(cls, stored: bytes) -> Self:
-        line, _, body = stored.partition(b"\n")
-        if (head := decode(_Head, line)).format != _FORMAT:
-            message = f"the store has files of format {head.format}, from a later release of Volery"
-            raise VoleryError("damaged", message)
-        owner = head.claim
-        owner = owner._replace(user=sys.intern(owner.user), job_token=sys.intern(owner.job_token))
-        if head.is_small:
-            return cls(owner, head.at, [], body)
-        refs = _CHUNK_REF.iter_unpack(body)
-        return cls(owner, head.at, [(digest.hex(), size, at) for digest, size, at in refs])
 
 
 def record_subject(kind: BlobKind) -> str:
@@ -73,6 +34,19 @@ def record_subject(kind: BlobKind) -> str:
 def chunk_subject(owner: BlobOwner, digest: str) -> str:
     """Return the subject of a blob's chunk, for a backup to read and write it."""
     return f"volery.chunks.{scope_of(owner)}.{digest}"
+
+
+async def read_range(stream: Stream, subject: str, bounds: range) -> AsyncIterator[StoredMessage]:
+    """Yield the messages within `bounds`, unordered, as parts of it are read concurrently."""
+    step = len(bounds) // _AT_ONCE + 1
+    spans = [bounds[first : first + step] for first in range(0, len(bounds), step)]
+    while spans:
+        found, rests = await gather(stream.next(subject, span.start) for span in spans), []
+        for span, stored in zip(spans, found, strict=True):
+            if stored and stored.sequence in span:
+                rests.append(range(stored.sequence + 1, span.stop))
+                yield stored
+        spans = list(filter(None, rests))
 
 
 class BlobStream:
@@ -91,6 +65,13 @@ class BlobStream:
         self._stream = Stream(bus, config, _ANSWER_S)
         self._check_lead = check_lead
         self._audited_to = self._settled_to = 0
+        self._end = 0
+        self._ends_at_writes: list[int] = []
+
+    @property
+    def answered_to(self) -> int:
+        """No write that is still waiting for its answer can get a sequence below this one."""
+        return min(self._ends_at_writes, default=self._end)
 
     async def open(self) -> int:
         """Create the stream if needed, and return a sequence beyond all that it holds."""
@@ -103,7 +84,12 @@ class BlobStream:
         """Store a message, and raise unless this instance leads both before and after the write."""
         # The next leader is thus sure to find every write that was reported as successful.
         self._check_lead()
-        sequence = await self._stream.append(f"{self._prefix}.{topic}", data)
+        self._ends_at_writes.append(end := self._end)
+        try:
+            sequence = await self._stream.append(f"{self._prefix}.{topic}", data)
+        finally:
+            self._ends_at_writes.remove(end)
+        self._end = max(self._end, sequence + 1)
         self._check_lead()
         self.known.add(sequence)
         return sequence
@@ -115,24 +101,24 @@ class BlobStream:
             raise VoleryError("unavailable", f"stream {self._stream.name} lags behind")
         return stored.data if stored and stored.subject == f"{self._prefix}.{topic}" else None
 
-    async def read_until(self, end: int) -> AsyncIterator[StoredMessage]:
-        """Yield all messages below sequence `end`, unordered, as ranges are read concurrently.
+    async def count(self) -> int:
+        return (await self._stream.bounds_and_count())[1]
+
+    async def read_all(self, sequences: range) -> AsyncIterator[StoredMessage]:
+        """Yield the messages with these sequences, unordered.
 
         A barrier is still there if its writer died or lost the lead. It is left to `orphans`.
         """
-        bounds = range((await self._stream.bounds()).start, end)
-        step = len(bounds) // _AT_ONCE + 1
-        ranges = [bounds[first : first + step] for first in range(0, len(bounds), step)]
-        while ranges:
-            subject, rests = f"{self._prefix}.>", []
-            found = await gather(self._stream.next(subject, each.start) for each in ranges)
-            for span, stored in zip(ranges, found, strict=True):
-                if stored and stored.sequence in span:
-                    rests.append(range(stored.sequence + 1, span.stop))
-                    if stored.subject != f"{self._prefix}.{_BARRIER}":
-                        self.known.add(stored.sequence)
-                        yield stored
-            ranges = list(filter(None, rests))
+        async for stored in read_range(self._stream, f"{self._prefix}.>", sequences):
+            if stored.subject != f"{self._prefix}.{_BARRIER}":
+                yield stored
+
+    async def read_each(self, sequences: list[int]) -> AsyncIterator[StoredMessage]:
+        """Yield the messages with these sequences, but for those that are gone."""
+        for first in range(0, len(sequences), _AT_ONCE):
+            for stored in await gather(map(self._stream.get, sequences[first : first + _AT_ONCE])):
+                if stored and stored.subject != f"{self._prefix}.{_BARRIER}":
+                    yield stored
 
     async def remove(self, sequences: list[int]) -> None:
         for first in range(0, len(sequences), _AT_ONCE):

@@ -76,7 +76,7 @@ async def _upload_selected(
     secrets: list[str] = []
     with _reporting_os_errors():
         selected = select_files(paths, base, secrets.append)
-        files = await off_loop(within_limits, selected, limits.BLOB_BYTES)
+        files = await off_loop(within_limits, selected)
     notices.secrets_left_behind(sorted(set(secrets) - {found.entry.path for found in files}))
     outward = (it.entry for it in files if it.entry.points_outside)
     notices.links_left_dangling([it.path for it in outward if it.target[0] != "/"])
@@ -91,7 +91,7 @@ async def _upload_files(
     store: StoreLink | None, files: Iterable[SourceFile], progress: Progress
 ) -> str:
     with _reporting_os_errors():
-        blob = await pack(without_attributes(files), progress=progress)
+        blob = await pack(without_attributes(files), store, progress)
         if store:
             await upload(store, blob, progress=progress)
     return blob.digest

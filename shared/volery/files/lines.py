@@ -103,8 +103,8 @@ def pack_lines(pieces: Iterable[bytes], spool: IO[bytes]) -> tuple[Blob, int]:
         spool.write(data)
         chunks.append((digest_of(data), len(data)))
         starts.append(starts[-1] + data.count(0))
-        if spool.tell() > limits.BLOB_BYTES:
-            cause = f"the lines are over the limit of {Size(limits.BLOB_BYTES)}"
+        if spool.tell() > limits.LINES_BYTES:
+            cause = f"the lines are over the limit of {Size(limits.LINES_BYTES)}"
             raise VoleryError("too_large", cause)
     spool.flush()
     index = json.dumps([_FORMAT, starts]).encode()

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
 
 from volery.files.blobs import Progress, unwatched
+from volery.files.direct import Reachability
 from volery.messages import subjects
 from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
@@ -23,22 +24,21 @@ class ChunkSlots:
 
     def __init__(self) -> None:
         self.large_upload_lock = asyncio.Lock()
-        self._free = asyncio.Semaphore(_SLOTS)
-        self._users = 0
+        self.free = asyncio.Semaphore(_SLOTS)
+        self._transfers = 0
+
+    @contextlib.contextmanager
+    def transfer(self) -> Iterator[None]:
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
 
     @property
     def per_transfer(self) -> int:
-        """How many chunks one transfer may have pending: only one if many others are waiting."""
-        return 1 if self._users >= 2 * _SLOTS else _SLOTS
-
-    @contextlib.asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        self._users += 1
-        try:
-            async with self._free:
-                yield
-        finally:
-            self._users -= 1
+        """How many chunks one transfer may hold, whether on their way or waiting to be written."""
+        return max(_SLOTS // self._transfers, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +52,7 @@ class StoreLink:
     subject_of: Callable[[str], str]
     retry_for_s: float
     slots: ChunkSlots = dataclasses.field(default_factory=ChunkSlots)
+    bucket: Reachability = dataclasses.field(default_factory=Reachability)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The fields of `ForRank`, which are added to each request that is made for a rank."""
     progress: Progress = unwatched

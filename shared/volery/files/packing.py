@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +11,16 @@ from typing import NamedTuple
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files import routing
 from volery.files.blobs import Blob, Progress, digest_of, off_loop, unwatched
+from volery.files.link import StoreLink
 from volery.files.listing import Entry, EntryKind, encode_listing
 from volery.units import Size
 
 _BOUNDARY_BYTES = 4 * limits.CHUNK_BYTES  # About how often a small file starts a new chunk.
-_CHUNKS_PER_STEP = 16
+_STEP_BYTES = 8 * limits.MIB
+_CANDIDATE = re.compile(rb"\n.{24}", re.DOTALL)
+"""A place to cut at. A newline is frequent enough in both text and binary data."""
 _THREADS = 4
 
 
@@ -84,10 +89,18 @@ def without_attributes(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
 
 
 class ChunkSource:
-    """Presents files as a blob's chunks. Each chunk is read from disk only when it is requested."""
+    """Presents files as a blob's chunks. Each chunk is read from disk only when it is requested.
 
-    def __init__(self, files: Iterable[SourceFile], max_bytes: int | None) -> None:
-        self._chunks = list(_split_into_chunks(within_limits(files, max_bytes)))
+    `files` come from `within_limits`.
+    """
+
+    def __init__(
+        self,
+        files: list[SourceFile],
+        chunk_bytes: int = limits.CHUNK_BYTES,
+        by_content: bool = False,
+    ) -> None:
+        self._chunks = list(_split_into_chunks(files, chunk_bytes, by_content))
         self.sizes = [sum(piece.size for piece in pieces) for pieces in self._chunks]
 
     def read(self, number: int) -> bytes:
@@ -97,36 +110,52 @@ class ChunkSource:
         return [(digest_of(self.read(number)), self.sizes[number]) for number in numbers]
 
 
-async def pack(files: Iterable[SourceFile], progress: Progress = unwatched) -> Blob:
-    def begin() -> tuple[ChunkSource, list[tuple[str, int]]]:
-        """Split the files and hash chunk 0 in one thread call, since most blobs have no other."""
-        if len((packed := ChunkSource(files, limits.BLOB_BYTES)).sizes) > limits.BLOB_CHUNKS:
-            raise VoleryError("too_large", f"over the limit of {limits.BLOB_CHUNKS:,} chunks")
-        return packed, packed.digests(range(1))
+async def pack(
+    files: Iterable[SourceFile],
+    store: StoreLink | None = None,
+    progress: Progress = unwatched,
+    *,
+    by_content: bool = False,
+) -> Blob:
+    """Hash the files, in chunks that suit the way to `store`. Raise first if they cannot fit there.
 
-    packed, chunks = await off_loop(begin)
-    total = sum(packed.sizes)
-    while rest := range(len(chunks), len(packed.sizes))[: _THREADS * _CHUNKS_PER_STEP]:
-        steps = (rest[n : n + _CHUNKS_PER_STEP] for n in range(0, len(rest), _CHUNKS_PER_STEP))
+    With `by_content`, most chunks stay the same even if bytes are inserted into a file.
+    """
+
+    def begin() -> tuple[list[SourceFile], int, Blob | None]:
+        """List the files, and pack them in the same thread call if they are small, as most are."""
+        listed = within_limits(files)
+        if (size := sum(found.entry.size for found in listed)) > limits.CHUNK_BYTES:
+            return listed, size, None
+        packed = ChunkSource(listed)
+        return listed, size, Blob(packed.digests(range(len(packed.sizes))), packed.read)
+
+    listed, size, small = await off_loop(begin)
+    if small:
+        return small
+    chunk_bytes = await routing.chunk_bytes_for(store, size) if store else limits.CHUNK_BYTES
+    packed = await off_loop(ChunkSource, listed, chunk_bytes, by_content)
+    chunks: list[tuple[str, int]] = []
+    done, total, step = 0, sum(packed.sizes), _STEP_BYTES // chunk_bytes
+    while rest := range(len(chunks), len(packed.sizes))[: _THREADS * step]:
+        steps = (rest[n : n + step] for n in range(0, len(rest), step))
         for digests in await asyncio.gather(*(off_loop(packed.digests, s) for s in steps)):
             chunks += digests
-        progress("reading", sum(packed.sizes[: len(chunks)]), total)
+        progress("reading", done := done + sum(packed.sizes[rest.start : rest.stop]), total)
     return Blob(chunks, packed.read)
 
 
-def within_limits(files: Iterable[SourceFile], max_bytes: int | None) -> list[SourceFile]:
+def within_limits(files: Iterable[SourceFile]) -> list[SourceFile]:
     """Return the files sorted by path, without duplicates. Raise `too_large` if over a limit."""
     taken: dict[str, SourceFile] = {}
-    size = 0
     for found in files:
         earlier = taken.get(found.entry.path)
-        taken[found.entry.path] = kept = _resolve_duplicate(earlier, found) if earlier else found
-        size += kept.entry.size - (earlier.entry.size if earlier else 0)
+        taken[found.entry.path] = _resolve_duplicate(earlier, found) if earlier else found
         if len(taken) > limits.BLOB_FILES:
             raise VoleryError("too_large", f"over the limit of {limits.BLOB_FILES:,} files")
-        if max_bytes is not None and size > max_bytes:
-            cause = f"with {found.entry.path}, the files are over the limit of {Size(max_bytes)}"
-            raise VoleryError("too_large", cause)
+    if len(encode_listing([found.entry for found in taken.values()])) > limits.LISTING_BYTES:
+        cause = f"the files' names take over {Size(limits.LISTING_BYTES)}"
+        raise VoleryError("too_large", cause)
     return sorted(taken.values())
 
 
@@ -138,7 +167,9 @@ def _resolve_duplicate(one: SourceFile, other: SourceFile) -> SourceFile:
     return other if one.entry.kind == "link" else one
 
 
-def _split_into_chunks(files: list[SourceFile]) -> Iterator[list[_Piece]]:
+def _split_into_chunks(
+    files: list[SourceFile], chunk_bytes: int, by_content: bool
+) -> Iterator[list[_Piece]]:
     """Yield the pieces of each chunk, cut so that changing one file leaves most chunks unchanged.
 
     Every large file starts a new chunk, as do some small ones, chosen by a hash of their names. A
@@ -146,9 +177,6 @@ def _split_into_chunks(files: list[SourceFile]) -> Iterator[list[_Piece]]:
     fits.
     """
     listing = encode_listing([found.entry for found in files])
-    if len(listing) > limits.LISTING_BYTES:
-        cause = f"the files' names take over {Size(limits.LISTING_BYTES)}"
-        raise VoleryError("too_large", cause)
     sources: list[tuple[str | bytes, int, bool]] = [(listing, len(listing), False)]
     is_large = len(listing) + sum(found.entry.size for found in files) > limits.CHUNK_BYTES
     after_listing = is_large and any(found.entry.mtime_ns is not None for found in files)
@@ -157,17 +185,30 @@ def _split_into_chunks(files: list[SourceFile]) -> Iterator[list[_Piece]]:
         sources.append((source, entry.size, after_listing or name_hash < entry.size))
         after_listing = after_listing and not entry.size
     pieces: list[_Piece] = []
-    room = limits.CHUNK_BYTES
+    room = chunk_bytes
     for content, size, begins_chunk in sources:
         offset = 0
         while offset < size:
             if not room or (begins_chunk and not offset):
                 yield pieces
-                pieces, room = [], limits.CHUNK_BYTES
-            taken = min(room, size - offset)
-            pieces.append(_Piece(content, offset, taken))
-            offset, room = offset + taken, room - taken
+                pieces, room = [], chunk_bytes
+            piece = _Piece(content, offset, min(room, size - offset))
+            room -= piece.size
+            if by_content and piece.size == chunk_bytes < size - offset:
+                piece = _cut_by_content(piece)
+            pieces.append(piece)
+            offset += piece.size
     yield pieces
+
+
+def _cut_by_content(piece: _Piece) -> _Piece:
+    """End the piece where its last quarter has the least hash, a place that moves with the data."""
+    # A rolling hash of every place is the usual way, but far too slow in Python.
+    kept = piece.size - piece.size // 4
+    window = _read(_Piece(piece.source, piece.offset + kept, piece.size - kept))
+    if not (candidates := _CANDIDATE.findall(window)):
+        return piece
+    return piece._replace(size=kept + window.index(min(candidates, key=zlib.crc32)))
 
 
 def _read(piece: _Piece) -> bytes:

@@ -15,9 +15,9 @@ from volery.messages.protocol import Count, Token
 from volery.messages.spec import Digest
 from volery.wire import Base64Bytes, Message, Request
 
+ChunkSize = Annotated[int, Field(ge=1, le=limits.OBJECT_BYTES)]
 Chunks = Annotated[
-    list[tuple[Digest, Annotated[int, Field(ge=1, le=limits.CHUNK_BYTES)]]],
-    Field(min_length=1, max_length=limits.BLOB_CHUNKS),
+    list[tuple[Digest, ChunkSize]], Field(min_length=1, max_length=limits.LISTED_CHUNKS)
 ]
 """Each chunk's digest and size."""
 
@@ -61,6 +61,8 @@ class Keep(ForRank):
     chunks: Chunks
     data: Base64Bytes | None = None
     """The whole blob, if it is small."""
+    is_list: bool = False
+    """These chunks hold the list of the blob's own chunks, which are numbered after them."""
     unasked: SkipJsonSchema[bool] = False
     """The job did not ask for these results, so they are evicted before any that were."""
     unasked_bytes: SkipJsonSchema[Count] = 0
@@ -70,12 +72,47 @@ class Keep(ForRank):
 class Missing(Message):
     chunks: list[int]
     """The indices of the chunks still to upload. If it is empty, the blob is stored."""
+    more_bytes: int = 0
+    """The size of further missing chunks, which a later reply names."""
+    has_bucket: bool = False
+    """The chunks may be sent straight to an object store, with `sign-put`."""
 
 
 class Put(ForRank):
     """The header of an upload. A newline and the chunk's bytes follow it."""
 
     digest: Digest
+
+
+class AskRoute(ForRank):
+    size: Annotated[int, Field(ge=0, le=limits.AMOUNT)] = 0
+    """The size of a blob that is about to be sent. It is refused if it could never fit."""
+
+
+class Route(Message):
+    probe: str | None
+    """With an object store, a signed address that shows whether the caller can reach it."""
+
+
+class SignPut(Put):
+    """Asks where to upload a chunk in the object store."""
+
+    size: ChunkSize
+
+
+class Address(Message):
+    """A signed address for one HTTP request."""
+
+    url: str | None = None
+    """None if the chunk is stored already, or for `sign-get` if it is not in the object store."""
+    headers: dict[str, str] = Field(default_factory=dict)
+    """The headers to send with the request."""
+    receipt: str = ""
+    """Pass this to `put-done` once the upload has succeeded."""
+
+
+class PutDone(Put):
+    receipt: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
 
 class Open(ForRank):
@@ -91,12 +128,20 @@ class Contents(Message):
     """The whole blob, if it is small."""
     places: list[int] = Field(default_factory=list)
     """Each chunk's position in the store, as an offset from the previous chunk's."""
+    is_list: bool = False
+    """These chunks hold the list of the blob's own chunks, which are numbered after them."""
+    has_bucket: bool = False
+    """The chunks may be read straight from an object store, with `sign-get`."""
 
 
-class Get(Open):
-    """Asks for chunk `number`. The reply is a newline, unlike an error, and then the chunk."""
-
+class AboutChunk(Open):
     number: Count
+
+
+class Get(AboutChunk):
+    """Asks for up to 512 KiB of a chunk. The reply is a newline, unlike an error, and the bytes."""
+
+    offset: Annotated[int, Field(ge=0, lt=limits.OBJECT_BYTES)] = 0
 
 
 class ListResults(api.AboutJob, ForRank):

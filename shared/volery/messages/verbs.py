@@ -251,6 +251,14 @@ OPEN = _store.verb("open", Who.READER, files.Open, files.Contents)
 """Lists a blob's chunks."""
 GET = _store.verb("get", Who.READER, files.Get, bytes)
 """Downloads a chunk, which follows a newline."""
+ROUTE = _store.verb("route", Who.ANYONE, files.AskRoute, files.Route)
+"""Says whether files go to an object store."""
+SIGN_PUT = _store.verb("sign-put", Who.ANYONE, files.SignPut, files.Address)
+"""Gives a short-lived address to which to upload one chunk."""
+PUT_DONE = _store.verb("put-done", Who.ANYONE, files.PutDone, api.Done)
+"""Reports that a chunk has been uploaded to its address."""
+SIGN_GET = _store.verb("sign-get", Who.READER, files.AboutChunk, files.Address)
+"""Gives a short-lived address from which to download one chunk."""
 PARENTS = _store.verb("parents", Who.NODE, files.ForRank, files.Parents)
 """Lists the jobs whose results a rank may read."""
 OUTCOME = _store.verb("outcome", Who.NODE, files.AboutTask, files.TaskOutcome)

@@ -27,7 +27,8 @@ from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery.transport.home import SERVICE_CREDENTIAL, Credential
 from volery_services.backup.streams import all_streams, scan
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord
+from volery_services.store.records import BlobRecord
+from volery_services.store.streams import BLOBS, CHUNKS
 
 
 def start(cluster, **settings):

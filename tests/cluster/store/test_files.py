@@ -1,15 +1,25 @@
 """What the store refuses, what it lets go, and what it keeps through faults."""
 
 import asyncio
-import random
 import signal
 
 import pytest
 
-from tests.support.files import add_user, complete, lay_out, refusal, shell, stored, tree
+from tests.support.files import (
+    Interrupted,
+    add_user,
+    complete,
+    interrupt_after,
+    lay_out,
+    noise,
+    refusal,
+    shell,
+    stored,
+    through,
+    tree,
+)
 from tests.support.waiting import eventually
 from volery import Client
-from volery.files.link import StoreLink
 from volery.files.packing import everything_in, pack, without_attributes
 from volery.files.transfer import Download, upload
 from volery.messages import verbs
@@ -29,10 +39,6 @@ def here(tmp_path, monkeypatch):
     return folder
 
 
-def noise(size):
-    return random.Random(size).randbytes(size)
-
-
 def start(cluster, **settings):
     cluster.configure(**settings)
     cluster.start_bus()
@@ -46,31 +52,8 @@ def held(cluster):
     return [stored(cluster, stream).messages for stream in ("VOLERY_PARCELS", "VOLERY_CHUNKS")]
 
 
-def through(credential, work, node=None):
-    """Do `work` with a link to the store: a user's, or a node's."""
-
-    async def main():
-        async with await Bus.connect(credential) as bus:
-            link = StoreLink.of_node(bus, 90, node) if node else StoreLink.of_user(bus, 90)
-            return await work(link)
-
-    return asyncio.run(main())
-
-
 def opening(digest):
     return lambda link: Download.open(link, BlobKind.SENT, digest)
-
-
-class Interrupted(Exception):
-    pass
-
-
-def interrupt_after(size):
-    def progress(doing, done, _total):
-        if doing in ("sending", "fetching") and done >= size:
-            raise Interrupted
-
-    return progress
 
 
 def test_another_user_gains_nothing_from_a_hash(shared, here):

@@ -10,7 +10,8 @@ from volery.messages.store_queries import BlobOwner
 from volery_services.backup import archive
 from volery_services.backup.archive import ArchiveEntry, Tag
 from volery_services.scheduler.state import snapshot
-from volery_services.store.streams import BLOBS, CHUNKS, BlobRecord, chunk_subject
+from volery_services.store.records import BlobRecord
+from volery_services.store.streams import BLOBS, CHUNKS, chunk_subject
 
 OWNER, DATA = BlobOwner("ann", BlobKind.SENT, "name"), b"a chunk"
 SNAPSHOT = snapshot.dump(Bench("a").state)

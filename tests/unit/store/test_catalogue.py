@@ -42,8 +42,9 @@ class Store:
         for index in self.catalogue.missing(owner, [(digest, 5000) for digest in digests], now):
             self.put(owner, digests[index], now)
         chunks = [self.catalogue.add_chunk(owner, digest, 5000) for digest in digests]
-        blob = self.catalogue.begin(owner, chunks, 5000 * len(chunks) or 1, now)
-        self.catalogue.commit(blob, self.append((owner, [c.sequence for c in chunks])), now)
+        blob = self.catalogue.begin(owner, 5000 * len(chunks) or 1, now)
+        self.catalogue.attach(blob, chunks)
+        self.catalogue.commit(blob, self.append((owner, [c.place for c in chunks])), now)
         return blob
 
     def remove_dead(self):
@@ -85,9 +86,9 @@ def test_no_kept_blob_loses_a_chunk_and_nothing_is_left_or_owed_in_the_end(steps
         for blob in catalogue.blobs:
             assert store.streams[blob.sequence] == (
                 blob.owner,
-                [c.sequence for c in blob.chunks],
+                [c.place for c in blob.chunks],
             )
-            assert all(store.streams[c.sequence] == (c.scope, c.digest) for c in blob.chunks)
+            assert all(store.streams[c.place] == (c.scope, c.digest) for c in blob.chunks)
 
     for blob in list(catalogue.blobs):
         catalogue.drop(blob)

@@ -5,12 +5,11 @@ includes its hash, so a checkpoint that has changed since is never restored.
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import hashlib
 import os
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -72,13 +71,11 @@ class StoreCheckpoints:
 
     def check(self, contents: Contents) -> None:
         """Raise if the files are over a limit, so that the call that commits them hears of it."""
-        with _naming_the_remedy():
-            within_limits(contents.files, limits.BLOB_BYTES)
+        within_limits(contents.files)
 
     async def save(self, contents: Contents, number: int, progress: Progress) -> Saved:
-        with _naming_the_remedy():
-            blob = await pack(contents.files)
         link = dataclasses.replace(await self.connect(), progress=progress)
+        blob = await pack(contents.files, link, by_content=True)
         await upload(link, blob, BlobKind.CHECKPOINT, number, unasked_bytes=contents.unasked_bytes)
         ref = checkpoint_name(self.assignment.key, number, blob.digest)
         return Saved(ref, contents.has_results)
@@ -109,7 +106,7 @@ class FolderCheckpoints:
         """Do nothing, as `save` runs within the call that commits."""
 
     async def save(self, contents: Contents, number: int, progress: Progress) -> Saved:
-        stream = await off_loop(ChunkSource, contents.files, None)
+        stream = await off_loop(lambda: ChunkSource(within_limits(contents.files)))
         given_up = threading.Event()
         try:
             ref = await on_shared_fs(self._write, stream, number, given_up, progress)
@@ -228,15 +225,6 @@ def _sync(folder: Path) -> None:
         os.fsync(handle)
     finally:
         os.close(handle)
-
-
-@contextlib.contextmanager
-def _naming_the_remedy() -> Iterator[None]:
-    try:
-        yield
-    except VoleryError as error:
-        hint = "; give the job a checkpoint_dir" if error.code == "too_large" else ""
-        raise VoleryError(error.code, error.message + hint) from None
 
 
 async def _log(link: StoreLink, task: Assignment, number: int, saved: Saved) -> Committed:

@@ -27,7 +27,15 @@ from volery_services.agent import layout
 Baseline = dict[str, list[object]]
 """The state of each file in the scratch folder before the rank started, by path."""
 
-_BUDGETS = (limits.BLOB_BYTES // 2, 256 * limits.MIB, 16 * limits.MIB, limits.MIB, 0)
+_BUDGETS = (
+    128 * limits.GIB,
+    16 * limits.GIB,
+    2 * limits.GIB,
+    256 * limits.MIB,
+    16 * limits.MIB,
+    limits.MIB,
+    0,
+)
 """The successive size limits to try for unasked results, when storing all of them fails."""
 _WILDCARD = re.compile(r"[*?\[\\]")
 _ABOVE_START_FOLDER = "above-start-folder"

@@ -7,15 +7,17 @@ they are set aside on the node and the task fails.
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import structlog
 
 from volery.errors import VoleryError
-from volery.files.blobs import Blob, off_loop
+from volery.files.blobs import Blob, T, off_loop
 from volery.files.link import StoreLink
-from volery.files.packing import SourceFile, pack
+from volery.files.packing import SourceFile, pack, within_limits
 from volery.files.transfer import upload
 from volery.messages.files import BlobKind
 from volery.messages.protocol import Cause, RankEnd
@@ -90,7 +92,7 @@ class ResultsUpload:
             if files := results.merge_trees(gathered.own, [*gathered.named, *unasked]):
                 is_for_calls = bool(self._rules and self._rules.is_for_calls)
                 is_evictable = bool(unasked) and (is_for_calls or not asked)
-                await self._upload(await _pack(files), is_evictable)
+                await self._upload(await self._pack(files), is_evictable)
 
         try:
             return await results.store_what_fits(gathered, with_some)
@@ -99,44 +101,53 @@ class ResultsUpload:
                 raise
             rejection = error
         await self._store_the_smallest(asked)
-        await self._wait_for_room(await _pack(asked), rejection, may_wait)
+        await self._wait_for_room(await off_loop(within_limits, asked), rejection, may_wait)
         left = [found.entry for found in gathered.unasked]
         return results.describe_loss(left, rejection.message) if left else None
 
     async def _store_the_smallest(self, asked: list[SourceFile]) -> None:
         async def store(some: list[SourceFile]) -> None:
             if any(found.entry.kind != "folder" for found in some):
-                await self._upload(await _pack(some))
+                await self._upload(await self._pack(some))
 
         readable = await off_loop(lambda: list(filter(_is_readable, asked)))
         await results.store_what_fits(results.GatheredResults([], [], readable, [], []), store)
 
-    async def _wait_for_room(self, blob: Blob, rejection: VoleryError, may_wait: bool) -> None:
-        delay_s = _FIRST_RETRY_S
+    async def _wait_for_room(
+        self, files: list[SourceFile], rejection: VoleryError, may_wait: bool
+    ) -> None:
+        delay_s, blob = _FIRST_RETRY_S, None
+        size = Size(sum(found.entry.size for found in files))
         while rejection.code == "too_large" and may_wait and self._waiting.may_wait_for_room():
-            why = f"{Size(blob.size)} of results wait for room: {rejection.message:.300}"
+            why = f"{size} of results wait for room: {rejection.message:.300}"
             self._waiting.report(why, has_results=self._has_results)
             await asyncio.sleep(delay_s)
             delay_s = min(1.5 * delay_s, _LONGEST_RETRY_S)
             try:
-                return await self._upload(blob)
+                return await self._upload(blob := blob or await self._pack(files))
             except VoleryError as error:
                 rejection = error
         raise rejection
 
+    async def _pack(self, files: list[SourceFile]) -> Blob:
+        return await self._through_outages(partial(pack, files, self._link))
+
     async def _upload(self, blob: Blob, is_evictable: bool = False) -> None:
+        send = partial(upload, self._link, blob, BlobKind.RESULTS, unasked=is_evictable)
+        await self._through_outages(send)
+        self._has_results = True
+
+    async def _through_outages(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
                 with as_volery_error():
-                    await upload(self._link, blob, BlobKind.RESULTS, unasked=is_evictable)
+                    return await call()
             except VoleryError as error:
                 if error.code not in OUTAGES:
                     raise
-                self._waiting.report(STORE_IS_AWAY, has_results=self._has_results)
-                await asyncio.sleep(_FIRST_RETRY_S)
-            else:
-                self._has_results = True
-                return
+                why = away_because(error)
+            self._waiting.report(why, has_results=self._has_results)
+            await asyncio.sleep(_FIRST_RETRY_S)
 
     def _check_named(self, end: RankEnd, missing: list[str]) -> RankEnd:
         if not (missing and self._rules):
@@ -148,9 +159,9 @@ class ResultsUpload:
         return with_note(end, f"rank 0 {detail}") if self._rules.is_first_rank else end
 
 
-async def _pack(files: list[SourceFile]) -> Blob:
-    with as_volery_error():
-        return await pack(files)
+def away_because(error: VoleryError) -> str:
+    """Say why files wait. The object store's errors name a cause that an admin can act on."""
+    return error.message if error.message.startswith("the object store") else STORE_IS_AWAY
 
 
 def _is_readable(found: SourceFile) -> bool:

@@ -29,6 +29,7 @@ from volery_services.cli.terminal import say
 if TYPE_CHECKING:
     from volery_services.backup.checking import Backup
     from volery_services.backup.inventory import Gap
+    from volery_services.store.bucket import Bucket
 
 app = typer.Typer()
 
@@ -55,7 +56,7 @@ def backup(
     async def work(to: IO[bytes]) -> tuple[str, list["Gap"]]:
         async with await _connect() as bus:
             if not jobs_only:
-                report = await save(bus, to, _temporary_folder())
+                report = await save(bus, to, _temporary_folder(), _bucket(bus))
                 return f"{report.jobs} job(s), {report.nodes} node(s), {report.data}", report.gaps
             state, data = await take(bus)
         to.write(data)
@@ -93,7 +94,7 @@ def restore(
 
     async def work(saved: "Backup") -> None:
         async with await _connect() as bus:
-            report = await restoring.restore(bus, saved, replace=replace)
+            report = await restoring.restore(bus, saved, replace=replace, bucket=_bucket(bus))
         data = f", {report.data}" if saved.file else " from a backup without files or output"
         say(f"restored {report.jobs} job(s){data}; start a scheduler to carry on")
         if report.gaps:
@@ -180,6 +181,14 @@ def _temporary_folder() -> Path | None:
     """Return the home for large temporary files unless `TMPDIR` is set, as `/tmp` may be RAM."""
     home = find_home()
     return home if "TMPDIR" not in os.environ and os.access(home, os.W_OK) else None
+
+
+def _bucket(bus: Bus) -> "Bucket | None":
+    from volery_services.cli.hosting.settings import Settings
+    from volery_services.store.bucket import Bucket
+
+    settings = Settings.load(find_home()).bucket
+    return settings and Bucket(bus, settings)
 
 
 async def _connect() -> Bus:

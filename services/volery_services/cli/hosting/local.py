@@ -90,7 +90,8 @@ async def _start_cluster(
     for number in range(1, Plan.read(home).servers + 1):
         await supervisor.start_bus(home, number)
     supervisor.start_processes([_serve(words, {}, restarts=True) for words in control], env)
-    supervisor.start_processes(agents, env)
+    # Only the store may have the object store's credentials.
+    supervisor.start_processes(agents, {n: v for n, v in env.items() if not n.startswith("AWS_")})
 
 
 def _serve(arguments: list[str], env: dict[str, str], *, restarts: bool) -> ChildCommand:

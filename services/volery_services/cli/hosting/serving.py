@@ -138,7 +138,7 @@ def _runner(
                 min_free_disk=settings.min_free_disk,
             )
             size, keep_s = int(settings.output_store_size), _seconds(settings.keep_output)
-            return lambda bus: store.run(bus, size, keep_s, terms)
+            return lambda bus: store.run(bus, size, keep_s, terms, settings.bucket)
         case "topology":
             from volery_services.topology import service as topology
 

@@ -5,7 +5,7 @@ import re
 import tomllib
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
@@ -19,11 +19,26 @@ from volery.messages.timing import Timing
 from volery.units import Bandwidth, Bytes, Duration, Size
 from volery.wire import Request
 
+if TYPE_CHECKING:
+    from volery_services.store.bucket import BucketSettings
+
 
 def _at_least_a_mebibyte(size: Size) -> Size:
     if size < limits.MIB:
         raise ValueError("must be at least 1M")
     return size
+
+
+def _bucket_url(url: str) -> str | None:
+    if url and not re.fullmatch(r"s3://[\w.-]{3,63}(/[\w./=-]{0,500})?", url, re.ASCII):
+        raise ValueError("expected s3://BUCKET or s3://BUCKET/PREFIX")
+    return url or None  # Compose passes an empty variable for one that is not set.
+
+
+def _http_url(url: str) -> str | None:
+    if url and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", url, re.ASCII):
+        raise ValueError("expected an address such as https://s3.example.com:9000")
+    return url or None
 
 
 def _split_at_colons(paths: object) -> object:
@@ -82,6 +97,8 @@ class Settings(BaseSettings):
     keep_output: Span | None = None
     output_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(limits.GIB)
     keep_files: Span | None = None
+    file_store: Annotated[str, AfterValidator(_bucket_url)] | None = None
+    file_store_endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
     file_store_size: Annotated[Bytes, AfterValidator(_at_least_a_mebibyte)] = Size(20 * limits.GIB)
     file_quota: Bytes = Size(10 * limits.GIB)
 
@@ -139,6 +156,24 @@ class Settings(BaseSettings):
         if self.max_grace < self.failed_after:
             raise ValueError("max_grace: must be at least failed_after")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _larger_with_a_bucket(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Raise the default sizes, which were chosen for the bus's disk."""
+        return (
+            {"file_store_size": "2T", "file_quota": "500G", **given}
+            if given.get("file_store")
+            else given
+        )
+
+    @property
+    def bucket(self) -> "BucketSettings | None":
+        from volery_services.store.bucket import BucketSettings
+
+        return (
+            BucketSettings(self.file_store, self.file_store_endpoint) if self.file_store else None
+        )
 
     @property
     def timing(self) -> Timing:

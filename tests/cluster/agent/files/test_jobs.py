@@ -7,6 +7,7 @@ import random
 import pytest
 
 from tests.support.files import complete, lay_out, refusal, shell, stored, tree, write_wheel
+from tests.support.waiting import eventually
 from volery import VoleryError
 
 RESULTS = "$VOLERY_RESULTS_DIR"
@@ -167,13 +168,15 @@ def test_no_link_leads_a_node_or_a_fetch_outside(shared, here):
     assert tree(outside) == {"x": b"secret"}
 
 
-@pytest.mark.parametrize(("code", "start"), [(0, "its results"), (3, "exited with code 3; its")])
-def test_results_over_the_limit_fail_their_task_and_are_named(shared, code, start):
-    job = shell(shared.client, f"truncate -s 5G {RESULTS}/huge; exit {code}")
-    status = shared.client.wait(job)
+def test_results_over_the_quota_are_refused_unread_and_wait_if_the_task_succeeded(shared):
+    client = shared.client
+    good, bad = (shell(client, f"truncate -s 5T {RESULTS}/huge; exit {code}") for code in (0, 3))
 
-    assert (status.state, status.reason[: len(start)]) == ("failed", start)
-    assert "with huge, the files are over the limit of 4 GiB" in status.reason
+    status = client.wait(bad)
+    assert (status.state, status.reason[:23]) == ("failed", "exited with code 3; its")
+    assert "no room for 5 TiB more" in status.reason
+    eventually(lambda: "5 TiB of results wait for room" in client.status(good).reason)
+    client.cancel(good)
 
 
 def test_discarded_results_fail_a_dependant_but_hold_back_no_others(shared, here):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from tests.support.files import lay_out, tree
 from volery import VoleryError, limits
+from volery.files import chunk_lists
+from volery.files.blobs import Blob
 from volery.files.packing import everything_in, pack
 from volery.files.selection import select_files
 from volery.files.unpacking import unpack, unpack_whole
@@ -174,13 +176,46 @@ async def test_a_file_named_through_a_link_is_sent_beside_its_folder(tmp_path):
         (["nope"], "no file or folder 'nope'"),
         ([""], "no file or folder ''"),
         (["a", "../other/a"], "would both be a"),
-        (["huge"], "with huge, the files are over the limit of 4 GiB"),
         (["/dev/null"], "neither a file nor a folder"),
     ],
 )
 async def test_what_cannot_be_sent_is_refused_before_it_is_read(tmp_path, given, cause):
-    lay_out(tmp_path, {"job/a": "", "job/huge": "", "other/a": ""})
-    os.truncate(tmp_path / "job/huge", limits.BLOB_BYTES + 1)
+    lay_out(tmp_path, {"job/a": "", "other/a": ""})
 
     with pytest.raises(VoleryError, match=cause):
         await pack(select_files(given, tmp_path / "job"))
+
+
+@pytest.mark.parametrize("inserted", [1, 64, 5_000, 300_000])
+@pytest.mark.parametrize("alphabet", [bytes(range(256)), b"0123456789.,\n"])
+async def test_a_checkpoint_keeps_most_chunks_when_bytes_are_inserted(tmp_path, inserted, alphabet):
+    spelling = bytes(alphabet[byte % len(alphabet)] for byte in range(256))
+    data = random.Random(inserted).randbytes(40 * limits.MIB).translate(spelling)
+    before = await pack(everything_in(lay_out(tmp_path, {"model": data})), by_content=True)
+    longer = data[:1000] + bytes(inserted) + data[1000:]
+
+    after = await pack(everything_in(lay_out(tmp_path, {"model": longer})), by_content=True)
+
+    changed = len(set(after.chunks) - set(before.chunks))
+    assert changed <= (3 if inserted < 100 else 40) < len(after.chunks) / 2
+    assert b"".join(map(after.read, range(1, len(after.chunks)))) == longer
+
+
+@given(st.lists(st.integers(1, limits.OBJECT_BYTES), min_size=1, max_size=4), st.integers(1, 5000))
+@settings(max_examples=10, deadline=None)
+def test_a_list_of_chunks_names_them_all_and_is_numbered_before_them(sizes, times):
+    chunks = [(f"{n:064x}", size) for n, size in enumerate(sizes * times)]
+
+    listed, count = chunk_lists.with_list(Blob(chunks, lambda number: b"%d" % number))
+
+    assert [each for n in range(count) for each in chunk_lists.parse(listed.read(n))] == chunks
+    assert max(size for _, size in listed.chunks[:count]) <= limits.CHUNK_BYTES
+    assert (listed.chunks[count:], listed.read(count)) == (chunks, b"0")
+
+
+@pytest.mark.parametrize(
+    "line", ["{} 5", "{} 0\n", "{} 9999999\n", "{}0 5\n", "{} 5\n\n", "\xff\n"]
+)
+def test_a_malformed_list_of_chunks_is_refused(line):
+    with pytest.raises(VoleryError, match="not a digest and a size"):
+        chunk_lists.parse(line.format("a" * 64).encode("latin-1"))

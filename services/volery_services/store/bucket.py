@@ -1,0 +1,189 @@
+"""Keeps chunks as objects in an S3-compatible store, and signs addresses for others to use.
+
+An object is written once, under a number that is never used again. So a late delete cannot hit a
+newer copy, and no list or read has to be consistent with anything. No object is large enough to
+need S3's multipart uploads.
+"""
+
+import asyncio
+import base64
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from nats.js.api import StreamConfig
+
+from volery.errors import VoleryError
+from volery.files.direct import PROBE_BYTES
+from volery.runtime.streams import Stream
+from volery.transport.bus import Bus
+from volery_services.store.catalogue import FIRST_OBJECT
+
+T = TypeVar("T")
+
+ADDRESS_S = 300
+"""How long a signed address lasts. Each is signed just before its one use."""
+
+_SUBJECT = "volery.bucket"
+_FOLDER_STREAM = StreamConfig("VOLERY_BUCKET", subjects=[_SUBJECT])
+_PROBE = "probe"
+_NAME = re.compile(r"[0-9a-f]{15}[89a-f]")
+_THREADS = ThreadPoolExecutor(8, "bucket")
+_CONNECT_S, _SILENCE_S = 3, 10
+
+
+class BucketSettings(NamedTuple):
+    url: str
+    """As in `s3://bucket/prefix`."""
+    endpoint: str | None = None
+
+
+class Bucket:
+    """Each call raises `unavailable` if the object store fails or refuses it."""
+
+    def __init__(self, bus: Bus, settings: BucketSettings) -> None:
+        self._settings = settings
+        self._name, _, self._prefix = settings.url.removeprefix("s3://").partition("/")
+        self._folder_stream = Stream(bus, _FOLDER_STREAM, _SILENCE_S)
+        self._folder = ""
+        self._client: Any = None
+        self._opening = asyncio.Lock()
+        self._last_place = FIRST_OBJECT
+
+    def new_place(self) -> int:
+        """Return a number from the clock, so that of two copies the later has the higher one."""
+        self._last_place = max(self._last_place + 1, FIRST_OBJECT + time.time_ns())
+        return self._last_place
+
+    async def open(self) -> None:
+        """Find this cluster's folder in the bucket, and check that it can be written and listed."""
+        if not self._client:
+            async with self._opening:
+                self._folder = self._folder or await self._own_folder()
+                self._client = self._client or await self._in_thread(self._connect)
+
+    async def write(self, place: int, data: bytes) -> None:
+        await self._call(lambda: self._client.put_object(**self._object(place), Body=data))
+
+    async def read(self, place: int, span: range | None = None) -> bytes | None:
+        """Return the object's bytes, or those in `span`, or None if there is no such object."""
+        part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+
+        def read() -> bytes | None:
+            with contextlib.suppress(self._client.exceptions.NoSuchKey):
+                data: bytes = self._client.get_object(**self._object(place), **part)["Body"].read()
+                return data
+            return None
+
+        return await self._call(read)
+
+    async def delete(self, place: int) -> None:
+        # Stores disagree on the checksum that a delete of many objects needs.
+        await self._call(lambda: self._client.delete_object(**self._object(place)))
+
+    async def list_page(self, cursor: str | None) -> tuple[list[int], str | None]:
+        """Return up to 1,000 of this cluster's objects, and a cursor if there are more."""
+        rest = {"ContinuationToken": cursor} if cursor else {}
+        page = await self._call(lambda: self._list(self._client, **rest))
+        names = (found["Key"].removeprefix(self._folder) for found in page.get("Contents", ()))
+        places = [int(name[::-1], 16) for name in names if _NAME.fullmatch(name)]
+        return places, page.get("NextContinuationToken")
+
+    async def sign_probe(self) -> str:
+        return await self._call(lambda: self._sign("get_object", self._named(_PROBE)))
+
+    async def sign_get(self, place: int) -> str:
+        return await self._call(lambda: self._sign("get_object", self._object(place)))
+
+    async def sign_put(self, place: int, digest: str, size: int) -> tuple[str, dict[str, str]]:
+        """Return an address and its headers, which allow only an object of this size and hash."""
+        checksum = base64.b64encode(bytes.fromhex(digest)).decode()
+        signed = {"ContentLength": size, "ChecksumSHA256": checksum}
+        url = await self._call(lambda: self._sign("put_object", self._object(place) | signed))
+        return url, {"Content-Length": str(size), "x-amz-checksum-sha256": checksum}
+
+    def _sign(self, operation: str, fields: dict[str, Any]) -> str:
+        url: str = self._client.generate_presigned_url(operation, fields, ExpiresIn=ADDRESS_S)
+        return url
+
+    def _object(self, place: int) -> dict[str, Any]:
+        # S3 limits the rate of requests for each prefix, so the digit that varies most is first.
+        return self._named(f"{place:016x}"[::-1])
+
+    def _named(self, name: str) -> dict[str, Any]:
+        return {"Bucket": self._name, "Key": self._folder + name}
+
+    def _list(self, client: Any, **options: object) -> Any:
+        return client.list_objects_v2(Bucket=self._name, Prefix=self._folder, **options)
+
+    async def _own_folder(self) -> str:
+        """Return a folder whose random name is kept on the bus.
+
+        The store deletes the objects that it does not know, so clusters must not share a folder.
+        """
+        stream = self._folder_stream
+        await stream.create()
+        while not (stored := await stream.next(_SUBJECT, 1)):  # Of two names, the first counts.
+            await stream.append(_SUBJECT, secrets.token_hex(8).encode())
+        return "/".join(filter(None, (self._prefix.strip("/"), stored.data.decode()))) + "/"
+
+    def _connect(self) -> Any:
+        import botocore.config
+        import botocore.session
+
+        endpoint = self._settings.endpoint
+        config = botocore.config.Config(
+            signature_version="s3v4",
+            s3={"addressing_style": "path" if endpoint else "auto"},
+            connect_timeout=_CONNECT_S,
+            read_timeout=_SILENCE_S,
+            retries={"mode": "standard", "total_max_attempts": 2},
+            # Chunks have their own hashes, and many stores refuse the checksums that S3 added.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        session = botocore.session.get_session()
+        create = partial(session.create_client, "s3", endpoint_url=endpoint, config=config)
+        # The client follows a redirect to the bucket's region, but a signed address cannot.
+        headers = self._list(create(), MaxKeys=1)["ResponseMetadata"]["HTTPHeaders"]
+        client = create(region_name=headers.get("x-amz-bucket-region") or None)
+        client.put_object(**self._named(_PROBE), Body=secrets.token_bytes(PROBE_BYTES))
+        return client
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        await self.open()
+        return await self._in_thread(work)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        def run() -> T:
+            with self._naming_the_cause():
+                return work()
+
+        return await asyncio.wrap_future(_THREADS.submit(run))
+
+    @contextlib.contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError
+        from urllib3.exceptions import HTTPError
+
+        # A wrong setting counts as an outage too, so that results wait until it is put right.
+        where = f"the object store {self._settings.url}"
+        try:
+            yield
+        except ClientError as error:
+            cause = f"refuses {error.operation_name}: {error.response['Error'].get('Code')}"
+            raise VoleryError("unavailable", f"{where} {cause}") from None
+        except (BotoCoreError, HTTPError) as error:
+            raise VoleryError("unavailable", f"{where} cannot be used: {error!s:.200}") from None
+
+
+def required(bucket: Bucket | None) -> Bucket:
+    if not bucket:
+        cause = "the object store holds this, but `file_store` is not set"
+        raise VoleryError("unavailable", cause)
+    return bucket

@@ -1,0 +1,103 @@
+"""Makes HTTP requests to an object store's signed addresses, and finds out if that works from here.
+
+An address is a credential while it lasts, so no message shows more of it than its host.
+"""
+
+import asyncio
+import functools
+import io
+import math
+import os
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from volery import limits
+from volery.errors import VoleryError
+
+if TYPE_CHECKING:
+    import urllib3
+
+PROBE_BYTES = 128 * limits.KIB
+_PROBE_S = 2.5
+"""A link that needs longer for the probe is left to the bus, whose pacing protects heartbeats."""
+_RETRY_AFTER_S = 30.0
+_SILENCE_S = 15.0
+_CONNECTIONS = 8
+_BLOCK_BYTES = 256 * limits.KIB
+_ERROR_CODE = re.compile(rb"<Code>(\w{1,64})</Code>")
+
+
+class BucketError(VoleryError):
+    """A request to a signed address has failed. Another try with a new address may succeed."""
+
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__("unavailable", f"the object store at {urlsplit(url).netloc} {cause}")
+
+
+class Reachability:
+    """Remembers whether the object store can be used from this machine."""
+
+    def __init__(self) -> None:
+        self.works = False
+        self._failed_at = -math.inf
+        self._probing = asyncio.Lock()
+
+    @property
+    def is_known(self) -> bool:
+        return self.works or time.monotonic() - self._failed_at < _RETRY_AFTER_S
+
+    def on_failure(self) -> None:
+        self.works, self._failed_at = False, time.monotonic()
+
+    async def probe(self, url: str) -> bool:
+        """Return whether the object store can be used, and try `url` unless that is known."""
+        async with self._probing:
+            if not self.is_known:
+                _pool(os.getpid())  # Its import must not count against the time.
+                try:
+                    async with asyncio.timeout(_PROBE_S):
+                        await request("GET", url, {}, silence_s=_PROBE_S)
+                    self.works = True
+                except (BucketError, TimeoutError):
+                    self.on_failure()
+        return self.works
+
+
+async def request(
+    method: str, url: str, headers: dict[str, str], body: bytes = b"", silence_s: float = _SILENCE_S
+) -> bytes:
+    """Return the reply's body, or raise `BucketError`. A cancelled caller does not wait for it."""
+    import urllib3
+
+    pool, threads = _pool(os.getpid())
+
+    def send() -> bytes:
+        # A file is sent in blocks, so the timeout applies to each block and not to the whole.
+        file = io.BytesIO(body) if body else None
+        try:
+            reply = pool.request(
+                method, url, file, headers=headers, timeout=silence_s, preload_content=False
+            )
+            with reply:
+                data = reply.read(limits.OBJECT_BYTES + 1, decode_content=False)
+                reply.read(1)  # Reaching the end returns the connection to the pool.
+        except urllib3.exceptions.HTTPError as error:
+            raise BucketError(url, f"does not answer ({type(error).__name__})") from None
+        if reply.status != 200:
+            code = f" {found[1].decode()}" if (found := _ERROR_CODE.search(data)) else ""
+            raise BucketError(url, f"answers {reply.status}{code}")
+        return data
+
+    return await asyncio.wrap_future(threads.submit(send))
+
+
+@functools.cache
+def _pool(_process: int) -> tuple["urllib3.PoolManager", ThreadPoolExecutor]:
+    """Return connections and threads, which are per process because neither survives a fork."""
+    import urllib3
+
+    pool = urllib3.PoolManager(maxsize=_CONNECTIONS, retries=False, blocksize=_BLOCK_BYTES)
+    return pool, ThreadPoolExecutor(_CONNECTIONS, "bucket")
