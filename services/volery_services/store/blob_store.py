@@ -193,14 +193,15 @@ class BlobStore:
 
     async def _attach(self, blob: StoredBlob, listed: _Listed) -> list[int]:
         """Give the blob its chunks, or else reserve those that are missing and return them."""
-        catalogue, owner, missing = self.catalogue, blob.owner, list[int]()
+        catalogue, owner, missing = self.catalogue, blob.owner, dict[str, int]()
         async for first, batch in _in_batches(listed):
             if first:  # Others may have taken the room since it was made.
                 await self.retention.make_room(owner, catalogue.cost_of(owner, batch))
-            missing += (first + index for index in self._reserve(owner, batch))
+            for index in self._reserve(owner, batch):
+                missing.setdefault(batch[index][0], first + index)
             if not missing:
                 catalogue.attach(blob, [catalogue.add_chunk(owner, *chunk) for chunk in batch])
-        return missing
+        return list(missing.values())
 
     async def _write_record(self, blob: StoredBlob, data: bytes) -> int:
         references: list[tuple[str, int, int]] = []
