@@ -19,6 +19,11 @@ from tests.support.waiting import eventually
 from volery import Client, limits
 
 RESULTS = "$VOLERY_RESULTS_DIR"
+UNSTORABLE = f"""
+    cd {RESULTS}; truncate -s 2M huge; name=$(printf '%250s' | tr ' ' '\\1')
+    for _ in $(seq 12); do mkdir $name; cd $name; done; truncate -s 2M $(seq 1000)
+"""
+"""A script that leaves results whose names are over the limit, so that no quota would help."""
 
 
 def start(cluster, *users, separately=False, **settings):
@@ -113,28 +118,28 @@ def test_results_that_will_not_be_stored_are_set_aside_and_the_small_ones_come_b
     cluster, tmp_path
 ):
     [client] = start(cluster, file_quota="1M")
-    huge = shell(client, f"truncate -s 5G {RESULTS}/huge; {noise('1K', 'small')}")
+    huge = shell(client, f"{noise('1K', 'small')}; {UNSTORABLE}")
     cancelled = shell(client, noise("2M", "big"))
     reason_with(client, cancelled, "wait for room")
 
     client.cancel(cancelled)
 
-    assert fetched(client, client.wait(huge).id, tmp_path) == {"small": 1024}
+    assert len(client.read(client.wait(huge).id, "small")) == 1024
     assert client.status(huge).state == "failed"
-    assert (set_aside(client.status(huge)) / "huge").stat().st_size == 5 << 30
+    assert (set_aside(client.status(huge)) / "huge").stat().st_size == 2 << 20
     assert (set_aside(client.wait(cancelled)) / "big").stat().st_size == 2 << 20
 
 
 @pytest.mark.slow
 def test_a_temporary_cluster_leaves_what_it_could_not_store(tmp_path):
     env = os.environ | {"VOLERY_HOME": str(tmp_path / "none"), "TMPDIR": str(tmp_path)}
-    command = [*VOLERY, "run", "--", "sh", "-c", f"truncate -s 5G {RESULTS}/huge"]
+    command = [*VOLERY, "run", "--", "sh", "-c", UNSTORABLE]
 
     done = subprocess.run(command, env=env, cwd=tmp_path, input="", capture_output=True, text=True)
 
     place = Path(re.search(r"stay on the node in (\S+)", done.stderr)[1])
     assert (done.returncode, [*tmp_path.glob("volery-*/*")]) == (1, [place.parents[2]])
-    assert (place / "results/huge").stat().st_size == 5 << 30
+    assert (place / "results/huge").stat().st_size == 2 << 20
 
 
 def test_with_the_store_away_files_wait_and_the_cpus_are_free(cluster, tmp_path):
@@ -256,7 +261,7 @@ def test_another_users_passing_use_of_the_disk_costs_no_results(cluster, small_d
 @pytest.mark.slow
 def test_a_new_agent_does_not_report_success_for_results_that_were_set_aside(cluster, tmp_path):
     [client] = start(cluster, separately=True)
-    script = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done; truncate -s 5G {RESULTS}/huge"
+    script = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done; {UNSTORABLE}"
     cluster.running_on(job := shell(client, script, grace="5m"))
     cluster["scheduler"].stop()
     (tmp_path / "go").touch()

@@ -68,6 +68,8 @@ async def temporary_cluster(home: Path, spec: JobSpec) -> AsyncIterator[None]:
     It unsets the variables that name another cluster, for the rest of this process's life.
     """
     os.environ.setdefault("VOLERY_LOG_LEVEL", "error")
+    for variable in ("VOLERY_FILE_STORE_SIZE", "VOLERY_FILE_QUOTA"):
+        os.environ.setdefault(variable, "100T")  # Nobody could raise them while results wait.
     for variable in ("VOLERY_URL", "VOLERY_CREDENTIALS"):
         os.environ.pop(variable, None)
     logs.configure()

@@ -144,11 +144,11 @@ def test_an_output_file_that_would_be_deleted_is_refused(shared, here):
     assert (status.state, "would be deleted" in status.reason) == ("failed", True)
 
 
-def test_a_file_over_the_limit_is_named_and_the_others_come_back(shared, here):
-    job = shell(shared.client, "truncate -s 5G huge; echo > small", send=".")
+def test_a_file_over_the_quota_is_named_and_the_others_come_back(shared, here):
+    job = shell(shared.client, "truncate -s 5T huge; echo > small", send=".")
 
     assert results(shared.client, complete(shared.client, job), here) == ["small"]
-    assert "huge (5 GiB) was not stored" in shared.client.status(job).reason
+    assert "huge (5 TiB) was not stored" in shared.client.status(job).reason
 
 
 def test_unasked_results_give_way_to_the_quota_and_to_results_that_are_asked_for(cluster, here):
