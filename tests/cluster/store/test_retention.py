@@ -20,8 +20,8 @@ from volery import Client, limits
 
 RESULTS = "$VOLERY_RESULTS_DIR"
 UNSTORABLE = f"""
-    cd {RESULTS}; truncate -s 2M huge; name=$(printf '%250s' | tr ' ' '\\1')
-    for _ in $(seq 12); do mkdir $name; cd $name; done; truncate -s 2M $(seq 1000)
+    cd {RESULTS}; truncate -s 1T huge; name=$(printf '%250s' | tr ' ' '\\1')
+    for _ in $(seq 12); do mkdir $name; cd $name; done; truncate -s 1T $(seq 1000)
 """
 """A script that leaves results whose names are over the limit, so that no quota would help."""
 
@@ -126,7 +126,7 @@ def test_results_that_will_not_be_stored_are_set_aside_and_the_small_ones_come_b
 
     assert len(client.read(client.wait(huge).id, "small")) == 1024
     assert client.status(huge).state == "failed"
-    assert (set_aside(client.status(huge)) / "huge").stat().st_size == 2 << 20
+    assert (set_aside(client.status(huge)) / "huge").stat().st_size == 1 << 40
     assert (set_aside(client.wait(cancelled)) / "big").stat().st_size == 2 << 20
 
 
@@ -139,7 +139,7 @@ def test_a_temporary_cluster_leaves_what_it_could_not_store(tmp_path):
 
     place = Path(re.search(r"stay on the node in (\S+)", done.stderr)[1])
     assert (done.returncode, [*tmp_path.glob("volery-*/*")]) == (1, [place.parents[2]])
-    assert (place / "results/huge").stat().st_size == 2 << 20
+    assert (place / "results/huge").stat().st_size == 1 << 40
 
 
 def test_with_the_store_away_files_wait_and_the_cpus_are_free(cluster, tmp_path):
