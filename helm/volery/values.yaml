@@ -149,6 +149,9 @@ agent:
   # Gives each user's jobs a Unix account of their own. It needs the `baseline` Pod Security level,
   # so set it to false under `restricted`. Either way, an agent runs one user's jobs at a time.
   runAsRoot: true
+  # Lets jobs run in container images. It turns seccomp and AppArmor off for the agent's container,
+  # and so needs the `privileged` Pod Security level. See docs/images.md.
+  runImages: false
   gpus:
     count: 0
     resource: nvidia.com/gpu

@@ -23,9 +23,10 @@ unpack() {
     echo root:x:0: >"$root/etc/group"
 }
 
-# Like python:3.11-slim, it has pip and no bytecode.
+# Like python:3.11-slim, it has pip and no bytecode. It also has what the Dockerfile would install.
 make_python_root() {
-    unpack "$1" python3 python3-pip bash coreutils dash findutils grep hostname libstdc++6 sed util-linux
+    unpack "$1" python3 python3-pip bash coreutils dash findutils grep hostname libstdc++6 sed util-linux \
+        bubblewrap skopeo umoci
     rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED
     ln -s /usr/bin/python3 "$1/usr/local/bin/python"
 }

@@ -66,6 +66,12 @@ terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
+  {{- if .isUnconfined }}  {{- /* The runtime's profiles refuse user namespaces and mounts. */}}
+  seccompProfile: {type: Unconfined}
+  {{- if semverCompare ">=1.30.0-0" .root.Capabilities.KubeVersion.Version }}
+  appArmorProfile: {type: Unconfined}
+  {{- end }}
+  {{- end }}
   capabilities:
     drop: [ALL]
     {{- if .values.runAsRoot }}

@@ -9,6 +9,13 @@ may be older than the chart.
 {{- with $scratch.cache }}
 {{- $_ := merge $settings (dict "cache_size" (printf "%dB" (int64 .))) }}
 {{- end }}
+{{- if $agent.runImages }}
+{{- if semverCompare "<1.30.0-0" $.Capabilities.KubeVersion.Version }}
+{{- $unconfined := dict "container.apparmor.security.beta.kubernetes.io/agent" "unconfined" }}
+{{- $_ := set $agent.pod "annotations" (merge $unconfined ($agent.pod.annotations | default dict)) }}
+{{- end }}
+{{- $_ := set $settings "images" true }}
+{{- end }}
 {{- $part := dict "root" $ "name" $agent.component "values" $agent "settings" $settings "credentials" (list "agent") }}
 {{- $repository := $agent.image.repository | default $.Values.image.repository }}
 {{- $_ := set $part "image" (dict "repository" $repository "tag" (include "volery.agentTag" $part) "pullPolicy" $agent.image.pullPolicy) }}
@@ -73,7 +80,7 @@ spec:
             {{- toYaml $shared | nindent 12 }}
       containers:
         - name: agent
-          {{- include "volery.container" $part | nindent 10 }}
+          {{- include "volery.container" (merge (dict "isUnconfined" $agent.runImages) $part) | nindent 10 }}
           {{- include "volery.probes" . | nindent 10 }}
           # Process 1 ignores SIGTERM until it has a handler. So a pod that is stopped as it starts
           # would take jobs for its whole grace period. The handler is there once port 4790 listens.

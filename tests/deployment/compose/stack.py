@@ -78,9 +78,10 @@ class Stack:
         self._claim.close()
 
     def check_out(self, source):
-        for name in ("shared", "services"):
+        for name in ("shared", "services", "deploy"):
             shutil.rmtree(self.clone / name, ignore_errors=True)
-            shutil.copytree(source / name, self.clone / name)
+            if (source / name).exists():
+                shutil.copytree(source / name, self.clone / name)
         for file in (*(source / name for name in _CLONED), *source.glob("*.lock")):
             shutil.copy(file, self.clone)
 
