@@ -173,6 +173,8 @@ def test_the_images_defaults_apply_as_in_docker(site):
     assert output("own", env={"COLOUR": "blue"}) == f"entry own blue /app {ALICE}"
     assert output(entrypoint="show") == f"red /app {ALICE}"
     assert output("cat", "a", entrypoint="", inputs={"a": b"in scratch"}) == "in scratch"
+    lost = alice.wait(alice.submit(["touch", "out.mp4"], image=image, entrypoint=""))
+    assert "'/app/out.mp4' went with its container" in lost.reason
     assert "no command of its own" in alice.wait(alice.submit(image=site.shell)).reason
 
 

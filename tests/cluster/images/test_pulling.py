@@ -104,6 +104,16 @@ def test_the_agents_own_logins_are_never_used(site):
     site.team.cluster["logged-in"].stop()
 
 
+def test_plain_http_beyond_loopback_takes_a_setting_of_the_node(site):
+    host = f"LOCALHOST:{site.public.port}"  # It leads to loopback, but is not literally that.
+    env = images.WITH_IMAGES | {"VOLERY_INSECURE_REGISTRIES": f"other.example,{host}"}
+    site.team.start_node("lax", env=env)
+
+    assert "`insecure_registries`" in site.failure(image=f"{host}/shell").reason
+    assert site.run("echo pulled", "lax", image=f"{host}/shell") == "pulled"
+    site.team.cluster["lax"].stop()
+
+
 def test_a_layout_is_read_with_its_users_rights(site):
     hers = Layout(site.team.commons / "hers")
     digest = hers.image("only", images.busybox(), layer(entry("hers")))["digest"]

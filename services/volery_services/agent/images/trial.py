@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -67,12 +68,13 @@ def check(isolation: IsolationSettings, home: Path) -> ImageSupport:
     guest = (isolation.guest_uid, isolation.guest_uid, ()) if isolation.has_accounts else None
     parent = isolation.work_dir if guest else home if home.is_dir() else None
     try:
+        _check_version(own.bwrap)
         folder = Path(tempfile.mkdtemp("", "volery-trial-", parent))
         try:
             _run_an_image(own, folder, guest)
         finally:
             remove(folder)
-    except (_TrialError, OSError) as error:
+    except (_TrialError, OSError, subprocess.TimeoutExpired) as error:
         return ImageSupport(problem=str(error)[:PROBLEM_CHARACTERS])
     return ImageSupport(own)
 
@@ -83,6 +85,15 @@ def gpu_problem(gpus: Gpus, folders: Sequence[str]) -> str:
     except VoleryError as error:
         return error.message[:PROBLEM_CHARACTERS]
     return ""
+
+
+def _check_version(bwrap: str) -> None:
+    """Before 0.12, an image's links could make it create files on the node (CVE-2026-87766)."""
+    said = subprocess.run([bwrap, "--version"], capture_output=True, timeout=_STEP_S).stdout
+    version = [int(number) for number in re.findall(rb"\d+", said)]
+    if version < [0, 12]:
+        shown = ".".join(map(str, version)) or "of an unknown version"
+        raise _TrialError(f"its bubblewrap is {shown}, and must be 0.12 or later")
 
 
 def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> None:
@@ -103,6 +114,7 @@ def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> None:
         "hidden": [],
         "links": {},
         "additions": {},
+        "watched": "",
     }
     argv = [*environment.bare_python("keeper.trial"), json.dumps((plan, ids, _SCRIPT))]
     if failure := _run(argv, dict(environment.of_node()), None):
@@ -131,8 +143,6 @@ def _run(argv: list[str], env: dict[str, str], ids: Ids | None) -> str:
 
 
 def _explained(failure: str) -> str:
-    if "Unknown option" in failure or "setuid" in failure:
-        return "its bubblewrap is older than 0.11, or is setuid"
     if "overlay" in failure:
         return f"overlayfs needs Linux 5.11, and a local disk for the cache ({failure:.150})"
     return f"a job's account may not use user and mount namespaces ({failure:.200})"

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
         links: dict[str, str]
         additions: dict[str, str]
         """Text to append to files in the container, which are created executable if missing."""
+        watched: str
+        """A start folder that is not kept, so that the user must be told of new files, or ""."""
 
 
 CHECKED = "-fd"
@@ -39,6 +41,7 @@ _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _NOSUID, _NOEXEC = 2, 8
 _NO_PROGRAM = "/dev/null"
 _MESSAGE_BYTES = 4096
+_LISTING_BYTES = 1 << 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -65,10 +68,31 @@ class Container:
         flags = ctypes.c_ulong(_NOSUID | _NOEXEC)
         _check(_libc.mount(b"devpts", b"/dev/pts", b"devpts", flags, options))
         _furnish(self._plan)
-        descriptors.send(self._sender, b"\0", handles)
+        watched = [os.open(path, os.O_RDONLY)] if (path := self._plan["watched"]) else []
+        names = b"/".join(os.fsencode(name) for it in watched for name in os.listdir(it))
+        is_listed = len(names) < _LISTING_BYTES
+        descriptors.send(self._sender, b"/" + names * is_listed, handles + watched * is_listed)
 
     def join(self) -> None:
-        _enter(descriptors.receive(self._holder, 1, _socket.MSG_PEEK)[1])
+        _enter(descriptors.receive(self._holder, 1, _socket.MSG_PEEK)[1][:2])
+
+    def lost_file(self) -> str | None:
+        """Return a file that the ended rank has made in its watched folder, if there is one."""
+        handles: list[int] = []
+        try:
+            names, handles = descriptors.receive(self._holder, _LISTING_BYTES, _socket.MSG_DONTWAIT)
+            known = {"__pycache__", *os.fsdecode(names).split("/")}
+            for folder in handles[2:]:
+                with os.scandir(folder) as entries:
+                    for name in (it.name for it in entries):
+                        if name not in known and not name.startswith("."):
+                            return f"{self._plan['watched']}/{name}"
+        except OSError:  # The container was never made, or the job has closed the folder.
+            pass
+        finally:
+            for handle in handles:
+                os.close(handle)
+        return None
 
     def fileno(self) -> int:
         """Return the descriptor that `join` needs."""

@@ -2,7 +2,7 @@
 
 import os
 
-from volery_services.agent.keeper import cpu_share, launch, mounts, protocol, signals, tree
+from volery_services.agent.keeper import cpu_share, launch, mounts, protocol, rights, signals, tree
 from volery_services.agent.keeper.cgroup_limits import CgroupLimits
 from volery_services.agent.keeper.commands import Commands
 from volery_services.agent.keeper.container import Container
@@ -288,6 +288,15 @@ class RankProcesses(Task):
             # within this delay too, the end is never reported, and the node counts as lost.
             self._end_after = now + _SHUTDOWN_DELAY_S
 
+    def _close_container(self, container: Container) -> None:
+        rights.open_files_as(self._spec.ids)
+        lost = container.lost_file()
+        rights.open_files_as(None)
+        container.close()
+        if lost:
+            remedy = "write to $VOLERY_RESULTS_DIR, or name it with --results"
+            self._notes.append(f"{lost!a:.200} went with its container; {remedy}")
+
     def _finish(self, outcome: End) -> None:
         for spool in self.spools:
             spool.close()
@@ -296,7 +305,7 @@ class RankProcesses(Task):
         if self._namespace:
             self._namespace.close()
         if self._container:
-            self._container.close()
+            self._close_container(self._container)
         usage = self._usage.close()
         if self._output_file:
             error = self._output_error or self._output_file.error

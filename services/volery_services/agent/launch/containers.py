@@ -107,6 +107,9 @@ class ContainerBuilder:
         mounts += [*self._shared_folders(), *self._gpu_mounts()]
         links = {f"{_GPU_LIBRARIES}/{name}": path for name, path in self._libraries.items()}
         links |= {path: to for it in self._edits for path, to in it.links.items()}
+        is_data = any(
+            map(Path(self.workdir or "/").is_relative_to, self.settings.variables.values())
+        )
         return {
             "bwrap": programs[-1],
             "root": str(self.image.root),
@@ -114,6 +117,7 @@ class ContainerBuilder:
             "hidden": self.tenant.sandbox[0] if self.tenant.sandbox else [],
             "links": _DEVICE_LINKS | python.links | links,
             "additions": python.programs | self._account_entries(home),
+            "watched": "" if is_data else self.workdir or "",
         }
 
     def _system(self) -> Iterator[Mount]:
@@ -126,7 +130,7 @@ class ContainerBuilder:
             yield "--dir", "", workdir
 
     def _behind_link(self, path: str) -> str:
-        """Return where an image's link leads, such as to systemd's resolver, which is not there."""
+        """Return where the path leads if it is a link in the image, as none can be mounted on."""
         try:
             target = os.readlink(f"{self.image.root}{path}")
         except OSError:
@@ -141,7 +145,7 @@ class ContainerBuilder:
         folder = self.folder
         for name, target in layout.IMAGE_TMP.items():
             self.tenant.make_folder(folder / name)
-            yield "--bind", f"{folder}/{name}", target
+            yield "--bind", f"{folder}/{name}", self._behind_link(target)
         yield "--bind", f"{folder}/{layout.TMP}", TMPDIR
         if self.tenant.sandbox and not self.tenant.account:
             yield "--ro-bind", str(folder), str(folder)

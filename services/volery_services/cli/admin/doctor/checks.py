@@ -38,7 +38,7 @@ _CREDENTIAL_FIXES = {
     SERVICE_CREDENTIAL: "copy the file from the head again",
 }
 _IMAGES_FIX = (
-    "install skopeo, umoci and bubblewrap 0.11 or later, allow user namespaces, and restart the"
+    "install skopeo, umoci and bubblewrap 0.12 or later, allow user namespaces, and restart the"
     " agent; or set `images = false`"
 )
 _SETUP_FIX = "run `volery init` on a head, `volery join FILE` on a node, or `volery connect FILE`"

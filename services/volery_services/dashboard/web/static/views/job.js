@@ -88,6 +88,7 @@ function details({ status, asked, command, hosts }) {
       ["User", h("a", { href: link("jobs", "", { user: status.user }) }, status.user)],
       [asked.one_per_host ? "Nodes" : "Ranks", asked.ranks > 1 && count(asked.ranks)],
       [asked.ranks > 1 ? "Each takes" : "Takes", each.filter(Boolean).join(", ")],
+      ["Image", status.image ?? null],
       ["Priority", asked.priority || null],
       ["Time limit", asked.time_s && span(asked.time_s)],
       ["Submitted", clock(submitted_at)],
