@@ -35,8 +35,13 @@ def median_ms(cluster: Cluster, node: str, image: str | None, tasks: int, rounds
 def measure(cluster: Cluster, node: str, tag: str) -> None:
     first_s = seconds(cluster, node, tag, 1)
     print(f"{node}: the first task, with its pull, took {first_s:.1f} s")
-    for label, tasks, rounds in ((f"each of {TASKS} tasks", TASKS, 5), ("a job of one", 1, 41)):
-        bare, inside = (median_ms(cluster, node, it, tasks, rounds) for it in (None, tag))
+    digest = cluster.client.wait(cluster.client.submit(["true"], image=tag)).image_digest
+    for label, image, tasks, rounds in (
+        (f"each task of an array of {TASKS}", tag, TASKS, 5),
+        ("a job of one task, by digest", f"{tag}@{digest}", 1, 41),
+        ("a job of one task, by tag", tag, 1, 41),
+    ):
+        bare, inside = (median_ms(cluster, node, it, tasks, rounds) for it in (None, image))
         print(f"  {label}: {bare:.1f} ms bare, {inside:.1f} in the image, {inside - bare:.1f} more")
 
 

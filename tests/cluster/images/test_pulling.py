@@ -23,8 +23,9 @@ def test_an_array_pulls_once_and_later_jobs_prefer_the_node_that_has_the_image(s
 
     assert nodes == {"accounts"}
     assert site.public.requests("GET /v2/once/blobs/") - before == 3  # Two layers and its settings.
+    before = site.public.requests("GET /v2/once/")
     assert site.run("ls /once", image=f"{image}@{status.image_digest}") == "/once"
-    assert site.public.requests("GET /v2/once/blobs/") - before == 3
+    assert site.public.requests("GET /v2/once/") == before
     assert site.team.users["bob"].status(status.id).image is None
 
 

@@ -31,6 +31,7 @@ def test_the_schema_knows_every_setting():
     known = [definitions[kind]["propertyNames"]["enum"] for kind in ("settings", "agentSettings")]
     charts_own = {"run_as", "hide", "work_dir", "cgroup", "clean", "data_account", "data_dirs"}
     charts_own.add("drain_last_agent")  # A pod is the only agent of its home, and must drain.
+    charts_own.add("images")  # `runImages` sets it, with the security context that it needs.
 
     assert set().union(*known, charts_own) == {*Settings.model_fields, "log_level"}
 

@@ -26,6 +26,15 @@ def selects(selector, labels):
     return all(exists) and selector["matchLabels"].items() <= labels.items()
 
 
+def test_only_the_agent_of_a_pool_that_runs_images_is_unconfined():
+    found = pods(values={"pools": {"any": {"runImages": True}}})
+    own = found["agent-any"]
+
+    assert container(own)["securityContext"]["seccompProfile"] == {"type": "Unconfined"}
+    assert variables(own)["VOLERY_IMAGES"] == "true"
+    assert "Unconfined" not in json.dumps([own["spec"]["initContainers"], found["agent"]])
+
+
 def test_a_pool_inherits_what_it_does_not_set_and_changes_no_other():
     agent = {"drainSeconds": 60, "scratch": {"emptyDir": {"sizeLimit": "1Gi"}}}
     claim = {"ephemeral": {"volumeClaimTemplate": {"spec": {}}}}

@@ -94,15 +94,19 @@ class _Request:
         if not known.digest:
             known.digest, login = await self._ask(None)
         if not known.digest:
-            found = await self._patiently(partial(self._resolve, login))
+            found = ImageName.parse(job.spec.image or "").digest
+            if not (found and self._key(found) in fetcher.cache):
+                found = await self._patiently(partial(self._resolve, login))
             known.digest, _ = await self._ask(found)  # Another node's may have come first.
-        # A user's name may pass to a new user, whose number differs.
-        key = fetcher.cache_key(_KIND, f"{job.user_number}-{known.digest}")
-        build = partial(self._pull, known.digest, key)
+        build = partial(self._pull, known.digest, key := self._key(known.digest))
         get = partial(fetcher.cache.get, key, fetcher.task.key, build, fetcher.tenant)
         folder = await self._patiently(get)
         fetcher.cache.add_alias(key, cache_alias(job.user, job.spec.image or ""))
         return folder
+
+    def _key(self, digest: str) -> str:
+        """The key has the user's number too, since a name may pass to a new user."""
+        return self.fetcher.cache_key(_KIND, f"{self.fetcher.job.user_number}-{digest}")
 
     async def _ask(self, found: str | None) -> tuple[str, str]:
         """Return the job's digest, or "" if it has none yet, and the login to its registry."""

@@ -125,7 +125,7 @@ class _StatusReporter:
                     self.report(status)
 
     def report(self, status: JobStatus) -> None:
-        if status.in_scratch and not self._expects_scratch:
+        if status.in_scratch and not (self._expects_scratch or status.image):
             self._expects_scratch = True
             cause = "its node lacks this folder, so it started in an empty scratch folder"
             say(f"job {status.id}: {cause}; --send brings files along")

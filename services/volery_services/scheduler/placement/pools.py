@@ -143,9 +143,10 @@ class Pools:
         # If the declaration promises too much, the pool must not grow for the same job for ever.
         model = _as_declared(name, settings)
         seen = self._seen.get(name, model)
-        return model.model_copy(
-            update={it: min(getattr(model, it), getattr(seen, it)) for it in _SIZES}
-        )
+        known = {it: min(getattr(model, it), getattr(seen, it)) for it in _SIZES}
+        if seen.image_problem:
+            known |= {"features": seen.features, "image_problem": seen.image_problem}
+        return model.model_copy(update=known)
 
 
 def _size(profile: StoredProfile) -> tuple[int, int, int]:
