@@ -2,11 +2,14 @@
 
 import shutil
 import signal
+import socket
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import images
+from tests.support.confinement import small_disk
 from tests.support.files import complete, shell, tree
 from tests.support.images import WITH_IMAGES, Layout, Registry, entry, layer
 from tests.support.waiting import eventually
@@ -121,3 +124,34 @@ def test_a_job_pauses_when_its_lease_lapses_and_outlasts_its_agent(cluster, regi
     assert len(client.status(complete(client, job)).attempts) == 1
     complete(client, shell(client, "true", image=image))
     assert registry.requests("GET /v2/team/tool/blobs/") == pulled
+
+
+def test_a_cancel_ends_a_pull_that_hangs_and_removes_its_login(cluster):
+    images.require_tools()
+    cluster.start_control_plane_as_one()
+    cluster.start_nodes("a", env=WITH_IMAGES)
+    cluster.cli("secret", "set", "LOGIN", stdin=b"alice:open-sesame")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        image = f"127.0.0.1:{silent.getsockname()[1]}/tool"
+        job = cluster.client.submit(image=image, image_secret="LOGIN")
+        with silent.accept()[0]:
+            [puller] = [it for it in cluster.node_processes("a") if it.name() == "skopeo"]
+            assert "sesame" not in repr((puller.cmdline(), puller.environ()))
+            assert (login := Path(puller.environ()["HOME"], "auth.json")).exists()
+
+            cluster.client.cancel(job)
+
+            assert cluster.client.wait(job).state == "cancelled"
+            eventually(lambda: not (puller.is_running() or login.exists()))
+
+
+def test_an_image_that_the_disk_cannot_hold_leaves_its_reserve_free(cluster, publish):
+    too_large = publish(images.busybox(), layer(entry("zeros", bytes(40 << 20))))
+    cluster.start_control_plane_as_one()
+    with small_disk(cluster.home / "nodes", "48m"):
+        cluster.start_nodes("a", env=WITH_IMAGES | {"VOLERY_MIN_FREE_DISK": "16M"})
+        status = cluster.client.wait(shell(cluster.client, "true", image=too_large, requeues=0))
+
+        assert "besides `min_free_disk`" in status.reason
+        complete(cluster.client, shell(cluster.client, "true", image=publish(*version(1))))
+        cluster["a"].stop()

@@ -190,6 +190,18 @@ def test_a_pool_does_not_grow_again_for_what_its_nodes_turned_out_not_to_hold():
     assert needed(bench) == {"cpu": 0}
 
 
+def test_a_pool_does_not_grow_again_for_an_image_that_its_nodes_cannot_run():
+    bench = cluster(cpu=CPU)
+    bench.submit(image="tool")
+    assert needed(bench) == {"cpu": 1}
+
+    grow(bench, "cpu", "a", features=(), image_problem="umoci is not installed")
+    assert needed(bench) == {"cpu": 0}
+    bench.fail("a")
+
+    assert needed(bench) == {"cpu": 0}
+
+
 def test_a_gang_grows_no_pool_whose_services_leave_it_too_little():
     bench = cluster(default=CPU | {"max_nodes": 4}, spare=CPU)
     for name in "abc":
