@@ -137,7 +137,8 @@ def test_a_cancel_ends_a_pull_that_hangs_and_removes_its_login(cluster):
         with silent.accept()[0]:
             [puller] = [it for it in cluster.node_processes("a") if it.name() == "skopeo"]
             assert "sesame" not in repr((puller.cmdline(), puller.environ()))
-            assert (login := Path(puller.environ()["HOME"], "auth.json")).exists()
+            login = Path(puller.environ()["HOME"], "auth.json")
+            assert login.exists()
 
             cluster.client.cancel(job)
 
