@@ -1,6 +1,6 @@
 """Large files on the bus and in an object store: memory, and the rate beside a plain S3 client.
 
-python -m benchmarks.large_files [--gigabytes N] [bus] [minio] [seaweedfs]
+python -m benchmarks.large_files [--gigabytes N] [bus] [garage] [minio] [seaweedfs]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.transfer import GIGABYTE, complete, digest, measure, timed
 from tests.support.cluster import Cluster
-from tests.support.object_store import BUCKET, KEY, SECRET, ObjectStore
+from tests.support.object_store import BUCKET, ObjectStore
 from volery import AsyncClient
 
 RUNS = 5
@@ -53,8 +53,7 @@ def rate_of(work: Callable[[], object]) -> float:
 def beside_boto3(cluster: Cluster, s3: ObjectStore) -> None:
     import boto3
 
-    keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
-    plain = boto3.client("s3", "us-east-1", endpoint_url=s3.endpoint, **keys)
+    plain = boto3.client("s3", "us-east-1", endpoint_url=s3.endpoint, **s3.keys)
     client, data, back = cluster.client, cluster.folder / "data", cluster.folder / "back"
 
     def run(seed: int) -> list[float]:

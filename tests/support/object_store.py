@@ -1,5 +1,6 @@
 """A real S3-compatible server on loopback."""
 
+import configparser
 import contextlib
 import json
 import os
@@ -17,9 +18,10 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
+from volery_services import garage
 
-BUCKET, KEY, SECRET = "files", "volery-tests", "not-a-real-secret"
-PROGRAMS = {"minio": "minio", "seaweedfs": "weed"}
+BUCKET, KEY, SECRET = garage.BUCKET, "volery-tests", "not-a-real-secret"
+PROGRAMS = {"garage": "garage", "minio": "minio", "seaweedfs": "weed"}
 
 
 class ObjectStore:
@@ -31,25 +33,23 @@ class ObjectStore:
         self.kind, self.folder = kind, folder
         self.port, self._claim = claim_ports()
         self.endpoint = f"http://127.0.0.1:{self.port}"
-        self.env = {
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
         self.settings = {"file_store": f"s3://{BUCKET}/a/b", "file_store_endpoint": self.endpoint}
-        config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
-        self.client = botocore.session.get_session().create_client(
-            "s3",
-            "us-east-1",
-            endpoint_url=self.endpoint,
-            aws_access_key_id=KEY,
-            aws_secret_access_key=SECRET,
-            config=config,
-        )
-        (folder / "data").mkdir(parents=True)
+        self.keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+        folder.mkdir(parents=True)
 
     def __enter__(self):
-        self.start()
+        self._launch()
+        if self.kind == "garage":
+            garage.provision(self.folder, file := self.folder / "aws", self.endpoint)
+            (written := configparser.ConfigParser()).read(file)
+            self.keys = {name: written["default"][name] for name in self.keys}
+        self.env = {name.upper(): text for name, text in self.keys.items()}
+        self.env["AWS_EC2_METADATA_DISABLED"] = "true"
+        config = botocore.config.Config(retries={"total_max_attempts": 1}, proxies={})
+        self.client = botocore.session.get_session().create_client(
+            "s3", "us-east-1", endpoint_url=self.endpoint, config=config, **self.keys
+        )
+        eventually(self._is_ready)
         return self
 
     def __exit__(self, *_):
@@ -57,7 +57,12 @@ class ObjectStore:
         self._claim.close()
 
     def start(self):
-        arguments, env = self._minio() if self.kind == "minio" else self._seaweedfs()
+        self._launch()
+        eventually(self._is_ready)
+
+    def _launch(self):
+        (self.folder / "data").mkdir(exist_ok=True)
+        arguments, env = getattr(self, f"_{self.kind}")()
         with (self.folder / "log").open("ab") as log:
             self.process = psutil.Popen(
                 [self._program, *map(str, arguments)],
@@ -67,7 +72,6 @@ class ObjectStore:
                 stdout=log,
                 stderr=log,
             )
-        eventually(self._is_ready)
 
     def kill(self):
         if self.process.poll() is None:
@@ -86,6 +90,10 @@ class ObjectStore:
             self.client.create_bucket(Bucket=BUCKET)
         with contextlib.suppress(BotoCoreError, ClientError):
             return self.client.put_object(Bucket=BUCKET, Key="probe", Body=bytes(100_000))
+
+    def _garage(self):
+        garage.configure(self.folder, "127.0.0.1", self.port)
+        return ["--config", "garage.toml", "server"], {"RUST_LOG": "warn"}
 
     def _minio(self):
         env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_CI_CD": "on"}

@@ -22,12 +22,9 @@ from volery.errors import VoleryError
 from volery.files.direct import PROBE_BYTES
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
-from volery_services.store.catalogue import FIRST_OBJECT
+from volery_services.store.catalogue import ADDRESS_S, FIRST_OBJECT
 
 T = TypeVar("T")
-
-ADDRESS_S = 300
-"""How long a signed address lasts. Each is signed just before its one use."""
 
 _SUBJECT = "volery.bucket"
 _FOLDER_STREAM = StreamConfig("VOLERY_BUCKET", subjects=[_SUBJECT])

@@ -22,6 +22,8 @@ PAGE_SEQUENCES = 1024
 """The records of this many sequences share a page of the index."""
 FIRST_OBJECT = 1 << 63
 """A chunk's place is the number of an object from here on, and else a sequence in a stream."""
+ADDRESS_S = 300
+"""How long a signed address lasts. Each is signed just before its one use."""
 
 _MIN_BYTES = limits.SMALL_BLOB_BYTES
 _BYTES_PER_REFERENCE = 64
@@ -294,8 +296,11 @@ class Catalogue:
     def drop_unreferenced(self, now: float, *, is_short_of_room: bool) -> None:
         """Drop the chunks of interrupted uploads, once those have had time to resume."""
         timeout_s = _RESUME_WHEN_FULL_S if is_short_of_room else _RESUME_WITHIN_S
-        for chunk in [c for c in self._unreferenced if now - (c.wanted_at or 0) > timeout_s]:
-            self._drop_chunk(chunk)
+        for chunk in list(self._unreferenced):
+            # An object counts against the quota for as long as its address could write it again.
+            least_s = ADDRESS_S if chunk.signed_place or chunk.place >= FIRST_OBJECT else 0
+            if now - (chunk.wanted_at or 0) > max(timeout_s, least_s):
+                self._drop_chunk(chunk)
 
     def _drop_chunk(self, chunk: Chunk) -> None:
         del self._chunks[chunk.scope, chunk.digest]

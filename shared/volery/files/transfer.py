@@ -149,7 +149,9 @@ class Download:
 
     def chunks(self) -> AsyncGenerator[bytes, None]:
         fetch = partial(self.chunk, on_bytes=self._reporter(self.size))
-        return overlapped(fetch, range(len(self._chunks)), self._store.slots)
+        # A small blob is here already, and must not wait behind chunks that an outage holds up.
+        slots = ChunkSlots() if self._contents.data else self._store.slots
+        return overlapped(fetch, range(len(self._chunks)), slots)
 
     def _reporter(self, total: int) -> Callable[[int], None]:
         done = 0

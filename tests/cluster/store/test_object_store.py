@@ -23,7 +23,7 @@ from tests.support.files import (
     through,
     tree,
 )
-from tests.support.object_store import BUCKET, SECRET, ObjectStore
+from tests.support.object_store import BUCKET, ObjectStore
 from tests.support.waiting import eventually
 from volery import limits
 from volery.files import direct
@@ -84,7 +84,9 @@ def status_of(method, url, headers, body=b""):
 
 
 @pytest.mark.parametrize(
-    "s3", ["minio", pytest.param("seaweedfs", marks=pytest.mark.slow)], indirect=True
+    "s3",
+    ["minio", *(pytest.param(it, marks=pytest.mark.slow) for it in ("garage", "seaweedfs"))],
+    indirect=True,
 )
 def test_files_go_both_ways_beside_the_bus_and_leave_when_discarded(cluster, s3, here):
     client, data = start(cluster, s3), noise(30 * MB)
@@ -101,9 +103,13 @@ def test_files_go_both_ways_beside_the_bus_and_leave_when_discarded(cluster, s3,
     assert client.storage()[0].files_bytes // MB == 60
     client.discard(job)
     eventually(lambda: sum(s3.objects().values()) // MB == 30)
-    assert not any(SECRET in service.log.read_text() for service in cluster.services.values())
+    assert not any(
+        s3.keys["aws_secret_access_key"] in service.log.read_text()
+        for service in cluster.services.values()
+    )
 
 
+@pytest.mark.parametrize("s3", ["minio", "garage"], indirect=True)
 def test_an_address_opens_only_its_own_chunk_and_only_for_those_who_may(cluster, s3, here):
     client, chunk = start(cluster, s3, file_quota="10M"), noise(5000)
     lay_out(here, {"data": noise(MB)})
@@ -122,7 +128,7 @@ def test_an_address_opens_only_its_own_chunk_and_only_for_those_who_may(cluster,
     name = reading.url.partition("?")[0].rpartition("/")[2]
     other = next(key for key in s3.objects() if name not in key).rpartition("/")[2]
     assert status_of("GET", reading.url, {}) == "200"
-    assert status_of("GET", reading.url.replace(name, other), {}) == "403 SignatureDoesNotMatch"
+    assert status_of("GET", reading.url.replace(name, other), {})[:3] == "403"
     assert status_of("PUT", reading.url, {"Content-Length": "1"}, b"x")[:3] == "403"
     assert status_of("PUT", writing.url, writing.headers, bytes(5000))[:3] == "400"
     longer = writing.headers | {"Content-Length": "5001"}
@@ -198,7 +204,7 @@ def test_an_interrupted_upload_resumes_and_a_forgotten_one_is_cleared_away(clust
 
 @pytest.mark.slow
 def test_transfers_wait_out_an_outage_and_small_results_do_not(cluster, s3, here):
-    client, data, gate = start(cluster, s3), noise(20 * MB), here / "gate"
+    client, data, gate = start(cluster, s3), noise(40 * MB), here / "gate"
     lay_out(here, {"data": data})
     earlier = echo_back(client)
     script = f"touch {gate}.seen; until [ -e {gate} ]; do sleep 0.1; done; cp data {RESULTS}"
@@ -208,8 +214,9 @@ def test_transfers_wait_out_an_outage_and_small_results_do_not(cluster, s3, here
     s3.kill()
     gate.touch()
     fetching = shell(client, "cat $VOLERY_PARENTS_DIR/*/0/data", after=earlier)
-    assert client.read(complete(client, shell(client, f"echo x > {RESULTS}/a")), "a") == b"x\n"
     eventually(lambda: "the object store" in client.status(storing).reason)
+    small = shell(client, f"cp a {RESULTS}", send=lay_out(here, {"a": "x"}) / "a")
+    assert client.read(complete(client, small), "a") == b"x"
     s3.start()
 
     assert fetched(client, complete(client, storing), "out") == {"data": data}
@@ -262,7 +269,7 @@ def test_a_wrong_credential_is_named(cluster, s3, here):
 
     done = cluster.cli("submit", "--send", "data", "--", "true", cwd=here)
 
-    assert b"s3://files/a/b refuses ListObjectsV2: SignatureDoesNotMatch" in done.stderr
+    assert b"s3://volery/a/b refuses ListObjectsV2: SignatureDoesNotMatch" in done.stderr
     assert "cannot use the object store" in cluster["store"].events()
 
 

@@ -97,6 +97,16 @@ def test_no_kept_blob_loses_a_chunk_and_nothing_is_left_or_owed_in_the_end(steps
     assert (store.streams, catalogue.used, catalogue.results_size) == ({}, Counter(), Counter())
 
 
+def test_an_object_holds_its_room_until_its_address_has_expired():
+    catalogue = Store().catalogue
+    catalogue.reserve_chunk(BlobOwner("u", BlobKind.SENT, ""), "p", 5000, 0).signed_place = 1 << 63
+
+    catalogue.drop_unreferenced(299, is_short_of_room=True)
+    assert (catalogue.used["u"], catalogue.dead_chunks) == (5000, [])
+    catalogue.drop_unreferenced(301, is_short_of_room=True)
+    assert (catalogue.used["u"], catalogue.dead_chunks) == (0, [1 << 63])
+
+
 def test_a_chunk_is_known_only_to_its_user_or_its_task():
     store, results = Store(), BlobOwner("u", BlobKind.RESULTS, "r", 1, "t", 0)
     store.keep(sent := BlobOwner("u", BlobKind.SENT, "s"), ["p"], 0)
