@@ -42,6 +42,8 @@ class Reachability:
 
     def __init__(self) -> None:
         self.works = False
+        self.trouble = ""
+        """Why the object store could not be used, until a chunk gets through by any way."""
         self._failed_at = -math.inf
         self._probing = asyncio.Lock()
 
@@ -49,8 +51,8 @@ class Reachability:
     def is_known(self) -> bool:
         return self.works or time.monotonic() - self._failed_at < _RETRY_AFTER_S
 
-    def on_failure(self) -> None:
-        self.works, self._failed_at = False, time.monotonic()
+    def on_failure(self, error: BucketError) -> None:
+        self.works, self.trouble, self._failed_at = False, error.message, time.monotonic()
 
     async def probe(self, url: str) -> bool:
         """Return whether the object store can be used, and try `url` unless that is known."""
@@ -61,8 +63,10 @@ class Reachability:
                     async with asyncio.timeout(_PROBE_S):
                         await request("GET", url, {}, silence_s=_PROBE_S)
                     self.works = True
-                except (BucketError, TimeoutError):
-                    self.on_failure()
+                except BucketError as error:
+                    self.on_failure(error)
+                except TimeoutError:
+                    self.on_failure(BucketError(url, "is slow to answer"))
         return self.works
 
 

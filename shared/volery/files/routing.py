@@ -60,7 +60,7 @@ async def _send_directly(store: StoreLink, digest: str, data: bytes, must_succee
             await direct.request("PUT", address.url, address.headers, data)
         except direct.BucketError as error:
             if (tries := tries + 1) >= _DIRECT_TRIES:
-                store.bucket.on_failure()
+                store.bucket.on_failure(error)
                 if not must_succeed:
                     return False
                 if time.monotonic() > give_up_at:
@@ -110,11 +110,12 @@ async def _fetch_directly(store: StoreLink, sign: bytes, digest: str) -> bytes |
             return None
         try:
             data = await direct.request("GET", address.url, address.headers)
-        except direct.BucketError:
+        except direct.BucketError as error:
+            if tries == _DIRECT_TRIES:
+                store.bucket.on_failure(error)
             await _pause(tries)
         else:
             return data if await off_loop(digest_of, data) == digest else None
-    store.bucket.on_failure()
     return None
 
 

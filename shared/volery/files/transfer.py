@@ -58,6 +58,7 @@ async def upload(
         async with read_lock:
             data = await off_loop(blob.read, position)
         await routing.send(store, blob.chunks[position][0], data, has_bucket, on_bytes)
+        store.bucket.trouble = ""
 
     async def keep() -> Missing:
         nonlocal keep_at
@@ -141,7 +142,9 @@ class Download:
         on_bytes = on_bytes or self._reporter(chunk[1])
         if (data := self._contents.data) is None:
             number += self._list_chunks
-            return await routing.fetch(self._store, self._blob, number, chunk, has_bucket, on_bytes)
+            data = await routing.fetch(self._store, self._blob, number, chunk, has_bucket, on_bytes)
+            self._store.bucket.trouble = ""
+            return data
         on_bytes(len(data))
         if digest_of(data) != chunk[0]:
             raise damaged("a chunk does not match its hash")
