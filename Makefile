@@ -52,11 +52,11 @@ reference: $(VENV)/.dev
 	$(BIN)/python -m scripts.reference
 
 bench: $(VENV)/.dev nats-server
-	$(BIN)/pip install --quiet hyperqueue ray
+	$(BIN)/pip install --quiet boto3 hyperqueue ray
 	$(BED)/install-images.sh
 	$(BED)/sandbox.sh $(BIN)/python -m benchmarks.peers
 	for name in submits enqueue array core scale retention eviction footprint flood latency launch images recovery \
-		transfer slow_links overload interactive backup functions monitor dashboard \
+		transfer large_files takeover slow_links overload interactive backup functions monitor dashboard \
 		topology_placement topology_scale topology_live; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -29,7 +29,7 @@ class ObjectStore:
         path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
         self._program = shutil.which(PROGRAMS[kind], path=path)
         if not self._program:
-            pytest.skip(f"needs {kind}, which conda-forge has")
+            pytest.skip(f"needs {kind}: run tests/testbeds/install-object-stores.sh")
         self.kind, self.folder = kind, folder
         self.port, self._claim = claim_ports()
         self.endpoint = f"http://127.0.0.1:{self.port}"

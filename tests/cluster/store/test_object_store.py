@@ -214,7 +214,8 @@ def test_transfers_wait_out_an_outage_and_small_results_do_not(cluster, s3, here
     s3.kill()
     gate.touch()
     fetching = shell(client, "cat $VOLERY_PARENTS_DIR/*/0/data", after=earlier)
-    eventually(lambda: "the object store" in client.status(storing).reason)
+    for job in (storing, fetching):
+        eventually(lambda job=job: "the object store" in client.status(job).reason)
     small = shell(client, f"cp a {RESULTS}", send=lay_out(here, {"a": "x"}) / "a")
     assert client.read(complete(client, small), "a") == b"x"
     s3.start()

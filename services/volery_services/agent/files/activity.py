@@ -40,6 +40,8 @@ class Activity:
     """Passes the text for one rank to `show`: its oldest step, and then any standing warning."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
+        self.obstacle: Callable[[], str] = str
+        """Returns what keeps all the node's transfers from moving, if anything does."""
         self._show = show
         self._steps: list[Step] = []
         self._warning = self._shown = ""
@@ -74,7 +76,8 @@ class Activity:
     def _update(self) -> None:
         age_s = clock.now() - self._steps[0].began_at if self._steps else 0
         doing = str(self._steps[0]) if age_s >= _QUIET_S else ""
-        if (text := "; ".join(filter(None, (doing, self._warning)))) != self._shown:
+        parts = doing, doing and self.obstacle(), self._warning
+        if (text := "; ".join(filter(None, parts))) != self._shown:
             self._shown = text
             self._show(text)
         if self._timer:

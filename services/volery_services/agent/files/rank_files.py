@@ -227,6 +227,7 @@ class RankFiles:
 
     async def _link(self, timeout_s: float = STORE_TIMEOUT_S) -> StoreLink:
         link = await self._stager.link(self.task, timeout_s)
+        self._activity.obstacle = lambda: link.bucket.trouble
         return dataclasses.replace(link, progress=self._activity.on_progress)
 
     def _checkpoints(self) -> checkpoints.Checkpoints:
