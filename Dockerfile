@@ -45,7 +45,8 @@ RUN python -m compileall -q -j 0 -x '/(idlelib|lib2to3|site-packages|test|tkinte
         echo "volery-guest-$uid:x:$uid:" >>/etc/group; \
     done \
     && install -d -m 711 /var/lib/volery-jobs \
-    && install -d -o 10001 -g 10001 /var/lib/volery /data /etc/volery/services /etc/volery/agents /etc/volery/admin
+    && install -d -o 10001 -g 10001 /var/lib/volery /data /etc/volery/services /etc/volery/agents /etc/volery/admin \
+        /etc/volery/bucket
 COPY --from=libraries /opt/volery /opt/volery
 COPY --from=package /package /opt/volery
 # A container may run images only with the settings in docs/images.md, which turn this on.

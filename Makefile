@@ -30,9 +30,11 @@ test-compose: $(VENV)/.dev nats-server
 	$(ON_DOCKER) $(BIN)/pytest tests/deployment/compose tests/deployment/kubernetes
 
 test-compose-all: $(VENV)/.dev nats-server
-	$(ON_DOCKER) $(BIN)/pytest $(addprefix tests/deployment/compose/,test_compose.py test_users.py rotation.py lifecycle.py upgrade.py)
+	$(BED)/install-object-stores.sh
+	$(ON_DOCKER) $(BIN)/pytest $(addprefix tests/deployment/compose/,test_compose.py test_users.py rotation.py lifecycle.py object_store.py upgrade.py)
 
 test-kubernetes: $(VENV)/.dev nats-server
+	$(BED)/install-object-stores.sh
 	$(WITH_SERVER) $(BED)/kubernetes.sh $(BIN)/python
 
 test-vm: $(VENV)/.dev nats-server

@@ -38,6 +38,20 @@ x-service: &service
       - -c
       - exec 3<>/dev/tcp/127.0.0.1/4790 && printf 'GET /readyz HTTP/1.0\r\n\r\n' >&3 && grep -q '^HTTP/1.. 200' <&3
 
+# The store uses the object store, and backups do, which run in the scheduler's container.
+x-with-bucket: &with-bucket
+  <<: *service
+  env_file: [{path: volery.env, required: false}, {path: bucket.env, required: false}]
+  environment:
+    <<: *environment
+    AWS_CONFIG_FILE: /etc/volery/bucket/config
+
+x-garage-setup: &garage-setup
+  <<: *volery
+  profiles: [s3]
+  entrypoint: [python, -m, volery_services.garage]
+  volumes: ["objects:/var/lib/volery", "bucket-credential:/etc/volery/bucket"]
+
 services:
   # Makes the certificates and credentials at the first start, and keeps them at later ones.
   init:
@@ -75,17 +89,46 @@ services:
     volumes: ["bus:/var/lib/volery"]
 
   scheduler:
-    <<: *service
+    <<: *with-bucket
     command: serve scheduler
-    volumes: ["services-credential:/etc/volery/services:ro", "scheduler:/var/lib/volery"]
+    volumes:
+      - services-credential:/etc/volery/services:ro
+      - bucket-credential:/etc/volery/bucket:ro
+      - scheduler:/var/lib/volery
 
   detector:
     <<: *service
     command: serve detector
 
   store:
-    <<: *service
+    <<: *with-bucket
     command: serve store
+    depends_on:
+      nats: {condition: service_started}
+      objects-bucket: {condition: service_completed_successfully, required: false}
+    volumes: ["services-credential:/etc/volery/services:ro", "bucket-credential:/etc/volery/bucket:ro"]
+
+  # The profile `s3` runs an object store for files, and makes its settings, its bucket and a key.
+  objects-init:
+    <<: *garage-setup
+    command: configure /var/lib/volery
+    depends_on: {init: {condition: service_completed_successfully}}
+    network_mode: none
+
+  objects:
+    <<: *restricted
+    profiles: [s3]
+    image: ${GARAGE_IMAGE:-dxflrs/garage:v2.2.0}
+    entrypoint: [/garage, --config, /var/lib/volery/garage.toml, server]
+    restart: unless-stopped
+    depends_on: {objects-init: {condition: service_completed_successfully}}
+    environment: {RUST_LOG: warn} # It would log each signed address.
+    volumes: ["objects:/var/lib/volery"]
+
+  objects-bucket:
+    <<: *garage-setup
+    command: provision /var/lib/volery /etc/volery/bucket/config
+    network_mode: service:objects
 
   topology:
     <<: *service
@@ -162,3 +205,5 @@ volumes:
   services-credential:
   agents-credential:
   admin-credential:
+  objects: # With the profile `s3`: files.
+  bucket-credential:

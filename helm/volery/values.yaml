@@ -11,6 +11,12 @@ imagePullSecrets: []
 settings:
   forget_nodes: 10m  # A node is a pod, and the name of a deleted pod never returns.
 
+# An existing bucket for sent files, results and checkpoints. Without one they lie on NATS's volume.
+objectStore:
+  url: ""  # As in s3://bucket/prefix.
+  endpoint: ""  # Empty for Amazon S3.
+  existingSecret: ""  # With AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Only stores and backups get it.
+
 # Each service runs in pods of its own. One replica leads, and the others stand by.
 services:
   # Any of these can be set for one service, as in `scheduler` below.

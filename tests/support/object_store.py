@@ -25,14 +25,14 @@ PROGRAMS = {"garage": "garage", "minio": "minio", "seaweedfs": "weed"}
 
 
 class ObjectStore:
-    def __init__(self, folder: Path, kind="minio"):
+    def __init__(self, folder: Path, kind="minio", host="127.0.0.1"):
         path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
         self._program = shutil.which(PROGRAMS[kind], path=path)
         if not self._program:
             pytest.skip(f"needs {kind}: run tests/testbeds/install-object-stores.sh")
         self.kind, self.folder = kind, folder
         self.port, self._claim = claim_ports()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"http://{host}:{self.port}"
         self.settings = {"file_store": f"s3://{BUCKET}/a/b", "file_store_endpoint": self.endpoint}
         self.keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
         folder.mkdir(parents=True)
@@ -98,7 +98,13 @@ class ObjectStore:
     def _minio(self):
         env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_CI_CD": "on"}
         env |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
-        return ["server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"], env
+        return [
+            "server",
+            "--quiet",
+            "--address",
+            self.endpoint.removeprefix("http://"),
+            "data",
+        ], env
 
     def _seaweedfs(self):
         admin = {"name": "admin", "actions": ["Admin", "Read", "Write", "List"]}

@@ -111,6 +111,17 @@ spec:
 {{- end }}
 {{- end -}}
 
+{{/* Gives a part the object store's settings and credentials. It changes the part, and prints nothing. */}}
+{{- define "volery.useBucket" -}}
+{{- $store := .root.Values.objectStore | default dict }}
+{{- if $store.url }}
+{{- $_ := set . "settings" (merge (dict "file_store" $store.url "file_store_endpoint" $store.endpoint) (.settings | default dict)) }}
+{{- with $store.existingSecret }}
+{{- $_ := set $.values "envFrom" (append ($.values.envFrom | default list) (dict "secretRef" (dict "name" .))) }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
 {{- define "volery.probes" -}}
 {{ include "volery.liveness" . }}
 readinessProbe: {httpGet: {path: /readyz, port: 4790}, periodSeconds: 3, timeoutSeconds: 5}

@@ -1,6 +1,7 @@
 {{- $backup := .Values.backup }}
 {{- if $backup.enabled }}
-{{- $holder := dict "root" . "name" "backups" "values" $backup "credentials" (list "service") }}
+{{- $holder := dict "root" . "name" "backups" "values" (deepCopy $backup) "credentials" (list "service") }}
+{{- include "volery.useBucket" $holder }}
 {{- $claim := $backup.storage.existingClaim | default (include "volery.name" $holder) }}
 {{- $_ := set $holder "claim" $claim }}
 {{- if not $backup.storage.existingClaim }}
@@ -31,6 +32,7 @@ spec:
 {{- $values := deepCopy $backup }}
 {{- $_ := set $values.pod "affinity" (dict "podAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (list $beside))) }}
 {{- $part := dict "root" . "name" "backup" "values" $values "credentials" (list "service") "claim" $claim }}
+{{- include "volery.useBucket" $part }}
 {{- $_ := set $part "script" (include "volery.back-up" $part) }}
 apiVersion: batch/v1
 kind: CronJob

@@ -7,6 +7,9 @@
 {{- end }}
 {{- end }}
 {{- $part := dict "root" $ "name" $name "values" $values "settings" $settings "credentials" (list "service") }}
+{{- if eq $name "store" }}
+{{- include "volery.useBucket" $part }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment

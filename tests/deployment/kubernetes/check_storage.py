@@ -7,6 +7,8 @@ import os
 import pytest
 
 from tests.deployment.kubernetes.release import CHART, SERVICES, Release, attempt, run, until
+from tests.support.files import noise
+from tests.support.object_store import ObjectStore
 
 
 def test_a_backup_of_one_server_is_restored_onto_three(tmp_path):
@@ -40,6 +42,34 @@ def back_up(release, name):
     status = until(lambda: set(release.get("job", name)["status"]) & {"succeeded", "failed"})
     release.kubectl("delete", "job", name)
     return status == {"succeeded"}
+
+
+def test_files_go_to_an_existing_bucket_and_into_the_backup(tmp_path):
+    (data := tmp_path / "data").write_bytes(noise(9_000_000))
+    node = "10.88.0.1"  # The sandbox's own address, which its pods reach.
+    with ObjectStore(tmp_path / "s3", host=node) as s3, Release(tmp_path, "bucket") as release:
+        keys = (f"--from-literal={name}={text}" for name, text in s3.env.items())
+        release.kubectl("create", "secret", "generic", "keys", *keys)
+        store = {
+            "url": s3.settings["file_store"],
+            "endpoint": s3.endpoint,
+            "existingSecret": "keys",
+        }
+        release.deploy(
+            {"objectStore": store, "backup": {"enabled": True, "schedule": "0 0 29 2 *"}}
+        )
+        release.connect()
+
+        script = '! env | grep AWS && mv data "$VOLERY_RESULTS_DIR"'
+        job = release.volery("submit", "--send", data, "--", "sh", "-c", script).strip()
+        release.volery("wait", job)
+        release.volery("fetch", job, "--to", tmp_path / "back")
+
+        assert (tmp_path / "back/data").read_bytes() == data.read_bytes()
+        assert list(s3.objects().values()).count(4 << 20) == 4
+        assert back_up(release, "with-files")
+        [backup] = release.volume_of("volery-backups").glob("*/*.backup")
+        assert backup.stat().st_size > 18_000_000
 
 
 def test_a_lost_volume_is_no_new_cluster_and_a_scheduled_backup_restores_it(tmp_path):

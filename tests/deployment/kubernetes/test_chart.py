@@ -32,6 +32,7 @@ def test_the_schema_knows_every_setting():
     charts_own = {"run_as", "hide", "work_dir", "cgroup", "clean", "data_account", "data_dirs"}
     charts_own.add("drain_last_agent")  # A pod is the only agent of its home, and must drain.
     charts_own.add("images")  # `runImages` sets it, with the security context that it needs.
+    charts_own |= {"file_store", "file_store_endpoint"}  # They are under `objectStore`.
 
     assert set().union(*known, charts_own) == {*Settings.model_fields, "log_level"}
 
@@ -69,6 +70,21 @@ def test_each_pod_has_only_the_credentials_that_it_needs():
     assert mounted.pop("secrets") == []
     assert mounted.pop("nats") == ["service.json", "client.json", "agent.json"]
     assert list(mounted.values()) == [["service.json"]] * 8
+
+
+@needs_helm
+def test_only_stores_and_backups_get_the_object_store():
+    store = {"url": "s3://files/a", "existingSecret": "keys"}
+    rendered = pods(values=EVERYTHING | {"objectStore": store})
+
+    with_keys = {
+        name: (container(pod)["envFrom"], variables(pod)["VOLERY_FILE_STORE"])
+        for name, pod in rendered.items()
+        if "keys" in json.dumps(pod) or "s3://" in json.dumps(pod)
+    }
+
+    given = [{"secretRef": {"name": "keys"}}], "s3://files/a"
+    assert with_keys == dict.fromkeys(("store", "backups", "backup"), given)
 
 
 @needs_helm

@@ -1,12 +1,15 @@
 """The checks that query the cluster: as a user about all of it, or as a node about itself."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Awaitable
 
 from volery.client.asynchronous import AsyncClient, connection_of
 from volery.errors import VoleryError
+from volery.files.link import StoreLink
 from volery.messages import subjects, verbs
+from volery.messages.files import AskRoute
 from volery.messages.overview import AskOverview
 from volery.messages.protocol import Checkup
 from volery.messages.topology import REACH, Reach
@@ -56,7 +59,10 @@ async def check_as_user(client: AsyncClient) -> list[CheckResult]:
         return [clock, *results.on_nodes(await client.nodes())]
 
     return await _gather(
-        dashboard=_leaders(client), scheduler=clock_and_nodes(), topology=_network(client)
+        dashboard=_leaders(client),
+        scheduler=clock_and_nodes(),
+        topology=_network(client),
+        store=_object_store(client),
     )
 
 
@@ -101,6 +107,23 @@ async def _network(client: AsyncClient) -> list[CheckResult]:
     found = outline(await client.topology())
     blocked = [host.name for host in found.hosts if host.udp_blocked]
     return [results.on_probes(found.pairs["measured"], blocked, found.unreachable)]
+
+
+async def _object_store(client: AsyncClient) -> list[CheckResult]:
+    """Check the object store, if the cluster has one."""
+    link = await StoreLink.over(connection_of(client))
+    try:
+        route = await dataclasses.replace(link, retry_for_s=0).ask(verbs.ROUTE, AskRoute())
+    except VoleryError as error:
+        if not error.message.startswith("the object store"):
+            return []  # Another check reports a store service that is away.
+        return [problem("files", error.message, "check `file_store` and the store's credentials")]
+    if not route.probe:
+        return []
+    if await link.bucket.probe(route.probe):
+        return [ok("files", "this machine reaches the object store directly")]
+    fix = "unless it is down, this machine's files take the slower way through the bus"
+    return [warning("files", link.bucket.trouble, fix)]
 
 
 async def _reach(bus: Bus, node: str) -> list[CheckResult]:
