@@ -33,6 +33,8 @@ VAR_TMP = "var-tmp"
 WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP, VAR_TMP)
 IMAGE_TMP = {"image-tmp": "/tmp", "image-var-tmp": "/var/tmp"}
 """The folders that are mounted at these places in a rank's container."""
+OVERLAY_WORK = "image-overlay"
+"""The folder that overlayfs needs beside the scratch folder, to lay that over an image's WORKDIR."""
 
 SCRIPT = "script"
 BASELINE = "baseline.json"
@@ -48,6 +50,7 @@ REMOTE_START = "volery-rsh"
 _OURS = {*KEPT_BETWEEN_RANKS, *WRITABLE, SCRIPT, BASELINE, STAGING_STATE, GANG, HOSTS, PROGRAMS}
 _OURS |= {
     *IMAGE_TMP,
+    OVERLAY_WORK,
     PARENT_ENDS,
     OUTBOX,
     protocol.SPEC,

@@ -19,6 +19,8 @@ class ImageSettings:
     insecure_registries: tuple[str, ...] = ()
     registry_wait_s: float = 60
     cdi_dirs: tuple[str, ...] = ()
+    overlays_scratch: bool = False
+    """Whether overlayfs can write to the file system of the scratch folders."""
 
 
 @dataclass(frozen=True)

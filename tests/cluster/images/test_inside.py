@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.agent.isolation.team import ALICE, UNPRIVILEGED
 from tests.support.files import complete, lay_out, tree
-from tests.support.images import entry, layer
+from tests.support.images import entry, layer, link
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 
@@ -173,9 +173,94 @@ def test_the_images_defaults_apply_as_in_docker(site):
     assert output("own", env={"COLOUR": "blue"}) == f"entry own blue /app {ALICE}"
     assert output(entrypoint="show") == f"red /app {ALICE}"
     assert output("cat", "a", entrypoint="", inputs={"a": b"in scratch"}) == "in scratch"
-    lost = alice.wait(alice.submit(["touch", "out.mp4"], image=image, entrypoint=""))
-    assert "'/app/out.mp4' went with its container" in lost.reason
     assert "no command of its own" in alice.wait(alice.submit(image=site.shell)).reason
+
+
+@pytest.fixture(scope="module")
+def app(site):
+    files = [entry(f"app/{name}", b"image ") for name in ("kept", "changed", "gone", "out/old")]
+    return site.publish("app", layer(*files), WorkingDir="/app")
+
+
+def results_of(site, job, folder, **options):
+    site.team.users["alice"].fetch(complete(site.team.users["alice"], job), folder, **options)
+    return tree(folder)
+
+
+def test_what_a_task_writes_in_the_workdir_comes_back(site, app, mode, tmp_path):
+    script = """echo $PWD > out/new; echo more >> changed; rm gone
+        test -e home || { echo home > $HOME/home; cat home > seen; }"""
+
+    assert results_of(site, site.submit(script, mode, image=app), tmp_path) == {
+        "out/new": b"/app\n",
+        "changed": b"image more\n",
+        "home": b"home\n",
+        "seen": b"home\n",
+    }
+    assert site.run("cat changed gone; ls out", mode, image=app) == "image image old"
+
+
+def test_sent_files_and_named_results_lie_beside_the_workdirs_own(site, app, mode, tmp_path):
+    sent = lay_out(tmp_path / "sent", {"in": "sent"}) / "in"
+    fields = {"image": app, "send": sent, "results": "both", "output": "log"}
+    job = site.submit("cat kept in > both; touch other; pwd", mode, **fields)
+
+    assert results_of(site, job, tmp_path / "got") == {"both": b"image sent", "log": b"/app\n"}
+
+
+def test_each_task_of_an_array_has_the_workdir_afresh(site, app, tmp_path):
+    script = "rm gone && echo $VOLERY_TASK_ID >> changed"
+    job = site.submit(script, image=app, array="0-19")
+
+    assert sorted(results_of(site, job, tmp_path).values()) == sorted(
+        f"image {task}\n".encode() for task in range(20)
+    )
+    complete(site.team.users["alice"], site.submit("rm gone", image=app, array="0-19"))
+
+
+def test_a_checkpoint_restores_what_was_written_in_the_workdir(site, app):
+    script = """test -e $VOLERY_CHECKPOINT_DIR/step && exec cat changed
+        echo more >> changed; touch $VOLERY_CHECKPOINT_DIR/step; volery checkpoint; exit 1"""
+
+    assert site.run(script, image=app, retries=1) == "image more"
+
+
+@pytest.mark.parametrize("workdir", ["/data", "/tmp/work", "/tmp"])
+def test_a_workdir_without_files_is_kept_too(site, workdir, tmp_path):
+    image = site.publish(f"empty{workdir}".replace("/", "-"), WorkingDir=workdir)
+
+    assert results_of(site, site.submit("echo x > out", image=image), tmp_path) == {"out": b"x\n"}
+
+
+def test_a_workdir_that_is_a_link_stays_in_the_image(site, mode, tmp_path):
+    files = entry("usr/lib/own"), link("app", "/way/lib"), link("way", "../../usr")
+    image = site.publish("linked", layer(*files), WorkingDir="/app")
+    job = site.submit("ls > seen", mode, image=image)
+
+    assert results_of(site, job, tmp_path) == {"seen": b"own\nseen\n"}
+
+
+def test_a_file_is_named_if_the_workdir_cannot_be_kept(site, mode):
+    image = site.publish("var", layer(entry("var/out/old")), WorkingDir="/var")
+    alice, scripts = site.team.users["alice"], ("echo > out/old", "touch tmp/own; ls out")
+
+    lost, quiet = (site.submit(it, mode, image=image) for it in scripts)
+
+    assert "'/var/out/old' went with its container" in alice.wait(lost).reason
+    assert (alice.wait(quiet).reason, site.team.output("alice", quiet)) == (
+        "exited with code 0",
+        "old",
+    )
+
+
+def test_the_cpu_limit_holds(site):
+    if not site.team.cluster.node("accounts").limited_by.startswith("cgroup"):
+        pytest.skip("needs cgroups")
+    script = "timeout 3 sh -c 'while :; do :; done' || :"
+
+    status = site.team.users["alice"].wait(site.submit(script, cpus=0.1))
+
+    assert 0.1 < status.attempts[0].cpu_s < 0.6
 
 
 def test_a_task_gets_its_own_gpu_and_the_driver_by_the_nodes_cdi_file(site):

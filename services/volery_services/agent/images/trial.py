@@ -38,6 +38,7 @@ class ImageSupport(NamedTuple):
     tools: Tools | None = None
     problem: str = ""
     """Why there are no `tools`, or else why GPUs cannot be passed into an image."""
+    overlays_scratch: bool = False
 
     @property
     def lacking(self) -> set[Feature]:
@@ -71,12 +72,12 @@ def check(isolation: IsolationSettings, home: Path) -> ImageSupport:
         _check_version(own.bwrap)
         folder = Path(tempfile.mkdtemp("", "volery-trial-", parent))
         try:
-            _run_an_image(own, folder, guest)
+            overlays_scratch = _run_an_image(own, folder, guest)
         finally:
             remove(folder)
     except (_TrialError, OSError, subprocess.TimeoutExpired) as error:
         return ImageSupport(problem=str(error)[:PROBLEM_CHARACTERS])
-    return ImageSupport(own)
+    return ImageSupport(own, overlays_scratch=overlays_scratch)
 
 
 def gpu_problem(gpus: Gpus, folders: Sequence[str]) -> str:
@@ -96,8 +97,11 @@ def _check_version(bwrap: str) -> None:
         raise _TrialError(f"its bubblewrap is {shown}, and must be 0.12 or later")
 
 
-def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> None:
+def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> bool:
+    """Return whether an overlay could also write to this folder's file system, as not all allow."""
     _write_image(source := folder / "source")
+    for name in ("upper", "work"):
+        (folder / name).mkdir()
     if ids:  # The top folder goes last, so that nothing below it can be swapped meanwhile.
         for path in (*folder.rglob("*"), folder):
             os.chown(path, *ids[:2])
@@ -107,6 +111,7 @@ def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> None:
             raise _TrialError(f"{os.path.basename(argv[0])} fails: {tools.cause_in(failure)}")
     mounts = [("--ro-bind-try", path, path) for path in _OF_THE_NODE]
     mounts += [("--bind", "/proc", "/proc"), ("--ro-bind", "/sys", "/sys")]
+    mounts += [("--dir", "", str(folder / "upper"))]
     plan: Plan = {
         "bwrap": own.bwrap,
         "root": str(folder / "root"),
@@ -114,11 +119,20 @@ def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> None:
         "hidden": [],
         "links": {},
         "additions": {},
+        "scratch": None,
         "watched": "",
     }
-    argv = [*environment.bare_python("keeper.trial"), json.dumps((plan, ids, _SCRIPT))]
-    if failure := _run(argv, dict(environment.of_node()), None):
+    scratch = str(folder / "upper"), "/workdir", (str(source), str(folder / "work"))
+    if not _enter({**plan, "scratch": scratch}, ids):
+        return True
+    if failure := _enter(plan, ids):
         raise _TrialError(_explained(" ".join(failure.split())))
+    return False
+
+
+def _enter(plan: "Plan", ids: Ids | None) -> str:
+    argv = [*environment.bare_python("keeper.trial"), json.dumps((plan, ids, _SCRIPT))]
+    return _run(argv, dict(environment.of_node()), None)
 
 
 def _run(argv: list[str], env: dict[str, str], ids: Ids | None) -> str:

@@ -9,6 +9,7 @@ import _socket
 import ctypes
 import errno
 import os
+import time
 
 from volery_services.agent.keeper import descriptors
 
@@ -29,6 +30,12 @@ if TYPE_CHECKING:
         links: dict[str, str]
         additions: dict[str, str]
         """Text to append to files in the container, which are created executable if missing."""
+        scratch: tuple[str, str, tuple[str, str] | None] | None
+        """The scratch folder, the WORKDIR at which it appears, and how to overlay it there.
+
+        The last is the image's own folder and overlayfs' work folder, or None if the image has no
+        files there.
+        """
         watched: str
         """A start folder that is not kept, so that the user must be told of new files, or ""."""
 
@@ -38,10 +45,11 @@ CHECKED = "-fd"
 OPTIONAL = "-try"
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_NOSUID, _NOEXEC = 2, 8
+_NOSUID, _NOEXEC, _BIND = 2, 8, 4096
+_CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
 _NO_PROGRAM = "/dev/null"
 _MESSAGE_BYTES = 4096
-_LISTING_BYTES = 1 << 16
+_SEARCHED_FILES = 20_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -67,26 +75,26 @@ class Container:
         options = b"newinstance,ptmxmode=0666,mode=620"
         flags = ctypes.c_ulong(_NOSUID | _NOEXEC)
         _check(_libc.mount(b"devpts", b"/dev/pts", b"devpts", flags, options))
+        if (scratch := self._plan["scratch"]) and scratch[2]:
+            # An overlay does not notice what is written to its upper folder by another path.
+            upper, workdir = map(os.fsencode, scratch[:2])
+            _check(_libc.mount(workdir, upper, None, ctypes.c_ulong(_BIND), None))
         _furnish(self._plan)
         watched = [os.open(path, os.O_RDONLY)] if (path := self._plan["watched"]) else []
-        names = b"/".join(os.fsencode(name) for it in watched for name in os.listdir(it))
-        is_listed = len(names) < _LISTING_BYTES
-        descriptors.send(self._sender, b"/" + names * is_listed, handles + watched * is_listed)
+        now = time.clock_gettime_ns(_CLOCK_OF_FILES)
+        descriptors.send(self._sender, b"%d" % now, handles + watched)
 
     def join(self) -> None:
         _enter(descriptors.receive(self._holder, 1, _socket.MSG_PEEK)[1][:2])
 
     def lost_file(self) -> str | None:
-        """Return a file that the ended rank has made in its watched folder, if there is one."""
+        """Return a file that the ended rank has written in its watched folder, if there is one."""
         handles: list[int] = []
         try:
-            names, handles = descriptors.receive(self._holder, _LISTING_BYTES, _socket.MSG_DONTWAIT)
-            known = {"__pycache__", *os.fsdecode(names).split("/")}
+            began, handles = descriptors.receive(self._holder, _MESSAGE_BYTES, _socket.MSG_DONTWAIT)
             for folder in handles[2:]:
-                with os.scandir(folder) as entries:
-                    for name in (it.name for it in entries):
-                        if name not in known and not name.startswith("."):
-                            return f"{self._plan['watched']}/{name}"
+                if name := _written_since(int(began), folder):
+                    return os.path.normpath(f"{self._plan['watched']}/{name}")
         except OSError:  # The container was never made, or the job has closed the folder.
             pass
         finally:
@@ -101,6 +109,22 @@ class Container:
     def close(self) -> None:
         self._sender.close()
         self._holder.close()
+
+
+def _written_since(time_ns: int, top: int) -> str | None:
+    """Return a file below the folder that has changed, leaving out caches and other mounts."""
+    device, left = os.fstat(top).st_dev, _SEARCHED_FILES
+    for path, folders, files, handle in os.fwalk(dir_fd=top):
+        if os.fstat(handle).st_dev != device:
+            folders.clear()
+            continue
+        folders[:] = [it for it in folders if it != "__pycache__" and not it.startswith(".")]
+        for name in (it for it in files if not it.startswith(".")):
+            if os.lstat(name, dir_fd=handle).st_ctime_ns >= time_ns:
+                return f"{path}/{name}"
+        if (left := left - len(files) - 1) < 0:  # The keeper has its deadlines to watch.
+            break
+    return None
 
 
 def _build(plan: "Plan") -> list[int]:
@@ -146,6 +170,12 @@ def _mounts(plan: "Plan", opened: list[int]) -> list[str]:
             arguments += [plain, str(opened[-1]), target]
         else:
             arguments += [option, source, target] if source else [option, target]
+    if plan["scratch"]:
+        scratch, workdir, overlay = plan["scratch"]
+        if overlay:
+            arguments += ["--overlay-src", overlay[0], "--overlay", scratch, overlay[1], workdir]
+        else:
+            arguments += ["--bind", scratch, workdir]
     return arguments
 
 

@@ -262,7 +262,9 @@ def _open_on_node(spec: LaunchSpec, file: OutputFile, ruleset: int | None) -> in
     if not (child := os.fork()):
         try:
             rights.drop_in_process(None, ruleset)
-            os.chdir("/" if os.path.isabs(spec.output or "") else spec.cwd)
+            scratch = spec.container and spec.container["scratch"]
+            start = scratch[0] if scratch else spec.cwd
+            os.chdir("/" if os.path.isabs(spec.output or "") else start)
             if spec.umask is not None:
                 os.umask(spec.umask)
             output = file.open({protocol.MARKER: spec.env[protocol.MARKER]}, _ALL_SIGNALS)

@@ -294,7 +294,7 @@ class RankProcesses(Task):
         rights.open_files_as(None)
         container.close()
         if lost:
-            remedy = "write to $VOLERY_RESULTS_DIR, or name it with --results"
+            remedy = "write it to $VOLERY_RESULTS_DIR"
             self._notes.append(f"{lost!a:.200} went with its container; {remedy}")
 
     def _finish(self, outcome: End) -> None:

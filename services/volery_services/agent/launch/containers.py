@@ -35,6 +35,8 @@ _DEVICE_LINKS = {
     "/dev/ptmx": "pts/ptmx",
     **{f"/dev/std{name}": f"/proc/self/fd/{n}" for n, name in enumerate(("in", "out", "err"))},
 }
+_MOST_LINKS = 40
+_NODE_FOLDERS = ("/proc", "/sys", "/dev", own_python.OURS)
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
 
 
@@ -54,14 +56,39 @@ class ContainerBuilder:
         folders = self.settings.images.cdi_dirs if self.devices else ()
         self._edits = cdi.edits_for(self.devices, self.settings.gpus, folders)
         self._libraries = {n: path for it in self._edits for n, path in it.libraries().items()}
+        self.workdir: str | None = None
+        """The image's WORKDIR, if the rank starts there."""
+        self.keeps_workdir = False
+        """Whether the scratch folder is mounted there, so that what the rank writes is kept."""
+        self._has_files_there = False
+        self._choose_start()
 
-    @property
-    def workdir(self) -> str | None:
-        """The image's WORKDIR, unless the job has files in the folder that it starts in."""
-        spec, path = self.spec, os.path.normpath(f"/{self.image.defaults.workdir or ''}")
+    def _choose_start(self) -> None:
+        spec, path = self.spec, self._behind_links(self.image.defaults.workdir or "/")
+        if spec.cwd or path == "/" or path in map(self._behind_links, layout.IMAGE_TMP.values()):
+            return
+        if (has_files := self._files_under_scratch(path)) is not None:
+            self.workdir, self.keeps_workdir, self._has_files_there = path, True, has_files
+            return
         writes_there = spec.results or (spec.output and not spec.output.startswith("/"))
-        has_own = spec.cwd or spec.brings_files or spec.script_path or writes_there
-        return None if has_own or not path.strip("/") else "/" + path.lstrip("/")
+        if not (spec.brings_files or spec.script_path or writes_there):
+            self.workdir = path
+
+    def _files_under_scratch(self, path: str) -> bool | None:
+        """Return whether the image has files there, or None if scratch cannot be mounted there."""
+        mounted = [*_NODE_FOLDERS, *self.settings.variables.values(), str(self.folder)]
+        below = [*mounted, str(self.image.root), *(it[2] for it in self._gpu_mounts())]
+        below += map(self._behind_links, (*_NETWORK_FILES, *layout.IMAGE_TMP.values()))
+        if any(map(Path(path).is_relative_to, mounted)):
+            return None
+        if any(Path(it).is_relative_to(path) for it in below):
+            return None
+        try:
+            with os.scandir(f"{self.image.root}{path}") as entries:
+                has_files = any(entries)
+        except OSError as error:
+            return False if isinstance(error, FileNotFoundError) else None
+        return has_files if self.settings.images.overlays_scratch or not has_files else None
 
     def argv(self, given: list[str]) -> list[str]:
         """Put the entry point before the job's words, or before the image's own if it has none."""
@@ -117,25 +144,41 @@ class ContainerBuilder:
             "hidden": self.tenant.sandbox[0] if self.tenant.sandbox else [],
             "links": _DEVICE_LINKS | python.links | links,
             "additions": python.programs | self._account_entries(home),
-            "watched": "" if is_data else self.workdir or "",
+            "scratch": self._scratch(),
+            "watched": "" if is_data or self.keeps_workdir else self.workdir or "",
         }
+
+    def _scratch(self) -> tuple[str, str, tuple[str, str] | None] | None:
+        if not (self.workdir and self.keeps_workdir):
+            return None
+        overlay = None
+        if self._has_files_there:
+            self.tenant.make_folder(work := self.folder / layout.OVERLAY_WORK)
+            overlay = f"{self.image.root}{self.workdir}", str(work)
+        return str(self.folder / layout.SCRATCH), self.workdir, overlay
 
     def _system(self) -> Iterator[Mount]:
         """The node's /proc is kept, so that process ids mean the same inside and outside."""
         yield from (("--bind", "/proc", "/proc"), ("--ro-bind", "/sys", "/sys"))
         yield from (("--tmpfs", "", "/dev"), ("--dir", "", "/dev/pts"))
         yield from (("--dev-bind-try", f"/dev/{name}", f"/dev/{name}") for name in _DEVICES)
-        yield from (("--ro-bind-try", path, self._behind_link(path)) for path in _NETWORK_FILES)
+        yield from (("--ro-bind-try", path, self._behind_links(path)) for path in _NETWORK_FILES)
         if workdir := self.workdir:
             yield "--dir", "", workdir
 
-    def _behind_link(self, path: str) -> str:
-        """Return where the path leads if it is a link in the image, as none can be mounted on."""
-        try:
-            target = os.readlink(f"{self.image.root}{path}")
-        except OSError:
-            return path
-        return os.path.normpath(os.path.join(os.path.dirname(path), target))
+    def _behind_links(self, path: str) -> str:
+        """Follow the image's links within it. None can be mounted on, or may lead to the node."""
+        real, left, followed = Path("/"), list(Path(path).parts), 0
+        while left:
+            step = Path("/" + os.path.normpath(real / left.pop(0)).lstrip("/"))
+            try:
+                left[:0] = Path(os.readlink(f"{self.image.root}{step}")).parts
+            except OSError:
+                real = step
+                continue
+            if (followed := followed + 1) > _MOST_LINKS:
+                raise VoleryError("invalid", f"its image's {path:.200} is a loop of links")
+        return str(real)
 
     def _own_folders(self) -> Iterator[Mount]:
         """Under another account, file modes guard the keeper's files. Otherwise the mounts must.
@@ -145,7 +188,7 @@ class ContainerBuilder:
         folder = self.folder
         for name, target in layout.IMAGE_TMP.items():
             self.tenant.make_folder(folder / name)
-            yield "--bind", f"{folder}/{name}", self._behind_link(target)
+            yield "--bind", f"{folder}/{name}", self._behind_links(target)
         yield "--bind", f"{folder}/{layout.TMP}", TMPDIR
         if self.tenant.sandbox and not self.tenant.account:
             yield "--ro-bind", str(folder), str(folder)

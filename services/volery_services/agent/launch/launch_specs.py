@@ -85,7 +85,9 @@ class SpecBuilder:
         self._container = self._container_builder()
         self._on_node = start_folder(spec, self.folder, self.has_submit_dir)
         self._start = (self._container and self._container.workdir) or self._on_node
-        self._in_scratch = self._start == f"{self.folder}/{layout.SCRATCH}"
+        is_scratch = self._container and self._container.keeps_workdir
+        self._results_from = self._on_node if is_scratch else self._start
+        self._in_scratch = self._results_from == f"{self.folder}/{layout.SCRATCH}"
         self._stands_by = spec.launch == "first" and task.rank > 0
         self._values = self.staged.values if self.staged else spec.values_of(task.task)
         self._placeholders = spec.placeholders
@@ -287,7 +289,7 @@ class SpecBuilder:
             raise VoleryError("invalid", f"{cause}; {remedy}")
         named = self._paths("results", spec.results, self._values.with_each(results.escaped))
         return results.ResultRules(
-            start_folder=self._start,
+            start_folder=self._results_from,
             is_temporary=in_scratch,
             named=tuple(named),
             keeps_changes=(in_scratch or has_restored) and not spec.no_results,

@@ -80,6 +80,7 @@ class AgentLauncher:
                 tuple(settings.insecure_registries),
                 settings.registry_wait.total_seconds(),
                 tuple(settings.cdi_dirs),
+                self._images.overlays_scratch,
             ),
             cgroups=self._cgroups,
             processes_per_cpu=settings.processes_per_cpu,
