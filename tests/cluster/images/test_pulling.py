@@ -11,6 +11,7 @@ from tests.cluster.images.conftest import CACHE_BYTES, LOGIN
 from tests.support import images
 from tests.support.files import complete
 from tests.support.images import OTHER, OWN, Layout, entry, layer, link
+from tests.support.waiting import eventually
 
 
 def test_an_array_pulls_once_and_later_jobs_prefer_the_node_that_has_the_image(site):
@@ -173,6 +174,44 @@ def test_the_cache_drops_old_images_to_stay_within_its_bound(site):
         site.run("true", "plain", image=site.publish(f"big{number}", big))
 
     assert sorted(path.name for path in cache.glob("*/root/big*")) == ["big1", "big2"]
+
+
+def test_a_pull_waits_while_images_in_use_fill_the_cache(site):
+    cache, alice = site.team.cluster.home / "nodes/plain/cache", site.team.users["alice"]
+    first, second = (
+        site.publish(name, layer(entry(name, bytes(CACHE_BYTES // 2))))
+        for name in ("half1", "half2")
+    )
+    holder = site.submit("echo up; sleep 200", "plain", image=first, cpus=0.1)
+    eventually(lambda: site.team.output("alice", holder))
+
+    waiter = site.submit("true", "plain", image=second, cpus=0.1, requeues=0)
+    cause = "other tasks leave less of the node's `cache_size` of 32 MiB"
+    eventually(lambda: cause in alice.status(waiter).reason)
+    gang = site.submit("true", "plain", image=second, cpus=0.1, ranks=2, requeues=0)
+
+    assert cause in alice.wait(gang).reason
+    assert [path.name for path in cache.glob("*/root/half*")] == ["half1"]
+    assert site.public.requests("GET /v2/half2/blobs/") == 6  # Once for each job.
+    alice.cancel(holder)
+    complete(alice, waiter)
+    assert [path.name for path in cache.glob("*/root/half*")] == ["half2"]
+
+
+def test_two_pulls_that_fit_only_singly_take_turns(site):
+    names = [
+        site.publish(name, layer(entry(name, bytes(CACHE_BYTES // 2))))
+        for name in ("turn1", "turn2")
+    ]
+    cache, alice = site.team.cluster.home / "nodes/plain/cache", site.team.users["alice"]
+
+    jobs = [site.submit("echo up; sleep 200", "plain", image=it, cpus=0.1) for it in names]
+
+    while jobs:
+        [job] = eventually(lambda: [it for it in jobs if site.team.output("alice", it)])
+        assert len(list(cache.glob("*/root/turn*"))) == 1
+        alice.cancel(job)
+        jobs.remove(job)
 
 
 def test_why_and_doctor_say_what_a_node_lacks(site):

@@ -69,6 +69,7 @@ class Cache:
         self._used_by: dict[str, set[str]] = {}
         self._builds = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._garbage: list[Path] = []
+        self._reserved: dict[str, int] = {}
         self._recover(tenant_caches)
 
     def __contains__(self, key: str) -> bool:
@@ -109,7 +110,10 @@ class Cache:
             entry = self._entries.get(key)
             if is_new := not (entry and entry.is_intact_in(tenant.cache or self._folder)):
                 self._entries.pop(key, None)  # The room for its replacement must be counted.
-                self._entries[key] = await self._build(key, build, tenant)
+                try:
+                    self._entries[key] = await self._build(key, build, tenant)
+                finally:
+                    self._reserved.pop(key, None)
             self.pin(key, rank)
         if is_new:
             await self.make_room(0)
@@ -133,8 +137,17 @@ class Cache:
 
     async def make_room(self, size: int) -> None:
         """Evict entries until `size` more bytes would be within the cache's own limit."""
-        total = sum(entry.size for entry in self._entries.values())
+        total = sum(entry.size for entry in self._entries.values()) + sum(self._reserved.values())
         await self.evict(None, size + total - self._most_bytes)
+
+    async def reserve(self, key: str, size: int) -> bool:
+        """Hold room within the limit for the entry being built, unless those in use leave none."""
+        used = sum(entry.size for entry in self._entries.values() if entry.ranks)
+        used += sum(held for other, held in self._reserved.items() if other != key)
+        if has_room := used + size <= self._most_bytes:
+            self._reserved[key] = size
+            await self.make_room(0)
+        return has_room
 
     async def evict(self, device: int | None, excess: int) -> None:
         """Remove unused entries, on one disk or any, until `excess` bytes are gone."""

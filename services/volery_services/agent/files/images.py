@@ -20,7 +20,7 @@ from volery.messages import verbs
 from volery.messages.image_names import ImageName, cache_alias
 from volery.messages.images import AskImage
 from volery.runtime import clock
-from volery.units import format_seconds
+from volery.units import Size, format_seconds
 from volery_services.agent import layout
 from volery_services.agent.files.activity import Step
 from volery_services.agent.files.cache import Unsealed
@@ -38,6 +38,13 @@ T = TypeVar("T")
 _KIND = "image"
 _JOBS_REMEMBERED = 1024
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
+_ROOM_POLL_S = 0.25
+_GANG_WAIT_S = 10.0
+"""After this a gang is given back, since its other ranks may hold room that another one needs."""
+
+
+class CacheFullError(Exception):
+    """The image would fit in the cache, but not beside the entries that are in use."""
 
 
 class Image(NamedTuple):
@@ -50,7 +57,9 @@ class _Known:
     """What the node has learnt about one job's image."""
 
     digest: str = ""
-    failure: ImageError | OutageError | None = None
+    needed_bytes: int = 0
+    """The most room that its pull has asked for, so that it is not downloaded twice in vain."""
+    failure: ImageError | OutageError | CacheFullError | None = None
     failed_at: float = 0
 
 
@@ -61,9 +70,10 @@ class Images:
         self._turns = weakref.WeakValueDictionary[tuple[str, int], asyncio.Lock]()
 
     async def get(self, fetcher: InputFetcher, limits: ResourceLimits, step: Step) -> Image:
-        """Return the rank's image, pinned in the cache. Raise `ImageError` or `OutageError`.
+        """Return the rank's image, pinned in the cache.
 
-        A job's ranks take turns, so that one asks the registry and those that wait share its fate.
+        Raise `ImageError`, `OutageError` or `CacheFullError`. A job's ranks take turns, so that
+        one asks the registry and those that wait share its fate.
         """
         key, began_at = (fetcher.job.token, fetcher.job.revision), clock.now()
         async with self._turns.setdefault(key, asyncio.Lock()):
@@ -74,7 +84,7 @@ class Images:
                 raise type(known.failure)(*known.failure.args)
             try:
                 folder = await _Request(self, fetcher, limits, step).folder(known)
-            except (ImageError, OutageError) as error:
+            except (ImageError, OutageError, CacheFullError) as error:
                 known.failure, known.failed_at = type(error)(*error.args), clock.now()
                 raise
         return Image(folder / puller.ROOT, await off_loop(puller.read_defaults, folder))
@@ -98,9 +108,9 @@ class _Request:
             if not (found and self._key(found) in fetcher.cache):
                 found = await self._patiently(partial(self._resolve, login))
             known.digest, _ = await self._ask(found)  # Another node's may have come first.
-        build = partial(self._pull, known.digest, key := self._key(known.digest))
+        build = partial(self._pull, known, key := self._key(known.digest))
         get = partial(fetcher.cache.get, key, fetcher.task.key, build, fetcher.tenant)
-        folder = await self._patiently(get)
+        folder = await self._once_there_is_room(partial(self._patiently, get))
         fetcher.cache.add_alias(key, cache_alias(job.user, job.spec.image or ""))
         return folder
 
@@ -125,23 +135,44 @@ class _Request:
         async with (tool := self._puller(login)).session():
             return await tool.resolve()
 
-    async def _pull(self, digest: str, key: str, folder: Path) -> Unsealed:
+    async def _once_there_is_room(self, get: Callable[[], Awaitable[Path]]) -> Path:
+        """A pull holds nothing while it waits, so two never wait for each other."""
+        give_up_at = None
+        while True:
+            try:
+                return await get()
+            except CacheFullError as error:
+                give_up_at = give_up_at or clock.now() + _GANG_WAIT_S
+                if self.fetcher.claim.gang and clock.now() >= give_up_at:
+                    raise
+                self.fetcher.disk.written(self.fetcher.claim)
+                self.step.detail = str(error)
+                await asyncio.sleep(_ROOM_POLL_S)
+
+    async def _pull(self, known: _Known, key: str, folder: Path) -> Unsealed:
         cache, disk, claim = self.fetcher.cache, self.fetcher.disk, self.fetcher.claim
-        download = f"{key}/download"
+        download, most = f"{key}/download", self.images.settings.cache_bytes
+
+        async def reserve(size: int) -> None:
+            known.needed_bytes = size = max(min(size, most), known.needed_bytes)
+            if not await cache.reserve(key, size):
+                cause = f"other tasks leave less of the node's `cache_size` of {Size(most)}"
+                raise CacheFullError(f"it needs {Size(size)} or more, and {cause}")
 
         async def for_download(size: int) -> None:
+            await reserve(size)
             await disk.take(claim, {download: Need(folder.parent, size)})
-            await cache.make_room(size)
 
         async def for_files(size: int) -> None:
+            await reserve(size + claim.needs[download].size)
             disk.written(claim, download)
             await disk.take(claim, {key: Need(folder.parent, size)})
-            await cache.make_room(size + claim.needs[download].size)
 
+        if known.needed_bytes:
+            await reserve(0)
         _, login = await self._ask(None)
         async with (tool := self._puller(login)).session():
-            most = self.images.settings.cache_bytes
-            size = await tool.pull(digest, folder, most, for_download, for_files)
+            size = await tool.pull(known.digest, folder, most, for_download, for_files)
         del claim.needs[download]
         return Unsealed(size)
 

@@ -18,7 +18,7 @@ from volery_services.agent.files import projects, saving
 from volery_services.agent.files.activity import Activity
 from volery_services.agent.files.checkpoints import Checkpoints
 from volery_services.agent.files.disk import GaveUpError, NoRoomError
-from volery_services.agent.files.images import Image
+from volery_services.agent.files.images import CacheFullError, Image
 from volery_services.agent.files.inputs import InputFetcher
 from volery_services.agent.files.room import Verdict
 from volery_services.agent.files.stager import Stager
@@ -131,6 +131,8 @@ class Preparation:
                 return await self.stager.images.get(self.fetcher, self.limits, step)
         except ImageError as error:
             raise StagingError(Cause.BAD_IMAGE, f"image {name:.120}: {error}") from None
+        except CacheFullError as error:
+            raise StagingError(Cause.RETURNED, f"image {name:.120}: {error}") from None
         except OutageError as error:
             raise StagingError(Cause.NODE_FAULT, f"{failure}: {error}") from None
 

@@ -95,11 +95,14 @@ class Puller:
         await for_download(expected)
         source = await self._source(data)
         copy = self.tools.copy(source, self._options, layout, has_policy=True)
-        await self._within(self._skopeo(copy, _LONGEST_S, folder), layout, most, expected)
+        copying = self._skopeo(copy, _LONGEST_S, folder)
+        await self._within(copying, layout, most, expected, for_download)
         layers = await off_loop(_read_layout, layout, folder / DEFAULTS)
         downloaded = await off_loop(bytes_on_disk, layout)
         size = await self._measure(layers, most - downloaded)
         _require_room(downloaded + size, most)
+        if downloaded > expected:  # Layers grow when they are converted to gzip.
+            await for_download(downloaded)
         await for_files(size)
         unpacking = self._run(self.tools.unpack(layout, folder / ROOT), _LONGEST_S, folder)
         if failure := await self._within(unpacking, folder, most):
@@ -181,10 +184,18 @@ class Puller:
             output = output.replace(secret, "***")
         return (output.strip() or f"exited with code {end.exit_code}") if end.exit_code else ""
 
-    async def _within(self, work: Awaitable[str], folder: Path, most: int, total: int = 0) -> str:
+    async def _within(
+        self,
+        work: Awaitable[str],
+        folder: Path,
+        most: int,
+        total: int = 0,
+        grow: Reserve | None = None,
+    ) -> str:
         """Await a tool, but stop it if `folder` outgrows `most`, as sizes may have been false.
 
-        With a `total` it is a download, which shows its progress and must not stall.
+        With a `total` it is a download, which shows its progress and must not stall. `grow` is
+        asked for more room if it passes that total.
         """
         task, size, grew_at = asyncio.ensure_future(work), 0, clock.now()
         pause_s = _WATCH_S
@@ -194,6 +205,8 @@ class Puller:
                 with AGENT.file_access():  # An image may close its folders to their owner.
                     size = await off_loop(bytes_on_disk, folder)
                 _require_room(size - _SLACK_BYTES, most)
+                if grow and size > total + _SLACK_BYTES:
+                    await grow(size)
                 grew_at = grew_at if size == before else began_at
                 if total and began_at - grew_at > _ANSWER_S:
                     raise OutageError(f"it sent nothing for {format_seconds(_ANSWER_S)}")

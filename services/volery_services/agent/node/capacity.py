@@ -14,6 +14,7 @@ import psutil
 from volery_services.agent.guard.core import offer_of
 
 CGROUPS = Path("/sys/fs/cgroup")
+_LEAST_CACHE_BYTES, _MOST_CACHE_BYTES = 10 << 30, 100 << 30
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _SECTOR_BYTES = 512
 
@@ -58,6 +59,14 @@ def oom_kill_counter(root: Path = CGROUPS, membership: Path = _MEMBERSHIP) -> Pa
 def disk_bytes(home: Path, spared: int) -> int:
     """Return the free disk space, less the `spared` bytes that keep the node in service."""
     return max(shutil.disk_usage(home).free - spared, 0)
+
+
+def cache_bytes(disks_bytes: Iterable[int]) -> int:
+    """Return the default size of the cache: half of the smallest disk that it may be on.
+
+    An image with CUDA needs tens of GB. The cache gives way when the disk is short of room.
+    """
+    return min(max(min(disks_bytes) // 2, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
 
 
 class Usage(NamedTuple):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import socket
 import sys
 from collections.abc import Iterable
@@ -70,7 +71,7 @@ class AgentLauncher:
             name=name,
             folder=folder,
             profile=self._profile(address, interface.bandwidth if interface else 0),
-            cache_bytes=settings.cache_size,
+            cache_bytes=self._cache_bytes(),
             gpus=self._gpus,
             interface=interface,
             variables={data_variable(data): path for data, path in node.data.items() if path},
@@ -107,11 +108,20 @@ class AgentLauncher:
         if self._settings.images:
             log.info(self._images.summary)
 
+    def _disks(self) -> list[Path]:
+        isolation = self._isolation
+        disks = [self._home, *([isolation.work_dir] if isolation.has_accounts else [])]
+        return [disk for disk in disks if disk.is_dir()]
+
+    def _cache_bytes(self) -> int:
+        if (size := self._settings.cache_size) is not None:
+            return size
+        return capacity.cache_bytes(shutil.disk_usage(disk).total for disk in self._disks())
+
     def _profile(self, address: str, link_speed: int) -> Profile:
         """Describe what the node offers: what its flags say, or else what the machine has."""
         node, isolation, reserve = self._node, self._isolation, self._settings.min_free_disk
-        disks = [self._home, *([isolation.work_dir] if isolation.has_accounts else [])]
-        free = [capacity.disk_bytes(disk, reserve) for disk in disks if disk.is_dir()]
+        free = [capacity.disk_bytes(disk, reserve) for disk in self._disks()]
         return build(
             Profile,
             host=node.host or socket.gethostname(),

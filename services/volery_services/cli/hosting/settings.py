@@ -104,7 +104,7 @@ class Settings(BaseSettings):
 
     # Read by agents.
     output_limit: Bytes = Size(limits.OUTPUT_BYTES)
-    cache_size: Bytes = Size(10 * limits.GIB)
+    cache_size: Bytes | None = None
     abandon_after: Duration = timedelta(minutes=1)
     drain_last_agent: bool = True
     node_health_command: str | None = None

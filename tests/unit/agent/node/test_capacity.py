@@ -59,3 +59,10 @@ def test_oom_kills_are_counted_in_the_nearest_cgroup_that_is_mounted(tmp_path, m
     where = cgroups_in(tmp_path, membership, dict.fromkeys(present, "oom_kill 0"))
 
     assert capacity.oom_kill_counter(*where) == (tmp_path / present[0] if present else None)
+
+
+@pytest.mark.parametrize(
+    ("disks", "cache"), [([8], 10), ([64], 32), ([2000, 80], 40), ([2000], 100)]
+)
+def test_the_default_cache_is_half_the_smallest_disk_within_bounds(disks, cache):
+    assert capacity.cache_bytes(size << 30 for size in disks) == cache << 30
