@@ -34,7 +34,7 @@ WRITABLE = (*REUSED, VENV, PARENTS, MPI_SESSION, CALL_SCRATCH, SYSTEM_TMP, VAR_T
 IMAGE_TMP = {"image-tmp": "/tmp", "image-var-tmp": "/var/tmp"}
 """The folders that are mounted at these places in a rank's container."""
 OVERLAY_WORK = "image-overlay"
-"""The folder that overlayfs needs beside the scratch folder, to lay that over an image's WORKDIR."""
+"""The folder that overlayfs needs to lay the scratch folder over an image's WORKDIR."""
 
 SCRIPT = "script"
 BASELINE = "baseline.json"

@@ -109,10 +109,17 @@ def _read(path: Path, _version: int) -> _Description | None:
 
     if _KIND not in (text := path.read_text(errors="replace")):
         return None
+    if path.suffix == ".json":  # Unlike YAML, it may be indented with tabs.
+        text = text.replace("\t", " ")
     try:
-        found = _Description.model_validate(yaml.safe_load(text.replace("\t", " ")))
-    except (yaml.YAMLError, ValidationError):
-        raise VoleryError("damaged", f"{path} is no valid CDI file; {_REMEDY}") from None
+        found = _Description.model_validate(yaml.safe_load(text))
+    except (yaml.YAMLError, ValidationError) as error:
+        if isinstance(error, ValidationError):
+            place = ".".join(map(str, error.errors()[0]["loc"])) or "its top level"
+        else:
+            mark = getattr(error, "problem_mark", None)
+            place = f"line {mark.line + 1}" if mark else "a character"
+        raise VoleryError("damaged", f"{path} is invalid at {place:.80}; {_REMEDY}") from None
     return found if found.kind == _KIND else None
 
 

@@ -94,12 +94,14 @@ def digest_of(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
-def parse(model: type[Model], data: bytes) -> Model:
+def parse(model: type[Model], data: bytes, name: str = "") -> Model:
     try:
         return model.model_validate_json(data)
     except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"])) or "JSON"
-        raise ImageError(f"its {model.__name__.lower()} is malformed, at {field:.60}") from None
+        first, name = error.errors()[0], name or model.__name__.lower()
+        field = ".".join(map(str, first["loc"]))
+        cause = f"{field}: {first['msg']}" if field else first["msg"]
+        raise ImageError(f"its {name} is malformed ({cause:.120})") from None
 
 
 def read_document(path: Path) -> bytes:
@@ -126,13 +128,14 @@ def read_blob(layout: Path, digest: str) -> bytes:
 
 def digest_in_layout(layout: Path, tag: str | None) -> str:
     """Return the digest of the image with this tag or, without one, of the layout's only image."""
-    listed = parse(Manifest, read_document(layout / "index.json")).manifests or []
+    listed = parse(Manifest, read_document(layout / "index.json"), "index.json").manifests or []
     tags = {(it.annotations or {}).get(_NAME, ""): it.digest for it in listed}
     if tag is None and len(listed) == 1:
         return listed[0].digest
     if (tag or "latest") not in tags:
         known = ", ".join(filter(None, sorted(tags)))[:150] or "none"
-        raise ImageError(f"it does not exist; the tags in that directory are: {known}")
+        cause = "it does not exist" if tag else "it needs a tag, as in oci:DIRECTORY:TAG"
+        raise ImageError(f"{cause}; the tags in that directory are: {known}")
     return tags[tag or "latest"]
 
 

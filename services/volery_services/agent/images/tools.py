@@ -20,6 +20,7 @@ _MISSING = re.compile(r"manifest unknown|name unknown|not found|\b404\b|no such 
 _REFUSED = re.compile(r"unauthorized|denied|authentication required|invalid username|\b40[13]\b")
 _UNTRUSTED = re.compile(r"x509:|HTTP response to HTTPS")
 _HOPELESS = re.compile(r"Source image rejected|unsupported|not supported|invalid policy", re.I)
+_PREAMBLE = re.compile(r"^Error parsing image name \S+ ")  # skopeo says so of valid names too.
 _CAUSE_CHARACTERS = 200
 
 
@@ -83,6 +84,7 @@ def cause_in(output: str) -> str:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     text = output.strip().rpartition("level=fatal msg=")[2].replace('\\"', "").replace("\\n", " ")
     text = " ".join(re.sub(r'["⨯\x00-\x1f]', " ", text).split())  # noqa: RUF001
+    text = _PREAMBLE.sub("", text)
     return text if len(text) <= _CAUSE_CHARACTERS else f"... {text[-_CAUSE_CHARACTERS:]}"
 
 

@@ -95,8 +95,8 @@ class Container:
             for folder in handles[2:]:
                 if name := _written_since(int(began), folder):
                     return os.path.normpath(f"{self._plan['watched']}/{name}")
-        except OSError:  # The container was never made, or the job has closed the folder.
-            pass
+        except (OSError, RecursionError):
+            pass  # The container was never made, or the job's folders are closed or too deep.
         finally:
             for handle in handles:
                 os.close(handle)

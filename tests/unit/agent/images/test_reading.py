@@ -4,10 +4,12 @@ import gzip
 
 import pytest
 
-from tests.support.images import entry, layer
+from tests.support.images import Layout, entry, layer
+from volery.errors import VoleryError
 from volery.messages.image_names import ImageName
-from volery_services.agent.images import layers, manifests, tools
+from volery_services.agent.images import cdi, layers, manifests, tools
 from volery_services.agent.images.manifests import Descriptor, Platform
+from volery_services.agent.node.gpus import Gpus
 
 KIB = 1024
 
@@ -62,3 +64,32 @@ def test_only_a_failure_that_may_pass_is_retried(message, kind, words):
     error = tools.skopeo_error(output, ImageName.parse(name), has_login=False)
 
     assert (type(error), words in str(error)) == (kind, True)
+
+
+@pytest.mark.parametrize(
+    ("devices", "place"),
+    [("devices:\n\t- name: 0", "line 3"), ("devices:\n- {}", "devices.0.name")],
+)
+def test_an_invalid_cdi_file_is_refused_with_the_place(tmp_path, devices, place):
+    (tmp_path / "nvidia.yaml").write_text(f"kind: nvidia.com/gpu\n{devices}")
+
+    with pytest.raises(VoleryError, match=f"nvidia.yaml is invalid at {place};"):
+        cdi.edits_for(["0"], Gpus(), [str(tmp_path)])
+
+
+def test_a_layout_says_that_it_needs_a_tag_or_where_its_index_is_malformed(tmp_path):
+    layout = Layout(tmp_path)
+    for tag in "ab":
+        layout.image(tag)
+    with pytest.raises(tools.ImageError, match=r"it needs a tag.*are: a, b"):
+        manifests.digest_in_layout(tmp_path, None)
+
+    (tmp_path / "index.json").write_text('{"manifests": [],\n}')
+    with pytest.raises(tools.ImageError, match=r"its index\.json is malformed .*line 2"):
+        manifests.digest_in_layout(tmp_path, "a")
+
+
+def test_skopeos_cause_does_not_blame_a_valid_name():
+    said = r'level=fatal msg="Error parsing image name \"docker://host/a:1\": manifest unknown"'
+
+    assert tools.cause_in(said) == "manifest unknown"
