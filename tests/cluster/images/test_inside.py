@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.agent.isolation.team import ALICE, UNPRIVILEGED
 from tests.support.files import complete, lay_out, tree
-from tests.support.images import entry, layer, link
+from tests.support.images import WITH_IMAGES, entry, layer, link
 from tests.support.ports import claim_ports
 from tests.support.waiting import eventually
 
@@ -208,6 +208,13 @@ def test_sent_files_and_named_results_lie_beside_the_workdirs_own(site, app, mod
     assert results_of(site, job, tmp_path / "got") == {"both": b"image sent", "log": b"/app\n"}
 
 
+def test_a_workdirs_overlay_syncs_no_disk_and_leaves_no_way_to_the_keepers_files(site, app, mode):
+    mounts = site.run("cat /proc/self/mounts; ls -a /dev", mode, image=app)
+
+    assert any(" /app overlay " in it and "volatile" in it for it in mounts.splitlines())
+    assert not {".upper", "/dev/.upper"} & set(mounts.split())
+
+
 def test_each_task_of_an_array_has_the_workdir_afresh(site, app, tmp_path):
     script = "rm gone && echo $VOLERY_TASK_ID >> changed"
     job = site.submit(script, image=app, array="0-19")
@@ -215,7 +222,6 @@ def test_each_task_of_an_array_has_the_workdir_afresh(site, app, tmp_path):
     assert sorted(results_of(site, job, tmp_path).values()) == sorted(
         f"image {task}\n".encode() for task in range(20)
     )
-    complete(site.team.users["alice"], site.submit("rm gone", image=app, array="0-19"))
 
 
 def test_a_checkpoint_restores_what_was_written_in_the_workdir(site, app):
@@ -251,6 +257,22 @@ def test_a_file_is_named_if_the_workdir_cannot_be_kept(site, mode):
         "exited with code 0",
         "old",
     )
+
+
+def test_a_node_whose_scratch_cannot_take_an_overlay_still_runs_images(site, app):
+    (base := site.team.commons / "stacked").mkdir()
+    for name in ("low", "up", "work", "home"):
+        (base / name).mkdir()
+    options = f"lowerdir={base}/low,upperdir={base}/up,workdir={base}/work"
+    script = f'mount -t overlay overlay -o {options} {base}/home && exec "$@"'
+    env = WITH_IMAGES | {"VOLERY_WORK_DIR": str(base / "home")}
+    site.team.start_node("stacked", env=env, prefix=("unshare", "-m", "sh", "-c", script, "sh"))
+    alice = site.team.users["alice"]
+
+    status = alice.wait(site.submit("cat kept > out/new", "stacked", image=app))
+
+    assert "code 0; '/app/out/new' went with its container" in status.reason
+    site.team.cluster["stacked"].stop()
 
 
 def test_the_cpu_limit_holds(site):

@@ -1,5 +1,6 @@
 """Finds out whether this node can run images, by copying, unpacking and running a tiny one."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -70,11 +71,11 @@ def check(isolation: IsolationSettings, home: Path) -> ImageSupport:
     parent = isolation.work_dir if guest else home if home.is_dir() else None
     try:
         _check_version(own.bwrap)
-        folder = Path(tempfile.mkdtemp("", "volery-trial-", parent))
-        try:
-            overlays_scratch = _run_an_image(own, folder, guest)
-        finally:
-            remove(folder)
+        overlays_scratch = _try_in(parent, own, guest)
+        if overlays_scratch and parent and home.is_dir() and _device(parent) != _device(home):
+            overlays_scratch = False  # While there is one user, scratch folders are in the home.
+            with contextlib.suppress(_TrialError, OSError):
+                overlays_scratch = _try_in(home, own, None)
     except (_TrialError, OSError, subprocess.TimeoutExpired) as error:
         return ImageSupport(problem=str(error)[:PROBLEM_CHARACTERS])
     return ImageSupport(own, overlays_scratch=overlays_scratch)
@@ -95,6 +96,18 @@ def _check_version(bwrap: str) -> None:
     if version < [0, 12]:
         shown = ".".join(map(str, version)) or "of an unknown version"
         raise _TrialError(f"its bubblewrap is {shown}, and must be 0.12 or later")
+
+
+def _device(folder: Path) -> int:
+    return folder.stat().st_dev
+
+
+def _try_in(parent: Path | None, own: Tools, ids: Ids | None) -> bool:
+    folder = Path(tempfile.mkdtemp("", "volery-trial-", parent))
+    try:
+        return _run_an_image(own, folder, ids)
+    finally:
+        remove(folder)
 
 
 def _run_an_image(own: Tools, folder: Path, ids: Ids | None) -> bool:

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
         scratch: tuple[str, str, tuple[str, str] | None] | None
         """The scratch folder, the WORKDIR at which it appears, and how to overlay it there.
 
-        The last is the image's own folder and overlayfs' work folder, or None if the image has no
-        files there.
+        The last is the image's own folder and a work folder beside the scratch folder, or None if
+        the image has no files there.
         """
         watched: str
         """A start folder that is not kept, so that the user must be told of new files, or ""."""
@@ -45,7 +45,10 @@ CHECKED = "-fd"
 OPTIONAL = "-try"
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_NOSUID, _NOEXEC, _BIND = 2, 8, 4096
+_NOSUID, _NODEV, _NOEXEC, _BIND = 2, 4, 8, 4096
+_DETACH = 2
+_LOWER, _UPPER_PARENT = "/dev/.lower", "/dev/.upper"
+"""Where an overlay's parts are until it is mounted. No link of an image can be in /dev."""
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
 _NO_PROGRAM = "/dev/null"
 _MESSAGE_BYTES = 4096
@@ -76,9 +79,7 @@ class Container:
         flags = ctypes.c_ulong(_NOSUID | _NOEXEC)
         _check(_libc.mount(b"devpts", b"/dev/pts", b"devpts", flags, options))
         if (scratch := self._plan["scratch"]) and scratch[2]:
-            # An overlay does not notice what is written to its upper folder by another path.
-            upper, workdir = map(os.fsencode, scratch[:2])
-            _check(_libc.mount(workdir, upper, None, ctypes.c_ulong(_BIND), None))
+            _overlay(scratch[0], scratch[1], scratch[2][1])
         _furnish(self._plan)
         watched = [os.open(path, os.O_RDONLY)] if (path := self._plan["watched"]) else []
         now = time.clock_gettime_ns(_CLOCK_OF_FILES)
@@ -109,6 +110,22 @@ class Container:
     def close(self) -> None:
         self._sender.close()
         self._holder.close()
+
+
+def _overlay(scratch: str, workdir: str, work: str) -> None:
+    """Lay the scratch folder over the image's files.
+
+    bubblewrap cannot ask for `volatile`, without which each task's end would sync the whole disk.
+    """
+    upper, work = (f"{_UPPER_PARENT}/{os.path.basename(it)}" for it in (scratch, work))
+    options = f"lowerdir={_LOWER},upperdir={upper},workdir={work},userxattr,volatile".encode()
+    target, flags = os.fsencode(workdir), ctypes.c_ulong(_NOSUID | _NODEV)
+    _check(_libc.mount(b"overlay", target, b"overlay", flags, options))
+    for path in (_LOWER, _UPPER_PARENT):
+        _check(_libc.umount2(path.encode(), _DETACH))
+        os.rmdir(path)
+    # An overlay does not notice what is written to its upper folder by another path.
+    _check(_libc.mount(target, os.fsencode(scratch), None, ctypes.c_ulong(_BIND), None))
 
 
 def _written_since(time_ns: int, top: int) -> str | None:
@@ -173,7 +190,8 @@ def _mounts(plan: "Plan", opened: list[int]) -> list[str]:
     if plan["scratch"]:
         scratch, workdir, overlay = plan["scratch"]
         if overlay:
-            arguments += ["--overlay-src", overlay[0], "--overlay", scratch, overlay[1], workdir]
+            arguments += ["--ro-bind", overlay[0], _LOWER, "--dir", workdir]
+            arguments += ["--bind", os.path.dirname(scratch), _UPPER_PARENT]
         else:
             arguments += ["--bind", scratch, workdir]
     return arguments
