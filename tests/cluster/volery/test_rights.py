@@ -42,8 +42,8 @@ INTO_A_JOB = {
     "signal": {"signal": "KILL"},
 }
 ABOUT_A_STREAM = ("stream-connect", "stream-read", "stream-write", "stream-control")
-ABOUT_A_BLOB = ("open", "get")
-IN_ONES_OWN_NAME = ("enqueue", "keep", "put", "link", "storage")
+ABOUT_A_BLOB = ("open", "get", "sign-get")
+IN_ONES_OWN_NAME = ("enqueue", "keep", "put", "route", "sign-put", "put-done", "link", "storage")
 ABOUT_THE_CLUSTER = {
     "topology": {},
     "distance": {"a": "a", "b": "a"},
@@ -183,7 +183,7 @@ async def test_a_stream_serves_only_the_user_who_opened_it(site):
 @pytest.mark.parametrize("kind", ["sent", "results"])
 async def test_the_name_of_a_blob_opens_it_only_for_its_owner_and_admins(site, verb, kind):
     request = {"kind": kind, "name": site.sent if kind == "sent" else await site.result_name()}
-    request |= {"number": 0} if verb == "get" else {}
+    request |= {"number": 0} if verb != "open" else {}
 
     with refused("not_found"):
         await site.ask("eve", verb, **request)
