@@ -116,7 +116,9 @@ class AgentLauncher:
     def _cache_bytes(self) -> int:
         if (size := self._settings.cache_size) is not None:
             return size
-        return capacity.cache_bytes(shutil.disk_usage(disk).total for disk in self._disks())
+        # Only images need a large cache, and its disk may be the bus's too.
+        disks = self._disks() if self._images.tools else []
+        return capacity.cache_bytes(shutil.disk_usage(disk).total for disk in disks)
 
     def _profile(self, address: str, link_speed: int) -> Profile:
         """Describe what the node offers: what its flags say, or else what the machine has."""
