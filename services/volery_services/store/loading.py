@@ -6,12 +6,12 @@ each user's usage is an upper bound, and nothing is deleted.
 """
 
 import asyncio
-import contextlib
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Literal
 
+import structlog
 from nats.js.api import StreamConfig
 
 from volery.errors import VoleryError
@@ -24,12 +24,14 @@ from volery_services.store.index import Finder, Page
 from volery_services.store.records import BlobRecord
 from volery_services.store.streams import CONTINUATION, BlobStream, read_range
 
+log = structlog.get_logger()
+
 INDEX = "VOLERY_BLOB_INDEX"
 
 _SUBJECT = "volery.blob-index"
 _ANSWER_S = 5.0
 _WAIT_S = 1.5
-_RETRY_S = 0.5
+_RETRY_S, _DAMAGED_RETRY_S = 0.5, 10.0
 _PAGES_PER_UPDATE = 100
 
 
@@ -114,11 +116,14 @@ class Loader:
         self.is_done.set()
 
     async def read_in_background(self) -> None:
+        logged = ""
         while not self.is_done.is_set():
-            with contextlib.suppress(VoleryError):
+            try:
                 await self.read_the_rest()
-                return
-            await asyncio.sleep(_RETRY_S)
+            except VoleryError as error:
+                if error.message != logged:
+                    log.warning("cannot read the list of files", cause=(logged := error.message))
+                await asyncio.sleep(_RETRY_S if error.code == "unavailable" else _DAMAGED_RETRY_S)
 
     async def update_index(self) -> None:
         """Write some of the pages that are new or have changed, the new ones first and in order."""
@@ -174,7 +179,8 @@ class Loader:
             service_health.mark_alive("sweeping")
             if stored.sequence not in known:
                 record = await self._whole(BlobRecord.decode(stored.data))
-                if stored.sequence not in known:  # Another request may have read it meanwhile.
+                # Others may have read it meanwhile, and once all is read, even have removed it.
+                if stored.sequence not in known and not self.is_done.is_set():
                     known.add(stored.sequence)
                     self._add(record, stored.sequence)
 

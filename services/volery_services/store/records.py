@@ -74,6 +74,8 @@ class BlobRecord(NamedTuple):
         return record
 
     def extend(self, continuation: bytes) -> None:
+        if len(continuation) % _REFERENCE.size:
+            raise VoleryError("damaged", f"the record of {self.owner.name} is cut short")
         references = _REFERENCE.iter_unpack(continuation)
         self.chunks.extend((digest.hex(), size, place) for digest, size, place in references)
 

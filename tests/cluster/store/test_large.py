@@ -197,6 +197,28 @@ def test_an_index_that_disagrees_with_the_records_hides_nothing(cluster, tmp_pat
 
 
 @pytest.mark.slow
+def test_a_record_that_cannot_be_read_is_named_and_the_others_are_served(cluster, tmp_path):
+    start(cluster)
+    blobs = fill(cluster, 1100)
+    cluster["store"].stop()
+    cut_short = """if True:
+        from volery_services.store.records import BlobRecord
+        decode = BlobRecord.decode
+        def damaging(stored):
+            is_hit = stored.endswith(b"\\n77")
+            return decode(stored.replace(b'small":true', b'small":false') if is_hit else stored)
+        BlobRecord.decode = damaging
+    """
+    site = lay_out(tmp_path / "site", {"sitecustomize.py": cut_short})
+
+    store = cluster.start("next store", "serve", "store", env={"PYTHONPATH": str(site)})
+
+    store.wait_for_log("cannot read the list of files")
+    assert "is cut short" in store.log.read_text()
+    assert read_some(cluster.credential, blobs[5], [0]) == [blobs[5].read(0)]
+
+
+@pytest.mark.slow
 def test_the_index_shrinks_as_blobs_go(cluster):
     start(cluster)
     fill(cluster, 3100)
