@@ -40,19 +40,21 @@ class BlobReader:
     async def read_chunk(self, number: int) -> bytes:
         # A small file often lies in the same chunk as the list that names it.
         if number != self._last[0]:
+            self._last = -1, b""  # Many readers may wait for their turn, so none holds a chunk.
             self._last = number, await self._read_chunk(number)
         return self._last[1]
 
     async def read(self, start: int, end: int) -> bytes:
         first = bisect.bisect_right(self._starts, start) - 1
         numbers = range(first, bisect.bisect_left(self._starts, min(end, self.size)))
-        data = b"".join([await self.read_chunk(number) for number in numbers])
-        return data[start - self._starts[first] : end - self._starts[first]]
+        offsets = ((number, self._starts[number]) for number in numbers)
+        parts = [(await self.read_chunk(n))[max(start - at, 0) : end - at] for n, at in offsets]
+        return b"".join(parts)
 
     async def listing(self) -> Listing:
         head = bytearray()
         for number in range(self.chunk_count):
-            line, is_whole, _ = (await self.read_chunk(number)).partition(b"\n")
+            line, is_whole = (await self.read_chunk(number)).partition(b"\n")[:2]
             head += line
             if is_whole:
                 parse = functools.partial(_parse, bytes(head))

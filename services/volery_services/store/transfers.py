@@ -19,7 +19,7 @@ from volery_services.store.callers import Callers
 from volery_services.store.catalogue import FIRST_OBJECT, Chunk, StoredBlob
 from volery_services.store.contents import BlobReader
 
-_CHUNKS_AT_ONCE = 32
+_CHUNKS_AT_ONCE, _OBJECTS_AT_ONCE = 32, 8
 _MISSING_PER_REPLY = 50_000
 _LEAST_MEAN_CHUNK_BYTES = limits.CHUNK_BYTES // 4
 """This bounds a list of chunks by the quota. Only the ends of files give smaller chunks."""
@@ -31,6 +31,7 @@ class TransferHandlers:
         self._callers = callers
         self._bucket = store.chunks.bucket
         self._chunk_reads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
+        self._object_reads = asyncio.Semaphore(_OBJECTS_AT_ONCE)
         self._puts = FairCapacity(limits.OPEN_PUTS, "chunks on their way to the store")
         recycle_buffers()
 
@@ -174,7 +175,8 @@ class TransferHandlers:
         return chunks[request.number]
 
     async def _read(self, chunk: Chunk, span: range | None = None) -> bytes:
-        async with self._chunk_reads:
+        # Objects are larger, and an object store that hangs must not hold up the bus's chunks.
+        async with self._object_reads if chunk.place >= FIRST_OBJECT else self._chunk_reads:
             return await self._store.chunks.read(chunk, span)
 
 

@@ -3,6 +3,7 @@
 import io
 import random
 import tempfile
+import tracemalloc
 
 import pytest
 
@@ -52,6 +53,23 @@ async def test_each_file_is_read_whole_however_chunks_and_pages_fall(seed, monke
 
     for path, data in files.items():
         assert b"".join(page.data for page in await pages(blob, f"./{path}")) == data
+
+
+async def test_a_reader_holds_no_chunk_while_it_waits_for_the_next():
+    held = []
+
+    async def read_chunk(_):
+        held.append(tracemalloc.get_traced_memory()[0])
+        return bytes(limits.OBJECT_BYTES)
+
+    blob = BlobReader([limits.OBJECT_BYTES] * 2, read_chunk)
+    tracemalloc.start()
+    try:
+        assert await blob.read(limits.OBJECT_BYTES - 1, limits.OBJECT_BYTES + 1) == bytes(2)
+    finally:
+        tracemalloc.stop()
+
+    assert held[1] < limits.CHUNK_BYTES
 
 
 async def test_a_folder_is_listed_in_pages():
