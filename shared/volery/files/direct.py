@@ -10,12 +10,13 @@ import math
 import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from volery import limits
 from volery.errors import VoleryError
+from volery.files.detached import detached
+from volery.transport.retries import Outage
 
 if TYPE_CHECKING:
     import urllib3
@@ -37,22 +38,36 @@ class BucketError(VoleryError):
         super().__init__("unavailable", f"the object store at {urlsplit(url).netloc} {cause}")
 
 
+def is_about_bucket(error: VoleryError) -> bool:
+    return error.message.startswith("the object store")
+
+
 class Reachability:
     """Remembers whether the object store can be used from this machine."""
 
     def __init__(self) -> None:
         self.works = False
-        self.trouble = ""
-        """Why the object store could not be used, until a chunk gets through by any way."""
+        self.at_store = Outage()
+        """How the store service's latest answer about the object store went."""
+        self._trouble = ""
         self._failed_at = -math.inf
         self._probing = asyncio.Lock()
+
+    @property
+    def trouble(self) -> str:
+        """Why the object store could not be used, until a chunk gets through by any way."""
+        error = self.at_store.error
+        return error.message if error and is_about_bucket(error) else self._trouble
 
     @property
     def is_known(self) -> bool:
         return self.works or time.monotonic() - self._failed_at < _RETRY_AFTER_S
 
     def on_failure(self, error: BucketError) -> None:
-        self.works, self.trouble, self._failed_at = False, error.message, time.monotonic()
+        self.works, self._trouble, self._failed_at = False, error.message, time.monotonic()
+
+    def on_chunk_moved(self) -> None:
+        self._trouble = ""
 
     async def probe(self, url: str) -> bool:
         """Return whether the object store can be used, and try `url` unless that is known."""
@@ -76,7 +91,7 @@ async def request(
     """Return the reply's body, or raise `BucketError`. A cancelled caller does not wait for it."""
     import urllib3
 
-    pool, threads = _pool(os.getpid())
+    pool = _pool(os.getpid())
 
     def send() -> bytes:
         # A file is sent in blocks, so the timeout applies to each block and not to the whole.
@@ -88,6 +103,9 @@ async def request(
             with reply:
                 data = reply.read(limits.OBJECT_BYTES + 1, decode_content=False)
                 reply.read(1)  # Reaching the end returns the connection to the pool.
+        except urllib3.exceptions.SSLError as error:
+            remedy = "for a private authority, set SSL_CERT_FILE"
+            raise BucketError(url, f"fails TLS ({error!s:.120}); {remedy}") from None
         except urllib3.exceptions.HTTPError as error:
             raise BucketError(url, f"does not answer ({type(error).__name__})") from None
         if reply.status != 200:
@@ -95,13 +113,12 @@ async def request(
             raise BucketError(url, f"answers {reply.status}{code}")
         return data
 
-    return await asyncio.wrap_future(threads.submit(send))
+    return await detached(send)
 
 
 @functools.cache
-def _pool(_process: int) -> tuple["urllib3.PoolManager", ThreadPoolExecutor]:
-    """Return connections and threads, which are per process because neither survives a fork."""
+def _pool(_process: int) -> "urllib3.PoolManager":
+    """Return the connections, which are per process because they do not survive a fork."""
     import urllib3
 
-    pool = urllib3.PoolManager(maxsize=_CONNECTIONS, retries=False, blocksize=_BLOCK_BYTES)
-    return pool, ThreadPoolExecutor(_CONNECTIONS, "bucket")
+    return urllib3.PoolManager(maxsize=_CONNECTIONS, retries=False, blocksize=_BLOCK_BYTES)

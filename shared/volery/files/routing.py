@@ -25,6 +25,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0
 
 async def chunk_bytes_for(store: StoreLink, size: int) -> int:
     """Return the size of chunks for a blob of `size` bytes. Raise if it could never be stored."""
+    store.bucket.at_store = store.channel.outages[store.subject_of(verbs.ROUTE.name)]
     route = await store.ask(verbs.ROUTE, store.request(AskRoute, size=size))
     is_direct = route.probe and await store.bucket.probe(route.probe)
     return limits.OBJECT_BYTES if is_direct else limits.CHUNK_BYTES

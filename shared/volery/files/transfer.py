@@ -58,7 +58,7 @@ async def upload(
         async with read_lock:
             data = await off_loop(blob.read, position)
         await routing.send(store, blob.chunks[position][0], data, has_bucket, on_bytes)
-        store.bucket.trouble = ""
+        store.bucket.on_chunk_moved()
 
     async def keep() -> Missing:
         nonlocal keep_at
@@ -143,7 +143,7 @@ class Download:
         if (data := self._contents.data) is None:
             number += self._list_chunks
             data = await routing.fetch(self._store, self._blob, number, chunk, has_bucket, on_bytes)
-            self._store.bucket.trouble = ""
+            self._store.bucket.on_chunk_moved()
             return data
         on_bytes(len(data))
         if digest_of(data) != chunk[0]:

@@ -16,6 +16,7 @@ import structlog
 
 from volery.errors import VoleryError
 from volery.files.blobs import Blob, T, off_loop
+from volery.files.direct import is_about_bucket
 from volery.files.link import StoreLink
 from volery.files.packing import SourceFile, pack, within_limits
 from volery.files.transfer import upload
@@ -161,7 +162,7 @@ class ResultsUpload:
 
 def away_because(error: VoleryError) -> str:
     """Say why files wait. The object store's errors name a cause that an admin can act on."""
-    return error.message if error.message.startswith("the object store") else STORE_IS_AWAY
+    return error.message if is_about_bucket(error) else STORE_IS_AWAY
 
 
 def _is_readable(found: SourceFile) -> bool:
