@@ -32,7 +32,8 @@ class ChunkReader:
         `place` is 0 if unknown. A chunk that was sent to the stream again has a new one.
         """
         if place >= FIRST_OBJECT:
-            data = await with_retries(partial(required(self._bucket).read, place))
+            await (bucket := required(self._bucket)).open()  # A wrong setting is reported at once.
+            data = await with_retries(partial(bucket.read, place))
         else:
             stored = await with_retries(partial(self.stream.get_quickly, place)) if place else None
             if not stored or stored.subject != subject:

@@ -46,6 +46,8 @@ async def restore(
     async def prepare(replaced: State) -> None:
         nonlocal report
         with contextlib.closing(Inventory()) as inventory:
+            if bucket and backup.largest_chunk:
+                await bucket.open(may_be_gone=True)
             if backup.file:
                 lease = await stack.enter_async_context(StoreLease.taken(bus))
                 report = await _add_with_retries(bus, backup, bucket, lease, inventory)

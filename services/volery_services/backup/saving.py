@@ -134,6 +134,7 @@ class _BlobCopier:
                     return False
                 await self._writer.add(ArchiveEntry.of_message(Tag.CHUNK, subject, copy[1]))
                 self._copied_chunks.add(subject)
+            found.clear()  # Or two batches would be in memory at once.
         for part in record.continuations():
             await self._writer.add(ArchiveEntry(Tag.CONTINUATION, part))
         await self._writer.add(ArchiveEntry(Tag.BLOB, stored))

@@ -12,14 +12,15 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from nats.js.api import StreamConfig
 
 from volery.errors import VoleryError
+from volery.files.detached import detached
 from volery.files.direct import PROBE_BYTES
+from volery.files.heap import share_one_heap
 from volery.runtime.streams import Stream
 from volery.transport.bus import Bus
 from volery_services.store.catalogue import ADDRESS_S, FIRST_OBJECT
@@ -28,10 +29,13 @@ T = TypeVar("T")
 
 _SUBJECT = "volery.bucket"
 _FOLDER_STREAM = StreamConfig("VOLERY_BUCKET", subjects=[_SUBJECT])
+_IN_USE = b"in use"
+"""This follows the folder's name in its stream, once the folder has been made."""
 _PROBE = "probe"
 _NAME = re.compile(r"[0-9a-f]{15}[89a-f]")
-_THREADS = ThreadPoolExecutor(8, "bucket")
+_CALLS_AT_ONCE = 8
 _CONNECT_S, _SILENCE_S = 3, 10
+_REOPEN_S = 3.0
 
 
 class BucketSettings(NamedTuple):
@@ -49,20 +53,32 @@ class Bucket:
         self._folder_stream = Stream(bus, _FOLDER_STREAM, _SILENCE_S)
         self._folder = ""
         self._client: Any = None
+        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._opening = asyncio.Lock()
+        self._failure: VoleryError | None = None
+        self._retry_at = 0.0
         self._last_place = FIRST_OBJECT
+        share_one_heap()
 
     def new_place(self) -> int:
         """Return a number from the clock, so that of two copies the later has the higher one."""
         self._last_place = max(self._last_place + 1, FIRST_OBJECT + time.time_ns())
         return self._last_place
 
-    async def open(self) -> None:
-        """Find this cluster's folder in the bucket, and check that it can be written and listed."""
-        if not self._client:
+    async def open(self, *, may_be_gone: bool = False) -> None:
+        """Find this cluster's folder in the bucket, or make it if it is new or `may_be_gone`."""
+        if self._client:
+            return
+        # A try is slow and costly, so the many requests that an outage holds up share its error.
+        if not (self._failure and (self._opening.locked() or time.monotonic() < self._retry_at)):
             async with self._opening:
-                self._folder = self._folder or await self._own_folder()
-                self._client = self._client or await self._in_thread(self._connect)
+                if not self._client and time.monotonic() >= self._retry_at:
+                    try:
+                        self._client = await self._new_client(may_be_gone)
+                    except VoleryError as error:
+                        self._failure, self._retry_at = error, time.monotonic() + _REOPEN_S
+        if not self._client and self._failure:
+            raise VoleryError(self._failure.code, self._failure.message)
 
     async def write(self, place: int, data: bytes) -> None:
         await self._call(lambda: self._client.put_object(**self._object(place), Body=data))
@@ -70,14 +86,7 @@ class Bucket:
     async def read(self, place: int, span: range | None = None) -> bytes | None:
         """Return the object's bytes, or those in `span`, or None if there is no such object."""
         part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
-
-        def read() -> bytes | None:
-            with contextlib.suppress(self._client.exceptions.NoSuchKey):
-                data: bytes = self._client.get_object(**self._object(place), **part)["Body"].read()
-                return data
-            return None
-
-        return await self._call(read)
+        return await self._call(lambda: _get(self._client, self._object(place) | part))
 
     async def delete(self, place: int) -> None:
         # Stores disagree on the checksum that a delete of many objects needs.
@@ -129,27 +138,32 @@ class Bucket:
             await stream.append(_SUBJECT, secrets.token_hex(8).encode())
         return "/".join(filter(None, (self._prefix.strip("/"), stored.data.decode()))) + "/"
 
-    def _connect(self) -> Any:
-        import botocore.config
-        import botocore.session
+    async def _new_client(self, may_be_gone: bool) -> Any:
+        self._folder = self._folder or await self._own_folder()
+        last = await self._folder_stream.last(_SUBJECT)
+        is_new = not last or last.data != _IN_USE
+        client = await self._in_thread(partial(self._connect, is_new or may_be_gone))
+        if is_new:
+            await self._folder_stream.append(_SUBJECT, _IN_USE)
+        return client
 
-        endpoint = self._settings.endpoint
-        config = botocore.config.Config(
-            signature_version="s3v4",
-            s3={"addressing_style": "path" if endpoint else "auto"},
-            connect_timeout=_CONNECT_S,
-            read_timeout=_SILENCE_S,
-            retries={"mode": "standard", "total_max_attempts": 2},
-            # Chunks have their own hashes, and many stores refuse the checksums that S3 added.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        session = botocore.session.get_session()
-        create = partial(session.create_client, "s3", endpoint_url=endpoint, config=config)
+    def _connect(self, may_make_folder: bool) -> Any:
+        create = client_maker(self._settings.endpoint)
         # The client follows a redirect to the bucket's region, but a signed address cannot.
-        headers = self._list(create(), MaxKeys=1)["ResponseMetadata"]["HTTPHeaders"]
-        client = create(region_name=headers.get("x-amz-bucket-region") or None)
-        client.put_object(**self._named(_PROBE), Body=secrets.token_bytes(PROBE_BYTES))
+        page = self._list(create(), MaxKeys=1)
+        region = page["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+        client, probe = create(region_name=region or None), self._named(_PROBE)
+        if not (page.get("Contents") or may_make_folder):
+            # Otherwise every checkpoint would count as damaged, and its task would start afresh.
+            raise self._error(
+                f"lacks this cluster's folder {self._folder}; copy it there, restore a backup, "
+                "or put any object in it to give up the stored files"
+            )
+        # A bucket that is full must still open, or nothing could be read or deleted.
+        if len(_get(client, probe) or b"") != PROBE_BYTES:
+            client.put_object(**probe, Body=secrets.token_bytes(PROBE_BYTES))
+            if len(_get(client, probe) or b"") != PROBE_BYTES:
+                raise self._error("does not keep what it is sent; check `file_store_endpoint`")
         return client
 
     async def _call(self, work: Callable[[], T]) -> T:
@@ -161,22 +175,52 @@ class Bucket:
             with self._naming_the_cause():
                 return work()
 
-        return await asyncio.wrap_future(_THREADS.submit(run))
+        async with self._calls:
+            return await detached(run)
 
     @contextlib.contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
-        from botocore.exceptions import BotoCoreError, ClientError
-        from urllib3.exceptions import HTTPError
+        from botocore.exceptions import ClientError
 
-        # A wrong setting counts as an outage too, so that results wait until it is put right.
-        where = f"the object store {self._settings.url}"
         try:
             yield
+        except VoleryError:
+            raise
         except ClientError as error:
-            cause = f"refuses {error.operation_name}: {error.response['Error'].get('Code')}"
-            raise VoleryError("unavailable", f"{where} {cause}") from None
-        except (BotoCoreError, HTTPError) as error:
-            raise VoleryError("unavailable", f"{where} cannot be used: {error!s:.200}") from None
+            code = error.response.get("Error", {}).get("Code")
+            raise self._error(f"refuses {error.operation_name}: {code}") from None
+        except Exception as error:  # For a bad address or reply, botocore raises plain errors.
+            raise self._error(f"cannot be used: {error!s:.200}") from None
+
+    def _error(self, cause: str) -> VoleryError:
+        # A wrong setting counts as an outage too, so that results wait until it is put right.
+        return VoleryError("unavailable", f"the object store {self._settings.url} {cause}")
+
+
+def client_maker(endpoint: str | None) -> Callable[..., Any]:
+    import botocore.config
+    import botocore.session
+
+    config = botocore.config.Config(
+        signature_version="s3v4",
+        # With "auto", signed addresses name Amazon's global host, which newer regions refuse.
+        s3={"addressing_style": "path" if endpoint else "virtual"},
+        connect_timeout=_CONNECT_S,
+        read_timeout=_SILENCE_S,
+        retries={"mode": "standard", "total_max_attempts": 2},
+        # Chunks have their own hashes, and many stores refuse the checksums that S3 added.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    session = botocore.session.get_session()
+    return partial(session.create_client, "s3", endpoint_url=endpoint, config=config)
+
+
+def _get(client: Any, fields: dict[str, Any]) -> bytes | None:
+    with contextlib.suppress(client.exceptions.NoSuchKey):
+        data: bytes = client.get_object(**fields)["Body"].read()
+        return data
+    return None
 
 
 def required(bucket: Bucket | None) -> Bucket:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from volery.files.blobs import Progress, unwatched
 from volery.files.direct import Reachability
+from volery.files.heap import share_one_heap
 from volery.messages import subjects
 from volery.messages.verbs import Q, Verb
 from volery.transport.bus import Bus
@@ -72,6 +73,7 @@ class StoreLink:
         """Return a link over a connection that carries nothing else."""
         # If the link slows down under a large window, only closing it makes room for heartbeats.
         bus.waits_out_queues = False
+        share_one_heap()
         return cls(Channel(bus), partial(subjects.from_node, node), retry_for_s)
 
     @property

@@ -2,10 +2,12 @@
 
 import asyncio
 import hashlib
+import http.server
 import os
 import random
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -274,6 +276,80 @@ def test_a_wrong_credential_is_named(cluster, s3, here):
     assert "cannot use the object store" in cluster["store"].events()
 
 
+def test_a_wrong_prefix_is_an_outage_and_loses_nothing(cluster, s3, here):
+    client, data = start(cluster, s3), noise(MB)
+    lay_out(here, {"data": data})
+    job = shell(client, "cat data", send="data", hold=True)
+    cluster.configure(**s3.settings | {"file_store": f"s3://{BUCKET}/typo"})
+    restart_store(cluster, s3.env)
+
+    client.release(job)
+
+    cluster["store"].wait_for_log("cannot use the object store")
+    eventually(lambda: "lacks this cluster's folder" in client.status(job).reason)
+    cluster.configure(**s3.settings)
+    restart_store(cluster, s3.env)
+    assert cluster.output(complete(client, job)) == data
+
+
+def test_a_bucket_that_takes_no_writes_is_still_read(cluster, s3, here):
+    client, data = start(cluster, s3), noise(MB)
+    lay_out(here, {"data": data})
+    job = shell(client, "cat data", send="data", hold=True)
+    no_writes = """if True:
+        import botocore.handlers
+        def refuse(**_):
+            raise OSError("the bucket is full")
+        botocore.handlers.BUILTIN_HANDLERS.append(("before-call.s3.PutObject", refuse))
+    """
+    site = lay_out(here / "site", {"sitecustomize.py": no_writes})
+
+    restart_store(cluster, s3.env | {"PYTHONPATH": str(site)})
+
+    client.release(job)
+    assert cluster.output(complete(client, job)) == data
+
+
+@pytest.mark.parametrize(
+    ("port", "cause"), [(None, "does not keep what it is sent"), (99_999, "cannot be used")]
+)
+def test_an_endpoint_that_is_no_object_store_is_named(cluster, port, cause):
+    class AnswersAnything(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(200)
+            self.send_header("Content-Length", "7")
+            self.end_headers()
+            self.wfile.write(b"<html/>")
+
+        do_GET = do_PUT = answer  # noqa: N815
+
+    env = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), AnswersAnything) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{port or server.server_port}"
+        cluster.configure(file_store=f"s3://{BUCKET}", file_store_endpoint=endpoint)
+        cluster.start_bus()
+        store = cluster.start("store", env=env | {"AWS_EC2_METADATA_DISABLED": "true"})
+
+        store.wait_for_log("cannot use the object store")
+        server.shutdown()
+
+    assert cause in store.log.read_text()
+
+
+@pytest.mark.slow
+def test_many_transfers_at_once_take_little_memory(cluster, s3):
+    client, small = start(cluster, s3), {"array": "1-40", "cpus": 0.05, "memory": "50M"}
+
+    complete(client, shell(client, f"head -c 10M /dev/urandom >{RESULTS}/data", **small))
+
+    status = Path(f"/proc/{cluster['a'].process.pid}/status").read_text()
+    assert int(status.partition("VmHWM:")[2].split()[0]) * 1024 < 180 * MB
+
+
 @pytest.mark.slow
 def test_a_checkpoint_that_has_changed_little_uploads_little(cluster, s3, here):
     program = """if True:
@@ -311,9 +387,17 @@ def test_files_stay_readable_as_they_move_from_the_bus_to_a_bucket_and_a_new_clu
     in_the_bucket = echo_back(client)
     assert fetched(client, on_the_bus, "old") == {"data": old}
     assert sum(s3.objects().values()) // MB == 18
+    wrong = s3.env | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+    assert b"SignatureDoesNotMatch" in cluster.cli("backup", here / "backup", env=wrong).stderr
     assert cluster.cli("backup", backup := here / "backup", env=s3.env).returncode == 0
     for key in s3.objects():
         s3.client.delete_object(Bucket=BUCKET, Key=key)
+    cluster.configure(**s3.settings | {"file_store": f"s3://{BUCKET}/empty"})
+    restart_store(cluster, s3.env)
+    cluster["others"].stop()
+    assert cluster.cli("restore", "--replace", backup, env=s3.env).returncode == 0
+    cluster["others"].start()
+    assert fetched(client, in_the_bucket, "restored") == {"data": new}
 
     os.mkdir(tmp_path / "second")
     with Cluster(tmp_path / "second") as second:
