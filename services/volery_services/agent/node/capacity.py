@@ -66,7 +66,7 @@ def cache_bytes(disks_bytes: Iterable[int]) -> int:
 
     An image with CUDA needs tens of GB. The cache gives way when the disk is short of room.
     """
-    return min(max(min(disks_bytes) // 2, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
+    return min(max(min(disks_bytes, default=0) // 2, _LEAST_CACHE_BYTES), _MOST_CACHE_BYTES)
 
 
 class Usage(NamedTuple):

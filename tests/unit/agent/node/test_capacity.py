@@ -62,7 +62,7 @@ def test_oom_kills_are_counted_in_the_nearest_cgroup_that_is_mounted(tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("disks", "cache"), [([8], 10), ([64], 32), ([2000, 80], 40), ([2000], 100)]
+    ("disks", "cache"), [([], 10), ([8], 10), ([64], 32), ([2000, 80], 40), ([2000], 100)]
 )
 def test_the_default_cache_is_half_the_smallest_disk_within_bounds(disks, cache):
     assert capacity.cache_bytes(size << 30 for size in disks) == cache << 30
