@@ -137,6 +137,7 @@ class _StagingFolder:
             async with contextlib.aclosing(overlapped(get, steps, self._store.slots)) as chunks:
                 async for name, chunk in chunks:
                     await off_loop(unpackers[name].feed, chunk)
+                    del chunk  # Many downloads may wait for their next chunk.
             return {name: await off_loop(unpacker.finish) for name, unpacker in unpackers.items()}
         finally:
             for unpacker in unpackers.values():

@@ -19,6 +19,7 @@ async def unpack(chunks: AsyncGenerator[bytes, None], folder: Path) -> list[Entr
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
                 await off_loop(unpacker.feed, chunk)
+                del chunk  # Many downloads may wait for their next chunk.
         return await off_loop(unpacker.finish)
 
 

@@ -199,13 +199,16 @@ class InputFetcher:
                 head += chunk
                 if b"\n" in chunk or len(head) > limits.LISTING_BYTES:
                     break
-            line, is_whole, _ = head.partition(b"\n")
+            line, is_whole = head.partition(b"\n")[:2]
             if is_whole:
                 entries = await off_loop(decode_listing, bytes(line))
                 await self.disk.take(self.claim, needs(trees.size_on_disk(entries)))
             yield bytes(head)
+            head.clear()  # Many downloads may wait for their next chunk, so none holds its last.
+            chunk = b""
             async for chunk in chunks:
                 yield chunk
+                del chunk
 
     async def _listing(self, digest: str) -> Path:
         async def download(folder: Path) -> None:
