@@ -201,10 +201,14 @@ def client_maker(endpoint: str | None) -> Callable[..., Any]:
     import botocore.config
     import botocore.session
 
+    create = partial(botocore.session.get_session().create_client, "s3", endpoint_url=endpoint)
+    # An endpoint may come from Amazon's own settings too. A client for it needs no credentials.
+    unsigned = create(config=botocore.config.Config(signature_version=botocore.UNSIGNED))
+    is_amazon = ".amazonaws.com" in unsigned.meta.endpoint_url
     config = botocore.config.Config(
         signature_version="s3v4",
         # With "auto", signed addresses name Amazon's global host, which newer regions refuse.
-        s3={"addressing_style": "path" if endpoint else "virtual"},
+        s3={"addressing_style": "virtual" if is_amazon else "path"},
         connect_timeout=_CONNECT_S,
         read_timeout=_SILENCE_S,
         retries={"mode": "standard", "total_max_attempts": 2},
@@ -212,8 +216,7 @@ def client_maker(endpoint: str | None) -> Callable[..., Any]:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    session = botocore.session.get_session()
-    return partial(session.create_client, "s3", endpoint_url=endpoint, config=config)
+    return partial(create, config=config)
 
 
 def _get(client: Any, fields: dict[str, Any]) -> bytes | None:

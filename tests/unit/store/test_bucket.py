@@ -21,3 +21,13 @@ def test_an_address_names_the_region_of_its_bucket(bucket, address, monkeypatch)
     url = client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "key"})
 
     assert url.partition("?")[0] == address
+
+
+def test_an_endpoint_from_amazons_own_settings_gets_the_bucket_in_its_path(monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://objects:3900")
+    client = client_maker(None)(aws_access_key_id="a", aws_secret_access_key="b")
+
+    url = client.generate_presigned_url("get_object", {"Bucket": "volery", "Key": "key"})
+
+    assert url.partition("?")[0] == "http://objects:3900/volery/key"

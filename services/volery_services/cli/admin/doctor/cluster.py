@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 
 from volery.client.asynchronous import AsyncClient, connection_of
 from volery.errors import VoleryError
+from volery.files.direct import is_about_bucket
 from volery.files.link import StoreLink
 from volery.messages import subjects, verbs
 from volery.messages.files import AskRoute
@@ -115,7 +116,7 @@ async def _object_store(client: AsyncClient) -> list[CheckResult]:
     try:
         route = await dataclasses.replace(link, retry_for_s=0).ask(verbs.ROUTE, AskRoute())
     except VoleryError as error:
-        if not error.message.startswith("the object store"):
+        if not is_about_bucket(error):
             return []  # Another check reports a store service that is away.
         return [problem("files", error.message, "check `file_store` and the store's credentials")]
     if not route.probe:
