@@ -31,7 +31,8 @@ async def there_and_back(client: AsyncClient, folder: Path, size: int) -> None:
         job = await complete(client, await client.submit(["sh", "-c", script]))
     with timed("fetch", size / 1e6, "MB"):
         await client.fetch(job, folder / "back")
-    await client.discard(job)
+    with timed("discard", size / 1e6, "MB"):
+        await client.discard(job)
     fetched = await asyncio.to_thread(digest, data := folder / "back/data")
     with timed("send", size / 1e6, "MB"):
         reader = await client.submit(["openssl", "sha256", "-r", "data"], send=[data], hold=True)

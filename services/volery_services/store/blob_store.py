@@ -105,8 +105,12 @@ class BlobStore:
             return
         self.is_open.set()
         async with asyncio.TaskGroup() as group:
-            chores = self.loader.read_in_background(), self.chunks.tidy_bucket(self.loader.is_done)
-            tasks = [*map(group.create_task, chores), group.create_task(self._keep_indexing())]
+            tasks = [
+                group.create_task(self.loader.read_in_background()),
+                group.create_task(self._keep_indexing()),
+                group.create_task(self.chunks.tidy_stream()),
+                group.create_task(self.chunks.tidy_bucket(self.loader.is_done)),
+            ]
             await self._keep_sweeping()
             for task in tasks:
                 task.cancel()

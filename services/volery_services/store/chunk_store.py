@@ -18,6 +18,7 @@ from volery_services.store.streams import BlobStream
 log = structlog.get_logger()
 
 _DELETES_AT_ONCE = 4
+_MESSAGES_PER_BATCH = 256
 _POLL_S, _RETRY_S = 0.2, 5.0
 _AUDIT_S = 3600.0
 
@@ -36,6 +37,11 @@ class ChunkStore:
         self._check_lead = check_lead
         self._known_objects: set[int] = set()
         self._dead_objects: list[int] = []
+        self._dead_messages: list[int] = []
+        self._has_dead_messages = asyncio.Event()
+        self.is_tidy = asyncio.Event()
+        """Set while the stream holds nothing that waits to be deleted."""
+        self.is_tidy.set()
 
     def new_object(self) -> int:
         self._known_objects.add(place := required(self.bucket).new_place())
@@ -79,10 +85,25 @@ class ChunkStore:
         self._known_objects.difference_update(places)
         self.stream.known.difference_update(places)
 
-    async def remove(self, places: list[int]) -> None:
-        """Delete the messages now, and the objects in the background."""
-        await self.stream.remove([place for place in places if place < FIRST_OBJECT])
+    def remove(self, places: list[int]) -> None:
+        """Have these deleted in the background, since a large blob's take minutes."""
         self._dead_objects += (place for place in places if self.bucket and place >= FIRST_OBJECT)
+        if messages := [place for place in places if place < FIRST_OBJECT]:
+            self._dead_messages += messages
+            self.is_tidy.clear()
+            self._has_dead_messages.set()
+
+    async def tidy_stream(self) -> None:
+        """Delete dead messages until cancelled. The next leader finds the rest as orphans."""
+        while await self._has_dead_messages.wait():
+            try:
+                await self.stream.remove(batch := self._dead_messages[:_MESSAGES_PER_BATCH])
+                del self._dead_messages[: len(batch)]
+            except VoleryError:
+                await asyncio.sleep(_POLL_S)
+            if not self._dead_messages:
+                self._has_dead_messages.clear()
+                self.is_tidy.set()
 
     async def tidy_bucket(self, is_loaded: asyncio.Event) -> None:
         """Delete dead objects, and every hour those of lost uploads, until cancelled."""

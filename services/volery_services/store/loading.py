@@ -35,14 +35,18 @@ _RETRY_S, _DAMAGED_RETRY_S = 0.5, 10.0
 _PAGES_PER_UPDATE = 100
 
 
-async def wait_briefly(event: asyncio.Event, code: Literal["unavailable", "rate_limited"]) -> None:
-    """Wait for a stage of loading, or raise the error that makes the caller send again."""
+async def wait_briefly(
+    event: asyncio.Event,
+    code: Literal["unavailable", "rate_limited"],
+    work: str = "reading its list of files",
+) -> None:
+    """Wait for the store's own work, or raise the error that makes the caller send again."""
     if not event.is_set():
         try:
             async with asyncio.timeout(_WAIT_S):
                 await event.wait()
         except TimeoutError:
-            raise VoleryError(code, "the store is reading its list of files") from None
+            raise VoleryError(code, f"the store is {work}") from None
 
 
 class Loader:

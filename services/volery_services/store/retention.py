@@ -98,7 +98,7 @@ class Retention:
                 yield review
 
     async def remove_dead(self) -> None:
-        """Delete the dropped records and chunks from the streams."""
+        """Delete the dropped records, and begin to delete their chunks."""
         if not self._is_loaded.is_set():
             return
         # Records go first, so that a later leader never finds one whose chunks are gone.
@@ -107,7 +107,7 @@ class Retention:
             record_count, chunk_count = len(records), len(chunks)
             await self._records.remove(records[:record_count])
             del records[:record_count]
-            await self._chunks.remove(chunks[:chunk_count])
+            self._chunks.remove(chunks[:chunk_count])
             del chunks[:chunk_count]
 
     async def sweep(self) -> None:
@@ -186,6 +186,7 @@ class Retention:
     async def _measure_disk_if_short(self, size: int) -> None:
         """Replace an estimate that leaves no room, since it does not know what has been freed."""
         if self._on_disk(size) > self._disk_room():
+            await wait_briefly(self._chunks.is_tidy, "rate_limited", "deleting files to make room")
             await self._disk.refresh()
 
     def _on_disk(self, size: int) -> int:

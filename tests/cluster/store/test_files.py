@@ -134,7 +134,7 @@ def test_a_quota_refuses_at_once_and_discarding_makes_room(cluster, here):
     client.cancel(waiting)
     client.discard(first)
     client.discard(complete(client, second))
-    assert held(cluster) == [0, 0]
+    eventually(lambda: held(cluster) == [0, 0])
     complete(client, client.submit(["true"], send="fits"))
 
 

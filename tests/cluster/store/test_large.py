@@ -228,3 +228,28 @@ def test_the_index_shrinks_as_blobs_go(cluster):
 
     eventually(lambda: not stored(cluster, BLOBS).messages)
     eventually(lambda: (state := stored(cluster, INDEX)).messages == 1 and state.bytes < 200)
+
+
+NEVER_DELETES = """
+import asyncio
+from volery_services.store.chunk_store import ChunkStore
+ChunkStore.tidy_stream = lambda self: asyncio.Event().wait()
+"""
+
+
+@pytest.mark.slow
+def test_discard_does_not_wait_for_chunks_and_the_next_leader_deletes_those_left(cluster, tmp_path):
+    site = lay_out(tmp_path / "site", {"sitecustomize.py": NEVER_DELETES})
+    cluster.start_control_plane("scheduler")
+    cluster.start("slow store", "serve", "store", env={"PYTHONPATH": str(site)})
+    cluster.start_nodes("a")
+    job = complete(client := cluster.client, shell(client, f"seq 500000 >{RESULTS}/out"))
+
+    client.discard(job)
+
+    assert (stored(cluster, BLOBS).messages, client.storage()[0].files_bytes) == (0, 0)
+    assert stored(cluster, CHUNKS).messages
+    cluster["slow store"].stop()
+    cluster.configure(keep_files="2s")
+    cluster.start("store")
+    eventually(lambda: not stored(cluster, CHUNKS).messages)
