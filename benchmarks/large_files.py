@@ -36,7 +36,7 @@ async def there_and_back(client: AsyncClient, folder: Path, size: int) -> None:
     fetched = await asyncio.to_thread(digest, data := folder / "back/data")
     with timed("send", size / 1e6, "MB"):
         reader = await client.submit(["openssl", "sha256", "-r", "data"], send=[data], hold=True)
-    data.unlink()
+    await asyncio.to_thread(data.unlink)
     with timed("the node fetches it, and a task hashes it", size / 1e6, "MB"):
         await client.release(reader)
         await complete(client, reader)

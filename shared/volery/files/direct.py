@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from volery import limits
 from volery.errors import VoleryError
 from volery.files.detached import detached
+from volery.files.heap import share_one_heap
 from volery.transport.retries import Outage
 
 if TYPE_CHECKING:
@@ -121,4 +122,5 @@ def _pool(_process: int) -> "urllib3.PoolManager":
     """Return the connections, which are per process because they do not survive a fork."""
     import urllib3
 
+    share_one_heap()
     return urllib3.PoolManager(maxsize=_CONNECTIONS, retries=False, blocksize=_BLOCK_BYTES)

@@ -1,4 +1,4 @@
-"""Keeps a service's memory small although many of its threads handle chunks."""
+"""Keeps a process's memory small although many of its threads handle chunks."""
 
 _M_ARENA_MAX = -8
 
@@ -7,7 +7,7 @@ def share_one_heap() -> None:
     """Make the threads that start from now on use the heaps that exist already.
 
     glibc gives each thread its own, and each keeps the room of several chunks once they are freed.
-    This changes the whole process, so only services call it.
+    This changes the whole process, so a client calls it only once it uses an object store.
     """
     import ctypes
 
