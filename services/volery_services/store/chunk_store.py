@@ -1,6 +1,7 @@
 """Stores chunks in the bucket if there is one, or else in their stream, and reads from either."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 
@@ -18,7 +19,8 @@ from volery_services.store.streams import BlobStream
 log = structlog.get_logger()
 
 _DELETES_AT_ONCE = 4
-_MESSAGES_PER_BATCH = 256
+_MESSAGES_AT_ONCE = 32
+_TURN_S = 2.0
 _POLL_S, _RETRY_S = 0.2, 5.0
 _AUDIT_S = 3600.0
 
@@ -39,6 +41,9 @@ class ChunkStore:
         self._dead_objects: list[int] = []
         self._dead_messages: list[int] = []
         self._has_dead_messages = asyncio.Event()
+        self._may_write = asyncio.Event()
+        self._may_write.set()
+        self._write_began_at = -_TURN_S
         self.is_tidy = asyncio.Event()
         """Set while the stream holds nothing that waits to be deleted."""
         self.is_tidy.set()
@@ -50,6 +55,8 @@ class ChunkStore:
     async def write(self, chunk: Chunk, data: bytes) -> int:
         """Store a copy of the chunk, and return its place."""
         if not self.bucket:
+            await self._may_write.wait()
+            self._write_began_at = time.monotonic()
             with self._disk.writing(len(data)):
                 return await self.stream.append(_topic(chunk), data)
         try:
@@ -94,16 +101,30 @@ class ChunkStore:
             self._has_dead_messages.set()
 
     async def tidy_stream(self) -> None:
-        """Delete dead messages until cancelled. The next leader finds the rest as orphans."""
+        """Delete dead messages until cancelled. The next leader finds the rest as orphans.
+
+        Deleting and writing take turns. nats-server notes each deletion in the block that it is
+        writing, and then holds those 8 MB for ten seconds, so doing both at once costs gigabytes.
+        """
         while await self._has_dead_messages.wait():
-            try:
-                await self.stream.remove(batch := self._dead_messages[:_MESSAGES_PER_BATCH])
+            with contextlib.suppress(VoleryError):
+                await self._delete_for_a_turn()
+            await asyncio.sleep(_POLL_S)
+            if time.monotonic() - self._write_began_at < _TURN_S:
+                await asyncio.sleep(_TURN_S - _POLL_S)
+
+    async def _delete_for_a_turn(self) -> None:
+        ends_at = time.monotonic() + _TURN_S
+        self._may_write.clear()
+        try:
+            while self._dead_messages and time.monotonic() < ends_at:
+                await self.stream.remove(batch := self._dead_messages[:_MESSAGES_AT_ONCE])
                 del self._dead_messages[: len(batch)]
-            except VoleryError:
-                await asyncio.sleep(_POLL_S)
-            if not self._dead_messages:
-                self._has_dead_messages.clear()
-                self.is_tidy.set()
+        finally:
+            self._may_write.set()
+        if not self._dead_messages:
+            self._has_dead_messages.clear()
+            self.is_tidy.set()
 
     async def tidy_bucket(self, is_loaded: asyncio.Event) -> None:
         """Delete dead objects, and every hour those of lost uploads, until cancelled."""
