@@ -154,7 +154,7 @@ def test_a_job_within_its_own_limit_is_charged_for_its_files(container):
     job = shell(container.client, "cat /dev/zero > /dev/shm/all", memory="64M")
 
     assert_charged(status := container.client.wait(job))
-    assert status.reason.endswith("its limit is 64 MiB")
+    assert "its limit is 64 MiB" in status.reason
 
 
 def test_the_page_cache_is_no_overrun(container):

@@ -59,6 +59,18 @@ def messages(cluster, prefix):
     return on_the_bus(cluster, read)
 
 
+def discard(cluster, job):
+    """Discard a job of `finished_job`, and wait until the chunks of its large result are gone."""
+
+    def count_results():
+        subjects = (message.subject.rpartition(".")[0] for message in messages(cluster, CHUNKS))
+        return len({subject for subject in subjects if subject.startswith("volery.chunks.task.")})
+
+    before = count_results()
+    cluster.client.discard(job)
+    eventually(lambda: count_results() == before - 1)
+
+
 def checkpoints_in_store(cluster):
     owners = (BlobRecord.decode(m.data).owner for m in messages(cluster, BLOBS) if m.data)
     return {owner.name for owner in owners if owner.kind is BlobKind.CHECKPOINT}
@@ -153,7 +165,7 @@ def test_a_restore_beside_a_running_store_adds_what_it_lacks_and_copies_nothing_
     made = [made_by(running, job) for job in (discarded, kept)]
     succeed(running, "backup", "backup")
     chunks, output = stored(running, CHUNKS).messages, messages(running, "VOLERY_OUTPUT")
-    running.client.discard(discarded)
+    discard(running, discarded)
     running["scheduler"].stop()
 
     data = (running.folder / "backup").read_bytes()
@@ -215,7 +227,7 @@ def test_an_interrupted_restore_leaves_the_log_and_can_be_run_again(running):
     made = made_by(running, job)
     succeed(running, "backup", "backup")
     chunks = stored(running, CHUNKS).messages
-    running.client.discard(job)
+    discard(running, job)
     later = running.client.submit(["true"])
     running["scheduler"].stop()
     left = stored(running, CHUNKS).messages

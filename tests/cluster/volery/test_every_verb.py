@@ -10,6 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.cluster.interactive.kit import printed, running
+from tests.support.object_store import ObjectStore
 from tests.support.paths import ROOT
 from tests.support.waiting import eventually
 from volery import AsyncClient, VoleryError
@@ -33,6 +34,8 @@ ODD = [
 INTERACTIVE = {verb for verb in VERBS if verb.startswith("stream-")}
 INTERACTIVE |= {"exec", "attach", "port-forward", "signal"}
 """These need a node on which jobs do run."""
+DIRECT = {"route", "sign-put", "put-done", "sign-get"}
+"""These need an object store."""
 MIXTURES = 30
 RESENDS = 3
 CHUNK = b'[1,[["a","file",5000]]]\n' + b"a" * 5000
@@ -182,7 +185,7 @@ def busy(cluster):
 
 @pytest.mark.slow
 async def test_every_verb_grants_its_example_and_survives_any_other_request(cluster, busy):
-    assert {*busy, *INTERACTIVE} == set(VERBS)
+    assert {*busy, *INTERACTIVE, *DIRECT} == set(VERBS)
 
     await try_all(cluster, busy)
 
@@ -216,5 +219,24 @@ async def test_so_does_every_verb_that_reaches_into_a_task(cluster):
         }
         assert set(examples) == INTERACTIVE
         await (await client.attach(examples["attach"]["id"], away_s=3600)).close()
+
+        await try_all(cluster, examples)
+
+
+@pytest.mark.slow
+async def test_so_does_every_verb_of_the_object_store(cluster):
+    with ObjectStore(cluster.folder / "s3", "minio") as s3:
+        cluster.configure(**s3.settings)
+        cluster.start_control_plane("scheduler")
+        cluster.start("store", env=s3.env)
+        (sent := cluster.folder / "sent").write_text("text" * 2000)
+        name = cluster.client.spec(cluster.client.submit(["true"], send=sent)).files
+        examples = {
+            "route": {"size": 5000},
+            "sign-put": {"digest": digest_of(CHUNK), "size": len(CHUNK)},
+            "put-done": {"digest": digest_of(CHUNK), "receipt": "1" * 16},
+            "sign-get": {"kind": "sent", "name": name, "number": 0},
+        }
+        assert set(examples) == DIRECT
 
         await try_all(cluster, examples)
