@@ -6,12 +6,14 @@ python -m benchmarks.large_files [--gigabytes N] [bus] [garage] [minio] [seaweed
 import argparse
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.transfer import GIGABYTE, complete, digest, measure, timed
@@ -42,6 +44,10 @@ async def there_and_back(client: AsyncClient, folder: Path, size: int) -> None:
         await complete(client, reader)
     for each in (job, reader):
         assert [chunk.data[:64].decode() async for chunk in client.logs(each)] == [fetched]
+
+
+def large(size: int, cluster: Cluster, _s3: ObjectStore | None) -> None:
+    asyncio.run(measure(lambda *where: there_and_back(*where, size), cluster))
 
 
 def rate_of(work: Callable[[], object]) -> float:
@@ -97,12 +103,11 @@ def main() -> None:
     parser.add_argument("stores", nargs="*", default=["bus", "minio"])
     size, kinds = int((given := parser.parse_args()).gigabytes * GIGABYTE), given.stores
 
-    def large(cluster: Cluster, _s3: ObjectStore | None) -> None:
-        asyncio.run(measure(lambda *where: there_and_back(*where, size), cluster))
-
     for kind in kinds if size else ():
-        print(f"\n{size / GIGABYTE:g} GB on {kind}")
-        run_on(kind, large)
+        print(f"\n{size / GIGABYTE:g} GB on {kind}", flush=True)
+        # Each client is a new process, so that its peak memory is that of one kind of store.
+        with ProcessPoolExecutor(1) as process:
+            process.submit(run_on, kind, functools.partial(large, size)).result()
     for kind in (kind for kind in kinds if kind != "bus"):
         print(f"\n1 GB on {kind}, the median of {RUNS} runs")
         run_on(kind, beside_boto3)
