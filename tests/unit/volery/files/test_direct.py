@@ -5,8 +5,8 @@ import socket
 import subprocess
 import sys
 
-# The loop takes the signal itself, since Python's own handler misses one that comes just as the loop
-# goes to sleep.
+# The loop takes the signal itself, since Python's own handler misses one that comes just as the
+# loop goes to sleep.
 PROGRAM = """
 import asyncio, signal, sys
 from volery.files import direct
