@@ -115,6 +115,7 @@ def test_a_job_can_use_all_that_the_node_offers(container):
     assert len(container.hold(785, memory="800M")()) == 1
 
 
+@pytest.mark.alone  # The guard races the kernel, so it must not wait for a CPU behind other tests.
 @pytest.mark.parametrize(
     "command",
     [
